@@ -1,0 +1,60 @@
+"""What `on_round` is told."""
+
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Literal
+
+PHASES = ("join", "heal", "propose", "encode", "exchange", "decode", "vote", "commit")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundReport:
+    """One attempt at a round, as this island saw it. A failed attempt is reported, then retried."""
+
+    round: int
+    """The round's number, from 1. It jumps when the island catches up with the others."""
+    fragment: int
+    """The index of the fragment that the round syncs."""
+    committed: bool
+    """Whether the shared weights took the round."""
+    islands: int
+    """How many islands took part, contributing or not. 0 if the attempt failed before they met."""
+    contributors: tuple[str, ...]
+    """The names of the islands whose updates were averaged."""
+    density: float
+    """The share of the fragment's weights for which this island sent a value."""
+    payload_bytes: int
+    """The size of this island's coded update."""
+    bytes_sent: int
+    """All that this island sent to its peers, headers and heals included."""
+    bytes_received: int
+    """All that it received from them."""
+    dense_bytes: int
+    """What a dense ring all-reduce would have sent plus received on this island."""
+    residual_norm: float
+    """The L2 norm of what this island still holds back, over all fragments."""
+    seconds: Mapping[str, float]
+    """Wall time by phase: join, heal, propose, encode, exchange, decode, vote and commit."""
+    blocked_seconds: float
+    """How long training stood still. With overlap it is less than the sum of `seconds`."""
+    healed: Literal["replay", "copy"] | None = None
+    """How this island caught up with the others, if it had to."""
+    error: str | None = None
+    """Why the attempt failed, or why this island sat the round out."""
+
+
+class Stopwatch:
+    """Adds up wall time by phase."""
+
+    def __init__(self) -> None:
+        self.seconds = dict.fromkeys(PHASES, 0.0)
+
+    @contextmanager
+    def __call__(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.seconds[phase] += time.perf_counter() - start
