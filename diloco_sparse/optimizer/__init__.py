@@ -1,0 +1,1 @@
+"""`SparseDiLoCo`: its schedule, its rounds, and the state that they change."""

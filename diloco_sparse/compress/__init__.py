@@ -1,0 +1,22 @@
+"""The four rules for what an island sends, as pure functions of tensors."""
+
+from diloco_sparse.compress.dense import Dense
+from diloco_sparse.compress.pulse import Pulse
+from diloco_sparse.compress.rule import Compressor
+from diloco_sparse.compress.topk import TopK
+from diloco_sparse.compress.visible import Visible
+
+__all__ = ["Compressor", "Dense", "Pulse", "TopK", "Visible", "resolve"]
+
+
+def resolve(compressor: str | Compressor) -> Compressor:
+    """The compressor that a name stands for, with its default settings."""
+    if isinstance(compressor, Compressor):
+        return compressor
+    for kind in (Visible, Pulse, Dense, TopK):
+        if compressor == kind.__name__.lower():
+            return kind()
+    raise ValueError(
+        'compressor must be "visible", "pulse", "dense", "topk", or an instance of Visible, '
+        f"Pulse, Dense or TopK, not {compressor!r}"
+    )

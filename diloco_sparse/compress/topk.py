@@ -1,0 +1,81 @@
+"""The rule of SparseLoCo (arXiv 2508.15706)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from diloco_sparse import kernels
+from diloco_sparse.compress.rule import TILE, Chunk, Compressor, Sent, beside, require_number
+from diloco_sparse.wire.payload import Block
+
+_LEVELS = np.array([-2, -1, 1, 2], np.int32)
+
+
+@dataclass(frozen=True)
+class TopK(Compressor):
+    """Send the `k` largest surpluses of each 64 x 64 tile as 2-bit values.
+
+    The bits are the sign, and whether the magnitude is above the mean of those chosen. Each of
+    the four bins decodes to the mean of its members. A tensor that does not divide into tiles is
+    cut into runs of 4,096 weights. The rule is meant for plain outer SGD without momentum.
+
+    Attributes:
+        k: How many of each 4,096 weights are sent.
+        decay: What the residual is multiplied by in each round.
+    """
+
+    k: int = 128
+    decay: float = 0.95
+
+    def __post_init__(self) -> None:
+        require_number("k", self.k, 1, TILE * TILE)
+        require_number("decay", self.decay, 0, 1)
+        if not isinstance(self.k, int):
+            raise ValueError(f"k must be a whole number, not {self.k!r}")
+        object.__setattr__(self, "decay", float(self.decay))
+
+    @property
+    def retention(self) -> float:
+        return self.decay
+
+    def select(
+        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int
+    ) -> Block | None:
+        surplus, backend = residual.clone(), kernels.on(residual)
+        backend.carry(chunk.anchor, local, surplus, self.decay)
+        if not backend.bounded(surplus):
+            return None
+        chosen = self._largest(surplus.abs(), chunk.shape[-1] if len(chunk.shape) > 1 else 1)
+        chosen = chosen[surplus[chosen] != 0].sort().values
+        positions, values = chosen.int().numpy(force=True), surplus[chosen].numpy(force=True)
+        if len(positions) <= len(_LEVELS):  # Each value can have a bin to itself.
+            return Block(positions, _LEVELS[: len(positions)], values)
+        large = np.abs(values) > np.abs(values).mean()
+        bins = np.where(values < 0, 1 - large, 2 + large)
+        means = np.bincount(bins, values, 4) / np.bincount(bins, minlength=4).clip(min=1)
+        return Block(positions, _LEVELS[bins], means.astype(np.float32))
+
+    def fits(self, chunk: Chunk, block: Block) -> bool:
+        return bool(np.isin(block.levels, _LEVELS[: len(block.floats)]).all())
+
+    def expand(self, chunk: Chunk, block: Block, slot: int) -> Sent:
+        values = block.floats[np.searchsorted(_LEVELS, block.levels)]
+        return Sent(beside(chunk, block.keys), beside(chunk, values))
+
+    def _largest(self, magnitudes: Tensor, width: int) -> Tensor:
+        size, area = len(magnitudes), TILE * TILE
+        positions = torch.arange(size, device=magnitudes.device)
+        if width % TILE == 0:
+            tiled = size - size % (TILE * width)
+            squares = positions[:tiled].view(-1, TILE, width // TILE, TILE).transpose(1, 2)
+            positions = torch.cat([squares.flatten(), positions[tiled:]])
+        whole = size - size % area
+        chosen = []
+        for tiles in positions[:whole].view(-1, area), positions[whole:][None]:
+            k = -(-self.k * tiles.shape[1] // area)
+            chosen.append(
+                tiles.gather(1, magnitudes[tiles].topk(k, sorted=False).indices).flatten()
+            )
+        return torch.cat(chosen)

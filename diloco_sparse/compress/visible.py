@@ -1,0 +1,108 @@
+"""The default: whole numbers of a step that the forward pass can see."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from diloco_sparse import kernels
+from diloco_sparse.compress.rule import MANTISSA_BITS, Chunk, Gated, Sent, beside, require_number
+from diloco_sparse.kernels import offsets
+from diloco_sparse.kernels.cpu import Floats, Ints
+from diloco_sparse.wire.payload import MAX_EXPONENT, MIN_EXPONENT, Block
+
+_TINY = 4096
+"""A tensor with fewer weights than this, like any vector, cannot average rounding noise away."""
+_IDLE_STEP = 2.0**-20
+"""The least first step of a tensor that has not been seen to move."""
+
+
+@dataclass(frozen=True)
+class Visible(Gated):
+    """Send `floor(surplus / step + offset) * step`.
+
+    The offset, in [0, 1), is fixed for each weight and island, which makes the rounding unbiased
+    from the first round. The step is a power of two for each tensor, near
+
+        max(spacings * spacing(RMS(anchor)), displacements * RMS(anchor - local))
+
+    and for a single weight never below its own spacing. Larger values send fewer bytes and more
+    noise.
+
+    Attributes:
+        precision: The format that the forward pass reads: "bf16", "fp16", "fp8" or "fp32".
+        precision_by_name: Other precisions by glob pattern; the first that matches wins.
+        spacings: The step in spacings of a typical weight. It rules in fine-tuning.
+        displacements: The step in typical movements of a round. It rules in pre-training.
+    """
+
+    spacings: float = 2.0
+    displacements: float = 12.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("spacings", "displacements"):
+            require_number(name, getattr(self, name), 0)
+            object.__setattr__(self, name, float(getattr(self, name)))
+
+    def exponent(
+        self, chunk: Chunk, sample: Callable[[], tuple[Floats, Floats]], held: int | None
+    ) -> int:
+        size, movement = map(_rms, sample())
+        aim = max(self.spacings * _spacing(chunk) * size, self.displacements * movement)
+        if _is_small(chunk):
+            aim = movement
+        if not (0 < movement < math.inf and 0 < aim < math.inf):
+            if held is not None:
+                return held
+            aim = aim if _IDLE_STEP < aim < math.inf else _IDLE_STEP
+        # A new step moves every threshold and sets off a burst of sends, so hold the old one.
+        if held is not None and abs(math.log2(aim) - held) <= 1:
+            return held
+        return min(max(round(math.log2(aim)), MIN_EXPONENT), MAX_EXPONENT)
+
+    def select(
+        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int
+    ) -> Block | None:
+        anchor, phases = chunk.anchor, _phases(chunk, slot)
+        found = kernels.on(anchor).quantize(
+            anchor, local, residual, beside(chunk, phases), 2.0**exponent, _spacing(chunk)
+        )
+        if found is None:
+            return None
+        positions, levels = (tensor.numpy(force=True) for tensor in found)
+        return Block(*offsets.to_keys(positions, levels, phases, anchor.numel()), exponent=exponent)
+
+    def fits(self, chunk: Chunk, block: Block) -> bool:
+        return len(block.floats) == 0
+
+    def expand(self, chunk: Chunk, block: Block, slot: int) -> Sent:
+        anchor = chunk.anchor
+        keyed = offsets.to_positions(block.keys, _phases(chunk, slot), anchor.numel())
+        positions, levels = beside(chunk, keyed), beside(chunk, block.levels)
+        step, spacing = 2.0**block.exponent, _spacing(chunk)
+        return Sent(
+            positions, kernels.on(anchor).dequantize(anchor, positions, levels, step, spacing)
+        )
+
+
+def _is_small(chunk: Chunk) -> bool:
+    return len(chunk.shape) < 2 or chunk.shape.numel() < _TINY
+
+
+def _spacing(chunk: Chunk) -> float:
+    """The gap between neighbouring values of the chunk's format, for a weight of 1."""
+    return 2.0 ** -MANTISSA_BITS["fp32" if _is_small(chunk) else chunk.precision]
+
+
+def _phases(chunk: Chunk, slot: int) -> Ints:
+    # Reversed bits shift slots 0, 1, 2, 3 by 0, 1/2, 1/4, 3/4 of a step. When islands move a weight
+    # alike, their thresholds interleave, and the mean is rounded to a fraction of the step.
+    shift = int(f"{slot:032b}"[::-1], 2)
+    return offsets.phases(chunk.anchor.numel(), chunk.seed, shift)
+
+
+def _rms(values: Floats) -> float:
+    return math.sqrt(np.square(values, dtype=np.float64).sum() / max(values.size, 1))

@@ -1,0 +1,1 @@
+"""Moves bytes between islands. It knows nothing of what they mean."""

@@ -1,0 +1,122 @@
+"""Messages of any length between the members of a process group."""
+
+import struct
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed import AllToAllOptions
+
+from diloco_sparse.errors import ExchangeError, FormatError
+from diloco_sparse.wire.buffers import Bytes, as_bytes, concatenate
+
+_OPENING = struct.Struct("<QQ")  # This message's length, and that of the sender's longest.
+_INLINE = 175
+"""How much of a message travels with its length. A greeting needs no second trip."""
+_MIN_WINDOW, _FIRST_WINDOW, _MAX_WINDOW = 14, 18, 24  # Powers of two.
+_NOTHING = as_bytes(b"")
+
+
+@dataclass
+class Traffic:
+    sent: int = 0
+    received: int = 0
+
+
+class Group:
+    """All-to-all messages in lockstep: every member makes the same calls, bystanders too.
+
+    A collective's timeout is a deadline, which would kill a healthy but slow transfer. So messages
+    cross in windows, and each member asks for a window that takes it a fraction of the timeout.
+    Each step carries those wishes, which also keeps bystanders from running ahead and timing out.
+    """
+
+    def __init__(self, backend: Any, rank: int, size: int, device: str, timeout: float) -> None:
+        self.rank, self.size = rank, size
+        self.traffic = Traffic()
+        self._backend, self._device = backend, device
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._pace = min(timeout / 8, 2.0)
+        self._wish = _FIRST_WINDOW
+
+    def gather(self, message: Bytes, limit: int) -> list[Bytes]:
+        """Send a message to all, and return everyone's by rank."""
+        received = self.swap(dict.fromkeys(self._peers, message), limit) or {}
+        return [message if r == self.rank else received.get(r, _NOTHING) for r in range(self.size)]
+
+    def swap(self, messages: Mapping[int, Bytes], limit: int) -> dict[int, Bytes] | None:
+        """Send each peer its message. Returns theirs, or None if nobody sent anything to anyone."""
+        if not self._peers:
+            return None
+        outgoing = {peer: messages.get(peer, _NOTHING) for peer in self._peers}
+        longest = max(map(len, outgoing.values()))
+        openings = {
+            peer: concatenate(
+                [_OPENING.pack(len(m), longest), m[:_INLINE], bytes(max(_INLINE - len(m), 0))]
+            )
+            for peer, m in outgoing.items()
+        }
+        openings, window = self._step(openings, dict.fromkeys(outgoing, _OPENING.size + _INLINE))
+        incoming = {}
+        for peer, opening in openings.items():
+            length, their_longest = _OPENING.unpack_from(opening.data)
+            if max(length, their_longest) > limit:
+                raise FormatError(f"rank {peer} announces a message past the limit, {limit} bytes")
+            longest = max(longest, length, their_longest)
+            incoming[peer] = np.empty(length, np.uint8)
+            incoming[peer][:_INLINE] = opening[_OPENING.size :][:length]
+
+        done = _INLINE
+        while done < longest:
+            span, start = slice(done, done + window), time.monotonic()
+            pieces, window = self._step(
+                {peer: message[span] for peer, message in outgoing.items()},
+                {peer: len(message[span]) for peer, message in incoming.items()},
+            )
+            self._adapt(min(span.stop, longest) - done, time.monotonic() - start)
+            for peer, piece in pieces.items():
+                incoming[peer][span] = piece
+            done = span.stop
+        return incoming if longest else None
+
+    def linger(self) -> None:
+        """Wait until the others have read the last message: Gloo drops it if this process ends."""
+        with suppress(ExchangeError, FormatError):
+            self.swap({}, 0)
+
+    def _adapt(self, size: int, seconds: float) -> None:
+        """Ask for a window that would take about `pace` at this step's rate."""
+        affordable = int(size * self._pace / max(seconds, 1e-6)).bit_length() - 1
+        if seconds > 2 * self._pace:
+            self._wish = max(min(affordable, self._wish), _MIN_WINDOW)
+        else:  # Buffers along the way flatter a short transfer, so grow with care.
+            self._wish = max(min(affordable, size.bit_length() + 1, _MAX_WINDOW), self._wish)
+
+    def _step(
+        self, pieces: dict[int, Bytes], sizes: dict[int, int]
+    ) -> tuple[dict[int, Bytes], int]:
+        """One collective. Returns the peers' pieces, and the least wish as the next window."""
+        wish = bytes([self._wish])
+        source = concatenate(part for peer in self._peers for part in (wish, pieces[peer]))
+        sends = [0 if r == self.rank else 1 + len(pieces[r]) for r in range(self.size)]
+        receives = [0 if r == self.rank else 1 + sizes[r] for r in range(self.size)]
+        target = torch.from_numpy(np.empty(sum(receives), np.uint8)).to(self._device)
+        try:
+            self._backend.alltoall_base(
+                target,
+                torch.from_numpy(source).to(self._device),
+                receives,
+                sends,
+                AllToAllOptions(),
+            ).wait()
+        except Exception as error:  # Each backend has errors of its own.
+            raise ExchangeError(f"the exchange failed: {error}") from error
+        self.traffic.sent += sum(sends)
+        self.traffic.received += sum(receives)
+        parts = np.split(target.cpu().numpy(), np.cumsum(receives)[:-1])
+        least = min(self._wish, *(int(parts[peer][0]) for peer in self._peers))
+        return {peer: parts[peer][1:] for peer in self._peers}, 2 ** max(least, _MIN_WINDOW)

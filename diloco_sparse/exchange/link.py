@@ -1,0 +1,45 @@
+"""How an island finds the others. `Link` itself is a fixed process group."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch.distributed as dist
+
+from diloco_sparse.exchange.group import Group
+from diloco_sparse.exchange.patience import Patience
+
+
+class Link:
+    """Its members never change, so a failed exchange is final."""
+
+    survives_faults = False
+    spare = False
+    """Whether this island is in the current group only to keep up, and must not contribute."""
+
+    def __init__(self, backend: dist.ProcessGroup) -> None:
+        rank = backend.rank()
+        self.name: str | None = str(rank)
+        device = "cuda" if backend.name().lower() == "nccl" else "cpu"
+        self._group = Group(backend, rank, backend.size(), device, timeout=60.0)
+
+    def first_round(self) -> int:
+        """How many rounds came before this island's first, if it has no checkpoint."""
+        return 0
+
+    def join(self, round: int, patience: Patience) -> Group:
+        """Wait for enough islands. Each call that returns is followed by one `vote`."""
+        return self._group
+
+    def met(self, names: Sequence[str]) -> None:
+        """Learn who is in the current group, to say later who is missing."""
+
+    def vote(self, error: Exception | None) -> bool:
+        """End an attempt, and return whether it commits."""
+        return error is None
+
+    def user_state(self) -> dict[str, Any]:
+        """What the user registered to travel in a heal, by key."""
+        return {}
+
+    def load_user_state(self, state: Mapping[str, Any]) -> None:
+        """Hand over some of a donor's `user_state`."""

@@ -1,0 +1,27 @@
+"""The loops over weights, twice: `reference` for any device and `cpu` for speed."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from types import ModuleType
+from typing import TypeVar
+
+import torch
+
+from diloco_sparse.kernels import cpu, reference
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def on(tensor: torch.Tensor) -> ModuleType:
+    """The fastest kernels for this tensor's device."""
+    return cpu if tensor.is_cpu else reference
+
+
+def parallel_map(function: Callable[[T], R], items: Sequence[T], *, wide: bool = True) -> list[R]:
+    """Map on as many threads as torch is set to use, or on this one unless `wide`."""
+    threads = min(torch.get_num_threads(), len(items)) if wide else 1
+    if threads <= 1:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(threads, "diloco-sparse") as pool:
+        return list(pool.map(function, items))

@@ -1,0 +1,102 @@
+"""Rising keys and non-zero levels <-> one byte for each entry, plus bits that won't compress.
+
+Gaps between keys are roughly geometric, with a mean that drifts. Dividing each by a power of two
+that follows the recent gaps leaves a quotient with the same distribution everywhere, so a single
+Huffman table suits a whole payload. docs/wire-format.md gives the layout.
+"""
+
+import numpy as np
+from numpy import int32, uint8, uint32
+from numpy.typing import NDArray
+
+from diloco_sparse.kernels.cpu import Ints
+from diloco_sparse.kernels.jit import kernel, leading_zeros
+
+MAX_SIZE = 2**22
+"""Keys lie below this."""
+MAX_WORDS_PER_ENTRY = 2
+_PLAIN_QUOTIENTS = 8
+_PLAIN_MAGNITUDES = 3
+
+
+@kernel
+def _log2(value: int) -> int:
+    return int(63 - leading_zeros(value))
+
+
+@kernel
+def _shift(recent: int) -> int:
+    """The divisor's exponent, given eight times the running mean of the gaps."""
+    return _log2(recent >> 4 | 1)
+
+
+@kernel
+def split(keys: Ints, levels: Ints, size: int) -> tuple[NDArray[uint8], NDArray[uint32]]:
+    """Code the entries of a chunk of `size` weights."""
+    symbols = np.empty(len(keys), uint8)
+    words = np.empty(MAX_WORDS_PER_ENTRY * len(keys) + 1, uint32)
+    written = pending = filled = 0
+    previous, negative, recent = -1, False, 8 * (size // max(len(keys), 1))
+    for entry in range(len(keys)):
+        gap, magnitude = keys[entry] - previous - 1, abs(levels[entry])
+        width = _shift(recent)
+        quotient, bits = gap >> width, gap & (1 << width) - 1
+        if quotient >= _PLAIN_QUOTIENTS:
+            excess = quotient - _PLAIN_QUOTIENTS + 1
+            length = _log2(excess)
+            bits |= (excess - (1 << length)) << width
+            quotient, width = _PLAIN_QUOTIENTS + length, width + length
+        pending |= bits << filled
+        filled += width
+        if magnitude > _PLAIN_MAGNITUDES:
+            if filled >= 32:
+                words[written] = pending
+                written, pending, filled = written + 1, pending >> 32, filled - 32
+            excess = magnitude - _PLAIN_MAGNITUDES
+            length = _log2(excess)
+            pending |= (length | (excess - (1 << length)) << 4) << filled
+            magnitude, filled = _PLAIN_MAGNITUDES + 1, filled + 4 + length
+        # Store every time and advance when full: a branch here would be mispredicted.
+        words[written] = pending
+        written, pending, filled = written + (filled >> 5), pending >> (filled & 32), filled & 31
+        symbols[entry] = quotient << 3 | (magnitude - 1) << 1 | ((levels[entry] < 0) != negative)
+        previous, negative, recent = keys[entry], levels[entry] < 0, recent + gap - (recent >> 3)
+    words[written] = pending
+    return symbols, words[: written + (filled > 0)].copy()
+
+
+@kernel
+def _read(words: NDArray[uint32], cursor: int, width: int) -> int:
+    """`width` bits, fewer than 32, from bit `cursor` on. Zeros follow the last word."""
+    index = cursor >> 5
+    low = np.int64(words[index]) if index < len(words) else 0
+    high = np.int64(words[index + 1]) if index + 1 < len(words) else 0
+    return int((high << 32 | low) >> (cursor & 31) & (1 << width) - 1)
+
+
+@kernel
+def join(symbols: NDArray[uint8], words: NDArray[uint32], size: int) -> tuple[bool, Ints, Ints]:
+    """Undo `split`. The flag is false unless all keys are below `size` and all words were used."""
+    keys, levels = np.empty(len(symbols), int32), np.empty(len(symbols), int32)
+    cursor = 0
+    previous, sign, recent = -1, 1, 8 * (size // max(len(symbols), 1))
+    for entry in range(len(symbols)):
+        symbol = int(np.int64(symbols[entry]))
+        quotient, magnitude, width = symbol >> 3, (symbol >> 1 & 3) + 1, _shift(recent)
+        remainder = _read(words, cursor, width)
+        cursor += width
+        if quotient >= _PLAIN_QUOTIENTS:
+            length = quotient - _PLAIN_QUOTIENTS
+            quotient = _PLAIN_QUOTIENTS - 1 + (1 << length) + _read(words, cursor, length)
+            cursor += length
+        if magnitude > _PLAIN_MAGNITUDES:
+            length = _read(words, cursor, 4)
+            magnitude = _PLAIN_MAGNITUDES + (1 << length) + _read(words, cursor + 4, length)
+            cursor += 4 + length
+        gap = quotient << width | remainder
+        previous, recent = previous + gap + 1, recent + gap - (recent >> 3)
+        if previous >= size:
+            return False, keys, levels
+        sign *= 1 - 2 * (symbol & 1)
+        keys[entry], levels[entry] = previous, sign * magnitude
+    return (cursor + 31) >> 5 == len(words), keys, levels

@@ -1,0 +1,85 @@
+"""Checks `SparseDiLoCo`'s arguments. Each error names the argument and what it should be."""
+
+import sys
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from diloco_sparse.compress.rule import require_number
+from diloco_sparse.exchange.link import Link
+from diloco_sparse.optimizer.meeting import MAX_WEIGHT, MIN_WEIGHT
+
+_MAX_NAME = 128
+
+
+def modules(fragments: Any) -> list[nn.Module]:
+    listed = isinstance(fragments, list | tuple | nn.ModuleList) and len(fragments)
+    if not listed or not all(isinstance(fragment, nn.Module) for fragment in fragments):
+        raise ValueError("model_fragments must be a list of modules, such as [model]")
+    return list(fragments)
+
+
+def period(sync_every: Any, fragments: int, delay: Any) -> int:
+    """The number of inner steps from one round to the next."""
+    if not isinstance(sync_every, Integral) or int(sync_every) < 1 or sync_every % fragments:
+        raise ValueError(
+            f"sync_every must be a positive multiple of the number of fragments, {fragments}, "
+            f"not {sync_every!r}"
+        )
+    steps = int(sync_every) // fragments
+    if not isinstance(delay, Integral) or not 0 <= int(delay) < steps:
+        raise ValueError(
+            f"fragment_sync_delay must be a whole number from 0 to {steps - 1}, less than the "
+            f"steps between rounds, not {delay!r}"
+        )
+    return steps
+
+
+def optimizers(argument: str, given: Any) -> list[Optimizer]:
+    listed = list(given) if isinstance(given, list | tuple) else [given]
+    if not listed or not all(isinstance(optimizer, Optimizer) for optimizer in listed):
+        raise ValueError(f"{argument} must be a torch optimizer or a list of them")
+    return listed
+
+
+def outer_optimizers(given: Any, fragments: int, inners: Sequence[Optimizer]) -> list[Optimizer]:
+    """One for each fragment."""
+    outers = optimizers("outer_optimizer", given)
+    if isinstance(given, Optimizer):
+        outers *= fragments
+    if len(outers) != fragments:
+        raise ValueError(f"there are {len(outers)} outer optimizers for {fragments} fragments")
+    if any(outer in inners for outer in outers):
+        raise ValueError("the inner and the outer optimizer must be different objects")
+    return outers
+
+
+def name(given: Any) -> str:
+    if not isinstance(given, str) or not 0 < len(given) <= _MAX_NAME or not given.isprintable():
+        raise ValueError(f"name must be 1 to {_MAX_NAME} printable characters, not {given!r}")
+    return given
+
+
+def weight(given: Any) -> float:
+    value = given.item() if hasattr(given, "item") else given
+    if value != 0:
+        require_number("weight, unless it is 0,", value, MIN_WEIGHT, MAX_WEIGHT)
+    return float(value)
+
+
+def link(manager: Any) -> Link:
+    torchft = sys.modules.get("torchft")  # Whoever has a Manager has imported it.
+    if torchft is not None and isinstance(manager, torchft.Manager):
+        from diloco_sparse.exchange.torchft import ManagerLink
+
+        return ManagerLink(manager)
+    if isinstance(manager, dist.ProcessGroup):
+        return Link(manager)
+    raise ValueError(
+        "manager must be a torchft Manager or a process group such as "
+        f"torch.distributed.group.WORLD, not {type(manager).__name__}"
+    )

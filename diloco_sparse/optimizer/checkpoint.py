@@ -1,0 +1,91 @@
+"""The stored form of an island: `SparseDiLoCo.state_dict()`. docs/api.md lists its keys."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.optimizer.fragment import Source
+from diloco_sparse.optimizer.state import State, check_tensors
+
+VERSION = 1
+
+
+@dataclass
+class Progress:
+    """Where the inner loop stands."""
+
+    begun: bool = False
+    """Whether the anchor has been taken from the model."""
+    steps: int = 0
+    """Inner steps since a round was last due."""
+    unsent: set[int] = field(default_factory=set)
+    """The fragments that have been trained since their last round."""
+
+
+InFlight = tuple[Source, float]
+"""The snapshot and the weight of an overlapped round."""
+
+
+def save(state: State, progress: Progress, in_flight: InFlight | None) -> dict[str, Any]:
+    weights = state.weights.items()
+    flight: tuple[Any, ...] = ()
+    if in_flight is not None:
+        source, weight = in_flight
+        flight = (
+            {w.name: value for w, value in source.weights.items()},
+            dict(source.buffers),
+            weight,
+        )
+    return {
+        "version": VERSION,
+        "name": state.name,
+        **state.shared(),
+        "residual": {name: w.residual for name, w in weights if w.residual is not None},
+        "steps": tuple((name, weight.exponent) for name, weight in weights),
+        "missed": state.missed,
+        "begun": progress.begun,
+        "inner_steps": progress.steps,
+        "unsent": tuple(sorted(progress.unsent)),
+        "in_flight": flight,
+    }
+
+
+def load(state: State, saved: Mapping[str, Any], *, own: bool) -> tuple[Progress, InFlight | None]:
+    """Check all of `saved`, and only then load it. Unless it is this island's `own`, only its
+    shared part and its place in the round are taken."""
+    if "version" not in saved:
+        raise FormatError("this is not the state of a SparseDiLoCo: it has no version")
+    if saved["version"] != VERSION:
+        raise MismatchError(f"the state has format version {saved['version']!r}, not {VERSION}")
+    residuals = {n: w.residual for n, w in state.weights.items() if w.residual is not None}
+    try:
+        ledger = state.check_shared(saved)
+        progress = Progress(bool(saved["begun"]), int(saved["inner_steps"]), set(saved["unsent"]))
+        missed, exponents = int(saved["missed"]), dict(saved["steps"])
+        # A dense run has no residual, and can go on sparse. The other way would lose updates.
+        if held := saved.get("residual"):
+            if not residuals:
+                raise MismatchError("the state holds a residual, which `dense` would drop")
+            check_tensors("residual", held, residuals)
+        in_flight = _in_flight(state, saved) if own and saved["in_flight"] else None
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise FormatError(f"the state is incomplete or malformed: {error!r}") from None
+
+    if own and held:
+        for name, residual in residuals.items():
+            residual.copy_(held[name])
+            state.weights[name].exponent = exponents.get(name)
+    else:
+        state.forget()
+    state.missed = missed
+    state.load_shared(saved, ledger)
+    return progress, in_flight
+
+
+def _in_flight(state: State, saved: Mapping[str, Any]) -> InFlight:
+    tensors, buffers, weight = saved["in_flight"]
+    fragment = state.fragments[saved["round"] % len(state.fragments)]
+    check_tensors("snapshot", tensors, {w.name: w.anchor for w in fragment.weights})
+    copies = {w: tensors[w.name].to(w.anchor.device, copy=True) for w in fragment.weights}
+    return Source(copies, {i: value.cpu().clone() for i, value in buffers.items()}), float(weight)

@@ -1,0 +1,287 @@
+"""`SparseDiLoCo`: when rounds happen, and all that a user calls."""
+
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.optim import Optimizer
+
+from diloco_sparse import compress
+from diloco_sparse.compress.rule import require_number
+from diloco_sparse.errors import WaitTimeoutError
+from diloco_sparse.optimizer import arguments, checkpoint
+from diloco_sparse.optimizer.checkpoint import Progress
+from diloco_sparse.optimizer.inner import Inner
+from diloco_sparse.optimizer.meeting import fixed_terms
+from diloco_sparse.optimizer.model import build_fragments
+from diloco_sparse.optimizer.report import RoundReport
+from diloco_sparse.optimizer.round import Island, Round
+from diloco_sparse.optimizer.state import State
+from diloco_sparse.optimizer.weight import Storage
+from diloco_sparse.wire.keys import KeySource, load_key
+
+if TYPE_CHECKING:
+    from torchft import Manager
+
+
+class SparseDiLoCo:
+    """DiLoCo that sends only what the forward pass can see, and keeps the rest as error feedback.
+
+    A drop-in for `torchft.local_sgd.DiLoCo`. Inside the `with` block, rounds run within
+    `inner_optimizer.step()`. With a Manager, a round that fails is tried again there, and an
+    island that is behind catches up there.
+
+    Args:
+        manager: A torchft `Manager` with `use_async_quorum=False`, or a process group with one
+            rank for each island. A process group has no fault tolerance.
+        model_fragments: The modules to sync. Each round syncs one, in turn.
+        inner_optimizer: Whose steps are counted; or a list of those that step together.
+        outer_optimizer: One for all fragments, or a list with one for each. It steps the shared
+            weights, in FP32.
+        sync_every: Inner steps in which every fragment is synced once. Islands may differ.
+        backup_device: Where the anchor, the residual and the outer state lie. None is the host.
+        pin_memory: Whether to pin them on the host when there is an accelerator.
+        use_bucketization: No effect: there is no dense all-reduce to tune.
+        bucket_cap_mb: No effect.
+        should_quantize: No effect.
+        fragment_sync_delay: How many steps early a fragment is sent, so that coding and the
+            exchange run behind training.
+        fragment_update_alpha: The share of the local weights that is kept after a round.
+        compressor: "visible", "pulse", "dense", "topk", or an instance of their classes.
+        name: The island's lasting name. By default the Manager's `replica_id`, or the rank.
+        on_round: Called on the training thread after each attempt at a round.
+        weight: Of this island's update in the mean; or a function that is asked once a round.
+        key: The shared key, as 32 bytes or the path of a key file. By default it is read from
+            `$DILOCO_SPARSE_KEY` or `$DILOCO_SPARSE_KEY_FILE`. Without one, nothing is sealed.
+        max_wait: Seconds after which a round stops waiting and raises `WaitTimeoutError`.
+    """
+
+    def __init__(
+        self,
+        manager: "Manager | dist.ProcessGroup",
+        model_fragments: Sequence[nn.Module],
+        inner_optimizer: Optimizer | Sequence[Optimizer],
+        outer_optimizer: Optimizer | Sequence[Optimizer],
+        sync_every: int,
+        backup_device: torch.device | str | None = None,
+        pin_memory: bool = True,
+        use_bucketization: bool = False,
+        bucket_cap_mb: int | None = None,
+        should_quantize: bool = False,
+        fragment_sync_delay: int = 0,
+        fragment_update_alpha: float = 0.0,
+        *,
+        compressor: str | compress.Compressor = "visible",
+        name: str | None = None,
+        on_round: Callable[[RoundReport], object] | None = None,
+        weight: float | Callable[[], float] = 1.0,
+        key: KeySource = None,
+        max_wait: float = 3600.0,
+    ) -> None:
+        modules = arguments.modules(model_fragments)
+        self._period = arguments.period(sync_every, len(modules), fragment_sync_delay)
+        require_number("fragment_update_alpha", fragment_update_alpha, 0, 1)
+        require_number("max_wait", max_wait, 0)
+        self._delay, self._alpha = fragment_sync_delay, float(fragment_update_alpha)
+        self._weight = weight if callable(weight) else arguments.weight(weight)
+        inners = arguments.optimizers("inner_optimizer", inner_optimizer)
+        outers = arguments.outer_optimizers(outer_optimizer, len(modules), inners)
+        rule, secret = compress.resolve(compressor), load_key(key)
+        device = torch.device(backup_device or "cpu")
+        pinned = pin_memory and device.type == "cpu" and torch.cuda.is_available()
+        fragments, frozen = build_fragments(modules, outers, rule, Storage(device, pinned))
+
+        link = arguments.link(manager)
+        self._anonymous = name is None and link.name is None
+        name = arguments.name(link.name or uuid.uuid4().hex[:12] if name is None else name)
+        self._state = state = State(name, fragments, frozen)
+        self._island = Island(
+            state=state,
+            link=link,
+            key=secret,
+            terms=fixed_terms(state, rule),
+            max_wait=max_wait,
+            report=on_round or (lambda _: None),
+            recover=self._recover,
+            restarted=lambda: self._progress.unsent.clear(),
+        )
+        self._inner = Inner(inners, self._before_step, self._after_step)
+        self._progress = Progress()
+        self._round: Round | None = None
+        """The round under way. Between steps there is one only with overlap, or after an error."""
+        self._showing_shared = self._checked_rounding = self._interrupted = False
+
+    def __enter__(self) -> Self:
+        self._inner.attach()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """Stop counting steps. This starts no communication; `finish` does."""
+        self._inner.detach()
+        if self._round is not None:
+            self._round.pause()
+
+    @property
+    def round(self) -> int:
+        """How many rounds the shared weights have taken."""
+        return self._state.round
+
+    def finish(self) -> None:
+        """Sync what has been trained since the last round. Call it on every island.
+
+        It returns when all islands have finished, each with the same weights. Until then this one
+        keeps answering rounds without contributing, so that nobody waits for it.
+        """
+        self._before_step()
+        progress = self._progress
+        if self._round is not None:
+            self._complete(self._alpha)
+        while True:
+            sends = self._state.fragment_index in progress.unsent
+            self._open(sends=sends, done=not progress.unsent)
+            if not self._complete(alpha=0.0):
+                break
+        progress.steps = 0
+        self._state.restart()
+
+    def interrupt(self) -> None:
+        """End the present wait for islands, or else the next one, with `WaitTimeoutError`.
+
+        It is safe to call from a signal handler or another thread.
+        """
+        self._interrupted = True
+        if (current := self._round) is not None:
+            current.patience.interrupted = True
+
+    @contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """Within this block the model holds the shared weights, for evaluation or export.
+
+        In the middle of a round, a copy of the local weights waits on the host meanwhile.
+        """
+        if not self._progress.begun or self._showing_shared:
+            yield
+            return
+        state = self._state
+        pairs = [(weight.parameter.detach(), weight.anchor) for weight in state.weights.values()]
+        pairs += [(b.live, b.shared) for b in state.buffers.values() if b.shared is not None]
+        stash = []
+        self._showing_shared = True
+        try:
+            for live, shared in pairs:
+                if not torch.equal(live, shared := shared.to(live)):
+                    stash.append((live, live.to("cpu", copy=True)))
+                    live.copy_(shared)
+            yield
+        finally:
+            self._showing_shared = False
+            for live, local in stash:
+                live.copy_(local)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This island's state, at any step. As with a module, its tensors are not copies.
+
+        Save the model, the inner optimizer and the Manager beside it.
+        """
+        if not self._progress.begun:
+            self._state.capture(self._island.link.first_round())
+        current, in_flight = self._round, None
+        if self._delay and current is not None and current.source is not None:
+            in_flight = current.source, current.weight
+        return checkpoint.save(self._state, self._progress, in_flight)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Load what `state_dict` returned, or raise and change nothing. The model is not touched.
+
+        From another island's state, the residual is left out: only its owner may send it.
+        """
+        if self._round is not None and self._round.healing:
+            return  # The user registered this state with the Manager. The heal knows better.
+        if self._round is not None:
+            self._round.pause()
+        owner = state_dict.get("name")
+        own = self._anonymous or owner == self._state.name
+        self._progress, in_flight = checkpoint.load(self._state, state_dict, own=own)
+        if self._progress.begun:
+            self._state.start()
+        if own:
+            self._state.name = str(owner)
+        self._round = in_flight and Round(self._island, *in_flight, done=False)
+
+    def _before_step(self) -> None:
+        if self._showing_shared:
+            raise RuntimeError("training cannot go on inside `with diloco.shared_weights()`")
+        # The start is taken late, so that weights loaded after the wrapper was built count.
+        if not self._progress.begun:
+            self._state.capture(self._island.link.first_round())
+            self._progress.begun = True
+            self._state.start()
+
+    def _after_step(self) -> None:
+        progress = self._progress
+        progress.steps += 1
+        progress.unsent.update(range(len(self._state.fragments)))
+        if progress.steps < self._period - self._delay:
+            return
+        if self._round is None:
+            self._open(sends=True, done=False, snapshot=progress.steps < self._period)
+        assert self._round is not None
+        if progress.steps >= self._period:
+            self._complete(self._alpha)
+        else:
+            self._round.launch()
+
+    def _open(self, *, sends: bool, done: bool, snapshot: bool = False) -> None:
+        for name, parameter in self._state.frozen.items():
+            if parameter.requires_grad:
+                raise ValueError(f"parameter {name!r} was unfrozen after SparseDiLoCo was built")
+        weight = self._weight if sends else 0.0
+        weight = arguments.weight(weight()) if callable(weight) else weight
+        if sends and not self._checked_rounding:
+            self._checked_rounding = True
+            self._warn_if_steps_round_away()
+        source = self._state.fragment.source(snapshot=snapshot) if weight else None
+        self._round = Round(self._island, source, weight, done)
+
+    def _complete(self, alpha: float) -> bool:
+        def committed() -> None:
+            self._round = None
+            self._progress.steps %= self._period
+            self._progress.unsent.discard((self.round - 1) % len(self._state.fragments))
+
+        assert self._round is not None
+        self._round.patience.interrupted |= self._interrupted
+        try:
+            return self._round.complete(alpha, committed)
+        except WaitTimeoutError:
+            self._interrupted = False
+            raise
+        finally:
+            # After an error the round is made anew, from the weights as they will be by then.
+            current, self._round = self._round, None
+            if current is not None:
+                current.pause()
+
+    def _recover(self) -> None:
+        self._inner.scrub()
+        for buffer in self._state.buffers.values():
+            if buffer.live.is_floating_point() and buffer.change() is not None:
+                buffer.live.nan_to_num_(0.0, 0.0, 0.0)  # It may have no agreed value yet.
+        self._state.restart()
+        self._progress.unsent.clear()
+
+    def _warn_if_steps_round_away(self) -> None:
+        narrow = [w for w in self._state.fragment.weights if w.parameter.element_size() < 4]
+        moved = np.concatenate([[], *(w.sample(w.parameter)[1] != 0 for w in narrow)])
+        if len(moved) and moved.mean() < 0.5:
+            warnings.warn(
+                f"only {moved.mean():.0%} of the {narrow[0].parameter.dtype} weights moved in a "
+                "round: the inner steps round away. Keep the parameters in FP32 and use autocast.",
+                stacklevel=2,
+            )

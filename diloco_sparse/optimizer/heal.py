@@ -1,0 +1,201 @@
+"""Brings the islands that are behind, or on the losing side of a fork, to the state that stands.
+
+A donor that still has the missed rounds sends those, and the laggard replays them. Otherwise it
+sends a copy of the shared state. Nothing is used until all of it has arrived and been checked.
+"""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import msgspec
+import torch
+from torch import Tensor
+
+from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.exchange.group import Group
+from diloco_sparse.exchange.link import Link
+from diloco_sparse.optimizer import parcel
+from diloco_sparse.optimizer.history import Record
+from diloco_sparse.optimizer.ledger import Ledger
+from diloco_sparse.optimizer.meeting import Meeting, Member, read_settings
+from diloco_sparse.optimizer.parcel import Parcel
+from diloco_sparse.optimizer.state import Offer, State, check_tensors
+from diloco_sparse.wire import tree
+from diloco_sparse.wire.buffers import Bytes, as_bytes, digest, pack, tensor_bytes, unpack
+from diloco_sparse.wire.envelope import Place
+
+logger = logging.getLogger("diloco_sparse")
+
+Kind = Literal["replay", "copy"]
+_BYTES_PER_WEIGHT, _SLACK = 64, 2**30
+"""The limit on a heal. An anchor, momentum, a model and AdamW's state take 20 bytes a weight."""
+
+
+class _Note(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    kind: Kind
+    ours: bytes
+    """The skeleton of the shared state, or of what a replay needs beside the rounds."""
+    users: dict[str, bytes]
+    """The skeleton of each state that the user registered with the Manager."""
+
+
+class Heal:
+    """One island's part in a heal: donor, laggard or bystander."""
+
+    def __init__(self, state: State, link: Link, meeting: Meeting, key: bytes | None) -> None:
+        self._state, self._link, self._key = state, link, key
+        # The live model of an island that has just failed may not be fit to copy.
+        donors = [m for m in meeting.leaders if not m.greeting.trouble] or meeting.leaders
+        pairs = [(donors[i % len(donors)], m) for i, m in enumerate(meeting.laggards)]
+        self._laggards = [laggard for donor, laggard in pairs if donor.name == state.name]
+        self._me = next(member for member in meeting.members if member.name == state.name)
+        self._donor = next((donor for donor, laggard in pairs if laggard is self._me), None)
+
+    def transfer(self, group: Group) -> Parcel | None:
+        """Move the parcels, in step with every island. Returns this island's, if it needs one."""
+        streams = {
+            laggard.rank: parcel.send(self._prepare(laggard), _place(self._me, laggard), self._key)
+            for laggard in self._laggards
+        }
+
+        def arrivals() -> Iterator[Bytes]:
+            while True:
+                messages = {rank: next(stream, as_bytes(b"")) for rank, stream in streams.items()}
+                received = group.swap(messages, parcel.MAX_MESSAGE)
+                if received is None:
+                    return
+                if self._donor is not None:
+                    yield received[self._donor.rank]
+
+        messages, received = arrivals(), None
+        if self._donor is not None:
+            size = self._state.size + sum(p.numel() for p in self._state.frozen.values())
+            limit = _BYTES_PER_WEIGHT * size + _SLACK
+            received = parcel.receive(messages, _place(self._donor, self._me), self._key, limit)
+        for _ in messages:  # Other heals may take longer.
+            pass
+        return received
+
+    def apply(self, received: Parcel, offer: Offer | None, moving: Callable[[], None]) -> Kind:
+        """Move to the donor's state. `moving` is called once nothing can be refused any more."""
+        assert self._donor is not None
+        state, before = self._state, self._state.round
+        note = unpack(received.note, _Note, "heal")
+        ours = tree.unflatten(note.ours, received.tensors)
+        with _checking(self._donor):
+            ledger, install = (self._replay if note.kind == "replay" else self._copy)(ours)
+        users = self._read_users(note, received.tensors)
+        moving()
+        state.settle(ledger, offer)
+        install(lambda: self._link.load_user_state(users))
+        state.restart()
+        state.missed += state.round - before
+        if state.digest() != self._donor.place.base:
+            raise FormatError(f"the heal from {self._donor.name!r} did not lead to its state")
+        logger.warning(
+            "%r %s: it took a %s from %r",
+            state.name,
+            f"was {state.round - before} rounds behind"
+            if state.round > before
+            else f"had other weights after round {before}",
+            note.kind,
+            self._donor.name,
+        )
+        return note.kind
+
+    def _prepare(self, laggard: Member) -> Parcel:
+        state = self._state
+        records = state.history.since(laggard.place.base)
+        # On a tiny model the log can outweigh the anchor and the momentum.
+        replay = bool(records) and sum(record.nbytes for record in records) < 8 * state.size
+        if replay:
+            ours = {
+                "rounds": torch.frombuffer(bytearray(pack(records)), dtype=torch.uint8),
+                "ledger": pack(state.ledger),
+                "settings": [tree.flatten(outer.settings())[0] for outer in state.outers],
+            }
+        else:
+            ours = state.shared()
+            if laggard.greeting.constants != self._me.greeting.constants:
+                ours["fixed"] = self._fixed()
+        skeleton, tensors = tree.flatten(ours, "shared")
+        users = {}
+        for key, value in self._link.user_state().items():
+            try:
+                users[key], theirs = tree.flatten(value, f"state {key!r}")
+            except TypeError as error:
+                logger.error("%r heals %r without one state: %s", state.name, laggard.name, error)
+            else:
+                tensors |= {} if replay else theirs
+        return Parcel(pack(_Note("replay" if replay else "copy", skeleton, users)), tensors)
+
+    def _replay(self, ours: Mapping[str, Any]) -> tuple[Ledger, "_Install"]:
+        state = self._state
+        records = unpack(tensor_bytes(ours["rounds"]), list[Record], "missed rounds")
+        final = [read_settings(settings) for settings in ours["settings"]]
+        for ahead, record in enumerate(records):
+            read_settings(record.settings)
+            for update in record.updates:
+                fragment = state.fragments[(state.round + ahead) % len(state.fragments)]
+                fragment.decode(as_bytes(update.body))
+
+        def install(load_users: Callable[[], None]) -> None:
+            for record in records:
+                state.fragment.outer.adopt(read_settings(record.settings))
+                state.commit(record.updates, state.shares(record.updates, None), None, alpha=0.0)
+            load_users()
+            for outer, settings in zip(state.outers, final, strict=True):
+                outer.adopt(settings)
+
+        return unpack(ours["ledger"], Ledger, "ledger"), install
+
+    def _copy(self, ours: Mapping[str, Any]) -> tuple[Ledger, "_Install"]:
+        ledger, fixed = self._state.check_shared(ours), ours.get("fixed", {})
+        if fixed:
+            check_tensors("fixed tensor", fixed, self._fixed())
+
+        def install(load_users: Callable[[], None]) -> None:
+            load_users()  # First, since it may load the outer optimizer with a lossy cast.
+            self._state.load_shared(ours, ledger)
+            for name, tensor in self._fixed().items():
+                if name in fixed:
+                    tensor.copy_(fixed[name])
+
+        return ledger, install
+
+    def _fixed(self) -> dict[str, Tensor]:
+        """What no round carries unless it changes."""
+        frozen = {name: parameter.data for name, parameter in self._state.frozen.items()}
+        return frozen | {name: buffer.live for name, buffer in self._state.buffers.items()}
+
+    def _read_users(self, note: _Note, tensors: dict[str, Tensor]) -> dict[str, Any]:
+        if note.kind == "copy":
+            return {key: tree.unflatten(skeleton, tensors) for key, skeleton in note.users.items()}
+        # A replay brings the donor's plain values, such as a scheduler's count, but no tensors:
+        # the island's own take their places.
+        users = {}
+        for key, own in self._link.user_state().items():
+            try:
+                users[key] = tree.unflatten(note.users[key], tree.flatten(own, f"state {key!r}")[1])
+            except (KeyError, TypeError, FormatError):
+                logger.warning("%r keeps its own state %r after a replay", self._state.name, key)
+        return users
+
+
+_Install = Callable[[Callable[[], None]], None]
+
+
+def _place(donor: Member, laggard: Member) -> Place:
+    """A heal leads from one laggard's state to the donor's, and is good for nothing else."""
+    base = digest(donor.place.base, laggard.place.base, laggard.name.encode())
+    return msgspec.structs.replace(donor.place, purpose="heal", base=base)
+
+
+@contextmanager
+def _checking(donor: Member) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, MismatchError, TypeError, ValueError) as error:
+        raise FormatError(f"the heal from {donor.name!r} is malformed: {error!r}") from None

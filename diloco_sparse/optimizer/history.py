@@ -1,0 +1,47 @@
+"""The last few rounds, kept so that an island that missed them can replay them."""
+
+from collections import deque
+
+import msgspec
+
+_MAX_ROUNDS = 64
+_MIN_BUDGET = 4 * 2**20
+
+
+class Update(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+    island: str
+    weight: float
+    body: memoryview
+
+
+class Record(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+    """All that decides one round."""
+
+    base: bytes
+    settings: bytes
+    updates: list[Update]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(len(update.body) for update in self.updates)
+
+
+class History:
+    """At most 64 rounds, and half a byte for each weight or 4 MiB."""
+
+    def __init__(self, weights: int) -> None:
+        self.budget = max(weights // 2, _MIN_BUDGET)
+        self._records: deque[Record] = deque(maxlen=_MAX_ROUNDS)
+
+    def append(self, record: Record) -> None:
+        self._records.append(record)
+        while sum(kept.nbytes for kept in self._records) > self.budget:
+            self._records.popleft()
+
+    def since(self, base: bytes) -> list[Record]:
+        """The rounds that lead from the state with this digest to today's, or none."""
+        records = list(self._records)
+        return next((records[i:] for i, record in enumerate(records) if record.base == base), [])
+
+    def clear(self) -> None:
+        self._records.clear()

@@ -1,0 +1,71 @@
+"""Watches the inner optimizers, and calls back once for each real step."""
+
+import inspect
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from diloco_sparse.optimizer.buffers import is_finite
+
+_RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
+
+
+class Inner:
+    """A step is a call of `step()`. With several optimizers it ends with the one called last."""
+
+    def __init__(
+        self, optimizers: Sequence[Optimizer], before: Callable[[], None], after: Callable[[], None]
+    ) -> None:
+        self._optimizers, self._before, self._after = optimizers, before, after
+        self._unseen = list(optimizers)
+        """Shrinks to the optimizer that ends a step."""
+        self._hooks: list[RemovableHandle] = []
+
+    def attach(self) -> None:
+        if self._hooks:
+            raise RuntimeError("this SparseDiLoCo is already in use by a `with` block")
+        for optimizer in self._optimizers:
+            self._hooks += [
+                optimizer.register_step_pre_hook(torch.compiler.disable(self._pre_hook)),
+                optimizer.register_step_post_hook(torch.compiler.disable(self._post_hook)),
+            ]
+
+    def detach(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def scrub(self) -> None:
+        """Start afresh each parameter's state that holds a non-finite value."""
+        for optimizer in self._optimizers:
+            for parameter, state in list(optimizer.state.items()):
+                tensors = [value for value in state.values() if torch.is_tensor(value)]
+                if not all(map(is_finite, tensors)):
+                    for tensor in tensors:
+                        tensor.zero_()
+                    if parameter.grad is not None:
+                        parameter.grad.zero_()
+
+    def _pre_hook(self, *_: object) -> None:
+        self._before()
+
+    def _post_hook(self, optimizer: Optimizer, *_: object) -> None:
+        if _is_nested(optimizer):
+            return
+        if self._unseen == [optimizer]:
+            self._after()
+        elif optimizer in self._unseen:
+            self._unseen.remove(optimizer)
+
+
+def _is_nested(optimizer: Optimizer) -> bool:
+    """Whether this hook fires for a subclass's `super().step()`.
+
+    The stack is asked, because a counter would stay raised for good after a step that threw.
+    """
+    frame, calls = inspect.currentframe(), 0
+    while frame is not None:
+        calls += frame.f_code is _RUNS_HOOKS and frame.f_locals.get("self") is optimizer
+        frame = frame.f_back
+    return calls > 1

@@ -1,0 +1,72 @@
+"""Finds what to sync in the user's modules, and builds the fragments."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from diloco_sparse.compress import Compressor
+from diloco_sparse.optimizer import naming
+from diloco_sparse.optimizer.buffers import Buffer
+from diloco_sparse.optimizer.fragment import Fragment
+from diloco_sparse.optimizer.outer import Outer
+from diloco_sparse.optimizer.weight import Storage, Weight
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+def build_fragments(
+    modules: Sequence[nn.Module],
+    optimizers: Sequence[Optimizer],
+    compressor: Compressor,
+    storage: Storage,
+) -> tuple[list[Fragment], dict[str, Tensor]]:
+    """Returns the fragments, and the frozen parameters by name.
+
+    A tensor that several fragments share belongs to the first. With several fragments, names
+    begin with the fragment's index, as in `1/weight`.
+    """
+    prefixes = [f"{index}/" if len(modules) > 1 else "" for index in range(len(modules))]
+    homes: dict[nn.Parameter, int] = {}
+    aliases: dict[nn.Parameter, list[str]] = {}
+    buffers: list[list[Buffer]] = [[] for _ in modules]
+    seen: set[tuple[nn.Module, str]] = set()
+    for index, (module, prefix) in enumerate(zip(modules, prefixes, strict=True)):
+        for parameter, names in naming.parameters(module).items():
+            homes.setdefault(parameter, index)
+            aliases.setdefault(parameter, []).extend([*(prefix + n for n in names), *names])
+        for place, name in naming.buffers(module).items():
+            if place not in seen:
+                seen.add(place)
+                buffers[index].append(Buffer(prefix + name, *place))
+
+    trainable = [parameter for parameter in homes if parameter.requires_grad]
+    if not trainable:
+        raise ValueError("model_fragments have no trainable parameter")
+    precisions = compressor.precisions([aliases[parameter] for parameter in trainable])
+    weights: list[list[Weight]] = [[] for _ in modules]
+    remember = compressor.retention is not None
+    for parameter, precision in zip(trainable, precisions, strict=True):
+        name = aliases[parameter][0]
+        _check(name, parameter)
+        weights[homes[parameter]].append(Weight(name, parameter, precision, storage, remember))
+
+    stepped: dict[Optimizer, list[Weight]] = {}
+    for optimizer, own in zip(optimizers, weights, strict=True):
+        stepped.setdefault(optimizer, []).extend(own)
+    outers = {optimizer: Outer(optimizer, own, storage) for optimizer, own in stepped.items()}
+    fragments = [
+        Fragment(weights[index], buffers[index], outers[optimizer], compressor)
+        for index, optimizer in enumerate(optimizers)
+    ]
+    return fragments, {aliases[p][0]: p for p in homes if not p.requires_grad}
+
+
+def _check(name: str, parameter: nn.Parameter) -> None:
+    if hasattr(parameter, "device_mesh"):
+        raise ValueError(f"parameter {name!r} is a DTensor; sharded models are not supported")
+    if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
+        raise ValueError(f"parameter {name!r} has no values yet; materialise the model first")
+    if parameter.dtype not in _DTYPES:
+        raise ValueError(f"parameter {name!r} is {parameter.dtype}, which cannot be synced")

@@ -1,0 +1,37 @@
+"""Walks a model, giving its tensors the names that they have without wrappers."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+
+
+def modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Every module with the prefix of its tensors' names, once for each way to reach it."""
+    yield prefix, module
+    parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
+    for name, child in module._modules.items():
+        if child is not None:
+            hidden = name in _WRAPPED or (parallel and name == "module")
+            yield from modules(child, prefix if hidden else f"{prefix}{name}.")
+
+
+def parameters(model: nn.Module) -> dict[nn.Parameter, list[str]]:
+    """Each parameter with its names, of which a tied one has several."""
+    found: dict[nn.Parameter, list[str]] = {}
+    for prefix, module in modules(model):
+        for name, parameter in module._parameters.items():
+            if parameter is not None:
+                found.setdefault(parameter, []).append(prefix + name)
+    return found
+
+
+def buffers(model: nn.Module) -> dict[tuple[nn.Module, str], str]:
+    """The name of each persistent buffer, by owner and attribute: modules may replace them."""
+    found: dict[tuple[nn.Module, str], str] = {}
+    for prefix, module in modules(model):
+        for name, buffer in module._buffers.items():
+            if buffer is not None and name not in module._non_persistent_buffers_set:
+                found.setdefault((module, name), prefix + name)
+    return found

@@ -1,0 +1,177 @@
+"""Drives the user's outer optimizer, which was built on the model, over the FP32 anchors."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Optimizer
+
+from diloco_sparse.errors import MismatchError
+from diloco_sparse.kernels.reference import Descent
+from diloco_sparse.optimizer.weight import Storage, Weight
+
+Settings = list[dict[str, Any]]
+"""The values in each parameter group that decide a step, such as the learning rate."""
+
+_NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+
+
+class Outer:
+    """One outer optimizer and the weights that it steps, which may span several fragments.
+
+    Its state stays in `optimizer.state`, under the model's parameters, but is FP32 and lies beside
+    the anchors. Its step hooks fire and its schedulers see a step, once for each round.
+    """
+
+    def __init__(self, optimizer: Optimizer, weights: Sequence[Weight], storage: Storage) -> None:
+        self.optimizer, self._storage = optimizer, storage
+        indices = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        for weight in weights:
+            if weight.parameter not in indices:
+                raise ValueError(
+                    f"parameter {weight.name!r} is trainable, but its fragment's outer optimizer "
+                    "does not hold it"
+                )
+        self.group_of = {weight: indices[weight.parameter] for weight in weights}
+
+    def describe(self) -> dict[str, str]:
+        """What never changes, and every island must agree on."""
+        defaults = _plain(self.optimizer.defaults)
+        return {"class": type(self.optimizer).__name__} | {k: show(v) for k, v in defaults.items()}
+
+    def settings(self) -> Settings:
+        return [_plain(group) for group in self.optimizer.param_groups]
+
+    def adopt(self, settings: Settings) -> None:
+        for group, values in zip(self.optimizer.param_groups, settings, strict=True):
+            for key, value in _plain(values).items():
+                if isinstance(group.get(key), Tensor):
+                    group[key].fill_(value)
+                else:
+                    group[key] = value
+
+    @property
+    def fusable(self) -> bool:
+        """Whether the commit kernel can take the step."""
+        return type(self.optimizer) is SGD and not any(
+            group["weight_decay"] or group["dampening"] or group["maximize"]
+            for group in self.optimizer.param_groups
+        )
+
+    def descent(self, weight: Weight, divisor: float) -> tuple[Descent, Tensor | None]:
+        """The fused step for a weight, and its flat momentum buffer if it has one."""
+        group = self.optimizer.param_groups[self.group_of[weight]]
+        descent = Descent(divisor, float(group["lr"]), float(group["momentum"]), group["nesterov"])
+        if not descent.momentum:
+            return descent, None
+        state = self._state(weight)
+        if state.get("momentum_buffer") is None:
+            state["momentum_buffer"] = self._storage.zeros(weight.anchor.shape)
+        return descent, state["momentum_buffer"].view(-1)
+
+    def step_fused(self, work: Callable[[], None]) -> None:
+        """Run `work` in place of the optimizer's own arithmetic, between its hooks."""
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        gradients = [parameter.grad for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = None  # With no gradients, SGD's step does nothing.
+            with self.optimizer.register_step_pre_hook(lambda *_: work()):
+                self.optimizer.step()
+        finally:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+
+    def step(self, gradients: Mapping[Weight, Tensor]) -> None:
+        """Take the optimizer's own step on the anchors of these weights, and no others."""
+        with self._on_anchors(list(gradients)):
+            for weight, gradient in gradients.items():
+                weight.anchor.grad = gradient
+            self.optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "settings": self.settings(),
+            "state": {weight.name: dict(self._state(weight)) for weight in self.group_of},
+        }
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        if len(saved["settings"]) != len(self.optimizer.param_groups):
+            raise MismatchError("the outer optimizer's number of parameter groups differs")
+        for weight in self.group_of:
+            if weight.name not in saved["state"]:
+                raise MismatchError(f"the outer optimizer's state lacks {weight.name!r}")
+            velocity = saved["state"][weight.name].get("momentum_buffer")
+            if self.fusable and velocity is not None and velocity.shape != weight.anchor.shape:
+                raise MismatchError(f"the outer momentum of {weight.name!r} has another shape")
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Unlike `Optimizer.load_state_dict`, this does not cast to the parameters' dtype."""
+        self.adopt(saved["settings"])
+        for weight in self.group_of:
+            self.optimizer.state[weight.parameter] = {
+                key: self._copy(value) if _is_per_weight(key, value) else copy.deepcopy(value)
+                for key, value in saved["state"][weight.name].items()
+            }
+
+    def _state(self, weight: Weight) -> dict[str, Any]:
+        """A weight's state, moved beside its anchor if the optimizer put it elsewhere."""
+        state: dict[str, Any] = self.optimizer.state[weight.parameter]
+        home = torch.float32, weight.anchor.device, True
+        for key, value in state.items():
+            if _is_per_weight(key, value) and home != (
+                value.dtype,
+                value.device,
+                value.is_contiguous(),
+            ):
+                state[key] = self._copy(value)
+        return state
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return self._storage.zeros(tensor.shape).copy_(tensor)
+
+    @contextmanager
+    def _on_anchors(self, weights: Sequence[Weight]) -> Iterator[None]:
+        groups, state = self.optimizer.param_groups, self.optimizer.state
+        parameters = [group["params"] for group in groups]
+        try:
+            for index, group in enumerate(groups):
+                group["params"] = [w.anchor for w in weights if self.group_of[w] == index]
+            for weight in weights:
+                state[weight.anchor] = self._state(weight)
+            yield
+        finally:
+            for group, own in zip(groups, parameters, strict=True):
+                group["params"] = own
+            for weight in weights:
+                state[weight.parameter] = state.pop(weight.anchor, state[weight.parameter])
+                weight.anchor.grad = None
+
+
+def show(setting: object) -> str:
+    """A setting as text, by which islands compare it: 1 and 1.0 are the same."""
+    return repr(float(setting) if type(setting) is int else setting)
+
+
+def _is_per_weight(key: str, value: object) -> bool:
+    return key != "step" and isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _plain(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as comparable Python values. Functions and other objects are left out."""
+
+    def plain(value: Any) -> object:
+        if isinstance(value, tuple | list):
+            return tuple(map(plain, value))
+        if hasattr(value, "tolist"):  # A tensor, or a numpy number from a scheduler.
+            return plain(value.tolist())
+        return value if isinstance(value, int | float | str | None) else None
+
+    return {
+        key: plain(value)
+        for key, value in sorted(group.items())
+        if key not in _NOT_SETTINGS and (value is None or plain(value) is not None)
+    }

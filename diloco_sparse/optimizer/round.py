@@ -1,0 +1,278 @@
+"""One round, tried until it commits.
+
+    propose -> encode -> join -> (heal) -> exchange -> decode -> vote -> commit
+
+Up to the vote nothing changes but through a heal. So that part can run behind the inner steps,
+and a failed attempt is simply made again.
+"""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+
+import msgspec
+
+from diloco_sparse.errors import ExchangeError, FormatError, MismatchError, WaitTimeoutError
+from diloco_sparse.exchange.group import Group, Traffic
+from diloco_sparse.exchange.link import Link
+from diloco_sparse.exchange.patience import Patience
+from diloco_sparse.optimizer.fragment import NonFinite, Share, Source
+from diloco_sparse.optimizer.heal import Heal, Kind
+from diloco_sparse.optimizer.history import Update
+from diloco_sparse.optimizer.ledger import slots
+from diloco_sparse.optimizer.meeting import Greeting, Meeting, Terms, meet
+from diloco_sparse.optimizer.report import RoundReport, Stopwatch
+from diloco_sparse.optimizer.state import Offer, State
+from diloco_sparse.wire import envelope, tree
+from diloco_sparse.wire.buffers import as_bytes
+from diloco_sparse.wire.envelope import Place
+
+logger = logging.getLogger("diloco_sparse")
+
+_BETWEEN_ATTEMPTS, _GRACE = 0.05, 5.0
+
+
+@dataclass(frozen=True)
+class Island:
+    """What all of an island's rounds have in common."""
+
+    state: State
+    link: Link
+    key: bytes | None
+    terms: dict[str, str]
+    max_wait: float
+    report: Callable[[RoundReport], object]
+    recover: Callable[[], None]
+    """Rids the model and the inner optimizer of non-finite values."""
+    restarted: Callable[[], None]
+    """Called when a heal is about to replace the model's weights."""
+
+
+@dataclass
+class _Attempt:
+    clock: Stopwatch = field(default_factory=Stopwatch)
+    traffic: Traffic = field(default_factory=Traffic)
+    group: Group | None = None
+    meeting: Meeting | None = None
+    healed: Kind | None = None
+    offer: Offer | None = None
+    """This island's, once it is among the updates."""
+    updates: list[Update] = field(default_factory=list)
+    shares: list[Share] = field(default_factory=list)
+    over: bool = False
+    """Every island has finished, so there is no round to take."""
+    error: Exception | None = None
+
+
+class Round:
+    def __init__(self, island: Island, source: Source | None, weight: float, done: bool) -> None:
+        """`source` is None if the island has nothing to send."""
+        self._island, self._state, self._link = island, island.state, island.link
+        self.source, self.weight, self._done = source, weight, done
+        self.patience = Patience(island.state.name, island.state.round + 1, island.max_wait)
+        self._offer: Offer | None = None
+        self._trouble = ""
+        self._recovered = False
+        self.healing = False
+        self._ahead: Future[_Attempt] | None = None
+
+    def launch(self) -> None:
+        """Make the first attempt on another thread, while training goes on."""
+        if self._ahead is not None:
+            return
+        ahead = self._ahead = Future[_Attempt]()
+        terms = self._terms()
+
+        def work() -> None:
+            try:
+                ahead.set_result(self._attempt(terms, training=True))
+            except BaseException as error:
+                ahead.set_exception(error)
+
+        threading.Thread(target=work, name="diloco-sparse-round", daemon=True).start()
+
+    def pause(self) -> None:
+        """Stop an attempt that runs ahead, if it is waiting for islands. `complete` can go on."""
+        if self._ahead is not None:
+            self.patience.interrupted = True
+            # One that has met the others is left to end: they may commit it.
+            if wait([self._ahead], _GRACE).done and self._ahead.exception() is not None:
+                self._ahead = None
+            self.patience.interrupted = False
+
+    def complete(self, alpha: float, committed: Callable[[], None]) -> bool:
+        """Try until the round commits, and return True; or False if every island is done."""
+        self.patience.start()
+        while True:
+            started = time.perf_counter()
+            attempt = self._ahead.result() if self._ahead else self._attempt(self._terms())
+            self._ahead = None
+            self._recover()
+            if attempt.over and attempt.group is not None:
+                attempt.group.linger()
+                return False
+            number, index = self._state.round + 1, self._state.fragment_index
+            if self._vote(attempt):
+                with attempt.clock("commit"):
+                    self._commit(attempt, alpha)
+                committed()
+            self._island.report(self._report(attempt, number, index, started))
+            if attempt.error is None:
+                return True
+            if not (self._link.survives_faults and _is_passing(attempt.error)):
+                raise attempt.error
+            logger.warning("round %d failed on %r: %s", number, self._state.name, attempt.error)
+            self.patience.check(f"an attempt that works; the last ended with: {attempt.error}")
+            time.sleep(_BETWEEN_ATTEMPTS)
+
+    def _attempt(self, terms: Terms, *, training: bool = False) -> _Attempt:
+        attempt, state = _Attempt(), self._state
+        # Before joining, since the others' timeouts run from then on. A newcomer guesses its slot.
+        self._prepare(slots(state.ledger, [state.name])[state.name], attempt.clock)
+        if not training:
+            self._recover()
+        try:
+            with attempt.clock("join"):
+                group = attempt.group = self._link.join(state.round, self.patience)
+                group.traffic = attempt.traffic
+                meeting = attempt.meeting = self._meet(group, terms, training)
+            if meeting.laggards:
+                with attempt.clock("heal"):
+                    self._heal(group, meeting, attempt)
+            attempt.over = all(member.greeting.done for member in meeting.members)
+            if not attempt.over:
+                self._exchange(group, meeting, attempt)
+        except MismatchError as error:
+            if attempt.group is not None:
+                attempt.group.linger()
+            attempt.error = error
+        except (ExchangeError, FormatError, WaitTimeoutError) as error:
+            if training and isinstance(error, WaitTimeoutError):
+                raise
+            attempt.error = error
+        return attempt
+
+    def _prepare(self, slot: int, clock: Stopwatch) -> None:
+        if self.source is None or (self._offer and self._offer.proposal.slot == slot):
+            return
+        fragment = self._state.fragment
+        try:
+            with clock("propose"):
+                proposal = fragment.propose(self.source, slot)
+        except NonFinite as error:
+            self.source, self._trouble = None, str(error)[:1024]
+            return
+        with clock("encode"):
+            self._offer = Offer(proposal, fragment.encode(proposal.payload))
+
+    def _recover(self) -> None:
+        if self._trouble and not self._recovered:
+            self._recovered = True
+            self._island.recover()
+
+    def _terms(self) -> Terms:
+        return Terms(self._island.terms, tree.flatten(self._state.fragment.outer.settings())[0])
+
+    def _meet(self, group: Group, terms: Terms, training: bool) -> Meeting:
+        state = self._state
+        weight = self.weight if self._offer and not self._link.spare else 0.0
+        greeting = Greeting(
+            weight, self._done, training, self._trouble, state.missed, state.constants[:8]
+        )
+        meeting = meet(group, self._place("greeting"), greeting, terms, self._island.key)
+        self._link.met([member.name for member in meeting.members])
+        for member in meeting.members:
+            if member.greeting.trouble:
+                logger.warning(
+                    "%r sits out round %d: it has non-finite values in %r",
+                    member.name,
+                    member.place.round + 1,
+                    member.greeting.trouble,
+                )
+        return meeting
+
+    def _heal(self, group: Group, meeting: Meeting, attempt: _Attempt) -> None:
+        if any(member.greeting.training for member in meeting.members):
+            names = ", ".join(repr(member.name) for member in meeting.laggards)
+            raise ExchangeError(f"{names} must be healed first, which waits for the inner steps")
+        heal = Heal(self._state, self._link, meeting, self._island.key)
+        received = heal.transfer(group)
+        if received is not None:
+            self.healing = True
+            try:
+                attempt.healed = heal.apply(received, self._offer, self._drop_update)
+            finally:
+                self.healing = False
+
+    def _drop_update(self) -> None:
+        """It was made against weights that are gone."""
+        self.source = self._offer = None
+        self._island.restarted()
+
+    def _exchange(self, group: Group, meeting: Meeting, attempt: _Attempt) -> None:
+        state, key, clock = self._state, self._island.key, attempt.clock
+        names = [member.name for member in meeting.contributors]
+        place, message = self._place("update"), as_bytes(b"")
+        if state.name in names:
+            self._prepare(slots(state.ledger, names)[state.name], clock)
+            assert self._offer is not None
+            attempt.offer = self._offer
+            with clock("encode"):
+                message = envelope.wrap(self._offer.body, place, key)
+        with clock("exchange"):
+            messages = group.gather(message, state.fragment.max_payload + envelope.MAX_OVERHEAD)
+        with clock("decode"):
+            for member in meeting.contributors:
+                if attempt.offer is not None and member.name == state.name:
+                    body = attempt.offer.body
+                else:
+                    theirs = msgspec.structs.replace(place, sender=member.name)
+                    body = envelope.expect(messages[member.rank], theirs, key)
+                attempt.updates.append(Update(member.name, member.greeting.weight, body.data))
+            attempt.shares = state.shares(attempt.updates, attempt.offer)
+
+    def _place(self, purpose: str) -> Place:
+        state = self._state
+        return Place(purpose, state.round, state.fragment_index, state.name, state.digest())
+
+    def _vote(self, attempt: _Attempt) -> bool:
+        if attempt.group is not None:
+            with attempt.clock("vote"):
+                if not self._link.vote(attempt.error) and attempt.error is None:
+                    attempt.error = ExchangeError("the Manager voted against the round")
+        return attempt.error is None
+
+    def _commit(self, attempt: _Attempt, alpha: float) -> None:
+        if attempt.meeting is not None and attempt.meeting.settings is not None:
+            self._state.fragment.outer.adopt(attempt.meeting.settings)
+        self._state.commit(attempt.updates, attempt.shares, attempt.offer, alpha)
+
+    def _report(self, attempt: _Attempt, number: int, index: int, started: float) -> RoundReport:
+        fragment, offer = self._state.fragments[index], attempt.offer
+        islands = len(attempt.meeting.members) if attempt.meeting else 0
+        dense = sum(w.parameter.numel() * w.parameter.element_size() for w in fragment.weights)
+        trouble = f"non-finite values in {self._trouble!r}" if self._trouble else None
+        return RoundReport(
+            round=number,
+            fragment=index,
+            committed=attempt.error is None,
+            islands=islands,
+            contributors=() if attempt.error else tuple(u.island for u in attempt.updates),
+            density=fragment.density(offer.proposal.payload) if offer else 0.0,
+            payload_bytes=len(offer.body) if offer else 0,
+            bytes_sent=attempt.traffic.sent,
+            bytes_received=attempt.traffic.received,
+            dense_bytes=4 * dense * (islands - 1) // islands if islands else 0,
+            residual_norm=self._state.residual_norm,
+            seconds=attempt.clock.seconds,
+            blocked_seconds=time.perf_counter() - started,
+            healed=attempt.healed,
+            error=str(attempt.error) if attempt.error else trouble,
+        )
+
+
+def _is_passing(error: Exception) -> bool:
+    return isinstance(error, ExchangeError | FormatError)

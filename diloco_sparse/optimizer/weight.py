@@ -1,0 +1,101 @@
+"""One trainable parameter with its FP32 anchor and residual, cut into chunks."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from diloco_sparse.compress.rule import TILE, Chunk
+from diloco_sparse.kernels.cpu import Floats
+from diloco_sparse.kernels.golomb import MAX_SIZE
+from diloco_sparse.wire.buffers import digest
+
+CHUNK = 2**20
+"""Weights in a chunk, at most, unless one row of tiles is longer. Part of the wire format."""
+_RUN, _LONGEST_STRIDE, _FEWEST_RUNS = 16, 4099, 256
+
+
+class Storage(NamedTuple):
+    """Where the anchor, the residual and the outer optimizer's state are kept."""
+
+    device: torch.device
+    pinned: bool
+
+    def zeros(self, shape: torch.Size) -> Tensor:
+        if self.device.type == "cpu" and not self.pinned:
+            # numpy asks for huge pages, which a pass over all weights runs faster on.
+            return torch.from_numpy(np.zeros(shape.numel(), np.float32)).view(shape)
+        return torch.zeros(shape, dtype=torch.float32, device=self.device, pin_memory=self.pinned)
+
+
+class Weight:
+    def __init__(
+        self, name: str, parameter: nn.Parameter, precision: str, storage: Storage, remember: bool
+    ) -> None:
+        self.name, self.parameter, self.precision = name, parameter, precision
+        self.anchor = storage.zeros(parameter.shape)
+        self.residual = storage.zeros(parameter.shape) if remember else None
+        self.exponent: int | None = None
+        """The step that `Visible` holds for this tensor."""
+        size = parameter.numel()
+        band = TILE * parameter.shape[-1] if parameter.ndim > 1 and size else 1
+        length = max(CHUNK // band, 1) * band if band <= MAX_SIZE else CHUNK
+        self.pieces = [self._piece(slice(i, min(i + length, size))) for i in range(0, size, length)]
+
+    def sample(self, source: Tensor) -> tuple[Floats, Floats]:
+        """The anchor and the displacement at evenly spread places; all of a small tensor.
+
+        A step is a power of two, held within a factor of two, so an estimate will do. It saves a
+        pass over memory, and is computed alike on every device.
+        """
+        anchor, local = (_runs(tensor).cpu() for tensor in (self.anchor, source.detach()))
+        return anchor.numpy(), (anchor.to(self.parameter.dtype).float() - local.float()).numpy()
+
+    def _piece(self, span: slice) -> "Piece":
+        seed = int.from_bytes(digest(f"{self.name}:{span.start}".encode())[:4])
+        chunk = Chunk(self.anchor.view(-1)[span], self.anchor.shape, self.precision, seed)
+        residual = None if self.residual is None else self.residual.view(-1)[span]
+        return Piece(self, span, chunk, residual, span.stop - span.start)
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """A chunk, and the way between it and a tensor of any dtype, layout and device."""
+
+    weight: Weight
+    span: slice
+    chunk: Chunk
+    residual: Tensor | None
+    size: int
+
+    def read(self, source: Tensor) -> Tensor:
+        """The local weights as flat FP32 beside the anchor: a view where that is possible."""
+        anchor, source = self.chunk.anchor, source.detach()
+        flat = (
+            source.view(-1)[self.span] if source.is_contiguous() else source.take(self._at(source))
+        )
+        local = flat.to(anchor.device, torch.float32)
+        if source.element_size() >= 4:
+            return local
+        # A narrow parameter set out from the rounded anchor. That rounding is not movement.
+        return anchor - (anchor.to(source.dtype).float() - local)
+
+    def write(self, target: Tensor, values: Tensor) -> None:
+        """Store values in the chunk's part of `target`, unless they are a view of it."""
+        target = target.detach()
+        if not target.is_contiguous():
+            target.put_(self._at(target), values.to(target))
+        elif (flat := target.view(-1)[self.span]).data_ptr() != values.data_ptr():
+            flat.copy_(values)
+
+    def _at(self, tensor: Tensor) -> Tensor:
+        return torch.arange(self.span.start, self.span.stop, device=tensor.device)
+
+
+def _runs(tensor: Tensor) -> Tensor:
+    """Runs of one cache line, an odd stride apart so that they visit every column."""
+    flat = tensor.reshape(-1)
+    stride = min(flat.numel() // _FEWEST_RUNS | 1, _LONGEST_STRIDE)
+    return flat if stride <= _RUN + 1 else flat.unfold(0, _RUN, stride).flatten()

@@ -1,0 +1,120 @@
+"""The frame around every message: its version, its place, and a checksum or a seal."""
+
+import secrets
+import struct
+
+import msgspec
+import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.wire.buffers import Buffer, Bytes, as_bytes, digest, pack, unpack
+from diloco_sparse.wire.keys import derive, key_id
+
+VERSION = 1
+MAGIC = b"DLCS"
+_MAX_HEADER = 1024
+_PREFIX = struct.Struct("<4sHH")
+_CHECK, _TAG, _SALT = 8, 16, 16
+MAX_OVERHEAD = _PREFIX.size + _MAX_HEADER + 3 + _CHECK + _TAG
+
+
+class Place(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+    """Where a message belongs. Anywhere else it is refused."""
+
+    purpose: str
+    round: int
+    fragment: int
+    sender: str
+    base: bytes
+    """The digest of the state that the message builds on."""
+    part: int = 0
+
+
+class _Header(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    place: Place
+    key_id: bytes
+    salt: bytes
+
+
+def wrap(body: Buffer, place: Place, key: bytes | None) -> Bytes:
+    """Frame a body, and with a key encrypt and authenticate it."""
+    plain = as_bytes(body)
+    salt = secrets.token_bytes(_SALT) if key else b""
+    header = pack(_Header(place, key_id(key) if key else b"", salt))
+    # The padding keeps the body's 4-byte values aligned, so that they are read where they lie.
+    head = _PREFIX.pack(MAGIC, VERSION, len(header)) + header + bytes(-len(header) % 4)
+    head += digest(head)[:_CHECK]
+    message = np.empty(len(head) + len(plain) + _TAG, np.uint8)
+    message[: len(head)] = as_bytes(head)
+    if key:
+        encryptor = _cipher(key, salt).encryptor()
+        encryptor.authenticate_additional_data(head)
+        encryptor.update_into(plain.data, message[len(head) :].data)
+        encryptor.finalize()
+        tag = encryptor.tag
+    else:
+        message[len(head) : -_TAG] = plain
+        tag = digest(head, plain)
+    message[-_TAG:] = as_bytes(tag)
+    return message
+
+
+def unwrap(message: Bytes, key: bytes | None) -> tuple[Place, Bytes]:
+    """Verify a message, and return where it claims to belong and its body."""
+    header, start = _read_head(message)
+    sender = header.place.sender
+    if header.key_id != (key_id(key) if key else b""):
+        theirs = "no key" if not header.key_id else "another key" if key else "a key"
+        raise MismatchError(f"wrong key: {sender!r} has {theirs}, unlike this side")
+    head, body, tag = message[:start].tobytes(), message[start:-_TAG], message[-_TAG:].tobytes()
+    if not key:
+        if digest(head, body) != tag:
+            raise FormatError(f"a message from {sender!r} fails its checksum")
+        return header.place, body
+    decryptor = _cipher(key, header.salt).decryptor()
+    decryptor.authenticate_additional_data(head)
+    plain = np.empty(len(body) + _TAG, np.uint8)  # The cipher asks for a block to spare.
+    decryptor.update_into(body.data, plain.data)
+    try:
+        decryptor.finalize_with_tag(tag)
+    except InvalidTag:
+        raise FormatError(f"a message from {sender!r} fails authentication") from None
+    return header.place, plain[: len(body)]
+
+
+def expect(message: Bytes, place: Place, key: bytes | None) -> Bytes:
+    """Verify a message that must belong at `place`, and return its body."""
+    found, body = unwrap(message, key)
+    for field in Place.__struct_fields__:
+        theirs, ours = getattr(found, field), getattr(place, field)
+        if theirs != ours:
+            if field == "base":
+                theirs, ours = theirs.hex(), ours.hex()
+            raise FormatError(f"a message is out of place: its {field} is {theirs!r}, not {ours!r}")
+    return body
+
+
+def _read_head(message: Bytes) -> tuple[_Header, int]:
+    if len(message) < _PREFIX.size:
+        raise FormatError("a message is cut short")
+    magic, version, length = _PREFIX.unpack_from(message.data)
+    if magic != MAGIC:
+        raise FormatError("not a diloco_sparse message")
+    if length > _MAX_HEADER:
+        raise FormatError(f"a message claims a header of {length} bytes")
+    end = _PREFIX.size + length + -length % 4
+    if len(message) < end + _CHECK + _TAG:
+        raise FormatError("a message is cut short")
+    if digest(message[:end])[:_CHECK] != message[end : end + _CHECK].tobytes():
+        raise FormatError("a message's header fails its checksum")
+    if version != VERSION:
+        raise MismatchError(f"the format version differs: {version} there, {VERSION} here")
+    return unpack(message[_PREFIX.size :][:length], _Header, "header"), end + _CHECK
+
+
+def _cipher(key: bytes, salt: bytes) -> Cipher[modes.GCM]:
+    # Rounds repeat after a fork or a resume, so no counter is a safe nonce. A random salt gives
+    # each message a key of its own, under which a constant nonce is used once.
+    return Cipher(algorithms.AES(derive(key, b"message", salt)), modes.GCM(bytes(12)))

@@ -1,0 +1,70 @@
+"""The islands' shared key: making it, reading it, and deriving keys from it."""
+
+import os
+import secrets
+from pathlib import Path
+
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+KEY_SIZE = 32
+KEY_VARIABLE = "DILOCO_SPARSE_KEY"
+FILE_VARIABLE = "DILOCO_SPARSE_KEY_FILE"
+_MAX_FILE_SIZE = 4096
+
+KeySource = bytes | str | os.PathLike[str] | None
+
+
+def generate_key() -> str:
+    """The text of a new key file."""
+    return secrets.token_hex(KEY_SIZE) + "\n"
+
+
+def load_key(source: KeySource) -> bytes | None:
+    """Read a key from its bytes, from a file, or for None from the environment if it is there.
+
+    No error quotes its input, which may be the key.
+    """
+    if isinstance(source, bytes):
+        if len(source) != KEY_SIZE:
+            raise ValueError(f"a key has {KEY_SIZE} bytes, not {len(source)}")
+        return source
+    if source is not None:
+        return _read(source)
+    # An empty variable is a secret that failed to arrive, so it is an error and not "no key".
+    if KEY_VARIABLE in os.environ:
+        return _parse(os.environ[KEY_VARIABLE], f"${KEY_VARIABLE}")
+    return _read(os.environ[FILE_VARIABLE]) if FILE_VARIABLE in os.environ else None
+
+
+def derive(key: bytes, purpose: bytes, salt: bytes | None = None) -> bytes:
+    """A key for one purpose that reveals nothing of `key`."""
+    return HKDF(SHA256(), KEY_SIZE, salt, b"diloco-sparse " + purpose).derive(key)
+
+
+def key_id(key: bytes) -> bytes:
+    """A public fingerprint, which tells a wrong key from a changed byte."""
+    return derive(key, b"key id")[:4]
+
+
+def _read(path: str | os.PathLike[str]) -> bytes:
+    name = os.fspath(path)
+    if sum(map("0123456789abcdefABCDEF".count, Path(name).name)) >= 1.5 * KEY_SIZE:
+        name = "whose name looks like a key; give a path, or set $" + KEY_VARIABLE
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            raw = file.read(_MAX_FILE_SIZE)
+    except OSError as error:
+        raise ValueError(f"cannot read the key file {name} ({error.strerror})") from None
+    encoding = "utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    return _parse(raw.decode(encoding, errors="replace"), f"the key file {name}")
+
+
+def _parse(text: str, where: str) -> bytes:
+    try:
+        key = bytes.fromhex(text.strip())
+    except ValueError:
+        key = b""
+    if len(key) != KEY_SIZE:
+        raise ValueError(f"{where} does not hold a key, which is {2 * KEY_SIZE} hexadecimal digits")
+    return key

@@ -1,0 +1,141 @@
+"""One island's update of one fragment <-> bytes."""
+
+import struct
+from collections.abc import Sequence
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+import zstandard
+
+from diloco_sparse.errors import FormatError
+from diloco_sparse.kernels import cpu, golomb, parallel_map
+from diloco_sparse.kernels.cpu import Floats, Ints
+from diloco_sparse.wire.buffers import Bytes, concatenate, pack, unpack
+
+MIN_EXPONENT, MAX_EXPONENT = -100, 60
+_TRAILER = struct.Struct("<I")
+# The symbols have no repeats worth finding, so leave zstd little but its Huffman coder.
+_ZSTD = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17
+)
+
+_Count = Annotated[int, msgspec.Meta(ge=0, le=golomb.MAX_WORDS_PER_ENTRY * golomb.MAX_SIZE)]
+_Exponent = Annotated[int, msgspec.Meta(ge=MIN_EXPONENT, le=MAX_EXPONENT)]
+
+
+class Block(NamedTuple):
+    """What is sent of one chunk of weights. The compressor gives it its meaning."""
+
+    keys: Ints = np.empty(0, np.int32)
+    """Rising, and below the chunk's size."""
+    levels: Ints = np.empty(0, np.int32)
+    """One for each key; non-zero, and within 2^16."""
+    floats: Floats = np.empty(0, np.float32)
+    """At most one for each weight."""
+    exponent: int = 0
+
+
+class Payload(NamedTuple):
+    blocks: list[Block]
+    buffers: dict[int, bytes]
+    """The raw bytes of each module buffer that changed, by its index in the fragment."""
+
+
+class _Row(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    entries: _Count
+    words: _Count
+    floats: _Count
+    exponent: _Exponent
+
+
+class _Index(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    rows: list[_Row]
+    buffers: dict[int, bytes]
+
+
+def max_size(sizes: Sequence[int], buffer_sizes: Sequence[int]) -> int:
+    """A bound on the length of a payload for chunks and buffers of these sizes."""
+    return 9 * sum(sizes) + _max_index_size(sizes, buffer_sizes) + 256
+
+
+def encode(payload: Payload, sizes: Sequence[int]) -> Bytes:
+    """Code the blocks of chunks of these sizes."""
+    blocks = payload.blocks
+    coded = parallel_map(
+        lambda i: golomb.split(blocks[i].keys, blocks[i].levels, sizes[i]), range(len(sizes))
+    )
+    rows = [
+        _Row(len(block.keys), len(words), len(block.floats), block.exponent)
+        for block, (_, words) in zip(blocks, coded, strict=True)
+    ]
+    symbols = concatenate(symbols for symbols, _ in coded)
+    index = pack(_Index(rows, payload.buffers))
+    return concatenate(
+        [
+            *(block.floats for block in blocks),
+            *(words for _, words in coded),
+            zstandard.ZstdCompressor(compression_params=_ZSTD).compress(symbols.data),
+            index,
+            _TRAILER.pack(len(index)),
+        ]
+    )
+
+
+def decode(data: Bytes, sizes: Sequence[int], buffer_sizes: Sequence[int]) -> Payload:
+    """Undo `encode`. Every count is checked against the sizes before it is allocated."""
+    index, data = _split_index(data, sizes, buffer_sizes)
+    ends = np.cumsum([(0, 0, 0), *((r.entries, r.words, r.floats) for r in index.rows)], axis=0)
+    entry_count, word_count, float_count = ends[-1].tolist()
+    boundary = 4 * (float_count + word_count)
+    if boundary > len(data):
+        raise FormatError("the payload is shorter than its index says")
+    plain = np.require(data[:boundary].view(np.uint32), requirements=["ALIGNED", "WRITEABLE"])
+    floats, words = plain[:float_count].view(np.float32), plain[float_count:]
+    symbols = _inflate(data[boundary:], entry_count)
+
+    def block(i: int) -> Block:
+        entries_at, words_at, floats_at = map(slice, ends[i], ends[i + 1])
+        whole, keys, levels = golomb.join(symbols[entries_at], words[words_at], sizes[i])
+        if not whole:
+            raise FormatError(f"the entries of chunk {i} do not fit it")
+        if index.rows[i].floats and not cpu.bounded_array(floats[floats_at]):
+            raise FormatError(f"chunk {i} holds a non-finite value")
+        return Block(keys, levels, floats[floats_at], index.rows[i].exponent)
+
+    return Payload(parallel_map(block, range(len(sizes))), index.buffers)
+
+
+def _max_index_size(sizes: Sequence[int], buffer_sizes: Sequence[int]) -> int:
+    return 16 + 18 * len(sizes) + 10 * len(buffer_sizes) + sum(buffer_sizes)
+
+
+def _split_index(
+    data: Bytes, sizes: Sequence[int], buffer_sizes: Sequence[int]
+) -> tuple[_Index, Bytes]:
+    end = len(data) - _TRAILER.size
+    if end < 0:
+        raise FormatError("the payload is cut short")
+    (length,) = _TRAILER.unpack(data[end:].data)
+    if length > min(end, _max_index_size(sizes, buffer_sizes)):
+        raise FormatError(f"the payload claims an index of {length} bytes")
+    index = unpack(data[end - length : end], _Index, "payload index")
+    if len(index.rows) != len(sizes):
+        raise FormatError(f"the payload has {len(index.rows)} chunks, not {len(sizes)}")
+    for i, (row, size) in enumerate(zip(index.rows, sizes, strict=True)):
+        if max(row.entries, row.floats) > size:
+            raise FormatError(f"chunk {i} claims more values than its {size} weights")
+    for i, raw in index.buffers.items():
+        if not 0 <= i < len(buffer_sizes) or len(raw) != buffer_sizes[i]:
+            raise FormatError(f"the payload's buffer {i} is unknown or has the wrong size")
+    return index, data[: end - length]
+
+
+def _inflate(frame: Bytes, size: int) -> Bytes:
+    try:
+        if zstandard.frame_content_size(frame.data) != size:
+            raise FormatError("the payload's symbols do not match its index")
+        symbols = zstandard.ZstdDecompressor().decompress(frame.data, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise FormatError(f"the payload's symbols are damaged: {error}") from None
+    return np.frombuffer(symbols, np.uint8)

@@ -1,0 +1,16 @@
+import os
+
+# Before torchft or Gloo is loaded.
+os.environ.setdefault("RUST_LOG", "error")
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
+os.environ.pop("DILOCO_SPARSE_KEY", None)
+os.environ.pop("DILOCO_SPARSE_KEY_FILE", None)
+
+import hypothesis
+import torch
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150
+)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)
