@@ -1,0 +1,122 @@
+"""The commands. Each parses, calls and prints, and imports what it needs only when it runs."""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from diloco_sparse.errors import DiLoCoError
+from diloco_sparse.training.errors import InputError, IslandError, StoppedError
+from diloco_sparse.training.recipe import load_config
+from diloco_sparse.training.terminal import plain_console
+
+app = typer.Typer(
+    help="Train across slow links with DiLoCo, sending only the updates that matter.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,  # Its tracebacks can show local variables, such as the key.
+)
+
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[RECIPE.yaml] [KEY=VALUE]...",
+        help="Such as: model=distilbert/distilgpt2 data.train=notes.txt islands=3 rounds=20",
+    ),
+]
+
+
+@contextmanager
+def _one_line_errors() -> Iterator[None]:
+    try:
+        yield
+    except StoppedError as error:
+        plain_console(stderr=True).print(str(error))
+        raise typer.Exit(130) from None
+    except (InputError, IslandError, DiLoCoError) as error:
+        plain_console(stderr=True).print("error:", *str(error).splitlines(), style="red")
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+
+
+@app.command()
+def compare(settings: Settings = None) -> None:
+    """Fine-tune a model twice, dense and sparse, and compare."""
+    with _one_line_errors():
+        config = load_config(settings or ())
+        from diloco_sparse.training import experiment
+
+        experiment.compare(config, plain_console())
+
+
+@app.command()
+def run(settings: Settings = None) -> None:
+    """Train once: on local islands, or as one site of several."""
+    with _one_line_errors():
+        config = load_config(settings or ())
+        from diloco_sparse.training import experiment
+
+        experiment.run(config, plain_console())
+
+
+@app.command()
+def lighthouse(
+    address: Annotated[str, typer.Argument(help="HOST:PORT to listen on. Use a private address.")],
+    min_islands: Annotated[int, typer.Option(min=1, help="How many islands a round needs.")],
+    join_timeout: Annotated[
+        float, typer.Option(min=0, help="Seconds that a round waits for a live but late island.")
+    ] = 300,
+    heartbeat_timeout: Annotated[
+        float, typer.Option(min=0.2, help="Seconds of silence after which an island is gone.")
+    ] = 10,
+) -> None:
+    """Start the meeting point for islands at several sites."""
+    from diloco_sparse.training.lighthouse import serve_lighthouse
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with (
+        _one_line_errors(),
+        suppress(KeyboardInterrupt),
+        serve_lighthouse(
+            address, min_islands, join_timeout=join_timeout, heartbeat_timeout=heartbeat_timeout
+        ) as url,
+    ):
+        plain_console().print(f"lighthouse at {url}; a round needs {min_islands} islands")
+        while True:
+            signal.pause()
+
+
+@app.command()
+def doctor(
+    settings: Settings = None,
+    peer: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST[:PORT]", help="A site where doctor also runs. Repeat for each."),
+    ] = None,
+    wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the peers.")] = 120,
+) -> None:
+    """Check a site before a long run. Give it the settings of `run`."""
+    from diloco_sparse.training.doctor import examine
+
+    console, failed = plain_console(), False
+    with _one_line_errors():
+        for finding in examine(load_config(settings or ()), peer or (), wait):
+            style = {"ok": None, "warn": "yellow", "FAIL": "red"}[finding.verdict]
+            console.print(f"{finding.verdict:<5} {finding.topic:<11} {finding.text}", style=style)
+            if finding.cure:
+                console.print(f"{'':<17} cure: {finding.cure}")
+            failed |= finding.verdict == "FAIL"
+    raise typer.Exit(int(failed))
+
+
+@app.command()
+def keygen(file: Annotated[Path, typer.Argument(help="Where to write the key.")]) -> None:
+    """Make the key that encrypts and authenticates a run's traffic."""
+    from diloco_sparse.training.keyfile import write_key
+
+    with _one_line_errors():
+        fingerprint = write_key(file)
+    plain_console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to every site")

@@ -1,0 +1,1 @@
+"""One thin file for each outside tool. Import the one that you use by name."""

@@ -1,0 +1,110 @@
+"""Logs rounds to Weights & Biases.
+
+run = start_run(project="my-project", group="lr-1e-5", name="visible/east")
+callback = WandbCallback(run, steps_per_round=8)
+with SparseDiLoCo(..., on_round=callback):
+    ...
+    callback.log({"held_out_loss": loss})
+"""
+
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+try:
+    import wandb
+except ModuleNotFoundError as error:
+    message = "the wandb callback needs wandb: pip install 'diloco-sparse[recipes]'"
+    raise ModuleNotFoundError(message, name=error.name) from error
+
+from diloco_sparse.optimizer.report import RoundReport
+
+__all__ = ["WandbCallback", "start_run"]
+
+logger = logging.getLogger(__name__)
+
+
+def start_run(**options: Any) -> wandb.Run:
+    """`wandb.init`, except that with no login it runs offline and says how to sync."""
+    asked = options.get("mode") or os.environ.get("WANDB_MODE")
+    if asked or wandb.login(prompt=False, verify=False):
+        return wandb.init(**options)
+    options["mode"] = "offline"
+    run = wandb.init(**options)
+    logger.warning(
+        "wandb has no login, so this run is offline. To upload it: wandb login && wandb sync %s",
+        run.settings.sync_dir,
+    )
+    return run
+
+
+class WandbCallback:
+    """An `on_round` callback that can share its run with a host trainer.
+
+    wandb's own step belongs to the host: each row that is closed moves it on, and wandb then drops
+    what the host logs at an earlier `step=`. So a round joins the row that is open, and closes it
+    only if the host has not done so by the next round.
+
+    Args:
+        run: where to log. By default, the run that is active.
+        steps_per_round: `sync_every` over the number of fragments, for the step axis.
+    """
+
+    def __init__(self, run: wandb.Run | None = None, *, steps_per_round: int = 1) -> None:
+        run = run or wandb.run
+        if run is None:
+            raise ValueError("no wandb run is active: call start_run() or wandb.init() first")
+        self._run = run
+        self._steps_per_round = steps_per_round
+        self._totals = {"round": 0, "bytes": 0, "dense_bytes": 0, "failed_attempts": 0}
+        self._open_row: int | None = None
+        run.define_metric("diloco/*", step_metric="diloco/step")
+        run.define_metric("by_step/*", step_metric="diloco/step")
+        run.define_metric("by_bytes/*", step_metric="diloco/bytes")
+
+    def __call__(self, report: RoundReport) -> None:
+        self._totals["bytes"] += report.bytes_sent + report.bytes_received
+        if not report.committed:
+            self._totals["failed_attempts"] += 1
+            return
+        self.flush()
+        self._totals["round"] = report.round
+        self._totals["dense_bytes"] += report.dense_bytes
+        row = {
+            "fragment": report.fragment,
+            "islands": report.islands,
+            "contributors": len(report.contributors),
+            "density": report.density,
+            "payload_bytes": report.payload_bytes,
+            "residual_norm": report.residual_norm,
+            "blocked_seconds": report.blocked_seconds,
+            **{f"seconds_{phase}": seconds for phase, seconds in report.seconds.items()},
+        }
+        self._write({f"diloco/{key}": value for key, value in row.items()})
+
+    def log(self, metrics: Mapping[str, float]) -> None:
+        """Logs each value at the last round, once against steps and once against bytes."""
+        charts = ("by_step", "by_bytes")
+        row = {f"{chart}/{key}": value for chart in charts for key, value in metrics.items()}
+        self._write(row)
+
+    def flush(self) -> None:
+        """Sends the last round now, and not with the host's next row or at the run's end."""
+        if self._open_row is not None and self._open_row == self._run.step:
+            self._run.log({}, commit=True)
+        self._open_row = None
+
+    def state_dict(self) -> dict[str, int]:
+        """The running totals. Save them with a checkpoint, and they go on after a resume."""
+        return dict(self._totals)
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        self._totals = {key: state[key] for key in self._totals}
+
+    def _write(self, row: dict[str, float]) -> None:
+        axes = self._totals | {"step": self._totals["round"] * self._steps_per_round}
+        # A run that several processes share has no step to guard.
+        shared = self._run.settings.mode == "shared"
+        self._run.log(row | {f"diloco/{key}": value for key, value in axes.items()}, commit=shared)
+        self._open_row = None if shared else self._run.step

@@ -1,0 +1,1 @@
+"""What the commands need: config, data, the loop, local processes, reports and site checks."""

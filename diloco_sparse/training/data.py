@@ -1,0 +1,137 @@
+"""Packs examples into sequences, and deals them out to islands.
+
+A batch is a pure function of the seed, the island and the step. No loader has state to save, two
+runs see the same tokens in the same order, and an island that skips ahead stays in its own shard.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import PreTrainedTokenizerBase
+
+from diloco_sparse.training.config import DataConfig
+from diloco_sparse.training.errors import InputError
+from diloco_sparse.training.examples import Example, python_reference, read_examples
+
+IGNORED = -100
+"""The label that Hugging Face models leave out of the loss."""
+
+Sequences = NDArray[np.int32]
+"""Shape (sequences, 2, seq_len): the tokens of each, then its labels."""
+
+
+class Batch(NamedTuple):
+    input_ids: torch.Tensor
+    labels: torch.Tensor
+
+    @classmethod
+    def of(cls, sequences: Sequences) -> "Batch":
+        return cls(*torch.from_numpy(sequences).long().transpose(0, 1).contiguous())
+
+    @property
+    def targets(self) -> int:
+        """How many tokens the loss is a mean over."""
+        return int((self.labels[:, 1:] != IGNORED).sum())
+
+
+@dataclass(frozen=True)
+class Corpus:
+    train: Sequences
+    held_out: Sequences
+    batch_size: int
+    seed: int
+
+    def batch(self, island: int, islands: int, step: int) -> Batch:
+        """What island `island` of `islands` trains on at `step`. Both count from 0.
+
+        The island's shard is every `islands`-th sequence, shuffled anew for each pass over it.
+        """
+        shard = self.train[island::islands]
+        first = step * self.batch_size
+        places = (divmod(place, len(shard)) for place in range(first, first + self.batch_size))
+        rows = [_order(len(shard), self.seed, island, epoch)[at] for epoch, at in places]
+        return Batch.of(shard[rows])
+
+    def held_out_batches(self) -> Iterator[Batch]:
+        # Without activations to keep, several sequences fit where one training sequence did.
+        size = 2 * self.batch_size
+        for start in range(0, len(self.held_out), size):
+            yield Batch.of(self.held_out[start : start + size])
+
+
+def load_corpus(
+    config: DataConfig, tokenizer: PreTrainedTokenizerBase, *, islands: int = 1, seed: int = 0
+) -> Corpus:
+    """Reads and tokenizes the data. The held-out part does not depend on the seed."""
+    train = _read(config.train, config, tokenizer)
+    count = config.held_out_sequences
+    if config.held_out is None:
+        train, held_out = train[count:], train[:count]
+    else:
+        held_out = _read(config.held_out, config, tokenizer)[:count]
+    if len(train) < islands:
+        raise InputError(
+            f"{config.train or 'the default text'}: too short; after the held-out part it has "
+            f"{len(train)} sequences of {config.seq_len} tokens for {islands} islands. "
+            "Add text, or lower data.seq_len or data.held_out_sequences"
+        )
+    return Corpus(train, held_out, config.batch_size, seed)
+
+
+def _read(path: str | None, config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> Sequences:
+    """A file's sequences, in an order whose first few are a fair sample of it."""
+    if path is None:
+        examples = [python_reference()]
+    else:
+        examples = read_examples(Path(path).expanduser(), tokenizer)
+    # Rows are shuffled before packing, so that a held-out row is held out whole.
+    examples = [examples[index] for index in _order(len(examples))]
+    stream = np.concatenate([_tokenize(e, tokenizer, config.mask_prompts) for e in examples], 1)
+    length = stream.shape[1] // config.seq_len * config.seq_len
+    sequences: Sequences = stream[:, :length].reshape(2, -1, config.seq_len).swapaxes(0, 1)
+    sequences = sequences[(sequences[:, 1, 1:] != IGNORED).any(axis=1)]
+    if not len(sequences):
+        raise InputError(
+            f"{path or 'the default text'}: too short; its {stream.shape[1]} tokens fill no "
+            f"sequence of data.seq_len={config.seq_len} that has something to predict"
+        )
+    return sequences.take(_order(len(sequences)), axis=0) if len(examples) == 1 else sequences
+
+
+def _tokenize(
+    example: Example, tokenizer: PreTrainedTokenizerBase, mask_prompt: bool
+) -> NDArray[np.int32]:
+    """Shape (2, tokens): the example's tokens, then its labels."""
+
+    def encode(text: str) -> list[int]:
+        # A tokenizer needs far more memory than its input, so a long text goes in blocks of lines.
+        blocks = re.findall(r"(?s).{1,65536}(?:\n|\Z)|.{1,65536}", text)
+        options = {"add_special_tokens": False, "verbose": False}
+        return [token for block in blocks for token in tokenizer(block, **options).input_ids]
+
+    tokens = encode(example.text)
+    hidden = 0
+    if mask_prompt:
+        # The first token that the prompt alone does not explain belongs to the completion.
+        prompt = encode(example.text[: example.prompt_length])
+        while hidden < min(len(prompt), len(tokens)) and prompt[hidden] == tokens[hidden]:
+            hidden += 1
+    if not example.templated:
+        eos = tokenizer.eos_token_id
+        start = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
+        tokens = start + tokens + ([] if eos is None else [eos])
+        hidden += len(start)
+    return np.array([tokens, [IGNORED] * hidden + tokens[hidden:]], dtype=np.int32)
+
+
+@lru_cache(maxsize=4)
+def _order(count: int, *seeds: int) -> NDArray[np.int64]:
+    # RandomState's stream is frozen, so sites with different NumPy versions cut the same shards.
+    return np.random.RandomState([0, *seeds]).permutation(count)

@@ -1,0 +1,110 @@
+"""Reads a user's .txt or .jsonl file as examples."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+
+from diloco_sparse.training.errors import InputError, one_line
+from diloco_sparse.training.text import read_text
+
+
+class Example(NamedTuple):
+    text: str
+    prompt_length: int = 0
+    """How many of its first characters are the prompt."""
+    templated: bool = False
+    """Whether a chat template has already put in the special tokens."""
+
+
+def python_reference() -> Example:
+    """Real English that every Python has: the language reference behind `help()`."""
+    from pydoc_data.topics import topics
+
+    paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
+    # Topics quote one another, which would put held-out text in the training set.
+    return Example("\n\n".join(dict.fromkeys(part.strip("\n") for part in paragraphs)))
+
+
+def read_examples(path: Path, tokenizer: PreTrainedTokenizerBase) -> list[Example]:
+    """A .txt file is one example, and a .jsonl file has one on each line."""
+    suffix = path.suffix.lower()
+    if suffix not in (".txt", ".jsonl", ".ndjson", ".json"):
+        raise InputError(f"{path}: expected a .txt or a .jsonl file")
+    text = read_text(path)
+    examples = [Example(text.strip())] if suffix == ".txt" else list(_rows(path, text, tokenizer))
+    examples = [example for example in examples if example.text.strip()]
+    if not examples:
+        raise InputError(f"{path}: holds no text")
+    return examples
+
+
+def _rows(path: Path, text: str, tokenizer: PreTrainedTokenizerBase) -> Iterator[Example]:
+    if text.lstrip().startswith("["):
+        raise InputError(f"{path}: holds a JSON array; write one object on each line instead")
+    # Not splitlines(), which also splits at characters that a JSON string may hold.
+    for number, line in enumerate(text.split("\n"), start=1):
+        if not line.strip():
+            continue
+        try:
+            example = _example(json.loads(line, strict=False), tokenizer)
+            example.text.encode()  # JSON can spell half of a surrogate pair.
+        except json.JSONDecodeError as error:
+            raise InputError(
+                f"{path}, line {number}: not JSON ({error.msg}, column {error.colno}); "
+                "each line must hold one whole object"
+            ) from None
+        except (ValueError, TemplateError) as error:
+            raise InputError(f"{path}, line {number}: {one_line(error)}") from None
+        yield example
+
+
+def _example(row: Any, tokenizer: PreTrainedTokenizerBase) -> Example:
+    if not isinstance(row, dict):
+        raise ValueError('each line must hold one object, such as {"text": "..."}')
+    # Exported tables give every row every column, with null where it has no value.
+    match {key: value for key, value in row.items() if value is not None}:
+        case {"messages": messages}:
+            return _chat(messages, tokenizer)
+        case {"prompt": list(asked), "completion": list(answered)}:
+            return _chat(asked + answered, tokenizer)
+        case {"prompt": _, "completion": _}:
+            prompt = _text(row, "prompt")
+            return Example(prompt + _text(row, "completion"), len(prompt))
+        case {"question": _, "answer": _}:
+            question = _text(row, "question") + "\n"
+            return Example(question + _text(row, "answer"), len(question))
+        case {"text": _}:
+            return Example(_text(row, "text"))
+    found = ", ".join(key if value is not None else f"{key} (null)" for key, value in row.items())
+    raise ValueError(
+        "expected text, or prompt and completion, or question and answer, or messages; "
+        f"found {found or 'no keys'}"
+    )
+
+
+def _text(row: dict[str, Any], key: str) -> str:
+    value = row.get(key)
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        raise ValueError(f"{key} must be text, not {json.dumps(value)[:40]}")
+    return str(value)
+
+
+def _chat(messages: Any, tokenizer: PreTrainedTokenizerBase) -> Example:
+    if not (isinstance(messages, list) and messages and all(type(m) is dict for m in messages)):
+        raise ValueError('messages must be a list of {"role": ..., "content": ...}')
+    if not tokenizer.chat_template:
+        raise ValueError("the model has no chat template; use rows of prompt and completion")
+    turns = [m | {"role": _text(m, "role"), "content": _text(m, "content")} for m in messages]
+    text = str(tokenizer.apply_chat_template(turns, tokenize=False))
+    prompt = ""
+    if len(turns) > 1:
+        prompt = str(
+            tokenizer.apply_chat_template(turns[:-1], tokenize=False, add_generation_prompt=True)
+        )
+    # A template may write earlier turns differently once another follows them.
+    shared = next((i for i, (a, b) in enumerate(zip(prompt, text, strict=False)) if a != b), None)
+    return Example(text, len(prompt) if shared is None else shared, templated=True)

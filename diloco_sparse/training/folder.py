@@ -1,0 +1,84 @@
+"""A run's folder: new, or resumed with the same settings, but never overwritten."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+import yaml
+from filelock import FileLock, Timeout
+
+from diloco_sparse.training.config import Config, flatten
+from diloco_sparse.training.errors import InputError
+
+VERSION = 1
+
+# These say how a run is carried out, not what it computes, so a resume may change them.
+_FREE = (
+    "site.",
+    "wandb.",
+    "device",
+    "compute",
+    "max_wait",
+    "key_file",
+    "eval_every",
+    "checkpoint_every",
+)
+
+
+def run_folder(config: Config) -> Path:
+    """Each site has a folder of its own, so sites can share a file system."""
+    return Path("runs", str(config.name), config.site.island or "")
+
+
+def check_folder(config: Config, command: str) -> None:
+    """Refuses a folder that holds anything but an unfinished run with these settings."""
+    folder = run_folder(config)
+    way_out = "choose another name=..., or delete the folder"
+    try:
+        if not folder.exists() or not any(path.name != "lock" for path in folder.iterdir()):
+            return
+        manifest = json.loads((folder / "run.json").read_bytes())
+    except (OSError, ValueError):
+        raise InputError(f"{folder} holds something that is not a run; {way_out}") from None
+    if manifest["version"] != VERSION:
+        raise InputError(f"{folder} was written by another release of diloco-sparse; {way_out}")
+    if (folder / "summary.json").exists():
+        raise InputError(f"{folder} holds a finished run; {way_out}")
+    if manifest["command"] != command:
+        raise InputError(f"{folder} was started by `{manifest['command']}`; {way_out}")
+    defaults = flatten(Config())
+    for key, value in flatten(config).items():
+        started_with = manifest["settings"].get(key, defaults[key])
+        if value != started_with and not key.startswith(_FREE):
+            raise InputError(
+                f"{folder} was started with {key}={started_with}, not {value}; "
+                f"resume it with that value, or {way_out}"
+            )
+
+
+@contextmanager
+def claim_folder(config: Config, command: str) -> Iterator[Path]:
+    """Makes or reopens the folder, and keeps other commands out of it."""
+    folder = run_folder(config)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / "lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{folder} is in use by a command that is still running") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+    with held:
+        check_folder(config, command)
+        manifest = {"version": VERSION, "command": command, "settings": flatten(config)}
+        write_whole(folder / "run.json", json.dumps(manifest, indent=2))
+        recipe = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+        write_whole(folder / "config.yaml", recipe)
+        yield folder
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_suffix(".partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)

@@ -1,0 +1,38 @@
+"""Makes and reads the file that holds a run's shared key."""
+
+import os
+from pathlib import Path
+
+from diloco_sparse.training.config import Config
+from diloco_sparse.training.errors import InputError
+from diloco_sparse.wire.keys import generate_key, key_id, load_key
+
+
+def write_key(path: Path) -> str:
+    """Writes a new key that only its owner can read, and returns its fingerprint."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        raise InputError(f"{path} exists, and a key is never overwritten") from None
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    with os.fdopen(descriptor, "w") as file:
+        file.write(generate_key())
+    return fingerprint(load_key(path))
+
+
+def read_key(config: Config) -> bytes | None:
+    """The key in `key_file`, or else the one that the environment names."""
+    path = None if config.key_file is None else Path(config.key_file).expanduser()
+    # The value is not repeated: it may be a key that was given in place of its file.
+    if path is not None and not path.is_file():
+        raise InputError("key_file: no such file; `diloco-sparse keygen FILE` makes one")
+    try:
+        return load_key(path)
+    except (ValueError, OSError) as error:
+        raise InputError(str(error)) from None
+
+
+def fingerprint(key: bytes | None) -> str:
+    """Safe to show, and equal at two sites if their keys are."""
+    return "none" if key is None else key_id(key).hex()

@@ -1,0 +1,56 @@
+"""loss.png: held-out loss against steps, and against bytes."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+from rich.filesize import decimal
+
+from diloco_sparse.training.summary import Arm
+
+# The curves nearly coincide by step, so dense is a broad band for the other to show through.
+_DENSE = {"color": "#a8adb5", "linewidth": 5, "marker": "o", "markersize": 9}
+_SPARSE = {"color": "#0b62d6", "linewidth": 1.8, "marker": "o", "markersize": 4}
+
+
+def plot_losses(arms: Sequence[Arm], title: str, path: Path) -> None:
+    figure = Figure(figsize=(11, 4.4), dpi=130, layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    by_step, by_bytes = figure.subplots(1, 2, sharey=True)
+    for arm in arms:
+        style = _DENSE if arm.compressor == "dense" else _SPARSE
+        label = f"{arm.compressor}: {decimal(round(arm.bytes_moved))}"
+        steps, losses = zip(*((p.step, p.held_out_loss) for p in arm.curve), strict=True)
+        by_step.plot(steps, losses, label=label, **style)
+        # The start has moved nothing, and a logarithmic axis has no zero.
+        moved = [point for point in arm.curve if point.bytes_moved > 0]
+        by_bytes.plot([p.bytes_moved for p in moved], [p.held_out_loss for p in moved], **style)
+
+    by_step.set(xlabel="inner steps", ylabel="held-out loss of the shared weights")
+    by_step.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8, 10]))
+    by_step.ticklabel_format(axis="y", useOffset=False)
+    by_step.legend(frameon=False)
+    by_bytes.set_xlabel("bytes sent and received by one island (log scale)")
+    if totals := [p.bytes_moved for arm in arms for p in arm.curve if p.bytes_moved > 0]:
+        by_bytes.set(xscale="log", xlim=(min(totals) / 4, max(totals) * 4))
+        by_bytes.xaxis.set_major_formatter(EngFormatter(unit="B"))
+        by_bytes.xaxis.set_minor_formatter(NullFormatter())
+        if len(arms) == 2:
+            _mark_saving(by_bytes, *arms)
+    else:
+        by_bytes.set_xticks([])
+        by_bytes.text(0.5, 0.5, "no bytes moved", ha="center", transform=by_bytes.transAxes)
+    for axes in (by_step, by_bytes):
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path)
+
+
+def _mark_saving(axes: Axes, dense: Arm, sparse: Arm) -> None:
+    start, end = ((arm.bytes_moved, arm.curve[-1].held_out_loss) for arm in (dense, sparse))
+    axes.annotate("", end, start, arrowprops={"arrowstyle": "->", "shrinkA": 9, "shrinkB": 6})
+    middle = ((start[0] * end[0]) ** 0.5, (start[1] + end[1]) / 2)
+    text = f"{sparse.saving} fewer bytes"
+    axes.annotate(text, middle, (0, 6), textcoords="offset points", ha="center", weight="bold")

@@ -1,0 +1,114 @@
+"""How two `doctor` commands test the path between their sites.
+
+Each answers HTTP on the ports that its island will use, and on one ephemeral port, as Gloo does.
+It gives out its card and a few megabytes of noise, and takes nothing in.
+"""
+
+import os
+import socket
+import socketserver
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from http.client import HTTPConnection, HTTPException
+from http.server import BaseHTTPRequestHandler
+from typing import Any
+
+import msgspec
+
+VERSION = 1
+NOISE_BYTES = 16 * 2**20
+_CARD_LIMIT = 2**20
+
+
+class Card(msgspec.Struct):
+    """What a site says about itself. None of it is secret."""
+
+    island: str
+    shared: dict[str, str]
+    """What every site must agree on, by name."""
+    ports: dict[str, int] = {}
+    version: int = VERSION
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = True
+    daemon_threads = True
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        """A peer hangs up once it has timed enough of the noise."""
+
+
+@contextmanager
+def answer_probes(host: str, card: Card) -> Iterator[threading.Semaphore]:
+    """Listens on `card.ports`, and fills in any that is 0. Counts the peers that are done."""
+    done = threading.Semaphore(0)
+    noise = os.urandom(NOISE_BYTES)
+
+    class Handler(BaseHTTPRequestHandler):
+        timeout = 30
+
+        def do_GET(self) -> None:
+            body = noise if self.path == "/noise" else msgspec.json.encode(card)
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+            if self.path == "/done":
+                done.release()
+
+        def log_message(self, format: str, *args: Any) -> None:
+            """Nothing is logged."""
+
+    class Server(_Server):
+        address_family = socket.getaddrinfo(host, None)[0][0]
+
+    with ExitStack() as stack:
+        servers = [stack.enter_context(Server((host, p), Handler)) for p in card.ports.values()]
+        card.ports = {n: s.server_address[1] for n, s in zip(card.ports, servers, strict=True)}
+        for server in servers:
+            threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
+            stack.callback(server.shutdown)
+        yield done
+
+
+def fetch(host: str, port: int, path: str, timeout: float) -> bytes:
+    """The start of a page. Whatever goes wrong is an `OSError`."""
+    with _get(host, port, path, timeout) as response:
+        return bytes(response.read(_CARD_LIMIT))
+
+
+def round_trip_seconds(host: str, port: int, timeout: float) -> float:
+    """The quickest of three TCP handshakes."""
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        with socket.create_connection((host, port), timeout):
+            times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def bits_per_second(host: str, port: int, timeout: float) -> float:
+    """The speed of one TCP stream from the peer, over at most five seconds."""
+    with _get(host, port, "/noise", timeout) as response:
+        start, received = time.perf_counter(), 0
+        while time.perf_counter() < start + 5 and (chunk := response.read1(2**16)):
+            received += len(chunk)
+        return 8 * received / (time.perf_counter() - start)
+
+
+@contextmanager
+def _get(host: str, port: int, path: str, timeout: float) -> Iterator[Any]:
+    # Not urllib, which would go through any proxy that the environment names. Islands do not.
+    connection = HTTPConnection(host, port, timeout=timeout)
+    try:
+        connection.request("GET", path)
+        response = connection.getresponse()
+        if response.status != 200:
+            raise OSError(f"HTTP status {response.status}")
+        yield response
+    except HTTPException as error:
+        raise OSError("the answer is not HTTP") from error
+    finally:
+        connection.close()

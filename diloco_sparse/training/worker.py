@@ -1,0 +1,75 @@
+"""The process around one island: its signals, its log, and its line to the launcher."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+
+import torch
+
+from diloco_sparse import DiLoCoError
+from diloco_sparse.training.errors import one_line
+from diloco_sparse.training.island import train_island
+from diloco_sparse.training.job import Event, Failed, Job, Outcome, Said
+
+
+def work(job: Job, launcher: Connection) -> None:
+    """Trains the island, sends its outcome and exits."""
+    # A terminal signals the whole process group. The launcher answers by sending SIGTERM.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    torch.set_num_threads(job.threads)
+    lock = threading.Lock()
+
+    def emit(event: Event) -> None:
+        with lock:
+            launcher.send(event)
+
+    _redirect_output(job, emit)
+    outcome: Outcome
+    try:
+        outcome = train_island(job, emit)
+    except Exception as error:
+        logging.exception("the island failed")
+        kind = "" if isinstance(error, DiLoCoError) else f"{type(error).__name__}: "
+        outcome = Failed(kind + one_line(error))
+    emit(outcome)
+    # A thread of torchft's may still be waiting for a quorum that will never come.
+    os._exit(0)
+
+
+def _exit_with_launcher() -> None:
+    launcher = multiprocessing.parent_process()
+    assert launcher is not None
+    launcher.join()
+    os._exit(1)
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, emit: Callable[[Event], None]) -> None:
+        super().__init__()
+        self._emit = emit
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # The command says how to sync wandb once, for all islands.
+        if not record.name.endswith(".wandb"):
+            self._emit(Said(record.levelno, record.getMessage()))
+
+
+def _redirect_output(job: Job, emit: Callable[[Event], None]) -> None:
+    """Everything goes to island.log, native libraries included. Our own log is also sent on."""
+    job.folder.mkdir(parents=True, exist_ok=True)
+    log = (job.folder / "island.log").open("a", buffering=1, encoding="utf-8")
+    for descriptor in (1, 2):
+        os.dup2(log.fileno(), descriptor)
+    sys.stdout = sys.stderr = log
+    logging.basicConfig(stream=log, format="%(asctime)s %(name)s: %(message)s", force=True)
+    logger = logging.getLogger("diloco_sparse")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(_Forwarder(emit))

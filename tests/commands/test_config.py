@@ -1,0 +1,129 @@
+import codecs
+import re
+from pathlib import Path
+
+import pytest
+
+from diloco_sparse import TopK, Visible
+from diloco_sparse.training.config import Config, flatten
+from diloco_sparse.training.errors import InputError
+from diloco_sparse.training.island import learning_rate
+from diloco_sparse.training.recipe import load_config
+
+RECIPE = "# Mine.\nrounds: 3\nislands: [east, west]\ninner:\n  lr: 1e-6\n\ndata.train: café.txt\n"
+
+
+def test_arguments_override_the_recipe():
+    Path("r.yaml").write_text(RECIPE, encoding="utf-8")
+    config = load_config(["r.yaml", "rounds=5", "sync_every=[8,4]", "inner.clip=null"])
+    assert (config.rounds, config.island_names, config.inner.lr) == (5, ["east", "west"], 1e-6)
+    assert (config.steps_per_round(1), config.inner.clip, config.data.train) == (
+        4,
+        None,
+        "café.txt",
+    )
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        codecs.BOM_UTF8 + RECIPE.encode(),
+        RECIPE.replace("\n", "\r\n").encode("utf-16"),
+        RECIPE.replace("\n", "\r").encode(),
+        b"---\n" + RECIPE.replace("1e-6", '"0.000001"').encode() + b"outer:\n",
+    ],
+)
+def test_a_recipe_reads_the_same_however_it_was_saved(saved):
+    Path("clean.yaml").write_text(RECIPE, encoding="utf-8")
+    Path("saved.yaml").write_bytes(saved)
+    assert load_config(["saved.yaml"]) == load_config(["clean.yaml"])
+
+
+@pytest.mark.parametrize("text", ["007", "no", "1e5", "${HOME}", "a${", r"a\${b}", "[v2]", "a=b"])
+def test_text_stays_text(text):
+    assert load_config([f"data.train={text}"]).data.train == text
+    Path("r.yaml").write_text(f"model: '{text}'")
+    assert load_config(["r.yaml"]).model == text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("round=3", "unknown key round; did you mean rounds?"),
+        ("lr=3", "did you mean inner.lr or outer.lr?"),
+        ("rounds=many", "rounds=many"),
+        ("rounds=0", "rounds=0: Expected int >= 1"),
+        ("rounds=", "rounds=:"),
+        ("inner.lr=nan", "inner.lr=nan"),
+        ("inner.lr=inf", "inner.lr=inf"),
+        ("data=notes.txt", "data is a section; set a key in it, like data.train"),
+        ("compressor=zip", "expected one of ['visible', 'pulse', 'dense', 'topk']"),
+        ("visible.precision=int4", "int4"),
+        ("topk.k=0", "topk: "),
+        ("islands=two", "islands=two: expected a whole number, or a list"),
+        ("islands=[a,a]", "a name of its own"),
+        ("islands=[a", "islands, line 1: not valid YAML"),
+        ("name=../up", "name=../up"),
+        ("sync_every=[8,0]", "sync_every="),
+        ("sync_every=[8,4,2]", "one for each of the 2 islands"),
+        ("fragments=3", "must be a multiple of fragments=3"),
+        ("fragments=2 fragment_sync_delay=4", "fragment_sync_delay=4: must be below"),
+        ("site.island=east", "needs site.lighthouse"),
+        ("site.lighthouse=host:http", "expected HOST:PORT"),
+        ("site.lighthouse=host site.island=mars", "one of island-0, island-1"),
+        ("site.lighthouse=host site.island=island-0", "needs name="),
+        ("missing.yaml", "missing.yaml is not a file"),
+        ("rounds=3 stray", "stray: expected key=value"),
+        ("gsm8k", "needs a value for data.train"),
+    ],
+)
+def test_a_bad_setting_gets_one_line_that_names_it(cli, arguments, message):
+    (line,) = cli("run", *arguments.split(), expect=2).output.splitlines()
+    assert message in line
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("rounds: 1\nrounds: 2", "line 2: not valid YAML: rounds is set twice"),
+        ("inner:\n\tlr: 1", "indent with spaces"),
+        ("# Nothing.", "the recipe is empty"),
+        ("name:\xa0a\nrounds: 1", "no-break space"),
+        ("- rounds", "a recipe is a YAML mapping"),
+        ("inner:\n  rate: 1", "unknown key inner.rate"),
+        ("inner:\n  lr: -1", "inner.lr=-1"),
+        ("model: {a: b}", "model="),
+    ],
+)
+def test_a_bad_recipe_names_the_cause(text, message):
+    Path("r.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_config(["r.yaml"])
+
+
+def test_compressor_settings_reach_the_library():
+    config = load_config(["visible.precision_by_name={'*.norm.*': fp32}", "topk.k=64"])
+    assert config.rule("visible") == Visible(precision_by_name={"*.norm.*": "fp32"})
+    assert config.rule("topk") == TopK(k=64)
+
+
+def test_topk_has_no_outer_momentum_unless_it_is_set():
+    assert load_config().outer_settings() == {"lr": 0.7, "momentum": 0.9, "nesterov": True}
+    topk = ["compressor=topk"]
+    assert load_config(topk).outer_settings() == {"lr": 1.0, "momentum": 0.0, "nesterov": False}
+    assert load_config([*topk, "outer.momentum=0.5"]).outer_settings()["momentum"] == 0.5
+
+
+def test_the_rate_warms_up_and_decays_by_rounds():
+    config = load_config(
+        ["rounds=6", "inner.lr=1", "inner.warmup_rounds=2", "inner.schedule=cosine"]
+    )
+    rates = [learning_rate(config, step, 4) for step in (0, 7, 8, 16, 24, 30)]
+    assert rates == pytest.approx([1 / 8, 1, 1, 0.5, 0, 0])
+    assert learning_rate(config, 32, 8) == pytest.approx(0.5)
+
+
+def test_the_manual_lists_every_key():
+    manual = (Path(__file__).parents[2] / "docs" / "config.md").read_text()
+    assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.M)) == set(flatten(Config()))

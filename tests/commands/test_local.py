@@ -1,0 +1,144 @@
+"""`run` and `compare` on this machine."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from matplotlib.image import imread
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from diloco_sparse.training import meeting
+from diloco_sparse.training.data import Batch, load_corpus
+from diloco_sparse.training.folder import claim_folder
+from diloco_sparse.training.history import read_history
+from diloco_sparse.training.model import load_model, split_model, uses_bf16
+from diloco_sparse.training.recipe import load_config
+from tests.commands.outputs import arms, digest, wandb_records, wandb_rows
+
+
+def test_compare_trains_both_arms_and_reports_what_happened(cli, tiny):
+    odd = Path(r"[red]$\x$ ${a}.txt")  # Markup to rich, maths to matplotlib, a key to omegaconf.
+    shutil.copy(load_config(tiny).data.train, odd)
+    settings = [*tiny, f"data.train={odd}", "wandb.mode=auto"]
+    output = cli("compare", *settings).output
+
+    dense, sparse = arms()
+    start = dense["curve"][0]["held_out_loss"]
+    assert sparse["curve"][0]["held_out_loss"] == start
+    falls = [start - arm["curve"][-1]["held_out_loss"] for arm in (dense, sparse)]
+    assert falls[0] > 0.5
+    assert falls[1] > 0.8 * falls[0]
+    assert [point["step"] for point in sparse["curve"]] == [0, 4, 8, 12, 16]
+    model = AutoModelForCausalLM.from_pretrained("runs/test/visible/model")
+    assert dense["bytes_moved"] == sparse["dense_bytes"] == 4 * 2 * 4 * model.num_parameters()
+    assert sparse["bytes_moved"] < dense["bytes_moved"] / 10
+    assert f"{dense['bytes_moved'] / sparse['bytes_moved']:.1f}x" in output
+    assert str(odd) in output
+    assert "FP32 on the CPU" in output
+    assert "wandb sync" in output
+    assert imread("runs/test/loss.png").std() > 0
+
+    # The exported folder is the model whose loss was reported.
+    tokenizer = AutoTokenizer.from_pretrained("runs/test/visible/model")
+    batch = Batch.of(load_corpus(load_config(settings).data, tokenizer).held_out)
+    loss = model(**batch._asdict()).loss.item()
+    assert loss == pytest.approx(sparse["curve"][-1]["held_out_loss"], abs=1e-5)
+    assert load_config(["runs/test/config.yaml"]) == load_config(settings)
+    assert digest()
+
+    for arm in (dense, sparse):
+        files = sorted(Path("runs/test", arm["compressor"]).glob("islands/*/wandb/off*/*.wandb"))
+        assert len(files) == 2
+        run = next(record.run for record in wandb_records(files[0]) if record.HasField("run"))
+        assert (run.run_group, run.display_name) == ("test", f"{arm['compressor']}/island-0")
+        rows = [row for row in wandb_rows(files[0]) if "by_bytes/held_out_loss" in row]
+        logged = [(r["diloco/step"], r["diloco/bytes"], r["by_step/held_out_loss"]) for r in rows]
+        assert logged == [tuple(point.values()) for point in arm["curve"]]
+
+
+def test_three_islands_charge_dense_only_a_ring_all_reduce(cli, tiny):
+    cli("compare", *tiny, "islands=3", "rounds=2", "compressor=topk")
+    dense, sparse = arms()
+    weights = load_model(load_config(tiny).model).num_parameters()
+    assert dense["bytes_moved"] == pytest.approx(2 * 2 * (4 / 3) * 4 * weights, rel=1e-4)
+    assert sparse["dense_bytes"] == dense["bytes_moved"]
+    assert len(sparse["digests"]) == 3
+    assert digest()
+
+
+def test_without_torchft_a_process_group_gives_the_same_bits(cli, tiny, monkeypatch):
+    cli("run", *tiny, "compressor=pulse", "name=first")
+    monkeypatch.setattr(meeting, "has_torchft", lambda: False)
+    cli("run", *tiny, "compressor=pulse")
+    assert digest() == digest("runs/first")
+
+
+def test_uneven_overlapped_weighted_and_sealed(cli, tiny):
+    cli("keygen", "run.key")
+    settings = ["islands=[fast,slow]", "sync_every=[12,6]", "fragments=3", "fragment_sync_delay=1"]
+    settings += ["fragment_update_alpha=0.5", "key_file=run.key", "compute=bf16", "rounds=2"]
+    cli("run", *tiny, *settings, "name=equal")
+    output = cli("run", *tiny, *settings, "weight=tokens").output
+    assert "BF16 autocast" in output
+    assert digest() != digest("runs/equal")
+    for island, steps in (("fast", 12), ("slow", 6)):
+        history = read_history(Path("runs/test/islands", island))
+        assert [r.fragment for r in history.reports if r.contributors] == [0, 1, 2, 0, 1, 2]
+        assert [evaluation.step for evaluation in history.evaluations] == [0, steps, 2 * steps]
+
+
+def test_one_island_trains_on_chats(cli, tiny):
+    turns = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hello!"}]
+    Path("chats.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 99)
+    cli("run", *tiny, "islands=1", "data.train=chats.jsonl", "data.mask_prompts=true")
+    first, *_, last = arms()[0]["curve"]
+    assert last["held_out_loss"] < first["held_out_loss"] - 1
+
+
+def test_output_is_never_overwritten(cli, tiny):
+    def refusal(*arguments: str) -> str:
+        return cli(*arguments, expect=2).stderr
+
+    with claim_folder(load_config(tiny), "run") as folder:
+        assert "still running" in refusal("run", *tiny)
+    assert "was started with seed=0, not 1" in refusal("run", *tiny, "seed=1")
+    assert "was started by `run`" in refusal("compare", *tiny)
+    (folder / "summary.json").touch()
+    assert "holds a finished run" in refusal("run", *tiny)
+    (folder / "run.json").unlink()
+    assert "is not a run" in refusal("run", *tiny)
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model=./nowhere", "model=./nowhere: no such folder"),
+        ("data.train=nothing.txt", "data.train=nothing.txt: no such file"),
+        ("data.seq_len=65", "the model takes at most 64"),
+        ("key_file=no.key", "key_file: no such file"),
+        ("compressor=dense", "that is the baseline"),
+    ],
+)
+def test_what_cannot_work_is_refused_before_anything_is_written(cli, tiny, setting, message):
+    (line,) = cli("compare", *tiny, setting, expect=2).stderr.splitlines()
+    assert message in line
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_a_cpu_without_bf16_instructions_computes_in_fp32(monkeypatch, has_bf16):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
+    assert uses_bf16(load_config(), torch.device("cpu")) == has_bf16
+
+
+@pytest.mark.parametrize("count", [2, 5, 16])
+def test_fragments_hold_each_parameter_once_under_its_own_name(tiny, count):
+    model = load_model(load_config(tiny).model)
+    parts = [list(fragment.named_parameters()) for fragment in split_model(model, count)]
+    assert len(parts) == count
+    assert all(parts)
+    whole = [(name, id(parameter)) for name, parameter in model.named_parameters()]
+    assert [(name, id(parameter)) for part in parts for name, parameter in part] == whole

@@ -1,0 +1,94 @@
+"""`lighthouse`, `keygen` and `run` as one island of several, all on loopback."""
+
+import signal
+import stat
+from pathlib import Path
+
+import pytest
+import torch
+
+from diloco_sparse.training import experiment
+from diloco_sparse.training.checkpoints import load_checkpoint
+from diloco_sparse.training.history import read_history
+from diloco_sparse.training.lighthouse import has_torchft, serve_lighthouse
+from tests.commands.outputs import alive, digest, free_port, read_until, wait_for
+
+pytestmark = pytest.mark.skipif(not has_torchft(), reason="torchft has no wheel here")
+
+
+def site(lighthouse: str, island: str) -> list[str]:
+    where = [f"site.lighthouse={lighthouse}", f"site.island={island}"]
+    return ["islands=[east,west]", *where, "site.port=0", "site.store_port=0"]
+
+
+def test_a_site_that_is_killed_rejoins_and_the_key_is_written_nowhere(cli, start, tiny):
+    cli("keygen", "run.key")
+    address = f"127.0.0.1:{free_port()}"
+    options = ["--min-islands=2", "--heartbeat-timeout=2"]
+    lighthouse = start("-m", "diloco_sparse", "lighthouse", address, *options)
+    read_until(lighthouse, f"lighthouse at http://{address}")
+    common = ["run", *tiny, "rounds=40", "eval_every=20", "checkpoint_every=3"]
+    common += ["key_file=run.key", "wandb.mode=offline"]
+    east, west = (
+        start("-m", "diloco_sparse", *common, *site(address, n)) for n in ("east", "west")
+    )
+
+    read_until(west, "round 5 of")
+    family = west.children(recursive=True)
+    west.kill()
+    wait_for(lambda: not alive(family))
+    key = Path("run.key").read_text().strip()
+    saved = {path: path.read_bytes() for path in Path("runs/test/west").rglob("state.pt")}
+    assert saved
+
+    assert "resuming from the checkpoint" in cli(*common, *site(address, "west")).output
+    output, _ = east.communicate()
+    assert east.returncode == 0, output
+    assert digest("runs/test/east") == digest("runs/test/west")
+    # Both sites measure the same weights on the same text, so neither's curve shows the absence.
+    east_last, west_last = (
+        read_history(Path("runs/test", name, "islands", name)).evaluations[-1].held_out_loss
+        for name in ("east", "west")
+    )
+    assert east_last == pytest.approx(west_last, abs=1e-5)
+
+    saved |= {path: path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()}
+    for path, content in {**saved, "output": output.encode()}.items():
+        assert key.encode() not in content, path
+        assert bytes.fromhex(key) not in content, path
+
+    lighthouse.send_signal(signal.SIGTERM)
+    lighthouse.communicate()
+    assert lighthouse.returncode == 0
+
+
+def test_a_site_left_alone_saves_and_gives_up_after_max_wait(cli, tiny):
+    with serve_lighthouse("127.0.0.1:0", 2) as url:
+        result = cli("run", *tiny, *site(url, "east"), "max_wait=1", expect=1)
+    assert "max_wait" in result.stderr
+    assert "no key" not in result.output
+    saved = load_checkpoint(Path("runs/test/east/islands/east/checkpoints"))
+    assert (saved["position"]["step"], saved["position"]["in_round"]) == (4, True)
+    assert all(torch.isfinite(tensor).all() for tensor in saved["model"].values())
+
+
+def test_a_run_between_hosts_with_no_key_warns(cli, tiny, monkeypatch):
+    monkeypatch.setattr(experiment, "is_loopback", lambda host: False)
+    arguments = ["run", *tiny, *site("127.0.0.1:1", "east"), "data.train=missing.txt"]
+    assert "warning: with no key" in cli(*arguments, expect=2).output
+    cli("keygen", "run.key")
+    assert "warning" not in cli(*arguments, "key_file=run.key", expect=2).output
+
+
+def test_a_lighthouse_names_a_port_that_is_taken(cli):
+    with serve_lighthouse("127.0.0.1:0", 1) as url:
+        assert "cannot listen on" in cli("lighthouse", url, "--min-islands=1", expect=2).stderr
+
+
+def test_a_key_is_private_and_never_overwritten(cli):
+    output = cli("keygen", "run.key").output
+    key = Path("run.key").read_text()
+    assert key.strip() not in output
+    assert stat.S_IMODE(Path("run.key").stat().st_mode) == 0o600
+    assert "never overwritten" in cli("keygen", "run.key", expect=2).stderr
+    assert Path("run.key").read_text() == key

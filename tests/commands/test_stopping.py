@@ -1,0 +1,124 @@
+"""Signals, crashes and resumes of local runs."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from diloco_sparse.training import experiment
+from diloco_sparse.training.checkpoints import load_checkpoint
+from diloco_sparse.training.job import Stepped
+from diloco_sparse.training.launch import run_islands
+from tests.commands.outputs import alive, arms, digest, read_until, wait_for, wandb_rows
+
+# One island spends nearly all its time waiting in a round, and the other between rounds.
+UNEVEN = ["islands=[quick,slow]", "sync_every=[4,80]", "rounds=3", "inner.schedule=cosine"]
+
+
+@pytest.fixture
+def at_step(monkeypatch) -> Callable[..., None]:
+    """Arranges for `action` to be called once, when the slow island has taken a given step."""
+
+    def arrange(step: int, action: Callable[[], None], compressor: str = "visible") -> None:
+        def watched(jobs, on_event):
+            def watch(job, event):
+                on_event(job, event)
+                here = (job.name, job.config.compressor) == ("slow", compressor)
+                if here and isinstance(event, Stepped) and event.step == step:
+                    monkeypatch.setattr(experiment, "run_islands", run_islands)
+                    action()
+
+            return run_islands(jobs, watch)
+
+        monkeypatch.setattr(experiment, "run_islands", watched)
+
+    return arrange
+
+
+def terminate() -> None:
+    signal.raise_signal(signal.SIGTERM)
+
+
+def kill(*names: str) -> None:
+    for process in multiprocessing.active_children():
+        if process.name in names:
+            process.kill()
+
+
+def position(island: str) -> dict:
+    return load_checkpoint(Path("runs/test/islands", island, "checkpoints"))["position"]
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [[], ["fragments=2", "weight=tokens"]],
+    ids=["plain", "fragments"],
+)
+def test_a_run_stopped_mid_round_ends_with_the_unbroken_runs_bits(cli, tiny, at_step, extra):
+    settings = [*tiny, *UNEVEN, *extra]
+    cli("run", *settings, "name=unbroken")
+    at_step(95, terminate)
+    assert "name=test" in cli("run", *settings, expect=130).stderr
+    assert position("quick")["in_round"]
+    assert position("slow")["step"] % 80
+    assert "resuming from the checkpoint" in cli("run", *settings).output
+    assert digest() == digest("runs/unbroken")
+    assert not list(Path("runs/test").glob("islands/*/checkpoints"))
+
+
+def test_after_kill_9_and_a_torn_checkpoint_too(cli, tiny, at_step):
+    settings = [*tiny, *UNEVEN, "checkpoint_every=1"]
+    cli("run", *settings, "name=unbroken")
+    settings.append("wandb.mode=offline")
+    at_step(175, lambda: kill("quick", "slow"))
+    assert "was killed by SIGKILL" in cli("run", *settings, expect=1).stderr
+    for newest in Path("runs/test").glob("islands/*/checkpoints/000002/state.pt"):
+        os.truncate(newest, 1000)
+    output = cli("run", *settings).output
+    assert "000002 is damaged" in output
+    assert "slow: resuming from the checkpoint at step 80" in output
+    assert digest() == digest("runs/unbroken")
+    assert arms()[0]["dense_bytes"] == arms("runs/unbroken")[0]["dense_bytes"]
+
+    # Round 2 was run twice, and wandb's total goes on from what had really been moved.
+    last = sorted(Path("runs/test/islands/slow/wandb").glob("offline*/*.wandb"))[-1]
+    totals = [row["diloco/dense_bytes"] for row in wandb_rows(last)]
+    assert (totals[0], totals[-1]) == (arms()[0]["dense_bytes"], arms()[0]["dense_bytes"] * 4 / 3)
+
+
+def test_a_crashed_island_stops_the_rest_and_catches_up_on_a_resume(cli, tiny, at_step):
+    at_step(95, lambda: kill("quick"))
+    (line,) = cli("run", *tiny, *UNEVEN, expect=1).stderr.splitlines()
+    assert "quick was killed by SIGKILL" in line
+    assert "islands/quick/island.log" in line
+    assert not multiprocessing.active_children()
+    cli("run", *tiny, *UNEVEN)
+    assert digest()
+
+
+def test_a_resumed_comparison_keeps_its_finished_arm(cli, tiny, at_step):
+    settings = [*tiny, *UNEVEN, "rounds=1"]
+    at_step(5, terminate)
+    cli("compare", *settings, expect=130)
+    assert "dense: already trained" in cli("compare", *settings).output
+    assert [arm["compressor"] for arm in arms()] == ["dense", "visible"]
+
+
+def test_ctrl_c_leaves_checkpoints_and_no_process(start, tiny):
+    command = start("-m", "diloco_sparse", "run", *tiny, "rounds=100000", "wandb.mode=auto")
+    read_until(command, "round 2 of")
+    family = command.children(recursive=True)
+    sockets = [c for process in (command, *family) for c in process.net_connections("tcp")]
+    # torchft's Manager has no setting for the address that it binds: one for each island.
+    listening = [c.laddr.ip for c in sockets if c.status == "LISTEN"]
+    assert sorted(ip for ip in listening if ip != "127.0.0.1") in ([], ["::", "::"])
+
+    os.killpg(command.pid, signal.SIGINT)
+    output, _ = command.communicate()
+    assert command.returncode == 130
+    assert "Traceback" not in output
+    assert min(position(f"island-{index}")["step"] for index in (0, 1)) >= 7
+    wait_for(lambda: not alive(family))
