@@ -57,9 +57,9 @@ def alone():
 class Cluster:
     """A lighthouse, and stock Managers as a user builds them."""
 
-    def __init__(self, min_replicas):
+    def __init__(self, min_replicas, join_timeout):
         self.torchft = pytest.importorskip("torchft")
-        self.min_replicas, self.port = min_replicas, 0
+        self.min_replicas, self.join_timeout, self.port = min_replicas, join_timeout, 0
         self._kept = []
         self.start_lighthouse()
 
@@ -69,7 +69,7 @@ class Cluster:
         self.lighthouse = LighthouseServer(
             bind=f"127.0.0.1:{self.port}",
             min_replicas=self.min_replicas,
-            join_timeout_ms=20_000,
+            join_timeout_ms=int(1000 * self.join_timeout),
             quorum_tick_ms=10,
             heartbeat_timeout_ms=1000,
         )
@@ -108,8 +108,8 @@ class Cluster:
 
 
 @contextmanager
-def cluster(min_replicas):
-    made = Cluster(min_replicas)
+def cluster(min_replicas, join_timeout=20):
+    made = Cluster(min_replicas, join_timeout)
     try:
         yield made
     finally:
@@ -198,3 +198,38 @@ def same_bits(first, *others):
         return tensor.detach().reshape(-1).clone().view(torch.uint8)
 
     return all(o.dtype == first.dtype and torch.equal(raw(first), raw(o)) for o in others)
+
+
+def noise(seed, scale, shape=(128, 128)):
+    return scale * torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def plain_mean(parameters):
+    return torch.optim.SGD(parameters, lr=1.0)
+
+
+class Pushed:
+    """One tensor whose pseudo-gradient the test dictates. By default the anchor takes the mean."""
+
+    def __init__(self, manager, start, outer=plain_mean, **options):
+        self.manager, self.reports = manager, []
+        self.model = nn.ParameterDict({"w": nn.Parameter(start.clone())})
+        self.inner = plain_mean(self.model.parameters())
+        outer = outer(self.model.parameters())
+        self.diloco = SparseDiLoCo(
+            manager, [self.model], self.inner, outer, 1, on_round=self.reports.append, **options
+        ).__enter__()
+
+    def push(self, *moves):
+        for move in moves:
+            self.model["w"].grad = move.clone()
+            self.inner.step()
+        return self
+
+    @property
+    def anchor(self):
+        return self.diloco.state_dict()["anchor"]["w"].clone()
+
+    @property
+    def residual(self):
+        return self.diloco.state_dict()["residual"].get("w", torch.zeros(())).clone()

@@ -81,11 +81,10 @@ class ManagerLink(Link):
                 present = {replica.rpartition(":")[0] for replica in quorum.replica_ids}
                 absent = ", ".join(map(repr, sorted(self._known - present))) or "more islands"
                 cause = f"{absent} ({quorum.replica_world_size} of the {needed} needed are here)"
-                time.sleep(_POLL)
-                continue
             finally:
                 self._forget_failed_quorum()
             patience.check(cause)
+            time.sleep(_POLL)
 
         self.spare = not manager.is_participating()
         if quorum.quorum_id != self._group_id:

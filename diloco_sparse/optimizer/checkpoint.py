@@ -64,7 +64,7 @@ def load(state: State, saved: Mapping[str, Any], *, own: bool) -> tuple[Progress
         progress = Progress(bool(saved["begun"]), int(saved["inner_steps"]), set(saved["unsent"]))
         missed, exponents = int(saved["missed"]), dict(saved["steps"])
         # A dense run has no residual, and can go on sparse. The other way would lose updates.
-        if held := saved.get("residual"):
+        if held := saved["residual"] if residuals else saved.get("residual"):
             if not residuals:
                 raise MismatchError("the state holds a residual, which `dense` would drop")
             check_tensors("residual", held, residuals)
@@ -88,4 +88,5 @@ def _in_flight(state: State, saved: Mapping[str, Any]) -> InFlight:
     fragment = state.fragments[saved["round"] % len(state.fragments)]
     check_tensors("snapshot", tensors, {w.name: w.anchor for w in fragment.weights})
     copies = {w: tensors[w.name].to(w.anchor.device, copy=True) for w in fragment.weights}
-    return Source(copies, {i: value.cpu().clone() for i, value in buffers.items()}), float(weight)
+    buffers = {index: value.to("cpu", copy=True) for index, value in buffers.items()}
+    return Source(copies, buffers, snapshot=True), float(weight)

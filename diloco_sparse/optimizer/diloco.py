@@ -114,7 +114,7 @@ class SparseDiLoCo:
         self._inner = Inner(inners, self._before_step, self._after_step)
         self._progress = Progress()
         self._round: Round | None = None
-        """The round under way. Between steps there is one only with overlap, or after an error."""
+        """The round under way. Between steps there is one only with overlap."""
         self._showing_shared = self._checked_rounding = self._interrupted = False
 
     def __enter__(self) -> Self:
@@ -189,10 +189,12 @@ class SparseDiLoCo:
 
         Save the model, the inner optimizer and the Manager beside it.
         """
+        current, in_flight = self._round, None
+        if current is not None and current.healing:
+            return {}  # The user registered this with the Manager, but no residual may travel.
         if not self._progress.begun:
             self._state.capture(self._island.link.first_round())
-        current, in_flight = self._round, None
-        if self._delay and current is not None and current.source is not None:
+        if current is not None and current.source is not None and current.in_flight:
             in_flight = current.source, current.weight
         return checkpoint.save(self._state, self._progress, in_flight)
 
@@ -201,9 +203,9 @@ class SparseDiLoCo:
 
         From another island's state, the residual is left out: only its owner may send it.
         """
-        if self._round is not None and self._round.healing:
-            return  # The user registered this state with the Manager. The heal knows better.
         if self._round is not None:
+            if self._round.healing:
+                return  # See `state_dict`.
             self._round.pause()
         owner = state_dict.get("name")
         own = self._anonymous or owner == self._state.name
@@ -263,10 +265,10 @@ class SparseDiLoCo:
             self._interrupted = False
             raise
         finally:
-            # After an error the round is made anew, from the weights as they will be by then.
-            current, self._round = self._round, None
-            if current is not None:
-                current.pause()
+            if (unfinished := self._round) is not None:
+                unfinished.pause()
+                # Without a snapshot it is made anew, from the weights as they will be by then.
+                self._round = unfinished if unfinished.in_flight else None
 
     def _recover(self) -> None:
         self._inner.scrub()

@@ -32,6 +32,7 @@ class Source(NamedTuple):
     weights: Mapping[Weight, Tensor]
     buffers: Mapping[int, Tensor]
     """Those that changed."""
+    snapshot: bool
 
 
 class Proposal(NamedTuple):
@@ -73,7 +74,8 @@ class Fragment:
             for weight in self.weights
         }
         changes = {index: buffer.change() for index, buffer in enumerate(self.buffers)}
-        return Source(weights, {i: value for i, value in changes.items() if value is not None})
+        changed = {index: value for index, value in changes.items() if value is not None}
+        return Source(weights, changed, snapshot)
 
     def propose(self, source: Source, slot: int) -> Proposal:
         """Choose what to send. It changes nothing, so a failed round has nothing to undo."""

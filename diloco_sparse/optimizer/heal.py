@@ -6,7 +6,7 @@ sends a copy of the shared state. Nothing is used until all of it has arrived an
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
 import msgspec
@@ -20,6 +20,7 @@ from diloco_sparse.optimizer import parcel
 from diloco_sparse.optimizer.history import Record
 from diloco_sparse.optimizer.ledger import Ledger
 from diloco_sparse.optimizer.meeting import Meeting, Member, read_settings
+from diloco_sparse.optimizer.outer import Settings
 from diloco_sparse.optimizer.parcel import Parcel
 from diloco_sparse.optimizer.state import Offer, State, check_tensors
 from diloco_sparse.wire import tree
@@ -29,6 +30,8 @@ from diloco_sparse.wire.envelope import Place
 logger = logging.getLogger("diloco_sparse")
 
 Kind = Literal["replay", "copy"]
+_Install = Callable[[], list[Settings]]
+"""Moves the shared state to the donor's, and returns each outer optimizer's final settings."""
 _BYTES_PER_WEIGHT, _SLACK = 64, 2**30
 """The limit on a heal. An anchor, momentum, a model and AdamW's state take 20 bytes a weight."""
 
@@ -89,7 +92,15 @@ class Heal:
         users = self._read_users(note, received.tensors)
         moving()
         state.settle(ledger, offer)
-        install(lambda: self._link.load_user_state(users))
+        settings = install()
+        with ExitStack() as stack:
+            for (
+                outer
+            ) in state.outers:  # The user may have registered it, and would load it lossily.
+                stack.enter_context(outer.protected())
+            self._link.load_user_state(users)
+        for outer, final in zip(state.outers, settings, strict=True):
+            outer.adopt(final)
         state.restart()
         state.missed += state.round - before
         if state.digest() != self._donor.place.base:
@@ -131,7 +142,7 @@ class Heal:
                 tensors |= {} if replay else theirs
         return Parcel(pack(_Note("replay" if replay else "copy", skeleton, users)), tensors)
 
-    def _replay(self, ours: Mapping[str, Any]) -> tuple[Ledger, "_Install"]:
+    def _replay(self, ours: Mapping[str, Any]) -> tuple[Ledger, _Install]:
         state = self._state
         records = unpack(tensor_bytes(ours["rounds"]), list[Record], "missed rounds")
         final = [read_settings(settings) for settings in ours["settings"]]
@@ -141,27 +152,25 @@ class Heal:
                 fragment = state.fragments[(state.round + ahead) % len(state.fragments)]
                 fragment.decode(as_bytes(update.body))
 
-        def install(load_users: Callable[[], None]) -> None:
+        def install() -> list[Settings]:
             for record in records:
                 state.fragment.outer.adopt(read_settings(record.settings))
                 state.commit(record.updates, state.shares(record.updates, None), None, alpha=0.0)
-            load_users()
-            for outer, settings in zip(state.outers, final, strict=True):
-                outer.adopt(settings)
+            return final
 
         return unpack(ours["ledger"], Ledger, "ledger"), install
 
-    def _copy(self, ours: Mapping[str, Any]) -> tuple[Ledger, "_Install"]:
+    def _copy(self, ours: Mapping[str, Any]) -> tuple[Ledger, _Install]:
         ledger, fixed = self._state.check_shared(ours), ours.get("fixed", {})
         if fixed:
             check_tensors("fixed tensor", fixed, self._fixed())
 
-        def install(load_users: Callable[[], None]) -> None:
-            load_users()  # First, since it may load the outer optimizer with a lossy cast.
+        def install() -> list[Settings]:
             self._state.load_shared(ours, ledger)
             for name, tensor in self._fixed().items():
                 if name in fixed:
                     tensor.copy_(fixed[name])
+            return [saved["settings"] for saved in ours["outer"]]
 
         return ledger, install
 
@@ -182,9 +191,6 @@ class Heal:
             except (KeyError, TypeError, FormatError):
                 logger.warning("%r keeps its own state %r after a replay", self._state.name, key)
         return users
-
-
-_Install = Callable[[Callable[[], None]], None]
 
 
 def _place(donor: Member, laggard: Member) -> Place:

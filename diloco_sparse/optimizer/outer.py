@@ -117,6 +117,15 @@ class Outer:
                 for key, value in saved["state"][weight.name].items()
             }
 
+    @contextmanager
+    def protected(self) -> Iterator[None]:
+        """Undo whatever is loaded into the optimizer's state meanwhile."""
+        state = self.optimizer.state
+        try:
+            yield
+        finally:
+            self.optimizer.state = state
+
     def _state(self, weight: Weight) -> dict[str, Any]:
         """A weight's state, moved beside its anchor if the optimizer put it elsewhere."""
         state: dict[str, Any] = self.optimizer.state[weight.parameter]

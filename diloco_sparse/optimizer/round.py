@@ -79,6 +79,11 @@ class Round:
         self.healing = False
         self._ahead: Future[_Attempt] | None = None
 
+    @property
+    def in_flight(self) -> bool:
+        """Whether the update was made from a snapshot, and so stays valid as training goes on."""
+        return self.source is not None and self.source.snapshot
+
     def launch(self) -> None:
         """Make the first attempt on another thread, while training goes on."""
         if self._ahead is not None:
@@ -96,12 +101,12 @@ class Round:
 
     def pause(self) -> None:
         """Stop an attempt that runs ahead, if it is waiting for islands. `complete` can go on."""
-        if self._ahead is not None:
+        if (ahead := self._ahead) is not None:
             self.patience.interrupted = True
-            # One that has met the others is left to end: they may commit it.
-            if wait([self._ahead], _GRACE).done and self._ahead.exception() is not None:
+            # One that has met the others is left to end, and is kept: they may commit it.
+            if wait([ahead], _GRACE).done and (ahead.exception() or not ahead.result().group):
                 self._ahead = None
-            self.patience.interrupted = False
+        self.patience.interrupted = False
 
     def complete(self, alpha: float, committed: Callable[[], None]) -> bool:
         """Try until the round commits, and return True; or False if every island is done."""
@@ -150,8 +155,6 @@ class Round:
                 attempt.group.linger()
             attempt.error = error
         except (ExchangeError, FormatError, WaitTimeoutError) as error:
-            if training and isinstance(error, WaitTimeoutError):
-                raise
             attempt.error = error
         return attempt
 
@@ -199,13 +202,12 @@ class Round:
             names = ", ".join(repr(member.name) for member in meeting.laggards)
             raise ExchangeError(f"{names} must be healed first, which waits for the inner steps")
         heal = Heal(self._state, self._link, meeting, self._island.key)
-        received = heal.transfer(group)
-        if received is not None:
-            self.healing = True
-            try:
+        self.healing = True
+        try:
+            if (received := heal.transfer(group)) is not None:
                 attempt.healed = heal.apply(received, self._offer, self._drop_update)
-            finally:
-                self.healing = False
+        finally:
+            self.healing = False
 
     def _drop_update(self) -> None:
         """It was made against weights that are gone."""

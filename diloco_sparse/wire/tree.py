@@ -80,9 +80,7 @@ def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:
         for kind, base in (("list", list), ("tuple", tuple), ("set", set)):
             if isinstance(node, base):
                 return [kind, [walk(item, f"{path}[{i}]") for i, item in enumerate(node)]]
-        raise TypeError(
-            f"{path} is a {type(node).__name__}, not a tensor, number, text or container"
-        )
+        raise TypeError(f"{path} has the type {type(node).__name__}, which only pickle can carry")
 
     return pack(walk(tree, path)), tensors
 

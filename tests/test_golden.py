@@ -1,0 +1,140 @@
+"""Stored formats, pinned by files that are never regenerated.
+
+`decode` below follows docs/wire-format.md and nothing else, so the spec is tested too.
+"""
+
+import hashlib
+import struct
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+import xxhash
+import zstandard
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from diloco_sparse.exchange.group import Group
+from diloco_sparse.wire import envelope, payload
+from diloco_sparse.wire.buffers import concatenate
+from tests.islands import COMPRESSORS, Pushed, alone, nesterov, same_bits
+
+GOLDEN = Path(__file__).parent / "golden"
+KEY = bytes(range(32))
+SHAPE = (65, 67)
+SIZE = 65 * 67
+
+
+def pattern(label, scale):
+    """Numbers that depend on no library's random generator."""
+    raw = np.frombuffer(hashlib.shake_128(label.encode()).digest(2 * SIZE), "<i2")
+    return torch.from_numpy(raw * np.float32(scale / 2**15)).view(SHAPE)
+
+
+START, MOVE = pattern("start", 2**-4), pattern("move", 2**-12)
+MOVE[0, :3] = torch.tensor([2**-7, -(2**-6), 2**-9])
+
+
+def sent_today(compressor, monkeypatch, key=None):
+    """A lone island after one round, with the greeting and the update that it made."""
+    messages, gather = [], Group.gather
+    monkeypatch.setattr(Group, "gather", lambda *a: messages.append(a[1]) or gather(*a))
+    site = Pushed(alone(), START, compressor=compressor, name="paris", key=key).push(MOVE)
+    return site, *messages
+
+
+def unwrap(message, key):
+    magic, version, length = struct.unpack_from("<4sHH", message)
+    end = 8 + length + -length % 4
+    head, rest = message[: end + 8], message[end + 8 :]
+    assert (magic, version) == (b"DLCS", 1) and head[end:] == xxhash.xxh3_128_digest(head[:end])[:8]
+    place, _, salt = msgspec.msgpack.decode(message[8 : 8 + length])
+    if key:
+        subkey = HKDF(SHA256(), 32, salt, b"diloco-sparse message").derive(key)
+        return place, AESGCM(subkey).decrypt(bytes(12), rest, head)
+    assert rest[-16:] == xxhash.xxh3_128_digest(message[:-16])
+    return place, rest[:-16]
+
+
+def decode(body):
+    """The keys, levels, floats and exponent of an update with one chunk."""
+    index_at = len(body) - 4 - int.from_bytes(body[-4:], "little")
+    [(entries, words, floats, exponent)], _ = msgspec.msgpack.decode(body[index_at:-4])
+    bits = int.from_bytes(body[4 * floats : 4 * (floats + words)], "little")
+
+    def take(width):
+        nonlocal bits
+        bits, value = divmod(bits, 2**width)
+        return value
+
+    keys, levels, key, sign, recent = [], [], -1, 1, 8 * (SIZE // max(entries, 1))
+    for symbol in zstandard.decompress(body[4 * (floats + words) : index_at]):
+        q, m, k = symbol >> 3, (symbol >> 1 & 3) + 1, (recent >> 4 | 1).bit_length() - 1
+        r = take(k)
+        q = q if q < 8 else 7 + 2 ** (q - 8) + take(q - 8)
+        m = m if m < 4 else 3 + 2 ** (n := take(4)) + take(n)
+        gap, sign = q * 2**k + r, -sign if symbol & 1 else sign
+        key, recent = key + gap + 1, recent + gap - (recent >> 3)
+        keys.append(key)
+        levels.append(sign * m)
+    return keys, levels, np.frombuffer(body, "<f4", floats), exponent
+
+
+def position_of_each_key():
+    def mix(x):
+        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+        return x ^ x >> 16
+
+    seed, whole = int.from_bytes(xxhash.xxh3_128_digest(b"w:0")[:4]), SIZE - SIZE % 256
+    bands = [((mix((seed + i // 256) % 2**32) >> 24) + 157 * i) % 256 for i in range(whole)]
+    return sorted(range(whole), key=bands.__getitem__) + list(range(whole, SIZE))
+
+
+def values(compressor, keys, levels, floats, exponent):
+    sent = np.zeros(SIZE, np.float32)
+    if compressor == "visible":
+        positions = np.take(position_of_each_key(), keys)
+        spacings = np.ldexp(1.0, np.frexp(START.flatten().numpy()[positions])[1] - 1 - 7)
+        sent[positions] = levels * np.maximum(2.0**exponent, spacings)
+    elif compressor == "topk":
+        sent[keys] = [floats[[-2, -1, 1, 2].index(level)] for level in levels]
+    else:
+        sent[keys or slice(None)] = floats
+    return torch.from_numpy(sent).view(SHAPE)
+
+
+@pytest.mark.parametrize(
+    ("compressor", "key"), [*((c, None) for c in COMPRESSORS), ("visible", KEY)]
+)
+def test_an_update_of_version_1(compressor, key, monkeypatch):
+    golden = (GOLDEN / f"update-v1-{compressor}{'-sealed' * bool(key)}.bin").read_bytes()
+    site, _, today = sent_today(compressor, monkeypatch, key)
+    place, body = unwrap(golden, key)
+    assert place[:4] == ["update", 0, 0, "paris"]
+    assert same_bits(START - values(compressor, *decode(body)), site.anchor)
+    # zstd may change how it writes a frame, so today's message is compared once decoded.
+    assert unwrap(today.tobytes(), key)[0] == place
+    (block,) = payload.decode(envelope.unwrap(concatenate([golden]), key)[1], [SIZE], []).blocks
+    for theirs in (decode(body), decode(unwrap(today.tobytes(), key)[1])):
+        assert all(map(np.array_equal, block, theirs))
+
+
+def test_a_greeting_of_version_1(monkeypatch):
+    greeting = sent_today("visible", monkeypatch)[1]
+    assert greeting.tobytes() == (GOLDEN / "greeting-v1.bin").read_bytes()
+
+
+def test_a_state_dict_of_version_1_resumes():
+    unbroken = Pushed(alone(), START, nesterov, name="paris").push(MOVE, 2 * MOVE)
+    resumed = Pushed(alone(), unbroken.anchor, nesterov, name="paris")
+    resumed.diloco.load_state_dict(torch.load(GOLDEN / "state-v1.pt", weights_only=True))
+    for site in (unbroken, resumed):
+        site.push(-MOVE)
+    assert resumed.diloco.round == 3
+    assert same_bits(unbroken.anchor, resumed.anchor) and same_bits(
+        unbroken.residual, resumed.residual
+    )
