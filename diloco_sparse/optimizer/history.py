@@ -27,10 +27,10 @@ class Record(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields
 
 
 class History:
-    """At most 64 rounds, and half a byte for each weight or 4 MiB."""
+    """At most 64 rounds, and a quarter of a byte for each weight or 4 MiB."""
 
     def __init__(self, weights: int) -> None:
-        self.budget = max(weights // 2, _MIN_BUDGET)
+        self.budget = max(weights // 4, _MIN_BUDGET)
         self._records: deque[Record] = deque(maxlen=_MAX_ROUNDS)
 
     def append(self, record: Record) -> None:

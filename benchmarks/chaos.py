@@ -1,0 +1,281 @@
+"""Trains three islands through a seeded schedule of faults, with no operator but a restart loop.
+
+Each island is a process in its own network namespace, on a stock Manager. A round needs two. An
+arm is `sparse`, `sparse+overlap` or `torchft`. The exit status is 1 if a sparse arm hangs, crashes,
+ends diverged or non-finite, or counts an update twice.
+"""
+
+import argparse
+import ctypes
+import json
+import math
+import multiprocessing
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from itertools import pairwise
+from pathlib import Path
+from subprocess import PIPE
+from typing import NamedTuple
+
+import chaos_island
+import testbed
+from testbed import shell
+
+NAMES = "abc"
+HUB = "10.77.0.1"
+KINDS = ["kill -9", "SIGSTOP", "partition", "lighthouse restart", "NaN", "rejoin from nothing"]
+HANG_SECONDS = 90
+NEW_NET, NEW_UTS = 0x40000000, 0x04000000
+
+
+class Fault(NamedTuple):
+    round: int
+    kind: str
+    island: int
+    offset: float
+    """Seconds after the round, so that faults strike every phase."""
+    seconds: float
+
+
+def schedule(seed, rounds, count):
+    rng = random.Random(seed)
+    kinds = [KINDS[i % len(KINDS)] for i in range(count)]
+    rng.shuffle(kinds)
+    return [
+        Fault(
+            rounds * i // (count + 1), kind, rng.randrange(3), rng.random() / 8, rng.uniform(0.3, 4)
+        )
+        for i, kind in enumerate(kinds, 1)
+    ]
+
+
+def enter(holder, folder, *arguments):
+    """An island's entry point: move into the namespace that `holder` keeps alive."""
+    libc = ctypes.CDLL(None, use_errno=True)
+    if libc.setns(os.open(f"/proc/{holder}/ns/net", os.O_RDONLY), NEW_NET) or libc.unshare(NEW_UTS):
+        raise OSError(ctypes.get_errno(), "cannot enter the island's namespace")
+    os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
+    os.dup2(os.open(f"{folder}/{arguments[1]}.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
+    chaos_island.main(*arguments)
+
+
+def serve_lighthouse():
+    _server = testbed.LighthouseServer(
+        bind=f"{HUB}:29510", min_replicas=2, join_timeout_ms=2000, heartbeat_timeout_ms=1000
+    )
+    signal.pause()
+
+
+def build_network(stack):
+    """Returns, for each island, the id of a process in its namespace."""
+    shell("ip link add hub type bridge")
+    shell(f"ip address add {HUB}/24 dev hub")
+    shell("ip link set hub address 02:00:00:00:00:01 up")
+    holders = []
+    for index in range(len(NAMES)):
+        holder = subprocess.Popen(
+            ["unshare", "--net", "sh", "-c", "echo; exec cat"], stdin=PIPE, stdout=PIPE
+        )
+        stack.enter_context(holder).stdout.readline()
+        holders.append(holder.pid)
+        shell(f"ip link add port{index} type veth peer name eth0 netns {holder.pid}")
+        shell(f"ip link set port{index} master hub up")
+        for command in (
+            f"address add {host(index)}/24 dev eth0",
+            "link set eth0 up",
+            "link set lo up",
+        ):
+            shell(f"nsenter -t {holder.pid} -n ip {command}")
+    return holders
+
+
+def host(index):
+    return f"10.77.0.{10 + index}"
+
+
+class Run:
+    """One arm's processes, and the faults that can strike them."""
+
+    def __init__(self, arm, holders, folder):
+        self.arm, self.holders, self.folder = arm, holders, folder
+        self.context = multiprocessing.get_context("forkserver")
+        self.context.set_forkserver_preload(["chaos_island", "torch._dynamo"])
+        self.periods = self.context.RawArray("i", len(NAMES))
+        self.islands, self.crashes, self.rows = {}, 0, []
+        self.mends = {}
+        """For each island, or the lighthouse, that is under a fault: when and how that ends."""
+        self.logs = [(folder / f"{name}.jsonl").open("w+") for name in NAMES]
+        self.start_lighthouse()
+        for index in range(len(NAMES)):
+            self.start(index)
+
+    def start_lighthouse(self):
+        self.lighthouse = self.context.Process(target=serve_lighthouse)
+        self.lighthouse.start()
+
+    def start(self, index):
+        island = index, NAMES[index], host(index), f"http://{HUB}:29510", self.folder
+        arguments = self.holders[index], self.folder, *island, self.periods, self.arm
+        self.islands[index] = self.context.Process(target=enter, args=arguments)
+        self.islands[index].start()
+
+    def strike(self, fault):
+        """Begin a fault, unless its target is still under another."""
+        index, name = fault.island, NAMES[fault.island]
+        target = "lighthouse" if fault.kind == "lighthouse restart" else index
+        process = self.islands[index]
+        if target in self.mends or not process.is_alive():
+            return False
+        time.sleep(fault.offset)
+        if fault.kind == "NaN":
+            (self.folder / f"{name}.nan").touch()
+            return True
+        if fault.kind == "SIGSTOP":
+            os.kill(process.pid, signal.SIGSTOP)
+            mend = os.kill, process.pid, signal.SIGCONT
+        elif fault.kind == "partition":
+            shell(f"ip link set port{index} nomaster")
+            mend = shell, f"ip link set port{index} master hub"
+        elif fault.kind == "lighthouse restart":
+            self.lighthouse.kill()
+            self.lighthouse.join()
+            mend = (self.start_lighthouse,)
+        else:
+            process.kill()
+            process.join()
+            if fault.kind == "rejoin from nothing":
+                (self.folder / f"{name}.pt").unlink(missing_ok=True)
+            mend = self.start, index
+        self.mends[target] = time.time() + fault.seconds, mend
+        return True
+
+    def tend(self):
+        """End the faults that are over, restart what crashed, and read the islands' logs."""
+        for target, (end, (mend, *arguments)) in list(self.mends.items()):
+            if time.time() >= end:
+                del self.mends[target]
+                mend(*arguments)
+        for index, process in self.islands.items():
+            if process.exitcode and index not in self.mends:
+                self.crashes += 1
+                self.start(index)
+        for name, log in zip(NAMES, self.logs, strict=True):
+            self.rows += [json.loads(line) | {"name": name} for line in log.readlines()]
+
+    def close(self):
+        for process in (*self.islands.values(), self.lighthouse):
+            process.kill()
+        self.lighthouse.join()
+        for index in range(len(NAMES)):
+            shell(f"ip link set port{index} master hub")
+
+
+def endure(run, faults, rounds):
+    """Returns the faults that struck, with their times, and whether the run hung."""
+    struck, waiting, last = [], list(faults), run.folder / "last-round"
+    began = time.time()
+    while run.mends or any(process.exitcode != 0 for process in run.islands.values()):
+        run.tend()
+        latest = {row["name"]: row for row in run.rows}
+        front = max((row["round"] for row in latest.values()), default=0)
+        if waiting and front >= waiting[0].round and run.strike(waiting[0]):
+            struck.append((time.time(), waiting.pop(0)))
+        everyone_back = (
+            len(latest) == 3 and min(row["round"] for row in latest.values()) > front - 2
+        )
+        if not (waiting or run.mends or last.exists()) and everyone_back:
+            (draft := last.with_suffix(".draft")).write_text(str(max(rounds, front + 20)))
+            draft.replace(last)
+        if time.time() - (run.rows[-1]["time"] if run.rows else began) > HANG_SECONDS:
+            return struck, True
+        time.sleep(0.01)
+    run.tend()
+    return struck, False
+
+
+def judge(run, struck, hung):
+    """Returns the figures of a run, and whether it passed."""
+    rows = sorted(run.rows, key=lambda row: row["time"])
+    first_seen, versions = {}, defaultdict(set)
+    for row in rows:
+        first_seen.setdefault(row["round"], row["time"])
+        versions[row["round"]].add(row["weights"])
+    forked = [len(versions[round]) > 1 for round in sorted(versions)]
+    longest_fork = max(map(len, "".join("-x"[flag] for flag in forked).split("-")))
+    finals = [row for row in rows if row.get("final")]
+    identical = len(finals) == len(NAMES) and len({row["weights"] for row in finals}) == 1
+    twice = len({cell for row in rows for cell in row.get("twice", [])})
+    poisoned = next((row["round"] for row in rows if not math.isfinite(row["loss"])), None)
+    heals = Counter(row.get("healed") for row in rows)
+
+    # A fault's stall is the longest time without a new round that ends before the next fault.
+    gaps = [(end, end - start) for start, end in pairwise(sorted(first_seen.values()))]
+    stalls = defaultdict(list)
+    for (begin, fault), (until, _) in pairwise([*struck, (math.inf, None)]):
+        mine = [gap for end, gap in gaps if begin < end <= until]
+        stalls[fault.kind].append(max(mine, default=0.0))
+    figures = {
+        "Rounds": max(first_seen),
+        "Faults": len(struck),
+        "Seconds": round(rows[-1]["time"] - rows[0]["time"]),
+        "Hung": hung,
+        "Crashes that no fault asked for": run.crashes,
+        "Final weights identical": identical,
+        "Longest fork, in rounds": longest_fork,
+        "Updates counted twice": twice,
+        "Periods of inner steps kept": f"{finals[0]['counted'] / sum(run.periods):.1%}"
+        if finals
+        else "",
+        "Shared weights non-finite from round": poisoned or "never",
+        "Held-out loss": f"{rows[0]['loss']:.3f} to {rows[-1]['loss']:.3f}",
+        "Heals by replay, by copy": ""
+        if run.arm == "torchft"
+        else f"{heals['replay']}, {heals['copy']}",
+    } | {
+        f"Stall after {kind}, median and worst, s": (
+            f"{statistics.median(stalls[kind] or [0]):.1f}, {max(stalls[kind], default=0):.1f}"
+        )
+        for kind in KINDS
+    }
+    return figures, identical and not (hung or run.crashes or twice or poisoned)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arms", nargs="*", default=["sparse", "torchft"])
+    parser.add_argument("--rounds", type=int, default=1000)
+    parser.add_argument("--faults", type=int, default=102)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--keep", type=Path, help="a new folder to keep the islands' logs in")
+    options = parser.parse_args()
+    testbed.isolate()
+
+    columns, failed = [], False
+    with ExitStack() as stack:
+        holders = build_network(stack)
+        root = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        for arm in options.arms:
+            (root / arm).mkdir(parents=True)
+            run = Run(arm, holders, root / arm)
+            try:
+                faults = schedule(options.seed, options.rounds, options.faults)
+                figures, passed = judge(run, *endure(run, faults, options.rounds))
+            finally:
+                run.close()
+            columns.append(figures)
+            failed |= not passed and arm != "torchft"
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    testbed.print_table(["", *(f"`{arm}`" for arm in options.arms)], rows)
+    sys.exit(int(failed))
+
+
+if __name__ == "__main__":
+    main()

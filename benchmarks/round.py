@@ -1,0 +1,139 @@
+"""How long a round stops training, by phase, and its peak memory, beside stock torchft.
+
+Two islands hold the matrices of a SmolLM2-like model. In place of training, each inner step adds
+fresh noise, of a size that makes the default send about as much as it does in real fine-tuning.
+An arm is `torchft` or a compressor, with `+key` for sealing and `+overlap` for a delay.
+"""
+
+import argparse
+import os
+import re
+import statistics
+import time
+from pathlib import Path
+
+import testbed
+import torch
+from torch import nn
+from torchft.local_sgd import DiLoCo
+
+from diloco_sparse import SparseDiLoCo
+
+STEPS, DELAY, WARM_UP = 2, 1, 2
+WIDTH = 576
+LAYER = [(576, 576), (192, 576), (192, 576), (576, 576), (1536, 576), (1536, 576), (576, 1536)]
+
+
+def build_model(millions):
+    layers = round(30 * millions / 135)
+    shapes = [(round(49152 * millions / 135), WIDTH), *(LAYER + 2 * [(WIDTH,)]) * layers]
+    generator = torch.Generator().manual_seed(0)
+    return nn.ParameterList(torch.empty(s).normal_(0, 0.15, generator=generator) for s in shapes)
+
+
+class Jitter(torch.optim.Optimizer):
+    """Moves every weight, and allocates nothing. The pause stands for an accelerator's work."""
+
+    def __init__(self, parameters, seed, pause, barrier):
+        super().__init__(parameters, {})
+        self.generator = torch.Generator().manual_seed(seed)
+        self.noise = torch.empty(2**20).normal_(0, 1.3e-5, generator=self.generator)
+        self.pause, self.barrier = pause, barrier
+
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            for part in parameter.detach().view(-1).split(2**19):
+                start = int(torch.randint(2**19, (), generator=self.generator))
+                part += self.noise[start : start + len(part)]
+        time.sleep(self.pause)
+        self.barrier.wait()
+        self.ended = time.perf_counter()  # What follows is the work of DiLoCo's hook.
+
+
+def memory(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def measure(manager, model, index, barrier, arm, rounds, pause):
+    kind, *flags = arm.split("+")
+    inner, reports = Jitter(model.parameters(), index, pause, barrier), []
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = memory("VmRSS")
+    arguments = manager, [model], inner, testbed.nesterov(model.parameters()), STEPS
+    delay = DELAY if "overlap" in flags else 0
+    if kind == "torchft":
+        diloco = DiLoCo(*arguments, fragment_sync_delay=delay)
+    else:
+        key = bytes(32) if "key" in flags else None
+        options = {"compressor": kind, "key": key, "on_round": reports.append}
+        diloco = SparseDiLoCo(*arguments, fragment_sync_delay=delay, **options)
+    stalls, counters = [], []
+    with diloco:
+        for _ in range(WARM_UP + rounds):
+            stalls.append(0.0)
+            for _ in range(STEPS):
+                inner.step()
+                stalls[-1] += time.perf_counter() - inner.ended
+            barrier.wait()
+            counters.append(testbed.loopback_bytes())
+    return {
+        "stall": statistics.median(stalls[WARM_UP:]),
+        "phases": [report.seconds for report in reports[WARM_UP:]],
+        "wire": (counters[-1] - counters[WARM_UP - 1]) / rounds,
+        "memory": memory("VmHWM") - before,
+        "weights": sum(parameter.numel() for parameter in model.parameters()),
+    }
+
+
+def island(index, lighthouse, barrier, arm, millions, rounds, pause):
+    manager = testbed.stock_manager(f"island{index}", lighthouse)
+    # A toy model first: what loading the code costs does not depend on the model's size.
+    toy = nn.ParameterList([torch.ones(64, 64)])
+    fixed = measure(manager, toy, index, barrier, arm, 1, 0)["memory"]
+    manager._load_state_dict_fns.clear()  # Stock DiLoCo cannot register twice.
+    manager._user_state_dicts.clear()
+    return measure(manager, build_model(millions), index, barrier, arm, rounds, pause) | {
+        "fixed": fixed
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("arms", nargs="*", default=["torchft", "visible"])
+    parser.add_argument("--millions", type=float, nargs="+", default=[135], help="of weights")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--mbit", type=int, help="the rate of one link that both islands share")
+    parser.add_argument("--pause", type=float, default=0, help="seconds that an inner step takes")
+    options = parser.parse_args()
+    testbed.isolate(options.mbit)
+
+    rows = []
+    for millions in options.millions:
+        first = None
+        for arm in options.arms:
+            results = testbed.run_islands(island, 2, arm, millions, options.rounds, options.pause)
+            result = max(results, key=lambda result: result["stall"])
+            first = first or result["stall"]
+            phases = {
+                phase: statistics.median(seconds[phase] for seconds in result["phases"])
+                for phase in (result["phases"] or [{}])[0]
+            }
+            rows.append(
+                [
+                    f"{result['weights'] / 1e6:.1f}M",
+                    f"`{arm}`",
+                    f"{1000 * result['stall']:,.0f}",
+                    f"{first / result['stall']:.2f}x",
+                    ", ".join(f"{k} {1000 * v:.0f}" for k, v in phases.items() if v >= 0.0005),
+                    f"{result['wire'] / 1e6:,.2f}",
+                    f"{max(r['memory'] for r in results) / result['weights']:.1f}",
+                    f"{result['fixed'] / 1e6:.0f}",
+                ]
+            )
+    print(f"{len(os.sched_getaffinity(0))} cores; medians of {options.rounds} rounds")
+    header = ["Weights", "Arm", "Stall, ms", "Speed-up", "Phases, ms", "Wire, MB"]
+    testbed.print_table([*header, "Extra bytes a weight", "Fixed MB"], rows)
+
+
+if __name__ == "__main__":
+    main()
