@@ -95,14 +95,15 @@ def _read(path: str | None, config: DataConfig, tokenizer: PreTrainedTokenizerBa
     examples = [examples[index] for index in _order(len(examples))]
     stream = np.concatenate([_tokenize(e, tokenizer, config.mask_prompts) for e in examples], 1)
     length = stream.shape[1] // config.seq_len * config.seq_len
-    sequences: Sequences = stream[:, :length].reshape(2, -1, config.seq_len).swapaxes(0, 1)
+    sequences = stream[:, :length].reshape(2, -1, config.seq_len).swapaxes(0, 1)
     sequences = sequences[(sequences[:, 1, 1:] != IGNORED).any(axis=1)]
     if not len(sequences):
         raise InputError(
             f"{path or 'the default text'}: too short; its {stream.shape[1]} tokens fill no "
             f"sequence of data.seq_len={config.seq_len} that has something to predict"
         )
-    return sequences.take(_order(len(sequences)), axis=0) if len(examples) == 1 else sequences
+    order = _order(len(sequences)) if len(examples) == 1 else slice(None)
+    return np.asarray(sequences[order], dtype=np.int32)
 
 
 def _tokenize(

@@ -39,7 +39,8 @@ def show_progress(console: Console, jobs: Sequence[Job]) -> Iterator[Callable[[J
             case Stepped(step, loss):
                 progress.update(bars[job.name], completed=step, loss=f" loss {loss:.3f}")
             case Said(level, text) if level >= logging.WARNING:
-                console.print(f"  {job.name}: {text}", style="yellow")
+                speaker = "" if repr(job.name) in text else f"{job.name}: "
+                console.print(f"  {speaker}{text}", style="yellow")
             case Said(_, text) if job.slot == 0:
                 console.print(f"  {text}")
 

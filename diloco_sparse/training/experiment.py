@@ -17,7 +17,7 @@ from diloco_sparse.training.errors import InputError, StoppedError
 from diloco_sparse.training.folder import check_folder, claim_folder, run_folder
 from diloco_sparse.training.job import Job
 from diloco_sparse.training.keyfile import read_key
-from diloco_sparse.training.launch import run_islands
+from diloco_sparse.training.launch import Signals, noting_signals, run_islands
 from diloco_sparse.training.lighthouse import NO_TORCHFT, has_torchft
 from diloco_sparse.training.meeting import meeting_point
 from diloco_sparse.training.model import check_model, load_tokenizer, pick_device, uses_bf16
@@ -29,8 +29,8 @@ def run(config: Config, console: Console) -> list[Arm]:
     """Trains one arm: all its islands, or under `site.lighthouse` the one that this machine is."""
     config = _named(config, "run")
     corpus, key = _prepare(config, "run", console)
-    with claim_folder(config, "run") as folder:
-        arms = [_train_arm(config, corpus, key, folder, console)]
+    with claim_folder(config, "run") as folder, noting_signals() as signals:
+        arms = [_train_arm(config, corpus, key, folder, console, signals)]
         _report(config, arms, folder, folder / "model", console)
     return arms
 
@@ -43,7 +43,7 @@ def compare(config: Config, console: Console) -> list[Arm]:
         raise InputError("site.lighthouse: compare trains on this machine; use run between sites")
     config = _named(config, "compare")
     corpus, key = _prepare(config, "compare", console)
-    with claim_folder(config, "compare") as folder:
+    with claim_folder(config, "compare") as folder, noting_signals() as signals:
         arms = []
         for compressor in ("dense", config.compressor):
             if (folder / compressor / "summary.json").exists():
@@ -51,7 +51,9 @@ def compare(config: Config, console: Console) -> list[Arm]:
                 arms += read_summary(folder / compressor)
             else:
                 settings = replace(config, compressor=compressor)
-                arms.append(_train_arm(settings, corpus, key, folder / compressor, console))
+                arms.append(
+                    _train_arm(settings, corpus, key, folder / compressor, console, signals)
+                )
         _report(config, arms, folder, folder / config.compressor / "model", console)
     return arms
 
@@ -108,7 +110,12 @@ def _compute(config: Config) -> str:
 
 
 def _train_arm(
-    config: Config, corpus: Corpus, key: bytes | None, folder: Path, console: Console
+    config: Config,
+    corpus: Corpus,
+    key: bytes | None,
+    folder: Path,
+    console: Console,
+    signals: Signals,
 ) -> Arm:
     console.print(f"\n{config.compressor}", style="bold")
     names = config.island_names
@@ -129,7 +136,7 @@ def _train_arm(
         ]
         try:
             with show_progress(console, jobs) as on_event:
-                results = run_islands(jobs, on_event)
+                results = run_islands(jobs, on_event, signals)
         except StoppedError:
             raise StoppedError(
                 f"stopped; to resume, run the same command with name={config.name}"

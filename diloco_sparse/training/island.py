@@ -4,8 +4,6 @@ import logging
 import math
 import shutil
 import signal
-import threading
-import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -14,7 +12,7 @@ import torch
 import xxhash
 from transformers import PreTrainedModel
 
-from diloco_sparse import ExchangeError, SparseDiLoCo, WaitTimeoutError
+from diloco_sparse import DiLoCoError, SparseDiLoCo
 from diloco_sparse.training.checkpoints import load_checkpoint, save_checkpoint
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.data import Batch
@@ -112,7 +110,7 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
             if stop_requested():
                 return _stop(job, state)
             diloco.finish()
-        except (WaitTimeoutError, ExchangeError):
+        except DiLoCoError:  # The round did not commit, so the state is whole.
             stopped = _stop(job, state)
             if stop_requested():
                 return stopped
@@ -221,16 +219,12 @@ def _evaluate(job: Job, state: State) -> Evaluation:
 def _catch_sigterm(diloco: SparseDiLoCo) -> Callable[[], bool]:
     """The handler only takes note: an exception at an arbitrary moment could tear a commit."""
     caught: list[int] = []
-    signal.signal(signal.SIGTERM, lambda number, _: caught.append(number))
 
-    def keep_interrupting() -> None:
-        # Once is not enough: the step under way may yet begin a round, and wait in it.
-        while True:
-            time.sleep(0.1)
-            if caught:
-                diloco.interrupt()
+    def handler(number: int, _frame: object) -> None:
+        caught.append(number)
+        diloco.interrupt()
 
-    threading.Thread(target=keep_interrupting, daemon=True).start()
+    signal.signal(signal.SIGTERM, handler)
     return lambda: bool(caught)
 
 

@@ -22,6 +22,9 @@ from diloco_sparse.training.worker import work
 GRACE_SECONDS = 600
 """How long an island has to save its state once it is asked to stop."""
 
+Signals = list[tuple[int, float]]
+"""The signals that this process has received, each with its time."""
+
 
 @dataclass
 class _Island:
@@ -37,24 +40,25 @@ class _Island:
                 os.kill(self.process.pid, number)
 
 
-def run_islands(jobs: Sequence[Job], on_event: Callable[[Job, Event], None]) -> list[Finished]:
+def run_islands(
+    jobs: Sequence[Job], on_event: Callable[[Job, Event], None], signals: Signals
+) -> list[Finished]:
     """Returns when all have finished. Raises, once all have ended, if one failed or on a signal."""
     context = _process_context()
     islands: list[_Island] = []
-    with _noting_signals() as signals:
-        try:
-            for job in jobs:
-                pipe, theirs = context.Pipe(duplex=False)
-                process = context.Process(target=work, args=(job, theirs), name=job.name)
-                process.start()
-                theirs.close()
-                islands.append(_Island(job, process, pipe))
-            first_to_quit = _supervise(islands, signals, on_event)
-        finally:
-            for island in islands:
-                island.send(signal.SIGKILL)
-            for island in islands:
-                island.process.join()
+    try:
+        for job in jobs:
+            pipe, theirs = context.Pipe(duplex=False)
+            process = context.Process(target=work, args=(job, theirs), name=job.name)
+            process.start()
+            theirs.close()
+            islands.append(_Island(job, process, pipe))
+        first_to_quit = _supervise(islands, on_event, signals)
+    finally:
+        for island in islands:
+            island.send(signal.SIGKILL)
+        for island in islands:
+            island.process.join()
 
     finished = [island.outcome for island in islands if isinstance(island.outcome, Finished)]
     if len(finished) == len(islands):
@@ -69,9 +73,7 @@ def run_islands(jobs: Sequence[Job], on_event: Callable[[Job, Event], None]) -> 
 
 
 def _supervise(
-    islands: list[_Island],
-    signals: list[tuple[int, float]],
-    on_event: Callable[[Job, Event], None],
+    islands: list[_Island], on_event: Callable[[Job, Event], None], signals: Signals
 ) -> _Island | None:
     """Relays events until every island has ended, and returns the one that ended the run."""
     first_to_quit = None
@@ -109,8 +111,9 @@ def _death(code: int | None) -> str:
 
 
 @contextmanager
-def _noting_signals() -> Iterator[list[tuple[int, float]]]:
-    noted: list[tuple[int, float]] = []
+def noting_signals() -> Iterator[Signals]:
+    """Within the block, a signal to stop is only noted, for `run_islands` to act on."""
+    noted: Signals = []
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
         numbers.append(signal.SIGHUP)

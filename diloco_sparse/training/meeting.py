@@ -1,8 +1,11 @@
 """How islands find one another: through a lighthouse, or without torchft in a Gloo group."""
 
+import logging
 import os
+import socket
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,11 +14,13 @@ from typing import Any
 
 import torch.distributed as dist
 
-from diloco_sparse import build_manager
+from diloco_sparse import WaitTimeoutError, build_manager
 from diloco_sparse.training.address import join_address, split_address
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.job import Job
 from diloco_sparse.training.lighthouse import has_torchft, serve_lighthouse
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -50,6 +55,7 @@ def connect(job: Job) -> Iterator[Any]:
         return
     where: dict[str, Any] = {"host": "127.0.0.1"}
     if site.lighthouse is not None:
+        _await_lighthouse(site.lighthouse, config.max_wait)
         where = {"host": site.host, "port": site.port, "store_port": site.store_port}
     manager = build_manager(
         job.name, job.meeting_point, min_islands=config.min_islands, timeout=site.timeout, **where
@@ -58,3 +64,21 @@ def connect(job: Job) -> Iterator[Any]:
         yield manager
     finally:
         manager.shutdown(wait=False)
+
+
+def _await_lighthouse(address: str, max_wait: float) -> None:
+    """A Manager cannot be built without its lighthouse, and sites start in any order."""
+    started, notice = time.monotonic(), 0.0
+    while True:
+        try:
+            socket.create_connection(split_address(address), timeout=5).close()
+            return
+        except OSError as error:
+            cause = f"the lighthouse at {address} ({error})"
+        waited = time.monotonic() - started
+        if waited >= max_wait:
+            raise WaitTimeoutError(f"gave up after max_wait = {max_wait:g} s, waiting for {cause}")
+        if waited >= notice:
+            logger.warning("waiting for %s", cause)
+            notice += 60
+        time.sleep(0.5)

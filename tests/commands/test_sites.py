@@ -2,6 +2,8 @@
 
 import signal
 import stat
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -27,7 +29,7 @@ def test_a_site_that_is_killed_rejoins_and_the_key_is_written_nowhere(cli, start
     options = ["--min-islands=2", "--heartbeat-timeout=2"]
     lighthouse = start("-m", "diloco_sparse", "lighthouse", address, *options)
     read_until(lighthouse, f"lighthouse at http://{address}")
-    common = ["run", *tiny, "rounds=40", "eval_every=20", "checkpoint_every=3"]
+    common = ["run", *tiny, "rounds=90", "eval_every=45", "checkpoint_every=3"]
     common += ["key_file=run.key", "wandb.mode=offline"]
     east, west = (
         start("-m", "diloco_sparse", *common, *site(address, n)) for n in ("east", "west")
@@ -70,6 +72,25 @@ def test_a_site_left_alone_saves_and_gives_up_after_max_wait(cli, tiny):
     saved = load_checkpoint(Path("runs/test/east/islands/east/checkpoints"))
     assert (saved["position"]["step"], saved["position"]["in_round"]) == (4, True)
     assert all(torch.isfinite(tensor).all() for tensor in saved["model"].values())
+
+
+def test_a_site_that_starts_before_the_lighthouse_waits_for_it(cli, tiny):
+    address = f"127.0.0.1:{free_port()}"
+    arguments = ["run", *tiny, *site(address, "east"), "site.min_islands=1"]
+    assert (
+        f"waiting for the lighthouse at {address}" in cli(*arguments, "max_wait=1", expect=1).stderr
+    )
+
+    log = Path("runs/test/east/islands/east/island.log")
+    log.write_text("")
+
+    def start_late() -> None:
+        wait_for(lambda: "waiting for the lighthouse" in log.read_text())
+        stack.enter_context(serve_lighthouse(address, 1))
+
+    with ExitStack() as stack, ThreadPoolExecutor() as pool:
+        pool.submit(start_late)
+        assert "round 4 of 4: 1 of 2 islands" in cli(*arguments, "max_wait=120").output
 
 
 def test_a_run_between_hosts_with_no_key_warns(cli, tiny, monkeypatch):

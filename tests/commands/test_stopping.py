@@ -15,7 +15,7 @@ from diloco_sparse.training.launch import run_islands
 from tests.commands.outputs import alive, arms, digest, read_until, wait_for, wandb_rows
 
 # One island spends nearly all its time waiting in a round, and the other between rounds.
-UNEVEN = ["islands=[quick,slow]", "sync_every=[4,80]", "rounds=3", "inner.schedule=cosine"]
+UNEVEN = ["islands=[quick,slow]", "sync_every=[4,120]", "rounds=3", "inner.schedule=cosine"]
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def at_step(monkeypatch) -> Callable[..., None]:
     """Arranges for `action` to be called once, when the slow island has taken a given step."""
 
     def arrange(step: int, action: Callable[[], None], compressor: str = "visible") -> None:
-        def watched(jobs, on_event):
+        def watched(jobs, on_event, signals):
             def watch(job, event):
                 on_event(job, event)
                 here = (job.name, job.config.compressor) == ("slow", compressor)
@@ -31,7 +31,7 @@ def at_step(monkeypatch) -> Callable[..., None]:
                     monkeypatch.setattr(experiment, "run_islands", run_islands)
                     action()
 
-            return run_islands(jobs, watch)
+            return run_islands(jobs, watch, signals)
 
         monkeypatch.setattr(experiment, "run_islands", watched)
 
@@ -42,9 +42,9 @@ def terminate() -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
-def kill(*names: str) -> None:
+def kill(name: str) -> None:
     for process in multiprocessing.active_children():
-        if process.name in names:
+        if process.name == name:
             process.kill()
 
 
@@ -54,16 +54,16 @@ def position(island: str) -> dict:
 
 @pytest.mark.parametrize(
     "extra",
-    [[], ["fragments=2", "weight=tokens"]],
-    ids=["plain", "fragments"],
+    [[], ["fragments=2", "fragment_sync_delay=1", "weight=tokens"]],
+    ids=["plain", "overlap"],
 )
 def test_a_run_stopped_mid_round_ends_with_the_unbroken_runs_bits(cli, tiny, at_step, extra):
     settings = [*tiny, *UNEVEN, *extra]
     cli("run", *settings, "name=unbroken")
-    at_step(95, terminate)
+    at_step(135, terminate)
     assert "name=test" in cli("run", *settings, expect=130).stderr
     assert position("quick")["in_round"]
-    assert position("slow")["step"] % 80
+    assert position("slow")["step"] % 120
     assert "resuming from the checkpoint" in cli("run", *settings).output
     assert digest() == digest("runs/unbroken")
     assert not list(Path("runs/test").glob("islands/*/checkpoints"))
@@ -73,13 +73,19 @@ def test_after_kill_9_and_a_torn_checkpoint_too(cli, tiny, at_step):
     settings = [*tiny, *UNEVEN, "checkpoint_every=1"]
     cli("run", *settings, "name=unbroken")
     settings.append("wandb.mode=offline")
-    at_step(175, lambda: kill("quick", "slow"))
+
+    def kill_both_in_round_3() -> None:
+        kill("slow")
+        wait_for(Path("runs/test/islands/quick/checkpoints/000002").exists)
+        kill("quick")
+
+    at_step(241, kill_both_in_round_3)
     assert "was killed by SIGKILL" in cli("run", *settings, expect=1).stderr
     for newest in Path("runs/test").glob("islands/*/checkpoints/000002/state.pt"):
         os.truncate(newest, 1000)
     output = cli("run", *settings).output
     assert "000002 is damaged" in output
-    assert "slow: resuming from the checkpoint at step 80" in output
+    assert "slow: resuming from the checkpoint at step 120" in output
     assert digest() == digest("runs/unbroken")
     assert arms()[0]["dense_bytes"] == arms("runs/unbroken")[0]["dense_bytes"]
 
@@ -90,7 +96,7 @@ def test_after_kill_9_and_a_torn_checkpoint_too(cli, tiny, at_step):
 
 
 def test_a_crashed_island_stops_the_rest_and_catches_up_on_a_resume(cli, tiny, at_step):
-    at_step(95, lambda: kill("quick"))
+    at_step(135, lambda: kill("quick"))
     (line,) = cli("run", *tiny, *UNEVEN, expect=1).stderr.splitlines()
     assert "quick was killed by SIGKILL" in line
     assert "islands/quick/island.log" in line
