@@ -11,6 +11,7 @@ from tests.islands import (
     COMPRESSORS,
     Pushed,
     Site,
+    alone,
     cluster,
     in_group,
     mlp,
@@ -25,18 +26,19 @@ KEY = bytes(range(32))
 ZEROS = torch.zeros(128, 128)
 
 
-def test_different_initial_weights_are_made_equal_once_frozen_ones_too():
+@pytest.mark.parametrize("delay", [0, 1])
+def test_different_initial_weights_are_made_equal_once_frozen_ones_too(delay):
     def island(group, rank):
         model = mlp(seed=rank > 0)
         model[0].requires_grad_(False)
-        return Site(group, rank, model=model).train(9)
+        return Site(group, rank, model=model, fragment_sync_delay=delay).train(9)
 
     sites = in_group(3, island)
     assert same_bits(*(site.weights() for site in sites))
     assert same_bits(sites[0].model[0].weight, mlp(1)[0].weight)  # The larger side won.
-    heals = [[report.healed for report in site.reports] for site in sites]
+    heals = [[report.healed for report in site.committed()] for site in sites]
     assert heals == [["copy", None, None], [None] * 3, [None] * 3]
-    assert sites[0].reports[0].contributors == ("1", "2")
+    assert sites[0].committed()[0].contributors == ("1", "2")
 
 
 def test_equal_initial_weights_cost_no_transfer_even_with_init_sync():
@@ -205,3 +207,24 @@ def test_a_key_changes_no_result_and_nothing_plain_crosses_the_link(monkeypatch,
     assert readable and not leaked and same_bits(plain.weights(), sealed.weights())
     told = caplog.text + repr(sealed.reports) + repr(sealed.diloco.state_dict())
     assert KEY.hex() not in told and repr(KEY) not in told
+
+
+def test_the_scheduler_of_a_finished_island_may_stand_still():
+    def island(group, rank):
+        site, rates = Site(group, rank), []
+        site.outers[0].register_step_pre_hook(lambda o, *_: rates.append(o.param_groups[0]["lr"]))
+        for _ in range(2 + 3 * rank):
+            site.train(3).outers[0].param_groups[0]["lr"] /= 2
+        return site.finish().weights(), rates
+
+    (first, early), (second, late) = in_group(2, island)
+    assert same_bits(first, second) and early == late == [0.7 / 2**n for n in range(5)]
+
+
+def test_a_second_moment_that_overflowed_is_found(caplog):
+    site = Site(alone(), 0)
+    with site.model[0].weight.register_hook(lambda gradient: gradient * 1e30):
+        site.train(1)
+    assert site.inner.state[site.model[0].weight]["exp_avg_sq"].isinf().any()
+    assert site.train(3).inner.state[site.model[0].weight]["exp_avg_sq"].isfinite().all()
+    assert "reset inner optimizer state" in caplog.text

@@ -12,7 +12,7 @@ def message(seed, size):
     return np.random.default_rng(seed).integers(0, 256, size, np.uint8)
 
 
-@pytest.mark.parametrize("sizes", [(0, 0, 0), (1, 175, 176), (3_000_000, 0, 300_000)])
+@pytest.mark.parametrize("sizes", [(0, 0, 0), (1, 170, 171), (3_000_000, 0, 300_000)])
 def test_gather_is_exact_and_unpadded(sizes):
     def island(backend, rank):
         group = Group(backend, rank, 3, "cpu", 60)

@@ -1,9 +1,11 @@
 """Failures, scripted by island and round against a real lighthouse."""
 
 import copy
+import signal
 import socket
 import threading
 import time
+import warnings
 from datetime import timedelta
 
 import pytest
@@ -438,3 +440,44 @@ def test_build_manager():
         with pytest.raises(ValueError, match="lighthouse must be host:port"):
             build_manager("a", "127.0.0.1", min_islands=2)
     assert same_bits(a.weights(), b.weights()) and a.reports[1].contributors == ("a", "b")
+
+
+def test_a_replay_reaches_state_that_a_fresh_outer_optimizer_lacks():
+    with cluster(2) as made:
+        a, b = train_all([Registered(made, name, i) for i, name in enumerate("bc")], 12)
+        late = Registered(made, "a", 2)
+        for site in (a, b, late):
+            site.parts["outer"] = site.outers[0]
+        join_late([a, b], late, 6)
+    assert late.reports[0].healed == "replay" and same_bits(a.weights(), late.weights())
+    assert late.inner.param_groups[0]["lr"] == a.inner.param_groups[0]["lr"]
+
+
+def test_with_overlap_a_lagging_outer_scheduler_causes_no_fork():
+    def scheduled(manager, index):
+        site = Site(manager, index, fragment_sync_delay=1)
+        scheduler = torch.optim.lr_scheduler.LambdaLR(site.outers[0], lambda step: 0.99**step)
+        site.inner.register_step_post_hook(lambda *_: scheduler.step())
+        return site
+
+    with cluster(2) as made, warnings.catch_warnings(action="ignore"):
+        veterans = train_all([scheduled(m, i) for i, m in enumerate(made.managers("bc"))], 9)
+        join_late(veterans, late := scheduled(made.manager("a"), 2), 15)
+    assert [report.healed for report in late.committed()] == ["replay", *4 * [None]]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
+def test_a_commit_is_whole_after_ctrl_c_and_is_not_saved_after_another_error(error):
+    def strike(*_):
+        if error is MemoryError:
+            raise error
+        signal.raise_signal(signal.SIGINT)
+
+    site = Site(alone(), 0)
+    with site.outers[0].register_step_post_hook(strike), pytest.raises(error):
+        site.train(3)
+    if error is MemoryError:
+        with pytest.raises(RuntimeError, match="not whole"):
+            site.diloco.state_dict()
+    else:
+        assert same_bits(site.train(3).weights(), Site(alone(), 0).train(6).weights())

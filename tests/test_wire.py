@@ -248,7 +248,7 @@ def test_a_damaged_heal_manifest_is_refused_or_small(manifest):
     messages = iter([envelope.wrap(manifest, PLACE, None)])
     try:
         tensors = parcel.receive(messages, PLACE, None, limit=2**20).tensors
-    except FormatError:
+    except (FormatError, MismatchError):
         return
     assert not any(tensor.numel() for tensor in tensors.values())
 
@@ -258,7 +258,7 @@ def test_parts_of_two_heals_do_not_mix():
     first, second = (list(parcel.send(sent, PLACE, KEY)) for _ in range(2))
     with pytest.raises(FormatError, match="out of place: its base"):
         parcel.receive(iter([first[0], second[1]]), PLACE, KEY, 100)
-    with pytest.raises(FormatError, match="past the limit"):
+    with pytest.raises(MismatchError, match="past the limit"):
         parcel.receive(iter(first), PLACE, KEY, 19)
 
 

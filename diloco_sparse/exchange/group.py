@@ -12,10 +12,10 @@ import torch
 from torch.distributed import AllToAllOptions
 
 from diloco_sparse.errors import ExchangeError, FormatError
-from diloco_sparse.wire.buffers import Bytes, as_bytes, concatenate
+from diloco_sparse.wire.buffers import Bytes, as_bytes, concatenate, digest
 
-_OPENING = struct.Struct("<QQ")  # This message's length, and that of the sender's longest.
-_INLINE = 175
+_OPENING = struct.Struct("<QQ4s")  # This message's length, the sender's longest, and their hash.
+_INLINE = 170
 """How much of a message travels with its length. A greeting needs no second trip."""
 _MIN_WINDOW, _FIRST_WINDOW, _MAX_WINDOW = 14, 18, 24  # Powers of two.
 _NOTHING = as_bytes(b"")
@@ -56,14 +56,17 @@ class Group:
         longest = max(map(len, outgoing.values()))
         openings = {
             peer: concatenate(
-                [_OPENING.pack(len(m), longest), m[:_INLINE], bytes(max(_INLINE - len(m), 0))]
+                [_opening(len(m), longest), m[:_INLINE], bytes(max(_INLINE - len(m), 0))]
             )
             for peer, m in outgoing.items()
         }
         openings, window = self._step(openings, dict.fromkeys(outgoing, _OPENING.size + _INLINE))
         incoming = {}
         for peer, opening in openings.items():
-            length, their_longest = _OPENING.unpack_from(opening.data)
+            length, their_longest, _ = _OPENING.unpack_from(opening.data)
+            # Members that disagree on a size would make Gloo abort the process.
+            if opening[: _OPENING.size].tobytes() != _opening(length, their_longest):
+                raise FormatError(f"the length from rank {peer} fails its checksum")
             if max(length, their_longest) > limit:
                 raise FormatError(f"rank {peer} announces a message past the limit, {limit} bytes")
             longest = max(longest, length, their_longest)
@@ -100,10 +103,10 @@ class Group:
         self, pieces: dict[int, Bytes], sizes: dict[int, int]
     ) -> tuple[dict[int, Bytes], int]:
         """One collective. Returns the peers' pieces, and the least wish as the next window."""
-        wish = bytes([self._wish])
+        wish = bytes([self._wish, self._wish ^ 0xFF])
         source = concatenate(part for peer in self._peers for part in (wish, pieces[peer]))
-        sends = [0 if r == self.rank else 1 + len(pieces[r]) for r in range(self.size)]
-        receives = [0 if r == self.rank else 1 + sizes[r] for r in range(self.size)]
+        sends = [0 if r == self.rank else 2 + len(pieces[r]) for r in range(self.size)]
+        receives = [0 if r == self.rank else 2 + sizes[r] for r in range(self.size)]
         target = torch.from_numpy(np.empty(sum(receives), np.uint8)).to(self._device)
         try:
             self._backend.alltoall_base(
@@ -118,5 +121,11 @@ class Group:
         self.traffic.sent += sum(sends)
         self.traffic.received += sum(receives)
         parts = np.split(target.cpu().numpy(), np.cumsum(receives)[:-1])
+        if any(parts[peer][0] ^ parts[peer][1] != 0xFF for peer in self._peers):
+            raise FormatError("a peer's window fails its checksum")
         least = min(self._wish, *(int(parts[peer][0]) for peer in self._peers))
-        return {peer: parts[peer][1:] for peer in self._peers}, 2 ** max(least, _MIN_WINDOW)
+        return {peer: parts[peer][2:] for peer in self._peers}, 2 ** max(least, _MIN_WINDOW)
+
+
+def _opening(length: int, longest: int) -> bytes:
+    return _OPENING.pack(length, longest, digest(_OPENING.pack(length, longest, b"")))

@@ -27,6 +27,8 @@ from diloco_sparse.wire.buffers import digest, pack
 
 # The Manager does not notice that a lighthouse died under its request, so requests must expire.
 # They lengthen until they outlast a lighthouse's join timeout, which each new request restarts.
+# A quorum that forms between two requests costs a failed attempt, so the first one outlasts the
+# last round's wait, and the next follows it at once.
 _FIRST_REQUEST, _LONGEST_REQUEST = 5.0, 120.0
 _POLL = 0.1
 _COUNTERS = "diloco_sparse.manager"
@@ -44,6 +46,7 @@ class ManagerLink(Link):
         self._manager = manager
         self._known: set[str] = set()
         self._group_id: int | None = None
+        self._last_wait = 0.0
         if not isinstance(manager._client, _Client):
             manager._client = _Client(manager._client)
             stock, manager._checkpoint_transport = manager._checkpoint_transport, NoTransport()
@@ -63,14 +66,15 @@ class ManagerLink(Link):
         cause = f"the lighthouse or {others} (a round needs {needed})"
         self._client.poll = lambda: patience.check(cause)
         allowed = manager._quorum_timeout.total_seconds()
-        timeout = min(_FIRST_REQUEST, allowed)
+        longest, began = max(_LONGEST_REQUEST, allowed), time.monotonic()
+        timeout = min(max(_FIRST_REQUEST, 2 * self._last_wait), allowed)
         while True:
             started = time.monotonic()
             try:
                 manager.start_quorum(timeout=timedelta(seconds=timeout))
             except (TimeoutError, RuntimeError):
                 if time.monotonic() - started > timeout / 2:
-                    timeout = min(2 * timeout, max(_LONGEST_REQUEST, allowed))
+                    timeout = min(2 * timeout, longest)
             except BaseException as error:
                 patience.interrupted |= not isinstance(error, WaitTimeoutError)
                 raise
@@ -84,8 +88,9 @@ class ManagerLink(Link):
             finally:
                 self._forget_failed_quorum()
             patience.check(cause)
-            time.sleep(_POLL)
+            time.sleep(max(started + _POLL - time.monotonic(), 0))
 
+        self._last_wait = min(time.monotonic() - began, longest / 2)
         self.spare = not manager.is_participating()
         if quorum.quorum_id != self._group_id:
             self._group_id, self._group = quorum.quorum_id, self._new_group(quorum)

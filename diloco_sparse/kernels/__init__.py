@@ -1,7 +1,8 @@
 """The loops over weights, twice: `reference` for any device and `cpu` for speed."""
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import ModuleType
 from typing import TypeVar
 
@@ -25,3 +26,19 @@ def parallel_map(function: Callable[[T], R], items: Sequence[T], *, wide: bool =
         return [function(item) for item in items]
     with ThreadPoolExecutor(threads, "diloco-sparse") as pool:
         return list(pool.map(function, items))
+
+
+def parallel_stream(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """Like `parallel_map`, but only as far ahead of its consumer as keeps the threads busy."""
+    threads = min(torch.get_num_threads(), len(items))
+    if threads <= 1:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads, "diloco-sparse") as pool:
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()

@@ -1,6 +1,7 @@
 """Checks `SparseDiLoCo`'s arguments. Each error names the argument and what it should be."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -69,6 +70,24 @@ def weight(given: Any) -> float:
     if value != 0:
         require_number("weight, unless it is 0,", value, MIN_WEIGHT, MAX_WEIGHT)
     return float(value)
+
+
+def warn_of_traps(
+    manager: Any, fragments: Sequence[nn.Module], inners: Sequence[Optimizer], delay: int
+) -> None:
+    synced = {parameter for fragment in fragments for parameter in fragment.parameters()}
+    trained = {p for inner in inners for group in inner.param_groups for p in group["params"]}
+    if left_out := sum(parameter.requires_grad for parameter in trained - synced):
+        message = (
+            f"{left_out} trained parameters are in no fragment, and will differ between islands"
+        )
+        warnings.warn(message, stacklevel=3)
+    if delay and manager is dist.group.WORLD:
+        warnings.warn(
+            "with fragment_sync_delay, rounds use the process group from another thread, and any "
+            "other collective on it can hang; pass torch.distributed.new_group() in place of WORLD",
+            stacklevel=3,
+        )
 
 
 def link(manager: Any) -> Link:

@@ -6,7 +6,6 @@ one becomes the weighted mean of what they sent; any other takes the value of th
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
 from diloco_sparse.wire.buffers import digest, tensor_bytes
@@ -52,7 +51,7 @@ class Buffer:
         merged = values[0]
         if merged.is_floating_point() and len(values) > 1:
             terms = (value.double() * weight for value, weight in zip(values, weights, strict=True))
-            merged = (sum(terms, torch.zeros(())) / sum(weights)).to(merged.dtype)
+            merged = (sum(terms, merged.new_zeros(())) / sum(weights)).to(merged.dtype)
         self.shared, self.digest = merged, digest(tensor_bytes(merged))
 
     def restart(self) -> None:

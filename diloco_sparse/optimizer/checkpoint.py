@@ -28,6 +28,10 @@ InFlight = tuple[Source, float]
 
 
 def save(state: State, progress: Progress, in_flight: InFlight | None) -> dict[str, Any]:
+    if state.torn:
+        raise RuntimeError(
+            "an error cut a commit short, or one is under way: the state is not whole"
+        )
     weights = state.weights.items()
     flight: tuple[Any, ...] = ()
     if in_flight is not None:
@@ -72,14 +76,15 @@ def load(state: State, saved: Mapping[str, Any], *, own: bool) -> tuple[Progress
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FormatError(f"the state is incomplete or malformed: {error!r}") from None
 
-    if own and held:
-        for name, residual in residuals.items():
-            residual.copy_(held[name])
-            state.weights[name].exponent = exponents.get(name)
-    else:
-        state.forget()
-    state.missed = missed
-    state.load_shared(saved, ledger)
+    with state.changing():
+        if own and held:
+            for name, residual in residuals.items():
+                residual.copy_(held[name])
+                state.weights[name].exponent = exponents.get(name)
+        else:
+            state.forget()
+        state.missed = missed
+        state.load_shared(saved, ledger)
     return progress, in_flight
 
 

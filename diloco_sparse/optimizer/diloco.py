@@ -1,5 +1,6 @@
 """`SparseDiLoCo`: when rounds happen, and all that a user calls."""
 
+import logging
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from diloco_sparse.errors import WaitTimeoutError
 from diloco_sparse.optimizer import arguments, checkpoint
 from diloco_sparse.optimizer.checkpoint import Progress
 from diloco_sparse.optimizer.inner import Inner
-from diloco_sparse.optimizer.meeting import fixed_terms
+from diloco_sparse.optimizer.meeting import Stage, fixed_terms
 from diloco_sparse.optimizer.model import build_fragments
 from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.round import Island, Round
@@ -28,6 +29,11 @@ from diloco_sparse.wire.keys import KeySource, load_key
 
 if TYPE_CHECKING:
     from torchft import Manager
+
+logger = logging.getLogger("diloco_sparse")
+
+_SCRUB_ROUNDS = 32
+"""In this many rounds, all of the inner optimizer's state is checked once."""
 
 
 class SparseDiLoCo:
@@ -97,6 +103,7 @@ class SparseDiLoCo:
         pinned = pin_memory and device.type == "cpu" and torch.cuda.is_available()
         fragments, frozen = build_fragments(modules, outers, rule, Storage(device, pinned))
 
+        arguments.warn_of_traps(manager, modules, inners, fragment_sync_delay)
         link = arguments.link(manager)
         self._anonymous = name is None and link.name is None
         name = arguments.name(link.name or uuid.uuid4().hex[:12] if name is None else name)
@@ -135,8 +142,8 @@ class SparseDiLoCo:
     def finish(self) -> None:
         """Sync what has been trained since the last round. Call it on every island.
 
-        It returns when all islands have finished, each with the same weights. Until then this one
-        keeps answering rounds without contributing, so that nobody waits for it.
+        It returns when all islands in the quorum have finished, each with the same weights. Until
+        then this one keeps answering rounds without contributing, so that nobody waits for it.
         """
         self._before_step()
         progress = self._progress
@@ -144,7 +151,7 @@ class SparseDiLoCo:
             self._complete(self._alpha)
         while True:
             sends = self._state.fragment_index in progress.unsent
-            self._open(sends=sends, done=not progress.unsent)
+            self._open(Stage.FINISHING if progress.unsent else Stage.DONE, sends=sends)
             if not self._complete(alpha=0.0):
                 break
         progress.steps = 0
@@ -214,7 +221,7 @@ class SparseDiLoCo:
             self._state.start()
         if own:
             self._state.name = str(owner)
-        self._round = in_flight and Round(self._island, *in_flight, done=False)
+        self._round = in_flight and Round(self._island, *in_flight, Stage.TRAINING)
 
     def _before_step(self) -> None:
         if self._showing_shared:
@@ -232,14 +239,14 @@ class SparseDiLoCo:
         if progress.steps < self._period - self._delay:
             return
         if self._round is None:
-            self._open(sends=True, done=False, snapshot=progress.steps < self._period)
+            self._open(Stage.TRAINING, sends=True, snapshot=progress.steps < self._period)
         assert self._round is not None
         if progress.steps >= self._period:
             self._complete(self._alpha)
         else:
             self._round.launch()
 
-    def _open(self, *, sends: bool, done: bool, snapshot: bool = False) -> None:
+    def _open(self, stage: Stage, *, sends: bool, snapshot: bool = False) -> None:
         for name, parameter in self._state.frozen.items():
             if parameter.requires_grad:
                 raise ValueError(f"parameter {name!r} was unfrozen after SparseDiLoCo was built")
@@ -248,8 +255,11 @@ class SparseDiLoCo:
         if sends and not self._checked_rounding:
             self._checked_rounding = True
             self._warn_if_steps_round_away()
+        # A second moment can overflow and freeze its weights, which then stay finite.
+        if self._inner.scrub(self.round % _SCRUB_ROUNDS, _SCRUB_ROUNDS):
+            logger.warning("%r reset inner optimizer state that was not finite", self._state.name)
         source = self._state.fragment.source(snapshot=snapshot) if weight else None
-        self._round = Round(self._island, source, weight, done)
+        self._round = Round(self._island, source, weight, stage)
 
     def _complete(self, alpha: float) -> bool:
         def committed() -> None:

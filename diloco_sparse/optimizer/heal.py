@@ -33,7 +33,7 @@ Kind = Literal["replay", "copy"]
 _Install = Callable[[], list[Settings]]
 """Moves the shared state to the donor's, and returns each outer optimizer's final settings."""
 _BYTES_PER_WEIGHT, _SLACK = 64, 2**30
-"""The limit on a heal. An anchor, momentum, a model and AdamW's state take 20 bytes a weight."""
+"""Room in a heal for state that a fresh island lacks. Momentum and AdamW take 12 bytes a weight."""
 
 
 class _Note(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
@@ -74,9 +74,8 @@ class Heal:
 
         messages, received = arrivals(), None
         if self._donor is not None:
-            size = self._state.size + sum(p.numel() for p in self._state.frozen.values())
-            limit = _BYTES_PER_WEIGHT * size + _SLACK
-            received = parcel.receive(messages, _place(self._donor, self._me), self._key, limit)
+            place = _place(self._donor, self._me)
+            received = parcel.receive(messages, place, self._key, self._limit())
         for _ in messages:  # Other heals may take longer.
             pass
         return received
@@ -89,20 +88,17 @@ class Heal:
         ours = tree.unflatten(note.ours, received.tensors)
         with _checking(self._donor):
             ledger, install = (self._replay if note.kind == "replay" else self._copy)(ours)
-        users = self._read_users(note, received.tensors)
-        moving()
-        state.settle(ledger, offer)
-        settings = install()
-        with ExitStack() as stack:
-            for (
-                outer
-            ) in state.outers:  # The user may have registered it, and would load it lossily.
-                stack.enter_context(outer.protected())
-            self._link.load_user_state(users)
-        for outer, final in zip(state.outers, settings, strict=True):
-            outer.adopt(final)
-        state.restart()
-        state.missed += state.round - before
+        copied = note.users if note.kind == "copy" else {}
+        users = {key: tree.unflatten(bones, received.tensors) for key, bones in copied.items()}
+        with state.changing():
+            moving()
+            state.settle(ledger, offer)
+            settings = install()
+            self._load_users(users or self._with_own_tensors(note.users))
+            for outer, final in zip(state.outers, settings, strict=True):
+                outer.adopt(final)
+            state.restart()
+            state.missed += state.round - before
         if state.digest() != self._donor.place.base:
             raise FormatError(f"the heal from {self._donor.name!r} did not lead to its state")
         logger.warning(
@@ -133,13 +129,9 @@ class Heal:
                 ours["fixed"] = self._fixed()
         skeleton, tensors = tree.flatten(ours, "shared")
         users = {}
-        for key, value in self._link.user_state().items():
-            try:
-                users[key], theirs = tree.flatten(value, f"state {key!r}")
-            except TypeError as error:
-                logger.error("%r heals %r without one state: %s", state.name, laggard.name, error)
-            else:
-                tensors |= {} if replay else theirs
+        for key, (bones, theirs) in self._flat_users().items():
+            users[key] = bones
+            tensors |= {} if replay else theirs
         return Parcel(pack(_Note("replay" if replay else "copy", skeleton, users)), tensors)
 
     def _replay(self, ours: Mapping[str, Any]) -> tuple[Ledger, _Install]:
@@ -179,18 +171,35 @@ class Heal:
         frozen = {name: parameter.data for name, parameter in self._state.frozen.items()}
         return frozen | {name: buffer.live for name, buffer in self._state.buffers.items()}
 
-    def _read_users(self, note: _Note, tensors: dict[str, Tensor]) -> dict[str, Any]:
-        if note.kind == "copy":
-            return {key: tree.unflatten(skeleton, tensors) for key, skeleton in note.users.items()}
-        # A replay brings the donor's plain values, such as a scheduler's count, but no tensors:
-        # the island's own take their places.
+    def _with_own_tensors(self, skeletons: Mapping[str, bytes]) -> dict[str, Any]:
+        """A replay brings the donor's plain values, such as a scheduler's count, but no tensors."""
         users = {}
-        for key, own in self._link.user_state().items():
+        for key, (_, tensors) in self._flat_users().items():
             try:
-                users[key] = tree.unflatten(note.users[key], tree.flatten(own, f"state {key!r}")[1])
-            except (KeyError, TypeError, FormatError):
+                users[key] = tree.unflatten(skeletons[key], tensors)
+            except (KeyError, FormatError):
                 logger.warning("%r keeps its own state %r after a replay", self._state.name, key)
         return users
+
+    def _flat_users(self) -> dict[str, tuple[bytes, dict[str, Tensor]]]:
+        flat = {}
+        for key, value in self._link.user_state().items():
+            try:
+                flat[key] = tree.flatten(value, f"state {key!r}")
+            except TypeError as error:
+                logger.error("a heal leaves out one of %r's states: %s", self._state.name, error)
+        return flat
+
+    def _load_users(self, users: Mapping[str, Any]) -> None:
+        with ExitStack() as stack:
+            for outer in self._state.outers:  # If it is registered too, it would load lossily.
+                stack.enter_context(outer.protected())
+            self._link.load_user_state(users)
+
+    def _limit(self) -> int:
+        weights = self._state.size + sum(p.numel() for p in self._state.frozen.values())
+        own = [tensor for _, tensors in self._flat_users().values() for tensor in tensors.values()]
+        return _BYTES_PER_WEIGHT * weights + sum(tensor.nbytes for tensor in own) + _SLACK
 
 
 def _place(donor: Member, laggard: Member) -> Place:

@@ -7,8 +7,6 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
-from diloco_sparse.optimizer.buffers import is_finite
-
 _RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
 
 
@@ -36,16 +34,17 @@ class Inner:
         while self._hooks:
             self._hooks.pop().remove()
 
-    def scrub(self) -> None:
-        """Start afresh each parameter's state that holds a non-finite value."""
+    def scrub(self, start: int = 0, stride: int = 1) -> bool:
+        """Zero each parameter's state that is not finite, in a slice of them. True if any was."""
+        found = False
         for optimizer in self._optimizers:
-            for parameter, state in list(optimizer.state.items()):
+            for state in list(optimizer.state.values())[start::stride]:
                 tensors = [value for value in state.values() if torch.is_tensor(value)]
-                if not all(map(is_finite, tensors)):
+                if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in tensors):
+                    found = True
                     for tensor in tensors:
                         tensor.zero_()
-                    if parameter.grad is not None:
-                        parameter.grad.zero_()
+        return found
 
     def _pre_hook(self, *_: object) -> None:
         self._before()

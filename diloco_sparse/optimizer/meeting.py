@@ -3,6 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Mapping
+from enum import IntEnum
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -20,14 +21,20 @@ MIN_WEIGHT, MAX_WEIGHT = 2.0**-30, 2.0**40
 _MAX_GREETING, _MAX_TERMS = 2**13, 2**24
 
 
+class Stage(IntEnum):
+    TRAINING = 0
+    FINISHING = 1
+    """In `finish()`, with fragments still to send."""
+    DONE = 2
+
+
 class Greeting(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
     """The envelope adds the island's name, its round and the digest of its state."""
 
     weight: Annotated[float, msgspec.Meta(ge=0, le=MAX_WEIGHT)]
     """Of the island's update in the mean. 0 means that it has none to send."""
-    done: bool
-    """It has finished training and delivered everything."""
-    training: bool
+    stage: Stage
+    ahead: bool
     """It is in the middle of its inner steps, so it can neither heal nor be healed."""
     trouble: Annotated[str, msgspec.Meta(max_length=1024)]
     """The tensor in which it found non-finite values, if any."""
@@ -60,7 +67,7 @@ class Meeting(NamedTuple):
     leaders: list[Member]
     """Those whose state stands."""
     settings: Settings | None
-    """The outer settings to adopt, if this island's own have fallen behind."""
+    """The outer settings that all use in this round, if their own differ."""
 
     @property
     def laggards(self) -> list[Member]:
@@ -100,7 +107,7 @@ def meet(
     members = sorted((_read(*pair, key) for pair in enumerate(messages)), key=lambda m: m.name)
     name, count = Counter(member.name for member in members).most_common(1)[0]
     if count > 1:
-        raise MismatchError(f"{count} islands have the name {name!r}; each needs its own")
+        raise MismatchError(f"{count} islands have the name {name!r}; give each its own with name=")
 
     settings = None
     if any(member.greeting.terms != greeting.terms for member in members):
@@ -110,9 +117,7 @@ def meet(
             body = envelope.expect(messages[member.rank], _for("terms", member.place), key)
             theirs[member.name] = unpack(body, Terms, "terms")
         _require_same({name: other.fixed for name, other in theirs.items()})
-        agreed = _agree_on_outer(members, theirs)
-        if agreed != terms.outer and place.round == max(m.place.round for m in members):
-            settings = read_settings(agreed)
+        settings = read_settings(_agree_on_outer(members, theirs))
     return Meeting(members, _leaders(members), settings)
 
 
@@ -146,7 +151,11 @@ def _leaders(members: list[Member]) -> list[Member]:
 
 
 def _agree_on_outer(members: list[Member], terms: Mapping[str, Terms]) -> bytes:
-    """A scheduler on an island that missed rounds may lag, so it follows who missed the fewest."""
+    """The scheduler of an island that has finished, or missed rounds, may lag. It follows."""
+
+    def lag(member: Member) -> tuple[bool, int]:
+        return member.greeting.stage > Stage.TRAINING, member.greeting.missed
+
     furthest = max(member.place.round for member in members)
     current = [member for member in members if member.place.round == furthest]
     _require_same(
@@ -157,10 +166,10 @@ def _agree_on_outer(members: list[Member], terms: Mapping[str, Terms]) -> bytes:
                 for key, value in group.items()
             }
             for member in current
-            if not member.greeting.missed
+            if not any(lag(member))
         }
     )
-    return terms[min(current, key=lambda member: member.greeting.missed).name].outer
+    return terms[min(current, key=lag).name].outer
 
 
 def _require_same(fields: Mapping[str, Mapping[str, str]]) -> None:

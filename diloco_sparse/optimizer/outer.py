@@ -53,6 +53,16 @@ class Outer:
                 else:
                     group[key] = value
 
+    @contextmanager
+    def using(self, settings: Settings | None) -> Iterator[None]:
+        """Step with other settings, then go back, unless a hook has set new ones meanwhile."""
+        own = self.settings()
+        if settings is not None:
+            self.adopt(settings)
+        yield
+        if self.settings() == settings:
+            self.adopt(own)
+
     @property
     def fusable(self) -> bool:
         """Whether the commit kernel can take the step."""

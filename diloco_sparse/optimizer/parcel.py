@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 from torch import Tensor
 
-from diloco_sparse.errors import FormatError
+from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.buffers import Bytes, concatenate, digest, pack, tensor_bytes, unpack
 from diloco_sparse.wire.envelope import Place
@@ -49,7 +49,8 @@ def receive(messages: Iterator[Bytes], place: Place, key: bytes | None, limit: i
     body = read(place)
     manifest = unpack(body, _Manifest, "heal manifest")
     if sum(spec.nbytes for spec in manifest.specs) > limit:
-        raise FormatError(f"the heal from {place.sender!r} is past the limit, {limit} bytes")
+        # Trying again would not help, and would keep the other islands from their rounds.
+        raise MismatchError(f"the heal from {place.sender!r} is past the limit, {limit} bytes")
     tensors = {spec.path: spec.empty() for spec in manifest.specs}
     for number, views in enumerate(_parts(tensors.values()), 1):
         data = read(_after(body.tobytes(), place, number))

@@ -14,6 +14,7 @@ from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
 import msgspec
+import torch
 
 from diloco_sparse.errors import ExchangeError, FormatError, MismatchError, WaitTimeoutError
 from diloco_sparse.exchange.group import Group, Traffic
@@ -23,7 +24,7 @@ from diloco_sparse.optimizer.fragment import NonFinite, Share, Source
 from diloco_sparse.optimizer.heal import Heal, Kind
 from diloco_sparse.optimizer.history import Update
 from diloco_sparse.optimizer.ledger import slots
-from diloco_sparse.optimizer.meeting import Greeting, Meeting, Terms, meet
+from diloco_sparse.optimizer.meeting import Greeting, Meeting, Stage, Terms, meet
 from diloco_sparse.optimizer.report import RoundReport, Stopwatch
 from diloco_sparse.optimizer.state import Offer, State
 from diloco_sparse.wire import envelope, tree
@@ -33,6 +34,10 @@ from diloco_sparse.wire.envelope import Place
 logger = logging.getLogger("diloco_sparse")
 
 _BETWEEN_ATTEMPTS, _GRACE = 0.05, 5.0
+
+
+class _Deferred(ExchangeError):
+    """Every island raises this at the same point, so even a plain process group can go on."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +73,10 @@ class _Attempt:
 
 
 class Round:
-    def __init__(self, island: Island, source: Source | None, weight: float, done: bool) -> None:
+    def __init__(self, island: Island, source: Source | None, weight: float, stage: Stage) -> None:
         """`source` is None if the island has nothing to send."""
         self._island, self._state, self._link = island, island.state, island.link
-        self.source, self.weight, self._done = source, weight, done
+        self.source, self.weight, self._stage = source, weight, stage
         self.patience = Patience(island.state.name, island.state.round + 1, island.max_wait)
         self._offer: Offer | None = None
         self._trouble = ""
@@ -90,10 +95,13 @@ class Round:
             return
         ahead = self._ahead = Future[_Attempt]()
         terms = self._terms()
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
         def work() -> None:
             try:
-                ahead.set_result(self._attempt(terms, training=True))
+                if device is not None:  # Each thread has its own.
+                    torch.cuda.set_device(device)
+                ahead.set_result(self._attempt(terms, ahead=True))
             except BaseException as error:
                 ahead.set_exception(error)
 
@@ -121,37 +129,38 @@ class Round:
                 return False
             number, index = self._state.round + 1, self._state.fragment_index
             if self._vote(attempt):
-                with attempt.clock("commit"):
+                with attempt.clock("commit"), self._state.changing():
                     self._commit(attempt, alpha)
-                committed()
+                    committed()
             self._island.report(self._report(attempt, number, index, started))
             if attempt.error is None:
                 return True
-            if not (self._link.survives_faults and _is_passing(attempt.error)):
+            passing = ExchangeError | FormatError if self._link.survives_faults else _Deferred
+            if not isinstance(attempt.error, passing):
                 raise attempt.error
             logger.warning("round %d failed on %r: %s", number, self._state.name, attempt.error)
             self.patience.check(f"an attempt that works; the last ended with: {attempt.error}")
             time.sleep(_BETWEEN_ATTEMPTS)
 
-    def _attempt(self, terms: Terms, *, training: bool = False) -> _Attempt:
+    def _attempt(self, terms: Terms, *, ahead: bool = False) -> _Attempt:
         attempt, state = _Attempt(), self._state
         # Before joining, since the others' timeouts run from then on. A newcomer guesses its slot.
         self._prepare(slots(state.ledger, [state.name])[state.name], attempt.clock)
-        if not training:
+        if not ahead:
             self._recover()
         try:
             with attempt.clock("join"):
                 group = attempt.group = self._link.join(state.round, self.patience)
                 group.traffic = attempt.traffic
-                meeting = attempt.meeting = self._meet(group, terms, training)
+                meeting = attempt.meeting = self._meet(group, terms, ahead)
             if meeting.laggards:
                 with attempt.clock("heal"):
                     self._heal(group, meeting, attempt)
-            attempt.over = all(member.greeting.done for member in meeting.members)
+            attempt.over = all(member.greeting.stage is Stage.DONE for member in meeting.members)
             if not attempt.over:
                 self._exchange(group, meeting, attempt)
         except MismatchError as error:
-            if attempt.group is not None:
+            if attempt.group is not None and attempt.meeting is None:  # All have found it.
                 attempt.group.linger()
             attempt.error = error
         except (ExchangeError, FormatError, WaitTimeoutError) as error:
@@ -179,11 +188,11 @@ class Round:
     def _terms(self) -> Terms:
         return Terms(self._island.terms, tree.flatten(self._state.fragment.outer.settings())[0])
 
-    def _meet(self, group: Group, terms: Terms, training: bool) -> Meeting:
+    def _meet(self, group: Group, terms: Terms, ahead: bool) -> Meeting:
         state = self._state
         weight = self.weight if self._offer and not self._link.spare else 0.0
         greeting = Greeting(
-            weight, self._done, training, self._trouble, state.missed, state.constants[:8]
+            weight, self._stage, ahead, self._trouble, state.missed, state.constants[:8]
         )
         meeting = meet(group, self._place("greeting"), greeting, terms, self._island.key)
         self._link.met([member.name for member in meeting.members])
@@ -198,9 +207,9 @@ class Round:
         return meeting
 
     def _heal(self, group: Group, meeting: Meeting, attempt: _Attempt) -> None:
-        if any(member.greeting.training for member in meeting.members):
+        if any(member.greeting.ahead for member in meeting.members):
             names = ", ".join(repr(member.name) for member in meeting.laggards)
-            raise ExchangeError(f"{names} must be healed first, which waits for the inner steps")
+            raise _Deferred(f"{names} must be healed first, which waits for the inner steps")
         heal = Heal(self._state, self._link, meeting, self._island.key)
         self.healing = True
         try:
@@ -248,9 +257,9 @@ class Round:
         return attempt.error is None
 
     def _commit(self, attempt: _Attempt, alpha: float) -> None:
-        if attempt.meeting is not None and attempt.meeting.settings is not None:
-            self._state.fragment.outer.adopt(attempt.meeting.settings)
-        self._state.commit(attempt.updates, attempt.shares, attempt.offer, alpha)
+        assert attempt.meeting is not None
+        with self._state.fragment.outer.using(attempt.meeting.settings):
+            self._state.commit(attempt.updates, attempt.shares, attempt.offer, alpha)
 
     def _report(self, attempt: _Attempt, number: int, index: int, started: float) -> RoundReport:
         fragment, offer = self._state.fragments[index], attempt.offer
@@ -274,7 +283,3 @@ class Round:
             healed=attempt.healed,
             error=str(attempt.error) if attempt.error else trouble,
         )
-
-
-def _is_passing(error: Exception) -> bool:
-    return isinstance(error, ExchangeError | FormatError)

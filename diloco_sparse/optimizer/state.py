@@ -6,7 +6,10 @@ island: the residuals, the steps, and the receipt for its last update.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+import signal
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -51,6 +54,7 @@ class State:
         """The digest of the frozen parameters and the buffers as they were at the start."""
         self.missed = 0
         """How many rounds went by without this island. Its schedulers may be that far behind."""
+        self.torn = False
         self._receipt: Receipt | None = None
 
     @property
@@ -73,6 +77,24 @@ class State:
             *(fragment.digest for fragment in self.fragments),
             *(buffer.digest for buffer in self.buffers.values()),
         )
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """Holds Ctrl-C back while the state is half changed. Any other error leaves it `torn`."""
+        caught: list[int] = []
+        on_main = threading.current_thread() is threading.main_thread()
+        handler = signal.getsignal(signal.SIGINT) if on_main else None
+        if callable(handler):
+            signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
+        self.torn = True
+        try:
+            yield
+            self.torn = False
+        finally:
+            if callable(handler):
+                signal.signal(signal.SIGINT, handler)
+                if caught:
+                    handler(signal.SIGINT, None)
 
     def capture(self, round: int) -> None:
         """Take the model's weights as the start."""

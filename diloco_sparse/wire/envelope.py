@@ -64,14 +64,14 @@ def wrap(body: Buffer, place: Place, key: bytes | None) -> Bytes:
 def unwrap(message: Bytes, key: bytes | None) -> tuple[Place, Bytes]:
     """Verify a message, and return where it claims to belong and its body."""
     header, start = _read_head(message)
-    sender = header.place.sender
+    sender = repr(header.place.sender) if header.place.sender else "the publisher"
     if header.key_id != (key_id(key) if key else b""):
         theirs = "no key" if not header.key_id else "another key" if key else "a key"
-        raise MismatchError(f"wrong key: {sender!r} has {theirs}, unlike this side")
+        raise MismatchError(f"wrong key: {sender} has {theirs}, unlike this side")
     head, body, tag = message[:start].tobytes(), message[start:-_TAG], message[-_TAG:].tobytes()
     if not key:
         if digest(head, body) != tag:
-            raise FormatError(f"a message from {sender!r} fails its checksum")
+            raise FormatError(f"a message from {sender} fails its checksum")
         return header.place, body
     decryptor = _cipher(key, header.salt).decryptor()
     decryptor.authenticate_additional_data(head)
@@ -80,7 +80,7 @@ def unwrap(message: Bytes, key: bytes | None) -> tuple[Place, Bytes]:
     try:
         decryptor.finalize_with_tag(tag)
     except InvalidTag:
-        raise FormatError(f"a message from {sender!r} fails authentication") from None
+        raise FormatError(f"a message from {sender} fails authentication") from None
     return header.place, plain[: len(body)]
 
 

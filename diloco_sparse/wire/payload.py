@@ -6,19 +6,15 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
-import zstandard
 
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels import cpu, golomb, parallel_map
 from diloco_sparse.kernels.cpu import Floats, Ints
+from diloco_sparse.wire import entropy
 from diloco_sparse.wire.buffers import Bytes, concatenate, pack, unpack
 
 MIN_EXPONENT, MAX_EXPONENT = -100, 60
 _TRAILER = struct.Struct("<I")
-# The symbols have no repeats worth finding, so leave zstd little but its Huffman coder.
-_ZSTD = zstandard.ZstdCompressionParameters(
-    strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17
-)
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=golomb.MAX_WORDS_PER_ENTRY * golomb.MAX_SIZE)]
 _Exponent = Annotated[int, msgspec.Meta(ge=MIN_EXPONENT, le=MAX_EXPONENT)]
@@ -75,7 +71,7 @@ def encode(payload: Payload, sizes: Sequence[int]) -> Bytes:
         [
             *(block.floats for block in blocks),
             *(words for _, words in coded),
-            zstandard.ZstdCompressor(compression_params=_ZSTD).compress(symbols.data),
+            entropy.deflate(symbols),
             index,
             _TRAILER.pack(len(index)),
         ]
@@ -92,7 +88,7 @@ def decode(data: Bytes, sizes: Sequence[int], buffer_sizes: Sequence[int]) -> Pa
         raise FormatError("the payload is shorter than its index says")
     plain = np.require(data[:boundary].view(np.uint32), requirements=["ALIGNED", "WRITEABLE"])
     floats, words = plain[:float_count].view(np.float32), plain[float_count:]
-    symbols = _inflate(data[boundary:], entry_count)
+    symbols = entropy.inflate(data[boundary:], entry_count)
 
     def block(i: int) -> Block:
         entries_at, words_at, floats_at = map(slice, ends[i], ends[i + 1])
@@ -129,13 +125,3 @@ def _split_index(
         if not 0 <= i < len(buffer_sizes) or len(raw) != buffer_sizes[i]:
             raise FormatError(f"the payload's buffer {i} is unknown or has the wrong size")
     return index, data[: end - length]
-
-
-def _inflate(frame: Bytes, size: int) -> Bytes:
-    try:
-        if zstandard.frame_content_size(frame.data) != size:
-            raise FormatError("the payload's symbols do not match its index")
-        symbols = zstandard.ZstdDecompressor().decompress(frame.data, allow_extra_data=False)
-    except zstandard.ZstdError as error:
-        raise FormatError(f"the payload's symbols are damaged: {error}") from None
-    return np.frombuffer(symbols, np.uint8)

@@ -50,7 +50,7 @@ class Spec(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=T
         return _DTYPES[self.dtype].itemsize * math.prod(self.shape)
 
     def empty(self) -> Tensor:
-        return torch.empty(self.shape, dtype=_DTYPES[self.dtype])
+        return torch.empty(self.shape, dtype=_DTYPES[self.dtype], device="cpu")
 
 
 def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:

@@ -1,0 +1,29 @@
+"""Huffman coding of bytes, by zstd."""
+
+import numpy as np
+import zstandard
+
+from diloco_sparse.errors import FormatError
+from diloco_sparse.wire.buffers import Buffer, Bytes, as_bytes
+
+# Symbols have no repeats worth finding, so leave zstd little but its entropy coder.
+_PARAMETERS = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17
+)
+
+
+def deflate(symbols: Bytes) -> bytes:
+    return zstandard.ZstdCompressor(compression_params=_PARAMETERS).compress(symbols.data)
+
+
+def inflate(frame: Buffer, size: int, *, exact: bool = True) -> Bytes:
+    """Decompress one frame of `size` bytes, or of at most that. Its claim is checked first."""
+    data = as_bytes(frame).data
+    try:
+        claimed = zstandard.frame_content_size(data)
+        if claimed != size and (exact or not 0 <= claimed < size):
+            raise FormatError(f"the symbols do not match their index: {claimed} bytes, not {size}")
+        content = zstandard.ZstdDecompressor().decompress(data, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise FormatError(f"a compressed frame is damaged: {error}") from None
+    return np.frombuffer(content, np.uint8)
