@@ -88,7 +88,7 @@ class SiteConfig:
     min_islands: Count | None = None
     """How many islands a round needs. By default, a majority."""
     host: str | None = None
-    """The address at which peers reach this machine. By default, the lighthouse's view of it."""
+    """The address at which peers reach this machine. By default, the one facing the lighthouse."""
     port: Port = 29511
     """The port of torchft's Manager."""
     store_port: Port = 29512
@@ -113,7 +113,7 @@ class Config:
     """A causal language model: its name on the Hugging Face Hub, or its folder."""
     islands: Count | list[str] = 2
     """How many islands there are, or their names."""
-    rounds: Count = 6
+    rounds: Count = 5
     """How many times the whole model is synced."""
     sync_every: Count | list[Count] = 8
     """Inner steps in a round: one number, or one for each island."""

@@ -1,10 +1,12 @@
 """Loads a Hugging Face model, picks where and how it computes, and cuts it into fragments."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
 import torch
 import transformers
+from huggingface_hub import try_to_load_from_cache
 from torch import nn
 from transformers import (
     AutoModelForCausalLM,
@@ -44,9 +46,12 @@ def _load(auto: Any, name: str, **options: Any) -> Any:
     source = str(path) if path.is_dir() else name
     options["trust_remote_code"] = False
     transformers.logging.disable_progress_bar()
-    try:
-        return auto.from_pretrained(source, local_files_only=True, **options)
-    except Exception:  # A cache miss has a different type for each kind of file.
+    # A cache that lacks a file fails in many ways, and a download mends them all.
+    with suppress(Exception):
+        # By its folder: given a name, even `local_files_only` asks the Hub about adapters.
+        if isinstance(config := try_to_load_from_cache(source, "config.json"), str):
+            return auto.from_pretrained(Path(config).parent, **options)
+    if not path.is_dir():
         transformers.logging.enable_progress_bar()
     try:
         return auto.from_pretrained(source, **options)

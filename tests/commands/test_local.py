@@ -13,7 +13,7 @@ from diloco_sparse.training import meeting
 from diloco_sparse.training.data import Batch, load_corpus
 from diloco_sparse.training.folder import claim_folder
 from diloco_sparse.training.history import read_history
-from diloco_sparse.training.model import load_model, split_model, uses_bf16
+from diloco_sparse.training.model import load_model, load_tokenizer, split_model, uses_bf16
 from diloco_sparse.training.recipe import load_config
 from tests.commands.outputs import arms, digest, wandb_records, wandb_rows
 
@@ -125,6 +125,18 @@ def test_what_cannot_work_is_refused_before_anything_is_written(cli, tiny, setti
     (line,) = cli("compare", *tiny, setting, expect=2).stderr.splitlines()
     assert message in line
     assert not Path("runs").exists()
+
+
+def test_a_cached_model_needs_no_network(tiny, monkeypatch):
+    cached, commit = Path("cache/models--nobody--tiny"), "0" * 40
+    shutil.copytree(load_config(tiny).model, cached / "snapshots" / commit)
+    (cached / "refs").mkdir()
+    (cached / "refs" / "main").write_text(commit)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("socket.getaddrinfo", lambda *args, **_: pytest.fail(f"looked up {args}"))
+    assert load_model("nobody/tiny").config.n_embd == 48
+    assert load_tokenizer("nobody/tiny").eos_token == "<eos>"
 
 
 @pytest.mark.parametrize("has_bf16", [True, False])
