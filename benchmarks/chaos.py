@@ -1,8 +1,8 @@
 """Trains three islands through a seeded schedule of faults, with no operator but a restart loop.
 
 Each island is a process in its own network namespace, on a stock Manager. A round needs two. An
-arm is `sparse`, `sparse+overlap` or `torchft`. The exit status is 1 if a sparse arm hangs, crashes,
-ends diverged or non-finite, or counts an update twice.
+arm is `torchft`, or a compressor with or without `+overlap`. The exit status is 1 if one of ours
+hangs, crashes, ends diverged or non-finite, or counts an update twice.
 """
 
 import argparse
@@ -250,7 +250,7 @@ def judge(run, struck, hung):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("arms", nargs="*", default=["sparse", "torchft"])
+    parser.add_argument("arms", nargs="*", default=["visible", "torchft"])
     parser.add_argument("--rounds", type=int, default=1000)
     parser.add_argument("--faults", type=int, default=102)
     parser.add_argument("--seed", type=int, default=0)

@@ -75,7 +75,14 @@ def main(index, name, host, lighthouse, folder, periods, arm):
     else:
         options = {"fragment_sync_delay": arm.endswith("+overlap") * 2, "on_round": reports.append}
         parts["diloco"] = diloco = SparseDiLoCo(
-            manager, [model], inner, outer, STEPS, key=bytes(32), **options
+            manager,
+            [model],
+            inner,
+            outer,
+            STEPS,
+            compressor=arm.removesuffix("+overlap"),
+            key=bytes(32),
+            **options,
         )
     for key, part in parts.items() if saved else ():
         part.load_state_dict(saved[key])

@@ -19,3 +19,7 @@ class ExchangeError(DiLoCoError):
 
 class WaitTimeoutError(DiLoCoError):
     """A round did not commit within `max_wait`. The state is whole and can be saved."""
+
+
+class StoreError(DiLoCoError):
+    """A folder or a bucket could not be read or written."""

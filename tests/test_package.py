@@ -45,6 +45,6 @@ def test_a_short_chaos_run():
     probe = "unshare --map-root-user --net ip link add hub type bridge"
     if subprocess.run(probe, shell=True, capture_output=True).returncode:
         pytest.skip("needs network namespaces and iproute2")
-    table = python("benchmarks/chaos.py", "sparse", "--rounds", "60", "--faults", "6")
+    table = python("benchmarks/chaos.py", "visible", "--rounds", "60", "--faults", "6")
     assert "| Faults | 6 |" in table and "| Updates counted twice | 0 |" in table
     assert "| Final weights identical | True |" in table

@@ -25,7 +25,7 @@ class Buffer:
     @property
     def live(self) -> Tensor:
         tensor: Tensor = getattr(self._owner, self._attribute)
-        return tensor.detach()
+        return tensor
 
     def start(self) -> None:
         """Training has begun: from here on, a loaded value is a change like any other."""
@@ -39,7 +39,7 @@ class Buffer:
                 "was built; cast the model first, or register the buffer with persistent=False"
             )
         unchanged = digest(tensor_bytes(self.live)) == self.digest
-        return None if unchanged else self.live.to("cpu", copy=True)
+        return None if unchanged else self.live.detach().to("cpu", copy=True)
 
     def parse(self, raw: bytes) -> Tensor:
         value = self.spec.empty()
@@ -57,7 +57,7 @@ class Buffer:
     def restart(self) -> None:
         """Give the module the agreed value."""
         if self.shared is not None:
-            self.live.copy_(self.shared)
+            self.live.detach().copy_(self.shared)
 
 
 class _OnLoad:

@@ -25,6 +25,7 @@ from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.round import Island, Round
 from diloco_sparse.optimizer.state import State
 from diloco_sparse.optimizer.weight import Storage
+from diloco_sparse.patches.publisher import Publisher, View
 from diloco_sparse.wire.keys import KeySource, load_key
 
 if TYPE_CHECKING:
@@ -116,10 +117,13 @@ class SparseDiLoCo:
             max_wait=max_wait,
             report=on_round or (lambda _: None),
             recover=self._recover,
+            publish=self._publish,
             restarted=lambda: self._progress.unsent.clear(),
         )
         self._inner = Inner(inners, self._before_step, self._after_step)
         self._progress = Progress()
+        self._modules = modules
+        self._publishers: list[tuple[Publisher, nn.Module]] = []
         self._round: Round | None = None
         """The round under way. Between steps there is one only with overlap."""
         self._showing_shared = self._checked_rounding = self._interrupted = False
@@ -156,6 +160,18 @@ class SparseDiLoCo:
                 break
         progress.steps = 0
         self._state.restart()
+        for publisher, _ in self._publishers:
+            publisher.flush()
+
+    def publish_to(self, publisher: Publisher, model: nn.Module | None = None) -> None:
+        """Publish the shared weights after each committed round, with the round as the step.
+
+        Call it on every island. Of a round's members the one with the lowest name publishes, so
+        another takes over if it dies. With several fragments, `model` must hold them all.
+        """
+        if model is None and len(self._modules) > 1:
+            raise ValueError("with several fragments, publish_to needs the whole model")
+        self._publishers.append((publisher, self._modules[0] if model is None else model))
 
     def interrupt(self) -> None:
         """End the present wait for islands, or else the next one, with `WaitTimeoutError`.
@@ -175,9 +191,7 @@ class SparseDiLoCo:
         if not self._progress.begun or self._showing_shared:
             yield
             return
-        state = self._state
-        pairs = [(weight.parameter.detach(), weight.anchor) for weight in state.weights.values()]
-        pairs += [(b.live, b.shared) for b in state.buffers.values() if b.shared is not None]
+        pairs = [(live.detach(), shared) for live, shared in self._state.shared_values().items()]
         stash = []
         self._showing_shared = True
         try:
@@ -279,6 +293,10 @@ class SparseDiLoCo:
                 unfinished.pause()
                 # Without a snapshot it is made anew, from the weights as they will be by then.
                 self._round = unfinished if unfinished.in_flight else None
+
+    def _publish(self) -> None:
+        for publisher, model in self._publishers:
+            publisher.publish(View(model, self._state.shared_values()), self.round)
 
     def _recover(self) -> None:
         self._inner.scrub()

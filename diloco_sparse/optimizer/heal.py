@@ -169,7 +169,7 @@ class Heal:
     def _fixed(self) -> dict[str, Tensor]:
         """What no round carries unless it changes."""
         frozen = {name: parameter.data for name, parameter in self._state.frozen.items()}
-        return frozen | {name: buffer.live for name, buffer in self._state.buffers.items()}
+        return frozen | {name: buffer.live.data for name, buffer in self._state.buffers.items()}
 
     def _with_own_tensors(self, skeletons: Mapping[str, bytes]) -> dict[str, Any]:
         """A replay brings the donor's plain values, such as a scheduler's count, but no tensors."""

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from diloco_sparse import naming
 from diloco_sparse.compress import Compressor
-from diloco_sparse.optimizer import naming
 from diloco_sparse.optimizer.buffers import Buffer
 from diloco_sparse.optimizer.fragment import Fragment
 from diloco_sparse.optimizer.outer import Outer

@@ -52,6 +52,8 @@ class Island:
     report: Callable[[RoundReport], object]
     recover: Callable[[], None]
     """Rids the model and the inner optimizer of non-finite values."""
+    publish: Callable[[], None]
+    """Called after a commit, on the member with the lowest name."""
     restarted: Callable[[], None]
     """Called when a heal is about to replace the model's weights."""
 
@@ -132,6 +134,9 @@ class Round:
                 with attempt.clock("commit"), self._state.changing():
                     self._commit(attempt, alpha)
                     committed()
+                assert attempt.meeting is not None
+                if attempt.meeting.members[0].name == self._state.name:
+                    self._island.publish()
             self._island.report(self._report(attempt, number, index, started))
             if attempt.error is None:
                 return True

@@ -117,6 +117,11 @@ class State:
         for fragment in self.fragments:
             fragment.restart()
 
+    def shared_values(self) -> dict[Tensor, Tensor]:
+        """The shared value of each of the model's tensors that has one."""
+        weights: dict[Tensor, Tensor] = {w.parameter: w.anchor for w in self.weights.values()}
+        return weights | {b.live: b.shared for b in self.buffers.values() if b.shared is not None}
+
     def shares(self, updates: Sequence[Update], offer: Offer | None) -> list[Share]:
         """Decode and check the next round's updates, which are in the order of their names."""
         slot = slots(self.ledger, (update.island for update in updates))

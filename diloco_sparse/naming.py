@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from torch import nn
+from torch import Tensor, nn
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -34,4 +34,14 @@ def buffers(model: nn.Module) -> dict[tuple[nn.Module, str], str]:
         for name, buffer in module._buffers.items():
             if buffer is not None and name not in module._non_persistent_buffers_set:
                 found.setdefault((module, name), prefix + name)
+    return found
+
+
+def tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and the persistent buffers themselves, in the order of a `state_dict`."""
+    found: dict[str, Tensor] = {}
+    for prefix, module in modules(model):
+        for name, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and name not in module._non_persistent_buffers_set:
+                found[prefix + name] = tensor
     return found

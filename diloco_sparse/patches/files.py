@@ -1,0 +1,81 @@
+"""Patches between checkpoints on disk. An output appears whole or not at all."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.patches import apply, checkpoint, create, slabs
+from diloco_sparse.patches.container import Patch
+
+
+def open_patch(file: Path | BinaryIO, key: bytes | None) -> Patch:
+    """Map a patch. Its sections are paged in as they are read."""
+    try:
+        data = np.asarray(np.memmap(file, np.uint8, "c"))
+    except ValueError:
+        raise FormatError("this is not a diloco_sparse patch: it is empty") from None
+    return Patch(data, key)
+
+
+def create_file(old: Path, new: Path, output: Path, key: bytes | None) -> list[str]:
+    """Write the patch from `old` to `new`. Returns what lies in `new` and is not covered.
+
+    Beside the weights it carries the safetensors headers and the small files that differ.
+    """
+    with ExitStack() as stack:
+        before, after = checkpoint.read(old, stack), checkpoint.read(new, stack)
+        (theirs, _), (ours, skipped) = _contents(old, before), _contents(new, after)
+        files = {name: None if theirs.get(name) == data else data for name, data in ours.items()}
+        draft = stack.enter_context(_drafting(output))
+        with draft.open("wb") as file:
+            create.write(before.slabs, after.slabs, file.write, key=key, files=files)
+    return skipped
+
+
+def apply_file(old: Path, patch_path: Path, output: Path, key: bytes | None) -> None:
+    """Write the result of a patch: a folder if `old` is one, and else a file."""
+    patch = open_patch(patch_path, key)
+    with _drafting(output) as draft, ExitStack() as stack:
+        base = checkpoint.read(old, stack)
+        slabs.require_same(slabs.table_of(base.slabs), patch.table, str(old), "the patch")
+        files = own = _contents(old, base)[0]
+        if patch.files:
+            if missing := [n for n, data in patch.files.items() if data is None and n not in own]:
+                raise MismatchError(f"wrong base: {old} lacks {missing[0]!r}")
+            files = {
+                name: own[name] if data is None else data for name, data in patch.files.items()
+            }
+        headers = {name: data for name, data in files.items() if name.endswith(checkpoint.SUFFIX)}
+        folder = draft.with_name("folder")
+        folder.mkdir()
+        for name in files.keys() - headers.keys():
+            (folder / checkpoint.checked_name(name)).write_bytes(files[name])
+        result = checkpoint.create(folder, headers, patch.table, stack)
+        apply.rebuild(patch, base.slabs, result.slabs)
+        lone = not old.is_dir() and len(files) == 1
+        (folder / next(iter(files)) if lone else folder).rename(draft)
+
+
+def _contents(path: Path, opened: checkpoint.Checkpoint) -> tuple[dict[str, bytes], list[str]]:
+    files, skipped = checkpoint.small_files(path) if path.is_dir() else ({}, [])
+    return files | opened.headers, skipped
+
+
+@contextmanager
+def _drafting(output: Path) -> Iterator[Path]:
+    if output.exists() or output.is_symlink():
+        raise FileExistsError(f"{output} already exists")
+    if not output.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {output.parent}")
+    folder = Path(tempfile.mkdtemp(prefix=".draft-", dir=output.parent))
+    try:
+        yield folder / "draft"
+        (folder / "draft").rename(output)
+    finally:
+        shutil.rmtree(folder)

@@ -1,0 +1,232 @@
+"""Named tensors as runs of bytes, wherever they lie, cut into chunks and sections."""
+
+import math
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Annotated, NamedTuple
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.kernels import parallel_map, words
+from diloco_sparse.kernels.cpu import Ints
+from diloco_sparse.kernels.words import Words
+from diloco_sparse.wire.buffers import Bytes, digest, pack, tensor_bytes
+
+CHUNK, SECTION = 2**20, 2**24
+"""In bytes. A chunk stays in cache while it is worked on; a section shares its Huffman tables."""
+
+_TYPES: dict[str, tuple[str | None, int]] = {  # safetensors' name: torch's, and the bits.
+    "BOOL": ("bool", 8),
+    **{f"{k[0].upper()}{n}": (f"{k}{n}", n) for k in ("int", "uint") for n in (8, 16, 32, 64)},
+    **{f"F{n}": (f"float{n}", n) for n in (16, 32, 64)},
+    "BF16": ("bfloat16", 16),
+    "C64": ("complex64", 64),
+    "F8_E4M3": ("float8_e4m3fn", 8),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
+    "F8_E5M2": ("float8_e5m2", 8),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+    "F4": ("float4_e2m1fn_x2", 4),
+    "F6_E2M3": (None, 6),
+    "F6_E3M2": (None, 6),
+}
+_NAMES = {f"torch.{theirs}": name for name, (theirs, _) in _TYPES.items()}
+
+
+class Layout(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+    """A tensor's dtype and shape, as safetensors states them."""
+
+    dtype: str
+    shape: Annotated[
+        tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**48)], ...], msgspec.Meta(max_length=64)
+    ]
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {list(self.shape)}"
+
+    @property
+    def nbytes(self) -> int:
+        if self.dtype not in _TYPES:
+            raise FormatError(f"unknown dtype {self.dtype!r}")
+        return math.prod(self.shape) * _TYPES[self.dtype][1] // 8
+
+    def empty(self) -> Tensor:
+        name = _TYPES[self.dtype][0]
+        if name is None:
+            raise MismatchError(f"torch has no dtype for {self.dtype}")
+        shape = (*self.shape[:-1], self.shape[-1] // 2) if self.dtype == "F4" else self.shape
+        return torch.empty(shape, dtype=getattr(torch, name), device="cpu")
+
+
+class Chunk(NamedTuple):
+    name: str
+    start: int
+    stop: int
+
+
+class Slab(ABC):
+    """One tensor's bytes, in row-major order. Spans are whole chunks."""
+
+    layout: Layout
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Bytes:
+        """Possibly a view, so not to be changed."""
+
+    @abstractmethod
+    def write(self, start: int, data: Bytes) -> None: ...
+
+    def scatter(self, chunk: Chunk, positions: Ints, values: Words) -> None:
+        """Replace some of a chunk's 16-bit words."""
+        data = self.read(chunk.start, chunk.stop).copy()
+        words.scatter(data[: len(data) & -2].view(np.uint16), positions, values)
+        self.write(chunk.start, data)
+
+
+class TensorSlab(Slab):
+    """A tensor of any layout on any device. With `cast` it reads as that dtype."""
+
+    def __init__(self, name: str, tensor: object, cast: torch.dtype | None = None) -> None:
+        if not isinstance(tensor, Tensor) or hasattr(tensor, "device_mesh"):
+            raise ValueError(f"{name!r} is a {type(tensor).__name__}, not a plain tensor")
+        self.tensor, self._dtype = tensor.detach(), cast or tensor.dtype
+        if str(self._dtype) not in _NAMES or tensor.layout != torch.strided or tensor.is_meta:
+            raise ValueError(f"{name!r} is a kind of tensor that safetensors cannot hold")
+        dtype, shape = _NAMES[str(self._dtype)], tuple(tensor.shape)
+        self.layout = Layout(dtype, (*shape[:-1], 2 * shape[-1]) if dtype == "F4" else shape)
+        direct = tensor.is_cpu and tensor.is_contiguous() and self._dtype == tensor.dtype
+        self._bytes = tensor_bytes(tensor) if direct else None
+
+    def read(self, start: int, stop: int) -> Bytes:
+        if self._bytes is not None:
+            return self._bytes[start:stop]
+        tensor = self.tensor
+        first, last = start // self._dtype.itemsize, stop // self._dtype.itemsize
+        if tensor.is_contiguous():
+            part = tensor.view(-1)[first:last]
+        else:
+            part = self._integers()[self._indices(first, last)].view(tensor.dtype)
+        return tensor_bytes(part.to(self._dtype))
+
+    def write(self, start: int, data: Bytes) -> None:
+        if self._bytes is not None:
+            self._bytes[start : start + len(data)] = data
+            return
+        target = self._integers()
+        values = torch.from_numpy(data.copy()).view(target.dtype).to(target.device)
+        first = start // target.element_size()
+        with torch.inference_mode(target.is_inference()):
+            if target.is_contiguous():
+                target.view(-1)[first : first + len(values)] = values
+            else:
+                target[self._indices(first, first + len(values))] = values
+
+    def scatter(self, chunk: Chunk, positions: Ints, values: Words) -> None:
+        if self._bytes is None:
+            super().scatter(chunk, positions, values)
+        else:
+            words.scatter(
+                self._bytes[chunk.start : chunk.stop & -2].view(np.uint16), positions, values
+            )
+
+    def _integers(self) -> Tensor:
+        """The same elements as integers, which every operation supports and none alters."""
+        return self.tensor.view(getattr(torch, f"int{8 * self.tensor.element_size()}"))
+
+    def _indices(self, first: int, last: int) -> tuple[Tensor, ...]:
+        flat = torch.arange(first, last, device=self.tensor.device)
+        return torch.unravel_index(flat, self.tensor.shape)
+
+
+class FileSlab(Slab):
+    """A span of an open file. It is read and not mapped, so it takes no memory."""
+
+    def __init__(self, layout: Layout, descriptor: int, offset: int) -> None:
+        self.layout, self._descriptor, self._offset = layout, descriptor, offset
+
+    def read(self, start: int, stop: int) -> Bytes:
+        data = np.empty(stop - start, np.uint8)
+        if os.preadv(self._descriptor, [data.data], self._offset + start) != len(data):
+            raise FormatError("a weights file shrank while it was being read")
+        return data
+
+    def write(self, start: int, data: Bytes) -> None:
+        while len(data):
+            written = os.pwrite(self._descriptor, data.data, self._offset + start)
+            start, data = start + written, data[written:]
+
+
+Slabs = Mapping[str, Slab]
+Table = dict[str, Layout]
+
+
+def of_tensors(tensors: Mapping[str, Tensor]) -> dict[str, TensorSlab]:
+    if not isinstance(tensors, Mapping):
+        raise ValueError(
+            f"expected named tensors, as in a state_dict, not {type(tensors).__name__}"
+        )
+    return {name: TensorSlab(name, tensor) for name, tensor in tensors.items()}
+
+
+def allocate(table: Table) -> dict[str, TensorSlab]:
+    return of_tensors({name: layout.empty() for name, layout in table.items()})
+
+
+def ties(slabs: Slabs) -> dict[str, str]:
+    """Each name that is another name for an earlier tensor, with that tensor's name."""
+    firsts: dict[object, str] = {}
+    found = {}
+    for name, slab in slabs.items():
+        if isinstance(slab, TensorSlab) and slab.tensor.numel():
+            tensor = slab.tensor
+            identity = tensor.device, tensor.data_ptr(), tensor.stride(), slab.layout
+            if firsts.setdefault(identity, name) != name:
+                found[name] = firsts[identity]
+    return found
+
+
+def table_of(slabs: Slabs) -> Table:
+    return {name: slabs[name].layout for name in sorted(slabs)}
+
+
+def require_same(here: Table, there: Table, ours: str, theirs: str) -> None:
+    for name in sorted(here.keys() | there.keys()):
+        if here.get(name) != there.get(name):
+            raise MismatchError(
+                f"tensor {name!r} is {here.get(name, 'absent')} in {ours}, "
+                f"but {there.get(name, 'absent')} in {theirs}"
+            )
+
+
+def sections(table: Table) -> list[list[Chunk]]:
+    cut: list[list[Chunk]] = []
+    room = 0
+    for name, layout in table.items():
+        size = layout.nbytes
+        for start in range(0, size, CHUNK):
+            chunk = Chunk(name, start, min(start + CHUNK, size))
+            if room < chunk.stop - start:
+                cut.append([])
+                room = SECTION
+            cut[-1].append(chunk)
+            room -= chunk.stop - start
+    return cut
+
+
+def combine(table: Table, hashes: Iterable[Sequence[bytes]]) -> bytes:
+    """The digest of a set of tensors, from the hashes of each section's chunks."""
+    return digest(pack(table), *(one for section in hashes for one in section))
+
+
+def digest_of(slabs: Slabs) -> bytes:
+    table = table_of(slabs)
+
+    def hashes(chunks: list[Chunk]) -> list[bytes]:
+        return [digest(slabs[name].read(start, stop)) for name, start, stop in chunks]
+
+    return combine(table, parallel_map(hashes, sections(table)))

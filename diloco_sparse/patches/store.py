@@ -1,0 +1,171 @@
+"""Publications in a folder or a bucket.
+
+versions/000000000007           a manifest; writing it is what publishes version 7
+data/000000000007-<random>      a patch or a snapshot, uploaded before its manifest
+"""
+
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import obstore
+from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+from obstore.store import LocalStore, from_url
+
+from diloco_sparse.errors import FormatError, StoreError
+from diloco_sparse.patches import container
+from diloco_sparse.patches.container import Patch
+from diloco_sparse.patches.files import open_patch
+from diloco_sparse.wire import envelope
+from diloco_sparse.wire.buffers import concatenate, pack, unpack
+from diloco_sparse.wire.envelope import Place
+
+VERSION = 1
+_MAX_MANIFEST = 4096
+_MANIFEST, _DATA = re.compile(r"versions/(\d{12})"), re.compile(r"data/(\d{12})-[0-9a-f]{16}")
+
+
+@dataclass(frozen=True)
+class Publication:
+    """One published version of the weights."""
+
+    number: int
+    """Rises with each publication to a store, whatever the trainer does."""
+    step: int
+    """The trainer's own count, which falls when it resumes from an older checkpoint."""
+    digest: str
+    """Of the weights."""
+
+
+class Item(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+    """A patch or a snapshot in the store."""
+
+    path: Annotated[str, msgspec.Meta(pattern=rf"\A{_DATA.pattern}\Z")]
+    size: Annotated[int, msgspec.Meta(ge=1)]
+    base: bytes | None
+    """None for a snapshot."""
+
+
+class Manifest(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+    version: int
+    number: int
+    step: int
+    digest: bytes
+    items: tuple[Item, ...]
+    """The ways to these weights."""
+
+    @property
+    def publication(self) -> Publication:
+        return Publication(self.number, self.step, self.digest.hex())
+
+
+class Store:
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        key: bytes | None,
+        options: Mapping[str, Any] | None,
+    ) -> None:
+        location = os.fspath(url)
+        # A URL may carry credentials, which no message should repeat.
+        self.name, self._key = re.sub(r"(?<=://)[^/@]*@|\?.*", "", location), key
+        self._cache: dict[tuple[object, ...], Manifest] = {}
+        with self._errors():
+            if "://" in location:
+                mkdir: Any = {"mkdir": True} if location.startswith("file://") else {}
+                self._store: Any = from_url(location, **mkdir | dict(options or {}))
+            else:
+                self._store = LocalStore(Path(location).expanduser(), mkdir=True)
+
+    def manifests(self) -> dict[int, Manifest | FormatError]:
+        """All that is published, by rising number; for a damaged manifest, its fault."""
+        found: dict[int, Manifest | FormatError] = {}
+        cache, self._cache = self._cache, {}
+        for number, meta in sorted(self._list("versions", _MANIFEST), key=lambda pair: pair[0]):
+            identity = number, meta["e_tag"], meta["last_modified"]
+            try:
+                manifest = cache.get(identity) or self._read(number, meta["size"])
+                found[number] = self._cache[identity] = manifest
+            except FormatError as error:
+                found[number] = FormatError(f"the manifest of publication {number}: {error}")
+            except FileNotFoundError:  # Pruned since the listing.
+                continue
+        return found
+
+    def upload(self, number: int, file: Path, base: bytes | None) -> Item:
+        item = Item(f"data/{number:012d}-{secrets.token_hex(8)}", file.stat().st_size, base)
+        # A multipart upload has at most 10,000 parts.
+        part = max(item.size // 9000, 2**23)
+        with self._errors():
+            obstore.put(self._store, item.path, file, chunk_size=part, max_concurrency=4)
+        return item
+
+    def claim(self, manifest: Manifest) -> bool:
+        """Publish under the manifest's number, unless another publisher has taken it."""
+        message = envelope.wrap(pack(manifest), _place(manifest.number), self._key).tobytes()
+        with self._errors():
+            try:
+                obstore.put(self._store, f"versions/{manifest.number:012d}", message, mode="create")
+            except (AlreadyExistsError, PreconditionError):
+                # It may be this very manifest, if the answer to an earlier try was lost.
+                return self.manifests().get(manifest.number) == manifest
+        return True
+
+    def download(self, item: Item) -> Patch:
+        """Raises FileNotFoundError if it has been pruned."""
+        with self._errors(), tempfile.TemporaryFile() as file:
+            response = obstore.get(self._store, item.path)
+            if (size := response.meta["size"]) != item.size:
+                raise FormatError(f"it has {size} bytes, and its manifest says {item.size}")
+            for piece in response.stream():
+                file.write(piece)
+            file.flush()
+            return open_patch(file, self._key)
+
+    def prune(self, before: int) -> None:
+        """Delete older publications, manifests first, and what dead publishers left among them."""
+        for prefix, pattern in (("versions", _MANIFEST), ("data", _DATA)):
+            for number, meta in self._list(prefix, pattern):
+                if number < before:
+                    self.delete(meta["path"])
+
+    def delete(self, path: str) -> None:
+        with suppress(FileNotFoundError), self._errors():
+            obstore.delete(self._store, path)
+
+    def _read(self, number: int, size: int) -> Manifest:
+        if size > _MAX_MANIFEST:
+            raise FormatError(f"it is past the limit, {_MAX_MANIFEST} bytes")
+        with self._errors():
+            raw = bytes(obstore.get(self._store, f"versions/{number:012d}").bytes())
+        body, _ = container.unwrap(concatenate([raw]), _place(number), self._key)
+        manifest = unpack(body, Manifest, "manifest")
+        if (manifest.version, manifest.number) != (VERSION, number):
+            raise FormatError(f"it has version {manifest.version} and number {manifest.number}")
+        return manifest
+
+    def _list(self, prefix: str, pattern: re.Pattern[str]) -> list[tuple[int, Any]]:
+        with self._errors():
+            listed: Any = obstore.list(self._store, prefix).collect()
+        return [(int(match[1]), m) for m in listed if (match := pattern.fullmatch(m["path"]))]
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise
+        except (BaseError, OSError, ValueError) as error:
+            cause = re.sub(r"(?s)\?\S+|\s*Debug source.*", "", str(error))
+            raise StoreError(f"{self.name}: {cause}") from None
+
+
+def _place(number: int) -> Place:
+    return Place("manifest", number, 0, "", b"")
