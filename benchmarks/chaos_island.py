@@ -44,7 +44,7 @@ def main(index, name, host, lighthouse, folder, periods, arm):
     held_out = torch.randn(512, 64)
     torch.seed()
     inner = torch.optim.AdamW(model.net.parameters(), 1e-3)
-    outer = testbed.nesterov(model.net.parameters())
+    outer = torch.optim.SGD(model.net.parameters(), lr=0.7, momentum=0.5, nesterov=True)
     outer.add_param_group({"params": [model.tally], "lr": 1.0, "momentum": 0, "nesterov": False})
 
     def save():

@@ -7,10 +7,8 @@ An arm is `torchft` or a compressor, with `+key` for sealing and `+overlap` for 
 
 import argparse
 import os
-import re
 import statistics
 import time
-from pathlib import Path
 
 import testbed
 import torch
@@ -21,6 +19,7 @@ from diloco_sparse import SparseDiLoCo
 
 STEPS, DELAY, WARM_UP = 2, 1, 2
 WIDTH = 576
+NOISE = 1.3e-5 * torch.randn(2**20, generator=torch.Generator().manual_seed(0))
 LAYER = [(576, 576), (192, 576), (192, 576), (576, 576), (1536, 576), (1536, 576), (576, 1536)]
 
 
@@ -37,28 +36,21 @@ class Jitter(torch.optim.Optimizer):
     def __init__(self, parameters, seed, pause, barrier):
         super().__init__(parameters, {})
         self.generator = torch.Generator().manual_seed(seed)
-        self.noise = torch.empty(2**20).normal_(0, 1.3e-5, generator=self.generator)
         self.pause, self.barrier = pause, barrier
 
     def step(self):
         for parameter in self.param_groups[0]["params"]:
             for part in parameter.detach().view(-1).split(2**19):
                 start = int(torch.randint(2**19, (), generator=self.generator))
-                part += self.noise[start : start + len(part)]
+                part += NOISE[start : start + len(part)]
         time.sleep(self.pause)
         self.barrier.wait()
         self.ended = time.perf_counter()  # What follows is the work of DiLoCo's hook.
 
 
-def memory(field):
-    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
-
-
 def measure(manager, model, index, barrier, arm, rounds, pause):
     kind, *flags = arm.split("+")
     inner, reports = Jitter(model.parameters(), index, pause, barrier), []
-    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before = memory("VmRSS")
     arguments = manager, [model], inner, testbed.nesterov(model.parameters()), STEPS
     delay = DELAY if "overlap" in flags else 0
     if kind == "torchft":
@@ -80,7 +72,6 @@ def measure(manager, model, index, barrier, arm, rounds, pause):
         "stall": statistics.median(stalls[WARM_UP:]),
         "phases": [report.seconds for report in reports[WARM_UP:]],
         "wire": (counters[-1] - counters[WARM_UP - 1]) / rounds,
-        "memory": memory("VmHWM") - before,
         "weights": sum(parameter.numel() for parameter in model.parameters()),
     }
 
@@ -89,12 +80,14 @@ def island(index, lighthouse, barrier, arm, millions, rounds, pause):
     manager = testbed.stock_manager(f"island{index}", lighthouse)
     # A toy model first: what loading the code costs does not depend on the model's size.
     toy = nn.ParameterList([torch.ones(64, 64)])
-    fixed = measure(manager, toy, index, barrier, arm, 1, 0)["memory"]
+    with testbed.peak_memory() as fixed:
+        measure(manager, toy, index, barrier, arm, 1, 0)
     manager._load_state_dict_fns.clear()  # Stock DiLoCo cannot register twice.
     manager._user_state_dicts.clear()
-    return measure(manager, build_model(millions), index, barrier, arm, rounds, pause) | {
-        "fixed": fixed
-    }
+    model = build_model(millions)
+    with testbed.peak_memory() as peak:
+        result = measure(manager, model, index, barrier, arm, rounds, pause)
+    return result | {"memory": peak(), "fixed": fixed()}
 
 
 def main():

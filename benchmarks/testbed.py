@@ -1,11 +1,14 @@
 """What the benchmarks share: a network namespace of their own, and islands in processes."""
 
+import ctypes
 import logging
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
@@ -45,6 +48,20 @@ def loopback_bytes():
     """The kernel's count of all that has crossed the loopback device, headers included."""
     lines = Path("/proc/net/dev").read_text().splitlines()
     return next(int(line.split(":")[1].split()[0]) for line in lines if "lo:" in line)
+
+
+@contextmanager
+def peak_memory():
+    """Yields a function that gives, afterwards, how far the resident set rose in the block."""
+
+    def read(field):
+        return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+    ctypes.CDLL(None).malloc_trim(0)  # Otherwise freed memory would be used again, uncounted.
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = read("VmRSS")
+    yield lambda: peak - before
+    peak = read("VmHWM")
 
 
 def stock_manager(name, lighthouse, host="127.0.0.1", timeout=600.0, **options):

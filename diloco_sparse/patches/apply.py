@@ -91,12 +91,14 @@ def rebuild(
 
     def work(index: int) -> tuple[list[bytes], list[bytes]]:
         before, after, edits = [], [], []
+        scratch = np.empty(slabs.CHUNK, np.uint8)
         for chunk, old, edit in _decode(patch, index, base):
             before.append(b"" if old is None else digest(old))
             new = old if edit is None else edit
             if isinstance(new, Change):
                 assert old is not None
-                change, new = new, old.copy()
+                change, new = new, scratch[: len(old)]
+                new[:] = old
                 words.scatter(new[: len(new) & -2].view(np.uint16), *change)
             assert new is not None
             after.append(before[-1] if edit is None else digest(new))

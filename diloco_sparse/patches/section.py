@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels import golomb, words
@@ -73,14 +74,10 @@ def code(old: Bytes, new: Bytes, dtype: str) -> tuple[Coded, int]:
 
 
 def encode(chunks: Sequence[Coded]) -> Bytes:
-    streams: list[list[Bytes]] = [[] for _ in range(CLASSES)]
-    for row, _, symbols in chunks:
-        start = 0
-        for stream, count in zip(
-            streams, row.counts if isinstance(row, _Row) else (), strict=False
-        ):
-            stream.append(symbols[start : (start := start + count)])
-    frames = [entropy.deflate(s) if len(s) else b"" for s in map(concatenate, streams)]
+    counts = _counts([chunk.row for chunk in chunks])
+    symbols = words.regroup(np.concatenate([chunk.symbols for chunk in chunks]), counts)
+    streams = np.split(symbols, counts.sum(0).cumsum()[:-1])
+    frames = [entropy.deflate(stream) if len(stream) else b"" for stream in streams]
     index = pack(_Index([chunk.row for chunk in chunks], frames))
     return concatenate([len(index).to_bytes(4, "little"), index, *(c.plain for c in chunks)])
 
@@ -91,25 +88,20 @@ def decode(body: Bytes, chunks: Sequence[Chunk]) -> Iterator[Coded]:
     index = unpack(body[4:cursor], _Index, "patch section")
     if len(index.rows) != len(chunks):
         raise FormatError(f"a section has {len(index.rows)} chunks, not {len(chunks)}")
-    lengths, totals = [], np.zeros(CLASSES, np.int64)
-    for row, (name, start, stop) in zip(index.rows, chunks, strict=True):
+    counts, lengths = _counts(index.rows), []
+    entries = counts.sum(1).tolist()
+    for row, count, (name, start, stop) in zip(index.rows, entries, chunks, strict=True):
         lengths.append(4 * row.words if isinstance(row, _Row) else row * (stop - start))
-        if isinstance(row, _Row):
-            if 2 * sum(row.counts) > stop - start:
-                raise FormatError(f"the patch claims more changes than {name!r} has weights")
-            totals += row.counts
+        if 2 * count > stop - start:
+            raise FormatError(f"the patch claims more changes than {name!r} has weights")
     if cursor + sum(lengths) != len(body):
         raise FormatError("a section's length does not match its index")
-    streams = [
-        entropy.inflate(frame, total) if total else body[:0]
-        for frame, total in zip(index.streams, totals.tolist(), strict=True)
-    ]
-    for row, length in zip(index.rows, lengths, strict=True):
-        plain, symbols = body[cursor : (cursor := cursor + length)], []
-        for kind, count in enumerate(row.counts if isinstance(row, _Row) else ()):
-            symbols.append(streams[kind][:count])
-            streams[kind] = streams[kind][count:]
-        yield Coded(row, plain, np.concatenate([body[:0], *symbols]))
+    streams = zip(index.streams, counts.sum(0).tolist(), strict=True)
+    by_class = concatenate(entropy.inflate(frame, total) for frame, total in streams if total)
+    symbols = words.regroup(by_class, counts.T.copy())
+    for row, length, count in zip(index.rows, lengths, entries, strict=True):
+        yield Coded(row, body[cursor : cursor + length], symbols[:count])
+        cursor, symbols = cursor + length, symbols[count:]
 
 
 def resolve(coded: Coded, old: Bytes, dtype: str) -> Change:
@@ -125,6 +117,13 @@ def resolve(coded: Coded, old: Bytes, dtype: str) -> Change:
         if before.nbytes == len(old) or (change.positions < len(old) // 2).all():
             return change
     raise FormatError("the patch's changes do not fit their tensor")
+
+
+def _counts(rows: Sequence[_Row | bool]) -> NDArray[np.int64]:
+    """The number of changes by chunk and class."""
+    return np.array(
+        [row.counts if isinstance(row, _Row) else CLASSES * [0] for row in rows], np.int64
+    )
 
 
 def _padded(data: Bytes) -> Words:

@@ -36,7 +36,7 @@ def digest(*buffers: Buffer) -> bytes:
     """XXH3-128 of the buffers laid end to end. It finds accidents, not forgeries."""
     state = xxhash.xxh3_128()
     for buffer in buffers:
-        state.update(as_bytes(buffer).data)
+        state.update(buffer)  # type: ignore[arg-type]
     return state.digest()
 
 

@@ -1,0 +1,115 @@
+"""The layouts that other projects send BF16 patches in, built on this package's parts.
+
+They get the same diff kernel, chunks, threads and digests as ours. They patch in place and check
+the digests afterwards, which is faster than ours but cannot be undone.
+"""
+
+import numpy as np
+import zstandard
+
+from diloco_sparse.kernels import parallel_map, words
+from diloco_sparse.kernels.jit import kernel
+from diloco_sparse.patches import slabs
+from diloco_sparse.wire.buffers import concatenate, digest
+
+
+@kernel
+def to_gaps(positions, old, new, xor):
+    """A gap past 16 bits is bridged by entries that change nothing."""
+    room = len(positions) + len(old) // 0xFFFF + 1
+    gaps, values = np.empty(room, np.uint16), np.empty(room, np.uint16)
+    count = at = 0
+    for position in positions:
+        while True:
+            gap = min(position - at, 0xFFFF)
+            at += gap
+            gaps[count], values[count] = gap, old[at] ^ new[at] if xor else new[at]
+            count += 1
+            if at == position:
+                break
+    return gaps[:count], values[:count]
+
+
+@kernel
+def from_gaps(gaps, values, target, xor):
+    at = 0
+    for entry in range(len(gaps)):
+        at += gaps[entry]
+        target[at] = target[at] ^ values[entry] if xor else values[entry]
+
+
+class Layout:
+    def __init__(self, streams, restore, compressed):
+        self.streams, self.restore, self.compressed = streams, restore, compressed
+
+    def create(self, old, new):
+        old, new = slabs.of_tensors(old), slabs.of_tensors(new)
+        table = slabs.table_of(new)
+
+        def section(chunks):
+            hashes, parts = [], []
+            for name, start, stop in chunks:
+                pair = [side[name].read(start, stop).view(np.uint16) for side in (old, new)]
+                hashes.append([digest(side) for side in pair])
+                parts.append(self.streams(*pair))
+            streams = [concatenate(stream).data for stream in zip(*parts, strict=True)]
+            if self.compressed:
+                streams = [zstandard.compress(stream, 1) for stream in streams]
+            return [[part.nbytes for part in pair] for pair in parts], streams, hashes
+
+        done = parallel_map(section, slabs.sections(table))
+        return [entry[:2] for entry in done], digests(table, [entry[2] for entry in done])
+
+    def apply(self, tensors, patch):
+        target = slabs.of_tensors(tensors)
+        table = slabs.table_of(target)
+
+        def section(work):
+            chunks, (lengths, streams) = work
+            if self.compressed:
+                streams = map(zstandard.decompress, streams)
+            streams, hashes = [np.frombuffer(stream, np.uint8) for stream in streams], []
+            for (name, start, stop), sizes in zip(chunks, lengths, strict=True):
+                data = target[name].read(start, stop).view(np.uint16)
+                before = digest(data)
+                self.restore(data, *(s[:n] for s, n in zip(streams, sizes, strict=True)))
+                streams = [s[n:] for s, n in zip(streams, sizes, strict=True)]
+                hashes.append([before, digest(data)])
+            return hashes
+
+        hashes = parallel_map(section, list(zip(slabs.sections(table), patch[0], strict=True)))
+        assert digests(table, hashes) == patch[1]
+
+    def size(self, patch):
+        """Without names, counts or framing, which ours includes."""
+        return sum(len(stream) for _, streams in patch[0] for stream in streams)
+
+
+def digests(table, hashes):
+    return [slabs.combine(table, ([pair[i] for pair in part] for part in hashes)) for i in (0, 1)]
+
+
+def gap_layout(xor):
+    return Layout(
+        lambda old, new: to_gaps(words.diff(old, new), old, new, xor),
+        lambda data, gaps, values: from_gaps(
+            gaps.view(np.uint16), values.view(np.uint16), data, xor
+        ),
+        compressed=True,
+    )
+
+
+PEERS = {
+    "gaps + XOR, zstd-1": gap_layout(xor=True),
+    "gaps + values, zstd-1": gap_layout(xor=False),
+    "whole XOR, zstd-1": Layout(
+        lambda old, new: [old ^ new],
+        lambda data, xor: np.bitwise_xor(data, xor.view(np.uint16), out=data),
+        compressed=True,
+    ),
+    "int32 index + value": Layout(
+        lambda old, new: [positions := words.diff(old, new), new[positions]],
+        lambda data, at, values: words.scatter(data, at.view(np.int32), values.view(np.uint16)),
+        compressed=False,
+    ),
+}
