@@ -163,8 +163,15 @@ class Store:
         except FileNotFoundError:
             raise
         except (BaseError, OSError, ValueError) as error:
-            cause = re.sub(r"(?s)\?\S+|\s*Debug source.*", "", str(error))
-            raise StoreError(f"{self.name}: {cause}") from None
+            raise StoreError(f"{self.name}: {_one_line(str(error))}") from None
+
+
+def _one_line(message: str) -> str:
+    """obstore's message without the server's XML, its dump, or a URL's signature."""
+    summary, _, dump = message.partition("Debug source")
+    summary = re.sub(r"(?s)<\?xml.*<Message>([^<\n]*).*", r"\1", summary)
+    causes = re.findall(r'message: "([^"]*)"', dump)[-1:]
+    return " ".join(re.sub(r"\?\S+", "", ": ".join([summary.strip(), *causes])).split())
 
 
 def _place(number: int) -> Place:
