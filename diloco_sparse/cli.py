@@ -24,8 +24,9 @@ app = typer.Typer(
 Settings = Annotated[
     list[str] | None,
     typer.Argument(
-        metavar="[RECIPE.yaml] [KEY=VALUE]...",
-        help="Such as: model=distilbert/distilgpt2 data.train=notes.txt islands=3 rounds=20",
+        metavar="SETTINGS",
+        help="A YAML recipe if you have one, then KEY=VALUE pairs, such as "
+        "model=distilbert/distilgpt2 data.train=notes.txt islands=3 rounds=20",
     ),
 ]
 

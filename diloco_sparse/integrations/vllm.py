@@ -57,7 +57,8 @@ class Loader:
 
     def _patch(self, changes: list[Changed]) -> list[str]:
         """Send single elements where vLLM can take them, and name the tensors that it took."""
-        parts, shapes = {}, {}
+        parts: dict[str, Tensor] = {}
+        shapes: dict[str, list[int]] = {}
         for name, tensor, indices in changes:
             if indices is None or not tensor.is_floating_point():
                 continue
