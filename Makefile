@@ -1,13 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+AZURITE := tests/azurite/node_modules/.package-lock.json
 
 .PHONY: demo test lint lock
 
 demo: $(INSTALLED)
 	$(BIN)/diloco-sparse compare
 
-test: $(INSTALLED)
+test: $(INSTALLED) $(AZURITE)
 	$(BIN)/pytest -q -n 2
 
 lint: $(INSTALLED)
@@ -21,6 +22,10 @@ $(INSTALLED): pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
+
+# Without npm, the tests of Azure skip.
+$(AZURITE): tests/azurite/package-lock.json
+	if command -v npm >/dev/null; then cd tests/azurite && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error; fi
 
 # Pins what .venv holds. Upgrade packages there first.
 lock:
