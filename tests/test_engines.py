@@ -48,6 +48,9 @@ class LLM(Engine, vllm.WorkerExtension):
     def get_model(self):
         return self
 
+    def modules(self):
+        return self.model.modules()
+
     def reload_weights(self, weights_iterator):
         self.load_weights(weights_iterator, "reload")
 
@@ -158,6 +161,16 @@ def test_vllm_gets_a_tensor_with_a_new_nan_whole(tmp_path, hook):
     run.trainer.get_parameter(UP).data[3, 3] = torch.nan
     run.sync()
     assert llm.loaded("whole") == {UP} and UP not in llm.loaded("sparse") > set()
+
+
+def test_vllm_packs_a_tied_head_again_after_a_reload(tmp_path):
+    def pack(head):
+        head.cpu_linear = head.weight.clone()
+
+    pack(head := (llm := LLM()).model.lm_head)
+    head.tie_weights, head.quant_method = None, SimpleNamespace(process_weights_after_loading=pack)
+    Run(tmp_path, llm, vllm.Loader(llm, mode="reload")).train()
+    assert same_bits(head.cpu_linear, head.weight)
 
 
 def test_vllm_is_not_called_current_while_its_prefix_cache_is_stale(tmp_path, hook):

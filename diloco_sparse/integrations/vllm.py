@@ -114,6 +114,10 @@ class WorkerExtension:
     def diloco_sparse_reload(self) -> None:
         staged, self._diloco_sparse_staged = self._diloco_sparse_staged, {}
         self.reload_weights(weights_iterator=iter(sorted(staged.items())))
+        for module in self.get_model().modules():
+            # The CPU backend packs a copy of the output head, which stays stale if that is tied.
+            if hasattr(module, "tie_weights") and hasattr(module, "cpu_linear"):
+                module.quant_method.process_weights_after_loading(module)
 
 
 def _batches(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[bytes]:
