@@ -7,6 +7,7 @@ import torch.distributed as dist
 
 from diloco_sparse.exchange.group import Group
 from diloco_sparse.exchange.patience import Patience
+from diloco_sparse.exchange.team import TIMEOUT, Team
 
 
 class Link:
@@ -16,7 +17,18 @@ class Link:
     spare = False
     """Whether this island is in the current group only to keep up, and must not contribute."""
 
-    def __init__(self, backend: dist.ProcessGroup) -> None:
+    def __init__(self, backend: dist.ProcessGroup, island: Sequence[int]) -> None:
+        """`island` lists the global ranks of this one's island, if it has several."""
+        self.team = Team()
+        if len(island) > 1:
+            if len({*island} & {*dist.get_process_group_ranks(backend)}) > 1:
+                raise ValueError("the process group must hold one rank of each island, not several")
+            options: Any = {
+                "timeout": TIMEOUT,
+                "backend": "gloo",
+                "use_local_synchronization": True,
+            }
+            self.team = Team(dist.new_group(list(island), **options))
         rank = backend.rank()
         self.name: str | None = str(rank)
         device = "cuda" if backend.name().lower() == "nccl" else "cpu"

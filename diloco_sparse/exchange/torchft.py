@@ -14,15 +14,17 @@ from datetime import timedelta
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from torchft import Manager, ProcessGroupGloo
 from torchft.checkpointing import CheckpointTransport, HTTPTransport
+from torchft.manager import REPLICA_ID_KEY
 
 from diloco_sparse.errors import WaitTimeoutError
 from diloco_sparse.exchange.group import Group
 from diloco_sparse.exchange.link import Link
 from diloco_sparse.exchange.patience import Patience
+from diloco_sparse.exchange.team import TIMEOUT, Team, gloo_group
 from diloco_sparse.wire.buffers import digest, pack
 
 # The Manager does not notice that a lighthouse died under its request, so requests must expire.
@@ -54,6 +56,7 @@ class ManagerLink(Link):
             if isinstance(stock, HTTPTransport):
                 stock._server.server_close()
         self._client: _Client = manager._client
+        self.team = self._form_team()
 
     def first_round(self) -> int:
         return max(int(self._manager.current_step()), 0)
@@ -66,31 +69,32 @@ class ManagerLink(Link):
         cause = f"the lighthouse or {others} (a round needs {needed})"
         self._client.poll = lambda: patience.check(cause)
         allowed = manager._quorum_timeout.total_seconds()
-        longest, began = max(_LONGEST_REQUEST, allowed), time.monotonic()
+        longest, waited = max(_LONGEST_REQUEST, allowed), 0.0
         timeout = min(max(_FIRST_REQUEST, 2 * self._last_wait), allowed)
         while True:
             started = time.monotonic()
-            try:
-                manager.start_quorum(timeout=timedelta(seconds=timeout))
-            except (TimeoutError, RuntimeError):
-                if time.monotonic() - started > timeout / 2:
-                    timeout = min(2 * timeout, longest)
-            except BaseException as error:
-                patience.interrupted |= not isinstance(error, WaitTimeoutError)
-                raise
-            else:
-                quorum = self._client.quorum
-                if quorum.replica_world_size >= needed:
-                    break
-                present = {replica.rpartition(":")[0] for replica in quorum.replica_ids}
-                absent = ", ".join(map(repr, sorted(self._known - present))) or "more islands"
-                cause = f"{absent} ({quorum.replica_world_size} of the {needed} needed are here)"
-            finally:
-                self._forget_failed_quorum()
-            patience.check(cause)
-            time.sleep(max(started + _POLL - time.monotonic(), 0))
+            with self.team.giving_up_together():
+                quorum = self._request(timeout, patience)
+                enough = quorum is not None and quorum.replica_world_size >= needed
+                if quorum is not None and not enough:
+                    present = {replica.rpartition(":")[0] for replica in quorum.replica_ids}
+                    absent = ", ".join(map(repr, sorted(self._known - present))) or "more islands"
+                    cause = (
+                        f"{absent} ({quorum.replica_world_size} of the {needed} needed are here)"
+                    )
+                if not enough:
+                    patience.check(cause)
+            # Every rank must have the same quorum, and make its requests at the same times.
+            mine = quorum.quorum_id if enough else None, time.monotonic() - started
+            ids, times = zip(*self.team.gather(mine, tuple[int | None, float]), strict=True)
+            waited += max(times)
+            if enough and len(set(ids)) == 1:
+                break
+            if max(times) > timeout / 2:
+                timeout = min(2 * timeout, longest)
+            time.sleep(max(_POLL - max(times), 0))
 
-        self._last_wait = min(time.monotonic() - began, longest / 2)
+        self._last_wait = min(waited, longest / 2)
         self.spare = not manager.is_participating()
         if quorum.quorum_id != self._group_id:
             self._group_id, self._group = quorum.quorum_id, self._new_group(quorum)
@@ -110,7 +114,8 @@ class ManagerLink(Link):
                 raise
             manager._commit_failures += 1  # The count makes the lighthouse issue a new quorum.
             committed = False
-        if not committed:
+        # The Manager's answer can reach one rank and time out on another.
+        if not (committed := all(self.team.gather(committed, bool))):
             # Closing the sockets spares the peers that still wait on them a timeout.
             with suppress(RuntimeError):
                 manager._pg.abort()
@@ -127,11 +132,30 @@ class ManagerLink(Link):
             if key in state:
                 load(state[key])
 
-    def _forget_failed_quorum(self) -> None:
-        """Otherwise the Manager raises the same exception for ever."""
-        future = self._manager._quorum_future
-        if future is not None and (not future.done() or future.exception() is not None):
-            self._manager._quorum_future = None
+    def _request(self, timeout: float, patience: Patience) -> Any:
+        """The next quorum, or None if the request expired or the lighthouse was not reached."""
+        manager = self._manager
+        try:
+            manager.start_quorum(timeout=timedelta(seconds=timeout))
+        except (TimeoutError, RuntimeError):
+            return None
+        except BaseException as error:
+            patience.interrupted |= not isinstance(error, WaitTimeoutError)
+            raise
+        finally:
+            future = manager._quorum_future
+            if future is not None and (not future.done() or future.exception() is not None):
+                manager._quorum_future = None  # Otherwise it raises the same exception for ever.
+        return self._client.quorum
+
+    def _form_team(self) -> Team:
+        manager = self._manager
+        store, rank, size = manager._store, manager._group_rank, manager._group_world_size
+        if size == 1:
+            return Team()
+        prefix = "diloco_sparse/" + store.get(REPLICA_ID_KEY).decode()
+        prefix += f"/{(store.add(prefix, 1) - 1) // size}"  # The store may outlive a team.
+        return Team(gloo_group(PrefixStore(prefix, store), rank, size, TIMEOUT))
 
     def _new_group(self, quorum: Any) -> Group:
         backend = self._manager._pg
@@ -150,15 +174,7 @@ class BoundGloo(ProcessGroupGloo):  # type: ignore[misc]
         self._island_store = store  # It must live as long as the Manager, which holds this group.
 
     def _create_pg(self, store: Any, rank: int, world_size: int) -> dist.ProcessGroup:
-        gloo: Any = dist.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=self._host)]
-        options._timeout, options._threads = self._limit, 2
-        kind = dist.ProcessGroup.BackendType.GLOO
-        group = dist.ProcessGroup(store, rank, world_size)
-        group._set_default_backend(kind)
-        group._register_backend(torch.device("cpu"), kind, gloo(store, rank, world_size, options))
-        return group
+        return gloo_group(store, rank, world_size, self._limit, self._host)
 
 
 class NoTransport(CheckpointTransport):  # type: ignore[misc]

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from diloco_sparse.compress.rule import require_number
 from diloco_sparse.exchange.link import Link
 from diloco_sparse.optimizer.meeting import MAX_WEIGHT, MIN_WEIGHT
+from diloco_sparse.optimizer.ranks import island_ranks
 
 _MAX_NAME = 128
 
@@ -90,14 +91,14 @@ def warn_of_traps(
         )
 
 
-def link(manager: Any) -> Link:
+def link(manager: Any, fragments: Sequence[nn.Module]) -> Link:
     torchft = sys.modules.get("torchft")  # Whoever has a Manager has imported it.
     if torchft is not None and isinstance(manager, torchft.Manager):
         from diloco_sparse.exchange.torchft import ManagerLink
 
         return ManagerLink(manager)
     if isinstance(manager, dist.ProcessGroup):
-        return Link(manager)
+        return Link(manager, island_ranks(fragments))
     raise ValueError(
         "manager must be a torchft Manager or a process group such as "
         f"torch.distributed.group.WORLD, not {type(manager).__name__}"

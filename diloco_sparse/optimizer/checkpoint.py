@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.exchange.team import Team
 from diloco_sparse.optimizer.fragment import Source
 from diloco_sparse.optimizer.state import State, check_tensors
 
@@ -95,3 +96,19 @@ def _in_flight(state: State, saved: Mapping[str, Any]) -> InFlight:
     copies = {w: tensors[w.name].to(w.anchor.device, copy=True) for w in fragment.weights}
     buffers = {index: value.to("cpu", copy=True) for index, value in buffers.items()}
     return Source(copies, buffers, snapshot=True), float(weight)
+
+
+def nest(saved: dict[str, Any], team: Team) -> dict[str, Any]:
+    """Give each rank keys of its own, or torch.distributed.checkpoint keeps only one rank's."""
+    if team.size == 1:
+        return saved
+    return {"version": VERSION, "ranks": team.size, f"rank{team.rank}": saved}
+
+
+def unnest(saved: Mapping[str, Any], team: Team) -> Mapping[str, Any]:
+    if (ranks := saved.get("ranks", 1)) != team.size:
+        raise MismatchError(f"the state is of an island with {ranks} ranks, not {team.size}")
+    if team.size > 1 and f"rank{team.rank}" not in saved:
+        raise MismatchError(f"the state is another rank's: it has nothing for rank {team.rank}")
+    own: Mapping[str, Any] = saved if team.size == 1 else saved[f"rank{team.rank}"]
+    return own

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from diloco_sparse import compress
+from diloco_sparse import compress, shards
 from diloco_sparse.compress.rule import require_number
 from diloco_sparse.errors import WaitTimeoutError
 from diloco_sparse.optimizer import arguments, checkpoint
@@ -21,11 +21,13 @@ from diloco_sparse.optimizer.checkpoint import Progress
 from diloco_sparse.optimizer.inner import Inner
 from diloco_sparse.optimizer.meeting import Stage, fixed_terms
 from diloco_sparse.optimizer.model import build_fragments
+from diloco_sparse.optimizer.ranks import Ranks
 from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.round import Island, Round
+from diloco_sparse.optimizer.showing import shared_in_model
 from diloco_sparse.optimizer.state import State
 from diloco_sparse.optimizer.weight import Storage
-from diloco_sparse.patches.publisher import Publisher, View
+from diloco_sparse.patches.publisher import Publisher
 from diloco_sparse.wire.keys import KeySource, load_key
 
 if TYPE_CHECKING:
@@ -102,18 +104,21 @@ class SparseDiLoCo:
         rule, secret = compress.resolve(compressor), load_key(key)
         device = torch.device(backup_device or "cpu")
         pinned = pin_memory and device.type == "cpu" and torch.cuda.is_available()
-        fragments, frozen = build_fragments(modules, outers, rule, Storage(device, pinned))
 
+        shards.reshard(modules)
+        link = arguments.link(manager, modules)
+        self._ranks = ranks = Ranks(link.team, modules)
+        fragments, frozen = build_fragments(modules, outers, rule, Storage(device, pinned), ranks)
         arguments.warn_of_traps(manager, modules, inners, fragment_sync_delay)
-        link = arguments.link(manager)
         self._anonymous = name is None and link.name is None
         name = arguments.name(link.name or uuid.uuid4().hex[:12] if name is None else name)
-        self._state = state = State(name, fragments, frozen)
+        self._state = state = State(link.team.gather(name, str)[0], fragments, frozen)
         self._island = Island(
             state=state,
             link=link,
+            ranks=ranks,
             key=secret,
-            terms=fixed_terms(state, rule),
+            terms=fixed_terms(state, rule, link.team.size),
             max_wait=max_wait,
             report=on_round or (lambda _: None),
             recover=self._recover,
@@ -160,6 +165,7 @@ class SparseDiLoCo:
                 break
         progress.steps = 0
         self._state.restart()
+        self._ranks.refresh()
         for publisher, _ in self._publishers:
             publisher.flush()
 
@@ -186,24 +192,19 @@ class SparseDiLoCo:
     def shared_weights(self) -> Iterator[None]:
         """Within this block the model holds the shared weights, for evaluation or export.
 
-        In the middle of a round, a copy of the local weights waits on the host meanwhile.
+        In the middle of a round, a copy of the local weights waits on the host meanwhile. All
+        ranks of an island enter it together.
         """
         if not self._progress.begun or self._showing_shared:
             yield
             return
-        pairs = [(live.detach(), shared) for live, shared in self._state.shared_values().items()]
-        stash = []
+        trained = bool(self._progress.unsent or self._alpha)
         self._showing_shared = True
         try:
-            for live, shared in pairs:
-                if not torch.equal(live, shared := shared.to(live)):
-                    stash.append((live, live.to("cpu", copy=True)))
-                    live.copy_(shared)
-            yield
+            with shared_in_model(self._state, self._ranks, trained=trained):
+                yield
         finally:
             self._showing_shared = False
-            for live, local in stash:
-                live.copy_(local)
 
     def state_dict(self) -> dict[str, Any]:
         """This island's state, at any step. As with a module, its tensors are not copies.
@@ -217,7 +218,9 @@ class SparseDiLoCo:
             self._state.capture(self._island.link.first_round())
         if current is not None and current.source is not None and current.in_flight:
             in_flight = current.source, current.weight
-        return checkpoint.save(self._state, self._progress, in_flight)
+        return checkpoint.nest(
+            checkpoint.save(self._state, self._progress, in_flight), self._ranks.team
+        )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Load what `state_dict` returned, or raise and change nothing. The model is not touched.
@@ -228,6 +231,7 @@ class SparseDiLoCo:
             if self._round.healing:
                 return  # See `state_dict`.
             self._round.pause()
+        state_dict = checkpoint.unnest(state_dict, self._ranks.team)
         owner = state_dict.get("name")
         own = self._anonymous or owner == self._state.name
         self._progress, in_flight = checkpoint.load(self._state, state_dict, own=own)
@@ -296,7 +300,9 @@ class SparseDiLoCo:
 
     def _publish(self) -> None:
         for publisher, model in self._publishers:
-            publisher.publish(View(model, self._state.shared_values()), self.round)
+            with self.shared_weights():
+                if self._ranks.team.rank == 0 or not self._ranks.replicas:
+                    publisher.publish(model, self.round)
 
     def _recover(self) -> None:
         self._inner.scrub()
@@ -308,7 +314,7 @@ class SparseDiLoCo:
 
     def _warn_if_steps_round_away(self) -> None:
         narrow = [w for w in self._state.fragment.weights if w.parameter.element_size() < 4]
-        moved = np.concatenate([[], *(w.sample(w.parameter)[1] != 0 for w in narrow)])
+        moved = np.concatenate([[], *(w.sample(w.local)[1] != 0 for w in narrow)])
         if len(moved) and moved.mean() < 0.5:
             warnings.warn(
                 f"only {moved.mean():.0%} of the {narrow[0].parameter.dtype} weights moved in a "

@@ -68,9 +68,7 @@ class Fragment:
 
     def source(self, *, snapshot: bool) -> Source:
         weights = {
-            weight: weight.parameter.detach().to(weight.anchor.device, copy=True)
-            if snapshot
-            else weight.parameter
+            weight: weight.local.to(weight.anchor.device, copy=True) if snapshot else weight.local
             for weight in self.weights
         }
         changes = {index: buffer.change() for index, buffer in enumerate(self.buffers)}
@@ -161,7 +159,7 @@ class Fragment:
     def restart(self) -> None:
         """Give the model the shared weights."""
         for weight in self.weights:
-            weight.parameter.detach().copy_(weight.anchor)
+            weight.local.copy_(weight.anchor)
         for buffer in self.buffers:
             buffer.restart()
 
@@ -171,10 +169,11 @@ class Fragment:
 
     def _commit_fused(self, commit: "_Commit") -> None:
         steps = {weight: self.outer.descent(weight, commit.divisor) for weight in self.weights}
+        lives = {weight: weight.local for weight in self.weights}
         scratch, longest = threading.local(), max(self._sizes, default=0)
 
         def step(index: int, piece: Piece) -> tuple[bytes, float]:
-            anchor, parameter = piece.chunk.anchor, piece.weight.parameter
+            anchor, parameter = piece.chunk.anchor, lives[piece.weight]
             if not hasattr(scratch, "total"):
                 scratch.total = anchor.new_zeros(longest)
             total, backend = scratch.total[: piece.size], kernels.on(anchor)
@@ -212,7 +211,7 @@ class Fragment:
         self._each(add_up)
         self.outer.step(gradients)
         for weight in self.weights:
-            live, shared = weight.parameter.detach(), weight.anchor
+            live, shared = weight.local, weight.anchor
             live.copy_(shared.lerp(live.to(shared), commit.alpha) if commit.alpha else shared)
         self.measure()
 

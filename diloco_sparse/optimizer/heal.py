@@ -13,6 +13,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from diloco_sparse import shards
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.exchange.group import Group
 from diloco_sparse.exchange.link import Link
@@ -49,6 +50,8 @@ class Heal:
 
     def __init__(self, state: State, link: Link, meeting: Meeting, key: bytes | None) -> None:
         self._state, self._link, self._key = state, link, key
+        parameters = [*(w.parameter for w in state.weights.values()), *state.frozen.values()]
+        self._sharded = list(filter(shards.is_sharded, parameters))
         # The live model of an island that has just failed may not be fit to copy.
         donors = [m for m in meeting.leaders if not m.greeting.trouble] or meeting.leaders
         pairs = [(donors[i % len(donors)], m) for i, m in enumerate(meeting.laggards)]
@@ -89,7 +92,10 @@ class Heal:
         with _checking(self._donor):
             ledger, install = (self._replay if note.kind == "replay" else self._copy)(ours)
         copied = note.users if note.kind == "copy" else {}
-        users = {key: tree.unflatten(bones, received.tensors) for key, bones in copied.items()}
+        users = {
+            key: tree.unflatten(bones, received.tensors, self._sharded)
+            for key, bones in copied.items()
+        }
         with state.changing():
             moving()
             state.settle(ledger, offer)
@@ -168,7 +174,7 @@ class Heal:
 
     def _fixed(self) -> dict[str, Tensor]:
         """What no round carries unless it changes."""
-        frozen = {name: parameter.data for name, parameter in self._state.frozen.items()}
+        frozen = {name: shards.local(parameter) for name, parameter in self._state.frozen.items()}
         return frozen | {name: buffer.live.data for name, buffer in self._state.buffers.items()}
 
     def _with_own_tensors(self, skeletons: Mapping[str, bytes]) -> dict[str, Any]:
@@ -176,7 +182,7 @@ class Heal:
         users = {}
         for key, (_, tensors) in self._flat_users().items():
             try:
-                users[key] = tree.unflatten(skeletons[key], tensors)
+                users[key] = tree.unflatten(skeletons[key], tensors, self._sharded)
             except (KeyError, FormatError):
                 logger.warning("%r keeps its own state %r after a replay", self._state.name, key)
         return users

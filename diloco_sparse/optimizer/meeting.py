@@ -8,6 +8,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
+from diloco_sparse import shards
 from diloco_sparse.compress import Compressor
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.exchange.group import Group
@@ -40,6 +41,8 @@ class Greeting(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fiel
     """The tensor in which it found non-finite values, if any."""
     missed: int = 0
     constants: bytes = b""
+    team: tuple[int, bytes] | None = None
+    """Of an island with several ranks: their lowest round, and the digest of all their states."""
     terms: bytes = b""
     """The digest of its `Terms`, which travel only when these differ."""
 
@@ -60,6 +63,11 @@ class Member(NamedTuple):
     def name(self) -> str:
         return self.place.sender
 
+    @property
+    def side(self) -> tuple[int, bytes]:
+        """The round and the state of its whole island, so that all its ranks heal or none does."""
+        return self.greeting.team or (self.place.round, self.place.base)
+
 
 class Meeting(NamedTuple):
     members: list[Member]
@@ -78,15 +86,16 @@ class Meeting(NamedTuple):
         return [member for member in self.leaders if member.greeting.weight]
 
 
-def fixed_terms(state: State, compressor: Compressor) -> dict[str, str]:
+def fixed_terms(state: State, compressor: Compressor, ranks: int) -> dict[str, str]:
     terms = {"compressor": type(compressor).__name__.lower()}
     for field, value in dataclasses.asdict(compressor).items():  # type: ignore[call-overload]
         terms[f"compressor's {field}"] = repr(value)
+    terms["number of ranks"] = str(ranks)
     terms["number of fragments"] = str(len(state.fragments))
     for name, weight in state.weights.items():
-        terms[f"shape of {name!r}"] = str(list(weight.anchor.shape))
+        terms[f"shape of {name!r}"] = shards.describe(weight.parameter)
     for name, parameter in state.frozen.items():
-        terms[f"shape of frozen {name!r}"] = str(list(parameter.shape))
+        terms[f"shape of frozen {name!r}"] = shards.describe(parameter)
     for name, buffer in state.buffers.items():
         terms[f"type of buffer {name!r}"] = f"{buffer.spec.dtype} {list(buffer.spec.shape)}"
     terms["order of tensors (digest)"] = digest(pack([*state.weights, *state.buffers])).hex()
@@ -146,8 +155,8 @@ def _leaders(members: list[Member]) -> list[Member]:
     """The furthest round stands. If it has forked, the larger side wins, then the lowest name."""
     sides: dict[tuple[int, bytes], list[Member]] = {}
     for member in members:
-        sides.setdefault((member.place.round, member.place.base), []).append(member)
-    return max(sides.values(), key=lambda side: (side[0].place.round, len(side)))
+        sides.setdefault(member.side, []).append(member)
+    return max(sides.values(), key=lambda side: (side[0].side[0], len(side)))
 
 
 def _agree_on_outer(members: list[Member], terms: Mapping[str, Terms]) -> bytes:

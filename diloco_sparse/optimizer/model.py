@@ -11,6 +11,7 @@ from diloco_sparse.compress import Compressor
 from diloco_sparse.optimizer.buffers import Buffer
 from diloco_sparse.optimizer.fragment import Fragment
 from diloco_sparse.optimizer.outer import Outer
+from diloco_sparse.optimizer.ranks import Ranks
 from diloco_sparse.optimizer.weight import Storage, Weight
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
@@ -21,8 +22,9 @@ def build_fragments(
     optimizers: Sequence[Optimizer],
     compressor: Compressor,
     storage: Storage,
+    ranks: Ranks,
 ) -> tuple[list[Fragment], dict[str, Tensor]]:
-    """Returns the fragments, and the frozen parameters by name.
+    """Returns this rank's part of the fragments, and of the frozen parameters by name.
 
     A tensor that several fragments share belongs to the first. With several fragments, names
     begin with the fragment's index, as in `1/weight`.
@@ -37,7 +39,7 @@ def build_fragments(
             homes.setdefault(parameter, index)
             aliases.setdefault(parameter, []).extend([*(prefix + n for n in names), *names])
         for place, name in naming.buffers(module).items():
-            if place not in seen:
+            if place not in seen and ranks.owns(getattr(*place)):
                 seen.add(place)
                 buffers[index].append(Buffer(prefix + name, *place))
 
@@ -50,7 +52,9 @@ def build_fragments(
     for parameter, precision in zip(trainable, precisions, strict=True):
         name = aliases[parameter][0]
         _check(name, parameter)
-        weights[homes[parameter]].append(Weight(name, parameter, precision, storage, remember))
+        if ranks.owns(parameter):
+            weight = Weight(name, parameter, precision, storage, remember, ranks.team.rank)
+            weights[homes[parameter]].append(weight)
 
     stepped: dict[Optimizer, list[Weight]] = {}
     for optimizer, own in zip(optimizers, weights, strict=True):
@@ -60,12 +64,10 @@ def build_fragments(
         Fragment(weights[index], buffers[index], outers[optimizer], compressor)
         for index, optimizer in enumerate(optimizers)
     ]
-    return fragments, {aliases[p][0]: p for p in homes if not p.requires_grad}
+    return fragments, {aliases[p][0]: p for p in homes if not p.requires_grad and ranks.owns(p)}
 
 
 def _check(name: str, parameter: nn.Parameter) -> None:
-    if hasattr(parameter, "device_mesh"):
-        raise ValueError(f"parameter {name!r} is a DTensor; sharded models are not supported")
     if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
         raise ValueError(f"parameter {name!r} has no values yet; materialise the model first")
     if parameter.dtype not in _DTYPES:

@@ -12,6 +12,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import torch
@@ -25,10 +26,11 @@ from diloco_sparse.optimizer.heal import Heal, Kind
 from diloco_sparse.optimizer.history import Update
 from diloco_sparse.optimizer.ledger import slots
 from diloco_sparse.optimizer.meeting import Greeting, Meeting, Stage, Terms, meet
+from diloco_sparse.optimizer.ranks import Ranks
 from diloco_sparse.optimizer.report import RoundReport, Stopwatch
 from diloco_sparse.optimizer.state import Offer, State
 from diloco_sparse.wire import envelope, tree
-from diloco_sparse.wire.buffers import as_bytes
+from diloco_sparse.wire.buffers import as_bytes, digest
 from diloco_sparse.wire.envelope import Place
 
 logger = logging.getLogger("diloco_sparse")
@@ -46,6 +48,7 @@ class Island:
 
     state: State
     link: Link
+    ranks: Ranks
     key: bytes | None
     terms: dict[str, str]
     max_wait: float
@@ -56,6 +59,24 @@ class Island:
     """Called after a commit, on the member with the lowest name."""
     restarted: Callable[[], None]
     """Called when a heal is about to replace the model's weights."""
+
+
+class _Standing(NamedTuple):
+    """What a rank tells the others of its island before an attempt."""
+
+    round: int
+    digest: bytes
+    weight: float
+    trouble: str
+
+
+class _Outcome(NamedTuple):
+    """And after it."""
+
+    error: str
+    mismatch: bool
+    over: bool
+    restarted: bool
 
 
 @dataclass
@@ -82,7 +103,7 @@ class Round:
         self.patience = Patience(island.state.name, island.state.round + 1, island.max_wait)
         self._offer: Offer | None = None
         self._trouble = ""
-        self._recovered = False
+        self._recovered = self._restarted = False
         self.healing = False
         self._ahead: Future[_Attempt] | None = None
 
@@ -126,6 +147,7 @@ class Round:
             attempt = self._ahead.result() if self._ahead else self._attempt(self._terms())
             self._ahead = None
             self._recover()
+            self._compare_outcomes(attempt)
             if attempt.over and attempt.group is not None:
                 attempt.group.linger()
                 return False
@@ -134,6 +156,7 @@ class Round:
                 with attempt.clock("commit"), self._state.changing():
                     self._commit(attempt, alpha)
                     committed()
+                    self._island.ranks.refresh(index)
                 assert attempt.meeting is not None
                 if attempt.meeting.members[0].name == self._state.name:
                     self._island.publish()
@@ -144,20 +167,22 @@ class Round:
             if not isinstance(attempt.error, passing):
                 raise attempt.error
             logger.warning("round %d failed on %r: %s", number, self._state.name, attempt.error)
-            self.patience.check(f"an attempt that works; the last ended with: {attempt.error}")
+            with self._link.team.giving_up_together():
+                self.patience.check(f"an attempt that works; the last ended with: {attempt.error}")
             time.sleep(_BETWEEN_ATTEMPTS)
 
     def _attempt(self, terms: Terms, *, ahead: bool = False) -> _Attempt:
         attempt, state = _Attempt(), self._state
         # Before joining, since the others' timeouts run from then on. A newcomer guesses its slot.
         self._prepare(slots(state.ledger, [state.name])[state.name], attempt.clock)
+        greeting = self._greeting(ahead)
         if not ahead:
             self._recover()
         try:
             with attempt.clock("join"):
                 group = attempt.group = self._link.join(state.round, self.patience)
                 group.traffic = attempt.traffic
-                meeting = attempt.meeting = self._meet(group, terms, ahead)
+                meeting = attempt.meeting = self._meet(group, greeting, terms)
             if meeting.laggards:
                 with attempt.clock("heal"):
                     self._heal(group, meeting, attempt)
@@ -187,18 +212,46 @@ class Round:
 
     def _recover(self) -> None:
         if self._trouble and not self._recovered:
-            self._recovered = True
+            self._recovered = self._restarted = True
             self._island.recover()
 
     def _terms(self) -> Terms:
         return Terms(self._island.terms, tree.flatten(self._state.fragment.outer.settings())[0])
 
-    def _meet(self, group: Group, terms: Terms, ahead: bool) -> Meeting:
+    def _greeting(self, ahead: bool) -> Greeting:
+        """The island's ranks send together or sit out together, with the mean of their weights."""
         state = self._state
-        weight = self.weight if self._offer and not self._link.spare else 0.0
-        greeting = Greeting(
-            weight, self._stage, ahead, self._trouble, state.missed, state.constants[:8]
+        mine = _Standing(
+            state.round, state.digest(), self.weight * bool(self._offer), self._trouble
         )
+        rounds, digests, weights, troubles = zip(
+            *self._link.team.gather(mine, _Standing), strict=True
+        )
+        if trouble := max(troubles):
+            self.source, self._offer, self._trouble = None, None, trouble
+        weight = sum(weights) / len(weights) if all(weights) else 0.0
+        team = (min(rounds), digest(*digests)) if len(rounds) > 1 else None
+        return Greeting(
+            weight, self._stage, ahead, trouble, state.missed, state.constants[:8], team
+        )
+
+    def _compare_outcomes(self, attempt: _Attempt) -> None:
+        """An attempt that failed on one of the island's ranks has failed on all."""
+        error = attempt.error
+        mismatch = isinstance(error, MismatchError)
+        mine = _Outcome(str(error or ""), mismatch, attempt.over, self._restarted)
+        outcomes, self._restarted = self._link.team.gather(mine, _Outcome), False
+        if any(outcome.restarted for outcome in outcomes):
+            self._island.ranks.refresh(frozen=True)
+        worst = max(outcomes, key=lambda outcome: (outcome.mismatch, bool(outcome.error)))
+        attempt.over = all(outcome.over for outcome in outcomes)
+        if worst.mismatch > mismatch or (worst.error and error is None):
+            kind = MismatchError if worst.mismatch else ExchangeError
+            attempt.error = kind(f"on another rank: {worst.error}")
+
+    def _meet(self, group: Group, greeting: Greeting, terms: Terms) -> Meeting:
+        if self._link.spare:
+            greeting = msgspec.structs.replace(greeting, weight=0.0)
         meeting = meet(group, self._place("greeting"), greeting, terms, self._island.key)
         self._link.met([member.name for member in meeting.members])
         for member in meeting.members:
@@ -226,6 +279,7 @@ class Round:
     def _drop_update(self) -> None:
         """It was made against weights that are gone."""
         self.source = self._offer = None
+        self._restarted = True
         self._island.restarted()
 
     def _exchange(self, group: Group, meeting: Meeting, attempt: _Attempt) -> None:
@@ -269,7 +323,7 @@ class Round:
     def _report(self, attempt: _Attempt, number: int, index: int, started: float) -> RoundReport:
         fragment, offer = self._state.fragments[index], attempt.offer
         islands = len(attempt.meeting.members) if attempt.meeting else 0
-        dense = sum(w.parameter.numel() * w.parameter.element_size() for w in fragment.weights)
+        dense = sum(w.anchor.numel() * w.parameter.element_size() for w in fragment.weights)
         trouble = f"non-finite values in {self._trouble!r}" if self._trouble else None
         return RoundReport(
             round=number,

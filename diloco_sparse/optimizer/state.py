@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from diloco_sparse import shards
 from diloco_sparse.compress.rule import Sent
 from diloco_sparse.errors import MismatchError
 from diloco_sparse.optimizer.fragment import Fragment, Proposal, Share
@@ -100,9 +101,9 @@ class State:
         """Take the model's weights as the start."""
         self.round = round
         for weight in self.weights.values():
-            weight.anchor.copy_(weight.parameter.detach())
+            weight.anchor.copy_(weight.local)
         self.constants = digest(
-            *(digest(tensor_bytes(parameter)) for parameter in self.frozen.values()),
+            *(digest(tensor_bytes(shards.local(parameter))) for parameter in self.frozen.values()),
             *(buffer.digest for buffer in self.buffers.values()),
         )
         self._measure()
@@ -116,11 +117,6 @@ class State:
         """Give the model the shared weights."""
         for fragment in self.fragments:
             fragment.restart()
-
-    def shared_values(self) -> dict[Tensor, Tensor]:
-        """The shared value of each of the model's tensors that has one."""
-        weights: dict[Tensor, Tensor] = {w.parameter: w.anchor for w in self.weights.values()}
-        return weights | {b.live: b.shared for b in self.buffers.values() if b.shared is not None}
 
     def shares(self, updates: Sequence[Update], offer: Offer | None) -> list[Share]:
         """Decode and check the next round's updates, which are in the order of their names."""

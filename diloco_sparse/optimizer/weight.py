@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from diloco_sparse import shards
 from diloco_sparse.compress.rule import TILE, Chunk
 from diloco_sparse.kernels.cpu import Floats
 from diloco_sparse.kernels.golomb import MAX_SIZE
@@ -32,17 +33,30 @@ class Storage(NamedTuple):
 
 class Weight:
     def __init__(
-        self, name: str, parameter: nn.Parameter, precision: str, storage: Storage, remember: bool
+        self,
+        name: str,
+        parameter: nn.Parameter,
+        precision: str,
+        storage: Storage,
+        remember: bool,
+        rank: int,
     ) -> None:
         self.name, self.parameter, self.precision = name, parameter, precision
-        self.anchor = storage.zeros(parameter.shape)
-        self.residual = storage.zeros(parameter.shape) if remember else None
+        shape = self.local.shape
+        self._label = f"{name}@{rank}" if shards.is_sharded(parameter) else name
+        self.anchor = storage.zeros(shape)
+        self.residual = storage.zeros(shape) if remember else None
         self.exponent: int | None = None
         """The step that `Visible` holds for this tensor."""
-        size = parameter.numel()
-        band = TILE * parameter.shape[-1] if parameter.ndim > 1 and size else 1
+        size = shape.numel()
+        band = TILE * shape[-1] if len(shape) > 1 and size else 1
         length = max(CHUNK // band, 1) * band if band <= MAX_SIZE else CHUNK
         self.pieces = [self._piece(slice(i, min(i + length, size))) for i in range(0, size, length)]
+
+    @property
+    def local(self) -> Tensor:
+        """The live weights that this rank holds."""
+        return shards.local(self.parameter)
 
     def sample(self, source: Tensor) -> tuple[Floats, Floats]:
         """The anchor and the displacement at evenly spread places; all of a small tensor.
@@ -54,7 +68,7 @@ class Weight:
         return anchor.numpy(), (anchor.to(self.parameter.dtype).float() - local.float()).numpy()
 
     def _piece(self, span: slice) -> "Piece":
-        seed = int.from_bytes(digest(f"{self.name}:{span.start}".encode())[:4])
+        seed = int.from_bytes(digest(f"{self._label}:{span.start}".encode())[:4])
         chunk = Chunk(self.anchor.view(-1)[span], self.anchor.shape, self.precision, seed)
         residual = None if self.residual is None else self.residual.view(-1)[span]
         return Piece(self, span, chunk, residual, span.stop - span.start)

@@ -6,18 +6,21 @@ import logging
 import os
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from diloco_sparse import naming
+from diloco_sparse import naming, shards
 from diloco_sparse.patches import checkpoint, create, slabs
 from diloco_sparse.patches.container import Tail, followers_key
-from diloco_sparse.patches.slabs import Slabs, TensorSlab
+from diloco_sparse.patches.gather import gather_to_disk, on_disk
+from diloco_sparse.patches.slabs import Slabs, Table, TensorSlab
 from diloco_sparse.patches.store import Publication, Store
 from diloco_sparse.patches.uploader import Uploader, Version
 from diloco_sparse.wire.keys import KeySource, load_key
@@ -27,17 +30,10 @@ logger = logging.getLogger("diloco_sparse")
 _MIN_BACKLOG = 2**28
 
 
-class View(NamedTuple):
-    """A model with other values in place of some of its tensors."""
-
-    model: nn.Module
-    masters: Mapping[Tensor, Tensor]
-
-
 class Publisher:
     """Writes versions of the weights to a folder or a bucket, as patches and now and then whole.
 
-    It keeps one copy of the published weights on the host.
+    It keeps one copy of the published weights: on the host, or for a sharded model on disk.
 
     Args:
         url: A folder, or a URL such as `s3://bucket/run`, `az://container/run` or `gs://bucket/run`.
@@ -79,6 +75,8 @@ class Publisher:
         self._lock = threading.Lock()
         """Guards the copy, which the uploader may need a snapshot of."""
         self._copy: Slabs = {}
+        self._files_open = ExitStack()
+        weakref.finalize(self, self._files_open.close)
         self._step = self._since_snapshot = 0
 
     def __enter__(self) -> Self:
@@ -88,23 +86,26 @@ class Publisher:
         if kind is None:
             self.flush()
 
-    def publish(
-        self, weights: "nn.Module | Mapping[str, Tensor] | View", step: int | None = None
-    ) -> None:
+    def publish(self, weights: nn.Module | Mapping[str, Tensor], step: int | None = None) -> None:
         """Take the weights as they are now, and upload them behind training.
 
         Of tensors that are tied, the first name is published. `step` is for the followers'
-        information; by default it counts the calls.
+        information; by default it counts the calls. With a sharded model every rank calls this.
         """
-        model = weights.model if isinstance(weights, View) else weights
-        if not isinstance(model, nn.Module):
-            self._publish(self._cast(model, set(), {}), step)
+        exact: set[str] = set()
+        if isinstance(weights, nn.Module):
+            shards.reshard([weights])
+            self._files = self._files | _configs(weights, self._dtype)
+            weights = naming.tensors(weights)
+            exact = {name for name, t in weights.items() if not isinstance(t, nn.Parameter)}
+        sharded = isinstance(weights, Mapping) and any(map(shards.is_sharded, weights.values()))
+        if not sharded:
+            self._publish(self._cast(weights, exact), step, slabs.allocate)
             return
-        tensors = naming.tensors(model)
-        buffers = {name for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)}
-        self._files = self._files | _configs(model, self._dtype)
-        masters = weights.masters if isinstance(weights, View) else {}
-        self._publish(self._cast(tensors, buffers, masters), step)
+        parts = self._cast({name: shards.local(t) for name, t in weights.items()}, exact)
+        with ExitStack() as stack:
+            if (whole := gather_to_disk(weights, parts, stack)) is not None:
+                self._publish(whole, step, lambda table: on_disk(table, self._files_open))
 
     def flush(self) -> Publication | None:
         """Wait until all is uploaded, and return the last publication.
@@ -114,7 +115,7 @@ class Publisher:
         self._uploader.flush()
         return self._uploader.last
 
-    def _publish(self, new: Slabs, step: int | None) -> None:
+    def _publish(self, new: Slabs, step: int | None, allocate: Callable[[Table], Slabs]) -> None:
         with self._lock:
             self._step = self._step + 1 if step is None else int(step)
             table = slabs.table_of(new)
@@ -127,7 +128,7 @@ class Publisher:
                     "uploads lag, so step %d replaces the versions that wait", self._step
                 )
             if table != slabs.table_of(self._copy):
-                self._copy = slabs.allocate(table)
+                self._copy = allocate(table)
             elif not behind:
                 path, tail = self._write(self._copy, new)
                 files[tail.base] = path
@@ -157,9 +158,7 @@ class Publisher:
         size = sum(path.stat().st_size for path in files.values())
         self._uploader.submit(Version(self._step, tail.result, files, size), replace=replace)
 
-    def _cast(
-        self, tensors: Mapping[str, Tensor], exact: set[str], masters: Mapping[Tensor, Tensor]
-    ) -> Slabs:
+    def _cast(self, tensors: Mapping[str, Tensor], exact: set[str]) -> dict[str, TensorSlab]:
         plain = slabs.of_tensors(tensors)
         if not plain:
             raise ValueError("there are no tensors to publish")
@@ -172,7 +171,7 @@ class Publisher:
             if name not in ties:
                 narrow = tensor.dtype in (torch.float32, torch.float64) and name not in exact
                 dtype = self._dtype if narrow and self._dtype else tensor.dtype
-                cast[name] = TensorSlab(name, masters.get(tensor, tensor), dtype)
+                cast[name] = TensorSlab(name, tensor, dtype)
         return cast
 
 

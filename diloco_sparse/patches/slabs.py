@@ -94,24 +94,24 @@ class TensorSlab(Slab):
     def __init__(self, name: str, tensor: object, cast: torch.dtype | None = None) -> None:
         if not isinstance(tensor, Tensor) or hasattr(tensor, "device_mesh"):
             raise ValueError(f"{name!r} is a {type(tensor).__name__}, not a plain tensor")
-        self.tensor, self._dtype = tensor.detach(), cast or tensor.dtype
-        if str(self._dtype) not in _NAMES or tensor.layout != torch.strided or tensor.is_meta:
+        self.tensor, self.dtype = tensor.detach(), cast or tensor.dtype
+        if str(self.dtype) not in _NAMES or tensor.layout != torch.strided or tensor.is_meta:
             raise ValueError(f"{name!r} is a kind of tensor that safetensors cannot hold")
-        dtype, shape = _NAMES[str(self._dtype)], tuple(tensor.shape)
+        dtype, shape = _NAMES[str(self.dtype)], tuple(tensor.shape)
         self.layout = Layout(dtype, (*shape[:-1], 2 * shape[-1]) if dtype == "F4" else shape)
-        direct = tensor.is_cpu and tensor.is_contiguous() and self._dtype == tensor.dtype
+        direct = tensor.is_cpu and tensor.is_contiguous() and self.dtype == tensor.dtype
         self._bytes = tensor_bytes(tensor) if direct else None
 
     def read(self, start: int, stop: int) -> Bytes:
         if self._bytes is not None:
             return self._bytes[start:stop]
         tensor = self.tensor
-        first, last = start // self._dtype.itemsize, stop // self._dtype.itemsize
+        first, last = start // self.dtype.itemsize, stop // self.dtype.itemsize
         if tensor.is_contiguous():
             part = tensor.view(-1)[first:last]
         else:
             part = self._integers()[self._indices(first, last)].view(tensor.dtype)
-        return tensor_bytes(part.to(self._dtype))
+        return tensor_bytes(part.to(self.dtype))
 
     def write(self, start: int, data: Bytes) -> None:
         if self._bytes is not None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from diloco_sparse import shards
 from diloco_sparse.errors import FormatError
 from diloco_sparse.wire.buffers import pack, unpack
 
@@ -67,6 +68,9 @@ def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:
         if isinstance(node, np.ndarray):
             tensors[path] = torch.from_numpy(node.copy())
             return ["array", path]
+        if shards.is_sharded(node):
+            tensors[path] = shards.local(node)
+            return ["shard", [path, shards.describe(node)]]
         if type(node) in (Tensor, torch.nn.Parameter):
             assert isinstance(node, Tensor)
             if node.layout == torch.strided and str(node.dtype) in _DTYPES:
@@ -85,8 +89,9 @@ def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:
     return pack(walk(tree, path)), tensors
 
 
-def unflatten(skeleton: bytes, tensors: dict[str, Tensor]) -> Any:
-    """Undo `flatten`."""
+def unflatten(skeleton: bytes, tensors: dict[str, Tensor], templates: Iterable[Tensor] = ()) -> Any:
+    """Undo `flatten`. A sharded tensor needs a template that has its shape and is cut alike."""
+    cuts = {shards.describe(template): template for template in templates}
 
     def build(node: Any) -> object:
         if not isinstance(node, list):
@@ -99,6 +104,8 @@ def unflatten(skeleton: bytes, tensors: dict[str, Tensor]) -> Any:
                 return tensors[content].numpy()
             case "tensor":
                 return tensors[content]
+            case "shard":
+                return shards.like(cuts[content[1]], tensors[content[0]])
             case "dtype":
                 return _DTYPES[content]
             case _ if kind in _MAPPINGS:

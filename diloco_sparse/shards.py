@@ -1,0 +1,48 @@
+"""What this package needs to know of DTensor and FSDP2. Neither is imported until used."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
+    return part
+
+
+def ranks(tensor: Any) -> list[int]:
+    """The global ranks that hold a sharded tensor."""
+    return list(tensor.device_mesh.mesh.flatten().tolist())
+
+
+def describe(tensor: Any) -> str:
+    """A tensor's whole shape, and how it is cut."""
+    shape = str(list(tensor.shape))
+    if not is_sharded(tensor):
+        return shape
+    return f"{shape} as {list(tensor.placements)} on {list(tensor.device_mesh.shape)} ranks"
+
+
+def like(template: Any, part: Tensor) -> Tensor:
+    """A sharded tensor that is cut as `template` is, with `part` on this rank."""
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = template.device_mesh, template.placements
+    part = part.to(template.device)
+    return DTensor.from_local(
+        part, mesh, placements, shape=template.shape, stride=template.stride()
+    )
+
+
+def reshard(models: Iterable[nn.Module]) -> None:
+    """Drop the whole parameters that FSDP2 keeps after an evaluation. They may be stale."""
+    for model in models:
+        for module in model.modules():
+            if hasattr(module, "_get_fsdp_state"):
+                module.reshard()  # type: ignore[operator]
