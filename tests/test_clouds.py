@@ -189,7 +189,8 @@ def assert_one_clear_error(url, cause):
     ):
         with pytest.raises(StoreError, match=cause) as caught:
             use()
-        assert str(caught.value).startswith(url) and SECRET not in str(caught.value)
+        (line,) = str(caught.value).splitlines()
+        assert line.startswith(url) and SECRET not in line and "<" not in line
 
 
 def test_a_missing_bucket(cloud):
@@ -200,7 +201,7 @@ def test_a_refused_connection(cloud, monkeypatch):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         point_at(cloud._replace(port=deaf.getsockname()[1]), monkeypatch)
-        assert_one_clear_error(f"{cloud.scheme}://weights/run", "(?i)refused|error sending request")
+        assert_one_clear_error(f"{cloud.scheme}://weights/run", "(?i)refused")
 
 
 def test_a_sealed_bucket_shows_no_weights_and_opens_only_to_the_key(url):
