@@ -1,4 +1,4 @@
-"""The commands. Each parses, calls and prints, and imports what it needs only when it runs."""
+"""The commands. Each parses, calls and prints, and loads transformers only if it trains."""
 
 import signal
 from collections.abc import Iterator
@@ -8,8 +8,12 @@ from typing import Annotated
 
 import typer
 
-from diloco_sparse.errors import DiLoCoError
+from diloco_sparse import DiLoCoError, Follower, StoreError
+from diloco_sparse.patches import files
+from diloco_sparse.patches.container import followers_key
 from diloco_sparse.training.errors import InputError, IslandError, StoppedError
+from diloco_sparse.training.following import describe, keep_following
+from diloco_sparse.training.keyfile import read_key_file, write_key
 from diloco_sparse.training.recipe import load_config
 from diloco_sparse.training.terminal import plain_console
 
@@ -20,7 +24,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,  # Its tracebacks can show local variables, such as the key.
 )
+patch = typer.Typer(help="Bit-exact patches between checkpoints.", no_args_is_help=True)
+app.add_typer(patch, name="patch")
 
+Weights = Annotated[Path, typer.Argument(help="A safetensors file or a Hugging Face folder.")]
+PatchFile = Annotated[Path, typer.Argument(metavar="PATCH")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="It must not exist yet.")]
+Key = Annotated[Path | None, typer.Option(metavar="FILE", help="A key file, for sealing.")]
 Settings = Annotated[
     list[str] | None,
     typer.Argument(
@@ -38,7 +48,7 @@ def _one_line_errors() -> Iterator[None]:
     except StoppedError as error:
         plain_console(stderr=True).print(str(error))
         raise typer.Exit(130) from None
-    except (InputError, IslandError, DiLoCoError) as error:
+    except (InputError, IslandError, DiLoCoError, OSError) as error:
         plain_console(stderr=True).print("error:", *str(error).splitlines(), style="red")
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
@@ -114,10 +124,70 @@ def doctor(
 
 
 @app.command()
-def keygen(file: Annotated[Path, typer.Argument(help="Where to write the key.")]) -> None:
+def keygen(
+    file: Annotated[Path, typer.Argument(help="Where to write the key.")],
+    for_followers_of: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="Derive the followers' key from this key of the islands."
+        ),
+    ] = None,
+) -> None:
     """Make the key that encrypts and authenticates a run's traffic."""
-    from diloco_sparse.training.keyfile import write_key
-
     with _one_line_errors():
-        fingerprint = write_key(file)
-    plain_console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to every site")
+        islands = read_key_file(for_followers_of)
+        fingerprint = write_key(file, islands and followers_key(islands))
+    where = "follower" if islands else "site"
+    plain_console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to every {where}")
+
+
+@app.command()
+def follow(
+    url: Annotated[str, typer.Argument(help="A folder, or an s3://, az:// or gs:// URL.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A Hugging Face folder.")],
+    once: Annotated[bool, typer.Option("--once", help="Update once, and exit.")] = False,
+    every: Annotated[float, typer.Option(min=0.01, help="Seconds between looks.")] = 5,
+    to: Annotated[int | None, typer.Option(min=1, help="Go to this number, and exit.")] = None,
+    key: Key = None,
+) -> None:
+    """Keep a folder at the newest published weights."""
+    console = plain_console()
+    with _one_line_errors():
+        follower = Follower(url, folder, key=read_key_file(key, or_environment=True))
+        if not once and to is None:
+            signal.signal(signal.SIGTERM, signal.default_int_handler)
+            with suppress(KeyboardInterrupt):
+                keep_following(follower, every, console.print)
+        elif publication := follower.update(to):
+            console.print(describe(publication))
+        else:
+            raise StoreError("nothing is published there")
+
+
+@patch.command("create")
+def create_patch(old: Weights, new: Weights, output: Output, key: Key = None) -> None:
+    """Write the patch that turns OLD into NEW."""
+    with _one_line_errors():
+        islands = read_key_file(key)
+        skipped = files.create_file(old, new, output, islands and followers_key(islands))
+    console = plain_console()
+    console.print(f"wrote {output}, {output.stat().st_size:,} bytes")
+    if skipped:
+        console.print(f"left out: {', '.join(map(repr, skipped))}")
+
+
+@patch.command("apply")
+def apply_patch(old: Weights, file: PatchFile, output: Output, key: Key = None) -> None:
+    """Write what PATCH turns OLD into."""
+    with _one_line_errors():
+        files.apply_file(old, file, output, read_key_file(key))
+    plain_console().print(f"wrote {output}")
+
+
+@patch.command("inspect")
+def inspect_patch(file: PatchFile, key: Key = None) -> None:
+    """Check a patch's own integrity, and say what it holds."""
+    with _one_line_errors():
+        facts = files.inspect_file(file, read_key_file(key))
+    for label, fact in facts.items():
+        plain_console().print(f"{label:<8} {fact}")

@@ -62,6 +62,24 @@ def apply_file(old: Path, patch_path: Path, output: Path, key: bytes | None) -> 
         (folder / next(iter(files)) if lone else folder).rename(draft)
 
 
+def inspect_file(path: Path, key: bytes | None) -> dict[str, str]:
+    """Verify all that can be without the base, and return facts for a person to read."""
+    patch = open_patch(path, key)
+    for index in range(len(patch.sections)):
+        patch.body(index)
+    words = max(patch.nbytes // 2, 1)
+    cost = f", {patch.size / patch.changed:.2f} for each change" if patch.changed else ""
+    carried = [repr(name) for name, data in patch.files.items() if data is not None]
+    return {
+        "base": patch.base.hex() if patch.base else "none: this is a snapshot",
+        "result": patch.result.hex(),
+        "tensors": f"{len(patch.table):,}, of {patch.nbytes:,} bytes",
+        "changed": f"{patch.changed:,} 16-bit words, {patch.changed / words:.3%}",
+        "size": f"{patch.size:,} bytes{cost}",
+        "files": ", ".join(carried) or "none",
+    }
+
+
 def _contents(path: Path, opened: checkpoint.Checkpoint) -> tuple[dict[str, bytes], list[str]]:
     files, skipped = checkpoint.small_files(path) if path.is_dir() else ({}, [])
     return files | opened.headers, skipped

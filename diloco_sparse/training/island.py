@@ -183,7 +183,7 @@ def _backward(job: Job, state: State) -> float:
     torch.manual_seed(
         xxhash.xxh3_64_intdigest(f"{config.seed}/{job.index}/{position.step}".encode())
     )
-    loss = _loss(config, state.model, batch)
+    loss = _loss(state.model, batch, bf16=uses_bf16(config, state.model.device))
     loss.backward()
     if config.inner.clip is not None:
         torch.nn.utils.clip_grad_norm_(state.model.parameters(), config.inner.clip)
@@ -194,9 +194,9 @@ def _backward(job: Job, state: State) -> float:
     return loss.item()
 
 
-def _loss(config: Config, model: PreTrainedModel, batch: Batch) -> torch.Tensor:
+def _loss(model: PreTrainedModel, batch: Batch, *, bf16: bool) -> torch.Tensor:
     input_ids, labels = (tensor.to(model.device) for tensor in batch)
-    with torch.autocast(model.device.type, torch.bfloat16, uses_bf16(config, model.device)):
+    with torch.autocast(model.device.type, torch.bfloat16, bf16):
         loss: torch.Tensor = model(input_ids=input_ids, labels=labels, use_cache=False).loss
     return loss
 
@@ -208,7 +208,8 @@ def _evaluate(job: Job, state: State) -> Evaluation:
     state.model.eval()
     with state.diloco.shared_weights():
         for batch in job.corpus.held_out_batches():
-            total += _loss(job.config, state.model, batch).item() * batch.targets
+            # BF16 would round away a dense run's small updates, and flatter a sparse one.
+            total += _loss(state.model, batch, bf16=False).item() * batch.targets
             targets += batch.targets
     state.model.train()
     rounds = min(state.diloco.round, job.config.rounds * job.config.fragments)
@@ -220,11 +221,11 @@ def _catch_sigterm(diloco: SparseDiLoCo) -> Callable[[], bool]:
     """The handler only takes note: an exception at an arbitrary moment could tear a commit."""
     caught: list[int] = []
 
-    def handler(number: int, _frame: object) -> None:
+    def take_note(number: int, _: object) -> None:
         caught.append(number)
         diloco.interrupt()
 
-    signal.signal(signal.SIGTERM, handler)
+    signal.signal(signal.SIGTERM, take_note)
     return lambda: bool(caught)
 
 

@@ -8,8 +8,8 @@ from diloco_sparse.training.errors import InputError
 from diloco_sparse.wire.keys import generate_key, key_id, load_key
 
 
-def write_key(path: Path) -> str:
-    """Writes a new key that only its owner can read, and returns its fingerprint."""
+def write_key(path: Path, key: bytes | None = None) -> str:
+    """Writes a key, by default a new one, for its owner alone. Returns its fingerprint."""
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
@@ -17,7 +17,7 @@ def write_key(path: Path) -> str:
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
     with os.fdopen(descriptor, "w") as file:
-        file.write(generate_key())
+        file.write(generate_key() if key is None else key.hex() + "\n")
     return fingerprint(load_key(path))
 
 
@@ -27,8 +27,12 @@ def read_key(config: Config) -> bytes | None:
     # The value is not repeated: it may be a key that was given in place of its file.
     if path is not None and not path.is_file():
         raise InputError("key_file: no such file; `diloco-sparse keygen FILE` makes one")
+    return read_key_file(path, or_environment=True)
+
+
+def read_key_file(path: Path | None, *, or_environment: bool = False) -> bytes | None:
     try:
-        return load_key(path)
+        return load_key(path) if path is not None or or_environment else None
     except (ValueError, OSError) as error:
         raise InputError(str(error)) from None
 
