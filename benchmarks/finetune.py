@@ -8,10 +8,12 @@ of the dense arm, and flatter the sparse ones.
 
 An arm is `torchft` or a compressor, with settings as in `visible:spacings=4`.
 With `--lose N`, an arm that ends in `+lose` drops one island's residual after round N, as when
-that island dies for good and a new one takes its place.
+that island dies for good and a new one takes its place. With `--rejoin N`, one island at last goes
+back N rounds and heals twice: by a replay, and with the donor's log cleared by a copy.
 """
 
 import argparse
+import copy
 import json
 import time
 from pathlib import Path
@@ -73,19 +75,31 @@ def island(index, lighthouse, barrier, arm, options):
         for step in range(options.rounds * SYNC_EVERY):
             if arm.endswith("+lose") and index == 1 and step == options.lose * SYNC_EVERY:
                 diloco.load_state_dict(diloco.state_dict() | {"name": "the island that died"})
+            if options.rejoin and step == (options.rounds - options.rejoin) * SYNC_EVERY:
+                earlier = copy.deepcopy(diloco.state_dict())
             with torch.autocast("cpu", torch.bfloat16, enabled=options.bf16):
                 loss = model(**corpus.batch(index, ISLANDS, step)._asdict()).loss
             loss.backward()
             inner.step()
             inner.zero_grad()
     barrier.wait()
-    return {
+    result = {
         "wire": testbed.loopback_bytes() - before,
         "heartbeats": (before - idle) / IDLE_SECONDS * (time.monotonic() - began),
         "reported": sum(report.bytes_sent for report in reports),
         "start": start,
         "end": held_out_loss(model, corpus, index),
     }
+    for _ in range(2 if options.rejoin else 0):
+        if index == 1:
+            diloco.load_state_dict(earlier)
+        with diloco:
+            for _ in range(SYNC_EVERY):
+                inner.step()
+        if index == 1:
+            print(f"a {reports[-1].healed}: {reports[-1].bytes_received / 1e6:,.1f} MB", flush=True)
+        diloco._state.history.clear()
+    return result
 
 
 def main():
@@ -99,6 +113,7 @@ def main():
     parser.add_argument("--batch-size", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--lose", type=int, default=6)
+    parser.add_argument("--rejoin", type=int)
     parser.add_argument("--bf16", action="store_true", help="train under autocast")
     options = parser.parse_args()
     if not testbed.isolated() and not Path(options.model).exists():  # While there is a network.

@@ -16,11 +16,12 @@ from diloco_sparse import Follower, FormatError, MismatchError, Publisher, Store
 from diloco_sparse.patches import publisher as publishing
 from diloco_sparse.patches import uploader
 from diloco_sparse.patches.container import followers_key
+from diloco_sparse.patches.slabs import TensorSlab
 from diloco_sparse.patches.store import Item, Manifest, Store
 from diloco_sparse.wire import envelope
 from tests.islands import Site, cluster, flat, mlp, noise, same_bits, seeded, together
 from tests.test_golden import GOLDEN, KEY
-from tests.test_patches import clone, golden_pair, identical, step
+from tests.test_patches import clone, contents, golden_pair, identical, save_folder, step
 
 
 @pytest.fixture(autouse=True)
@@ -308,7 +309,7 @@ def test_a_folder_is_loadable_survives_damage_and_never_goes_back_unasked(url, t
 def test_a_folder_with_another_model_is_left_alone(url, tmp_path):
     publish(Publisher(url), 1)
     save_file({"other": torch.ones(3)}, tmp_path / "model.safetensors")
-    with pytest.raises(MismatchError, match="absent"):
+    with pytest.raises(MismatchError, match="holds another model"):
         Follower(url, tmp_path).update()
     assert list(load_file(tmp_path / "model.safetensors")) == ["other"]
 
@@ -364,3 +365,60 @@ def test_one_island_publishes_each_round_and_another_takes_over(url):
         together(*(lambda site=site: site.train(4).finish() for site in (b, c)))
     assert follower.update().number == follower.publication.step == b.diloco.round
     assert same_bits(flat(served.parameters()), c.weights().bfloat16())
+
+
+def test_a_slow_first_upload_does_not_take_followers_back(url, monkeypatch):
+    slow, upload = Publisher(url), Store.upload
+
+    def overtaken(store, *arguments):
+        monkeypatch.setattr(Store, "upload", upload)
+        publish(Publisher(url), 6, 7)
+        return upload(store, *arguments)
+
+    monkeypatch.setattr(Store, "upload", overtaken)
+    assert publish(slow, 5) is None and Follower(url, step(0)).update().step == 7
+    assert publish(slow, 6).number == 3  # A trainer that goes on is not silenced.
+
+
+def test_a_tied_model_follows_a_state_dict_that_casting_untied(url):
+    served = {"a": (tied := step(0)["w"]), "b": tied}
+    publisher, follower = Publisher(url), Follower(url, served)
+    for seed in (1, 2):
+        publisher.publish({name: step(seed)["w"] for name in "ab"})
+        assert publisher.flush() == follower.update() and same_bits(tied, step(seed)["w"])
+    with follower.hold():
+        follower.verify()
+    publisher.publish({"a": step(3)["w"], "b": step(4)["w"]}), publisher.flush()
+    with pytest.raises(MismatchError, match="tied here"):
+        Follower(url, served).update()
+    assert same_bits(tied, step(2)["w"])
+
+
+def test_a_users_own_checkpoint_is_set_aside_and_no_stale_shard_stays(url, tmp_path):
+    folder = save_folder(tmp_path / "served", step(9), 2, notes="mine")
+    before = contents(folder)
+    publish(Publisher(url), 1), Follower(url, folder).update()
+    assert contents(folder / ".replaced") == {
+        k: v for k, v in before.items() if k.endswith("tensors")
+    }
+    (folder / "model-0.safetensors").write_bytes(b"torn")
+    Follower(url, folder).update()
+    assert identical(load_file(folder / "model.safetensors"), step(1))
+    kept = {path.name for path in folder.glob("[!.]*")}
+    assert kept == {"model.safetensors", "notes.json", "publication.json"}
+
+
+def test_an_interrupted_publish_leaves_no_torn_copy(url, monkeypatch):
+    publisher, write = Publisher(url), TensorSlab.write
+    publish(publisher, 1)
+
+    def interrupted(*arguments):
+        write(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(TensorSlab, "write", interrupted)
+        publisher.publish(step(2))
+    publisher._start_over()
+    assert publisher.flush().number == 1 and publish(publisher, 3).number == 2
+    assert Follower(url, weights := step(0)).update() and identical(weights, step(3))

@@ -21,11 +21,14 @@ MAX_HEAD = 2**27
 _HEAD = Place("patch", 0, 0, "", b"")
 _Digest = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
 
+Files = dict[str, bytes | tuple[bytes]]
+"""The result's files by name: a safetensors header or a small file, or if the base has the same,
+a tuple with its digest."""
+
 
 class Head(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     table: Table
-    files: dict[str, bytes | None]
-    """The result's files by name: a safetensors header, a small file, or None for the base's."""
+    files: Files
     nonce: bytes = b""
 
 
@@ -54,7 +57,7 @@ def unwrap(message: Bytes, place: Place, key: bytes | None) -> tuple[Bytes, byte
 class Writer:
     """Makes the frames of one patch. Sections may be framed on any thread."""
 
-    def __init__(self, table: Table, files: dict[str, bytes | None], key: bytes | None) -> None:
+    def __init__(self, table: Table, files: Files, key: bytes | None) -> None:
         # Under a key, the nonce keeps the sections of two patches from being mixed.
         head = pack(Head(table, files, secrets.token_bytes(16) if key else b""))
         if len(head) > MAX_HEAD:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from diloco_sparse.kernels import parallel_stream
 from diloco_sparse.patches import section, slabs
-from diloco_sparse.patches.container import Tail, Writer, followers_key
+from diloco_sparse.patches.container import Files, Tail, Writer, followers_key
 from diloco_sparse.patches.slabs import Slabs
 from diloco_sparse.wire.buffers import Bytes, digest, pack
 from diloco_sparse.wire.keys import KeySource, load_key
@@ -33,7 +33,7 @@ def write(
     emit: Callable[[memoryview], object],
     *,
     key: bytes | None = None,
-    files: dict[str, bytes | None] | None = None,
+    files: Files | None = None,
     mirror: Slabs | None = None,
 ) -> Tail:
     """Emit a patch, or without `old` a snapshot, holding a few sections at a time.

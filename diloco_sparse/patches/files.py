@@ -11,7 +11,8 @@ import numpy as np
 
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches import apply, checkpoint, create, slabs
-from diloco_sparse.patches.container import Patch
+from diloco_sparse.patches.container import Files, Patch
+from diloco_sparse.wire.buffers import digest
 
 
 def open_patch(file: Path | BinaryIO, key: bytes | None) -> Patch:
@@ -31,7 +32,10 @@ def create_file(old: Path, new: Path, output: Path, key: bytes | None) -> list[s
     with ExitStack() as stack:
         before, after = checkpoint.read(old, stack), checkpoint.read(new, stack)
         (theirs, _), (ours, skipped) = _contents(old, before), _contents(new, after)
-        files = {name: None if theirs.get(name) == data else data for name, data in ours.items()}
+        files: Files = {
+            name: (digest(data),) if theirs.get(name) == data else data
+            for name, data in ours.items()
+        }
         draft = stack.enter_context(_drafting(output))
         with draft.open("wb") as file:
             create.write(before.slabs, after.slabs, file.write, key=key, files=files)
@@ -44,13 +48,8 @@ def apply_file(old: Path, patch_path: Path, output: Path, key: bytes | None) -> 
     with _drafting(output) as draft, ExitStack() as stack:
         base = checkpoint.read(old, stack)
         slabs.require_same(slabs.table_of(base.slabs), patch.table, str(old), "the patch")
-        files = own = _contents(old, base)[0]
-        if patch.files:
-            if missing := [n for n, data in patch.files.items() if data is None and n not in own]:
-                raise MismatchError(f"wrong base: {old} lacks {missing[0]!r}")
-            files = {
-                name: own[name] if data is None else data for name, data in patch.files.items()
-            }
+        own = _contents(old, base)[0]
+        files = {name: _resolve(name, data, own) for name, data in patch.files.items()} or own
         headers = {name: data for name, data in files.items() if name.endswith(checkpoint.SUFFIX)}
         folder = draft.with_name("folder")
         folder.mkdir()
@@ -69,7 +68,7 @@ def inspect_file(path: Path, key: bytes | None) -> dict[str, str]:
         patch.body(index)
     words = max(patch.nbytes // 2, 1)
     cost = f", {patch.size / patch.changed:.2f} for each change" if patch.changed else ""
-    carried = [repr(name) for name, data in patch.files.items() if data is not None]
+    carried = [repr(name) for name, data in patch.files.items() if isinstance(data, bytes)]
     return {
         "base": patch.base.hex() if patch.base else "none: this is a snapshot",
         "result": patch.result.hex(),
@@ -78,6 +77,15 @@ def inspect_file(path: Path, key: bytes | None) -> dict[str, str]:
         "size": f"{patch.size:,} bytes{cost}",
         "files": ", ".join(carried) or "none",
     }
+
+
+def _resolve(name: str, data: bytes | tuple[bytes], own: dict[str, bytes]) -> bytes:
+    if isinstance(data, bytes):
+        return data
+    # A header may differ in its metadata. The tensors have digests of their own.
+    if name not in own or (digest(own[name]) != data[0] and not name.endswith(checkpoint.SUFFIX)):
+        raise MismatchError(f"wrong base: its {name!r} is missing, or not the patch's")
+    return own[name]
 
 
 def _contents(path: Path, opened: checkpoint.Checkpoint) -> tuple[dict[str, bytes], list[str]]:

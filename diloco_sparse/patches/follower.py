@@ -52,9 +52,12 @@ class Follower:
     ) -> None:
         self._store = Store(url, load_key(key), store_options)
         self._updating = threading.Lock()
+        self._warned_at: int | None = None
         self._target: Target
         if isinstance(target, nn.Module | Mapping):
             self._target = Live(target)
+            if not len(target.state_dict() if isinstance(target, nn.Module) else target):
+                raise ValueError("the target has no tensors to keep current")
         elif isinstance(target, str | os.PathLike):
             self._target = Folder(Path(target).expanduser())
         elif callable(target):
@@ -69,7 +72,7 @@ class Follower:
 
     @contextmanager
     def hold(self) -> Iterator[Publication | None]:
-        """Keep the weights at one version, and say which. Many threads may hold them at once."""
+        """Keep the weights at one version, and say which. Threads may hold them at once."""
         with self._target.gate.hold():
             yield self._target.publication
 
@@ -89,8 +92,7 @@ class Follower:
 
         After that error, the next `update` mends it. Of an engine, only the host's copy is read.
         """
-        with self._updating:
-            expected = self._target.publication
+        with self.hold() as expected:
             if expected is None:
                 raise MismatchError("the weights are not those of any known publication")
             if self._target.digest() != bytes.fromhex(expected.digest):
@@ -121,6 +123,9 @@ class Follower:
                     f"{self._store.name} ends at publication {goal}, but these weights have been "
                     f"at {floor}; ask for an older one by its number"
                 )
+            if goal < floor and self._warned_at != goal:
+                self._warned_at = goal
+                logger.warning("%s has gone back to publication %d", self._store.name, goal)
             if not listed or goal < floor:
                 return target.publication
             faults |= {n: str(m) for n, m in listed.items() if isinstance(m, FormatError)}

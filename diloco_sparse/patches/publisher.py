@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from diloco_sparse import naming, shards
 from diloco_sparse.patches import checkpoint, create, slabs
-from diloco_sparse.patches.container import Tail, followers_key
+from diloco_sparse.patches.container import Files, Tail, followers_key
 from diloco_sparse.patches.gather import gather_to_disk, on_disk
 from diloco_sparse.patches.slabs import Slabs, Table, TensorSlab
 from diloco_sparse.patches.store import Publication, Store
@@ -116,6 +116,8 @@ class Publisher:
         return self._uploader.last
 
     def _publish(self, new: Slabs, step: int | None, allocate: Callable[[Table], Slabs]) -> None:
+        if step is not None and not 0 <= int(step) < 2**63:
+            raise ValueError(f"step must be from 0 to 2^63 - 1, not {step}")
         with self._lock:
             self._step = self._step + 1 if step is None else int(step)
             table = slabs.table_of(new)
@@ -139,18 +141,23 @@ class Publisher:
 
     def _start_over(self) -> None:
         with self._lock:
-            path, tail = self._write(None, self._copy)
-            self._submit({None: path}, tail, replace=True)
+            if self._copy:  # Without one, the next version will be a snapshot anyway.
+                path, tail = self._write(None, self._copy)
+                self._submit({None: path}, tail, replace=True)
 
     def _write(self, old: Slabs | None, new: Slabs) -> tuple[Path, Tail]:
         """Spool a patch or a snapshot, and bring the copy up to date."""
         path = Path(self._spool.name, str(next(self._names)))
-        files: dict[str, bytes | None] = dict(self._files) if old is None else {}
+        files: Files = dict(self._files) if old is None else {}
         mirror = None if new is self._copy else self._copy
-        with path.open("wb") as file:
-            return path, create.write(
-                old, new, file.write, key=self._key, files=files, mirror=mirror
-            )
+        try:
+            with path.open("wb") as file:
+                tail = create.write(old, new, file.write, key=self._key, files=files, mirror=mirror)
+        except BaseException:
+            path.unlink(missing_ok=True)
+            self._copy = {}  # It may be half old and half new.
+            raise
+        return path, tail
 
     def _submit(self, files: dict[bytes | None, Path], tail: Tail, *, replace: bool) -> None:
         if None in files:
@@ -177,7 +184,8 @@ class Publisher:
 
 def _configs(model: nn.Module, dtype: torch.dtype | None) -> dict[str, bytes]:
     """What makes a followed folder loadable, if this is a transformers model."""
-    owner = next((m for _, m in naming.modules(model) if hasattr(m, "save_pretrained")), None)
+    outermost = (module for prefix, module in naming.modules(model) if not prefix)
+    owner = next((module for module in outermost if hasattr(module, "save_pretrained")), None)
     files = {}
     for name in ("config", "generation_config"):
         if hasattr(config := getattr(owner, name, None), "to_json_string"):

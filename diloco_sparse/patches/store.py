@@ -28,7 +28,7 @@ from diloco_sparse.wire.buffers import concatenate, pack, unpack
 from diloco_sparse.wire.envelope import Place
 
 VERSION = 1
-_MAX_MANIFEST = 4096
+_MAX_MANIFEST, _SMALL = 4096, 2**22
 _MANIFEST, _DATA = re.compile(r"versions/(\d{12})"), re.compile(r"data/(\d{12})-[0-9a-f]{16}")
 
 
@@ -124,6 +124,8 @@ class Store:
             response = obstore.get(self._store, item.path)
             if (size := response.meta["size"]) != item.size:
                 raise FormatError(f"it has {size} bytes, and its manifest says {item.size}")
+            if size <= _SMALL:  # A long chain of mapped files would use up the descriptors.
+                return Patch(concatenate([memoryview(response.bytes())]), self._key)
             for piece in response.stream():
                 file.write(piece)
             file.flush()

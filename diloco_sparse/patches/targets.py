@@ -1,5 +1,6 @@
 """What a follower keeps current: live tensors, an engine behind a callback, or a folder."""
 
+import logging
 import shutil
 import threading
 from abc import ABC, abstractmethod
@@ -19,11 +20,13 @@ from diloco_sparse.patches import checkpoint, slabs
 from diloco_sparse.patches.apply import Plan, rebuild
 from diloco_sparse.patches.container import Patch
 from diloco_sparse.patches.section import Change
-from diloco_sparse.patches.slabs import Slabs, TensorSlab
+from diloco_sparse.patches.slabs import Slabs, Table, TensorSlab
 from diloco_sparse.patches.store import Publication
 
+logger = logging.getLogger("diloco_sparse")
+
 MARKER = "publication.json"
-_STAGING = ".staging"
+_STAGING, _ASIDE = ".staging", ".replaced"
 
 
 class Hop(NamedTuple):
@@ -45,13 +48,13 @@ class Gate:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._holders: list[int] = []
-        self._closing = False
+        self._closer: int | None = None
 
     @contextmanager
     def hold(self) -> Iterator[None]:
         me = threading.get_ident()
         with self._changed:
-            self._changed.wait_for(lambda: not self._closing or me in self._holders)
+            self._changed.wait_for(lambda: self._closer in (None, me) or me in self._holders)
             self._holders.append(me)
         try:
             yield
@@ -67,12 +70,12 @@ class Gate:
     @contextmanager
     def closed(self) -> Iterator[None]:
         with self._changed:
-            self._closing = True
+            self._closer = threading.get_ident()
             try:
                 self._changed.wait_for(lambda: not self._holders)
                 yield
             finally:
-                self._closing = False
+                self._closer = None
                 self._changed.notify_all()
 
 
@@ -102,17 +105,24 @@ class Live(Target):
     def __init__(self, weights: nn.Module | Mapping[str, Tensor]) -> None:
         super().__init__()
         self._weights = weights
+        self._published: Table = {}
 
     def digest(self) -> bytes | None:
         return slabs.digest_of(self._slabs())
 
     def follow(self, hops: Sequence[Hop]) -> None:
+        self._published = hops[-1].patch.table
         live = self._slabs()
         if live:
             slabs.require_same(slabs.table_of(live), hops[-1].patch.table, "the model", "the store")
         if hops[0].patch.base is None or hops[0].publication.number < self.floor:
             scratch = slabs.allocate(hops[-1].patch.table)
             _rebuild_all(hops, live, scratch)
+            for alias, name in slabs.ties(live).items():
+                if len({slabs.digest_of({"": scratch[key]}) for key in (alias, name)}) > 1:
+                    raise MismatchError(
+                        f"{alias!r} and {name!r} are tied here, but not in the store"
+                    )
             with self.gate.closed():
                 self._replace(scratch)
                 self.mark(hops[-1].publication)
@@ -139,8 +149,9 @@ class Live(Target):
         found = slabs.of_tensors(
             naming.tensors(weights) if isinstance(weights, nn.Module) else weights
         )
-        ties = slabs.ties(found)
-        return {name: slab for name, slab in found.items() if name not in ties}
+        # Casting a `state_dict` unties it, so a publisher may have sent an alias too.
+        unsent = slabs.ties(found).keys() - self._published.keys()
+        return {name: slab for name, slab in found.items() if name not in unsent}
 
 
 class Changed(NamedTuple):
@@ -233,8 +244,8 @@ class Folder(Target):
             with ExitStack() as stack:
                 current = self._open(stack) or checkpoint.Checkpoint({}, {})
                 table = slabs.table_of(current.slabs)
-                if table and not self.floor:  # Do not overwrite some other model of the user's.
-                    slabs.require_same(table, last.patch.table, str(self._path), "the store")
+                if table and not self.floor and table.keys().isdisjoint(last.patch.table):
+                    raise MismatchError(f"{self._path} holds another model; name an empty folder")
                 headers = current.headers
                 if table != last.patch.table:
                     headers = {checkpoint.SINGLE: checkpoint.header_for(last.patch.table)}
@@ -243,10 +254,11 @@ class Folder(Target):
                         if checkpoint.checked_name(name) != MARKER and not name.endswith(
                             checkpoint.SUFFIX
                         ):
-                            (staging / name).write_bytes(data or b"")
+                            (staging / name).write_bytes(data if isinstance(data, bytes) else b"")
                 result = checkpoint.create(staging, headers, last.patch.table, stack)
                 _rebuild_all(hops, current.slabs, result.slabs)
             with self.gate.closed():
+                self._clear_for(staging, headers, foreign=not self.floor and first.base is None)
                 self._write_marker(last.publication, whole=False)
                 for path in sorted(staging.iterdir()):
                     path.replace(self._path / path.name)
@@ -257,6 +269,24 @@ class Folder(Target):
     def mark(self, publication: Publication) -> None:
         self._write_marker(publication, whole=True)
         super().mark(publication)
+
+    def _clear_for(self, staging: Path, shards: Mapping[str, bytes], *, foreign: bool) -> None:
+        """Remove weights in another layout. Files that are not the store's are only set aside."""
+        names = set()
+        if checkpoint.SINGLE in shards:
+            names = {
+                checkpoint.INDEX,
+                *(p.name for p in self._path.glob(f"model-*{checkpoint.SUFFIX}")),
+            }
+        if foreign:
+            names |= {path.name for path in staging.iterdir()}
+        for path in (self._path / name for name in names if (self._path / name).exists()):
+            if foreign:
+                (aside := self._path / _ASIDE).mkdir(exist_ok=True)
+                logger.warning("%s is not the store's, and is moved to %s", path, aside)
+                path.rename(aside / path.name)
+            else:
+                path.unlink()
 
     def _write_marker(self, publication: Publication, *, whole: bool) -> None:
         draft = self._path / f".{MARKER}"

@@ -42,6 +42,8 @@ class Uploader:
         self._current: Version | None = None
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
+        self._known: int | None = None
+        """What was published up to this number is no news, and may be superseded."""
         self.last: Publication | None = None
 
     @property
@@ -52,9 +54,7 @@ class Uploader:
 
     def submit(self, version: Version, *, replace: bool = False) -> None:
         with self._changed:
-            while replace and self._queue:
-                if (dropped := self._queue.pop()) is not self._current:
-                    dropped.discard()
+            self._drop(lambda _: replace)
             self._queue.append(version)
             self._wake()
 
@@ -66,11 +66,19 @@ class Uploader:
             if self._error is not None:
                 raise self._error
 
+    def _drop(self, unwanted: Callable[[Version], bool]) -> None:
+        with self._changed:
+            for version in list(filter(unwanted, self._queue)):
+                self._queue.remove(version)
+                if version is not self._current:
+                    version.discard()
+
     def _wake(self) -> None:
         if self._queue and self._thread is None:
             self._error = None
+            # Not a daemon: a program that ends without `flush` still delivers what waits.
             self._thread = threading.Thread(
-                target=self._run, name="diloco-sparse-upload", daemon=True
+                target=self._run, name="diloco-sparse-upload", daemon=False
             )
             self._thread.start()
 
@@ -110,12 +118,16 @@ class Uploader:
         newest = max(manifests, default=0)
         head = manifests.get(newest)
         head = head if isinstance(head, Manifest) else None
+        self._known = newest if self._known is None else self._known
         if head is not None and head.publication != self.last:
             if (head.step, head.digest) == (version.step, version.digest):
                 self.last = head.publication  # Another island's, or ours with its answer lost.
                 return True
-            if self.last is not None and head.step > version.step:
+            if head.number > self._known and head.step > version.step:
+                # Only what already waits is stale. Later versions mean a rollback on purpose.
                 logger.warning("step %d is dropped: another publisher is further on", version.step)
+                self._known = head.number
+                self._drop(lambda waiting: waiting.step < head.step)
                 return True
         files = {
             base: path
