@@ -10,15 +10,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy import float32, int32, uint32
+from numpy import float32, int32, uint32, uint64
 from numpy.typing import NDArray
 from torch import Tensor
 
-from diloco_sparse.kernels.jit import bits_float, float_bits, kernel, trailing_zeros
+from diloco_sparse.kernels.jit import bits_float, float_bits, kernel, prefetch, trailing_zeros
 from diloco_sparse.kernels.reference import EXPONENT, GROUP, MAX_LEVEL, MAX_VALUE, STRIDE, Descent
 
 Floats = NDArray[float32]
 Ints = NDArray[int32]
+
+_TURNS = (np.arange(GROUP) * STRIDE << 24).astype(int32)
+_inline = partial(kernel, inline="always")
+"""For helpers that take arrays in a hot loop: a call would count references to each."""
 
 
 def quantize(
@@ -93,10 +97,18 @@ def _step(anchor: float32, step: float32, spacing: float32) -> float32:
     return floor if floor > step else step
 
 
-@kernel
-def _collect(flags: NDArray[np.uint8], start: int, positions: Ints, count: int) -> int:
-    """Append the position of each of a group's set flags, and return the new count."""
-    words = flags.view(np.int64)
+@_inline
+def _fetch_ahead(anchor: Floats, local: Floats, residual: Floats, start: int) -> None:
+    """Keep memory busy while the flags are read, whose branches stop the processor running on."""
+    for index in range(start + 3 * GROUP, start + 4 * GROUP, 16):
+        prefetch(anchor, index)
+        prefetch(local, index)
+        prefetch(residual, index)
+
+
+@_inline
+def _collect(words: NDArray[np.int64], start: int, positions: Ints, count: int) -> int:
+    """Append the positions of a group's set flags, eight to a word. Returns the new count."""
     for block in range(GROUP // 64):
         mask = 0
         for word in range(8):
@@ -115,20 +127,21 @@ def _quantize(
 ) -> tuple[bool, Ints, Ints]:
     positions, levels = np.empty(len(anchor), int32), np.empty(len(anchor), int32)
     floors, flags = np.empty(GROUP, float32), np.empty(GROUP, np.uint8)
-    count, wild = 0, False
+    words, count, wild = flags.view(np.int64), 0, False
     for start in range(0, len(anchor), GROUP):
-        stop = start + GROUP
-        a, x, r = anchor[start:stop], local[start:stop], residual[start:stop]
+        width = min(GROUP, len(anchor) - start)
+        _fetch_ahead(anchor, local, residual, start)
         phase = phases[start // GROUP]
-        for lane in range(len(a)):
-            surplus = (a[lane] - x[lane]) + r[lane]
+        for lane in range(width):
+            i = uint64(start + lane)  # Unsigned, or numba would test for a negative index.
+            surplus = (anchor[i] - local[i]) + residual[i]
             wild |= not abs(surplus) <= float32(MAX_VALUE)
-            offset = float32(int32(uint32(phase + lane * (STRIDE << 24)) >> 8)) * float32(2.0**-24)
-            floors[lane] = np.floor(surplus / _step(a[lane], step, spacing) + offset)
+            offset = float32(int32(uint32(phase + _TURNS[lane]) >> 8)) * float32(2.0**-24)
+            floors[lane] = np.floor(surplus / _step(anchor[i], step, spacing) + offset)
             flags[lane] = floors[lane] != 0
-        if len(a) < GROUP:
-            flags[len(a) :] = 0
-        before, count = count, _collect(flags, start, positions, count)
+        for lane in range(width, GROUP):
+            flags[lane] = 0
+        before, count = count, _collect(words, start, positions, count)
         for entry in range(before, count):
             levels[entry] = min(max(floors[positions[entry] - start], -MAX_LEVEL), MAX_LEVEL)
     return not wild, positions[:count].copy(), levels[:count].copy()
@@ -161,18 +174,19 @@ def _gate(
     positions, values = np.empty(len(anchor), int32), np.empty(len(anchor), float32)
     surpluses, flags = np.empty(GROUP, float32), np.empty(GROUP, np.uint8)
     shift = float32(1.5 * smallest * (1 << dropped))
-    count, wild = 0, False
+    words, count, wild = flags.view(np.int64), 0, False
     for start in range(0, len(anchor), GROUP):
-        stop = start + GROUP
-        a, x, r = anchor[start:stop], local[start:stop], residual[start:stop]
-        for lane in range(len(a)):
-            surpluses[lane] = surplus = (a[lane] - x[lane]) + r[lane]
+        width = min(GROUP, len(anchor) - start)
+        _fetch_ahead(anchor, local, residual, start)
+        for lane in range(width):
+            i = uint64(start + lane)  # Unsigned, or numba would test for a negative index.
+            surpluses[lane] = surplus = (anchor[i] - local[i]) + residual[i]
             wild |= not abs(surplus) <= float32(MAX_VALUE)
-            old = _round(a[lane], dropped, smallest, shift)
-            flags[lane] = old != _round(a[lane] - surplus, dropped, smallest, shift)
-        if len(a) < GROUP:
-            flags[len(a) :] = 0
-        before, count = count, _collect(flags, start, positions, count)
+            old = _round(anchor[i], dropped, smallest, shift)
+            flags[lane] = old != _round(anchor[i] - surplus, dropped, smallest, shift)
+        for lane in range(width, GROUP):
+            flags[lane] = 0
+        before, count = count, _collect(words, start, positions, count)
         for entry in range(before, count):
             values[entry] = surpluses[positions[entry] - start]
     return not wild, positions[:count].copy(), values[:count].copy()

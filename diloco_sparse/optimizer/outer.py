@@ -1,6 +1,7 @@
 """Drives the user's outer optimizer, which was built on the model, over the FP32 anchors."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -27,7 +28,8 @@ class Outer:
     """
 
     def __init__(self, optimizer: Optimizer, weights: Sequence[Weight], storage: Storage) -> None:
-        self.optimizer, self._storage = optimizer, storage
+        # Blocks of its own, so that they are freed when a load replaces the state.
+        self.optimizer, self._storage = optimizer, dataclasses.replace(storage)
         indices = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
         for weight in weights:
             if weight.parameter not in indices:

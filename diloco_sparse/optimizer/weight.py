@@ -1,7 +1,6 @@
 """One trainable parameter with its FP32 anchor and residual, cut into chunks."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -15,20 +14,32 @@ from diloco_sparse.wire.buffers import digest
 
 CHUNK = 2**20
 """Weights in a chunk, at most, unless one row of tiles is longer. Part of the wire format."""
-_RUN, _LONGEST_STRIDE, _FEWEST_RUNS = 16, 4099, 256
+_LINE, _BLOCK = 16, 2**25
+"""The FP32 values in a cache line, and in a block of the host's storage."""
+_LONGEST_STRIDE, _FEWEST_RUNS = 4099, 256
 
 
-class Storage(NamedTuple):
+@dataclass
+class Storage:
     """Where the anchor, the residual and the outer optimizer's state are kept."""
 
     device: torch.device
     pinned: bool
+    _unused: Floats = field(default_factory=lambda: np.empty(0, np.float32), init=False)
 
     def zeros(self, shape: torch.Size) -> Tensor:
-        if self.device.type == "cpu" and not self.pinned:
-            # numpy asks for huge pages, which a pass over all weights runs faster on.
-            return torch.from_numpy(np.zeros(shape.numel(), np.float32)).view(shape)
-        return torch.zeros(shape, dtype=torch.float32, device=self.device, pin_memory=self.pinned)
+        if self.device.type != "cpu" or self.pinned:
+            return torch.zeros(
+                shape, dtype=torch.float32, device=self.device, pin_memory=self.pinned
+            )
+        # A pass over all weights runs much faster on huge pages. numpy asks for them, but only for
+        # large arrays, so tensors are cut from those, each starting on a cache line.
+        size = shape.numel()
+        if size > len(self._unused):
+            block = np.zeros(max(size, _BLOCK) + _LINE, np.float32)
+            self._unused = block[-block.ctypes.data // 4 % _LINE :]
+        taken, self._unused = self._unused[:size], self._unused[size + -size % _LINE :]
+        return torch.from_numpy(taken).view(shape)
 
 
 class Weight:
@@ -112,4 +123,4 @@ def _runs(tensor: Tensor) -> Tensor:
     """Runs of one cache line, an odd stride apart so that they visit every column."""
     flat = tensor.reshape(-1)
     stride = min(flat.numel() // _FEWEST_RUNS | 1, _LONGEST_STRIDE)
-    return flat if stride <= _RUN + 1 else flat.unfold(0, _RUN, stride).flatten()
+    return flat if stride <= _LINE + 1 else flat.unfold(0, _LINE, stride).flatten()
