@@ -16,8 +16,9 @@ class Inner:
     def __init__(
         self, optimizers: Sequence[Optimizer], before: Callable[[], None], after: Callable[[], None]
     ) -> None:
-        self._optimizers, self._before, self._after = optimizers, before, after
-        self._unseen = list(optimizers)
+        self._optimizers = [_unwrap(optimizer) for optimizer in optimizers]
+        self._before, self._after = before, after
+        self._unseen = list(self._optimizers)
         """Shrinks to the optimizer that ends a step."""
         self._hooks: list[RemovableHandle] = []
 
@@ -56,6 +57,16 @@ class Inner:
             self._after()
         elif optimizer in self._unseen:
             self._unseen.remove(optimizer)
+
+
+def _unwrap(optimizer: Optimizer) -> Optimizer:
+    """Accelerate's and Lightning's wrappers have no hooks. They step an optimizer that does."""
+    while "_optimizer_step_post_hooks" not in vars(optimizer):
+        if not isinstance(wrapped := getattr(optimizer, "optimizer", None), Optimizer):
+            kind = type(optimizer).__name__
+            raise ValueError(f"inner_optimizer is a {kind}, which runs no step hooks to count by")
+        optimizer = wrapped
+    return optimizer
 
 
 def _is_nested(optimizer: Optimizer) -> bool:

@@ -1,0 +1,243 @@
+"""Makes a Hugging Face `Trainer`, or one of TRL's, an island.
+
+manager = build_manager("paris", "10.0.0.1:29510", min_islands=2)
+Trainer(..., callbacks=[SparseDiLoCoCallback(manager, sync_every=8)]).train()
+"""
+
+import inspect
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim import SGD, Optimizer
+
+try:
+    from accelerate.data_loader import SeedableRandomSampler
+    from accelerate.utils import gather_object
+    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+except ModuleNotFoundError as error:
+    message = "the Trainer callback needs transformers and accelerate: pip install both"
+    raise ModuleNotFoundError(message, name=error.name) from error
+
+from diloco_sparse import naming, shards
+from diloco_sparse.errors import MismatchError
+from diloco_sparse.optimizer.diloco import SparseDiLoCo
+from diloco_sparse.optimizer.report import RoundReport
+from diloco_sparse.wire.buffers import digest, pack
+
+if TYPE_CHECKING:
+    from torchft import Manager
+
+    from diloco_sparse.integrations.wandb import WandbCallback
+
+__all__ = ["SparseDiLoCoCallback"]
+
+_VERSION = 1
+_NESTEROV = partial(SGD, lr=0.7, momentum=0.9, nesterov=True)
+
+
+class SparseDiLoCoCallback(TrainerCallback):
+    """Runs `SparseDiLoCo` for the length of `trainer.train()`.
+
+    Whatever the Trainer evaluates or saves holds the shared weights.
+
+    Args:
+        manager: A torchft `Manager`, or a process group with one rank for each island.
+        sync_every: Optimizer steps from one round to the next.
+        outer_optimizer: Builds the outer optimizer from the trainable parameters. By default it
+            is Nesterov SGD with a learning rate of 0.7 and a momentum of 0.9.
+        **options: Any other keyword of `SparseDiLoCo`.
+    """
+
+    diloco: SparseDiLoCo
+    """It exists once training has begun."""
+
+    def __init__(
+        self,
+        manager: "Manager | dist.ProcessGroup",
+        *,
+        sync_every: int,
+        outer_optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
+        **options: Any,
+    ) -> None:
+        if not callable(outer_optimizer := outer_optimizer or _NESTEROV):
+            raise ValueError("outer_optimizer must be a function from parameters to an optimizer")
+        inspect.signature(SparseDiLoCo).bind(manager, [], None, None, sync_every, **options)
+        self._manager, self._sync_every, self._outer = manager, sync_every, outer_optimizer
+        self._on_round, self._options = options.pop("on_round", None), options
+        self._attached, self._showing_shared = ExitStack(), ExitStack()
+        self._training = False
+        self._wandb: WandbCallback | None = None
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        if args.world_size > 1 and self._manager is dist.group.WORLD:
+            raise ValueError(
+                "the Trainer already averages gradients over the WORLD group, so its ranks cannot "
+                "be islands: start each island by itself, with a torchft Manager"
+            )
+        self._showing_shared.close()  # An earlier call of train() may have ended in an error.
+        self._attached.close()
+        model = parts["model"]
+        outer = self._outer([p for p in model.parameters() if p.requires_grad])
+        self.diloco = SparseDiLoCo(
+            self._manager,
+            [model],
+            parts["optimizer"],
+            outer,
+            self._sync_every,
+            on_round=self._report,
+            **self._options,
+        )
+        self._wandb = _join_wandb(self._sync_every) if state.is_world_process_zero else None
+        if state.global_step:
+            self._resume(_state_file(args, _resumed_from() or _checkpoint(args, state)), model)
+        _shuffle_apart(parts["train_dataloader"], _owner(self.diloco.state_dict()))
+        self._attached.enter_context(self.diloco)
+        self._training = True
+        if args.eval_on_start:
+            self._show_shared()
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        # Not in on_evaluate, which is called once for each of several evaluation sets.
+        self._showing_shared.close()
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        if state.global_step >= state.max_steps:
+            self._finish()  # Now, so that the last evaluation and checkpoint see every step.
+        elif control.should_evaluate or control.should_save:
+            self._show_shared()
+
+    on_epoch_end = on_step_end
+
+    def on_evaluate(self, *_: Any, **parts: Any) -> None:
+        if self._wandb is not None:
+            self._wandb.log({k: v for k, v in parts["metrics"].items() if k.endswith("_loss")})
+
+    def on_save(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
+    ) -> None:
+        if args.save_only_model:
+            return
+        self._showing_shared.close()
+        saved = {
+            "version": _VERSION,
+            "diloco": self.diloco.state_dict(),
+            "local": _changing_tensors(parts["model"]),
+            "wandb": self._wandb and self._wandb.state_dict(),
+        }
+        path = _state_file(args, _checkpoint(args, state))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(saved, unfinished := path.with_suffix(".tmp"))
+        unfinished.replace(path)
+
+    def on_log(self, *_: Any, **parts: Any) -> None:
+        # After an early stop, the summary is the last event before the best model is loaded.
+        if "train_runtime" in parts["logs"]:
+            self._finish()
+
+    def on_train_end(self, *_: Any, **__: Any) -> None:
+        self._finish()
+        if self._wandb is not None:
+            self._wandb.flush()
+            self._wandb = None
+
+    def _report(self, report: RoundReport) -> None:
+        for listener in (self._wandb, self._on_round):
+            if listener is not None:
+                listener(report)
+
+    def _show_shared(self) -> None:
+        self._showing_shared.enter_context(self.diloco.shared_weights())
+
+    def _finish(self) -> None:
+        if self._training:
+            self._training = False
+            self._showing_shared.close()
+            with self._attached:
+                self.diloco.finish()
+
+    def _resume(self, path: Path, model: nn.Module) -> None:
+        if not all(gather_object([path.exists()])):
+            warnings.warn(
+                f"{path.parent} lacks the state of a SparseDiLoCoCallback with this many ranks, so "
+                "this island starts as a newcomer, from the checkpoint's weights",
+                stacklevel=2,
+            )
+            return
+        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        if saved.get("version") != _VERSION:
+            raise MismatchError(f"{path} has version {saved.get('version')!r}, not {_VERSION}")
+        self.diloco.load_state_dict(saved["diloco"])
+        if _owner(saved["diloco"]) != _owner(self.diloco.state_dict()):
+            return  # Another island's unsent steps are for it to send.
+        for name, tensor in _changing_tensors(model).items():
+            tensor.copy_(saved["local"][name])
+        if self._wandb is not None and saved["wandb"]:
+            self._wandb.load_state_dict(saved["wandb"])
+
+
+def _checkpoint(args: TrainingArguments, state: TrainerState) -> Path:
+    return Path(args.output_dir or "", f"checkpoint-{state.global_step}")
+
+
+def _state_file(args: TrainingArguments, checkpoint: Path) -> Path:
+    return checkpoint / f"diloco_sparse-{args.process_index}-of-{args.world_size}.pt"
+
+
+def _owner(state: Mapping[str, Any]) -> str:
+    """The name of the island that a state belongs to. One of several ranks nests its part."""
+    part = state[f"rank{dist.get_rank()}"] if "ranks" in state else state
+    return str(part["name"])
+
+
+def _resumed_from() -> Path | None:
+    """No callback is told what `train()` resumed from, so the stack is asked."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(given := frame.f_locals.get("resume_from_checkpoint"), str | Path):
+            return Path(given)
+        frame = frame.f_back
+    return None
+
+
+def _changing_tensors(model: nn.Module) -> Mapping[str, Tensor]:
+    """This rank's part of the trainable parameters and the buffers, by reference."""
+    shards.reshard([model])
+    return {
+        name: shards.local(tensor)
+        for name, tensor in naming.tensors(model).items()
+        if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+    }
+
+
+def _shuffle_apart(loader: Any, island: str) -> None:
+    """Islands run one script with one seed, and would all draw the same batches."""
+    sampler = loader.get_sampler() if hasattr(loader, "get_sampler") else None
+    if isinstance(sampler, SeedableRandomSampler):
+        sampler.initial_seed = int.from_bytes(digest(pack([sampler.initial_seed, island]))[:4])
+    else:
+        warnings.warn(
+            "SparseDiLoCoCallback cannot reshuffle this training data. Give each island its own "
+            "shard or order of it: otherwise they all train on the same batches.",
+            stacklevel=2,
+        )
+
+
+def _join_wandb(sync_every: int) -> "WandbCallback | None":
+    """With `report_to="wandb"`, the Trainer has opened its run by now."""
+    if getattr(sys.modules.get("wandb"), "run", None) is None:
+        return None
+    from diloco_sparse.integrations.wandb import WandbCallback
+
+    return WandbCallback(steps_per_round=sync_every)

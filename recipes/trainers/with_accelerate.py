@@ -1,0 +1,57 @@
+"""An Accelerate loop as an island, with gradient accumulation.
+
+diloco-sparse lighthouse 127.0.0.1:29510 --min-islands 2 &
+python with_accelerate.py 127.0.0.1:29510 --shard 0 &
+python with_accelerate.py 127.0.0.1:29510 --shard 1
+"""
+
+import argparse
+from pydoc_data.topics import topics
+
+import torch
+from accelerate import Accelerator
+from torch import nn
+from torch.utils.data import DataLoader
+
+from diloco_sparse import SparseDiLoCo, build_manager
+
+CONTEXT = 8
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("lighthouse", help="HOST:PORT")
+    parser.add_argument("--shard", type=int, required=True, choices=(0, 1))
+    args = parser.parse_args()
+
+    # The model guesses the next byte of Python's language reference.
+    text = torch.tensor(list("".join(topics.values()).encode()))
+    windows = text.unfold(0, CONTEXT + 1, CONTEXT + 1)
+    held_out, shard = windows[:1024], windows[1024:][args.shard :: 2]
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(256, 32), nn.Flatten(), nn.Linear(32 * CONTEXT, 256))
+
+    def loss(batch: torch.Tensor) -> torch.Tensor:
+        return nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1])
+
+    accelerator = Accelerator(gradient_accumulation_steps=2)
+    model, inner, loader = accelerator.prepare(
+        model, torch.optim.AdamW(model.parameters(), lr=3e-3), DataLoader(shard, 64, shuffle=True)
+    )
+    # Not prepared: the outer optimizer takes no gradients, so none may be accumulated or scaled.
+    outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.9, nesterov=True)
+    manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=2)
+
+    with SparseDiLoCo(manager, [model], inner, outer, sync_every=8) as diloco:
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(loss(batch))
+                inner.step()
+                inner.zero_grad()
+        diloco.finish()
+    print(f"held-out loss {loss(held_out.to(accelerator.device)):.6f}")
+    manager.shutdown()
+
+
+if __name__ == "__main__":
+    main()

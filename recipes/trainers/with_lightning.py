@@ -1,0 +1,86 @@
+"""A LightningModule as an island: two hooks start and end it, and two show the shared weights.
+
+diloco-sparse lighthouse 127.0.0.1:29510 --min-islands 2 &
+python with_lightning.py 127.0.0.1:29510 --shard 0 &
+python with_lightning.py 127.0.0.1:29510 --shard 1
+"""
+
+import argparse
+from contextlib import ExitStack
+from pydoc_data.topics import topics
+
+import lightning
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+from torchft import Manager
+
+from diloco_sparse import SparseDiLoCo, build_manager
+
+CONTEXT = 8
+
+
+class NextByte(lightning.LightningModule):
+    diloco: SparseDiLoCo | None = None
+
+    def __init__(self, manager: Manager) -> None:
+        super().__init__()
+        self.net = nn.Sequential(nn.Embedding(256, 32), nn.Flatten(), nn.Linear(32 * CONTEXT, 256))
+        self.manager, self.fitting, self.validating = manager, ExitStack(), ExitStack()
+
+    def training_step(self, batch: torch.Tensor) -> torch.Tensor:
+        return nn.functional.cross_entropy(self.net(batch[:, :-1]), batch[:, -1])
+
+    def validation_step(self, batch: torch.Tensor) -> None:
+        self.log("held_out_loss", self.training_step(batch))
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(self.parameters(), lr=3e-3)
+
+    def on_train_start(self) -> None:
+        outer = torch.optim.SGD(self.parameters(), lr=0.7, momentum=0.9, nesterov=True)
+        diloco = SparseDiLoCo(self.manager, [self], self.optimizers(), outer, sync_every=8)
+        self.diloco = self.fitting.enter_context(diloco)
+
+    def on_train_end(self) -> None:
+        with self.fitting:
+            self.diloco.finish()
+
+    def on_validation_epoch_start(self) -> None:
+        if self.diloco is not None:  # The sanity check comes before training starts.
+            self.validating.enter_context(self.diloco.shared_weights())
+
+    def on_validation_epoch_end(self) -> None:
+        self.validating.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("lighthouse", help="HOST:PORT")
+    parser.add_argument("--shard", type=int, required=True, choices=(0, 1))
+    args = parser.parse_args()
+
+    # The model guesses the next byte of Python's language reference.
+    text = torch.tensor(list("".join(topics.values()).encode()))
+    windows = text.unfold(0, CONTEXT + 1, CONTEXT + 1)
+    held_out, shard = DataLoader(windows[:1024], 1024), windows[1024:][args.shard :: 2]
+
+    manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=2)
+    torch.manual_seed(0)
+    model = NextByte(manager)
+    trainer = lightning.Trainer(
+        default_root_dir=f"runs/lightning/island-{args.shard}",
+        devices=1,
+        max_epochs=1,
+        accumulate_grad_batches=2,
+        val_check_interval=100,
+        enable_progress_bar=False,
+    )
+    trainer.fit(model, DataLoader(shard, 64, shuffle=True), held_out)
+    (metrics,) = trainer.validate(model, held_out, verbose=False)
+    print(f"held-out loss {metrics['held_out_loss']:.6f}")
+    manager.shutdown()
+
+
+if __name__ == "__main__":
+    main()

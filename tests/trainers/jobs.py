@@ -1,0 +1,221 @@
+"""What the forked processes run. Results are plain values, so that they can be sent back."""
+
+import contextlib
+import hashlib
+import io
+import runpy
+import sys
+import warnings
+from pydoc_data.topics import topics
+from types import SimpleNamespace
+
+import accelerate
+import lightning
+import torch
+import torchft
+import wandb
+from datasets import Dataset
+from peft import LoraConfig
+from tokenizers import ByteLevelBPETokenizer
+from transformers import (
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
+from trl import SFTConfig, SFTTrainer
+
+from diloco_sparse import SparseDiLoCo, build_manager
+from diloco_sparse.integrations.huggingface import SparseDiLoCoCallback
+from tests.islands import alone, flat, loss_on, mlp, nesterov
+from tests.trainers import titan
+from tests.trainers.launch import join
+
+TEXT = "".join(topics.values())[:60_000]
+
+
+def make_model():
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator([TEXT], vocab_size=320, special_tokens=["<eos>"], show_progress=False)
+    PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, eos_token="<eos>").save_pretrained(".")
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=320,
+        hidden_size=96,
+        intermediate_size=192,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        attention_dropout=0.1,
+        initializer_range=0.05,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=0,
+    )
+    LlamaForCausalLM(config).save_pretrained(".")
+
+
+def fingerprint(tensors):
+    return hashlib.sha256(flat(tensors).numpy().tobytes()).hexdigest()
+
+
+class Stop(TrainerCallback):
+    """Stops the run after a step, as early stopping would."""
+
+    def __init__(self, stop):
+        self.stop = stop
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == self.stop
+
+
+def train(
+    lighthouse,
+    name,
+    model,
+    *,
+    lora=False,
+    resume=None,
+    stop=None,
+    loss_scale=None,
+    diloco=None,
+    rank=None,
+    port=None,
+    **settings,
+):
+    """30 steps of two batches: seven rounds of four steps, and two steps left over."""
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(model)(TEXT).input_ids)
+    rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, 32, 32).tolist()]
+    held_out = Dataset.from_list(rows[:16])
+    settings = {
+        "output_dir": name,
+        "max_steps": 30,
+        "learning_rate": 2e-3 if lora else 2e-4,
+        "per_device_train_batch_size": 4,
+        "per_device_eval_batch_size": 32,
+        "gradient_accumulation_steps": 2,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+        "logging_steps": 2,
+        "use_cpu": True,
+        "bf16": False,
+        "disable_tqdm": True,
+    } | settings
+    if rank is None:
+        manager = build_manager(name, lighthouse, min_islands=2)
+    else:
+        _store = join(lighthouse, rank, 2, port)
+        group = torchft.ProcessGroupGloo()
+        manager = torchft.Manager(group, None, None, 2, use_async_quorum=False, replica_id=name)
+    reports = []
+    callback = SparseDiLoCoCallback(manager, sync_every=4, on_round=reports.append, **diloco or {})
+    parts = {
+        "model": LlamaForCausalLM.from_pretrained(model),
+        "train_dataset": Dataset.from_list(rows[32:192]),  # An epoch has 20 steps.
+        "eval_dataset": {"a": held_out, "b": held_out},
+        "callbacks": [callback, Stop(stop)],
+    }
+    set_seed(0)
+    if lora:
+        adapters = LoraConfig(r=48, lora_alpha=48, lora_dropout=0.1, target_modules="all-linear")
+        trainer = SFTTrainer(args=SFTConfig(**settings), peft_config=adapters, **parts)
+    else:
+        trainer = Trainer(args=TrainingArguments(**settings), **parts)
+    if loss_scale:  # Accelerate makes a scaler only on an accelerator.
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", loss_scale, backoff_factor=1e-30)
+
+    batches = []
+
+    def record(module, _, inputs):
+        if module.training:
+            batches.append(inputs["input_ids"].tolist())
+
+    trainer.model.register_forward_pre_hook(record, with_kwargs=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train(resume)
+    trainer.save_model(f"{trainer.args.output_dir}/final")
+    trainer.accelerator.wait_for_everyone()
+    manager.shutdown()
+    wandb.teardown()
+    log = trainer.state.log_history
+    return SimpleNamespace(
+        weights=fingerprint(trainer.model.parameters()),
+        reports=reports,
+        batches=batches,
+        losses={row["step"]: row["eval_a_loss"] for row in log if "eval_a_loss" in row},
+        second_losses={row["step"]: row["eval_b_loss"] for row in log if "eval_b_loss" in row},
+        synced=list(callback.diloco.state_dict().get("anchor", ())),
+        warnings="\n".join(str(warning.message) for warning in caught),
+    )
+
+
+def refusals():
+    found = []
+    for options in ({"compresor": "dense"}, {"outer_optimizer": nesterov(mlp().parameters())}):
+        try:
+            SparseDiLoCoCallback(alone(), sync_every=4, **options)
+        except (TypeError, ValueError) as error:
+            found.append(str(error))
+    return found
+
+
+def script(path, arguments):
+    sys.argv = [path, *arguments]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(path, run_name="__main__")
+    return output.getvalue()
+
+
+def loop(framework):
+    """Ten steps of two batches each, under a framework or none. Returns the rounds and weights."""
+    model, seeds = mlp(), range(20)
+    inner = torch.optim.AdamW(model.parameters())
+
+    def wrap(optimizer):
+        return SparseDiLoCo(alone(), [model], optimizer, nesterov(model.parameters()), 3)
+
+    class Module(lightning.LightningModule):
+        def training_step(self, seed):
+            return loss_on(model, seed)
+
+        def configure_optimizers(self):
+            return inner
+
+        def on_train_start(self):
+            self.diloco = wrap(self.optimizers()).__enter__()
+
+    if framework == "lightning":
+        module = Module()
+        module.net = model
+        lightning.Trainer(max_epochs=1, accumulate_grad_batches=2, barebones=True).fit(
+            module, seeds
+        )
+        diloco = module.diloco
+    elif framework == "accelerate":
+        accelerator = accelerate.Accelerator(gradient_accumulation_steps=2)
+        model, inner = accelerator.prepare(model, inner)
+        with wrap(inner) as diloco:
+            for seed in seeds:
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss_on(model, seed))
+                    inner.step()
+                    inner.zero_grad()
+    else:
+        with wrap(inner) as diloco:
+            for seed in seeds:
+                (loss_on(model, seed) / 2).backward()
+                if seed % 2:
+                    inner.step()
+                    inner.zero_grad()
+    return diloco.round, fingerprint(model.parameters())
+
+
+def torchtitan(**options):
+    result = titan.train(**options)
+    result.weights = fingerprint(result.weights)
+    return result
