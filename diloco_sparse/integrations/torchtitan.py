@@ -1,0 +1,108 @@
+"""Runs torchtitan's torchft DiLoCo recipes sparse.
+
+    --module diloco_sparse.integrations.torchtitan --config llama3_torchft_replica_0
+
+A recipe of your own returns `sparse(config)`.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields, replace
+from typing import Any
+
+from torch.optim import SGD
+
+try:
+    from torchtitan.experiments.torchft.trainer import FaultTolerantTrainer
+    from torchtitan_recipes.torchft import llama3 as _recipes
+except ModuleNotFoundError as error:
+    message = f"this module needs torchtitan 0.4 with its dependencies: {error}"
+    raise ModuleNotFoundError(message, name=error.name) from error
+
+from diloco_sparse.optimizer.diloco import SparseDiLoCo
+from diloco_sparse.optimizer.report import RoundReport
+
+__all__ = ["sparse"]
+
+logger = logging.getLogger(__name__)
+
+
+def sparse(config: FaultTolerantTrainer.Config, **options: Any) -> FaultTolerantTrainer.Config:
+    """The same recipe with `SparseDiLoCo` in place of torchft's `DiLoCo`.
+
+    Args:
+        config: A recipe whose `fault_tolerance.semi_sync_method` is "diloco".
+        **options: Keywords of `SparseDiLoCo` that the recipe has no field for.
+    """
+    settings = getattr(config, "fault_tolerance", None)
+    if not (settings and settings.enable and str(settings.semi_sync_method).lower() == "diloco"):
+        raise ValueError('sparse() needs fault_tolerance enabled, with semi_sync_method="diloco"')
+    given = {each.name: getattr(config, each.name) for each in fields(config) if each.init}
+    return _Trainer.Config(**given | {"diloco_sparse": _Options(options)})
+
+
+def __getattr__(name: str) -> Callable[[], FaultTolerantTrainer.Config]:
+    """`--config` may name any of torchtitan's own torchft recipes."""
+    if not name.startswith("llama3_") or not hasattr(_recipes, name):
+        raise AttributeError(f"torchtitan has no torchft recipe {name!r}")
+    return lambda: sparse(getattr(_recipes, name)())
+
+
+class _Options(dict[str, Any]):
+    def to_dict(self) -> dict[str, str]:
+        """What torchtitan logs, and sends to wandb. The key is no part of it."""
+        return {name: repr(value) for name, value in self.items() if name != "key"}
+
+    def __repr__(self) -> str:
+        return repr(self.to_dict())
+
+
+class _Trainer(FaultTolerantTrainer):  # type: ignore[misc]
+    @dataclass(kw_only=True, slots=True)
+    class Config(FaultTolerantTrainer.Config):  # type: ignore[misc]
+        diloco_sparse: _Options = field(default_factory=_Options)
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        engine, settings = self.engine, config.fault_tolerance
+        fragments = engine.model_parts
+        if split := getattr(engine.model_cls, "_fragment", None):
+            fragments = split(fragments[0], settings, len(engine.model_config.layers))
+        self.diloco = SparseDiLoCo(
+            engine.ft_manager.manager,
+            fragments,
+            engine.optim.optimizers,
+            [SGD(part.parameters(), lr=0.7, momentum=0.9, nesterov=True) for part in fragments],
+            settings.sync_steps,
+            fragment_sync_delay=settings.fragment_sync_delay,
+            fragment_update_alpha=settings.fragment_update_alpha,
+            **{"on_round": _log, **config.diloco_sparse},
+        )
+        # The Manager has been built for DiLoCo. Now the loop must not start torchft's as well.
+        config.fault_tolerance = replace(settings, semi_sync_method=None)
+        if config.checkpointer is not None:
+            engine.checkpointer.states["diloco_sparse"] = self.diloco
+        if config.validator is not None:
+            self.validator.validate = self.diloco.shared_weights()(self.validator.validate)
+        self._finished = False
+
+    def train(self) -> None:
+        with self.diloco:
+            super().train()
+            self._finish()  # The data may have run out before the last step.
+
+    def train_step(self, data_iterator: Iterator[Any]) -> None:
+        super().train_step(data_iterator)
+        if not self.should_continue_training():
+            self._finish()  # Before the last checkpoint.
+
+    def _finish(self) -> None:
+        if not self._finished:
+            self._finished = True
+            self.diloco.finish()
+
+
+def _log(report: RoundReport) -> None:
+    if report.committed:
+        moved = report.bytes_sent + report.bytes_received
+        logger.info("round %d: %d bytes, against %d dense", report.round, moved, report.dense_bytes)
