@@ -75,7 +75,9 @@ def decode(body):
         q, m, k = symbol >> 3, (symbol >> 1 & 3) + 1, (recent >> 4 | 1).bit_length() - 1
         r = take(k)
         q = q if q < 8 else 7 + 2 ** (q - 8) + take(q - 8)
-        m = m if m < 4 else 3 + 2 ** (n := take(4)) + take(n)
+        if m == 4:
+            n = next(n for n in range(16) if take(1))
+            m = 3 + 2**n + take(n)
         gap, sign = q * 2**k + r, -sign if symbol & 1 else sign
         key, recent = key + gap + 1, recent + gap - (recent >> 3)
         keys.append(key)

@@ -10,7 +10,7 @@ from numpy import int32, uint8, uint32
 from numpy.typing import NDArray
 
 from diloco_sparse.kernels.cpu import Ints
-from diloco_sparse.kernels.jit import kernel, leading_zeros
+from diloco_sparse.kernels.jit import kernel, leading_zeros, trailing_zeros
 
 MAX_SIZE = 2**22
 """Keys lie below this."""
@@ -54,8 +54,8 @@ def split(keys: Ints, levels: Ints, size: int) -> tuple[NDArray[uint8], NDArray[
                 written, pending, filled = written + 1, pending >> 32, filled - 32
             excess = magnitude - _PLAIN_MAGNITUDES
             length = _log2(excess)
-            pending |= (length | (excess - (1 << length)) << 4) << filled
-            magnitude, filled = _PLAIN_MAGNITUDES + 1, filled + 4 + length
+            pending |= (2 * (excess - (1 << length)) + 1) << length << filled  # Elias gamma.
+            magnitude, filled = _PLAIN_MAGNITUDES + 1, filled + 2 * length + 1
         # Store every time and advance when full: a branch here would be mispredicted.
         words[written] = pending
         written, pending, filled = written + (filled >> 5), pending >> (filled & 32), filled & 31
@@ -90,9 +90,9 @@ def join(symbols: NDArray[uint8], words: NDArray[uint32], size: int) -> tuple[bo
             quotient = _PLAIN_QUOTIENTS - 1 + (1 << length) + _read(words, cursor, length)
             cursor += length
         if magnitude > _PLAIN_MAGNITUDES:
-            length = _read(words, cursor, 4)
-            magnitude = _PLAIN_MAGNITUDES + (1 << length) + _read(words, cursor + 4, length)
-            cursor += 4 + length
+            length = trailing_zeros(_read(words, cursor, 15) | 1 << 15)
+            magnitude = _PLAIN_MAGNITUDES + (1 << length) + _read(words, cursor + length + 1, length)
+            cursor += 2 * length + 1
         gap = quotient << width | remainder
         previous, recent = previous + gap + 1, recent + gap - (recent >> 3)
         if previous >= size:
