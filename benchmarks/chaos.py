@@ -113,6 +113,7 @@ class Run:
         self.mends = {}
         """For each island, or the lighthouse, that is under a fault: when and how that ends."""
         self.logs = [(folder / f"{name}.jsonl").open("w+") for name in NAMES]
+        self.unread = dict.fromkeys(NAMES, "")
         self.start_lighthouse()
         for index in range(len(NAMES)):
             self.start(index)
@@ -168,7 +169,9 @@ class Run:
                 self.crashes += 1
                 self.start(index)
         for name, log in zip(NAMES, self.logs, strict=True):
-            self.rows += [json.loads(line) | {"name": name} for line in log.readlines()]
+            # A line may be half written: for now, or for good if its island was killed.
+            *lines, self.unread[name] = (self.unread[name] + log.read()).split("\n")
+            self.rows += [json.loads(line[line.rindex("{") :]) | {"name": name} for line in lines]
 
     def close(self):
         for process in (*self.islands.values(), self.lighthouse):
