@@ -2,13 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 AZURITE := tests/azurite/node_modules/.package-lock.json
+TITAN := .venv/.torchtitan
 
 .PHONY: demo test lint lock
 
 demo: $(INSTALLED)
 	$(BIN)/diloco-sparse compare
 
-test: $(INSTALLED) $(AZURITE)
+test: $(INSTALLED) $(AZURITE) $(TITAN)
 	$(BIN)/pytest -q -n 2
 
 lint: $(INSTALLED)
@@ -21,6 +22,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+# Its own pins conflict with the others'.
+$(TITAN): $(INSTALLED) tests/trainers/torchtitan.txt
+	$(BIN)/python -m pip install --quiet --no-deps -r tests/trainers/torchtitan.txt
 	touch $@
 
 # Without npm, the tests of Azure skip.

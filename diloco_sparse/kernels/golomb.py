@@ -91,8 +91,9 @@ def join(symbols: NDArray[uint8], words: NDArray[uint32], size: int) -> tuple[bo
             cursor += length
         if magnitude > _PLAIN_MAGNITUDES:
             length = trailing_zeros(_read(words, cursor, 15) | 1 << 15)
-            magnitude = _PLAIN_MAGNITUDES + (1 << length) + _read(words, cursor + length + 1, length)
-            cursor += 2 * length + 1
+            cursor += length + 1
+            magnitude = _PLAIN_MAGNITUDES + (1 << length) + _read(words, cursor, length)
+            cursor += length
         gap = quotient << width | remainder
         previous, recent = previous + gap + 1, recent + gap - (recent >> 3)
         if previous >= size:
