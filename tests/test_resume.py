@@ -125,6 +125,8 @@ def test_another_islands_checkpoint_brings_no_residual():
     donor, newcomer = Site(alone(), 0, name="a").train(6), Site(alone(), 1, name="b")
     newcomer.diloco.load_state_dict(donor.diloco.state_dict())
     assert same_bits(newcomer.saved("anchor"), donor.saved("anchor"))
+    with newcomer.diloco.shared_weights():  # Its model was not loaded.
+        assert same_bits(newcomer.weights(), donor.weights())
     assert donor.saved("residual").any() and not newcomer.saved("residual").any()
 
 

@@ -198,10 +198,9 @@ class SparseDiLoCo:
         if not self._progress.begun or self._showing_shared:
             yield
             return
-        trained = bool(self._progress.unsent or self._alpha)
         self._showing_shared = True
         try:
-            with shared_in_model(self._state, self._ranks, trained=trained):
+            with shared_in_model(self._state, self._ranks):
                 yield
         finally:
             self._showing_shared = False

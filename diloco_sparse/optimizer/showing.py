@@ -10,20 +10,17 @@ from diloco_sparse.optimizer.state import State
 
 
 @contextmanager
-def shared_in_model(state: State, ranks: Ranks, *, trained: bool) -> Iterator[None]:
-    """Unless the model has been `trained` since its last round, only its buffers can differ."""
-    pairs = [(b.live.detach(), b.shared) for b in state.buffers.values() if b.shared is not None]
-    stash = []
+def shared_in_model(state: State, ranks: Ranks) -> Iterator[None]:
+    """Only what differs, or what another rank will overwrite, is set aside on the host."""
+    pairs = [(weight.local, weight.anchor) for weight in state.weights.values()]
+    pairs += [(b.live.detach(), b.shared) for b in state.buffers.values() if b.shared is not None]
+    stash = [(t.detach(), t.detach().to("cpu", copy=True)) for t in ranks.borrowed()]
     try:
-        if trained:
-            pairs += [(weight.local, weight.anchor) for weight in state.weights.values()]
-            stash += [(t.detach(), t.detach().to("cpu", copy=True)) for t in ranks.borrowed()]
         for live, shared in pairs:
             if not torch.equal(live, shared := shared.to(live)):
                 stash.append((live, live.to("cpu", copy=True)))
                 live.copy_(shared)
-        if trained:
-            ranks.refresh()
+        ranks.refresh()
         yield
     finally:
         for live, local in stash:
