@@ -4,6 +4,8 @@ They get the same diff kernel, chunks, threads and digests as ours. They patch i
 the digests afterwards, which is faster than ours but cannot be undone.
 """
 
+from itertools import chain
+
 import numpy as np
 import zstandard
 
@@ -86,7 +88,8 @@ class Layout:
 
 
 def digests(table, hashes):
-    return [slabs.combine(table, ([pair[i] for pair in part] for part in hashes)) for i in (0, 1)]
+    pairs = dict(zip(chain(*slabs.sections(table)), chain(*hashes), strict=True))
+    return [slabs.combine(table, {chunk: pair[i] for chunk, pair in pairs.items()}) for i in (0, 1)]
 
 
 def gap_layout(xor):

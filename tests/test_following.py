@@ -408,6 +408,30 @@ def test_a_users_own_checkpoint_is_set_aside_and_no_stale_shard_stays(url, tmp_p
     assert kept == {"model.safetensors", "notes.json", "publication.json"}
 
 
+@pytest.mark.parametrize("marked_first", [False, True])
+def test_a_patch_deletes_nothing_from_a_folder_with_both_layouts(url, tmp_path, marked_first):
+    folder = save_folder(tmp_path / "served", step(9), 2)
+    save_file(step(1), folder / "model.safetensors")
+    before, publisher, follower = contents(folder), Publisher(url), Follower(url, folder)
+    publish(publisher, 1)
+    if marked_first:  # It holds publication 1 as it is, and from then on is the follower's.
+        follower.update(), before.pop("model.safetensors")
+    publish(publisher, 2), follower.update()
+    assert identical(load_file(folder / "model.safetensors"), step(2))
+    assert contents(folder / ".replaced") == before
+
+
+def test_what_was_set_aside_is_never_overwritten(url, tmp_path):
+    publish(Publisher(url), 1)
+    (folder := tmp_path / "served").mkdir()
+    for seed in (8, 9):
+        (folder / "publication.json").unlink(missing_ok=True)
+        save_file(step(seed), folder / "model.safetensors")
+        Follower(url, folder).update()
+    for seed, where in ((8, ".replaced"), (9, ".replaced-2"), (1, "")):
+        assert identical(load_file(folder / where / "model.safetensors"), step(seed))
+
+
 def test_an_interrupted_publish_leaves_no_torn_copy(url, monkeypatch):
     publisher, write = Publisher(url), TensorSlab.write
     publish(publisher, 1)

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from diloco_sparse.patches.targets import Changed
+from diloco_sparse.patches.live import Changed
 
 WORKER_EXTENSION = f"{__name__}.WorkerExtension"
 

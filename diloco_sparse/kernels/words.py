@@ -26,6 +26,11 @@ _NTH_IN_BYTE = np.array(
 )
 
 
+def of(data: NDArray[np.uint8]) -> Words:
+    """A view of the whole words in some bytes."""
+    return data[: len(data) & -2].view(uint16)
+
+
 @kernel
 def diff(old: Words, new: Words) -> Ints:
     """The rising positions at which the bits differ."""

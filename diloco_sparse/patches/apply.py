@@ -11,7 +11,7 @@ from diloco_sparse.kernels import parallel_map, words
 from diloco_sparse.patches import section, slabs
 from diloco_sparse.patches.container import Patch
 from diloco_sparse.patches.section import Change
-from diloco_sparse.patches.slabs import Chunk, Slabs
+from diloco_sparse.patches.slabs import Chunk, Hashes, Slabs
 from diloco_sparse.wire.buffers import Bytes, digest
 from diloco_sparse.wire.keys import KeySource, load_key
 
@@ -44,23 +44,21 @@ class Plan:
 
         def keep(index: int, edits: list[Edit]) -> None:
             nonlocal budget
+            edits = [edit for edit in edits if edit[0].name not in self._ties]
             size = sum(6 * len(e.values) if isinstance(e, Change) else len(e) for _, e in edits)
             with lock:
                 if size <= budget:
                     self._kept[index], budget = edits, budget - size
 
-        hashes = rebuild(patch, target, None, keep)
-        for alias, name in self._ties.items():
-            if hashes[alias] != hashes[name]:
-                raise MismatchError(f"{alias!r} and {name!r} are tied here, but not in the patch")
+        slabs.require_tied(target, rebuild(patch, target, None, keep))
 
-    def _edits(self, index: int) -> Iterator[Edit]:
+    def _edits(self, index: int) -> list[Edit]:
         """Those of one section. Unless they were kept, they must be read before it is written."""
         edits = self._kept.get(index)
         if edits is None:
             decoded = _decode(self._patch, index, self._target, skip=self._ties)
             edits = [(chunk, edit) for chunk, _, edit in decoded if edit is not None]
-        return (edit for edit in edits if edit[0].name not in self._ties)
+        return edits
 
     def all_edits(self) -> Iterator[Edit]:
         return (edit for index in range(len(self._patch.sections)) for edit in self._edits(index))
@@ -81,49 +79,46 @@ def rebuild(
     base: Slabs | None,
     output: Slabs | None,
     keep: Callable[[int, list[Edit]], None] = lambda *_: None,
-) -> dict[str, list[bytes]]:
-    """Compute the result chunk by chunk, verify it, and return the hashes of each tensor's chunks.
+) -> Hashes:
+    """Compute the result chunk by chunk, verify it, and return the hashes of its chunks.
 
     The chunks go to `output`, which may be `base` itself, and is rubbish after an error.
     """
     if patch.base is not None or base is not None:
         slabs.require_same(slabs.table_of(base or {}), patch.table, "these weights", "the patch")
 
-    def work(index: int) -> tuple[list[bytes], list[bytes]]:
-        before, after, edits = [], [], []
+    before, after = Hashes(), Hashes()
+
+    def work(index: int) -> None:
+        edits = []
         scratch = np.empty(slabs.CHUNK, np.uint8)
         for chunk, old, edit in _decode(patch, index, base):
-            before.append(b"" if old is None else digest(old))
+            before[chunk] = b"" if old is None else digest(old)
             new = old if edit is None else edit
             if isinstance(new, Change):
                 assert old is not None
                 change, new = new, scratch[: len(old)]
                 new[:] = old
-                words.scatter(new[: len(new) & -2].view(np.uint16), *change)
+                words.scatter(words.of(new), *change)
             assert new is not None
-            after.append(before[-1] if edit is None else digest(new))
+            after[chunk] = before[chunk] if edit is None else digest(new)
             if edit is not None:
                 edits.append((chunk, edit))
             if output is not None and (edit is not None or output is not base):
                 output[chunk.name].write(chunk.start, new)
         keep(index, edits)
-        return before, after
 
     try:
-        done = parallel_map(work, range(len(patch.sections)))
+        parallel_map(work, range(len(patch.sections)))
     except FormatError:
         # Against other weights, sound changes may not fit either.
         if base is not None and base is not output:
             _require_base(patch, slabs.digest_of(base))
         raise
-    _require_base(patch, slabs.combine(patch.table, (before for before, _ in done)))
-    if slabs.combine(patch.table, (after for _, after in done)) != patch.result:
+    _require_base(patch, slabs.combine(patch.table, before))
+    if slabs.combine(patch.table, after) != patch.result:
         raise FormatError("the patch does not give the result that it names")
-    hashes: dict[str, list[bytes]] = {name: [] for name in patch.table}
-    for chunks, (_, after) in zip(patch.sections, done, strict=True):
-        for chunk, one in zip(chunks, after, strict=True):
-            hashes[chunk.name].append(one)
-    return hashes
+    return after
 
 
 def _decode(

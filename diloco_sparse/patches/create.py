@@ -7,7 +7,7 @@ from torch import Tensor
 from diloco_sparse.kernels import parallel_stream
 from diloco_sparse.patches import section, slabs
 from diloco_sparse.patches.container import Files, Tail, Writer, followers_key
-from diloco_sparse.patches.slabs import Slabs
+from diloco_sparse.patches.slabs import Hashes, Slabs
 from diloco_sparse.wire.buffers import Bytes, digest, pack
 from diloco_sparse.wire.keys import KeySource, load_key
 
@@ -44,31 +44,31 @@ def write(
     if old is not None:
         slabs.require_same(slabs.table_of(old), table, "the old weights", "the new")
     writer, sections = Writer(table, files or {}, key), slabs.sections(table)
+    before, after = Hashes(), Hashes()
 
-    def code(index: int) -> tuple[Bytes, list[bytes], list[bytes], int]:
-        coded, before, after, changed = [], [], [], 0
-        for name, start, stop in sections[index]:
+    def code(index: int) -> tuple[Bytes, int]:
+        parts, changed = [], 0
+        for chunk in sections[index]:
+            name, start, stop = chunk
             data = new[name].read(start, stop)
-            after.append(digest(data))
-            chunk, count = section.whole(data), (stop - start + 1) // 2
+            after[chunk] = digest(data)
+            coded, count = section.whole(data), (stop - start + 1) // 2
             if old is not None:
                 previous = old[name].read(start, stop)
-                before.append(digest(previous))
-                chunk, count = section.code(previous, data, table[name].dtype)
+                before[chunk] = digest(previous)
+                coded, count = section.code(previous, data, table[name].dtype)
             if mirror is not None and count:
                 mirror[name].write(start, data)
-            coded.append(chunk)
+            parts.append(coded)
             changed += count
-        return writer.part(index, section.encode(coded)), before, after, changed
+        return writer.part(index, section.encode(parts)), changed
 
     emit(writer.start().data)
-    befores, afters, total = [], [], 0
-    for frame, before, after, changed in parallel_stream(code, range(len(sections))):
+    total = 0
+    for frame, changed in parallel_stream(code, range(len(sections))):
         emit(frame.data)
-        befores.append(before)
-        afters.append(after)
         total += changed
-    base = None if old is None else slabs.combine(table, befores)
-    tail = Tail(base, slabs.combine(table, afters), total)
+    base = None if old is None else slabs.combine(table, before)
+    tail = Tail(base, slabs.combine(table, after), total)
     emit(writer.part(len(sections), pack(tail)).data)
     return tail

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from diloco_sparse.errors import FormatError, MismatchError, StoreError
+from diloco_sparse.patches.folder import Folder
+from diloco_sparse.patches.live import Changed, Engine, Live
 from diloco_sparse.patches.store import Item, Manifest, Publication, Store
-from diloco_sparse.patches.targets import BadHop, Changed, Engine, Folder, Hop, Live, Target
+from diloco_sparse.patches.targets import BadHop, Hop, Target
 from diloco_sparse.wire.keys import KeySource, load_key
 
 logger = logging.getLogger("diloco_sparse")

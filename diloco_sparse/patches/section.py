@@ -128,7 +128,7 @@ def _counts(rows: Sequence[_Row | bool]) -> NDArray[np.int64]:
 
 def _padded(data: Bytes) -> Words:
     """The whole 16-bit words, filled up to a multiple of 64 with words of the top class."""
-    own = data[: len(data) & -2].view(np.uint16)
+    own = words.of(data)
     if len(own) % LANES == 0 and own.flags.aligned:
         return own
     return np.concatenate([own, np.full(-len(own) % LANES, 0x7FFF, np.uint16)])

@@ -3,7 +3,7 @@
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -84,7 +84,7 @@ class Slab(ABC):
     def scatter(self, chunk: Chunk, positions: Ints, values: Words) -> None:
         """Replace some of a chunk's 16-bit words."""
         data = self.read(chunk.start, chunk.stop).copy()
-        words.scatter(data[: len(data) & -2].view(np.uint16), positions, values)
+        words.scatter(words.of(data), positions, values)
         self.write(chunk.start, data)
 
 
@@ -130,9 +130,7 @@ class TensorSlab(Slab):
         if self._bytes is None:
             super().scatter(chunk, positions, values)
         else:
-            words.scatter(
-                self._bytes[chunk.start : chunk.stop & -2].view(np.uint16), positions, values
-            )
+            words.scatter(words.of(self._bytes[chunk.start : chunk.stop]), positions, values)
 
     def _integers(self) -> Tensor:
         """The same elements as integers, which every operation supports and none alters."""
@@ -163,6 +161,7 @@ class FileSlab(Slab):
 
 Slabs = Mapping[str, Slab]
 Table = dict[str, Layout]
+Hashes = dict[Chunk, bytes]
 
 
 def of_tensors(tensors: Mapping[str, Tensor]) -> dict[str, TensorSlab]:
@@ -188,6 +187,14 @@ def ties(slabs: Slabs) -> dict[str, str]:
             if firsts.setdefault(identity, name) != name:
                 found[name] = firsts[identity]
     return found
+
+
+def require_tied(slabs: Slabs, hashes: Hashes) -> None:
+    """Refuse new weights, with these hashes, that differ where `slabs` share their memory."""
+    tied = ties(slabs)
+    for chunk, found in hashes.items():
+        if (name := tied.get(chunk.name)) and found != hashes[chunk._replace(name=name)]:
+            raise MismatchError(f"{chunk.name!r} and {name!r} are tied here, but not in the patch")
 
 
 def table_of(slabs: Slabs) -> Table:
@@ -218,15 +225,17 @@ def sections(table: Table) -> list[list[Chunk]]:
     return cut
 
 
-def combine(table: Table, hashes: Iterable[Sequence[bytes]]) -> bytes:
-    """The digest of a set of tensors, from the hashes of each section's chunks."""
-    return digest(pack(table), *(one for section in hashes for one in section))
+def combine(table: Table, hashes: Hashes) -> bytes:
+    """The digest of a set of tensors, from the hashes of all their chunks."""
+    return digest(pack(table), *(hashes[chunk] for chunk in sorted(hashes)))
 
 
 def digest_of(slabs: Slabs) -> bytes:
-    table = table_of(slabs)
+    table, hashes = table_of(slabs), Hashes()
 
-    def hashes(chunks: list[Chunk]) -> list[bytes]:
-        return [digest(slabs[name].read(start, stop)) for name, start, stop in chunks]
+    def work(chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            hashes[chunk] = digest(slabs[chunk.name].read(chunk.start, chunk.stop))
 
-    return combine(table, parallel_map(hashes, sections(table)))
+    parallel_map(work, sections(table))
+    return combine(table, hashes)
