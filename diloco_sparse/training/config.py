@@ -26,7 +26,7 @@ class DataConfig:
     seq_len: Annotated[int, Meta(ge=2)] = 128
     """Tokens in a sequence. Examples are packed end to end."""
     batch_size: Count = 1
-    """Sequences in one island's step."""
+    """Sequences in one rank's step."""
     mask_prompts: bool = False
     """Leave prompts, questions and all but a chat's last message out of the loss."""
 
@@ -51,6 +51,16 @@ class OuterConfig:
     """SGD's learning rate: by default 0.7, or 1 under `topk`."""
     momentum: Annotated[float, Meta(ge=0, lt=1)] | None = None
     """Nesterov momentum: by default 0.9, or none under `topk`, whose residual plays that part."""
+
+
+@dataclass
+class LoraConfig:
+    rank: Count | None = None
+    """With a rank, the model is frozen and LoRA adapters are trained."""
+    alpha: Count | None = None
+    """The adapters are scaled by `alpha / rank`. By default it is twice the rank."""
+    targets: list[str] = field(default_factory=list)
+    """How the names of the adapted modules end. By default, every linear layer but the head."""
 
 
 @dataclass
@@ -113,6 +123,10 @@ class Config:
     """A causal language model: its name on the Hugging Face Hub, or its folder."""
     islands: Count | list[str] = 2
     """How many islands there are, or their names."""
+    ranks: Count = 1
+    """How many processes each island has, with a GPU each if there are any."""
+    parallel: Literal["fsdp", "ddp"] = "fsdp"
+    """Whether an island's ranks shard the model, or each hold all of it."""
     rounds: Count = 5
     """How many times the whole model is synced."""
     sync_every: Count | list[Count] = 8
@@ -130,7 +144,9 @@ class Config:
     seed: Natural = 0
     """Seeds the data order and dropout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` deals the GPUs out to the islands, if there are any."""
+    """`auto` deals the GPUs out to the ranks, if there are any."""
+    backup_device: Literal["cpu", "cuda"] = "cpu"
+    """Where the shared weights, the outer momentum and the residual lie."""
     compute: Literal["auto", "bf16", "fp32"] = "auto"
     """The forward pass's precision. `auto` is BF16 where the hardware has it."""
     eval_every: Count = 1
@@ -141,9 +157,12 @@ class Config:
     """Seconds that an island waits for a round before it saves its state and gives up."""
     key_file: str | None = None
     """The shared key that seals all traffic. By default the library looks in the environment."""
+    publish: str | None = None
+    """A folder or a store's URL, to which every committed round is published as a patch."""
     data: DataConfig = field(default_factory=DataConfig)
     inner: InnerConfig = field(default_factory=InnerConfig)
     outer: OuterConfig = field(default_factory=OuterConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
     visible: VisibleConfig = field(default_factory=VisibleConfig)
     pulse: PulseConfig = field(default_factory=PulseConfig)
     topk: TopKConfig = field(default_factory=TopKConfig)

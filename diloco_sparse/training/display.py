@@ -32,11 +32,12 @@ def show_progress(console: Console, jobs: Sequence[Job]) -> Iterator[Callable[[J
             job.name, total=job.config.rounds * job.steps_per_round, loss=""
         )
         for job in jobs
+        if job.rank == 0
     }
 
     def on_event(job: Job, event: Event) -> None:
         match event:
-            case Stepped(step, loss):
+            case Stepped(step, loss) if job.rank == 0:
                 progress.update(bars[job.name], completed=step, loss=f" loss {loss:.3f}")
             case Said(level, text) if level >= logging.WARNING:
                 speaker = "" if repr(job.name) in text else f"{job.name}: "

@@ -23,7 +23,10 @@ from diloco_sparse.wire.envelope import VERSION
 
 CONNECT_SECONDS = 5.0
 SLOW_BITS_PER_SECOND = 5e6
-_SHARED_SETTINGS = ("islands", "rounds", "compressor", "fragments", "fragment_sync_delay", "weight")
+_SHARED_SETTINGS = (
+    *("islands", "ranks", "parallel", "rounds", "compressor", "weight", "lora.rank", "lora.alpha"),
+    *("lora.targets", "fragments", "fragment_sync_delay"),
+)
 
 
 @dataclass(frozen=True)

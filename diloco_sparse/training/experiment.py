@@ -2,37 +2,65 @@
 
 import shlex
 import shutil
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 from rich.console import Console
 
+from diloco_sparse.exchange.team import TIMEOUT
 from diloco_sparse.training.address import is_loopback, split_address
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.data import Corpus, load_corpus
 from diloco_sparse.training.display import results_table, show_progress
 from diloco_sparse.training.errors import InputError, StoppedError
+from diloco_sparse.training.export import check_store
 from diloco_sparse.training.folder import check_folder, claim_folder, run_folder
 from diloco_sparse.training.job import Job
 from diloco_sparse.training.keyfile import read_key
 from diloco_sparse.training.launch import Signals, noting_signals, run_islands
 from diloco_sparse.training.lighthouse import NO_TORCHFT, has_torchft
 from diloco_sparse.training.meeting import meeting_point
-from diloco_sparse.training.model import check_model, load_tokenizer, pick_device, uses_bf16
+from diloco_sparse.training.model import (
+    check_devices,
+    check_model,
+    load_tokenizer,
+    pick_device,
+    uses_bf16,
+)
 from diloco_sparse.training.plot import plot_losses
 from diloco_sparse.training.summary import Arm, read_summary, summarise, write_summary
+from diloco_sparse.training.torchrun import Torchrun, find_torchrun
+
+_CLAIMED = "the folder is claimed"
 
 
 def run(config: Config, console: Console) -> list[Arm]:
     """Trains one arm: all its islands, or under `site.lighthouse` the one that this machine is."""
-    config = _named(config, "run")
+    config, torchrun = _named(config, "run"), find_torchrun(config)
+    if torchrun is not None and torchrun.rank > 0:
+        _follow_first_rank(config, torchrun)
+        return []
     corpus, key = _prepare(config, "run", console)
     with claim_folder(config, "run") as folder, noting_signals() as signals:
+        if torchrun is not None:
+            torchrun.store(TIMEOUT).set(_CLAIMED, "")
         arms = [_train_arm(config, corpus, key, folder, console, signals)]
         _report(config, arms, folder, folder / "model", console)
     return arms
+
+
+def _follow_first_rank(config: Config, torchrun: Torchrun) -> None:
+    """It checks the input, downloads the model and claims the folder, and says so if it cannot."""
+    torchrun.store(TIMEOUT).wait([_CLAIMED])
+    check_devices(config, torchrun.local_ranks)
+    corpus, key = _load_corpus(config), read_key(config)
+    with noting_signals() as signals, _jobs(config, corpus, key, run_folder(config)) as jobs:
+        run_islands(jobs, lambda *_: None, signals)
 
 
 def compare(config: Config, console: Console) -> list[Arm]:
@@ -50,7 +78,8 @@ def compare(config: Config, console: Console) -> list[Arm]:
                 console.print(f"\n{compressor}: already trained", style="bold")
                 arms += read_summary(folder / compressor)
             else:
-                settings = replace(config, compressor=compressor)
+                publish = None if compressor == "dense" else config.publish
+                settings = replace(config, compressor=compressor, publish=publish)
                 arms.append(
                     _train_arm(settings, corpus, key, folder / compressor, console, signals)
                 )
@@ -64,8 +93,11 @@ def _named(config: Config, command: str) -> Config:
 
 def _prepare(config: Config, command: str, console: Console) -> tuple[Corpus, bytes | None]:
     """Finds what is wrong before anything is written, with the quick checks first."""
+    torchrun = find_torchrun(config)
     check_folder(config, command)
-    pick_device(config, 0)
+    check_devices(config, torchrun.local_ranks if torchrun else config.ranks)
+    if config.ranks > 1 and config.parallel == "ddp" and config.fragments > 1 and not has_torchft():
+        raise InputError(f"parallel=ddp with several fragments needs torchft, and {NO_TORCHFT}")
     key = read_key(config)
     if (lighthouse := config.site.lighthouse) is not None:
         if not has_torchft():
@@ -81,23 +113,29 @@ def _prepare(config: Config, command: str, console: Console) -> tuple[Corpus, by
         if path is not None and not Path(path).expanduser().is_file():
             raise InputError(f"data.{name}={path}: no such file")
 
-    islands = len(config.island_names)
-    tokenizer = load_tokenizer(config.model)
-    corpus = load_corpus(config.data, tokenizer, islands=islands, seed=config.seed)
+    corpus = _load_corpus(config)
     check_model(config)
+    if config.publish is not None:
+        check_store(config.publish)
     console.print(f"model    {config.model}")
     console.print(
         f"data     {config.data.train or 'the Python language reference'}: {len(corpus.train):,} "
         f"sequences of {config.data.seq_len} tokens, and {len(corpus.held_out):,} held out"
     )
-    console.print(
-        f"plan     {islands} islands, {config.rounds} rounds of {config.sync_every} steps"
-    )
+    islands = f"{len(config.island_names)} islands"
+    if config.ranks > 1:
+        islands += f" of {config.ranks} {config.parallel.upper()} ranks"
+    console.print(f"plan     {islands}, {config.rounds} rounds of {config.sync_every} steps")
     console.print(f"compute  {_compute(config)}")
     if not has_torchft():
         console.print("network  a Gloo process group, since torchft is not installed")
     console.print(f"output   {run_folder(config)}")
     return corpus, key
+
+
+def _load_corpus(config: Config) -> Corpus:
+    tokenizer, islands = load_tokenizer(config.model), len(config.island_names)
+    return load_corpus(config.data, tokenizer, islands=islands, seed=config.seed)
 
 
 def _compute(config: Config) -> str:
@@ -118,34 +156,45 @@ def _train_arm(
     signals: Signals,
 ) -> Arm:
     console.print(f"\n{config.compressor}", style="bold")
-    names = config.island_names
-    here = range(len(names)) if config.site.island is None else [names.index(config.site.island)]
-    with meeting_point(config) as address:
-        jobs = [
-            Job(
-                config=config,
-                corpus=corpus,
-                index=index,
-                slot=slot,
-                threads=max(torch.get_num_threads() // len(here), 1),
-                meeting_point=address,
-                run_folder=folder,
-                key=key,
-            )
-            for slot, index in enumerate(here)
-        ]
+    with _jobs(config, corpus, key, folder) as jobs, show_progress(console, jobs) as on_event:
         try:
-            with show_progress(console, jobs) as on_event:
-                results = run_islands(jobs, on_event, signals)
+            results = run_islands(jobs, on_event, signals)
         except StoppedError:
             raise StoppedError(
                 f"stopped; to resume, run the same command with name={config.name}"
             ) from None
-    arm = summarise(jobs, [result.digest for result in results], _compute(config))
+    firsts = [job for job in jobs if job.rank == 0]
+    digests = [result.digest for job, result in zip(jobs, results, strict=True) if job.rank == 0]
+    arm = summarise(firsts, digests, _compute(config))
     write_summary(folder, [arm])
-    for job in jobs:
+    for job in firsts:
         shutil.rmtree(job.folder / "checkpoints", ignore_errors=True)
     return arm
+
+
+@contextmanager
+def _jobs(config: Config, corpus: Corpus, key: bytes | None, folder: Path) -> Iterator[list[Job]]:
+    """One for each rank that this command starts, with the places at which they meet."""
+    names, torchrun = config.island_names, find_torchrun(config)
+    islands = range(len(names)) if config.site.island is None else [names.index(config.site.island)]
+    ranks = [torchrun.rank] if torchrun else range(config.ranks)
+    here = [(index, rank) for index in islands for rank in ranks]
+    with meeting_point(config) as lighthouse, tempfile.TemporaryDirectory() as stores:
+        yield [
+            Job(
+                config=config,
+                corpus=corpus,
+                index=index,
+                rank=rank,
+                slot=torchrun.local_rank if torchrun else slot,
+                threads=max(torch.get_num_threads() // len(here), 1),
+                lighthouse=lighthouse,
+                rendezvous=torchrun or Path(stores),
+                run_folder=folder,
+                key=key,
+            )
+            for slot, (index, rank) in enumerate(here)
+        ]
 
 
 def _report(config: Config, arms: list[Arm], folder: Path, model: Path, console: Console) -> None:

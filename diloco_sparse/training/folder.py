@@ -19,6 +19,8 @@ _FREE = (
     "site.",
     "wandb.",
     "device",
+    "backup_device",
+    "publish",
     "compute",
     "max_wait",
     "key_file",

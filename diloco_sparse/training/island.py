@@ -1,32 +1,38 @@
-"""One island's training loop."""
+"""One island's training loop, as each of its ranks runs it."""
 
 import logging
 import math
-import shutil
+import re
 import signal
+import traceback
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
+from statistics import fmean
 from typing import Any
 
 import torch
 import xxhash
-from transformers import PreTrainedModel
+from torch import nn
 
 from diloco_sparse import DiLoCoError, SparseDiLoCo
+from diloco_sparse.exchange.team import Team
 from diloco_sparse.training.checkpoints import load_checkpoint, save_checkpoint
 from diloco_sparse.training.config import Config
-from diloco_sparse.training.data import Batch
+from diloco_sparse.training.errors import one_line
+from diloco_sparse.training.export import export_model, publishing, weights_digest
 from diloco_sparse.training.history import Evaluation
 from diloco_sparse.training.job import Event, Finished, Job, Stepped, Stopped
 from diloco_sparse.training.journal import Journal, open_journal
-from diloco_sparse.training.meeting import connect
+from diloco_sparse.training.meeting import connect, form_groups
 from diloco_sparse.training.model import (
-    load_model,
-    load_tokenizer,
+    build_model,
     pick_device,
     split_model,
+    spread_model,
+    trainable,
     uses_bf16,
 )
+from diloco_sparse.training.task import NextToken, Task
 
 logger = logging.getLogger(__name__)
 
@@ -36,9 +42,9 @@ class Position:
     """Where the loop stands."""
 
     step: int = 0
-    """The index of the next batch."""
+    """How many inner steps lie behind."""
     tokens: int = 0
-    """Trained on since the last round."""
+    """What the island has trained on since the last round."""
     in_round: bool = False
     """The last inner step was taken, but the round that it began has not ended."""
 
@@ -47,7 +53,7 @@ class Position:
 class State:
     """All that a checkpoint holds. Batches, rates and dropout follow from the position."""
 
-    model: PreTrainedModel
+    model: nn.Module
     inner: torch.optim.Optimizer
     diloco: SparseDiLoCo
     position: Position
@@ -55,7 +61,8 @@ class State:
     def state_dict(self) -> dict[str, Any]:
         diloco = self.diloco.state_dict()
         # The loop takes such a round up again with an empty step, which must not count twice.
-        diloco["inner_steps"] -= self.position.in_round
+        own = next((v for key, v in diloco.items() if re.fullmatch(r"rank\d+", key)), diloco)
+        own["inner_steps"] -= self.position.in_round
         return {
             "model": self.model.state_dict(),
             "inner": self.inner.state_dict(),
@@ -70,27 +77,43 @@ class State:
         vars(self.position).update(saved["position"])
 
 
+@dataclass(frozen=True)
+class Rank:
+    """What the loop works with, beside its state."""
+
+    job: Job
+    team: Team
+    device: torch.device
+    forward: nn.Module
+    """The model, in DDP's wrapper if it has one."""
+    task: Task
+    journal: Journal
+    emit: Callable[[Event], None]
+
+
 def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
     """Trains from the last checkpoint to the last round, or until SIGTERM."""
-    config = job.config
-    model = load_model(config.model)
-    model.to(pick_device(config, job.slot)).train()
-    fragments = split_model(model, config.fragments)
-    inner = torch.optim.AdamW(
-        model.parameters(), config.inner.lr, weight_decay=config.inner.weight_decay, fused=True
-    )
-    outer = [torch.optim.SGD(part.parameters(), **config.outer_settings()) for part in fragments]
+    config, device = job.config, pick_device(job.config, job.slot)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    groups = form_groups(job, device)
+    model = build_model(config).train()
+    forward = spread_model(model, config, device, groups.compute)
+    fragments = split_model(forward, config.fragments)
+    inner = _adamw(trainable(model), config)
+    outer = [torch.optim.SGD(trainable(part), **config.outer_settings()) for part in fragments]
     position = Position()
 
     with (
-        open_journal(job) as journal,
-        connect(job) as peers,
+        open_journal(job, groups.team) as journal,
+        connect(job, groups) as peers,
         SparseDiLoCo(
             peers,
             fragments,
             inner,
             outer,
             job.steps_per_round,
+            backup_device=device if config.backup_device == "cuda" else None,
             fragment_sync_delay=config.fragment_sync_delay,
             fragment_update_alpha=config.fragment_update_alpha,
             compressor=config.rule(config.compressor),
@@ -100,26 +123,19 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
             key=job.key,
             max_wait=config.max_wait,
         ) as diloco,
+        publishing(job, diloco, model),
     ):
+        task = NextToken(job, groups.team, device)
+        rank = Rank(job, groups.team, device, forward, task, journal, emit)
         state = State(model, inner, diloco, position)
-        _resume(job, state)
-        journal.continue_from(diloco.round)
-        stop_requested = _catch_sigterm(diloco)
-        try:
-            _train(job, state, journal, emit, stop_requested)
-            if stop_requested():
-                return _stop(job, state)
-            diloco.finish()
-        except DiLoCoError:  # The round did not commit, so the state is whole.
-            stopped = _stop(job, state)
-            if stop_requested():
-                return stopped
-            raise
-        journal.on_evaluation(_evaluate(job, state))
-        with diloco.shared_weights():
-            if job.slot == 0:
-                _export(job, model)
-            return Finished(_digest(model))
+        _resume(rank, state)
+        if not _train_or_save(rank, state):
+            return Stopped()
+        _evaluate(rank, state)
+        digest = weights_digest(model)  # After `finish`, the model holds the shared weights.
+        if job.exports:
+            export_model(job, model)
+        return Finished(digest)
 
 
 def learning_rate(config: Config, step: int, steps_per_round: int) -> float:
@@ -132,17 +148,49 @@ def learning_rate(config: Config, step: int, steps_per_round: int) -> float:
     return config.inner.lr * (1 + math.cos(math.pi * done)) / 2
 
 
-def _train(
-    job: Job,
-    state: State,
-    journal: Journal,
-    emit: Callable[[Event], None],
-    stop_requested: Callable[[], bool],
-) -> None:
-    config, diloco, position = job.config, state.diloco, state.position
-    last_round, period = config.rounds * config.fragments, job.steps_per_round // config.fragments
+def _adamw(parameters: list[nn.Parameter], config: Config) -> torch.optim.AdamW:
+    """With its state made at once: torch.distributed.checkpoint fills in only what is there."""
+    settings = config.inner
+    adamw = torch.optim.AdamW(
+        parameters, settings.lr, weight_decay=settings.weight_decay, fused=True
+    )
+    for parameter in parameters:
+        adamw.state[parameter] = {
+            "step": torch.zeros((), device=parameter.device),
+            "exp_avg": torch.zeros_like(parameter),
+            "exp_avg_sq": torch.zeros_like(parameter),
+        }
+    return adamw
+
+
+def _train_or_save(rank: Rank, state: State) -> bool:
+    """True if training ended. After a stop it is False, and after a failed round it raises."""
+    stop_requested = _catch_sigterm(state.diloco, rank.team)
+    stopped, failure = False, ""
+    try:
+        _train(rank, state, stop_requested)
+        if not (stopped := stop_requested()):
+            state.diloco.finish()
+    except DiLoCoError as error:  # The round did not commit, so the state is whole.
+        traceback.print_exc()
+        failure = one_line(error)
+    # An upload fails on one rank alone, and all must save together.
+    failure = max(rank.team.gather(failure, str), key=bool)
+    if not stopped and not failure:
+        return True
+    _save(rank, state)
+    logger.warning("saved a checkpoint at step %d", state.position.step)
+    if stop_requested():
+        return False
+    raise DiLoCoError(failure)
+
+
+def _train(rank: Rank, state: State, stop_requested: Callable[[], bool]) -> None:
+    config, diloco, position = rank.job.config, state.diloco, state.position
+    last_round = config.rounds * config.fragments
+    period = rank.job.steps_per_round // config.fragments
     if position.step == 0:
-        journal.on_evaluation(_evaluate(job, state))
+        _evaluate(rank, state)
 
     # The run ends by round, not by step: an island that catches up skips the rounds it missed.
     while diloco.round < last_round:
@@ -151,9 +199,9 @@ def _train(
         if stop_requested() and not in_flight:
             return
         if not position.in_round:
-            loss = _backward(job, state)
-            journal.on_step(loss)
-            emit(Stepped(position.step, loss))
+            loss = _backward(rank, state)
+            rank.journal.on_step(loss)
+            rank.emit(Stepped(position.step, loss))
         before = diloco.round
         # After a stop inside a round there are no gradients, so this only takes the round up again.
         position.in_round = True
@@ -167,58 +215,51 @@ def _train(
         position.step = max(position.step, diloco.round * period)
         if diloco.round < last_round:
             if _crossed(before, diloco.round, config.eval_every * config.fragments):
-                journal.on_evaluation(_evaluate(job, state))
+                _evaluate(rank, state)
             if _crossed(before, diloco.round, config.checkpoint_every * config.fragments):
-                save_checkpoint(job.folder / "checkpoints", state.state_dict())
+                _save(rank, state)
 
 
 def _crossed(before: int, after: int, period: int) -> bool:
     return after // period > before // period
 
 
-def _backward(job: Job, state: State) -> float:
-    """Readies the gradients and the learning rate for the next batch, and returns its loss."""
-    config, position = job.config, state.position
-    batch = job.corpus.batch(job.index, len(config.island_names), position.step)
-    torch.manual_seed(
-        xxhash.xxh3_64_intdigest(f"{config.seed}/{job.index}/{position.step}".encode())
-    )
-    loss = _loss(state.model, batch, bf16=uses_bf16(config, state.model.device))
+def _backward(rank: Rank, state: State) -> float:
+    """Readies the gradients and the learning rate for the next step, and returns its loss."""
+    job, config, position = rank.job, rank.job.config, state.position
+    draw = position.step * config.ranks + job.rank
+    torch.manual_seed(xxhash.xxh3_64_intdigest(f"{config.seed}/{job.index}/{draw}".encode()))
+    with torch.autocast(rank.device.type, torch.bfloat16, uses_bf16(config, rank.device)):
+        loss, tokens = rank.task.loss(rank.forward, draw)
     loss.backward()
     if config.inner.clip is not None:
         torch.nn.utils.clip_grad_norm_(state.model.parameters(), config.inner.clip)
     for group in state.inner.param_groups:
         group["lr"] = learning_rate(config, position.step, job.steps_per_round)
+    losses, counts = zip(*rank.team.gather((loss.item(), tokens), tuple[float, int]), strict=True)
     position.step += 1
-    position.tokens += batch.targets
-    return loss.item()
-
-
-def _loss(model: PreTrainedModel, batch: Batch, *, bf16: bool) -> torch.Tensor:
-    input_ids, labels = (tensor.to(model.device) for tensor in batch)
-    with torch.autocast(model.device.type, torch.bfloat16, bf16):
-        loss: torch.Tensor = model(input_ids=input_ids, labels=labels, use_cache=False).loss
-    return loss
+    position.tokens += sum(counts)
+    return fmean(losses)
 
 
 @torch.no_grad()
-def _evaluate(job: Job, state: State) -> Evaluation:
-    """Every island measures the whole held-out set, so the loss does not move when one leaves."""
-    total = targets = 0.0
+def _evaluate(rank: Rank, state: State) -> None:
+    """In FP32: BF16 would round away a dense run's small updates, and flatter a sparse one."""
+    job, diloco = rank.job, state.diloco
     state.model.eval()
-    with state.diloco.shared_weights():
-        for batch in job.corpus.held_out_batches():
-            # BF16 would round away a dense run's small updates, and flatter a sparse one.
-            total += _loss(state.model, batch, bf16=False).item() * batch.targets
-            targets += batch.targets
+    with diloco.shared_weights():
+        figure = rank.task.evaluate(state.model)
     state.model.train()
-    rounds = min(state.diloco.round, job.config.rounds * job.config.fragments)
+    rounds = min(diloco.round, job.config.rounds * job.config.fragments)
     step = rounds * job.steps_per_round // job.config.fragments
-    return Evaluation(state.diloco.round, step, total / targets)
+    rank.journal.on_evaluation(Evaluation(diloco.round, step, figure))
 
 
-def _catch_sigterm(diloco: SparseDiLoCo) -> Callable[[], bool]:
-    """The handler only takes note: an exception at an arbitrary moment could tear a commit."""
+def _catch_sigterm(diloco: SparseDiLoCo, team: Team) -> Callable[[], bool]:
+    """The handler only takes note: an exception at an arbitrary moment could tear a commit.
+
+    The ranks call the result together, and learn whether any of them has had the signal.
+    """
     caught: list[int] = []
 
     def take_note(number: int, _: object) -> None:
@@ -226,32 +267,16 @@ def _catch_sigterm(diloco: SparseDiLoCo) -> Callable[[], bool]:
         diloco.interrupt()
 
     signal.signal(signal.SIGTERM, take_note)
-    return lambda: bool(caught)
+    return lambda: any(team.gather(bool(caught), bool))
 
 
-def _resume(job: Job, state: State) -> None:
-    if (saved := load_checkpoint(job.folder / "checkpoints")) is not None:
+def _resume(rank: Rank, state: State) -> None:
+    saved = load_checkpoint(rank.job.folder / "checkpoints", rank.team, state.state_dict)
+    if saved is not None:
         state.load_state_dict(saved)
         logger.warning("resuming from the checkpoint at step %d", state.position.step)
+    rank.journal.continue_from(state.diloco.round)
 
 
-def _stop(job: Job, state: State) -> Stopped:
-    save_checkpoint(job.folder / "checkpoints", state.state_dict())
-    logger.warning("saved a checkpoint at step %d", state.position.step)
-    return Stopped()
-
-
-def _export(job: Job, model: PreTrainedModel) -> None:
-    partial, final = job.run_folder / "model.partial", job.run_folder / "model"
-    model.save_pretrained(partial)
-    load_tokenizer(job.config.model).save_pretrained(partial)
-    # One can be there if this same run was killed after it had exported.
-    shutil.rmtree(final, ignore_errors=True)
-    partial.rename(final)
-
-
-def _digest(model: PreTrainedModel) -> str:
-    digest = xxhash.xxh3_64()
-    for parameter in model.parameters():
-        digest.update(parameter.detach().cpu().contiguous().numpy().data)
-    return digest.hexdigest()
+def _save(rank: Rank, state: State) -> None:
+    save_checkpoint(rank.job.folder / "checkpoints", state.state_dict(), rank.team)

@@ -1,10 +1,11 @@
-"""What an island's process is given, and what it tells the process that started it."""
+"""What a rank's process is given, and what it tells the process that started it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.data import Corpus
+from diloco_sparse.training.torchrun import Torchrun
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,11 +14,15 @@ class Job:
     corpus: Corpus
     index: int
     """The island's place in `config.islands`, which picks its shard of the data."""
+    rank: int
+    """The process's place in the island. The first keeps the island's records."""
     slot: int
-    """Its place among this machine's islands, which picks its GPU. The first saves the model."""
+    """Its place among this machine's processes, which picks its GPU."""
     threads: int
-    meeting_point: str
-    """A lighthouse's http:// address, or the file:// address of a process group's store."""
+    lighthouse: str | None
+    """Its URL. Without torchft there is none, and all islands are in one process group."""
+    rendezvous: Path | Torchrun
+    """Where process groups form: in a temporary folder, or at torchrun's store."""
     run_folder: Path
     key: bytes | None = field(repr=False)
 
@@ -28,6 +33,19 @@ class Job:
     @property
     def folder(self) -> Path:
         return self.run_folder / "islands" / self.name
+
+    @property
+    def label(self) -> str:
+        return self.name if self.config.ranks == 1 else f"rank {self.rank} of {self.name}"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / (f"rank-{self.rank}.log" if self.rank else "island.log")
+
+    @property
+    def exports(self) -> bool:
+        """Whether this island saves the model. Of those on one machine, the first does."""
+        return self.index == 0 or self.config.site.island is not None
 
     @property
     def steps_per_round(self) -> int:

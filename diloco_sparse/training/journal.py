@@ -1,14 +1,17 @@
 """Records an island's rounds and losses: in metrics.jsonl, in wandb and in the log."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from statistics import fmean
 
 import wandb
 from rich.filesize import decimal
 
 from diloco_sparse import RoundReport
+from diloco_sparse.exchange.team import Team
 from diloco_sparse.integrations.wandb import WandbCallback, start_run
 from diloco_sparse.training.history import (
     Evaluation,
@@ -23,8 +26,10 @@ logger = logging.getLogger(__name__)
 
 
 class Journal:
-    def __init__(self, job: Job, run: wandb.Run) -> None:
-        self._job = job
+    """Every rank has one, and the first writes for the whole island."""
+
+    def __init__(self, job: Job, team: Team, run: wandb.Run) -> None:
+        self._job, self._team = job, team
         self._wandb = WandbCallback(
             run, steps_per_round=job.steps_per_round // job.config.fragments
         )
@@ -43,7 +48,8 @@ class Journal:
         self._wandb.flush()
 
     def on_round(self, report: RoundReport) -> None:
-        append_history(self._job.folder, report)
+        report = _merged(self._team.gather(report, RoundReport))
+        self._append(report)
         config = self._job.config
         moved = bytes_moved(report, config.compressor)
         self._wandb(
@@ -61,15 +67,39 @@ class Journal:
             )
 
     def on_evaluation(self, evaluation: Evaluation) -> None:
-        append_history(self._job.folder, evaluation)
+        self._append(evaluation)
         self._wandb.log({"held_out_loss": evaluation.held_out_loss})
         logger.info("step %d: held-out loss %.4f", evaluation.step, evaluation.held_out_loss)
 
+    def _append(self, entry: RoundReport | Evaluation) -> None:
+        if self._job.rank == 0:
+            append_history(self._job.folder, entry)
+
+
+def _merged(reports: list[RoundReport]) -> RoundReport:
+    """The island's report, from those of its ranks."""
+    if len(reports) == 1:
+        return reports[0]
+    sizes = [report.dense_bytes or 1 for report in reports]
+    return replace(
+        reports[0],
+        density=fmean([report.density for report in reports], sizes),
+        payload_bytes=sum(report.payload_bytes for report in reports),
+        bytes_sent=sum(report.bytes_sent for report in reports),
+        bytes_received=sum(report.bytes_received for report in reports),
+        dense_bytes=sum(report.dense_bytes for report in reports),
+        residual_norm=math.hypot(*(report.residual_norm for report in reports)),
+        seconds={phase: max(r.seconds[phase] for r in reports) for phase in reports[0].seconds},
+        blocked_seconds=max(report.blocked_seconds for report in reports),
+        healed=next((report.healed for report in reports if report.healed), None),
+    )
+
 
 @contextmanager
-def open_journal(job: Job) -> Iterator[Journal]:
+def open_journal(job: Job, team: Team) -> Iterator[Journal]:
     """Each process gets a wandb run of its own: offline, wandb cannot append to an earlier one."""
     config = job.config
+    mode = config.wandb.mode if job.rank == 0 else "disabled"
     run = start_run(
         project=config.wandb.project,
         group=config.name,
@@ -77,12 +107,12 @@ def open_journal(job: Job) -> Iterator[Journal]:
         name=f"{config.compressor}/{job.name}",
         config=asdict(config) | {"island": job.name},
         dir=job.folder,
-        mode=None if config.wandb.mode == "auto" else config.wandb.mode,
+        mode=None if mode == "auto" else mode,
         settings=wandb.Settings(console="off", disable_git=True),
     )
     try:
         with run:
-            yield Journal(job, run)
+            yield Journal(job, team, run)
     finally:
         # A child process skips the exit hook that would end wandb's helper process.
         wandb.teardown()

@@ -1,5 +1,6 @@
-"""Runs this machine's islands as processes, and ends them together."""
+"""Runs this machine's islands, with a process for each rank, and ends them together."""
 
+import math
 import multiprocessing
 import os
 import signal
@@ -16,28 +17,47 @@ from multiprocessing.process import BaseProcess
 import torch
 
 from diloco_sparse.training.errors import IslandError, StoppedError
-from diloco_sparse.training.job import Event, Failed, Finished, Job, Outcome
+from diloco_sparse.training.job import Event, Failed, Finished, Job, Outcome, Stopped
 from diloco_sparse.training.worker import work
 
 GRACE_SECONDS = 600
 """How long an island has to save its state once it is asked to stop."""
+_ORPHAN_SECONDS = 20
+"""How long a rank may outlive another of its island. Under NCCL it would wait for ever."""
 
 Signals = list[tuple[int, float]]
 """The signals that this process has received, each with its time."""
 
 
 @dataclass
-class _Island:
+class _Rank:
     job: Job
     process: BaseProcess
     pipe: Connection
     """Open for as long as the process lives."""
     outcome: Outcome | None = None
+    deadline: float = math.inf
+    """When it is killed, unless it has ended."""
 
     def send(self, number: signal.Signals) -> None:
         if not self.pipe.closed and self.process.pid is not None:
             with suppress(ProcessLookupError):
                 os.kill(self.process.pid, number)
+
+    def receive(self) -> list[Event]:
+        """All that waits, or a death could be noticed after the failures that it causes."""
+        events = []
+        try:
+            while self.pipe.poll():
+                events.append(event := self.pipe.recv())
+                if isinstance(event, Outcome):
+                    self.outcome = event
+        except (EOFError, OSError):
+            self.pipe.close()
+        return events
+
+    def allow(self, seconds: float) -> None:
+        self.deadline = min(self.deadline, time.monotonic() + seconds)
 
 
 def run_islands(
@@ -45,62 +65,65 @@ def run_islands(
 ) -> list[Finished]:
     """Returns when all have finished. Raises, once all have ended, if one failed or on a signal."""
     context = _process_context()
-    islands: list[_Island] = []
+    ranks: list[_Rank] = []
     try:
         for job in jobs:
             pipe, theirs = context.Pipe(duplex=False)
-            process = context.Process(target=work, args=(job, theirs), name=job.name)
+            process = context.Process(target=work, args=(job, theirs), name=job.label)
             process.start()
             theirs.close()
-            islands.append(_Island(job, process, pipe))
-        first_to_quit = _supervise(islands, on_event, signals)
+            ranks.append(_Rank(job, process, pipe))
+        first_to_quit = _supervise(ranks, on_event, signals)
     finally:
-        for island in islands:
-            island.send(signal.SIGKILL)
-        for island in islands:
-            island.process.join()
+        for rank in ranks:
+            rank.send(signal.SIGKILL)
+        for rank in ranks:
+            rank.process.join()
 
-    finished = [island.outcome for island in islands if isinstance(island.outcome, Finished)]
-    if len(finished) == len(islands):
+    finished = [rank.outcome for rank in ranks if isinstance(rank.outcome, Finished)]
+    if len(finished) == len(ranks):
         return finished
-    for island in [first_to_quit] if first_to_quit else islands:
-        where = f"(its log is {island.job.folder / 'island.log'})"
-        if isinstance(island.outcome, Failed):
-            raise IslandError(f"{island.job.name}: {island.outcome.reason} {where}")
-        if island.outcome is None and not signals:
-            raise IslandError(f"{island.job.name} {_death(island.process.exitcode)} {where}")
+    # A signal kills a rank that is still starting up, and its island's others then fail.
+    cut_short = {rank.job.name for rank in ranks if rank.outcome is None}
+    for rank in [first_to_quit] if first_to_quit else ranks:
+        where = f"(its log is {rank.job.log})"
+        if isinstance(rank.outcome, Failed) and (first_to_quit or rank.job.name not in cut_short):
+            raise IslandError(f"{rank.job.label}: {rank.outcome.reason} {where}")
+        if rank.outcome is None and not signals:
+            raise IslandError(f"{rank.job.label} {_death(rank.process.exitcode)} {where}")
     raise StoppedError("stopped")
 
 
 def _supervise(
-    islands: list[_Island], on_event: Callable[[Job, Event], None], signals: Signals
-) -> _Island | None:
-    """Relays events until every island has ended, and returns the one that ended the run."""
-    first_to_quit = None
-    deadline = None
-    while running := [island for island in islands if not island.pipe.closed]:
-        ready = wait([island.pipe for island in running], timeout=0.1)
-        for island in (island for island in running if island.pipe in ready):
-            try:
-                event = island.pipe.recv()
-            except (EOFError, OSError):
-                island.pipe.close()
-                if deadline is None and not isinstance(island.outcome, Finished):
-                    first_to_quit = first_to_quit or island
-                continue
-            if isinstance(event, Outcome):
-                island.outcome = event
-            on_event(island.job, event)
+    ranks: list[_Rank], on_event: Callable[[Job, Event], None], signals: Signals
+) -> _Rank | None:
+    """Relays events until every rank has ended, and returns the one that ended the run."""
+    quitters: list[_Rank] = []
+    stopping = False
+    while running := [rank for rank in ranks if not rank.pipe.closed]:
+        ready = wait([rank.pipe for rank in running], timeout=0.1)
+        for rank in (rank for rank in running if rank.pipe in ready):
+            for event in rank.receive():
+                on_event(rank.job, event)
+            if rank.pipe.closed:
+                if not stopping and not isinstance(rank.outcome, Finished):
+                    quitters.append(rank)
+                if not isinstance(rank.outcome, Finished | Stopped):
+                    for other in (other for other in running if other.job.name == rank.job.name):
+                        other.allow(_ORPHAN_SECONDS)
 
-        if deadline is None and (signals or first_to_quit):
-            deadline = time.monotonic() + GRACE_SECONDS
-            for island in islands:
-                island.send(signal.SIGTERM)
+        if not stopping and (signals or quitters):
+            stopping = True
+            for rank in ranks:
+                rank.allow(GRACE_SECONDS)
+                rank.send(signal.SIGTERM)
         # Wrappers such as `make` can repeat one Ctrl-C at once. A person takes longer.
-        insisted = any(n == signal.SIGINT and at > signals[0][1] + 0.5 for n, at in signals)
-        if deadline is not None and (insisted or time.monotonic() > deadline):
+        if any(n == signal.SIGINT and at > signals[0][1] + 0.5 for n, at in signals):
             break
-    return first_to_quit
+        for rank in (rank for rank in running if time.monotonic() > rank.deadline):
+            rank.send(signal.SIGKILL)
+    # Of those that went at once, one that died without a word took the others along.
+    return min(quitters, key=lambda rank: rank.outcome is not None, default=None)
 
 
 def _death(code: int | None) -> str:

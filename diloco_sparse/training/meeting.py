@@ -1,20 +1,23 @@
-"""How islands find one another: through a lighthouse, or without torchft in a Gloo group."""
+"""How ranks find their island, and islands one another: through a lighthouse, or in one group."""
 
 import logging
 import os
 import socket
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store
 
 from diloco_sparse import WaitTimeoutError, build_manager
+from diloco_sparse.exchange.manager import _address_facing, _listen
+from diloco_sparse.exchange.team import TIMEOUT, Team
 from diloco_sparse.training.address import join_address, split_address
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.job import Job
@@ -23,47 +26,111 @@ from diloco_sparse.training.lighthouse import has_torchft, serve_lighthouse
 logger = logging.getLogger(__name__)
 
 
+class Groups(NamedTuple):
+    team: Team
+    """The island's ranks, for what they must agree on."""
+    compute: dist.ProcessGroup | None = None
+    """The same, if they are several, for weights and gradients: over NCCL on GPUs."""
+    across: dist.ProcessGroup | None = None
+    """Without a lighthouse, this rank of every island."""
+
+
 @contextmanager
-def meeting_point(config: Config) -> Iterator[str]:
-    """The run's remote lighthouse, or a meeting point on this machine for the block's length."""
+def meeting_point(config: Config) -> Iterator[str | None]:
+    """The run's remote lighthouse, or a local one for the block's length, if torchft is here."""
     if config.site.lighthouse is not None:
         yield f"http://{join_address(*split_address(config.site.lighthouse))}"
     elif has_torchft():
         with serve_lighthouse("127.0.0.1:0", config.min_islands) as url:
             yield url
     else:
-        with tempfile.TemporaryDirectory() as folder:
-            yield f"file://{Path(folder) / 'store'}"
+        yield None
+
+
+def form_groups(job: Job, device: torch.device) -> Groups:
+    """With a lighthouse each island is a world of its own, so that it can fail by itself."""
+    ranks, apart = job.config.ranks, job.lighthouse is not None
+    if isinstance(
+        job.rendezvous, Path
+    ):  # All are on this machine. A Manager picks its own address.
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    if apart and ranks == 1:
+        return Groups(Team())
+
+    islands, index = (1, 0) if apart else (len(job.config.island_names), job.index)
+    store: Store
+    if isinstance(job.rendezvous, Path):
+        store = FileStore(str(job.rendezvous / str(job.index - index)), islands * ranks)
+    else:
+        store = job.rendezvous.store(TIMEOUT)
+    fast = "nccl" if device.type == "cuda" and ranks > 1 else "gloo"
+    dist.init_process_group(
+        fast, None, TIMEOUT, islands * ranks, rank=index * ranks + job.rank, store=store
+    )
+
+    def own(members: torch.Tensor, backend: str, timeout: timedelta = TIMEOUT) -> Any:
+        return dist.new_subgroups_by_enumeration(members.tolist(), timeout, backend)[0]
+
+    grid = torch.arange(islands * ranks).view(islands, ranks)
+    across = None if apart else own(grid.T, "gloo", timedelta(seconds=job.config.max_wait))
+    if ranks == 1:
+        return Groups(Team(), across=across)
+    return Groups(Team(own(grid, "gloo")), dist.group.WORLD if apart else own(grid, fast), across)
 
 
 @contextmanager
-def connect(job: Job) -> Iterator[Any]:
-    """An island's torchft Manager, or its process group."""
+def connect(job: Job, groups: Groups) -> Iterator[Any]:
+    """A rank's torchft Manager, or its process group."""
     config, site = job.config, job.config.site
-    if site.lighthouse is None:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
-    if job.meeting_point.startswith("file:"):
-        dist.init_process_group(
-            "gloo",
-            init_method=job.meeting_point,
-            rank=job.index,
-            world_size=len(config.island_names),
-            timeout=timedelta(seconds=config.max_wait),
-        )
-        yield dist.group.WORLD
-        dist.destroy_process_group()
+    if job.lighthouse is None:
+        yield groups.across
         return
-    where: dict[str, Any] = {"host": "127.0.0.1"}
+    where: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "store_port": 0}
     if site.lighthouse is not None:
         _await_lighthouse(site.lighthouse, config.max_wait)
         where = {"host": site.host, "port": site.port, "store_port": site.store_port}
-    manager = build_manager(
-        job.name, job.meeting_point, min_islands=config.min_islands, timeout=site.timeout, **where
-    )
+    if config.ranks > 1:
+        manager = _manager_of_a_rank(job, groups.team, **where)
+    else:
+        manager = build_manager(
+            job.name, job.lighthouse, min_islands=config.min_islands, timeout=site.timeout, **where
+        )
     try:
         yield manager
     finally:
         manager.shutdown(wait=False)
+
+
+def _manager_of_a_rank(job: Job, team: Team, host: str | None, port: int, store_port: int) -> Any:
+    """As `build_manager`, but the first rank serves the store and the Manager for all."""
+    from torchft import Manager
+
+    from diloco_sparse.exchange.torchft import BoundGloo, NoTransport
+
+    host = host or _address_facing(*split_address(str(job.lighthouse)))
+    timeout = timedelta(seconds=job.config.site.timeout)
+    store = _listen(host, store_port, timeout) if team.rank == 0 else None
+    store_host, store_port = team.gather((host, store.port if store else 0), tuple[str, int])[0]
+    return Manager(
+        pg=BoundGloo(host, timeout, store),
+        load_state_dict=None,
+        state_dict=None,
+        min_replica_size=job.config.min_islands,
+        use_async_quorum=False,
+        timeout=timeout,
+        connect_timeout=timeout,
+        rank=team.rank,
+        world_size=team.size,
+        store_addr=store_host,
+        store_port=store_port,
+        lighthouse_addr=job.lighthouse,
+        replica_id=job.name,
+        port=port,
+        hostname=f"[{host}]" if ":" in host else host,
+        heartbeat_interval=min(timeout / 20, timedelta(seconds=0.5)),
+        checkpoint_transport=NoTransport(),
+    )
 
 
 def _await_lighthouse(address: str, max_wait: float) -> None:

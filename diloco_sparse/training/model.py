@@ -1,13 +1,16 @@
-"""Loads a Hugging Face model, picks where and how it computes, and cuts it into fragments."""
+"""Loads a Hugging Face model, picks where it computes, and cuts it for ranks and fragments."""
 
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
 
 import torch
+import torch.distributed as dist
 import transformers
 from huggingface_hub import try_to_load_from_cache
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
 from transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -17,6 +20,7 @@ from transformers import (
 
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.errors import InputError, one_line
+from diloco_sparse.training.lora import add_adapters
 
 
 def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
@@ -28,14 +32,55 @@ def load_model(name: str) -> PreTrainedModel:
     return cast(PreTrainedModel, _load(AutoModelForCausalLM, name, dtype=torch.float32))
 
 
+def build_model(config: Config) -> nn.Module:
+    """What a run starts from, on the host."""
+    model: nn.Module = load_model(config.model)
+    return model if config.lora.rank is None else add_adapters(model, config)
+
+
+def spread_model(
+    model: nn.Module, config: Config, device: torch.device, ranks: dist.ProcessGroup | None
+) -> nn.Module:
+    """Moves the model to the island's devices, and returns what a training step must call."""
+    if ranks is None:
+        return model.to(device)
+    if config.parallel == "ddp":
+        # This option also keeps the buckets as they are. Otherwise a process's first step would
+        # add the gradients up in another order, and a resumed run would differ in its last bits.
+        return nn.parallel.DistributedDataParallel(
+            model.to(device), process_group=ranks, find_unused_parameters=True
+        )
+    mesh = DeviceMesh.from_group(ranks, device.type)
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    blocks = [module for module in model.modules() if type(module).__name__ in kinds]
+    for module in (*reversed(blocks), model):
+        # The root too, which would keep whole weights after an evaluation.
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    return model
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 def check_model(config: Config) -> None:
     """Downloads the model once for all islands, and refuses settings that it cannot meet."""
     model = _load(AutoModelForCausalLM, config.model, dtype="auto")
     limit = getattr(model.config, "max_position_embeddings", None)
     if limit and config.data.seq_len > limit:
         raise InputError(f"data.seq_len={config.data.seq_len}: the model takes at most {limit}")
-    if config.fragments > (count := len(list(model.parameters()))):
-        raise InputError(f"fragments={config.fragments}: the model has only {count} tensors")
+    if config.lora.rank is not None:
+        model = add_adapters(model, config)
+    if config.fragments > (count := len(trainable(model))):
+        raise InputError(f"fragments={config.fragments}: only {count} tensors are trained")
+
+
+def check_devices(config: Config, ranks_here: int) -> None:
+    if pick_device(config, 0).type == "cpu":
+        if config.backup_device == "cuda":
+            raise InputError("backup_device=cuda: this run trains on the CPU")
+    elif ranks_here > (count := torch.cuda.device_count()):
+        raise InputError(f"ranks={config.ranks}: each needs a GPU, and torch sees {count} here")
 
 
 def _load(auto: Any, name: str, **options: Any) -> Any:
@@ -60,7 +105,7 @@ def _load(auto: Any, name: str, **options: Any) -> Any:
 
 
 def pick_device(config: Config, slot: int) -> torch.device:
-    """The device of this machine's `slot`-th island."""
+    """The device of this machine's `slot`-th process."""
     if config.device != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", slot % torch.cuda.device_count())
     if config.device == "cuda":
@@ -81,7 +126,7 @@ def split_model(model: nn.Module, count: int) -> list[nn.Module]:
     """`count` runs of consecutive parameters, of similar sizes, that keep the model's names."""
     if count == 1:
         return [model]
-    left = list(model.named_parameters())
+    left = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
     fragments: list[nn.Module] = []
     for remaining in range(count, 0, -1):
         fragment = nn.Module()
@@ -91,6 +136,9 @@ def split_model(model: nn.Module, count: int) -> list[nn.Module]:
             _attach(fragment, name, parameter)
             room -= parameter.numel()
         fragments.append(fragment)
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:  # Never sent, but islands must agree on it.
+            _attach(fragments[0], name, parameter)
     return fragments
 
 

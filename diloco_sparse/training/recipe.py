@@ -178,6 +178,14 @@ def _problems(config: Config) -> Iterator[str]:
         except ValueError as error:
             yield f"{section}: {error}"
 
+    if config.lora.rank is None and (config.lora.alpha or config.lora.targets):
+        yield "lora.alpha and lora.targets need lora.rank"
+    if config.publish is not None:
+        if config.lora.rank is not None:
+            yield "publish cannot be used with lora.rank: followers expect a plain model's weights"
+        if re.match(r"\w+://([^/]*:[^/]*@|.*\?)", config.publish):
+            yield "publish: settings are saved and logged, so give credentials in the environment"
+
     site = config.site
     if site.lighthouse is None:
         if site.island is not None:

@@ -1,4 +1,4 @@
-"""The process around one island: its signals, its log, and its line to the launcher."""
+"""The process around one rank: its signals, its log, and its line to the launcher."""
 
 import logging
 import multiprocessing
@@ -18,7 +18,7 @@ from diloco_sparse.training.job import Event, Failed, Job, Outcome, Said
 
 
 def work(job: Job, launcher: Connection) -> None:
-    """Trains the island, sends its outcome and exits."""
+    """Trains, sends its outcome and exits."""
     # A terminal signals the whole process group. The launcher answers by sending SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -63,13 +63,14 @@ class _Forwarder(logging.Handler):
 
 
 def _redirect_output(job: Job, emit: Callable[[Event], None]) -> None:
-    """Everything goes to island.log, native libraries included. Our own log is also sent on."""
+    """Everything goes to the log file, native libraries included. The first rank's is sent on."""
     job.folder.mkdir(parents=True, exist_ok=True)
-    log = (job.folder / "island.log").open("a", buffering=1, encoding="utf-8")
+    log = job.log.open("a", buffering=1, encoding="utf-8")
     for descriptor in (1, 2):
         os.dup2(log.fileno(), descriptor)
     sys.stdout = sys.stderr = log
     logging.basicConfig(stream=log, format="%(asctime)s %(name)s: %(message)s", force=True)
     logger = logging.getLogger("diloco_sparse")
     logger.setLevel(logging.INFO)
-    logger.addHandler(_Forwarder(emit))
+    if job.rank == 0:
+        logger.addHandler(_Forwarder(emit))

@@ -79,7 +79,7 @@ def cli() -> Callable[..., Result]:
 
     def invoke(*arguments: str, expect: int = 0) -> Result:
         result = CliRunner().invoke(app, arguments, catch_exceptions=False)
-        logs = "".join(log.read_text() for log in Path().glob("runs/**/island.log"))
+        logs = "".join(log.read_text() for log in Path().glob("runs/**/islands/*/*.log"))
         assert result.exit_code == expect, result.output + logs
         return result
 

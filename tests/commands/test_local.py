@@ -119,6 +119,9 @@ def test_output_is_never_overwritten(cli, tiny):
         ("data.seq_len=65", "the model takes at most 64"),
         ("key_file=no.key", "key_file: no such file"),
         ("compressor=dense", "that is the baseline"),
+        ("backup_device=cuda", "this run trains on the CPU"),
+        ("publish=nowhere://bucket", "publish: "),
+        ("lora={rank: 2, targets: [nothing]}", "lora.targets=['nothing']"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_written(cli, tiny, setting, message):

@@ -7,15 +7,21 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pytest
+import torch.distributed.checkpoint as dcp
 
 from diloco_sparse.training import experiment
 from diloco_sparse.training.checkpoints import load_checkpoint
 from diloco_sparse.training.job import Stepped
 from diloco_sparse.training.launch import run_islands
+from diloco_sparse.training.recipe import load_config
 from tests.commands.outputs import alive, arms, digest, read_until, wait_for, wandb_rows
+
+pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 # One island spends nearly all its time waiting in a round, and the other between rounds.
 UNEVEN = ["islands=[quick,slow]", "sync_every=[4,120]", "rounds=3", "inner.schedule=cosine"]
+OVERLAP = ["fragments=2", "fragment_sync_delay=1", "weight=tokens"]
+RANKS = ["ranks=2", "sync_every=[4,40]", "rounds=2"]
 
 
 @pytest.fixture
@@ -26,7 +32,7 @@ def at_step(monkeypatch) -> Callable[..., None]:
         def watched(jobs, on_event, signals):
             def watch(job, event):
                 on_event(job, event)
-                here = (job.name, job.config.compressor) == ("slow", compressor)
+                here = (job.name, job.rank, job.config.compressor) == ("slow", 0, compressor)
                 if here and isinstance(event, Stepped) and event.step == step:
                     monkeypatch.setattr(experiment, "run_islands", run_islands)
                     action()
@@ -49,21 +55,27 @@ def kill(name: str) -> None:
 
 
 def position(island: str) -> dict:
-    return load_checkpoint(Path("runs/test/islands", island, "checkpoints"))["position"]
+    folder = Path("runs/test/islands", island, "checkpoints")
+    if any(folder.glob("*/state.pt")):
+        return load_checkpoint(folder)["position"]
+    state = {"position": {"step": 0, "in_round": False}}
+    dcp.load(state, checkpoint_id=max(folder.iterdir()), no_dist=True)
+    return state["position"]
 
 
 @pytest.mark.parametrize(
     "extra",
-    [[], ["fragments=2", "fragment_sync_delay=1", "weight=tokens"]],
-    ids=["plain", "overlap"],
+    [[], OVERLAP, [*RANKS, *OVERLAP], [*RANKS, "parallel=ddp"]],
+    ids=["plain", "overlap", "fsdp", "ddp"],
 )
 def test_a_run_stopped_mid_round_ends_with_the_unbroken_runs_bits(cli, tiny, at_step, extra):
     settings = [*tiny, *UNEVEN, *extra]
     cli("run", *settings, "name=unbroken")
-    at_step(135, terminate)
+    steps = load_config(settings).steps_per_round(1)
+    at_step(steps + 15, terminate)
     assert "name=test" in cli("run", *settings, expect=130).stderr
     assert position("quick")["in_round"]
-    assert position("slow")["step"] % 120
+    assert position("slow")["step"] % steps
     assert "resuming from the checkpoint" in cli("run", *settings).output
     assert digest() == digest("runs/unbroken")
     assert not list(Path("runs/test").glob("islands/*/checkpoints"))
@@ -102,6 +114,22 @@ def test_a_crashed_island_stops_the_rest_and_catches_up_on_a_resume(cli, tiny, a
     assert "islands/quick/island.log" in line
     assert not multiprocessing.active_children()
     cli("run", *tiny, *UNEVEN)
+    assert digest()
+
+
+def test_a_dead_rank_ends_its_island_with_one_error(cli, tiny, at_step):
+    settings = [*tiny, *UNEVEN, *RANKS, "checkpoint_every=1"]
+    at_step(55, lambda: kill("rank 1 of slow"))
+    (line,) = cli("run", *settings, expect=1).stderr.splitlines()
+    assert "rank 1 of slow was killed by SIGKILL" in line
+    assert "islands/slow/rank-1.log" in line
+    assert not multiprocessing.active_children()
+    assert position("quick")["in_round"]
+
+    os.truncate("runs/test/islands/quick/checkpoints/000002/__1_0.distcp", 1000)
+    output = cli("run", *settings).output
+    assert "000002 is damaged" in output
+    assert "slow: resuming from the checkpoint at step 40" in output
     assert digest()
 
 
