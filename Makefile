@@ -4,13 +4,18 @@ INSTALLED := .venv/.installed
 AZURITE := tests/azurite/node_modules/.package-lock.json
 TITAN := .venv/.torchtitan
 
-.PHONY: demo test lint lock
+.PHONY: demo test gpu lint lock
 
 demo: $(INSTALLED)
 	$(BIN)/diloco-sparse compare
 
 test: $(INSTALLED) $(AZURITE) $(TITAN)
 	$(BIN)/pytest -q -n 2
+
+# With the Python at hand, whose torch must be built for CUDA. It needs no torchft.
+gpu:
+	$(PYTHON) -m pytest -q tests/gpu
+	PYTHONPATH=. $(PYTHON) benchmarks/round_gpu.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

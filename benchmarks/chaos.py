@@ -28,6 +28,7 @@ from typing import NamedTuple
 import chaos_island
 import testbed
 from testbed import shell
+from torchft.coordination import LighthouseServer
 
 NAMES = "abc"
 HUB = "10.77.0.1"
@@ -68,7 +69,7 @@ def enter(holder, folder, *arguments):
 
 
 def serve_lighthouse():
-    _server = testbed.LighthouseServer(
+    _server = LighthouseServer(
         bind=f"{HUB}:29510", min_replicas=2, join_timeout_ms=2000, heartbeat_timeout_ms=1000
     )
     signal.pause()

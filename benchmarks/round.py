@@ -13,7 +13,6 @@ import time
 import testbed
 import torch
 from torch import nn
-from torchft.local_sgd import DiLoCo
 
 from diloco_sparse import SparseDiLoCo
 
@@ -37,12 +36,14 @@ class Jitter(torch.optim.Optimizer):
         super().__init__(parameters, {})
         self.generator = torch.Generator().manual_seed(seed)
         self.pause, self.barrier = pause, barrier
+        self.noise = NOISE.to(self.param_groups[0]["params"][0].device)
 
     def step(self):
         for parameter in self.param_groups[0]["params"]:
             for part in parameter.detach().view(-1).split(2**19):
                 start = int(torch.randint(2**19, (), generator=self.generator))
-                part += NOISE[start : start + len(part)]
+                part += self.noise[start : start + len(part)]
+        self.noise[0].item()  # Waits for a GPU.
         time.sleep(self.pause)
         self.barrier.wait()
         self.ended = time.perf_counter()  # What follows is the work of DiLoCo's hook.
@@ -54,10 +55,13 @@ def measure(manager, model, index, barrier, arm, rounds, pause):
     arguments = manager, [model], inner, testbed.nesterov(model.parameters()), STEPS
     delay = DELAY if "overlap" in flags else 0
     if kind == "torchft":
+        from torchft.local_sgd import DiLoCo
+
         diloco = DiLoCo(*arguments, fragment_sync_delay=delay)
     else:
         key = bytes(32) if "key" in flags else None
         options = {"compressor": kind, "key": key, "on_round": reports.append}
+        options["backup_device"] = model[0].device if "resident" in flags else None
         diloco = SparseDiLoCo(*arguments, fragment_sync_delay=delay, **options)
     stalls, counters = [], []
     with diloco:
@@ -90,6 +94,12 @@ def island(index, lighthouse, barrier, arm, millions, rounds, pause):
     return result | {"memory": peak(), "fixed": fixed()}
 
 
+def describe(phases):
+    """The median of each phase that takes any time."""
+    medians = {phase: statistics.median(p[phase] for p in phases) for phase in (phases or [{}])[0]}
+    return ", ".join(f"{k} {1000 * v:.0f}" for k, v in medians.items() if v >= 0.0005)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arms", nargs="*", default=["torchft", "visible"])
@@ -107,17 +117,13 @@ def main():
             results = testbed.run_islands(island, 2, arm, millions, options.rounds, options.pause)
             result = max(results, key=lambda result: result["stall"])
             first = first or result["stall"]
-            phases = {
-                phase: statistics.median(seconds[phase] for seconds in result["phases"])
-                for phase in (result["phases"] or [{}])[0]
-            }
             rows.append(
                 [
                     f"{result['weights'] / 1e6:.1f}M",
                     f"`{arm}`",
                     f"{1000 * result['stall']:,.0f}",
                     f"{first / result['stall']:.2f}x",
-                    ", ".join(f"{k} {1000 * v:.0f}" for k, v in phases.items() if v >= 0.0005),
+                    describe(result["phases"]),
                     f"{result['wire'] / 1e6:,.2f}",
                     f"{max(r['memory'] for r in results) / result['weights']:.1f}",
                     f"{result['fixed'] / 1e6:.0f}",

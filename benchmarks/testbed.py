@@ -17,8 +17,6 @@ os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
 
 import torch
 import torch.distributed as dist
-from torchft import Manager, ProcessGroupGloo
-from torchft.coordination import LighthouseServer
 
 logging.getLogger("torchft.manager").setLevel(logging.CRITICAL)
 _stores = []
@@ -66,6 +64,8 @@ def peak_memory():
 
 def stock_manager(name, lighthouse, host="127.0.0.1", timeout=600.0, **options):
     """A Manager as torchft's own examples build it, for stock `DiLoCo` and for ours alike."""
+    from torchft import Manager, ProcessGroupGloo
+
     limit = timedelta(seconds=timeout)
     _stores.append(store := dist.TCPStore(host, 0, is_master=True, wait_for_workers=False))
     defaults = {"load_state_dict": None, "state_dict": None, "quorum_timeout": limit}
@@ -92,10 +92,19 @@ def nesterov(parameters):
 
 def run_islands(island, count, *arguments):
     """Call `island(index, lighthouse, barrier, *arguments)` in processes; return the results."""
+    from torchft.coordination import LighthouseServer
+
     lighthouse = LighthouseServer(
         bind="127.0.0.1:0", min_replicas=2, join_timeout_ms=600_000, heartbeat_timeout_ms=5000
     )
-    address = "http://127.0.0.1:" + lighthouse.address().rpartition(":")[2]
+    try:
+        address = "http://127.0.0.1:" + lighthouse.address().rpartition(":")[2]
+        return run_processes(island, count, address, *arguments)
+    finally:
+        lighthouse.shutdown()
+
+
+def run_processes(island, count, address, *arguments):
     context = multiprocessing.get_context("spawn")
     barrier, results = context.Barrier(count), context.Queue()
     processes = [
@@ -117,7 +126,6 @@ def run_islands(island, count, *arguments):
     finally:
         for process in processes:
             process.kill()
-        lighthouse.shutdown()
 
 
 def _main(results, count, island, index, *arguments):

@@ -195,7 +195,7 @@ def flat(tensors):
 
 def same_bits(first, *others):
     def raw(tensor):
-        return tensor.detach().reshape(-1).clone().view(torch.uint8)
+        return tensor.new_empty(tensor.numel()).copy_(tensor.detach().flatten()).view(torch.uint8)
 
     return all(o.dtype == first.dtype and torch.equal(raw(first), raw(o)) for o in others)
 

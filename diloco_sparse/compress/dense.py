@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from diloco_sparse import kernels
 from diloco_sparse.compress.rule import Chunk, Compressor, Sent, beside
+from diloco_sparse.kernels.reference import Found, Pending, hand_over
 from diloco_sparse.wire.payload import Block
 
 
@@ -18,10 +18,13 @@ class Dense(Compressor):
         return None
 
     def select(
-        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int
-    ) -> Block | None:
+        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int, room: int
+    ) -> Pending[Found | None]:
         moved = chunk.anchor - local
-        return Block(floats=moved.numpy(force=True)) if kernels.on(moved).bounded(moved) else None
+        return hand_over(moved, moved[:0], moved)
+
+    def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:
+        return Block(floats=found.values.numpy())
 
     def fits(self, chunk: Chunk, block: Block) -> bool:
         return len(block.keys) == 0 and len(block.floats) == chunk.anchor.numel()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from diloco_sparse import kernels
 from diloco_sparse.compress.rule import MANTISSA_BITS, Chunk, Gated, Sent, beside
+from diloco_sparse.kernels.reference import Found, Pending
 from diloco_sparse.wire.payload import Block
 
 _FP16_SMALLEST_NORMAL = 2.0**-14
@@ -24,20 +25,20 @@ class Pulse(Gated):
     """
 
     def select(
-        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int
-    ) -> Block | None:
+        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int, room: int
+    ) -> Pending[Found | None]:
         anchor = chunk.anchor
         # FP8 weights are scaled to fill their range, so of that format only the mantissa counts.
         smallest = _FP16_SMALLEST_NORMAL if chunk.precision == "fp16" else 0.0
-        found = kernels.on(anchor).gate(
-            anchor, local, residual, MANTISSA_BITS[chunk.precision], smallest
+        return kernels.on(anchor).gate(
+            anchor, local, residual, MANTISSA_BITS[chunk.precision], smallest, room
         )
-        if found is None:
-            return None
-        positions, values = (tensor.numpy(force=True) for tensor in found)
-        if len(positions) <= _TOO_DENSE * anchor.numel():
+
+    def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:
+        positions, values = found.positions.numpy(), found.values.numpy()
+        if len(positions) <= _TOO_DENSE * chunk.anchor.numel():
             return Block(positions, np.ones_like(positions), values)
-        spread = np.zeros(anchor.numel(), np.float32)
+        spread = np.zeros(chunk.anchor.numel(), np.float32)
         spread[positions] = values
         return Block(floats=spread)
 

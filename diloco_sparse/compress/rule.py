@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -10,7 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from diloco_sparse.kernels import device
 from diloco_sparse.kernels.cpu import Floats, Ints
+from diloco_sparse.kernels.reference import Found, Pending
 from diloco_sparse.wire.payload import Block
 
 TILE = 64
@@ -29,6 +31,13 @@ class Chunk(NamedTuple):
     """The format in which the forward pass reads the tensor."""
     seed: int
     """A hash of the tensor's name and the chunk's start."""
+
+
+class Sample(NamedTuple):
+    """Some of a tensor's shared weights, and how far the island moved them."""
+
+    anchor: Floats
+    movement: Floats
 
 
 class Sent(NamedTuple):
@@ -55,17 +64,19 @@ class Compressor(ABC):
         """The precision of each tensor, given all the names that it goes by."""
         return ["fp32"] * len(tensors)
 
-    def exponent(
-        self, chunk: Chunk, sample: Callable[[], tuple[Floats, Floats]], held: int | None
-    ) -> int:
-        """The exponent of the step for `chunk`'s tensor, from a sample of anchor and movement."""
+    def exponent(self, chunk: Chunk, sample: Sample, held: int | None) -> int:
+        """The exponent of the step for `chunk`'s tensor."""
         return 0
 
     @abstractmethod
     def select(
-        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int
-    ) -> Block | None:
-        """What to send, or None if the surplus is not finite."""
+        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int, room: int
+    ) -> Pending[Found | None]:
+        """Find what to send, on the chunk's device; or None if the surplus is not finite."""
+
+    @abstractmethod
+    def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:
+        """Put what `select` found in its form for the wire, on the host."""
 
     @abstractmethod
     def fits(self, chunk: Chunk, block: Block) -> bool:
@@ -124,5 +135,4 @@ def require_number(name: str, value: object, low: float, high: float = math.inf)
 
 def beside(chunk: Chunk, array: Ints | Floats) -> Tensor:
     """An array as a tensor on the chunk's device."""
-    tensor = torch.from_numpy(array)
-    return tensor if chunk.anchor.is_cpu else tensor.to(chunk.anchor.device)
+    return device.upload(torch.from_numpy(array), chunk.anchor.device)

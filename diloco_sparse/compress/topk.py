@@ -8,6 +8,7 @@ from torch import Tensor
 
 from diloco_sparse import kernels
 from diloco_sparse.compress.rule import TILE, Chunk, Compressor, Sent, beside, require_number
+from diloco_sparse.kernels.reference import Found, Pending, hand_over
 from diloco_sparse.wire.payload import Block
 
 _LEVELS = np.array([-2, -1, 1, 2], np.int32)
@@ -41,15 +42,17 @@ class TopK(Compressor):
         return self.decay
 
     def select(
-        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int
-    ) -> Block | None:
-        surplus, backend = residual.clone(), kernels.on(residual)
-        backend.carry(chunk.anchor, local, surplus, self.decay)
-        if not backend.bounded(surplus):
-            return None
+        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int, room: int
+    ) -> Pending[Found | None]:
+        surplus = residual.clone()
+        kernels.on(surplus).carry(chunk.anchor, local, surplus, self.decay)
         chosen = self._largest(surplus.abs(), chunk.shape[-1] if len(chunk.shape) > 1 else 1)
-        chosen = chosen[surplus[chosen] != 0].sort().values
-        positions, values = chosen.int().numpy(force=True), surplus[chosen].numpy(force=True)
+        chosen = chosen.sort().values
+        return hand_over(surplus, chosen, surplus[chosen])
+
+    def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:
+        moved = found.values != 0
+        positions, values = found.positions[moved].numpy(), found.values[moved].numpy()
         if len(positions) <= len(_LEVELS):  # Each value can have a bin to itself.
             return Block(positions, _LEVELS[: len(positions)], values)
         large = np.abs(values) > np.abs(values).mean()

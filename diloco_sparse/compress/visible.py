@@ -1,16 +1,24 @@
 """The default: whole numbers of a step that the forward pass can see."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
 
 from diloco_sparse import kernels
-from diloco_sparse.compress.rule import MANTISSA_BITS, Chunk, Gated, Sent, beside, require_number
+from diloco_sparse.compress.rule import (
+    MANTISSA_BITS,
+    Chunk,
+    Gated,
+    Sample,
+    Sent,
+    beside,
+    require_number,
+)
 from diloco_sparse.kernels import offsets
 from diloco_sparse.kernels.cpu import Floats, Ints
+from diloco_sparse.kernels.reference import Found, Pending
 from diloco_sparse.wire.payload import MAX_EXPONENT, MIN_EXPONENT, Block
 
 _TINY = 4096
@@ -47,10 +55,8 @@ class Visible(Gated):
             require_number(name, getattr(self, name), 0)
             object.__setattr__(self, name, float(getattr(self, name)))
 
-    def exponent(
-        self, chunk: Chunk, sample: Callable[[], tuple[Floats, Floats]], held: int | None
-    ) -> int:
-        size, movement = map(_rms, sample())
+    def exponent(self, chunk: Chunk, sample: Sample, held: int | None) -> int:
+        size, movement = map(_rms, sample)
         aim = max(self.spacings * _spacing(chunk) * size, self.displacements * movement)
         if _is_small(chunk):
             aim = movement
@@ -64,16 +70,17 @@ class Visible(Gated):
         return min(max(round(math.log2(aim)), MIN_EXPONENT), MAX_EXPONENT)
 
     def select(
-        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int
-    ) -> Block | None:
-        anchor, phases = chunk.anchor, _phases(chunk, slot)
-        found = kernels.on(anchor).quantize(
-            anchor, local, residual, beside(chunk, phases), 2.0**exponent, _spacing(chunk)
+        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int, room: int
+    ) -> Pending[Found | None]:
+        anchor, phases = chunk.anchor, beside(chunk, _phases(chunk, slot))
+        return kernels.on(anchor).quantize(
+            anchor, local, residual, phases, 2.0**exponent, _spacing(chunk), room
         )
-        if found is None:
-            return None
-        positions, levels = (tensor.numpy(force=True) for tensor in found)
-        return Block(*offsets.to_keys(positions, levels, phases, anchor.numel()), exponent=exponent)
+
+    def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:
+        entries = found.positions.numpy(), found.values.numpy()
+        keys, levels = offsets.to_keys(*entries, _phases(chunk, slot), chunk.anchor.numel())
+        return Block(keys, levels, exponent=exponent)
 
     def fits(self, chunk: Chunk, block: Block) -> bool:
         return len(block.floats) == 0

@@ -1,21 +1,36 @@
-"""The loops over weights, twice: `reference` for any device and `cpu` for speed."""
+"""The loops over weights, three times: `reference` for any device, `cpu` and `gpu` for speed."""
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from types import ModuleType
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
-from diloco_sparse.kernels import cpu, reference
+from diloco_sparse.kernels import cpu, device, reference
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 
-def on(tensor: torch.Tensor) -> ModuleType:
+class Kernels(Protocol):
+    """What each of the three modules offers. `reference` says what they do."""
+
+    quantize = staticmethod(reference.quantize)
+    dequantize = staticmethod(reference.dequantize)
+    gate = staticmethod(reference.gate)
+    accumulate = staticmethod(reference.accumulate)
+    carry = staticmethod(reference.carry)
+    commit = staticmethod(reference.commit)
+    measure = staticmethod(reference.measure)
+
+
+def on(tensor: torch.Tensor) -> Kernels:
     """The fastest kernels for this tensor's device."""
+    if device.has_kernels(tensor):
+        from diloco_sparse.kernels import gpu
+
+        return gpu
     return cpu if tensor.is_cpu else reference
 
 

@@ -15,7 +15,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from diloco_sparse.kernels.jit import bits_float, float_bits, kernel, prefetch, trailing_zeros
-from diloco_sparse.kernels.reference import EXPONENT, GROUP, MAX_LEVEL, MAX_VALUE, STRIDE, Descent
+from diloco_sparse.kernels.reference import (
+    EXPONENT,
+    GROUP,
+    MAX_LEVEL,
+    MAX_VALUE,
+    MIXERS,
+    STRIDE,
+    Descent,
+    Found,
+    Measure,
+    Pending,
+)
 
 Floats = NDArray[float32]
 Ints = NDArray[int32]
@@ -26,11 +37,16 @@ _inline = partial(kernel, inline="always")
 
 
 def quantize(
-    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, step: float, spacing: float
-) -> tuple[Tensor, Tensor] | None:
+    anchor: Tensor,
+    local: Tensor,
+    residual: Tensor,
+    phases: Tensor,
+    step: float,
+    spacing: float,
+    room: int,
+) -> Pending[Found | None]:
     arrays = anchor.numpy(), local.numpy(), residual.numpy(), phases.numpy()
-    finite, positions, levels = _quantize(*arrays, float32(step), float32(spacing))
-    return (torch.from_numpy(positions), torch.from_numpy(levels)) if finite else None
+    return _found(*_quantize(*arrays, float32(step), float32(spacing)))
 
 
 def dequantize(
@@ -41,15 +57,10 @@ def dequantize(
 
 
 def gate(
-    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float
-) -> tuple[Tensor, Tensor] | None:
+    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, room: int
+) -> Pending[Found | None]:
     arrays = anchor.numpy(), local.numpy(), residual.numpy()
-    finite, positions, values = _gate(*arrays, 23 - mantissa, float32(smallest))
-    return (torch.from_numpy(positions), torch.from_numpy(values)) if finite else None
-
-
-def bounded(values: Tensor) -> bool:
-    return bounded_array(values.numpy())
+    return _found(*_gate(*arrays, 23 - mantissa, float32(smallest)))
 
 
 def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: float) -> None:
@@ -83,8 +94,14 @@ def commit(
     )
 
 
-def energy(values: Tensor) -> float:
-    return float(_energy(values.numpy()))
+def measure(anchor: Tensor, residual: Tensor | None) -> Pending[Measure]:
+    checksum = _checksum(anchor.numpy().view(int32))
+    energy = 0.0 if residual is None else float(_energy(residual.numpy()))
+    return lambda: Measure(checksum, energy)
+
+
+def _found(finite: bool, positions: Ints, values: Ints | Floats) -> Pending[Found | None]:
+    return lambda: Found(torch.from_numpy(positions), torch.from_numpy(values)) if finite else None
 
 
 def _array(tensor: Tensor | None) -> NDArray[Any] | None:
@@ -193,7 +210,8 @@ def _gate(
 
 
 @kernel
-def bounded_array(values: Floats) -> bool:
+def bounded(values: Floats) -> bool:
+    """Whether every value is a number within `MAX_VALUE`."""
     wild = False
     for i in range(len(values)):
         wild |= not abs(values[i]) <= float32(MAX_VALUE)
@@ -239,6 +257,15 @@ def _commit(
             direction = direction + faster * momentum if nesterov else faster
         anchor[i] = local[i] = old - direction * lr
         total[i] = 0
+
+
+@kernel
+def _checksum(bits: Ints) -> int:
+    total = 0
+    for i in range(len(bits)):
+        key = int32(i * MIXERS[0])
+        total += bits[i] * np.int64(int32((key ^ key >> 15) * MIXERS[1] | 1))
+    return total
 
 
 @partial(kernel, fastmath={"reassoc"})

@@ -6,12 +6,21 @@ hardware round alike.
 
 The *surplus* of a weight is `(anchor - local) + residual`: how far the island moved it, plus
 what the island held back before.
+
+What the host needs of a kernel is `Pending`, so that a GPU is waited for once a pass.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+
+from diloco_sparse.kernels import device
+
+T = TypeVar("T")
+Pending = Callable[[], T]
+"""A result on its way to the host. Call it after `device.wait`."""
 
 GROUP = 256
 """Consecutive weights that share a phase. Their rounding offsets are spread evenly over [0, 1)."""
@@ -22,6 +31,24 @@ MAX_LEVEL = 2**15 - 1
 MAX_VALUE = 2.0**60
 """A surplus past this counts as non-finite, so that no sum of accepted updates can overflow."""
 EXPONENT = 0x7F800000
+MIXERS = 0x2C1B3C6D, 0x297A2D39
+"""Odd multipliers that turn a position into its key in the checksum."""
+
+
+class Found(NamedTuple):
+    """Rising positions and their values, on the host."""
+
+    positions: Tensor
+    values: Tensor
+    missed: int = 0
+    """How many more there were than `room` for. Only a GPU's lists have a limit."""
+
+
+class Measure(NamedTuple):
+    checksum: int
+    """Of the anchor, in 64 bits."""
+    energy: float
+    """The residual's sum of squares, for reports. Only its last bits depend on the device."""
 
 
 class Descent(NamedTuple):
@@ -34,22 +61,26 @@ class Descent(NamedTuple):
 
 
 def quantize(
-    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, step: float, spacing: float
-) -> tuple[Tensor, Tensor] | None:
-    """Find the non-zero `floor(surplus / step + offset)`, as rising positions and their levels.
+    anchor: Tensor,
+    local: Tensor,
+    residual: Tensor,
+    phases: Tensor,
+    step: float,
+    spacing: float,
+    room: int,
+) -> Pending[Found | None]:
+    """Find the non-zero levels, `floor(surplus / step + offset)`.
 
-    A weight's step is at least `spacing` times its leading power of two. Returns None if a
+    A weight's step is at least `spacing` times its leading power of two. Finds None if a
     surplus is not finite.
     """
     surplus = (anchor - local) + residual
-    if not bounded(surplus):
-        return None
     lanes = torch.arange(GROUP, device=anchor.device)
     turns = (phases[:, None].long() + (lanes * STRIDE << 24)) & 0xFFFFFFFF
     offsets = (turns >> 8).flatten()[: len(anchor)].float() * 2.0**-24
     levels = (surplus / _steps(anchor, step, spacing) + offsets).floor()
     positions = levels.nonzero()[:, 0]
-    return positions.int(), levels[positions].clamp(-MAX_LEVEL, MAX_LEVEL).int()
+    return hand_over(surplus, positions, levels[positions].clamp(-MAX_LEVEL, MAX_LEVEL).int())
 
 
 def dequantize(
@@ -60,24 +91,24 @@ def dequantize(
 
 
 def gate(
-    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float
-) -> tuple[Tensor, Tensor] | None:
+    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, room: int
+) -> Pending[Found | None]:
     """Find the surpluses that change their anchor when it is rounded to `mantissa` bits.
 
-    `smallest` is the format's smallest normal number, or 0 if it has the range of FP32. Returns
-    rising positions and their surpluses, or None if a surplus is not finite.
+    `smallest` is the format's smallest normal number, or 0 if it has the range of FP32. Finds
+    None if a surplus is not finite.
     """
     surplus = (anchor - local) + residual
-    if not bounded(surplus):
-        return None
     changed = _round(anchor, mantissa, smallest) != _round(anchor - surplus, mantissa, smallest)
     positions = changed.nonzero()[:, 0]
-    return positions.int(), surplus[positions]
+    return hand_over(surplus, positions, surplus[positions])
 
 
-def bounded(values: Tensor) -> bool:
-    """Whether every value is a number within `MAX_VALUE`."""
-    return bool((values.abs() <= MAX_VALUE).all())
+def hand_over(surplus: Tensor, positions: Tensor, values: Tensor) -> Pending[Found | None]:
+    """Send a selection to the host. It stands if every surplus is a number within `MAX_VALUE`."""
+    extremes = torch.stack(surplus.aminmax()) if len(surplus) else surplus
+    extremes, positions, values = map(device.download, (extremes, positions.int(), values))
+    return lambda: Found(positions, values) if (extremes.abs() <= MAX_VALUE).all() else None
 
 
 def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: float) -> None:
@@ -115,9 +146,17 @@ def commit(
     total.zero_()
 
 
-def energy(values: Tensor) -> float:
-    """The sum of squares, for reports. The one kernel whose last bits depend on the device."""
-    return float(values.square().sum())
+def measure(anchor: Tensor, residual: Tensor | None) -> Pending[Measure]:
+    """The checksum is the sum of each weight's bits times an odd hash of its position.
+
+    Unlike a running hash, a sum can be taken in any order, so the anchor need not leave its GPU.
+    One changed weight always changes it.
+    """
+    keys = torch.arange(len(anchor), dtype=torch.int32, device=anchor.device) * MIXERS[0]
+    keys = (keys ^ keys >> 15) * MIXERS[1] | 1
+    checksum = device.download((anchor.view(torch.int32).long() * keys).sum())
+    energy = 0.0 if residual is None else device.download(residual.square().sum())
+    return lambda: Measure(int(checksum), float(energy))
 
 
 def _steps(anchor: Tensor, step: float, spacing: float) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.exchange.team import Team
-from diloco_sparse.optimizer.fragment import Source
+from diloco_sparse.optimizer.propose import Source
 from diloco_sparse.optimizer.state import State, check_tensors
 
 VERSION = 1

@@ -26,7 +26,7 @@ from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.round import Island, Round
 from diloco_sparse.optimizer.showing import shared_in_model
 from diloco_sparse.optimizer.state import State
-from diloco_sparse.optimizer.weight import Storage
+from diloco_sparse.optimizer.weight import Storage, samples
 from diloco_sparse.patches.publisher import Publisher
 from diloco_sparse.wire.keys import KeySource, load_key
 
@@ -313,7 +313,8 @@ class SparseDiLoCo:
 
     def _warn_if_steps_round_away(self) -> None:
         narrow = [w for w in self._state.fragment.weights if w.parameter.element_size() < 4]
-        moved = np.concatenate([[], *(w.sample(w.local)[1] != 0 for w in narrow)])
+        sampled = samples({weight: weight.local for weight in narrow}).values()
+        moved = np.concatenate([[], *(sample.movement != 0 for sample in sampled)])
         if len(moved) and moved.mean() < 0.5:
             warnings.warn(
                 f"only {moved.mean():.0%} of the {narrow[0].parameter.dtype} weights moved in a "

@@ -7,6 +7,9 @@ import torch
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from diloco_sparse import shards
+from diloco_sparse.kernels import device
+
 _RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
 
 
@@ -37,15 +40,19 @@ class Inner:
 
     def scrub(self, start: int = 0, stride: int = 1) -> bool:
         """Zero each parameter's state that is not finite, in a slice of them. True if any was."""
-        found = False
-        for optimizer in self._optimizers:
-            for state in list(optimizer.state.values())[start::stride]:
-                tensors = [value for value in state.values() if torch.is_tensor(value)]
-                if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in tensors):
-                    found = True
-                    for tensor in tensors:
-                        tensor.zero_()
-        return found
+        states = [
+            [value for value in state.values() if torch.is_tensor(value)]
+            for optimizer in self._optimizers
+            for state in list(optimizer.state.values())[start::stride]
+        ]
+        pairs = [(state, tensor) for state in states for tensor in state]
+        finite = device.fetch(
+            [shards.local(tensor.sum(dtype=torch.float32).isfinite()) for _, tensor in pairs]
+        )
+        for (state, _), sound in zip(pairs, finite, strict=True):
+            for tensor in [] if sound else state:
+                tensor.zero_()
+        return not all(finite)
 
     def _pre_hook(self, *_: object) -> None:
         self._before()

@@ -21,11 +21,12 @@ from diloco_sparse.errors import ExchangeError, FormatError, MismatchError, Wait
 from diloco_sparse.exchange.group import Group, Traffic
 from diloco_sparse.exchange.link import Link
 from diloco_sparse.exchange.patience import Patience
-from diloco_sparse.optimizer.fragment import NonFinite, Share, Source
+from diloco_sparse.optimizer.commit import Share
 from diloco_sparse.optimizer.heal import Heal, Kind
 from diloco_sparse.optimizer.history import Update
 from diloco_sparse.optimizer.ledger import slots
 from diloco_sparse.optimizer.meeting import Greeting, Meeting, Stage, Terms, meet
+from diloco_sparse.optimizer.propose import NonFinite, Source
 from diloco_sparse.optimizer.ranks import Ranks
 from diloco_sparse.optimizer.report import RoundReport, Stopwatch
 from diloco_sparse.optimizer.state import Offer, State

@@ -18,9 +18,12 @@ from torch import Tensor
 from diloco_sparse import shards
 from diloco_sparse.compress.rule import Sent
 from diloco_sparse.errors import MismatchError
-from diloco_sparse.optimizer.fragment import Fragment, Proposal, Share
+from diloco_sparse.optimizer.commit import Share
+from diloco_sparse.optimizer.fragment import Fragment
 from diloco_sparse.optimizer.history import History, Record, Update
 from diloco_sparse.optimizer.ledger import Entry, Ledger, slots, update_id
+from diloco_sparse.optimizer.propose import Proposal
+from diloco_sparse.optimizer.weight import Piece
 from diloco_sparse.wire import tree
 from diloco_sparse.wire.buffers import Bytes, as_bytes, digest, pack, tensor_bytes, unpack
 
@@ -37,7 +40,7 @@ class Receipt(NamedTuple):
 
     previous: bytes
     fragment: Fragment
-    sent: list[Sent]
+    sent: dict[Piece, Sent]
 
 
 class State:

@@ -1,16 +1,21 @@
 """One trainable parameter with its FP32 anchor and residual, cut into chunks."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diloco_sparse import shards
-from diloco_sparse.compress.rule import TILE, Chunk
+from diloco_sparse import kernels, shards
+from diloco_sparse.compress.rule import TILE, Chunk, Sample
+from diloco_sparse.kernels import device
 from diloco_sparse.kernels.cpu import Floats
 from diloco_sparse.kernels.golomb import MAX_SIZE
 from diloco_sparse.wire.buffers import digest
+
+T = TypeVar("T")
 
 CHUNK = 2**20
 """Weights in a chunk, at most, unless one row of tiles is longer. Part of the wire format."""
@@ -69,14 +74,9 @@ class Weight:
         """The live weights that this rank holds."""
         return shards.local(self.parameter)
 
-    def sample(self, source: Tensor) -> tuple[Floats, Floats]:
-        """The anchor and the displacement at evenly spread places; all of a small tensor.
-
-        A step is a power of two, held within a factor of two, so an estimate will do. It saves a
-        pass over memory, and is computed alike on every device.
-        """
-        anchor, local = (_runs(tensor).cpu() for tensor in (self.anchor, source.detach()))
-        return anchor.numpy(), (anchor.to(self.parameter.dtype).float() - local.float()).numpy()
+    def copy_of(self, tensor: Tensor) -> Tensor:
+        """A copy beside the anchor. It is whole after the next `device.wait`."""
+        return tensor.to(self.anchor.device, copy=True, non_blocking=tensor.is_cuda)
 
     def _piece(self, span: slice) -> "Piece":
         seed = int.from_bytes(digest(f"{self._label}:{span.start}".encode())[:4])
@@ -95,13 +95,26 @@ class Piece:
     residual: Tensor | None
     size: int
 
+    def near(self, tensor: Tensor) -> "Piece":
+        """The piece on the GPU that `tensor` is on: a passing copy, if the state lies elsewhere."""
+        if not device.has_kernels(tensor):
+            return self
+        chunk = self.chunk._replace(anchor=device.upload(self.chunk.anchor, tensor.device))
+        residual = None if self.residual is None else device.upload(self.residual, tensor.device)
+        return replace(self, chunk=chunk, residual=residual)
+
+    def keep(self, worked_on: "Piece") -> None:
+        """Take over the state of a piece that `near` returned."""
+        device.write_back(self.chunk.anchor, worked_on.chunk.anchor)
+        device.write_back(self.residual, worked_on.residual)
+
     def read(self, source: Tensor) -> Tensor:
         """The local weights as flat FP32 beside the anchor: a view where that is possible."""
         anchor, source = self.chunk.anchor, source.detach()
         flat = (
             source.view(-1)[self.span] if source.is_contiguous() else source.take(self._at(source))
         )
-        local = flat.to(anchor.device, torch.float32)
+        local = device.upload(flat, anchor.device).float()
         if source.element_size() >= 4:
             return local
         # A narrow parameter set out from the rounded anchor. That rounding is not movement.
@@ -119,8 +132,32 @@ class Piece:
         return torch.arange(self.span.start, self.span.stop, device=tensor.device)
 
 
+def sweep(work: Callable[[Piece], T], pieces: Sequence[Piece]) -> list[T]:
+    """Work on each piece, and then wait for the GPU, once."""
+    weights = {piece.weight for piece in pieces}
+    devices = {tensor.device for w in weights for tensor in (w.anchor, w.parameter)}
+    try:
+        # Other threads would not use this one's CUDA stream.
+        return kernels.parallel_map(work, pieces, wide=all(d.type == "cpu" for d in devices))
+    finally:
+        device.wait(devices)
+
+
+def samples(sources: Mapping[Weight, Tensor]) -> dict[Weight, Sample]:
+    """Each weight at evenly spread places; all of a small tensor.
+
+    A step is a power of two, held within a factor of two, so an estimate will do. It saves a pass
+    over memory, and is computed alike on every device.
+    """
+    runs = device.fetch([_runs(t) for w, local in sources.items() for t in (w.anchor, local)])
+    return {
+        w: Sample(anchor.numpy(), (anchor.to(w.parameter.dtype).float() - local.float()).numpy())
+        for w, anchor, local in zip(sources, runs[::2], runs[1::2], strict=True)
+    }
+
+
 def _runs(tensor: Tensor) -> Tensor:
     """Runs of one cache line, an odd stride apart so that they visit every column."""
-    flat = tensor.reshape(-1)
+    flat = tensor.detach().reshape(-1)
     stride = min(flat.numel() // _FEWEST_RUNS | 1, _LONGEST_STRIDE)
     return flat if stride <= _LINE + 1 else flat.unfold(0, _LINE, stride).flatten()

@@ -95,7 +95,7 @@ def decode(data: Bytes, sizes: Sequence[int], buffer_sizes: Sequence[int]) -> Pa
         whole, keys, levels = golomb.join(symbols[entries_at], words[words_at], sizes[i])
         if not whole:
             raise FormatError(f"the entries of chunk {i} do not fit it")
-        if index.rows[i].floats and not cpu.bounded_array(floats[floats_at]):
+        if index.rows[i].floats and not cpu.bounded(floats[floats_at]):
             raise FormatError(f"chunk {i} holds a non-finite value")
         return Block(keys, levels, floats[floats_at], index.rows[i].exponent)
 

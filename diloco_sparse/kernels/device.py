@@ -1,0 +1,56 @@
+"""Moves tensors between the host and a GPU, waiting for the GPU as seldom as possible.
+
+All work goes to the caller's stream, so it runs in the order in which it is written.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import cache
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether the Triton kernels can work on this tensor."""
+    return tensor.is_cuda and _has_triton()
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """The tensor on `device`. A pinned one must not change on the host before the next `wait`."""
+    if tensor.device == device:
+        return tensor
+    if tensor.is_cpu and device.type == "cuda":
+        # Pinning costs nothing if it is pinned already. A copy from pageable memory would wait.
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def write_back(home: Tensor | None, values: Tensor | None) -> None:
+    """Store what `upload` made of `home`. The host may read it after the next `wait`."""
+    if home is not None and values is not None and values is not home:
+        home.copy_(values, non_blocking=values.is_cuda)
+
+
+def download(tensor: Tensor) -> Tensor:
+    """The tensor on the host. It may be read after the next `wait`."""
+    return tensor.to("cpu", non_blocking=tensor.is_cuda)
+
+
+def wait(devices: Iterable[torch.device]) -> None:
+    """Wait for all that these devices have been given to do."""
+    for device in set(devices):
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+
+
+def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The tensors on the host, after one wait."""
+    copies = [download(tensor) for tensor in tensors]
+    wait(tensor.device for tensor in tensors)
+    return copies
+
+
+@cache
+def _has_triton() -> bool:
+    return find_spec("triton") is not None

@@ -1,0 +1,270 @@
+"""The kernels of `reference` in Triton. They give the same bits, and none waits for the GPU.
+
+A selection is compacted on the device, into a list of a size that the caller guesses. Each program
+reserves its stretch of the list with one atomic add, so the host sorts what arrives.
+"""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from diloco_sparse.kernels import device, reference
+from diloco_sparse.kernels.reference import Descent, Found, Measure, Pending
+
+Value: TypeAlias = tl.tensor
+"""In a kernel: a number, a pointer, or a block of either."""
+
+_BLOCK = tl.constexpr(2048)
+_HEADER = tl.constexpr(2)
+"""A list begins with the number of entries and the number of surpluses that are not finite."""
+_GROUP, _STRIDE = tl.constexpr(reference.GROUP), tl.constexpr(reference.STRIDE)
+_MAX_LEVEL, _MAX_VALUE = tl.constexpr(reference.MAX_LEVEL), tl.constexpr(reference.MAX_VALUE)
+_EXPONENT = tl.constexpr(reference.EXPONENT)
+_FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, reference.MIXERS)
+
+
+def quantize(
+    anchor: Tensor,
+    local: Tensor,
+    residual: Tensor,
+    phases: Tensor,
+    step: float,
+    spacing: float,
+    room: int,
+) -> Pending[Found | None]:
+    found = anchor.new_zeros(_HEADER.value + room, dtype=torch.int64)
+    _launch(_quantize, anchor, local, residual, phases, step, spacing, found, room)
+    return _read_later(found, torch.int32)
+
+
+def dequantize(
+    anchor: Tensor, positions: Tensor, levels: Tensor, step: float, spacing: float
+) -> Tensor:
+    values = anchor.new_empty(len(positions))
+    _launch(_dequantize, values, anchor, positions, levels, step, spacing)
+    return values
+
+
+def gate(
+    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, room: int
+) -> Pending[Found | None]:
+    found, dropped = anchor.new_zeros(_HEADER.value + room, dtype=torch.int64), 23 - mantissa
+    shift = 1.5 * smallest * 2**dropped
+    _launch(_gate, anchor, local, residual, dropped, smallest, shift, found, room)
+    return _read_later(found, torch.float32)
+
+
+def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: float) -> None:
+    _launch(_accumulate, values, total, positions, float(scale))
+
+
+def carry(anchor: Tensor, local: Tensor, residual: Tensor, decay: float) -> None:
+    _launch(_carry, anchor, local, residual, float(decay))
+
+
+def commit(
+    anchor: Tensor,
+    local: Tensor,
+    residual: Tensor | None,
+    velocity: Tensor | None,
+    total: Tensor,
+    decay: float,
+    descent: Descent,
+) -> None:
+    numbers = map(float, (decay, descent.divisor, descent.lr, descent.momentum))
+    _launch(_commit, anchor, local, residual, velocity, total, *numbers, descent.nesterov)
+
+
+def measure(anchor: Tensor, residual: Tensor | None) -> Pending[Measure]:
+    sums = anchor.new_zeros(2, dtype=torch.int64)
+    _launch(_measure, anchor, residual, sums, sums[1:].view(torch.float64))
+    sums = device.download(sums)
+    return lambda: Measure(int(sums[0]), float(sums.view(torch.float64)[1]))
+
+
+def _launch(kernel: Any, first: Tensor, *others: object) -> None:
+    """Give each element of `first` a lane."""
+    if size := len(first):
+        with torch.cuda.device_of(first):
+            grid = (triton.cdiv(size, _BLOCK.value),)
+            kernel[grid](size, first, *others, num_warps=8, enable_fp_fusion=False)
+
+
+def _read_later(found: Tensor, dtype: torch.dtype) -> Pending[Found | None]:
+    found = device.download(found)
+
+    def read() -> Found | None:
+        (count, wild), entries = np.split(found.numpy(), [_HEADER.value])
+        if wild:
+            return None
+        entries = np.sort(entries[:count])
+        positions, values = (torch.from_numpy(half).int() for half in (entries >> 32, entries))
+        return Found(positions, values.view(dtype), int(count) - len(entries))
+
+    return read
+
+
+@triton.jit
+def _lanes(size: Value) -> tuple[Value, Value]:
+    i = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
+    return i, i < size
+
+
+@triton.jit
+def _surplus(
+    anchor: Value, local: Value, residual: Value, i: Value, inside: Value
+) -> tuple[Value, Value]:
+    """The anchor, and the surplus. Both are zero past the end, so nothing is chosen there."""
+    old = tl.load(anchor + i, inside, 0.0)
+    return old, (old - tl.load(local + i, inside, 0.0)) + tl.load(residual + i, inside, 0.0)
+
+
+@triton.jit
+def _append(
+    found: Value, room: Value, i: Value, bits: Value, chosen: Value, surplus: Value
+) -> None:
+    """List the chosen lanes, each as its position above its 32 bits."""
+    flags = chosen.to(tl.int32)
+    start = tl.atomic_add(found, tl.sum(flags, 0).to(tl.int64), sem="relaxed")
+    at = start + tl.cumsum(flags, 0) - 1
+    entries = (i << 32) | (bits.to(tl.int64) & 0xFFFFFFFF)
+    tl.store(found + _HEADER + at, entries, chosen & (at < room))
+    wild = tl.sum(tl.where(tl.abs(surplus) <= _MAX_VALUE, 0, 1), 0)
+    tl.atomic_add(found + 1, wild.to(tl.int64), wild > 0, sem="relaxed")
+
+
+@triton.jit
+def _step(anchor: Value, step: Value, spacing: Value) -> Value:
+    leading = (anchor.to(tl.int32, bitcast=True) & _EXPONENT).to(tl.float32, bitcast=True)
+    return tl.where(leading * spacing > step, leading * spacing, step)
+
+
+@triton.jit(do_not_specialize=["room"])
+def _quantize(
+    size: Value,
+    anchor: Value,
+    local: Value,
+    residual: Value,
+    phases: Value,
+    step: Value,
+    spacing: Value,
+    found: Value,
+    room: Value,
+) -> None:
+    i, inside = _lanes(size)
+    old, surplus = _surplus(anchor, local, residual, i, inside)
+    turns = (tl.load(phases + i // _GROUP, inside, 0) + ((i * _STRIDE) << 24)) & 0xFFFFFFFF
+    offset = (turns >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
+    steps = tl.div_rn(surplus, _step(old, step, spacing)) + offset
+    steps = tl.where(steps < _MAX_LEVEL, steps, _MAX_LEVEL)
+    steps = tl.where(steps > -_MAX_LEVEL, steps, -_MAX_LEVEL)
+    # tl.floor would flush a negative subnormal to zero.
+    levels = steps.to(tl.int32)
+    levels -= (levels.to(tl.float32) > steps).to(tl.int32)
+    _append(found, room, i, levels, levels != 0, surplus)
+
+
+@triton.jit
+def _dequantize(
+    size: Value,
+    values: Value,
+    anchor: Value,
+    positions: Value,
+    levels: Value,
+    step: Value,
+    spacing: Value,
+) -> None:
+    i, inside = _lanes(size)
+    steps = _step(tl.load(anchor + tl.load(positions + i, inside, 0), inside), step, spacing)
+    tl.store(values + i, tl.load(levels + i, inside).to(tl.float32) * steps, inside)
+
+
+@triton.jit
+def _round(values: Value, dropped: tl.constexpr, smallest: Value, shift: Value) -> Value:
+    if dropped > 0:
+        bits = values.to(tl.int32, bitcast=True)
+        bits = bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)
+        normal = (bits & -(1 << dropped)).to(tl.float32, bitcast=True)
+        values = tl.where(tl.abs(values) < smallest, (values + shift) - shift, normal)
+    return values
+
+
+@triton.jit(do_not_specialize=["room"])
+def _gate(
+    size: Value,
+    anchor: Value,
+    local: Value,
+    residual: Value,
+    dropped: tl.constexpr,
+    smallest: Value,
+    shift: Value,
+    found: Value,
+    room: Value,
+) -> None:
+    i, inside = _lanes(size)
+    old, surplus = _surplus(anchor, local, residual, i, inside)
+    new = _round(old - surplus, dropped, smallest, shift)
+    changed = _round(old, dropped, smallest, shift) != new
+    _append(found, room, i, surplus.to(tl.int32, bitcast=True), changed, surplus)
+
+
+@triton.jit
+def _accumulate(size: Value, values: Value, total: Value, positions: Value, scale: Value) -> None:
+    i, inside = _lanes(size)
+    at = total + i if positions is None else total + tl.load(positions + i, inside, 0)
+    tl.store(at, tl.load(at, inside) + tl.load(values + i, inside) * scale, inside)
+
+
+@triton.jit
+def _carry(size: Value, anchor: Value, local: Value, residual: Value, decay: Value) -> None:
+    i, inside = _lanes(size)
+    moved = tl.load(anchor + i, inside) - tl.load(local + i, inside)
+    tl.store(residual + i, moved + tl.load(residual + i, inside) * decay, inside)
+
+
+@triton.jit
+def _commit(
+    size: Value,
+    anchor: Value,
+    local: Value,
+    residual: Value,
+    velocity: Value,
+    total: Value,
+    decay: Value,
+    divisor: Value,
+    lr: Value,
+    momentum: Value,
+    nesterov: tl.constexpr,
+) -> None:
+    i, inside = _lanes(size)
+    old = tl.load(anchor + i, inside)
+    if residual is not None:
+        moved = old - tl.load(local + i, inside)
+        tl.store(residual + i, moved + tl.load(residual + i, inside) * decay, inside)
+    direction = tl.div_rn(tl.load(total + i, inside), divisor)
+    if velocity is not None:
+        faster = tl.load(velocity + i, inside) * momentum + direction
+        tl.store(velocity + i, faster, inside)
+        direction = direction + faster * momentum if nesterov else faster
+    new = old - direction * lr
+    # Where the tensors are aligned differently, one thread may load what another stores.
+    tl.debug_barrier()
+    tl.store(anchor + i, new, inside)
+    tl.store(local + i, new, inside)
+    tl.store(total + i, 0.0, inside)
+
+
+@triton.jit
+def _measure(size: Value, anchor: Value, residual: Value, checksum: Value, energy: Value) -> None:
+    i, inside = _lanes(size)
+    keys = i.to(tl.int32) * _FIRST_MIXER
+    keys = ((keys ^ (keys >> 15)) * _SECOND_MIXER) | 1
+    bits = tl.load(anchor + i, inside, 0.0).to(tl.int32, bitcast=True)
+    tl.atomic_add(checksum, tl.sum(bits.to(tl.int64) * keys.to(tl.int64), 0), sem="relaxed")
+    if residual is not None:
+        held = tl.load(residual + i, inside, 0.0)
+        tl.atomic_add(energy, tl.sum(held * held, 0).to(tl.float64), sem="relaxed")

@@ -1,0 +1,43 @@
+"""These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from diloco_sparse.kernels import device
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
+pytest.importorskip("triton")
+
+
+@dataclass
+class Gpu:
+    device: str
+    fetches: int = 0
+    waits: int = 0
+    """How often the host has waited for the GPU. Each fetch is among them."""
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Without a GPU the host stands in for one, and an upload makes a copy, as a real one would."""
+    gpu = Gpu("cuda" if torch.cuda.is_available() else "cpu")
+    fetch, wait = device.fetch, device.wait
+
+    def waited(devices):
+        gpu.waits += 1
+        wait(devices)
+
+    def counted(tensors):
+        gpu.fetches += 1
+        return [tensor.clone() for tensor in fetch(tensors)]
+
+    monkeypatch.setattr(device, "fetch", counted)
+    monkeypatch.setattr(device, "wait", waited)
+    if gpu.device == "cpu":
+        monkeypatch.setattr(device, "has_kernels", lambda _: True)
+        monkeypatch.setattr(device, "upload", lambda tensor, _: tensor.clone())
+    return gpu

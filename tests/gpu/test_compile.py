@@ -1,0 +1,31 @@
+"""The kernels compile for A100 and H100, into instructions that round as a CPU does."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+LAUNCHERS = [
+    "tests.gpu.test_kernels:launch_all",
+    "tests.gpu.test_patches:launch_all",
+]
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_the_kernels_compile(launcher, capability):
+    command = [sys.executable, "-m", "tests.gpu.compiling", launcher, str(capability)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    kernels = json.loads(done.stdout)
+    assert kernels
+    for name, versions in kernels.items():
+        for ptx in versions:
+            assert f".target sm_{capability}" in ptx
+            # Fused, approximate, flushing subnormals, or free to be fused later for want of `.rn`.
+            loose = r"\b(?:fma|mad)\S*\.f32|\S+\.(?:approx|full|ftz)\b\S*|\b(?:add|sub|mul)\.f32"
+            assert not re.findall(loose, ptx), name

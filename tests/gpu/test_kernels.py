@@ -1,0 +1,72 @@
+"""The Triton kernels give the bits of the plain torch ones."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from diloco_sparse.kernels import gpu, reference
+from diloco_sparse.kernels.reference import Descent
+from tests import kernel_runs as runs
+from tests.kernel_runs import agrees, movements, seeds, sizes, weights
+
+WHERE = "cuda" if torch.cuda.is_available() else "cpu"
+few = settings(max_examples=60)
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy.
+
+
+@few
+@given(sizes, seeds, movements, st.integers(-100, 2), st.integers(3, 23))
+def test_quantize_and_dequantize(size, seed, movement, exponent, mantissa):
+    tensors = weights(size, seed, movement)
+    assert agrees(runs.quantize, gpu, WHERE, tensors, seed, 2.0**exponent, 2.0**-mantissa)
+
+
+@pytest.mark.parametrize("surplus", [-1e-45, -0.0, 0.5, -0.5, 1.0, 1 - 2.0**-24, 32767.5, -4e4])
+def test_quantize_on_the_edge_of_a_level(surplus):
+    zeros = torch.zeros(600)
+    assert agrees(runs.quantize, gpu, WHERE, (zeros, -zeros, zeros + surplus), 0, 1.0, 2.0**-7)
+
+
+@few
+@given(sizes, seeds, movements, st.sampled_from([3, 7, 10, 23]))
+def test_gate(size, seed, movement, mantissa):
+    assert agrees(runs.gate, gpu, WHERE, weights(size, seed, movement), mantissa)
+
+
+@few
+@given(sizes, seeds, movements, st.booleans(), st.none() | st.booleans(), st.integers(1, 7))
+def test_commit(size, seed, movement, with_residual, nesterov, islands):
+    assert agrees(runs.commit, gpu, WHERE, size, seed, movement, with_residual, nesterov, islands)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
+@pytest.mark.parametrize("position", [0, 2047, 2999])
+def test_a_wild_value_is_found_anywhere(value, position):
+    assert runs.refuses(gpu, WHERE, value, position)
+
+
+def test_a_list_that_is_too_short_says_how_many_it_missed():
+    tensors = weights(5000, 0, 1e-3)
+    whole = runs.gate(reference, "cpu", tensors, 7)[0]
+    found = runs.arrived(gpu.gate(*(t.to(WHERE) for t in tensors), 7, 0.0, 100), WHERE)
+    assert len(found.positions) == 100 and found.missed == len(whole) - 100
+    assert torch.isin(found.positions, whole).all()
+
+
+def launch_all():
+    """For `test_compile`."""
+    floats, ints = torch.zeros(4096), torch.zeros(4096, dtype=torch.int32)
+    for part in (slice(None), slice(1, 2)):  # Triton specialises on alignment, and on a size of 1.
+        x, i = floats[part], ints[part]
+        gpu.quantize(x, x, x, i, 1.0, 2.0**-7, 1)
+        gpu.commit(x, x, x, x, x, 1.0, Descent(2, 0.7, 0.9, True))
+    x, i = floats, ints
+    gpu.dequantize(x, i, i, 1.0, 2.0**-7)
+    gpu.carry(x, x, x, 1.0)
+    for mantissa in (7, 23):
+        gpu.gate(x, x, x, mantissa, 0.0, 1)
+    for optional, positions in zip((x, None), (i, None), strict=True):
+        gpu.accumulate(x, positions, x, 1.0)
+        gpu.measure(x, optional)
+        gpu.commit(x, x, None, optional, x, 1.0, Descent(2, 0.7, 0.9, False))

@@ -1,0 +1,97 @@
+"""Whole rounds through the Triton kernels end with the bits of rounds on the host."""
+
+import pytest
+import torch
+from torch import nn
+
+from diloco_sparse import SparseDiLoCo
+from diloco_sparse.kernels import device
+from diloco_sparse.optimizer import propose, weight
+from tests.islands import COMPRESSORS, alone, flat, nesterov, noise, same_bits
+
+SHAPES = [(128, 64), (67, 65), (100,), (0, 4)]
+
+
+def run(where, *, shapes=SHAPES, dtype=torch.float32, steps=4, outer=nesterov, **options):
+    """Inner steps that only add, so that they round alike on every device."""
+    starts = [noise(seed, 0.05, shape).to(where, dtype) for seed, shape in enumerate(shapes)]
+    starts[1] = starts[1].T  # Not contiguous.
+    model, reports = nn.ParameterList(starts), []
+    inner = torch.optim.SGD(model.parameters(), lr=1.0)
+    arguments = alone(), [model], inner, outer(model.parameters()), 2
+    with SparseDiLoCo(*arguments, on_round=reports.append, **options) as diloco:
+        for step in range(steps):
+            for parameter in model:
+                parameter.grad = noise(100 + step, 3e-4, parameter.shape).to(parameter)
+            inner.step()
+    state = diloco.state_dict()
+    tensors = *model, *state["anchor"].values(), *state["residual"].values()
+    assert all(report.payload_bytes and not report.error for report in reports)
+    return flat(t.cpu().float() for t in tensors), diloco._state.digest()
+
+
+def on_the_host(monkeypatch, **options):
+    with monkeypatch.context() as patch:
+        patch.setattr(device, "has_kernels", lambda _: False)
+        patch.setattr(device, "upload", lambda tensor, _: tensor)
+        return run("cpu", **options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        *({"compressor": compressor} for compressor in COMPRESSORS),
+        {"dtype": torch.bfloat16},
+        {"fragment_sync_delay": 1},
+        {"fragment_update_alpha": 1.0},
+        {"pin_memory": False},
+        {"outer": lambda parameters: torch.optim.SGD(parameters, 1.0, maximize=True)},
+    ],
+    ids=lambda options: "{}={:.14}".format(*map(str, *options.items())),
+)
+@pytest.mark.parametrize("resident", [False, True], ids=["streamed", "resident"])
+@pytest.mark.filterwarnings("ignore:only .* weights moved")
+def test_a_run_has_the_bits_of_one_on_the_host(gpu, monkeypatch, resident, options):
+    monkeypatch.setattr(weight, "CHUNK", 4096)
+    expected, digest = on_the_host(monkeypatch, **options)
+    if resident and gpu.device == "cpu":
+        monkeypatch.setattr(device, "upload", lambda tensor, _: tensor)
+    found = run(gpu.device, backup_device=gpu.device if resident else None, **options)
+    assert same_bits(found[0], expected) and found[1] == digest
+
+
+def test_a_selection_that_outgrows_its_room_is_taken_again(gpu, monkeypatch):
+    expected, _ = on_the_host(monkeypatch, compressor="pulse")
+    gpu.waits = 0
+    run(gpu.device, compressor="pulse", shapes=SHAPES[2:])
+    with_room, gpu.waits = gpu.waits, 0
+    monkeypatch.setattr(propose, "_SPARE_ROOM", 0)
+    assert same_bits(run(gpu.device, compressor="pulse")[0], expected)
+    assert gpu.waits == with_room + 1
+
+
+def test_a_round_waits_four_times_however_many_tensors_there_are(gpu):
+    def waits(tensors, rounds):
+        gpu.waits = 0
+        run(gpu.device, shapes=tensors * [(64, 64)], steps=2 * rounds)
+        return gpu.waits
+
+    assert waits(2, 2) - waits(2, 1) == waits(12, 2) - waits(12, 1) == 4
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("backup_device", [None, "cuda"])
+def test_no_operation_waits_for_the_gpu_unasked(backup_device):
+    model = nn.ParameterList(noise(seed, 0.05).cuda() for seed in range(40))
+    inner = torch.optim.SGD(model.parameters(), lr=1.0)
+    for parameter in model:
+        parameter.grad = noise(99, 1e-4).cuda()
+    with SparseDiLoCo(alone(), [model], inner, nesterov(model.parameters()), 1, backup_device):
+        inner.step()
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with pytest.warns(UserWarning, match="synchronizing") as caught:
+                inner.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert len(caught) <= 4
