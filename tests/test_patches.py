@@ -110,6 +110,19 @@ def test_odd_tensors_in_many_sections(threads, kept, monkeypatch):
     assert identical(target, odd(2)) and not target["strided"].is_contiguous()
 
 
+def test_overlapping_views_are_not_moved_twice(monkeypatch):
+    monkeypatch.setattr(slabs, "CHUNK", 2**12)
+    monkeypatch.setattr(slabs, "SECTION", 2**14)
+    monkeypatch.setattr(apply, "_KEPT_BYTES", 0)
+
+    def views(seed):
+        w, b, _ = step(seed, 1e-4).values()
+        return {"w": w, "rows": w[7:99], "transposed": w.T, "windows": b.unfold(0, 100, 1)}
+
+    apply_patch(target := views(1), create_patch(views(1), views(2)))
+    assert identical(target, views(2))
+
+
 def test_tensors_that_are_tied_only_in_the_target_are_refused():
     old = step(0)["w"]
     patch = create_patch({"a": old, "b": old}, {"a": step(1)["w"], "b": step(2)["w"]})

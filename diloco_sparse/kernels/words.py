@@ -18,7 +18,7 @@ from diloco_sparse.kernels.lanes import CLASSES, LANES, at_most, differing, memb
 
 Words = NDArray[uint16]
 
-_BELOW_BASE = 0.03
+BELOW_BASE = 0.03
 """The share of the changes that the lowest class may lump together."""
 _EACH_BYTE = 0x0101010101010101
 _NTH_IN_BYTE = np.array(
@@ -77,7 +77,7 @@ def to_keys(old: Words, new: Words, positions: Ints, shift: int) -> tuple[int, I
         moves[entry] = int16(_ordinal(after) - _ordinal(before))
         exponents[entry] = exponent = np.uint8((before & 0x7FFF) >> shift)
         histogram[exponent] += 1
-    base = int(np.searchsorted(np.cumsum(histogram), _BELOW_BASE * len(positions)))
+    base = int(np.searchsorted(np.cumsum(histogram), BELOW_BASE * len(positions)))
     kinds, counts = np.empty(256, np.uint8), np.zeros(CLASSES, int32)
     for value in range(256):
         kinds[value] = min(max(value - base, 0), CLASSES - 1)
@@ -110,7 +110,7 @@ def _nth_bit(mask: int, n: int) -> int:
 def from_keys(old: Words, keys: Ints, distances: Ints, shift: int, base: int) -> tuple[Ints, Words]:
     """Undo `to_keys`: distinct positions and their new words. Keys rise, below `len(old)`."""
     table, firsts = _count(old, shift, base)
-    positions, values = np.empty_like(keys), np.empty(len(keys), uint16)
+    positions = np.empty_like(keys)
     # Several short loops, since the processor overlaps their iterations and not a long one's.
     masks, entry = np.empty(len(keys), np.int64), 0
     for kind in range(CLASSES):
@@ -127,9 +127,16 @@ def from_keys(old: Words, keys: Ints, distances: Ints, shift: int, base: int) ->
             masks[i] = members(old, found[i] & -LANES, shift, base, kind)
         for i in range(len(found)):
             found[i] = (found[i] & -LANES) + _nth_bit(masks[i], found[i] & LANES - 1)
+    return positions, moved(old, positions, distances)
+
+
+@kernel
+def moved(old: Words, positions: Ints, distances: Ints) -> Words:
+    """The words at these positions, after they have gone their distances."""
+    values = np.empty(len(positions), uint16)
     for i in range(len(positions)):
         values[i] = _ordinal(_ordinal(old[uint32(positions[i])]) + distances[i])
-    return positions, values
+    return values
 
 
 @kernel

@@ -1,13 +1,16 @@
 """Two sets of tensors -> a patch."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 
 from torch import Tensor
 
-from diloco_sparse.kernels import parallel_stream
+from diloco_sparse.kernels import parallel_stream, words
 from diloco_sparse.patches import section, slabs
+from diloco_sparse.patches.compare import Comparison, Diff, compare
 from diloco_sparse.patches.container import Files, Tail, Writer, followers_key
-from diloco_sparse.patches.slabs import Hashes, Slabs
+from diloco_sparse.patches.section import Coded
+from diloco_sparse.patches.slabs import Chunk, Hashes, Slabs
 from diloco_sparse.wire.buffers import Bytes, digest, pack
 from diloco_sparse.wire.keys import KeySource, load_key
 
@@ -38,7 +41,7 @@ def write(
 ) -> Tail:
     """Emit a patch, or without `old` a snapshot, holding a few sections at a time.
 
-    `new` is copied to `mirror` on the way, which may be `old` itself.
+    `mirror` is made equal to `new` on the way. If there is an `old`, it is that itself.
     """
     table = slabs.table_of(new)
     if old is not None:
@@ -46,28 +49,43 @@ def write(
     writer, sections = Writer(table, files or {}, key), slabs.sections(table)
     before, after = Hashes(), Hashes()
 
-    def code(index: int) -> tuple[Bytes, int]:
-        parts, changed = [], 0
-        for chunk in sections[index]:
-            name, start, stop = chunk
-            data = new[name].read(start, stop)
-            after[chunk] = digest(data)
-            coded, count = section.whole(data), (stop - start + 1) // 2
-            if old is not None:
-                previous = old[name].read(start, stop)
-                before[chunk] = digest(previous)
-                coded, count = section.code(previous, data, table[name].dtype)
-            if mirror is not None and count:
-                mirror[name].write(start, data)
-            parts.append(coded)
-            changed += count
-        return writer.part(index, section.encode(parts)), changed
+    def from_bytes(found: Comparison, chunk: Chunk) -> tuple[Coded, int]:
+        data = found.new(chunk)
+        after[chunk] = digest(data)
+        coded, count = section.whole(data), (len(data) + 1) // 2
+        if found.old is not None:
+            previous = found.old(chunk)
+            before[chunk] = digest(previous)
+            coded, count = section.code(previous, data, table[chunk.name].dtype)
+        if mirror is not None and count:
+            mirror[chunk.name].write(chunk.start, data)
+        return coded, count
+
+    def from_diff(diff: Diff, chunk: Chunk) -> tuple[Coded, int]:
+        before[chunk], after[chunk] = diff.before, diff.after
+        if mirror is not None and len(diff.positions):
+            previous = words.of(mirror[chunk.name].read(chunk.start, chunk.stop))
+            values = words.moved(previous, diff.positions, diff.moves.distances)
+            mirror[chunk.name].scatter(chunk, diff.positions, values)
+        coded = section.code_moves(diff.moves, diff.counts, chunk.size)
+        return coded, len(diff.positions)
+
+    def frame(found: Comparison, index: int) -> tuple[Bytes, int]:
+        done = [
+            from_diff(found.diffs[chunk], chunk)
+            if chunk in found.diffs
+            else from_bytes(found, chunk)
+            for chunk in sections[index]
+        ]
+        body = section.encode([coded for coded, _ in done])
+        return writer.part(index, body), sum(count for _, count in done)
 
     emit(writer.start().data)
     total = 0
-    for frame, changed in parallel_stream(code, range(len(sections))):
-        emit(frame.data)
-        total += changed
+    for found in compare(old, new, sections):
+        for data, changed in parallel_stream(partial(frame, found), found.indices):
+            emit(data.data)
+            total += changed
     base = None if old is None else slabs.combine(table, before)
     tail = Tail(base, slabs.combine(table, after), total)
     emit(writer.part(len(sections), pack(tail)).data)

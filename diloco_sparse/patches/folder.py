@@ -11,6 +11,7 @@ import msgspec
 
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches import checkpoint, slabs
+from diloco_sparse.patches.apply import digest_of
 from diloco_sparse.patches.store import Publication
 from diloco_sparse.patches.targets import Hop, Target, blaming, rebuild_all
 
@@ -46,7 +47,7 @@ class Folder(Target):
     def digest(self) -> bytes | None:
         with ExitStack() as stack:
             current = self._open(stack)
-            return current and slabs.digest_of(current.slabs)
+            return current and digest_of(current.slabs)
 
     def follow(self, hops: Sequence[Hop]) -> None:
         staging, first, last = self._path / _STAGING, hops[0].patch, hops[-1]

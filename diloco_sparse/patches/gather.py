@@ -8,7 +8,8 @@ from typing import Any
 import torch.distributed as dist
 
 from diloco_sparse import shards
-from diloco_sparse.patches.slabs import CHUNK, FileSlab, Layout, Slabs, Table, TensorSlab
+from diloco_sparse.patches.gpu import Reader
+from diloco_sparse.patches.slabs import FileSlab, Layout, Slabs, Table, TensorSlab, sections
 
 
 def on_disk(table: Table, stack: ExitStack) -> Slabs:
@@ -35,7 +36,9 @@ def gather_to_disk(
     for name, tensor in tensors.items():
         whole = tensor.detach().full_tensor() if shards.is_sharded(tensor) else tensor
         if result is not None and name in result:
-            source, size = TensorSlab(name, whole, parts[name].dtype), table[name].nbytes
-            for start in range(0, size, CHUNK):
-                result[name].write(start, source.read(start, min(start + CHUNK, size)))
+            source = {name: TensorSlab(name, whole, parts[name].dtype)}
+            for chunks in sections({name: table[name]}):
+                read = Reader(source, chunks)
+                for chunk in chunks:
+                    result[name].write(chunk.start, read(chunk))
     return result

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from diloco_sparse import naming
-from diloco_sparse.patches import slabs
-from diloco_sparse.patches.apply import Plan
+from diloco_sparse.patches import gpu, slabs
+from diloco_sparse.patches.apply import Plan, digest_of
 from diloco_sparse.patches.section import Change
 from diloco_sparse.patches.slabs import Table, TensorSlab
 from diloco_sparse.patches.store import Publication
@@ -26,7 +26,7 @@ class Live(Target):
         self._published: Table = {}
 
     def digest(self) -> bytes | None:
-        return slabs.digest_of(self._slabs())
+        return digest_of(self._slabs())
 
     def follow(self, hops: Sequence[Hop]) -> None:
         self._published = hops[-1].patch.table
@@ -57,9 +57,11 @@ class Live(Target):
             plan.write()
 
     def _replace(self, new: dict[str, TensorSlab]) -> None:
+        live = self._slabs()
         with torch.inference_mode():
-            for name, slab in self._slabs().items():
-                slab.tensor.copy_(new[name].tensor)
+            for name, slab in live.items():
+                slab.tensor.copy_(new[name].tensor, non_blocking=gpu.holds(slab))
+        gpu.settle(live)
 
     def _slabs(self) -> dict[str, TensorSlab]:
         weights = self._weights

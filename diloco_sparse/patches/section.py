@@ -17,8 +17,6 @@ from diloco_sparse.wire import entropy
 from diloco_sparse.wire.buffers import Bytes, concatenate, pack, unpack
 
 _MANTISSA_BITS = {"BF16": 7, "F16": 10}
-_NO_CONTEXT = 15
-"""The shift for any other dtype. It puts all words in one class."""
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=CHUNK)]
 
@@ -44,11 +42,27 @@ class Coded(NamedTuple):
     symbols: Bytes = np.empty(0, np.uint8)
 
 
+_UNCHANGED = Coded(False, np.empty(0, np.uint8))
+
+
 class Change(NamedTuple):
     """Some new words of a chunk."""
 
     positions: Ints
     values: Words
+
+
+class Moves(NamedTuple):
+    """A `Change` as a patch tells it, which means nothing without the old words."""
+
+    base: int
+    keys: Ints
+    distances: Ints
+
+
+def shift(dtype: str) -> int:
+    """Takes a word's magnitude to its exponent. In other dtypes all words are of one class."""
+    return _MANTISSA_BITS.get(dtype, 15)
 
 
 def whole(new: Bytes) -> Coded:
@@ -62,15 +76,20 @@ def code(old: Bytes, new: Bytes, dtype: str) -> tuple[Coded, int]:
     if len(old) % 2 and old[-1] != new[-1]:
         return whole(new), len(positions) + 1
     if not len(positions):
-        return Coded(False, new[:0]), 0
-    shift = _MANTISSA_BITS.get(dtype, _NO_CONTEXT)
-    base, keys, distances, counts = words.to_keys(before, after, positions, shift)
-    symbols, bits = golomb.split(keys, distances, len(before))
+        return _UNCHANGED, 0
+    base, keys, distances, counts = words.to_keys(before, after, positions, shift(dtype))
+    coded = code_moves(Moves(int(base), keys, distances), counts, len(new))
     # Huffman coding never makes a symbol longer than its byte, and a row takes some 16 more.
-    if len(symbols) + bits.nbytes + 16 >= len(new):
-        return whole(new), len(positions)
-    row = _Row(int(base), len(bits), counts.tolist())
-    return Coded(row, bits.view(np.uint8), symbols), len(positions)
+    smaller = len(coded.symbols) + len(coded.plain) + 16 < len(new)
+    return coded if smaller else whole(new), len(positions)
+
+
+def code_moves(moves: Moves, counts: Ints, nbytes: int) -> Coded:
+    """Code the moves in a chunk of this size, given how many there are in each class."""
+    if not len(moves.keys):
+        return _UNCHANGED
+    symbols, bits = golomb.split(moves.keys, moves.distances, _padded_length(nbytes))
+    return Coded(_Row(moves.base, len(bits), counts.tolist()), bits.view(np.uint8), symbols)
 
 
 def encode(chunks: Sequence[Coded]) -> Bytes:
@@ -104,19 +123,20 @@ def decode(body: Bytes, chunks: Sequence[Chunk]) -> Iterator[Coded]:
         cursor, symbols = cursor + length, symbols[count:]
 
 
-def resolve(coded: Coded, old: Bytes, dtype: str) -> Change:
-    """Find the words that a chunk's coded changes speak of."""
+def decode_moves(coded: Coded, nbytes: int) -> Moves:
+    """Undo `code_moves`. The padding has the highest keys, and they are refused."""
     assert isinstance(coded.row, _Row)
-    before = _padded(old)
-    fits, keys, distances = golomb.join(
-        coded.symbols, coded.plain.copy().view(np.uint32), len(before)
-    )
-    if fits:
-        shift = _MANTISSA_BITS.get(dtype, _NO_CONTEXT)
-        change = Change(*words.from_keys(before, keys, distances, shift, coded.row.base))
-        if before.nbytes == len(old) or (change.positions < len(old) // 2).all():
-            return change
-    raise FormatError("the patch's changes do not fit their tensor")
+    bits = coded.plain.copy().view(np.uint32)
+    fits, keys, distances = golomb.join(coded.symbols, bits, _padded_length(nbytes))
+    if not fits or (keys[-1:] >= nbytes // 2).any():
+        raise FormatError("the patch's changes do not fit their tensor")
+    return Moves(coded.row.base, keys, distances)
+
+
+def resolve(moves: Moves, old: Bytes, dtype: str) -> Change:
+    """Find the words that a chunk's moves speak of."""
+    base, keys, distances = moves
+    return Change(*words.from_keys(_padded(old), keys, distances, shift(dtype), base))
 
 
 def _counts(rows: Sequence[_Row | bool]) -> NDArray[np.int64]:
@@ -124,6 +144,10 @@ def _counts(rows: Sequence[_Row | bool]) -> NDArray[np.int64]:
     return np.array(
         [row.counts if isinstance(row, _Row) else CLASSES * [0] for row in rows], np.int64
     )
+
+
+def _padded_length(nbytes: int) -> int:
+    return -(-(nbytes // 2) // LANES) * LANES
 
 
 def _padded(data: Bytes) -> Words:

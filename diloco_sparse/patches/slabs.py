@@ -4,15 +4,16 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.kernels import parallel_map, words
+from diloco_sparse.kernels import device, words
 from diloco_sparse.kernels.cpu import Ints
 from diloco_sparse.kernels.words import Words
 from diloco_sparse.wire.buffers import Bytes, digest, pack, tensor_bytes
@@ -68,6 +69,10 @@ class Chunk(NamedTuple):
     start: int
     stop: int
 
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
 
 class Slab(ABC):
     """One tensor's bytes, in row-major order. Spans are whole chunks."""
@@ -105,40 +110,47 @@ class TensorSlab(Slab):
     def read(self, start: int, stop: int) -> Bytes:
         if self._bytes is not None:
             return self._bytes[start:stop]
-        tensor = self.tensor
-        first, last = start // self.dtype.itemsize, stop // self.dtype.itemsize
-        if tensor.is_contiguous():
-            part = tensor.view(-1)[first:last]
-        else:
-            part = self._integers()[self._indices(first, last)].view(tensor.dtype)
-        return tensor_bytes(part.to(self.dtype))
+        return tensor_bytes(self.part(start, stop))
 
     def write(self, start: int, data: Bytes) -> None:
         if self._bytes is not None:
             self._bytes[start : start + len(data)] = data
-            return
-        target = self._integers()
-        values = torch.from_numpy(data.copy()).view(target.dtype).to(target.device)
-        first = start // target.element_size()
-        with torch.inference_mode(target.is_inference()):
-            if target.is_contiguous():
-                target.view(-1)[first : first + len(values)] = values
-            else:
-                target[self._indices(first, first + len(values))] = values
+        else:
+            self.put(start, self._upload(data.copy()))
 
     def scatter(self, chunk: Chunk, positions: Ints, values: Words) -> None:
-        if self._bytes is None:
-            super().scatter(chunk, positions, values)
-        else:
+        if self._bytes is not None:
             words.scatter(words.of(self._bytes[chunk.start : chunk.stop]), positions, values)
+            return
+        part = self.part(chunk.start, chunk.stop).clone()
+        own = part[: len(part) & -2].view(torch.int16)
+        own[self._upload(positions)] = self._upload(values.view(np.int16))
+        self.put(chunk.start, part)
 
-    def _integers(self) -> Tensor:
-        """The same elements as integers, which every operation supports and none alters."""
-        return self.tensor.view(getattr(torch, f"int{8 * self.tensor.element_size()}"))
+    def part(self, start: int, stop: int) -> Tensor:
+        """Like `read`, but on the tensor's device and at an even address."""
+        elements, index = self._elements(start // self.dtype.itemsize, stop // self.dtype.itemsize)
+        part = elements[index].view(self.tensor.dtype).to(self.dtype).view(torch.uint8)
+        return part.clone() if part.storage_offset() % 2 or part.data_ptr() % 2 else part
 
-    def _indices(self, first: int, last: int) -> tuple[Tensor, ...]:
-        flat = torch.arange(first, last, device=self.tensor.device)
-        return torch.unravel_index(flat, self.tensor.shape)
+    def put(self, start: int, part: Tensor) -> None:
+        """Like `write`, but from the tensor's device."""
+        size = self.tensor.itemsize
+        with torch.inference_mode(self.tensor.is_inference()):
+            elements, index = self._elements(start // size, (start + len(part)) // size)
+            elements[index] = part.view(elements.dtype)
+
+    def _elements(self, first: int, last: int) -> tuple[Tensor, slice | tuple[Tensor, ...]]:
+        """The tensor as integers, which no operation refuses or alters, and the index of a span."""
+        integers = self.tensor.view(getattr(torch, f"int{8 * self.tensor.itemsize}"))
+        if integers.is_contiguous():
+            return integers.as_strided((integers.numel(),), (1,)), slice(first, last)
+        # `torch.unravel_index` would wait for a GPU.
+        flat, shape = torch.arange(first, last, device=integers.device), integers.shape
+        return integers, tuple(flat // math.prod(shape[i + 1 :]) % n for i, n in enumerate(shape))
+
+    def _upload(self, array: NDArray[Any]) -> Tensor:
+        return device.upload(torch.from_numpy(array), self.tensor.device)
 
 
 class FileSlab(Slab):
@@ -189,6 +201,24 @@ def ties(slabs: Slabs) -> dict[str, str]:
     return found
 
 
+def overlapping(slabs: Slabs) -> set[str]:
+    """The tensors that may share some memory, with another or with themselves, without a tie."""
+    tied, found, extents = ties(slabs), set(), []
+    for name, slab in slabs.items():
+        if isinstance(slab, TensorSlab) and (tensor := slab.tensor).numel() and name not in tied:
+            reach = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+            start = tensor.data_ptr()
+            extents.append((start, start + reach * tensor.itemsize, name))
+            if reach < tensor.numel():
+                found.add(name)
+    furthest, owner = 0, ""
+    for start, stop, name in sorted(extents):
+        if start < furthest:
+            found |= {owner, name}
+        furthest, owner = max((furthest, owner), (stop, name))
+    return found
+
+
 def require_tied(slabs: Slabs, hashes: Hashes) -> None:
     """Refuse new weights, with these hashes, that differ where `slabs` share their memory."""
     tied = ties(slabs)
@@ -217,25 +247,14 @@ def sections(table: Table) -> list[list[Chunk]]:
         size = layout.nbytes
         for start in range(0, size, CHUNK):
             chunk = Chunk(name, start, min(start + CHUNK, size))
-            if room < chunk.stop - start:
+            if room < chunk.size:
                 cut.append([])
                 room = SECTION
             cut[-1].append(chunk)
-            room -= chunk.stop - start
+            room -= chunk.size
     return cut
 
 
 def combine(table: Table, hashes: Hashes) -> bytes:
     """The digest of a set of tensors, from the hashes of all their chunks."""
     return digest(pack(table), *(hashes[chunk] for chunk in sorted(hashes)))
-
-
-def digest_of(slabs: Slabs) -> bytes:
-    table, hashes = table_of(slabs), Hashes()
-
-    def work(chunks: list[Chunk]) -> None:
-        for chunk in chunks:
-            hashes[chunk] = digest(slabs[chunk.name].read(chunk.start, chunk.stop))
-
-    parallel_map(work, sections(table))
-    return combine(table, hashes)
