@@ -55,7 +55,7 @@ def _one_line_errors() -> Iterator[None]:
 
 @app.command()
 def compare(settings: Settings = None) -> None:
-    """Fine-tune a model twice, dense and sparse, and compare."""
+    """Train a model twice, dense and sparse, and compare: on text, or by GRPO."""
     with _one_line_errors():
         config = load_config(settings or ())
         from diloco_sparse.training import experiment

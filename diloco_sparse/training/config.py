@@ -64,6 +64,30 @@ class LoraConfig:
 
 
 @dataclass
+class RlConfig:
+    reward: str | None = None
+    """`file.py:function` or `module:function`. With it the run is GRPO, and `data` has prompts."""
+    group_size: Annotated[int, Meta(ge=2)] = 8
+    """Answers sampled for each prompt."""
+    answer_tokens: Count = 256
+    """The length at which an answer is cut off."""
+    temperature: Positive = 1.0
+    """Of the samples that are trained on. Held-out answers are greedy."""
+    clip: Positive = 0.2
+    """How far a token's probability may move from the sampler's before it stops being pushed."""
+    staleness: Natural = 1
+    """By how many rounds the weights that sample lag behind those that train."""
+    workers: Count = 1
+    """Rollout processes for each island."""
+    rollout_prompts: Count = 16
+    """Prompts that a worker answers at once."""
+    train_prompts: Count = 1
+    """Prompts in one backward pass, with their answers."""
+    timeout: Annotated[float, Meta(gt=0, le=1e6)] = 600.0
+    """Seconds to wait for a worker's answer, or for a round to be published."""
+
+
+@dataclass
 class VisibleConfig:
     """The arguments of `Visible`."""
 
@@ -163,6 +187,7 @@ class Config:
     inner: InnerConfig = field(default_factory=InnerConfig)
     outer: OuterConfig = field(default_factory=OuterConfig)
     lora: LoraConfig = field(default_factory=LoraConfig)
+    rl: RlConfig = field(default_factory=RlConfig)
     visible: VisibleConfig = field(default_factory=VisibleConfig)
     pulse: PulseConfig = field(default_factory=PulseConfig)
     topk: TopKConfig = field(default_factory=TopKConfig)
@@ -174,6 +199,16 @@ class Config:
         if isinstance(self.islands, int):
             return [f"island-{index}" for index in range(self.islands)]
         return self.islands
+
+    @property
+    def local_islands(self) -> list[str]:
+        """Those that this machine runs."""
+        return self.island_names if self.site.island is None else [self.site.island]
+
+    @property
+    def figure(self) -> Literal["loss", "reward"]:
+        """What the run is judged by."""
+        return "loss" if self.rl.reward is None else "reward"
 
     @property
     def min_islands(self) -> int:

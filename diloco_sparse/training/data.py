@@ -49,21 +49,25 @@ class Corpus:
     seed: int
 
     def batch(self, island: int, islands: int, step: int) -> Batch:
-        """What island `island` of `islands` trains on at `step`. Both count from 0.
-
-        The island's shard is every `islands`-th sequence, shuffled anew for each pass over it.
-        """
-        shard = self.train[island::islands]
-        first = step * self.batch_size
-        places = (divmod(place, len(shard)) for place in range(first, first + self.batch_size))
-        rows = [_order(len(shard), self.seed, island, epoch)[at] for epoch, at in places]
-        return Batch.of(shard[rows])
+        return Batch.of(
+            self.train[deal(len(self.train), island, islands, step, self.batch_size, self.seed)]
+        )
 
     def held_out_batches(self) -> Iterator[Batch]:
         # Without activations to keep, several sequences fit where one training sequence did.
         size = 2 * self.batch_size
         for start in range(0, len(self.held_out), size):
             yield Batch.of(self.held_out[start : start + size])
+
+
+def deal(count: int, island: int, islands: int, step: int, size: int, seed: int) -> list[int]:
+    """Which `size` of `count` items island `island` trains on at `step`. Both count from 0.
+
+    The island's shard is every `islands`-th item, shuffled anew for each pass over it.
+    """
+    shard = range(island, count, islands)
+    places = (divmod(place, len(shard)) for place in range(step * size, (step + 1) * size))
+    return [shard[shuffled(len(shard), seed, island, epoch)[at]] for epoch, at in places]
 
 
 def load_corpus(
@@ -92,7 +96,7 @@ def _read(path: str | None, config: DataConfig, tokenizer: PreTrainedTokenizerBa
     else:
         examples = read_examples(Path(path).expanduser(), tokenizer)
     # Rows are shuffled before packing, so that a held-out row is held out whole.
-    examples = [examples[index] for index in _order(len(examples))]
+    examples = [examples[index] for index in shuffled(len(examples))]
     stream = np.concatenate([_tokenize(e, tokenizer, config.mask_prompts) for e in examples], 1)
     length = stream.shape[1] // config.seq_len * config.seq_len
     sequences = stream[:, :length].reshape(2, -1, config.seq_len).swapaxes(0, 1)
@@ -102,7 +106,7 @@ def _read(path: str | None, config: DataConfig, tokenizer: PreTrainedTokenizerBa
             f"{path or 'the default text'}: too short; its {stream.shape[1]} tokens fill no "
             f"sequence of data.seq_len={config.seq_len} that has something to predict"
         )
-    order = _order(len(sequences)) if len(examples) == 1 else slice(None)
+    order = shuffled(len(sequences)) if len(examples) == 1 else slice(None)
     return np.asarray(sequences[order], dtype=np.int32)
 
 
@@ -126,13 +130,18 @@ def _tokenize(
             hidden += 1
     if not example.templated:
         eos = tokenizer.eos_token_id
-        start = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
+        start = first_tokens(tokenizer)
         tokens = start + tokens + ([] if eos is None else [eos])
         hidden += len(start)
     return np.array([tokens, [IGNORED] * hidden + tokens[hidden:]], dtype=np.int32)
 
 
+def first_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    """What the model expects before any text."""
+    return [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
+
+
 @lru_cache(maxsize=4)
-def _order(count: int, *seeds: int) -> NDArray[np.int64]:
+def shuffled(count: int, *seeds: int) -> NDArray[np.int64]:
     # RandomState's stream is frozen, so sites with different NumPy versions cut the same shards.
     return np.random.RandomState([0, *seeds]).permutation(count)

@@ -1,4 +1,4 @@
-"""What the terminal shows: progress while islands train, and a table when they are done."""
+"""What the terminal shows: progress while islands train, and tables when they are done."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 
 from diloco_sparse.training.job import Event, Job, Said, Stepped
 from diloco_sparse.training.summary import Arm
@@ -21,7 +21,7 @@ def show_progress(console: Console, jobs: Sequence[Job]) -> Iterator[Callable[[J
         TextColumn("{task.description}", markup=False),
         BarColumn(),
         MofNCompleteColumn(),
-        TextColumn("steps {task.fields[loss]}"),
+        TextColumn("steps {task.fields[note]}"),
         TimeRemainingColumn(),
         console=console,
         transient=True,
@@ -29,7 +29,7 @@ def show_progress(console: Console, jobs: Sequence[Job]) -> Iterator[Callable[[J
     )
     bars = {
         job.name: progress.add_task(
-            job.name, total=job.config.rounds * job.steps_per_round, loss=""
+            job.name, total=job.config.rounds * job.steps_per_round, note=""
         )
         for job in jobs
         if job.rank == 0
@@ -37,8 +37,9 @@ def show_progress(console: Console, jobs: Sequence[Job]) -> Iterator[Callable[[J
 
     def on_event(job: Job, event: Event) -> None:
         match event:
-            case Stepped(step, loss) if job.rank == 0:
-                progress.update(bars[job.name], completed=step, loss=f" loss {loss:.3f}")
+            case Stepped(step, figure) if job.rank == 0:
+                note = "" if figure is None else f" {job.config.figure} {figure:.3f}"
+                progress.update(bars[job.name], completed=step, note=note)
             case Said(level, text) if level >= logging.WARNING:
                 speaker = "" if repr(job.name) in text else f"{job.name}: "
                 console.print(f"  {speaker}{text}", style="yellow")
@@ -49,23 +50,42 @@ def show_progress(console: Console, jobs: Sequence[Job]) -> Iterator[Callable[[J
         yield on_event
 
 
-def results_table(arms: Sequence[Arm]) -> Table:
+def results_tables(arms: Sequence[Arm]) -> list[Table]:
     """Of two arms, the first is the dense baseline."""
-    compared = len(arms) > 1
-    table = Table("", box=box.SIMPLE_HEAD)
-    headers = ["held-out\nloss", "of dense's\nfall", "bytes for\neach island"]
-    for header in [*headers, "fewer\nbytes", "sync seconds\na round"]:
-        if compared or "fall" not in header:
-            table.add_column(header, justify="right")
-    table.add_row("start", f"{arms[0].curve[0].held_out_loss:.4f}")
-    for arm in arms:
-        share = f"{arm.fall / arms[0].fall:.1%}" if arms[0].fall > 0 else "-"
-        table.add_row(
-            arm.compressor,
-            f"{arm.curve[-1].held_out_loss:.4f}",
-            *([share] if compared else []),
-            decimal(round(arm.bytes_moved)),
-            arm.saving,
-            f"{arm.sync_seconds:.2f}",
-        )
-    return table
+    rl = [(arm, arm.rl) for arm in arms if arm.rl]
+    figure, way = ("reward", "rise") if rl else ("loss", "fall")
+    columns = {f"held-out\n{figure}": [f"{arm.curve[-1].held_out:.4f}" for arm in arms]}
+    if len(arms) > 1:
+        columns[f"of dense's\n{way}"] = [_share(arm.gain, arms[0].gain, 1) for arm in arms]
+    if rl:
+        ends = (more.train_reward[-1:] for _, more in rl)
+        columns["training reward,\nlast round"] = [f"{e[0][1]:.4f}" if e else "-" for e in ends]
+    else:
+        columns["bytes for\neach island"] = [decimal(round(arm.bytes_moved)) for arm in arms]
+        columns["fewer\nbytes"] = [arm.saving for arm in arms]
+    columns["sync seconds\na round"] = [f"{arm.sync_seconds:.2f}" for arm in arms]
+    results = _table(*columns)
+    results.add_row("start", f"{arms[0].curve[0].held_out:.4f}")
+    for arm, *cells in zip(arms, *columns.values(), strict=True):
+        results.add_row(arm.compressor, *cells)
+    if not rl:
+        return [results]
+
+    channels = _table("channel", "bytes", "dense bytes", "share")
+    for arm, more in rl:
+        for name, channel, moved, dense in (
+            (arm.compressor, "sync, each island", arm.bytes_moved, arm.dense_bytes),
+            ("", "patches, each worker", more.patch_bytes, more.patch_dense_bytes),
+        ):
+            sizes = decimal(round(moved)), decimal(round(dense))
+            channels.add_row(name, channel, *sizes, _share(moved, dense, 2))
+        channels.add_row("", "snapshots, to start from", decimal(more.snapshot_bytes))
+    return [results, channels]
+
+
+def _table(*headers: str) -> Table:
+    return Table("", *(Column(header, justify="right") for header in headers), box=box.SIMPLE_HEAD)
+
+
+def _share(part: float, whole: float, digits: int) -> str:
+    return f"{part / whole:.{digits}%}" if whole > 0 else "-"

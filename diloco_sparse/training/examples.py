@@ -1,15 +1,17 @@
 """Reads a user's .txt or .jsonl file as examples."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from diloco_sparse.training.errors import InputError, one_line
 from diloco_sparse.training.text import read_text
+
+T = TypeVar("T")
 
 
 class Example(NamedTuple):
@@ -35,14 +37,18 @@ def read_examples(path: Path, tokenizer: PreTrainedTokenizerBase) -> list[Exampl
     if suffix not in (".txt", ".jsonl", ".ndjson", ".json"):
         raise InputError(f"{path}: expected a .txt or a .jsonl file")
     text = read_text(path)
-    examples = [Example(text.strip())] if suffix == ".txt" else list(_rows(path, text, tokenizer))
+    if suffix == ".txt":
+        examples = [Example(text.strip())]
+    else:
+        examples = list(parse_rows(path, text, lambda row: _encodable(_example(row, tokenizer))))
     examples = [example for example in examples if example.text.strip()]
     if not examples:
         raise InputError(f"{path}: holds no text")
     return examples
 
 
-def _rows(path: Path, text: str, tokenizer: PreTrainedTokenizerBase) -> Iterator[Example]:
+def parse_rows(path: object, text: str, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
+    """Parses each object of a .jsonl text. A `ValueError` is reported with its line."""
     if text.lstrip().startswith("["):
         raise InputError(f"{path}: holds a JSON array; write one object on each line instead")
     # Not splitlines(), which also splits at characters that a JSON string may hold.
@@ -50,8 +56,9 @@ def _rows(path: Path, text: str, tokenizer: PreTrainedTokenizerBase) -> Iterator
         if not line.strip():
             continue
         try:
-            example = _example(json.loads(line, strict=False), tokenizer)
-            example.text.encode()  # JSON can spell half of a surrogate pair.
+            if not isinstance(row := json.loads(line, strict=False), dict):
+                raise ValueError("each line must hold one object, in curly brackets")
+            parsed = parse(row)
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{path}, line {number}: not JSON ({error.msg}, column {error.colno}); "
@@ -59,12 +66,15 @@ def _rows(path: Path, text: str, tokenizer: PreTrainedTokenizerBase) -> Iterator
             ) from None
         except (ValueError, TemplateError) as error:
             raise InputError(f"{path}, line {number}: {one_line(error)}") from None
-        yield example
+        yield parsed
 
 
-def _example(row: Any, tokenizer: PreTrainedTokenizerBase) -> Example:
-    if not isinstance(row, dict):
-        raise ValueError('each line must hold one object, such as {"text": "..."}')
+def _encodable(example: Example) -> Example:
+    example.text.encode()  # JSON can spell half of a surrogate pair.
+    return example
+
+
+def _example(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> Example:
     # Exported tables give every row every column, with null where it has no value.
     match {key: value for key, value in row.items() if value is not None}:
         case {"messages": messages}:
@@ -72,13 +82,13 @@ def _example(row: Any, tokenizer: PreTrainedTokenizerBase) -> Example:
         case {"prompt": list(asked), "completion": list(answered)}:
             return _chat(asked + answered, tokenizer)
         case {"prompt": _, "completion": _}:
-            prompt = _text(row, "prompt")
-            return Example(prompt + _text(row, "completion"), len(prompt))
+            prompt = text_in(row, "prompt")
+            return Example(prompt + text_in(row, "completion"), len(prompt))
         case {"question": _, "answer": _}:
-            question = _text(row, "question") + "\n"
-            return Example(question + _text(row, "answer"), len(question))
+            question = text_in(row, "question") + "\n"
+            return Example(question + text_in(row, "answer"), len(question))
         case {"text": _}:
-            return Example(_text(row, "text"))
+            return Example(text_in(row, "text"))
     found = ", ".join(key if value is not None else f"{key} (null)" for key, value in row.items())
     raise ValueError(
         "expected text, or prompt and completion, or question and answer, or messages; "
@@ -86,19 +96,23 @@ def _example(row: Any, tokenizer: PreTrainedTokenizerBase) -> Example:
     )
 
 
-def _text(row: dict[str, Any], key: str) -> str:
+def text_in(row: dict[str, Any], key: str) -> str:
     value = row.get(key)
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise ValueError(f"{key} must be text, not {json.dumps(value)[:40]}")
     return str(value)
 
 
-def _chat(messages: Any, tokenizer: PreTrainedTokenizerBase) -> Example:
+def chat_turns(messages: Any, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
     if not (isinstance(messages, list) and messages and all(type(m) is dict for m in messages)):
         raise ValueError('messages must be a list of {"role": ..., "content": ...}')
     if not tokenizer.chat_template:
-        raise ValueError("the model has no chat template; use rows of prompt and completion")
-    turns = [m | {"role": _text(m, "role"), "content": _text(m, "content")} for m in messages]
+        raise ValueError("the model has no chat template; give the prompt as plain text")
+    return [m | {"role": text_in(m, "role"), "content": text_in(m, "content")} for m in messages]
+
+
+def _chat(messages: Any, tokenizer: PreTrainedTokenizerBase) -> Example:
+    turns = chat_turns(messages, tokenizer)
     text = str(tokenizer.apply_chat_template(turns, tokenize=False))
     prompt = ""
     if len(turns) > 1:

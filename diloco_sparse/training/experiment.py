@@ -16,7 +16,7 @@ from diloco_sparse.exchange.team import TIMEOUT
 from diloco_sparse.training.address import is_loopback, split_address
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.data import Corpus, load_corpus
-from diloco_sparse.training.display import results_table, show_progress
+from diloco_sparse.training.display import results_tables, show_progress
 from diloco_sparse.training.errors import InputError, StoppedError
 from diloco_sparse.training.export import check_store
 from diloco_sparse.training.folder import check_folder, claim_folder, run_folder
@@ -32,7 +32,9 @@ from diloco_sparse.training.model import (
     pick_device,
     uses_bf16,
 )
-from diloco_sparse.training.plot import plot_losses
+from diloco_sparse.training.plot import plot_curves
+from diloco_sparse.training.rl.functions import load_function, names_a_function
+from diloco_sparse.training.rl.prompts import Prompts, load_prompts
 from diloco_sparse.training.summary import Arm, read_summary, summarise, write_summary
 from diloco_sparse.training.torchrun import Torchrun, find_torchrun
 
@@ -91,7 +93,9 @@ def _named(config: Config, command: str) -> Config:
     return replace(config, name=config.name or time.strftime(f"{command}-%Y%m%d-%H%M%S"))
 
 
-def _prepare(config: Config, command: str, console: Console) -> tuple[Corpus, bytes | None]:
+def _prepare(
+    config: Config, command: str, console: Console
+) -> tuple[Corpus | Prompts, bytes | None]:
     """Finds what is wrong before anything is written, with the quick checks first."""
     torchrun = find_torchrun(config)
     check_folder(config, command)
@@ -110,18 +114,25 @@ def _prepare(config: Config, command: str, console: Console) -> tuple[Corpus, by
                 style="yellow",
             )
     for name, path in (("train", config.data.train), ("held_out", config.data.held_out)):
-        if path is not None and not Path(path).expanduser().is_file():
+        if path is None or (config.rl.reward and names_a_function(path)):
+            continue
+        if not Path(path).expanduser().is_file():
             raise InputError(f"data.{name}={path}: no such file")
+    if config.rl.reward is not None:
+        load_function("rl.reward", config.rl.reward)
 
     corpus = _load_corpus(config)
     check_model(config)
     if config.publish is not None:
         check_store(config.publish)
     console.print(f"model    {config.model}")
+    items = "prompts" if config.rl.reward else f"sequences of {config.data.seq_len} tokens"
     console.print(
         f"data     {config.data.train or 'the Python language reference'}: {len(corpus.train):,} "
-        f"sequences of {config.data.seq_len} tokens, and {len(corpus.held_out):,} held out"
+        f"{items}, and {len(corpus.held_out):,} held out"
     )
+    if config.rl.reward is not None:
+        console.print(f"reward   {config.rl.reward}, on groups of {config.rl.group_size} answers")
     islands = f"{len(config.island_names)} islands"
     if config.ranks > 1:
         islands += f" of {config.ranks} {config.parallel.upper()} ranks"
@@ -133,9 +144,10 @@ def _prepare(config: Config, command: str, console: Console) -> tuple[Corpus, by
     return corpus, key
 
 
-def _load_corpus(config: Config) -> Corpus:
+def _load_corpus(config: Config) -> Corpus | Prompts:
     tokenizer, islands = load_tokenizer(config.model), len(config.island_names)
-    return load_corpus(config.data, tokenizer, islands=islands, seed=config.seed)
+    load = load_prompts if config.rl.reward else load_corpus
+    return load(config.data, tokenizer, islands=islands, seed=config.seed)
 
 
 def _compute(config: Config) -> str:
@@ -149,7 +161,7 @@ def _compute(config: Config) -> str:
 
 def _train_arm(
     config: Config,
-    corpus: Corpus,
+    corpus: Corpus | Prompts,
     key: bytes | None,
     folder: Path,
     console: Console,
@@ -173,12 +185,13 @@ def _train_arm(
 
 
 @contextmanager
-def _jobs(config: Config, corpus: Corpus, key: bytes | None, folder: Path) -> Iterator[list[Job]]:
+def _jobs(
+    config: Config, corpus: Corpus | Prompts, key: bytes | None, folder: Path
+) -> Iterator[list[Job]]:
     """One for each rank that this command starts, with the places at which they meet."""
     names, torchrun = config.island_names, find_torchrun(config)
-    islands = range(len(names)) if config.site.island is None else [names.index(config.site.island)]
     ranks = [torchrun.rank] if torchrun else range(config.ranks)
-    here = [(index, rank) for index in islands for rank in ranks]
+    here = [(names.index(name), rank) for name in config.local_islands for rank in ranks]
     with meeting_point(config) as lighthouse, tempfile.TemporaryDirectory() as stores:
         yield [
             Job(
@@ -200,10 +213,11 @@ def _jobs(config: Config, corpus: Corpus, key: bytes | None, folder: Path) -> It
 def _report(config: Config, arms: list[Arm], folder: Path, model: Path, console: Console) -> None:
     data = Path(config.data.train).name if config.data.train else "the Python language reference"
     title = f"{Path(config.model).name} on {data}, {len(config.island_names)} islands"
-    plot_losses(arms, title, folder / "loss.png")
+    plot = folder / f"{config.figure}.png"
+    plot_curves(arms, title, plot)
     write_summary(folder, arms)
-    console.print(results_table(arms))
-    console.print(f"plot     {folder / 'loss.png'}")
+    console.print(*results_tables(arms))
+    console.print(f"plot     {plot}")
     console.print(f"model    {model}")
     offline = ("*/" if len(arms) > 1 else "") + "islands/*/wandb/offline-run-*"
     if any(folder.glob(offline)):

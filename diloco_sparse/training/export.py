@@ -26,17 +26,17 @@ def check_store(url: str) -> None:
 
 
 @contextmanager
-def publishing(job: Job, diloco: SparseDiLoCo, model: nn.Module) -> Iterator[None]:
+def publishing(job: Job, diloco: SparseDiLoCo, model: nn.Module) -> Iterator[Publisher | None]:
     """Publishes each round in the block, if the run does, and then waits for the uploads."""
-    if job.config.publish is None:
-        yield
+    if job.store is None:
+        yield None
         return
     with tempfile.TemporaryDirectory() as files:
         load_tokenizer(job.config.model).save_pretrained(files)
-        publisher = Publisher(job.config.publish, files=files, key=job.key)
+        publisher = Publisher(job.store, files=files, key=job.key)
     diloco.publish_to(publisher, model)
     with publisher:
-        yield
+        yield publisher
 
 
 def weights_digest(model: nn.Module) -> str:

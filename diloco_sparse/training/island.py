@@ -6,12 +6,11 @@ import re
 import signal
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
-from statistics import fmean
 from typing import Any
 
 import torch
-import xxhash
 from torch import nn
 
 from diloco_sparse import DiLoCoError, SparseDiLoCo
@@ -20,7 +19,6 @@ from diloco_sparse.training.checkpoints import load_checkpoint, save_checkpoint
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.errors import one_line
 from diloco_sparse.training.export import export_model, publishing, weights_digest
-from diloco_sparse.training.history import Evaluation
 from diloco_sparse.training.job import Event, Finished, Job, Stepped, Stopped
 from diloco_sparse.training.journal import Journal, open_journal
 from diloco_sparse.training.meeting import connect, form_groups
@@ -30,9 +28,9 @@ from diloco_sparse.training.model import (
     split_model,
     spread_model,
     trainable,
-    uses_bf16,
 )
-from diloco_sparse.training.task import NextToken, Task
+from diloco_sparse.training.rl.task import Grpo
+from diloco_sparse.training.task import Lesson, NextToken, Task
 
 logger = logging.getLogger(__name__)
 
@@ -83,12 +81,10 @@ class Rank:
 
     job: Job
     team: Team
-    device: torch.device
-    forward: nn.Module
-    """The model, in DDP's wrapper if it has one."""
     task: Task
     journal: Journal
     emit: Callable[[Event], None]
+    stop_requested: Callable[[], bool]
 
 
 def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
@@ -123,12 +119,21 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
             key=job.key,
             max_wait=config.max_wait,
         ) as diloco,
-        publishing(job, diloco, model),
+        publishing(job, diloco, model) as publisher,
+        ExitStack() as stack,
     ):
-        task = NextToken(job, groups.team, device)
-        rank = Rank(job, groups.team, device, forward, task, journal, emit)
         state = State(model, inner, diloco, position)
-        _resume(rank, state)
+        _resume(job, groups.team, state)
+        journal.continue_from(diloco.round)
+        stop_requested = _catch_sigterm(diloco, groups.team)
+        task: Task
+        if config.rl.reward is None:
+            task = NextToken(job, groups.team, device, model, forward)
+        else:
+            assert publisher is not None
+            grpo = Grpo(job, model, diloco, journal, stop_requested)
+            task = stack.enter_context(grpo.running(publisher))
+        rank = Rank(job, groups.team, task, journal, emit, stop_requested)
         if not _train_or_save(rank, state):
             return Stopped()
         _evaluate(rank, state)
@@ -165,11 +170,10 @@ def _adamw(parameters: list[nn.Parameter], config: Config) -> torch.optim.AdamW:
 
 def _train_or_save(rank: Rank, state: State) -> bool:
     """True if training ended. After a stop it is False, and after a failed round it raises."""
-    stop_requested = _catch_sigterm(state.diloco, rank.team)
     stopped, failure = False, ""
     try:
-        _train(rank, state, stop_requested)
-        if not (stopped := stop_requested()):
+        _train(rank, state)
+        if not (stopped := rank.stop_requested()):
             state.diloco.finish()
     except DiLoCoError as error:  # The round did not commit, so the state is whole.
         traceback.print_exc()
@@ -180,12 +184,12 @@ def _train_or_save(rank: Rank, state: State) -> bool:
         return True
     _save(rank, state)
     logger.warning("saved a checkpoint at step %d", state.position.step)
-    if stop_requested():
+    if rank.stop_requested():
         return False
     raise DiLoCoError(failure)
 
 
-def _train(rank: Rank, state: State, stop_requested: Callable[[], bool]) -> None:
+def _train(rank: Rank, state: State) -> None:
     config, diloco, position = rank.job.config, state.diloco, state.position
     last_round = config.rounds * config.fragments
     period = rank.job.steps_per_round // config.fragments
@@ -196,12 +200,12 @@ def _train(rank: Rank, state: State, stop_requested: Callable[[], bool]) -> None
     while diloco.round < last_round:
         # Peers may commit a fragment that is in flight, so a stop waits the few steps for it.
         in_flight = position.step % period >= period - config.fragment_sync_delay
-        if stop_requested() and not in_flight:
+        if rank.stop_requested() and not in_flight:
             return
         if not position.in_round:
-            loss = _backward(rank, state)
-            rank.journal.on_step(loss)
-            rank.emit(Stepped(position.step, loss))
+            figures = _backward(rank, state).figures
+            rank.journal.on_step(figures)
+            rank.emit(Stepped(position.step, figures.get(f"train_{config.figure}")))
         before = diloco.round
         # After a stop inside a round there are no gradients, so this only takes the round up again.
         position.in_round = True
@@ -224,22 +228,19 @@ def _crossed(before: int, after: int, period: int) -> bool:
     return after // period > before // period
 
 
-def _backward(rank: Rank, state: State) -> float:
-    """Readies the gradients and the learning rate for the next step, and returns its loss."""
+def _backward(rank: Rank, state: State) -> Lesson:
+    """Readies the gradients and the learning rate for the next step."""
     job, config, position = rank.job, rank.job.config, state.position
     draw = position.step * config.ranks + job.rank
-    torch.manual_seed(xxhash.xxh3_64_intdigest(f"{config.seed}/{job.index}/{draw}".encode()))
-    with torch.autocast(rank.device.type, torch.bfloat16, uses_bf16(config, rank.device)):
-        loss, tokens = rank.task.loss(rank.forward, draw)
-    loss.backward()
+    torch.manual_seed(job.seed(draw))
+    lesson = rank.task.backward(draw)
     if config.inner.clip is not None:
         torch.nn.utils.clip_grad_norm_(state.model.parameters(), config.inner.clip)
     for group in state.inner.param_groups:
         group["lr"] = learning_rate(config, position.step, job.steps_per_round)
-    losses, counts = zip(*rank.team.gather((loss.item(), tokens), tuple[float, int]), strict=True)
     position.step += 1
-    position.tokens += sum(counts)
-    return fmean(losses)
+    position.tokens += lesson.tokens
+    return lesson
 
 
 @torch.no_grad()
@@ -248,11 +249,11 @@ def _evaluate(rank: Rank, state: State) -> None:
     job, diloco = rank.job, state.diloco
     state.model.eval()
     with diloco.shared_weights():
-        figure = rank.task.evaluate(state.model)
+        figure = rank.task.evaluate()
     state.model.train()
     rounds = min(diloco.round, job.config.rounds * job.config.fragments)
     step = rounds * job.steps_per_round // job.config.fragments
-    rank.journal.on_evaluation(Evaluation(diloco.round, step, figure))
+    rank.journal.on_evaluation(diloco.round, step, figure)
 
 
 def _catch_sigterm(diloco: SparseDiLoCo, team: Team) -> Callable[[], bool]:
@@ -270,12 +271,11 @@ def _catch_sigterm(diloco: SparseDiLoCo, team: Team) -> Callable[[], bool]:
     return lambda: any(team.gather(bool(caught), bool))
 
 
-def _resume(rank: Rank, state: State) -> None:
-    saved = load_checkpoint(rank.job.folder / "checkpoints", rank.team, state.state_dict)
+def _resume(job: Job, team: Team, state: State) -> None:
+    saved = load_checkpoint(job.folder / "checkpoints", team, state.state_dict)
     if saved is not None:
         state.load_state_dict(saved)
         logger.warning("resuming from the checkpoint at step %d", state.position.step)
-    rank.journal.continue_from(state.diloco.round)
 
 
 def _save(rank: Rank, state: State) -> None:

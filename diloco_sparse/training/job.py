@@ -3,15 +3,18 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import xxhash
+
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.data import Corpus
+from diloco_sparse.training.rl.prompts import Prompts
 from diloco_sparse.training.torchrun import Torchrun
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
     config: Config
-    corpus: Corpus
+    corpus: Corpus | Prompts
     index: int
     """The island's place in `config.islands`, which picks its shard of the data."""
     rank: int
@@ -51,11 +54,20 @@ class Job:
     def steps_per_round(self) -> int:
         return self.config.steps_per_round(self.index)
 
+    @property
+    def store(self) -> str | None:
+        """Where rounds are published. Rollout workers need a store, so RL has one by default."""
+        own = str(self.run_folder / "store") if self.config.rl.reward else None
+        return self.config.publish or own
+
+    def seed(self, purpose: object) -> int:
+        return xxhash.xxh3_64_intdigest(f"{self.config.seed}/{self.index}/{purpose}".encode())
+
 
 @dataclass(frozen=True)
 class Stepped:
     step: int
-    loss: float
+    figure: float | None
 
 
 @dataclass(frozen=True)

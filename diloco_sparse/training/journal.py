@@ -1,7 +1,8 @@
-"""Records an island's rounds and losses: in metrics.jsonl, in wandb and in the log."""
+"""Records an island's rounds and figures: in metrics.jsonl, in wandb and in the log."""
 
 import logging
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
@@ -14,10 +15,14 @@ from diloco_sparse import RoundReport
 from diloco_sparse.exchange.team import Team
 from diloco_sparse.integrations.wandb import WandbCallback, start_run
 from diloco_sparse.training.history import (
+    Entry,
     Evaluation,
+    Published,
+    Training,
     append_history,
     bytes_moved,
     dense_bytes,
+    patch_totals,
     read_history,
 )
 from diloco_sparse.training.job import Job
@@ -33,18 +38,21 @@ class Journal:
         self._wandb = WandbCallback(
             run, steps_per_round=job.steps_per_round // job.config.fragments
         )
-        self._train_losses: list[float] = []
+        self._figures = defaultdict[str, list[float]](list)
+        self._published: dict[int, Published] = {}
 
     def continue_from(self, round: int) -> None:
         """Takes up the byte totals where the last process left them, checkpoint or not."""
-        reports = read_history(self._job.folder).reports
+        history = read_history(self._job.folder)
+        reports, self._published = history.reports, {p.round: p for p in history.publications}
         moved = sum(bytes_moved(report, self._job.config.compressor) for report in reports)
         dense, failed = sum(map(dense_bytes, reports)), sum(not r.committed for r in reports)
         totals = {"round": round, "bytes": moved, "dense_bytes": dense, "failed_attempts": failed}
         self._wandb.load_state_dict(totals)
 
-    def on_step(self, loss: float) -> None:
-        self._train_losses.append(loss)
+    def on_step(self, figures: dict[str, float]) -> None:
+        for name, value in figures.items():
+            self._figures[name].append(value)
         self._wandb.flush()
 
     def on_round(self, report: RoundReport) -> None:
@@ -56,22 +64,32 @@ class Journal:
             replace(report, bytes_sent=moved, bytes_received=0, dense_bytes=dense_bytes(report))
         )
         done, fragment = divmod(report.round, config.fragments)
-        if report.committed and fragment == 0 and self._train_losses:
-            loss = sum(self._train_losses) / len(self._train_losses)
-            self._train_losses.clear()
-            self._wandb.log({"train_loss": loss})
-            total = decimal(self._wandb.state_dict()["bytes"])
+        if report.committed and fragment == 0 and self._figures:
+            means = {name: fmean(values) for name, values in self._figures.items()}
+            self._figures.clear()
+            self._append(Training(report.round, means))
+            self._wandb.log(means)
             logger.info(
-                "round %d of %d: %d of %d islands, train loss %.4f, %s moved so far",
-                *(done, config.rounds, report.islands, len(config.island_names), loss, total),
+                "round %d of %d: %d of %d islands, train %s %.4f, %s moved so far",
+                *(done, config.rounds, report.islands, len(config.island_names), config.figure),
+                *(means[f"train_{config.figure}"], decimal(self._wandb.state_dict()["bytes"])),
             )
 
-    def on_evaluation(self, evaluation: Evaluation) -> None:
-        self._append(evaluation)
-        self._wandb.log({"held_out_loss": evaluation.held_out_loss})
-        logger.info("step %d: held-out loss %.4f", evaluation.step, evaluation.held_out_loss)
+    def on_evaluation(self, round: int, step: int, value: float) -> None:
+        figure = self._job.config.figure
+        held_out = {f"held_out_{figure}": value}
+        self._append(Evaluation(round, step, **held_out))
+        self._wandb.log(held_out)
+        logger.info("step %d: held-out %s %.4f", step, figure, value)
 
-    def _append(self, entry: RoundReport | Evaluation) -> None:
+    def on_publication(self, published: Published) -> None:
+        """A round counts once, however often it is seen or published."""
+        if published.round not in self._published:
+            self._published[published.round] = published
+            self._append(published)
+            self._wandb.log(patch_totals(self._published.values()))
+
+    def _append(self, entry: Entry) -> None:
         if self._job.rank == 0:
             append_history(self._job.folder, entry)
 

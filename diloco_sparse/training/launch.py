@@ -18,6 +18,7 @@ import torch
 
 from diloco_sparse.training.errors import IslandError, StoppedError
 from diloco_sparse.training.job import Event, Failed, Finished, Job, Outcome, Stopped
+from diloco_sparse.training.process import cause_of_death
 from diloco_sparse.training.worker import work
 
 GRACE_SECONDS = 600
@@ -90,7 +91,7 @@ def run_islands(
         if isinstance(rank.outcome, Failed) and (first_to_quit or rank.job.name not in cut_short):
             raise IslandError(f"{rank.job.label}: {rank.outcome.reason} {where}")
         if rank.outcome is None and not signals:
-            raise IslandError(f"{rank.job.label} {_death(rank.process.exitcode)} {where}")
+            raise IslandError(f"{rank.job.label} {cause_of_death(rank.process.exitcode)} {where}")
     raise StoppedError("stopped")
 
 
@@ -124,13 +125,6 @@ def _supervise(
             rank.send(signal.SIGKILL)
     # Of those that went at once, one that died without a word took the others along.
     return min(quitters, key=lambda rank: rank.outcome is not None, default=None)
-
-
-def _death(code: int | None) -> str:
-    if code is None or code >= 0:
-        return f"exited with code {code}"
-    hint = ", perhaps for want of memory" if -code == signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-code).name}{hint}"
 
 
 @contextmanager

@@ -27,9 +27,9 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
     return cast(PreTrainedTokenizerBase, _load(AutoTokenizer, name))
 
 
-def load_model(name: str) -> PreTrainedModel:
-    """The model in FP32: at a fine-tuning rate, most steps would round away in BF16 weights."""
-    return cast(PreTrainedModel, _load(AutoModelForCausalLM, name, dtype=torch.float32))
+def load_model(name: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """By default in FP32: at a fine-tuning rate, most steps would round away in BF16 weights."""
+    return cast(PreTrainedModel, _load(AutoModelForCausalLM, name, dtype=dtype))
 
 
 def build_model(config: Config) -> nn.Module:
@@ -69,6 +69,11 @@ def check_model(config: Config) -> None:
     limit = getattr(model.config, "max_position_embeddings", None)
     if limit and config.data.seq_len > limit:
         raise InputError(f"data.seq_len={config.data.seq_len}: the model takes at most {limit}")
+    if limit and config.rl.reward and config.data.seq_len + config.rl.answer_tokens > limit:
+        raise InputError(
+            f"data.seq_len={config.data.seq_len} and rl.answer_tokens={config.rl.answer_tokens}: "
+            f"the model takes at most {limit} tokens in all"
+        )
     if config.lora.rank is not None:
         model = add_adapters(model, config)
     if config.fragments > (count := len(trainable(model))):
@@ -120,6 +125,10 @@ def uses_bf16(config: Config, device: torch.device) -> bool:
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def autocast(config: Config, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, uses_bf16(config, device))
 
 
 def split_model(model: nn.Module, count: int) -> list[nn.Module]:

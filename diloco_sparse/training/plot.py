@@ -1,7 +1,8 @@
-"""loss.png: held-out loss against steps, and against bytes."""
+"""The held-out loss or reward against steps and against bytes, and for RL both channels."""
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -15,20 +16,26 @@ _DENSE = {"color": "#a8adb5", "linewidth": 5, "marker": "o", "markersize": 9}
 _SPARSE = {"color": "#0b62d6", "linewidth": 1.8, "marker": "o", "markersize": 4}
 
 
-def plot_losses(arms: Sequence[Arm], title: str, path: Path) -> None:
-    figure = Figure(figsize=(11, 4.4), dpi=130, layout="constrained")
+def plot_curves(arms: Sequence[Arm], title: str, path: Path) -> None:
+    figure = Figure(figsize=(15 if arms[0].rl else 11, 4.4), dpi=130, layout="constrained")
     figure.suptitle(title, parse_math=False)
-    by_step, by_bytes = figure.subplots(1, 2, sharey=True)
+    by_step, by_bytes, *more = figure.subplots(1, 3 if arms[0].rl else 2)
+    by_bytes.sharey(by_step)
     for arm in arms:
-        style = _DENSE if arm.compressor == "dense" else _SPARSE
+        style = _style(arm)
         label = f"{arm.compressor}: {decimal(round(arm.bytes_moved))}"
-        steps, losses = zip(*((p.step, p.held_out_loss) for p in arm.curve), strict=True)
-        by_step.plot(steps, losses, label=label, **style)
+        steps, values = zip(*((p.step, p.held_out) for p in arm.curve), strict=True)
+        by_step.plot(steps, values, label=label, **style)
+        if arm.rl and arm.rl.train_reward:
+            label = f"{arm.compressor}: reward of the training samples"
+            training = zip(*arm.rl.train_reward, strict=True)
+            by_step.plot(*training, ":", color=style["color"], label=label)
         # The start has moved nothing, and a logarithmic axis has no zero.
         moved = [point for point in arm.curve if point.bytes_moved > 0]
-        by_bytes.plot([p.bytes_moved for p in moved], [p.held_out_loss for p in moved], **style)
+        by_bytes.plot([p.bytes_moved for p in moved], [p.held_out for p in moved], **style)
 
-    by_step.set(xlabel="inner steps", ylabel="held-out loss of the shared weights")
+    name = "reward" if arms[0].rl else "loss"
+    by_step.set(xlabel="inner steps", ylabel=f"held-out {name} of the shared weights")
     by_step.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8, 10]))
     by_step.ticklabel_format(axis="y", useOffset=False)
     by_step.legend(frameon=False)
@@ -42,14 +49,41 @@ def plot_losses(arms: Sequence[Arm], title: str, path: Path) -> None:
     else:
         by_bytes.set_xticks([])
         by_bytes.text(0.5, 0.5, "no bytes moved", ha="center", transform=by_bytes.transAxes)
-    for axes in (by_step, by_bytes):
+    for axes in more:
+        _plot_channels(axes, arms)
+    for axes in (by_step, by_bytes, *more):
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(path)
 
 
+def _plot_channels(axes: Axes, arms: Sequence[Arm]) -> None:
+    """Each bar lies on a pale one, as long as the same would have been if it were dense."""
+    for arm in arms:
+        assert arm.rl is not None
+        for channel, moved, dense in (
+            ("sync", arm.bytes_moved, arm.dense_bytes),
+            ("patches", arm.rl.patch_bytes, arm.rl.patch_dense_bytes),
+        ):
+            if moved and dense:
+                label = f"{arm.compressor}: {channel}"
+                pale = axes.barh(label, dense, color="#e4e6ea", log=True)
+                axes.barh(label, moved, color=_style(arm)["color"], log=True)
+                text = f"{moved / dense:.2%} of\n{decimal(round(dense))}"
+                axes.bar_label(pale, [text], padding=4)
+    axes.invert_yaxis()
+    axes.margins(x=0.25)
+    axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
+    axes.xaxis.set_minor_formatter(NullFormatter())
+    axes.set_xlabel("bytes, on those of dense sync or full checkpoints (log scale)")
+
+
+def _style(arm: Arm) -> dict[str, Any]:
+    return _DENSE if arm.compressor == "dense" else _SPARSE
+
+
 def _mark_saving(axes: Axes, dense: Arm, sparse: Arm) -> None:
-    start, end = ((arm.bytes_moved, arm.curve[-1].held_out_loss) for arm in (dense, sparse))
+    start, end = ((arm.bytes_moved, arm.curve[-1].held_out) for arm in (dense, sparse))
     axes.annotate("", end, start, arrowprops={"arrowstyle": "->", "shrinkA": 9, "shrinkB": 6})
     middle = ((start[0] * end[0]) ** 0.5, (start[1] + end[1]) / 2)
     text = f"{sparse.saving} fewer bytes"

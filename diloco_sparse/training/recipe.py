@@ -16,7 +16,7 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from diloco_sparse.training.address import split_address
-from diloco_sparse.training.config import Config, flatten
+from diloco_sparse.training.config import Config, RlConfig, flatten
 from diloco_sparse.training.errors import InputError, one_line
 from diloco_sparse.training.text import read_text
 
@@ -25,7 +25,7 @@ _SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
 _NULLS = ("", "~", "null", "Null", "NULL")
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the recipes inside the package; a checkout has them beside it.
-_SHIPPED = (_PACKAGE / "recipes", _PACKAGE.parent / "recipes")
+SHIPPED = (_PACKAGE / "recipes", _PACKAGE.parent / "recipes")
 
 
 def load_config(arguments: Sequence[str] = ()) -> Config:
@@ -79,7 +79,7 @@ def _parse_yaml(text: str, source: object) -> Any:
 
 def _find_recipe(name: str) -> Path:
     path = Path(name).expanduser()
-    shipped = {file.stem: file for folder in _SHIPPED for file in folder.glob("*.yaml")}
+    shipped = {file.stem: file for folder in SHIPPED for file in folder.glob("*.yaml")}
     if name in shipped and not path.is_file():
         return shipped[name]
     if not path.exists():
@@ -152,6 +152,21 @@ def _escaped(value: Any) -> Any:
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
 
 
+def _rl_problems(config: Config) -> Iterator[str]:
+    if config.rl.reward is None:
+        if config.rl != RlConfig():
+            yield "the rl settings need rl.reward=file.py:function"
+        return
+    if config.data.train is None:
+        yield "rl.reward needs prompts: add data.train=FILE.jsonl"
+    if config.ranks > 1:
+        yield f"ranks={config.ranks}: with rl.reward an island has one rank; use more islands"
+    if config.lora.rank is not None:
+        yield "lora.rank cannot be used with rl.reward: workers follow a plain model's weights"
+    if config.site.lighthouse is not None and config.publish is None:
+        yield "rl.reward between sites needs publish=URL, a store that every site's workers follow"
+
+
 def _problems(config: Config) -> Iterator[str]:
     """What is wrong between keys, or in ways that a type cannot say."""
     names = config.island_names
@@ -185,6 +200,7 @@ def _problems(config: Config) -> Iterator[str]:
             yield "publish cannot be used with lora.rank: followers expect a plain model's weights"
         if re.match(r"\w+://([^/]*:[^/]*@|.*\?)", config.publish):
             yield "publish: settings are saved and logged, so give credentials in the environment"
+    yield from _rl_problems(config)
 
     site = config.site
     if site.lighthouse is None:

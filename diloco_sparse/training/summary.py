@@ -1,8 +1,8 @@
 """Boils the islands' histories down to one result for each arm, kept in summary.json."""
 
 import json
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from statistics import fmean, median
 
@@ -10,21 +10,40 @@ import msgspec
 
 from diloco_sparse import RoundReport
 from diloco_sparse.training.folder import write_whole
-from diloco_sparse.training.history import bytes_moved, dense_bytes, read_history
+from diloco_sparse.training.history import (
+    History,
+    bytes_moved,
+    dense_bytes,
+    patch_totals,
+    read_history,
+)
 from diloco_sparse.training.job import Job
 
 VERSION = 1
 
 
-@dataclass(frozen=True)
-class Point:
+class Point(msgspec.Struct, frozen=True, omit_defaults=True):
     step: int
     bytes_moved: float
-    held_out_loss: float
+    held_out_loss: float | None = None
+    held_out_reward: float | None = None
+
+    @property
+    def held_out(self) -> float:
+        return self.held_out_loss or self.held_out_reward or 0.0
 
 
-@dataclass(frozen=True, kw_only=True)
-class Arm:
+class Rl(msgspec.Struct, frozen=True, kw_only=True):
+    train_reward: list[tuple[int, float]]
+    """The step at which each round ended, and the mean reward of its samples."""
+    staleness: float
+    """The most rounds by which a round's samples lagged."""
+    patch_bytes: int
+    patch_dense_bytes: int
+    snapshot_bytes: int
+
+
+class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Bytes are those sent plus those received, as a mean over this machine's islands."""
 
     compressor: str
@@ -37,10 +56,13 @@ class Arm:
     """The median time for which a round, with all its fragments, held training up."""
     digests: dict[str, str]
     """Of each island's final weights."""
+    rl: Rl | None = None
 
     @property
-    def fall(self) -> float:
-        return self.curve[0].held_out_loss - self.curve[-1].held_out_loss
+    def gain(self) -> float:
+        """How far the loss fell, or the reward rose."""
+        rise = self.curve[-1].held_out - self.curve[0].held_out
+        return rise if self.rl else -rise
 
     @property
     def saving(self) -> str:
@@ -68,12 +90,32 @@ def summarise(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
         compressor=config.compressor,
         compute=compute,
         curve=[
-            Point(s, moved_by(e.round), e.held_out_loss) for s, e in sorted(evaluations.items())
+            Point(s, moved_by(e.round), e.held_out_loss, e.held_out_reward)
+            for s, e in sorted(evaluations.items())
         ],
         bytes_moved=moved_by(float("inf")),
         dense_bytes=fmean(sum(map(dense_bytes, reports)) for reports in islands),
         sync_seconds=median(blocked or [0.0]) * config.fragments,
         digests={job.name: digest for job, digest in zip(jobs, digests, strict=True)},
+        rl=_rl(jobs[0], histories) if config.rl.reward else None,
+    )
+
+
+def _rl(job: Job, histories: Sequence[History]) -> Rl:
+    rounds = defaultdict[int, dict[int, dict[str, float]]](dict)
+    for island, history in enumerate(histories):
+        for training in history.trainings:
+            rounds[training.round][island] = training.figures
+    period = job.steps_per_round // job.config.fragments
+    # All islands see the same store, but one may have ended before another's last upload.
+    published = {p.round: p for history in histories for p in history.publications}
+    return Rl(
+        train_reward=[
+            (round * period, fmean(figures["train_reward"] for figures in islands.values()))
+            for round, islands in sorted(rounds.items())
+        ],
+        staleness=max((f["staleness"] for r in rounds.values() for f in r.values()), default=0),
+        **patch_totals(published.values()),
     )
 
 
@@ -84,7 +126,7 @@ def _without_repeats(reports: list[RoundReport]) -> list[RoundReport]:
 
 
 def write_summary(folder: Path, arms: Sequence[Arm]) -> None:
-    summary = {"version": VERSION, "arms": [asdict(arm) for arm in arms]}
+    summary = {"version": VERSION, "arms": msgspec.to_builtins(arms)}
     write_whole(folder / "summary.json", json.dumps(summary, indent=2))
 
 

@@ -1,44 +1,63 @@
 """What an island trains on, and how it is measured. The loop knows nothing else of the data."""
 
-from typing import Protocol
+from statistics import fmean
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from diloco_sparse.exchange.team import Team
-from diloco_sparse.training.data import Batch
+from diloco_sparse.training.data import Batch, Corpus
 from diloco_sparse.training.job import Job
+from diloco_sparse.training.model import autocast
+
+
+class Lesson(NamedTuple):
+    """What the island's ranks learnt from in one step."""
+
+    tokens: int
+    figures: dict[str, float]
+    """By the names under which their means over a round are logged."""
 
 
 class Task(Protocol):
     """All of an island's ranks make each call together, and run as many forward passes."""
 
-    def loss(self, model: nn.Module, draw: int) -> tuple[Tensor, int]:
-        """The loss of the island's `draw`-th batch, and how many tokens it is a mean over."""
+    def backward(self, draw: int) -> Lesson:
+        """Leaves the gradients of the island's `draw`-th batch in the model."""
 
-    def evaluate(self, model: nn.Module) -> float:
+    def evaluate(self) -> float:
         """The held-out figure, the same on every rank."""
 
 
 class NextToken:
-    """Predicts the corpus."""
+    """Predicts the corpus. `wrapped` is the model, in DDP's wrapper if it has one."""
 
-    def __init__(self, job: Job, team: Team, device: torch.device) -> None:
-        self._job, self._team, self._device = job, team, device
+    def __init__(
+        self, job: Job, team: Team, device: torch.device, model: nn.Module, wrapped: nn.Module
+    ) -> None:
+        assert isinstance(job.corpus, Corpus)
+        self._job, self._corpus, self._team, self._device = job, job.corpus, team, device
+        self._model, self._wrapped = model, wrapped
 
-    def loss(self, model: nn.Module, draw: int) -> tuple[Tensor, int]:
+    def backward(self, draw: int) -> Lesson:
         job = self._job
-        batch = job.corpus.batch(job.index, len(job.config.island_names), draw)
-        return self._forward(model, batch), batch.targets
+        batch = self._corpus.batch(job.index, len(job.config.island_names), draw)
+        with autocast(job.config, self._device):
+            loss = self._forward(self._wrapped, batch)
+        loss.backward()
+        ranks = self._team.gather((loss.item(), batch.targets), tuple[float, int])
+        losses, counts = zip(*ranks, strict=True)
+        return Lesson(sum(counts), {"train_loss": fmean(losses)})
 
-    def evaluate(self, model: nn.Module) -> float:
+    def evaluate(self) -> float:
         """Every island measures the whole set, so the loss does not move when one leaves."""
-        batches, team = list(self._job.corpus.held_out_batches()), self._team
+        batches, team = list(self._corpus.held_out_batches()), self._team
         total = 0.0
         for first in range(0, len(batches), team.size):
             # FSDP2 gathers weights in each pass, so a rank with no batch left must still make one.
             batch = batches[min(first + team.rank, len(batches) - 1)]
-            loss = self._forward(model, batch).item()
+            loss = self._forward(self._model, batch).item()
             total += loss * batch.targets if first + team.rank < len(batches) else 0
         return sum(team.gather(total, float)) / sum(batch.targets for batch in batches)
 

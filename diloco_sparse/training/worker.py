@@ -1,7 +1,6 @@
 """The process around one rank: its signals, its log, and its line to the launcher."""
 
 import logging
-import multiprocessing
 import os
 import signal
 import sys
@@ -12,9 +11,10 @@ from multiprocessing.connection import Connection
 import torch
 
 from diloco_sparse import DiLoCoError
-from diloco_sparse.training.errors import one_line
+from diloco_sparse.training.errors import named, one_line
 from diloco_sparse.training.island import train_island
 from diloco_sparse.training.job import Event, Failed, Job, Outcome, Said
+from diloco_sparse.training.process import exit_with_parent
 
 
 def work(job: Job, launcher: Connection) -> None:
@@ -23,7 +23,7 @@ def work(job: Job, launcher: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    exit_with_parent()
     torch.set_num_threads(job.threads)
     lock = threading.Lock()
 
@@ -37,18 +37,10 @@ def work(job: Job, launcher: Connection) -> None:
         outcome = train_island(job, emit)
     except Exception as error:
         logging.exception("the island failed")
-        kind = "" if isinstance(error, DiLoCoError) else f"{type(error).__name__}: "
-        outcome = Failed(kind + one_line(error))
+        outcome = Failed(one_line(error) if isinstance(error, DiLoCoError) else named(error))
     emit(outcome)
     # A thread of torchft's may still be waiting for a quorum that will never come.
     os._exit(0)
-
-
-def _exit_with_launcher() -> None:
-    launcher = multiprocessing.parent_process()
-    assert launcher is not None
-    launcher.join()
-    os._exit(1)
 
 
 class _Forwarder(logging.Handler):

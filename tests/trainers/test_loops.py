@@ -10,6 +10,7 @@ from diloco_sparse import SparseDiLoCo
 from tests.islands import alone, cluster, mlp, nesterov
 
 RECIPES = Path(__file__).parents[2] / "recipes/trainers"
+SCRIPTS = sorted(set(RECIPES.glob("with_*.py")) - {RECIPES / "with_grpo.py"})  # See test_grpo.py.
 
 
 def test_a_framework_changes_no_bit_of_a_plain_loop(processes, tmp_path):
@@ -28,7 +29,7 @@ def test_a_wrapper_that_hides_its_steps_is_refused():
         SparseDiLoCo(alone(), [model], Opaque(model.parameters()), nesterov(model.parameters()), 3)
 
 
-@pytest.mark.parametrize("path", sorted(RECIPES.glob("with_*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
 def test_a_recipe_trains_by_the_commands_in_its_header(path, processes, tiny, tmp_path):
     source = path.read_text()
     commands = re.findall(rf"^python {path.name} \S+ ([^&\n]*)", source, re.M)

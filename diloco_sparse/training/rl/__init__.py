@@ -1,0 +1,1 @@
+"""Reinforcement learning: GRPO on the islands, and rollout workers that follow by patches."""

@@ -1,0 +1,116 @@
+"""A language model as a policy: it samples answers, and says how likely given answers are.
+
+Both read each prompt once, and share its keys and values among all its answers.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import CausalLMOutputWithPast
+
+Tokens = Sequence[int]
+
+# transformers renamed it, and a model ignores a keyword that it does not know.
+_CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+
+
+class Answer(NamedTuple):
+    tokens: tuple[int, ...]
+    log_probs: tuple[float, ...]
+    """Of each token, under the weights that sampled it."""
+
+
+@torch.no_grad()
+def sample(
+    model: PreTrainedModel,
+    prompts: Sequence[Tokens],
+    *,
+    count: int,
+    max_tokens: int,
+    temperature: float,
+    stop: Tokens,
+) -> list[list[Answer]]:
+    """`count` answers to each prompt. At temperature 0, each token is the likeliest.
+
+    Not `generate`: the top-k and penalties of a model's generation config would make the sampler
+    differ from the policy that is trained.
+    """
+    reader = _Reader(model, prompts, [count] * len(prompts))
+    stops = torch.tensor(stop, dtype=torch.long, device=model.device)
+    tokens, scores = _draw(reader.first, temperature, count)
+    while tokens.shape[1] < max_tokens and not torch.isin(tokens, stops).any(1).all():
+        token, score = _draw(reader.read(tokens[:, -1:]), temperature, 1)
+        tokens, scores = torch.cat([tokens, token], 1), torch.cat([scores, score], 1)
+
+    answers = []
+    for row, logs in zip(tokens.tolist(), scores.tolist(), strict=True):
+        end = next((at + 1 for at, token_id in enumerate(row) if token_id in stop), None)
+        answers.append(Answer(tuple(row[:end]), tuple(logs[:end])))
+    return [answers[start : start + count] for start in range(0, len(answers), count)]
+
+
+def log_probs(
+    model: PreTrainedModel,
+    prompts: Sequence[Tokens],
+    answers: Sequence[Sequence[Tokens]],
+    temperature: float,
+) -> Tensor:
+    """The log-probability of every token of each prompt's answers, end to end, with gradients."""
+    rows = [torch.tensor(answer, device=model.device) for group in answers for answer in group]
+    tokens = pad_sequence(rows, batch_first=True, padding_value=-1)
+    reader = _Reader(model, prompts, [len(group) for group in answers])
+    logits = reader.first.index_select(0, reader.prompt_of_row)
+    if tokens.shape[1] > 1:
+        logits = torch.cat([logits, reader.read(tokens[:, :-1].clamp(min=0))], 1)
+    scores = (logits[tokens >= 0].float() / temperature).log_softmax(-1)
+    return scores.gather(1, torch.cat(rows)[:, None])[:, 0]
+
+
+def _draw(logits: Tensor, temperature: float, count: int) -> tuple[Tensor, Tensor]:
+    """Two columns: `count` tokens for each row of logits, and their log-probabilities."""
+    scores = (logits[:, 0].float() / (temperature or 1)).log_softmax(-1)
+    if temperature:
+        tokens = torch.multinomial(scores.exp(), count, replacement=True)
+    else:
+        tokens = scores.argmax(-1, keepdim=True).expand(-1, count)
+    return tokens.reshape(-1, 1), scores.gather(1, tokens).reshape(-1, 1)
+
+
+class _Reader:
+    """Reads the prompts, and then continues the i-th of them in `counts[i]` rows."""
+
+    def __init__(
+        self, model: PreTrainedModel, prompts: Sequence[Tokens], counts: Sequence[int]
+    ) -> None:
+        rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
+        tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        self._model, self._mask, self._branched = model, (tokens >= 0).long(), False
+        self._cache: Any = None
+        self.prompt_of_row = torch.repeat_interleave(torch.tensor(counts, device=model.device))
+        self.first = self._forward(tokens.clamp(min=0), keep=1)
+        """The logits that follow each prompt."""
+
+    def read(self, tokens: Tensor) -> Tensor:
+        """The logits that follow each of these tokens."""
+        if not self._branched:  # Left until now: answers of one token never need it.
+            self._cache.reorder_cache(self.prompt_of_row)
+            self._mask, self._branched = self._mask[self.prompt_of_row], True
+        self._mask = torch.cat([self._mask, torch.ones_like(tokens)], 1)
+        return self._forward(tokens, keep=tokens.shape[1])
+
+    def _forward(self, tokens: Tensor, keep: int) -> Tensor:
+        output = self._model(
+            input_ids=tokens,
+            attention_mask=self._mask,
+            position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
+            use_cache=True,
+            logits_to_keep=keep,
+            **{_CACHE: self._cache},
+        )
+        self._cache = output[_CACHE]
+        logits: Tensor = output.logits[:, -keep:]
+        return logits

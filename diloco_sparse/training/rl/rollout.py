@@ -1,0 +1,78 @@
+"""A rollout worker: a process that follows the store, and answers its island's requests."""
+
+import signal
+import traceback
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import torch
+
+from diloco_sparse import DiLoCoError, Follower
+from diloco_sparse.training.config import Config
+from diloco_sparse.training.errors import named, one_line
+from diloco_sparse.training.model import load_model, pick_device, uses_bf16
+from diloco_sparse.training.process import exit_with_parent
+from diloco_sparse.training.rl.grpo import Group
+from diloco_sparse.training.rl.prompts import Prompt
+from diloco_sparse.training.rl.sampler import Sampler
+
+
+class Setup(NamedTuple):
+    config: Config
+    store: str
+    key: bytes | None
+    slot: int
+    threads: int
+
+
+class Request(NamedTuple):
+    """The samples follow from it alone, so any worker can make up for one that is lost."""
+
+    publication: int
+    prompts: Sequence[Prompt]
+    seed: int
+
+
+class Rollout(NamedTuple):
+    version: int
+    """The round whose shared weights gave these samples."""
+    groups: list[Group]
+
+
+class _Policy:
+    def __init__(self, setup: Setup) -> None:
+        device = pick_device(setup.config, setup.slot)
+        dtype = torch.bfloat16 if uses_bf16(setup.config, device) else torch.float32
+        model = load_model(setup.config.model, dtype).to(device).eval()
+        weights, self._sampler = model.state_dict(), Sampler(setup.config, model)
+        # By way of the follower's own copy, since the model need not have the published dtype.
+        self._follower = Follower(
+            setup.store,
+            lambda changes: [weights[name].copy_(tensor) for name, tensor, _ in changes],
+            key=setup.key,
+        )
+
+    def roll_out(self, request: Request) -> Rollout:
+        held = self._follower.publication
+        if held is None or held.number != request.publication:
+            held = self._follower.update(to=request.publication)
+        assert held is not None
+        torch.manual_seed(request.seed)
+        return Rollout(held.step, self._sampler.groups(request.prompts))
+
+
+def serve(setup: Setup, island: Connection) -> None:
+    """Answers each request with a rollout, or with what went wrong, until it is killed."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # An island that is stopping may still need it.
+    exit_with_parent()
+    torch.set_num_threads(setup.threads)
+    policy = None
+    while request := island.recv():
+        try:
+            policy = policy or _Policy(setup)
+            island.send(policy.roll_out(request))
+        except Exception as error:
+            traceback.print_exc()
+            ours = isinstance(error, DiLoCoError)
+            island.send(one_line(error) if ours else f"a rollout worker raised {named(error)}")

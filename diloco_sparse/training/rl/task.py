@@ -1,0 +1,141 @@
+"""GRPO as an island's task: ask the workers for samples ahead, and learn from them in order."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from statistics import fmean
+from typing import Any, TypeVar
+
+from diloco_sparse import Publisher, SparseDiLoCo
+from diloco_sparse.training.history import Published
+from diloco_sparse.training.job import Job
+from diloco_sparse.training.journal import Journal
+from diloco_sparse.training.model import autocast
+from diloco_sparse.training.rl.grpo import grpo_loss
+from diloco_sparse.training.rl.prompts import Prompt, Prompts
+from diloco_sparse.training.rl.rollout import Request, Rollout, Setup
+from diloco_sparse.training.rl.sampler import Sampler
+from diloco_sparse.training.rl.versions import Versions
+from diloco_sparse.training.rl.workers import Workers
+from diloco_sparse.training.task import Lesson
+
+T = TypeVar("T")
+logger = logging.getLogger(__name__)
+
+
+class Grpo:
+    """A step of round r learns from samples of version r - `rl.staleness`.
+
+    A later one, up to r, stands in only if the store lacks that. So the workers sample for the
+    next rounds while the island trains, and yet no result depends on which of them is faster.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        model: Any,
+        diloco: SparseDiLoCo,
+        journal: Journal,
+        stop_requested: Callable[[], bool],
+    ) -> None:
+        assert isinstance(job.corpus, Prompts) and job.store is not None
+        self._job, self._model, self._diloco, self._journal = job, model, diloco, journal
+        self._prompts, self._settings = job.corpus, job.config.rl
+        self._stop_requested = stop_requested
+        self._sampler, self._versions = Sampler(job.config, model), Versions(job.store, job.key)
+        count, islands = self._settings.workers, len(job.config.local_islands)
+        slots = [islands + job.slot * count + index for index in range(count)]
+        threads = max(job.threads // count, 1)
+        self._workers = Workers([Setup(job.config, job.store, job.key, s, threads) for s in slots])
+        self._threads = ThreadPoolExecutor(count)
+        self._asked: dict[tuple[int, int], list[Future[Rollout | None]]] = {}
+        """By step, and the round that the step will belong to."""
+
+    @contextmanager
+    def running(self, publisher: Publisher) -> Iterator["Grpo"]:
+        """Publishes the weights that the workers start from, and at the end lets them go."""
+        try:
+            now, lineage = self._diloco.round, self._versions.lineage()
+            # A site that is behind will catch up, and must not take the others' workers back.
+            if self._job.config.site.island is None or not lineage or lineage[-1].step <= now:
+                with self._diloco.shared_weights():
+                    publisher.publish(self._model, now)
+                publisher.flush()
+            yield self
+            self._count_patches()
+        finally:
+            self._workers.close()
+            self._threads.shutdown(cancel_futures=True)
+
+    def backward(self, draw: int) -> Lesson:
+        now, settings = self._diloco.round, self._settings
+        self._ask_ahead(draw, now)
+        rollouts = [found for asked in self._asked[draw, now] if (found := asked.result())]
+        self._count_patches()
+        if not rollouts:
+            logger.warning("step %d is skipped: the store no longer has round %d", draw, now)
+            return Lesson(0, {})
+
+        groups = [group for rollout in rollouts for group in rollout.groups]
+        samples = [sample for group in groups for sample in group.samples]
+        tokens = sum(len(sample.answer.tokens) for sample in samples)
+        self._model.eval()  # Dropout would make the policy differ from the one that sampled.
+        for part in _parts([group for group in groups if group.teaches], settings.train_prompts):
+            with autocast(self._job.config, self._model.device):
+                loss = grpo_loss(
+                    self._model, part, temperature=settings.temperature, clip=settings.clip
+                )
+            (loss / tokens).backward()
+        oldest = min(rollout.version for rollout in rollouts)
+        figures = {
+            "train_reward": fmean(sample.reward for sample in samples),
+            "staleness": (now - oldest) / self._job.config.fragments,
+        }
+        return Lesson(tokens, figures)
+
+    def evaluate(self) -> float:
+        """The mean reward of the likeliest answers."""
+        parts = _parts(self._prompts.held_out, self._settings.rollout_prompts)
+        groups = (group for part in parts for group in self._sampler.groups(part, greedy=True))
+        return fmean(group.samples[0].reward for group in groups)
+
+    def _ask_ahead(self, step: int, now: int) -> None:
+        """Asks for every step whose version exists by now, and forgets those that lie behind."""
+        job, config = self._job, self._job.config
+        period, lag = (
+            job.steps_per_round // config.fragments,
+            config.rl.staleness * config.fragments,
+        )
+        earlier, self._asked = self._asked, {}
+        for ahead in range(step, (step // period + lag + 1) * period):
+            round = now + ahead // period - step // period
+            if round >= config.rounds * config.fragments:
+                break
+            allowed = range(max(round - lag, 0), round + 1)
+            batch = self._prompts.batch(job.index, len(config.island_names), ahead)
+            self._asked[ahead, round] = earlier.pop((ahead, round), []) or [
+                self._threads.submit(self._roll_out, allowed, part, job.seed(f"{ahead}/{index}"))
+                for index, part in enumerate(_parts(batch, config.rl.rollout_prompts))
+            ]
+        for futures in earlier.values():
+            for future in futures:
+                future.cancel()
+
+    def _roll_out(self, allowed: range, prompts: Sequence[Prompt], seed: int) -> Rollout | None:
+        publication = self._versions.first_of(
+            allowed, self._settings.timeout, lambda: self._workers.closed or self._stop_requested()
+        )
+        if publication is None:
+            return None
+        return self._workers.roll_out(Request(publication.number, prompts, seed))
+
+    def _count_patches(self) -> None:
+        dense = 2 * sum(parameter.numel() for parameter in self._model.parameters())
+        for manifest in self._versions.lineage():
+            if manifest.step <= self._diloco.round:
+                self._journal.on_publication(Published.of(manifest, dense))
+
+
+def _parts(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]
