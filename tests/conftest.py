@@ -9,6 +9,9 @@ os.environ.pop("DILOCO_SPARSE_KEY_FILE", None)
 import hypothesis
 import torch
 
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton, as transformers does.
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150
 )

@@ -1,6 +1,7 @@
 """The baseline."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -13,6 +14,8 @@ from diloco_sparse.wire.payload import Block
 class Dense(Compressor):
     """Send the whole pseudo-gradient in FP32, as torchft's `DiLoCo` does. No residual is kept."""
 
+    relayed_from: ClassVar[float] = 3
+
     @property
     def retention(self) -> None:
         return None
@@ -21,6 +24,8 @@ class Dense(Compressor):
         self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int, room: int
     ) -> Pending[Found | None]:
         moved = chunk.anchor - local
+        if len(residual):  # What other islands handed over.
+            moved += residual
         return hand_over(moved, moved[:0], moved)
 
     def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:

@@ -30,9 +30,10 @@ class Pulse(Gated):
         anchor = chunk.anchor
         # FP8 weights are scaled to fill their range, so of that format only the mantissa counts.
         smallest = _FP16_SMALLEST_NORMAL if chunk.precision == "fp16" else 0.0
-        return kernels.on(anchor).gate(
+        found: Pending[Found | None] = kernels.on(anchor).gate(
             anchor, local, residual, MANTISSA_BITS[chunk.precision], smallest, room
         )
+        return found
 
     def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:
         positions, values = found.positions.numpy(), found.values.numpy()

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -47,6 +47,11 @@ class Sent(NamedTuple):
     """Distinct, in any order. None means all of the chunk."""
     values: Tensor
 
+    def to(self, where: torch.device) -> "Sent":
+        return Sent(
+            None if self.positions is None else self.positions.to(where), self.values.to(where)
+        )
+
 
 class Compressor(ABC):
     """Chooses what to send of `surplus = anchor - local + decay * residual`.
@@ -54,6 +59,14 @@ class Compressor(ABC):
     On commit the residual becomes `surplus - sent`. The methods are pure, and internal: only the
     subclasses' fields are public.
     """
+
+    relayed_from: ClassVar[float] = math.inf
+    """From this many contributors on, their updates are summed on the way: see `Plan`."""
+
+    @property
+    def ceiling(self) -> int | None:
+        """The most bytes that an island may send in a round."""
+        return None
 
     @property
     def retention(self) -> float | None:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -44,16 +45,27 @@ class Visible(Gated):
         precision_by_name: Other precisions by glob pattern; the first that matches wins.
         spacings: The step in spacings of a typical weight. It rules in fine-tuning.
         displacements: The step in typical movements of a round. It rules in pre-training.
+        max_bytes: The most that an island sends in a round, to all its peers together. Steps are
+            made larger as far as that takes.
     """
 
     spacings: float = 2.0
     displacements: float = 12.0
+    max_bytes: int | None = None
+    relayed_from: ClassVar[float] = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("spacings", "displacements"):
             require_number(name, getattr(self, name), 0)
             object.__setattr__(self, name, float(getattr(self, name)))
+        if self.max_bytes is not None:
+            require_number("max_bytes", self.max_bytes, 1)
+            object.__setattr__(self, "max_bytes", int(self.max_bytes))
+
+    @property
+    def ceiling(self) -> int | None:
+        return self.max_bytes
 
     def exponent(self, chunk: Chunk, sample: Sample, held: int | None) -> int:
         size, movement = map(_rms, sample)
@@ -73,9 +85,10 @@ class Visible(Gated):
         self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int, room: int
     ) -> Pending[Found | None]:
         anchor, phases = chunk.anchor, beside(chunk, _phases(chunk, slot))
-        return kernels.on(anchor).quantize(
+        found: Pending[Found | None] = kernels.on(anchor).quantize(
             anchor, local, residual, phases, 2.0**exponent, _spacing(chunk), room
         )
+        return found
 
     def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:
         entries = found.positions.numpy(), found.values.numpy()

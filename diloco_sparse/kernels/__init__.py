@@ -3,7 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from types import ModuleType
+from typing import TypeVar
 
 import torch
 
@@ -13,19 +14,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Kernels(Protocol):
-    """What each of the three modules offers. `reference` says what they do."""
-
-    quantize = staticmethod(reference.quantize)
-    dequantize = staticmethod(reference.dequantize)
-    gate = staticmethod(reference.gate)
-    accumulate = staticmethod(reference.accumulate)
-    carry = staticmethod(reference.carry)
-    commit = staticmethod(reference.commit)
-    measure = staticmethod(reference.measure)
-
-
-def on(tensor: torch.Tensor) -> Kernels:
+def on(tensor: torch.Tensor) -> ModuleType:
     """The fastest kernels for this tensor's device."""
     if device.has_kernels(tensor):
         from diloco_sparse.kernels import gpu

@@ -2,28 +2,19 @@
 
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from diloco_sparse import kernels
 from diloco_sparse.compress import Compressor
-from diloco_sparse.compress.rule import Sent
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels.reference import Measure, Pending
+from diloco_sparse.optimizer import share
 from diloco_sparse.optimizer.outer import Outer
 from diloco_sparse.optimizer.propose import Proposal
+from diloco_sparse.optimizer.share import Share, Terms
 from diloco_sparse.optimizer.weight import Piece, Weight, sweep
-from diloco_sparse.wire.payload import Payload
-
-
-class Share(NamedTuple):
-    """One island's part in a round."""
-
-    payload: Payload
-    slot: int
-    weight: float
 
 
 class Commit:
@@ -38,11 +29,10 @@ class Commit:
     ) -> None:
         self._compressor, self._weights, self._shares, self._own = compressor, weights, shares, own
         self._pieces = [piece for weight in weights for piece in weight.pieces]
-        self._places = {piece: index for index, piece in enumerate(self._pieces)}
-        self._divisor = sum(share.weight for share in shares)
+        self._divisor = sum(weight for *_, weight in shares)
         self._scratch = threading.local()
-        self.sent: dict[Piece, Sent] = {}
-        """What has left the residual."""
+        self.flows: dict[Piece, Terms] = {}
+        """What has entered and left the residual, beside the island's own movement."""
 
     def step_fused(self, outer: Outer, alpha: float) -> list[Measure]:
         """Do everything to a piece while it is in cache, or on the GPU."""
@@ -57,18 +47,20 @@ class Commit:
             kept = None if momentum is None else momentum[piece.span]
             velocity = None if kept is None else device.upload(kept, anchor.device)
             total = self._zeros(anchor)
-            sent = self._add_up(home, piece, total)
+            share.add(total, share.expand(self._compressor, piece, self._shares))
+            flows = self._flows(home, piece)
             live = piece.read(parameter).clone() if alpha else None
             local = piece.read(sources[piece.weight])
-            residual = None if sent is None else piece.residual
+            residual = piece.residual if self._own else None
             decay = self._compressor.retention or 0.0
             backend.commit(anchor, local, residual, velocity, total, decay, descent)
-            if residual is not None and sent is not None:
-                backend.accumulate(residual, *sent, -1.0)
+            if residual is not None:
+                share.add(residual, flows)
             piece.write(parameter, local if live is None else local.lerp_(live, alpha))
             home.keep(piece)
             device.write_back(kept, velocity)
-            return backend.measure(anchor, piece.residual)
+            measure: Pending[Measure] = backend.measure(anchor, piece.residual)
+            return measure
 
         return [pending() for pending in sweep(step, self._pieces)]
 
@@ -78,10 +70,9 @@ class Commit:
 
         def add_up(piece: Piece) -> None:
             total = gradients[piece.weight].view(-1)[piece.span]
-            sent = self._add_up(piece, piece, total)
+            share.add(total, share.expand(self._compressor, piece, self._shares))
             total /= total.new_full((), self._divisor)
-            if sent is not None:
-                self._leave_behind(piece, sent)
+            self._leave_behind(piece)
 
         sweep(add_up, self._pieces)
         outer.step(gradients)
@@ -91,32 +82,22 @@ class Commit:
 
     def settle(self) -> None:
         """Update the residual alone, as the other islands have committed this island's update."""
-        own = self._own
-        assert own is not None
+        sweep(self._leave_behind, self._pieces)
 
-        def settle(piece: Piece) -> None:
-            block = own.payload.blocks[self._places[piece]]
-            self._leave_behind(piece, self._compressor.expand(piece.chunk, block, own.slot))
+    def _flows(self, home: Piece, piece: Piece) -> Terms:
+        """Call it before the anchor moves: the values depend on it."""
+        if self._own is not None and piece.residual is not None:
+            self.flows[home] = share.expand(self._compressor, piece, self._own.flows)
+        return self.flows.get(home, [])
 
-        sweep(settle, self._pieces)
-
-    def _add_up(self, home: Piece, piece: Piece, total: Tensor) -> Sent | None:
-        """Add each share in turn, and return this island's own if a residual must lose it."""
-        for share in self._shares:
-            block = share.payload.blocks[self._places[home]]
-            sent = self._compressor.expand(piece.chunk, block, share.slot)
-            kernels.on(total).accumulate(total, *sent, share.weight)
-            if self._own and share.payload is self._own.payload and piece.residual is not None:
-                self.sent[home] = sent
-        return self.sent.get(home)
-
-    def _leave_behind(self, piece: Piece, sent: Sent) -> None:
+    def _leave_behind(self, piece: Piece) -> None:
         """Set the residual to the surplus less what was sent."""
-        decay, residual = self._compressor.retention, piece.residual
-        if self._own is not None and residual is not None and decay is not None:
+        if self._own is not None and (residual := piece.residual) is not None:
             local = piece.read(self._own.source.weights[piece.weight])
-            kernels.on(residual).carry(piece.chunk.anchor, local, residual, decay)
-            kernels.on(residual).accumulate(residual, *sent, -1.0)
+            kernels.on(residual).carry(
+                piece.chunk.anchor, local, residual, self._compressor.retention
+            )
+            share.add(residual, self._flows(piece, piece))
 
     def _zeros(self, like: Tensor) -> Tensor:
         """The commit kernel clears what it has read, so each thread can use one tensor for all."""

@@ -5,14 +5,18 @@ from collections.abc import Mapping, Sequence
 
 from diloco_sparse import kernels
 from diloco_sparse.compress import Compressor
-from diloco_sparse.compress.rule import Sent
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels.reference import Measure, Pending
+from diloco_sparse.optimizer import share
+from diloco_sparse.optimizer.budget import Budget
 from diloco_sparse.optimizer.buffers import Buffer, is_finite
-from diloco_sparse.optimizer.commit import Commit, Share
+from diloco_sparse.optimizer.commit import Commit
+from diloco_sparse.optimizer.ledger import Ledger
 from diloco_sparse.optimizer.outer import Outer
-from diloco_sparse.optimizer.propose import NonFinite, Proposal, Selector, Source
+from diloco_sparse.optimizer.plan import Company, Plan, Seat
+from diloco_sparse.optimizer.propose import NonFinite, Proposal, Proposer, Source
+from diloco_sparse.optimizer.share import Share, Terms
 from diloco_sparse.optimizer.weight import Piece, Weight, sweep
 from diloco_sparse.wire import payload as wire
 from diloco_sparse.wire.buffers import Bytes, digest, tensor_bytes
@@ -26,11 +30,14 @@ class Fragment:
         self.weights, self.buffers, self.outer = weights, buffers, outer
         self._compressor = compressor
         self._pieces = [piece for weight in weights for piece in weight.pieces]
-        self._selector = Selector(compressor, self._pieces)
-        self._sizes = [piece.size for piece in self._pieces]
+        self.proposer = Proposer(compressor, self._pieces)
+        self._sizes = tuple(piece.size for piece in self._pieces)
         self._buffer_sizes = [buffer.spec.nbytes for buffer in buffers]
         self.size = sum(self._sizes)
         self.max_payload = wire.max_size(self._sizes, self._buffer_sizes)
+        self.least_payload = wire.bare_size(self._sizes, self._buffer_sizes) + self.size // 4096
+        """Below this, steps would have to be absurd."""
+        self.budget: Budget | None = None
         self.digest = b""
         """Of the anchor."""
         self.energy = 0.0
@@ -44,15 +51,24 @@ class Fragment:
         changed = {index: value for index, value in changes.items() if value is not None}
         return Source(weights, changed, snapshot)
 
-    def propose(self, source: Source, slot: int) -> Proposal:
+    def plan(self, company: Company, ledger: Ledger) -> Plan:
+        return Plan(company, ledger, self._compressor, self._sizes)
+
+    def seat(self, plan: Plan, name: str) -> Seat:
+        limit = None
+        if self.budget is not None:
+            peers = plan.company.members - 1
+            # An update that is relayed leaves once, and then about twice as much goes out in sums.
+            limit = self.budget.per_peer(name, peers) * (peers // 3 if plan.relayed else 1)
+        return Seat(plan.slots[name], plan.owned(name), plan.lift, limit)
+
+    def propose(self, source: Source, seat: Seat, turn: int) -> Proposal:
         """Choose what to send. It changes nothing, so a failed round has nothing to undo."""
-        exponents = self._selector.exponents(source)
-        blocks = self._selector.select(source, {p: exponents[p.weight] for p in self._pieces}, slot)
         for index, value in source.buffers.items():
             if not is_finite(value):
                 raise NonFinite(self.buffers[index].name)
         buffers = {index: tensor_bytes(value).tobytes() for index, value in source.buffers.items()}
-        return Proposal(source, slot, exponents, Payload(list(blocks.values()), buffers))
+        return self.proposer.propose(source, seat, buffers, turn)
 
     def density(self, payload: Payload) -> float:
         return sum(map(self._compressor.count, payload.blocks)) / max(self.size, 1)
@@ -64,7 +80,7 @@ class Fragment:
         """Decode a peer's update, and check all that `commit` relies on."""
         payload = wire.decode(body, self._sizes, self._buffer_sizes)
         for piece, block in zip(self._pieces, payload.blocks, strict=True):
-            if not self._compressor.fits(piece.chunk, block):
+            if not block.is_empty and not self._compressor.fits(piece.chunk, block):
                 raise FormatError(f"the update of {piece.weight.name!r} is not this compressor's")
         for index, raw in payload.buffers.items():
             if not is_finite(self.buffers[index].parse(raw)):
@@ -73,11 +89,11 @@ class Fragment:
 
     def commit(
         self, shares: Sequence[Share], own: Proposal | None, alpha: float
-    ) -> dict[Piece, Sent]:
+    ) -> dict[Piece, Terms]:
         """Step the anchor along the shares' mean, and restart the model from it.
 
         `own` is this island's proposal if it is among the shares. Its residual is then updated
-        too, and what it sent is returned. `alpha` of the local weights is kept.
+        too, and its flows are returned. `alpha` of the local weights is kept.
         """
         if own is not None:
             self._hold(own)
@@ -90,24 +106,23 @@ class Fragment:
             commit.step_any(self.outer, alpha)
             self.measure()
         for index, buffer in enumerate(self.buffers):
-            if senders := [share for share in shares if index in share.payload.buffers]:
-                values = [buffer.parse(share.payload.buffers[index]) for share in senders]
-                buffer.merge(values, [share.weight for share in senders])
+            if senders := [one for one in shares if index in one.payload.buffers]:
+                values = [buffer.parse(sender.payload.buffers[index]) for sender in senders]
+                buffer.merge(values, [sender.weight for sender in senders])
             buffer.restart()
-        return commit.sent
+        return commit.flows
 
     def settle(self, proposal: Proposal) -> None:
         """Update the residual for a proposal that other islands committed. The anchor stays."""
         self._hold(proposal)
         Commit(self._compressor, self.weights, [], proposal).settle()
 
-    def take_back(self, sent: Mapping[Piece, Sent]) -> None:
-        """Return to the residual what `commit` sent into a history that was abandoned."""
-        for piece, (positions, values) in sent.items():
+    def take_back(self, flows: Mapping[Piece, Terms]) -> None:
+        """Undo in the residual what `commit` sent into a history that was abandoned."""
+        for piece, terms in flows.items():
             assert piece.residual is not None
             home = piece.residual.device
-            at = None if positions is None else positions.to(home)
-            kernels.on(piece.residual).accumulate(piece.residual, at, values.to(home), 1.0)
+            share.add(piece.residual, [(sent.to(home), -weight) for sent, weight in terms])
 
     def restart(self) -> None:
         """Give the model the shared weights."""
@@ -120,7 +135,9 @@ class Fragment:
         """Bring the digest and the energy up to date."""
 
         def measure(piece: Piece) -> Pending[Measure]:
-            return kernels.on(piece.chunk.anchor).measure(piece.chunk.anchor, piece.residual)
+            anchor = piece.chunk.anchor
+            pending: Pending[Measure] = kernels.on(anchor).measure(anchor, piece.residual)
+            return pending
 
         self._record([pending() for pending in sweep(measure, self._pieces)])
 

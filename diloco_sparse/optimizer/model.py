@@ -1,5 +1,6 @@
 """Finds what to sync in the user's modules, and builds the fragments."""
 
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,7 @@ from torch.optim import Optimizer
 
 from diloco_sparse import naming
 from diloco_sparse.compress import Compressor
+from diloco_sparse.optimizer.budget import MAX_FRAMING, Budget
 from diloco_sparse.optimizer.buffers import Buffer
 from diloco_sparse.optimizer.fragment import Fragment
 from diloco_sparse.optimizer.outer import Outer
@@ -48,13 +50,16 @@ def build_fragments(
         raise ValueError("model_fragments have no trainable parameter")
     precisions = compressor.precisions([aliases[parameter] for parameter in trainable])
     weights: list[list[Weight]] = [[] for _ in modules]
+    indices = [itertools.count() for _ in modules]
     remember = compressor.retention is not None
     for parameter, precision in zip(trainable, precisions, strict=True):
         name = aliases[parameter][0]
         _check(name, parameter)
         if ranks.owns(parameter):
-            weight = Weight(name, parameter, precision, storage, remember, ranks.team.rank)
-            weights[homes[parameter]].append(weight)
+            home, rank = homes[parameter], ranks.team.rank
+            weights[home].append(
+                Weight(name, parameter, precision, storage, remember, rank, indices[home])
+            )
 
     stepped: dict[Optimizer, list[Weight]] = {}
     for optimizer, own in zip(optimizers, weights, strict=True):
@@ -64,7 +69,24 @@ def build_fragments(
         Fragment(weights[index], buffers[index], outers[optimizer], compressor)
         for index, optimizer in enumerate(optimizers)
     ]
+    if compressor.ceiling is not None:
+        _share_out(compressor.ceiling, fragments, ranks)
     return fragments, {aliases[p][0]: p for p in homes if not p.requires_grad and ranks.owns(p)}
+
+
+def _share_out(ceiling: int, fragments: Sequence[Fragment], ranks: Ranks) -> None:
+    """Each rank gets the least that it can do with, and of the rest as much as it has weights."""
+    for fragment in fragments:
+        needs = fragment.least_payload + MAX_FRAMING
+        sizes, floors = zip(
+            *ranks.team.gather((fragment.size, needs), tuple[int, int]), strict=True
+        )
+        if ceiling < sum(floors):
+            raise ValueError(
+                f"max_bytes must be at least {sum(floors)} for this model, not {ceiling}"
+            )
+        total = needs + (ceiling - sum(floors)) * fragment.size // max(sum(sizes), 1)
+        fragment.budget = Budget(total, fragment.least_payload)
 
 
 def _check(name: str, parameter: nn.Parameter) -> None:

@@ -3,13 +3,19 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from diloco_sparse import kernels
 from diloco_sparse.compress import Compressor
 from diloco_sparse.kernels.reference import Found, Pending
+from diloco_sparse.optimizer import share
+from diloco_sparse.optimizer.budget import Draft, Exponents
+from diloco_sparse.optimizer.plan import Seat
+from diloco_sparse.optimizer.share import Share
 from diloco_sparse.optimizer.weight import Piece, Weight, samples, sweep
-from diloco_sparse.wire.payload import Block, Payload
+from diloco_sparse.wire import payload as wire
+from diloco_sparse.wire.payload import EMPTY, MAX_EXPONENT, Block, Payload
 
 _SPARE_ROOM = 1024
 
@@ -29,38 +35,82 @@ class Source(NamedTuple):
 
 class Proposal(NamedTuple):
     source: Source
-    slot: int
+    seat: Seat
     exponents: dict[Weight, int]
     payload: Payload
+    absorbed: Sequence[Share] = ()
+    """What the others handed over for the pieces that this island owns, in units of its weight."""
+
+    @property
+    def flows(self) -> list[Share]:
+        """What enters and leaves the residual, beside the island's own movement."""
+        return [*self.absorbed, Share(self.payload, self.seat.slot, -1.0)]
 
 
-class Selector:
+class Proposer:
     def __init__(self, compressor: Compressor, pieces: Sequence[Piece]) -> None:
         self._compressor, self._pieces = compressor, pieces
         self._expected = {piece: piece.size // 64 for piece in pieces}
         """How many entries each piece had last. A GPU is given room for twice that."""
 
-    def exponents(self, source: Source) -> dict[Weight, int]:
-        return {
+    def propose(self, source: Source, seat: Seat, buffers: dict[int, bytes], turn: int) -> Proposal:
+        wanted = {
             weight: self._compressor.exponent(weight.pieces[0].chunk, sample, weight.exponent)
             for weight, sample in samples(source.weights).items()
             if weight.pieces
         }
+        proposal = Proposal(source, seat, wanted, Payload([EMPTY] * len(self._pieces), buffers))
+        if seat.limit is None:
+            draft = self._draft(proposal, wanted, self._pieces)
+        else:
+            held = {w: e if w.exponent is None else max(e, w.exponent) for w, e in wanted.items()}
+            draft = self._draft(proposal, held, self._pieces)
+            draft.refine(wanted, seat.limit, turn)
+            draft.coarsen(wanted, seat.limit)
+        return _with(proposal, draft.blocks)._replace(exponents=draft.exponents)
 
-    def select(
-        self, source: Source, exponents: Mapping[Piece, int], slot: int
-    ) -> dict[Piece, Block]:
+    def relay(self, proposal: Proposal, absorbed: Sequence[Share], limit: int | None) -> Proposal:
+        """Choose the owned pieces' blocks again, from a surplus that holds the others' entries."""
+        proposal = proposal._replace(absorbed=absorbed)
+        owned = [self._pieces[index] for index in sorted(proposal.seat.owned)]
+        draft = self._draft(proposal, proposal.exponents, owned)
+        if limit is not None:
+            draft.coarsen(proposal.exponents, limit)
+        return _with(proposal, draft.blocks)
+
+    def _draft(self, proposal: Proposal, exponents: Exponents, pieces: Sequence[Piece]) -> Draft:
+        seat, sizes = proposal.seat, [piece.size for piece in self._pieces]
+
+        def select(chosen: Exponents) -> dict[Piece, Block]:
+            lifted = {
+                piece: min(
+                    chosen[piece.weight] + seat.lift * (piece.index in seat.owned), MAX_EXPONENT
+                )
+                for piece in pieces
+                if piece.weight in chosen
+            }
+            return self._select(proposal, lifted)
+
+        def measure(blocks: Mapping[Piece, Block]) -> int:
+            listed = [blocks.get(piece, EMPTY) for piece in self._pieces]
+            return len(wire.encode(proposal.payload._replace(blocks=listed), sizes))
+
+        return Draft(exponents, select, measure)
+
+    def _select(self, proposal: Proposal, exponents: Mapping[Piece, int]) -> dict[Piece, Block]:
         """The blocks of these pieces. A second sweep takes those that outgrew their room."""
-        compressor, blocks = self._compressor, dict[Piece, Block]()
+        compressor, slot, blocks = self._compressor, proposal.seat.slot, dict[Piece, Block]()
 
         def start(home: Piece) -> Pending[Found | None]:
-            tensor, room = source.weights[home.weight], 2 * self._expected[home] + _SPARE_ROOM
+            tensor = proposal.source.weights[home.weight]
             piece = home.near(tensor)
-            local = piece.read(tensor)
-            residual = local[:0] if piece.residual is None else piece.residual
-            return compressor.select(
-                piece.chunk, local, residual, exponents[home], slot, min(room, piece.size)
-            )
+            local, residual = piece.read(tensor), piece.residual
+            if terms := share.expand(compressor, piece, proposal.absorbed):
+                residual = torch.zeros_like(local) if residual is None else residual.clone()
+                share.add(residual, terms)
+            room = min(2 * self._expected[home] + _SPARE_ROOM, piece.size)
+            residual = local[:0] if residual is None else residual
+            return compressor.select(piece.chunk, local, residual, exponents[home], slot, room)
 
         def finish(piece: Piece, pending: Pending[Found | None]) -> None:
             if (found := pending()) is None:
@@ -72,4 +122,11 @@ class Selector:
         while left := [piece for piece in exponents if piece not in blocks]:
             started = list(zip(left, sweep(start, left), strict=True))
             kernels.parallel_map(lambda pair: finish(*pair), started)
-        return {piece: blocks[piece] for piece in exponents}
+        return blocks
+
+
+def _with(proposal: Proposal, blocks: Mapping[Piece, Block]) -> Proposal:
+    listed = list(proposal.payload.blocks)
+    for piece, block in blocks.items():
+        listed[piece.index] = block
+    return proposal._replace(payload=proposal.payload._replace(blocks=listed))

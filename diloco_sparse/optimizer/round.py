@@ -21,18 +21,18 @@ from diloco_sparse.errors import ExchangeError, FormatError, MismatchError, Wait
 from diloco_sparse.exchange.group import Group, Traffic
 from diloco_sparse.exchange.link import Link
 from diloco_sparse.exchange.patience import Patience
-from diloco_sparse.optimizer.commit import Share
 from diloco_sparse.optimizer.heal import Heal, Kind
 from diloco_sparse.optimizer.history import Update
-from diloco_sparse.optimizer.ledger import slots
 from diloco_sparse.optimizer.meeting import Greeting, Meeting, Stage, Terms, meet
+from diloco_sparse.optimizer.plan import Company, Plan
 from diloco_sparse.optimizer.propose import NonFinite, Source
 from diloco_sparse.optimizer.ranks import Ranks
 from diloco_sparse.optimizer.report import RoundReport, Stopwatch
+from diloco_sparse.optimizer.share import Share
 from diloco_sparse.optimizer.state import Offer, State
-from diloco_sparse.wire import envelope, tree
-from diloco_sparse.wire.buffers import as_bytes, digest
-from diloco_sparse.wire.envelope import Place
+from diloco_sparse.optimizer.trade import Trade
+from diloco_sparse.wire import tree
+from diloco_sparse.wire.buffers import digest
 
 logger = logging.getLogger("diloco_sparse")
 
@@ -103,6 +103,8 @@ class Round:
         self.source, self.weight, self._stage = source, weight, stage
         self.patience = Patience(island.state.name, island.state.round + 1, island.max_wait)
         self._offer: Offer | None = None
+        self._sent: Offer | None = None
+        """The last that went out, which the others may have committed."""
         self._trouble = ""
         self._recovered = self._restarted = False
         self.healing = False
@@ -174,8 +176,9 @@ class Round:
 
     def _attempt(self, terms: Terms, *, ahead: bool = False) -> _Attempt:
         attempt, state = _Attempt(), self._state
-        # Before joining, since the others' timeouts run from then on. A newcomer guesses its slot.
-        self._prepare(slots(state.ledger, [state.name])[state.name], attempt.clock)
+        # Before joining, since the others' timeouts run from then on. So the company is a guess.
+        guess = state.company._replace(weights={state.name: self.weight, **state.company.weights})
+        self._prepare(state.fragment.plan(guess, state.ledger), attempt.clock)
         greeting = self._greeting(ahead)
         if not ahead:
             self._recover()
@@ -198,18 +201,19 @@ class Round:
             attempt.error = error
         return attempt
 
-    def _prepare(self, slot: int, clock: Stopwatch) -> None:
-        if self.source is None or (self._offer and self._offer.proposal.slot == slot):
+    def _prepare(self, plan: Plan, clock: Stopwatch) -> None:
+        state, fragment = self._state, self._state.fragment
+        seat = fragment.seat(plan, state.name)
+        if self.source is None or (self._offer and self._offer.proposal.seat == seat):
             return
-        fragment = self._state.fragment
         try:
             with clock("propose"):
-                proposal = fragment.propose(self.source, slot)
+                proposal = fragment.propose(self.source, seat, state.round // len(state.fragments))
         except NonFinite as error:
             self.source, self._trouble = None, str(error)[:1024]
             return
         with clock("encode"):
-            self._offer = Offer(proposal, fragment.encode(proposal.payload))
+            self._offer = Offer(proposal, proposal.payload, fragment.encode(proposal.payload))
 
     def _recover(self) -> None:
         if self._trouble and not self._recovered:
@@ -253,7 +257,7 @@ class Round:
     def _meet(self, group: Group, greeting: Greeting, terms: Terms) -> Meeting:
         if self._link.spare:
             greeting = msgspec.structs.replace(greeting, weight=0.0)
-        meeting = meet(group, self._place("greeting"), greeting, terms, self._island.key)
+        meeting = meet(group, self._state.place("greeting"), greeting, terms, self._island.key)
         self._link.met([member.name for member in meeting.members])
         for member in meeting.members:
             if member.greeting.trouble:
@@ -273,41 +277,31 @@ class Round:
         self.healing = True
         try:
             if (received := heal.transfer(group)) is not None:
-                attempt.healed = heal.apply(received, self._offer, self._drop_update)
+                attempt.healed = heal.apply(received, self._sent or self._offer, self._drop_update)
         finally:
             self.healing = False
 
     def _drop_update(self) -> None:
         """It was made against weights that are gone."""
-        self.source = self._offer = None
+        self.source = self._offer = self._sent = None
         self._restarted = True
         self._island.restarted()
 
     def _exchange(self, group: Group, meeting: Meeting, attempt: _Attempt) -> None:
-        state, key, clock = self._state, self._island.key, attempt.clock
-        names = [member.name for member in meeting.contributors]
-        place, message = self._place("update"), as_bytes(b"")
-        if state.name in names:
-            self._prepare(slots(state.ledger, names)[state.name], clock)
+        state, clock, offer = self._state, attempt.clock, None
+        weights = {member.name: member.greeting.weight for member in meeting.contributors}
+        state.company = Company(weights, len(meeting.members))
+        plan = state.fragment.plan(state.company, state.ledger)
+        if state.name in weights:
+            self._prepare(plan, clock)
             assert self._offer is not None
-            attempt.offer = self._offer
-            with clock("encode"):
-                message = envelope.wrap(self._offer.body, place, key)
-        with clock("exchange"):
-            messages = group.gather(message, state.fragment.max_payload + envelope.MAX_OVERHEAD)
+            offer = self._offer
+        trade = Trade(state, group, meeting, self._island.key, clock)
+        attempt.offer = trade.relay(plan, offer) if plan.relayed else offer
+        self._sent = attempt.offer or self._sent
+        attempt.updates = trade.gather(attempt.offer)
         with clock("decode"):
-            for member in meeting.contributors:
-                if attempt.offer is not None and member.name == state.name:
-                    body = attempt.offer.body
-                else:
-                    theirs = msgspec.structs.replace(place, sender=member.name)
-                    body = envelope.expect(messages[member.rank], theirs, key)
-                attempt.updates.append(Update(member.name, member.greeting.weight, body.data))
             attempt.shares = state.shares(attempt.updates, attempt.offer)
-
-    def _place(self, purpose: str) -> Place:
-        state = self._state
-        return Place(purpose, state.round, state.fragment_index, state.name, state.digest())
 
     def _vote(self, attempt: _Attempt) -> bool:
         if attempt.group is not None:
@@ -322,7 +316,7 @@ class Round:
             self._state.commit(attempt.updates, attempt.shares, attempt.offer, alpha)
 
     def _report(self, attempt: _Attempt, number: int, index: int, started: float) -> RoundReport:
-        fragment, offer = self._state.fragments[index], attempt.offer
+        fragment, offer = self._state.fragments[index], attempt.offer and self._offer
         islands = len(attempt.meeting.members) if attempt.meeting else 0
         dense = sum(w.anchor.numel() * w.parameter.element_size() for w in fragment.weights)
         trouble = f"non-finite values in {self._trouble!r}" if self._trouble else None

@@ -16,22 +16,26 @@ import torch
 from torch import Tensor
 
 from diloco_sparse import shards
-from diloco_sparse.compress.rule import Sent
 from diloco_sparse.errors import MismatchError
-from diloco_sparse.optimizer.commit import Share
 from diloco_sparse.optimizer.fragment import Fragment
 from diloco_sparse.optimizer.history import History, Record, Update
 from diloco_sparse.optimizer.ledger import Entry, Ledger, slots, update_id
+from diloco_sparse.optimizer.plan import Company
 from diloco_sparse.optimizer.propose import Proposal
+from diloco_sparse.optimizer.share import Share, Terms
 from diloco_sparse.optimizer.weight import Piece
 from diloco_sparse.wire import tree
 from diloco_sparse.wire.buffers import Bytes, as_bytes, digest, pack, tensor_bytes, unpack
+from diloco_sparse.wire.envelope import Place
+from diloco_sparse.wire.payload import Payload
 
 
 class Offer(NamedTuple):
     """This island's update for the round under way."""
 
     proposal: Proposal
+    payload: Payload
+    """What goes to every island: all that is proposed, or with relays the pieces that it owns."""
     body: Bytes
 
 
@@ -40,7 +44,7 @@ class Receipt(NamedTuple):
 
     previous: bytes
     fragment: Fragment
-    sent: dict[Piece, Sent]
+    flows: dict[Piece, Terms]
 
 
 class State:
@@ -58,6 +62,8 @@ class State:
         """The digest of the frozen parameters and the buffers as they were at the start."""
         self.missed = 0
         """How many rounds went by without this island. Its schedulers may be that far behind."""
+        self.company = Company({}, 2)
+        """Of the last attempt at a round: the best guess at the next."""
         self.torn = False
         self._receipt: Receipt | None = None
 
@@ -81,6 +87,10 @@ class State:
             *(fragment.digest for fragment in self.fragments),
             *(buffer.digest for buffer in self.buffers.values()),
         )
+
+    def place(self, purpose: str, part: int = 0) -> Place:
+        """Where a message from this island belongs."""
+        return Place(purpose, self.round, self.fragment_index, self.name, self.digest(), part)
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -126,7 +136,7 @@ class State:
         slot = slots(self.ledger, (update.island for update in updates))
         return [
             Share(
-                offer.proposal.payload
+                offer.payload
                 if offer is not None and update.island == self.name
                 else self.fragment.decode(as_bytes(update.body)),
                 slot[update.island],
@@ -141,9 +151,9 @@ class State:
         """Take the next round. `offer` is this island's, if it is among the updates."""
         base, fragment = self.digest(), self.fragment
         settings, _ = tree.flatten(fragment.outer.settings())
-        sent = fragment.commit(shares, offer and offer.proposal, alpha)
+        flows = fragment.commit(shares, offer and offer.proposal, alpha)
         if offer is not None:
-            self._receipt = Receipt(self._last_update(self.ledger), fragment, sent)
+            self._receipt = Receipt(self._last_update(self.ledger), fragment, flows)
         for update, share in zip(updates, shares, strict=True):
             self.ledger[update.island] = Entry(share.slot, update_id(base, update.body))
         self.history.append(Record(base, settings, updates))
@@ -162,7 +172,7 @@ class State:
         if offer is not None and taken == update_id(self.digest(), offer.body):
             self.fragment.settle(offer.proposal)  # A split round: the others committed.
         elif receipt is not None and taken == receipt.previous:
-            receipt.fragment.take_back(receipt.sent)  # A fork: only this island committed.
+            receipt.fragment.take_back(receipt.flows)  # A fork: only this island committed.
         else:
             self.forget()  # An old checkpoint, whose residual was sent since, or a long fork.
         self._measure()

@@ -1,6 +1,6 @@
 """One trainable parameter with its FP32 anchor and residual, cut into chunks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -56,7 +56,9 @@ class Weight:
         storage: Storage,
         remember: bool,
         rank: int,
+        indices: Iterator[int],
     ) -> None:
+        """`indices` numbers the pieces within their fragment."""
         self.name, self.parameter, self.precision = name, parameter, precision
         shape = self.local.shape
         self._label = f"{name}@{rank}" if shards.is_sharded(parameter) else name
@@ -67,7 +69,10 @@ class Weight:
         size = shape.numel()
         band = TILE * shape[-1] if len(shape) > 1 and size else 1
         length = max(CHUNK // band, 1) * band if band <= MAX_SIZE else CHUNK
-        self.pieces = [self._piece(slice(i, min(i + length, size))) for i in range(0, size, length)]
+        self.pieces = [
+            self._piece(next(indices), slice(i, min(i + length, size)))
+            for i in range(0, size, length)
+        ]
 
     @property
     def local(self) -> Tensor:
@@ -78,11 +83,11 @@ class Weight:
         """A copy beside the anchor. It is whole after the next `device.wait`."""
         return tensor.to(self.anchor.device, copy=True, non_blocking=tensor.is_cuda)
 
-    def _piece(self, span: slice) -> "Piece":
+    def _piece(self, index: int, span: slice) -> "Piece":
         seed = int.from_bytes(digest(f"{self._label}:{span.start}".encode())[:4])
         chunk = Chunk(self.anchor.view(-1)[span], self.anchor.shape, self.precision, seed)
         residual = None if self.residual is None else self.residual.view(-1)[span]
-        return Piece(self, span, chunk, residual, span.stop - span.start)
+        return Piece(self, index, span, chunk, residual, span.stop - span.start)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +95,7 @@ class Piece:
     """A chunk, and the way between it and a tensor of any dtype, layout and device."""
 
     weight: Weight
+    index: int
     span: slice
     chunk: Chunk
     residual: Tensor | None

@@ -1,7 +1,7 @@
 """One island's update of one fragment <-> bytes."""
 
 import struct
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated, NamedTuple
 
 import msgspec
@@ -31,11 +31,25 @@ class Block(NamedTuple):
     """At most one for each weight."""
     exponent: int = 0
 
+    @property
+    def is_empty(self) -> bool:
+        return not len(self.keys) and not len(self.floats)
+
+
+EMPTY = Block()
+
 
 class Payload(NamedTuple):
     blocks: list[Block]
     buffers: dict[int, bytes]
     """The raw bytes of each module buffer that changed, by its index in the fragment."""
+
+    def only(self, indices: Collection[int]) -> "Payload":
+        """These blocks, and nothing else."""
+        return Payload([b if i in indices else EMPTY for i, b in enumerate(self.blocks)], {})
+
+    def is_within(self, indices: Collection[int]) -> bool:
+        return all(block.is_empty or i in indices for i, block in enumerate(self.blocks))
 
 
 class _Row(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
@@ -46,7 +60,8 @@ class _Row(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
 
 
 class _Index(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
-    rows: list[_Row]
+    rows: list[_Row | None]
+    """None for a chunk of which nothing is sent."""
     buffers: dict[int, bytes]
 
 
@@ -55,21 +70,25 @@ def max_size(sizes: Sequence[int], buffer_sizes: Sequence[int]) -> int:
     return 9 * sum(sizes) + _max_index_size(sizes, buffer_sizes) + 256
 
 
+def bare_size(sizes: Sequence[int], buffer_sizes: Sequence[int]) -> int:
+    """A bound on the length of a payload that has no entries."""
+    return 32 + len(sizes) + 10 * len(buffer_sizes) + sum(buffer_sizes)
+
+
 def encode(payload: Payload, sizes: Sequence[int]) -> Bytes:
     """Code the blocks of chunks of these sizes."""
-    blocks = payload.blocks
+    blocks = {i: block for i, block in enumerate(payload.blocks) if not block.is_empty}
     coded = parallel_map(
-        lambda i: golomb.split(blocks[i].keys, blocks[i].levels, sizes[i]), range(len(sizes))
+        lambda i: golomb.split(blocks[i].keys, blocks[i].levels, sizes[i]), list(blocks)
     )
-    rows = [
-        _Row(len(block.keys), len(words), len(block.floats), block.exponent)
-        for block, (_, words) in zip(blocks, coded, strict=True)
-    ]
+    rows: list[_Row | None] = [None] * len(sizes)
+    for (i, block), (_, words) in zip(blocks.items(), coded, strict=True):
+        rows[i] = _Row(len(block.keys), len(words), len(block.floats), block.exponent)
     symbols = concatenate(symbols for symbols, _ in coded)
     index = pack(_Index(rows, payload.buffers))
     return concatenate(
         [
-            *(block.floats for block in blocks),
+            *(block.floats for block in blocks.values()),
             *(words for _, words in coded),
             entropy.deflate(symbols),
             index,
@@ -81,7 +100,8 @@ def encode(payload: Payload, sizes: Sequence[int]) -> Bytes:
 def decode(data: Bytes, sizes: Sequence[int], buffer_sizes: Sequence[int]) -> Payload:
     """Undo `encode`. Every count is checked against the sizes before it is allocated."""
     index, data = _split_index(data, sizes, buffer_sizes)
-    ends = np.cumsum([(0, 0, 0), *((r.entries, r.words, r.floats) for r in index.rows)], axis=0)
+    rows = [(i, row) for i, row in enumerate(index.rows) if row is not None]
+    ends = np.cumsum([(0, 0, 0), *((r.entries, r.words, r.floats) for _, r in rows)], axis=0)
     entry_count, word_count, float_count = ends[-1].tolist()
     boundary = 4 * (float_count + word_count)
     if boundary > len(data):
@@ -89,17 +109,20 @@ def decode(data: Bytes, sizes: Sequence[int], buffer_sizes: Sequence[int]) -> Pa
     plain = np.require(data[:boundary].view(np.uint32), requirements=["ALIGNED", "WRITEABLE"])
     floats, words = plain[:float_count].view(np.float32), plain[float_count:]
     symbols = entropy.inflate(data[boundary:], entry_count)
+    blocks = [EMPTY] * len(sizes)
 
-    def block(i: int) -> Block:
-        entries_at, words_at, floats_at = map(slice, ends[i], ends[i + 1])
+    def read(nth: int) -> None:
+        i, row = rows[nth]
+        entries_at, words_at, floats_at = map(slice, ends[nth], ends[nth + 1])
         whole, keys, levels = golomb.join(symbols[entries_at], words[words_at], sizes[i])
         if not whole:
             raise FormatError(f"the entries of chunk {i} do not fit it")
-        if index.rows[i].floats and not cpu.bounded(floats[floats_at]):
+        if row.floats and not cpu.bounded(floats[floats_at]):
             raise FormatError(f"chunk {i} holds a non-finite value")
-        return Block(keys, levels, floats[floats_at], index.rows[i].exponent)
+        blocks[i] = Block(keys, levels, floats[floats_at], row.exponent)
 
-    return Payload(parallel_map(block, range(len(sizes))), index.buffers)
+    parallel_map(read, range(len(rows)))
+    return Payload(blocks, index.buffers)
 
 
 def _max_index_size(sizes: Sequence[int], buffer_sizes: Sequence[int]) -> int:
@@ -119,7 +142,7 @@ def _split_index(
     if len(index.rows) != len(sizes):
         raise FormatError(f"the payload has {len(index.rows)} chunks, not {len(sizes)}")
     for i, (row, size) in enumerate(zip(index.rows, sizes, strict=True)):
-        if max(row.entries, row.floats) > size:
+        if row is not None and max(row.entries, row.floats) > size:
             raise FormatError(f"chunk {i} claims more values than its {size} weights")
     for i, raw in index.buffers.items():
         if not 0 <= i < len(buffer_sizes) or len(raw) != buffer_sizes[i]:

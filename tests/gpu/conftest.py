@@ -1,6 +1,5 @@
 """These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-import os
 from dataclasses import dataclass
 
 import pytest
@@ -8,8 +7,6 @@ import torch
 
 from diloco_sparse.kernels import device
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is first imported.
 pytest.importorskip("triton")
 
 

@@ -1,0 +1,87 @@
+"""How the updates cross the link, once the islands have met."""
+
+import msgspec
+
+from diloco_sparse.errors import FormatError
+from diloco_sparse.exchange.group import Group
+from diloco_sparse.optimizer.history import Update
+from diloco_sparse.optimizer.meeting import Meeting, Member
+from diloco_sparse.optimizer.plan import Plan
+from diloco_sparse.optimizer.propose import NonFinite
+from diloco_sparse.optimizer.report import Stopwatch
+from diloco_sparse.optimizer.share import Share
+from diloco_sparse.optimizer.state import Offer, State
+from diloco_sparse.wire import envelope
+from diloco_sparse.wire.buffers import Bytes, as_bytes
+
+
+class Trade:
+    """One island's part. Every member makes the same calls, with an offer if it contributes."""
+
+    def __init__(
+        self, state: State, group: Group, meeting: Meeting, key: bytes | None, clock: Stopwatch
+    ) -> None:
+        self._state, self._fragment, self._group = state, state.fragment, group
+        self._contributors, self._key, self._clock = meeting.contributors, key, clock
+        self._others = [member for member in meeting.contributors if member.name != state.name]
+        self._limit = state.fragment.max_payload + envelope.MAX_OVERHEAD
+
+    def relay(self, plan: Plan, offer: Offer | None) -> Offer | None:
+        """Hand each owner its pieces, and return an offer for the pieces that this island owns."""
+        state, fragment, clock = self._state, self._fragment, self._clock
+        messages = {}
+        with clock("encode"):
+            for owner in self._others if offer else []:
+                assert offer is not None
+                body = fragment.encode(offer.proposal.payload.only(plan.owned(owner.name)))
+                place = state.place("handover", part=plan.slots[owner.name])
+                messages[owner.rank] = envelope.wrap(body, place, self._key)
+        with clock("exchange"):
+            received = self._group.swap(messages, self._limit) or {}
+        if offer is None:
+            return None
+        weights, seat = plan.company.weights, offer.proposal.seat
+        with clock("decode"):
+            absorbed = [
+                Share(
+                    fragment.decode(
+                        self._open(received[member.rank], member, "handover", seat.slot)
+                    ),
+                    plan.slots[member.name],
+                    weights[member.name] / weights[state.name],
+                )
+                for member in self._others
+            ]
+        if any(not share.payload.is_within(seat.owned) for share in absorbed):
+            raise FormatError("an island handed over pieces that this one does not own")
+        spent, peers = sum(map(len, messages.values())), plan.company.members - 1
+        limit = fragment.budget.per_peer(state.name, peers, spent) if fragment.budget else None
+        try:
+            with clock("propose"):
+                proposal = fragment.proposer.relay(offer.proposal, absorbed, limit)
+        except NonFinite as error:
+            raise FormatError(f"the sum of the updates of {str(error)!r} is too large") from None
+        with clock("encode"):
+            payload = proposal.payload.only(seat.owned)._replace(buffers=proposal.payload.buffers)
+            return Offer(proposal, payload, fragment.encode(payload))
+
+    def gather(self, offer: Offer | None) -> list[Update]:
+        """Send the offer to all, and return every contributor's."""
+        message, updates = as_bytes(b""), []
+        if offer is not None:
+            with self._clock("encode"):
+                message = envelope.wrap(offer.body, self._state.place("update"), self._key)
+        with self._clock("exchange"):
+            messages = self._group.gather(message, self._limit)
+        with self._clock("decode"):
+            for member in self._contributors:
+                if offer is not None and member.name == self._state.name:
+                    body = offer.body
+                else:
+                    body = self._open(messages[member.rank], member, "update")
+                updates.append(Update(member.name, member.greeting.weight, body.data))
+        return updates
+
+    def _open(self, message: Bytes, sender: Member, purpose: str, part: int = 0) -> Bytes:
+        place = msgspec.structs.replace(self._state.place(purpose, part), sender=sender.name)
+        return envelope.expect(message, place, self._key)
