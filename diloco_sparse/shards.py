@@ -40,9 +40,11 @@ def like(template: Any, part: Tensor) -> Tensor:
     )
 
 
+def fsdp_modules(models: Iterable[nn.Module]) -> list[Any]:
+    return [m for model in models for m in model.modules() if hasattr(m, "_get_fsdp_state")]
+
+
 def reshard(models: Iterable[nn.Module]) -> None:
     """Drop the whole parameters that FSDP2 keeps after an evaluation. They may be stale."""
-    for model in models:
-        for module in model.modules():
-            if hasattr(module, "_get_fsdp_state"):
-                module.reshard()  # type: ignore[operator]
+    for module in fsdp_modules(models):
+        module.reshard()

@@ -29,6 +29,7 @@ except ModuleNotFoundError as error:
 from diloco_sparse import naming, shards
 from diloco_sparse.errors import MismatchError
 from diloco_sparse.optimizer.diloco import SparseDiLoCo
+from diloco_sparse.optimizer.ranks import require_team
 from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.wire.buffers import digest, pack
 
@@ -79,11 +80,9 @@ class SparseDiLoCoCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        if args.world_size > 1 and self._manager is dist.group.WORLD:
-            raise ValueError(
-                "the Trainer already averages gradients over the WORLD group, so its ranks cannot "
-                "be islands: start each island by itself, with a torchft Manager"
-            )
+        # The Trainer averages gradients over all its ranks, and hides the wrapper that does so.
+        if isinstance(self._manager, dist.ProcessGroup):
+            require_team(1, at_least=args.world_size)
         self._showing_shared.close()  # An earlier call of train() may have ended in an error.
         self._attached.close()
         model = parts["model"]
@@ -97,6 +96,7 @@ class SparseDiLoCoCallback(TrainerCallback):
             on_round=self._report,
             **self._options,
         )
+        require_team(self.diloco.state_dict().get("ranks", 1), at_least=args.world_size)
         self._wandb = _join_wandb(self._sync_every) if state.is_world_process_zero else None
         if state.global_step:
             self._resume(_state_file(args, _resumed_from() or _checkpoint(args, state)), model)

@@ -30,9 +30,20 @@ def island_ranks(modules: Sequence[nn.Module]) -> list[int]:
     return sorted(found)
 
 
+def require_team(size: int, *, at_least: int) -> None:
+    """Ranks that passed for islands would average unlike shards, or fill a quorum by themselves."""
+    if size < at_least:
+        raise ValueError(
+            f"{at_least} ranks train this model together, so they are one island: give each a "
+            f"torchft Manager with its rank, world_size={at_least} and the island's replica_id"
+        )
+
+
 class Ranks:
     def __init__(self, team: Team, modules: Sequence[nn.Module]) -> None:
+        require_team(team.size, at_least=len(island_ranks(modules)))
         self.team, self._modules = team, modules
+        self._fsdp, self._group = shards.fsdp_modules(modules), _fastest_group(team, modules)
         self._owners: dict[Tensor, int] = {}
         """Empty unless the ranks are replicas."""
         parameters = [p for module in modules for p in naming.parameters(module)]
@@ -55,21 +66,18 @@ class Ranks:
         return [tensor for tensor in self._tensors(None, frozen=False) if not self.owns(tensor)]
 
     def reshard(self) -> None:
-        shards.reshard(self._modules)
+        for module in self._fsdp:
+            module.reshard()
 
     def refresh(self, fragment: int | None = None, *, frozen: bool = False) -> None:
         """Have every rank compute with what the owners wrote, in one fragment or in all."""
         self.reshard()
         if not self.replicas:
             return
-        group = _ddp_group(self._modules) or self.team.backend
-        if group is self.team.backend and dist.is_initialized():
-            whole = dist.get_world_size() == self.team.size and dist.get_rank() == self.team.rank
-            group = dist.group.WORLD if whole else group  # It may be NCCL, and much faster.
-        assert group is not None
+        assert self._group is not None
         for tensor in self._tensors(fragment, frozen=frozen):
             packed = tensor.detach().contiguous()
-            group.broadcast(packed, self._owners.get(tensor, 0)).wait()
+            self._group.broadcast(packed, self._owners.get(tensor, 0)).wait()
             if not tensor.is_contiguous():
                 tensor.detach().copy_(packed)
 
@@ -85,6 +93,14 @@ class Ranks:
         plain = not any(map(shards.is_sharded, parameters))
         mine = digest(*(digest(tensor_bytes(p)) for p in parameters)) if plain else b""
         return set(self.team.gather(mine, bytes)) == {mine} and plain
+
+
+def _fastest_group(team: Team, modules: Sequence[nn.Module]) -> dist.ProcessGroup | None:
+    """Of those that number the island's ranks as the team does. The team's own is never NCCL."""
+    for group in (_ddp_group(modules), dist.group.WORLD) if team.size > 1 else ():
+        if group is not None and (group.rank(), group.size()) == (team.rank, team.size):
+            return group
+    return team.backend
 
 
 def _ddp_group(modules: Sequence[nn.Module]) -> dist.ProcessGroup | None:

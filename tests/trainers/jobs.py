@@ -12,11 +12,14 @@ from types import SimpleNamespace
 import accelerate
 import lightning
 import torch
+import torch.distributed as dist
 import torchft
 import wandb
 from datasets import Dataset
 from peft import LoraConfig
 from tokenizers import ByteLevelBPETokenizer
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from transformers import (
     AutoTokenizer,
     LlamaConfig,
@@ -161,6 +164,32 @@ def refusals():
             SparseDiLoCoCallback(alone(), sync_every=4, **options)
         except (TypeError, ValueError) as error:
             found.append(str(error))
+    return found
+
+
+def misplaced_ranks(lighthouse, model, rank, port):
+    """Each of two ranks that train one model is given what suits an island of one."""
+    _store = join(lighthouse, rank, 2, port)
+    manager, found = build_manager(f"rank-{rank}", lighthouse, min_islands=2), []
+    rows = [{"input_ids": [1, 2], "labels": [1, 2]}] * 4
+
+    def trainer(peers):
+        callbacks = [SparseDiLoCoCallback(peers, sync_every=4)]
+        settings = TrainingArguments("out", max_steps=1, use_cpu=True, save_strategy="no")
+        llama = LlamaForCausalLM.from_pretrained(model)
+        Trainer(llama, settings, train_dataset=rows, callbacks=callbacks).train()
+
+    def sharded(peers):
+        net = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
+        SparseDiLoCo(peers, [net], nesterov(net.parameters()), nesterov(net.parameters()), 4)
+
+    for build, peers in ((trainer, dist.new_group()), (trainer, manager), (sharded, manager)):
+        try:
+            build(peers)
+        except ValueError as error:
+            found.append(str(error))
+    manager.shutdown()
+    dist.barrier()
     return found
 
 

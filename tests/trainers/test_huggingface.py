@@ -127,6 +127,15 @@ def test_bad_options_are_refused_at_once(processes, tmp_path):
     assert "compresor" in keyword and "must be a function" in outer
 
 
+def test_ranks_of_one_model_cannot_pass_for_islands(processes, tiny, tmp_path):
+    with cluster(2) as made:
+        common = {"lighthouse": f"127.0.0.1:{made.port}", "model": tiny, "port": free_port()}
+        ranks = processes("misplaced_ranks", tmp_path, common | {"rank": 0}, common | {"rank": 1})
+    for refusals in ranks:
+        assert len(refusals) == 3
+        assert all("world_size=2" in refusal for refusal in refusals)
+
+
 def test_islands_of_two_ddp_ranks_end_identical_and_resume(processes, tiny, tmp_path):
     def run(**options):
         with cluster(2) as made:
