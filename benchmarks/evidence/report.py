@@ -131,7 +131,9 @@ def _panel(axes: Axes, name: str, rows: list[Row]) -> None:
         for row, point in zip(own, points, strict=True):
             axes.vlines(point[0], *row.range, color=style["color"])
             text = "default" if row.arm.name == DEFAULT.name else row.arm.name.partition("-")[2]
-            axes.annotate(text, point, (4, 5), textcoords="offset points", size=8, c=style["color"])
+            offset = 0, -14 if text == "default" else 6  # Its neighbours are close.
+            look = {"size": 8, "color": style["color"], "ha": "center"}
+            axes.annotate(text, point, offset, textcoords="offset points", **look)
             if rule == DENSE.name:
                 axes.axhline(point[1], color=style["color"], linewidth=0.8, linestyle="--")
                 axes.axhspan(*row.range, color=style["color"], alpha=0.12, linewidth=0)
