@@ -124,7 +124,7 @@ def _prepare(
     corpus = _load_corpus(config)
     check_model(config)
     if config.publish is not None:
-        check_store(config.publish)
+        check_store(config.publish, key)
     console.print(f"model    {config.model}")
     items = "prompts" if config.rl.reward else f"sequences of {config.data.seq_len} tokens"
     console.print(

@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 from torch import Tensor, nn
 
-from diloco_sparse import Publisher, SparseDiLoCo, StoreError, shards
+from diloco_sparse import DiLoCoError, Publisher, SparseDiLoCo, shards
 from diloco_sparse.patches.store import Store
 from diloco_sparse.training.errors import InputError
 from diloco_sparse.training.job import Job
@@ -17,11 +17,11 @@ from diloco_sparse.training.lora import merge_adapters
 from diloco_sparse.training.model import build_model, load_tokenizer
 
 
-def check_store(url: str) -> None:
+def check_store(url: str, key: bytes | None) -> None:
     """Uploads run behind training, so a store that is out of reach would show only at the end."""
     try:
-        Store(url, None, None).manifests()
-    except StoreError as error:
+        Store(url, key, None).manifests()
+    except DiLoCoError as error:
         raise InputError(f"publish: {error}") from None
 
 

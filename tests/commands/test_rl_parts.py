@@ -10,6 +10,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 from diloco_sparse import Publisher, WaitTimeoutError
 from diloco_sparse.training.config import DataConfig
 from diloco_sparse.training.errors import InputError, RolloutError
+from diloco_sparse.training.export import check_store
 from diloco_sparse.training.history import Published
 from diloco_sparse.training.model import load_model
 from diloco_sparse.training.recipe import load_config
@@ -205,3 +206,12 @@ def test_workers_that_never_answer_end_in_an_error(tiny, caplog):
         workers.roll_out(Request(1, [], 0))
     workers.close()
     assert caplog.text.count("starting another") == 2
+
+
+def test_a_sealed_store_is_accepted_with_its_key_only():
+    key = bytes(range(32))
+    with Publisher("store", key=key) as publisher:
+        publisher.publish({"w": torch.ones(4)})
+    check_store("store", key)
+    with pytest.raises(InputError, match="publish: wrong key"):
+        check_store("store", None)
