@@ -27,7 +27,7 @@ def plot_curves(arms: Sequence[Arm], title: str, path: Path) -> None:
         steps, values = zip(*((p.step, p.held_out) for p in arm.curve), strict=True)
         by_step.plot(steps, values, label=label, **style)
         if arm.rl and arm.rl.train_reward:
-            label = f"{arm.compressor}: reward of the training samples"
+            label = f"{arm.compressor}: training"
             training = zip(*arm.rl.train_reward, strict=True)
             by_step.plot(*training, ":", color=style["color"], label=label)
         # The start has moved nothing, and a logarithmic axis has no zero.

@@ -16,4 +16,4 @@ def test_the_recipe_earns_reward_by_the_commands_in_its_header(processes, tiny, 
         output = "".join(processes("script", tmp_path, *calls))
     east, west = re.findall(r"held-out reward (\d\.\d{6})", output)
     assert east == west
-    assert float(east) > 0.3  # Untrained, it is 0.03.
+    assert float(east) > 0.3  # Few of the untrained model's 320 tokens are digits.

@@ -80,8 +80,9 @@ class Grpo:
         groups = [group for rollout in rollouts for group in rollout.groups]
         samples = [sample for group in groups for sample in group.samples]
         tokens = sum(len(sample.answer.tokens) for sample in samples)
+        teaching = [group for group in groups if group.teaches]
         self._model.eval()  # Dropout would make the policy differ from the one that sampled.
-        for part in _parts([group for group in groups if group.teaches], settings.train_prompts):
+        for part in _parts(teaching, settings.train_prompts):
             with autocast(self._job.config, self._model.device):
                 loss = grpo_loss(
                     self._model, part, temperature=settings.temperature, clip=settings.clip
@@ -90,6 +91,7 @@ class Grpo:
         oldest = min(rollout.version for rollout in rollouts)
         figures = {
             "train_reward": fmean(sample.reward for sample in samples),
+            "teaching_groups": len(teaching) / len(groups),
             "staleness": (now - oldest) / self._job.config.fragments,
         }
         return Lesson(tokens, figures)
