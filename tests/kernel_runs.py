@@ -4,12 +4,13 @@ import torch
 from hypothesis import strategies as st
 
 from diloco_sparse.kernels import device, offsets, reference
-from diloco_sparse.kernels.reference import Descent
+from diloco_sparse.kernels.reference import Descent, Grid
 from tests.islands import same_bits
 
 AWKWARD = [0.0, -0.0, 1e-45, -1e-40, 2.0**-126, 2.0**-14, 2.0**-24, 1.00390625, 1.01171875, 65504.0]
 sizes = st.sampled_from([0, 1, 63, 255, 256, 257, 1000, 4099])
 seeds = st.integers(0, 2**32 - 1)
+widths = st.sampled_from([None, 67, 256, 576])
 movements = st.sampled_from([0, 1e-42, 1e-8, 1e-6, 1e-3, 1e3])
 
 
@@ -35,13 +36,17 @@ def arrived(pending, where):
     return pending()
 
 
-def quantize(kernels, where, tensors, seed, step, spacing):
-    size = len(tensors[0])
+def quantize(kernels, where, tensors, seed, step, spacing, width=None):
+    size, grid = len(tensors[0]), Grid(step, spacing)
+    if width:
+        generator = torch.Generator().manual_seed(seed)
+        halvings = torch.randint(5, (-(-size // width) + width,), generator=generator)
+        grid = Grid(step, spacing, (0.5**halvings).to(where), width)
     anchor, *others = (tensor.to(where) for tensor in (*tensors, phases_of(size, seed)))
-    if (found := arrived(kernels.quantize(anchor, *others, step, spacing, size), where)) is None:
+    if (found := arrived(kernels.quantize(anchor, *others, grid, size), where)) is None:
         return None
     entries = (tensor.to(where) for tensor in found[:2])
-    return [*found[:2], kernels.dequantize(anchor, *entries, step, spacing).cpu()]
+    return [*found[:2], kernels.dequantize(anchor, *entries, grid).cpu()]
 
 
 def gate(kernels, where, tensors, mantissa):
@@ -58,9 +63,10 @@ def commit(kernels, where, size, seed, movement, with_residual, nesterov, island
     kernels.carry(anchor, local, residual, 0.95)
     optional = residual if with_residual else None, None if nesterov is None else velocity
     descent = Descent(islands, 0.7, 0.9, bool(nesterov))
-    kernels.commit(anchor, local, *optional, total, 0.95, descent)
-    checksum, energy = arrived(kernels.measure(anchor, optional[0]), where)
-    expected = residual.double().square().sum().item() if with_residual else 0
+    checksum = arrived(kernels.commit(anchor, local, *optional, total, 0.95, descent), where)
+    assert checksum == arrived(kernels.checksum(anchor), where)
+    energy = arrived(kernels.energy(residual), where)
+    expected = residual.double().square().sum().item()
     assert abs(energy - expected) <= 1e-4 * expected + 1e-36
     tensors = anchor, local, residual, velocity, total, torch.tensor(checksum)
     return [tensor.cpu() for tensor in tensors]

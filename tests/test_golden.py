@@ -36,6 +36,8 @@ def pattern(label, scale):
 
 START, MOVE = pattern("start", 2**-4), pattern("move", 2**-12)
 MOVE[0, :3] = torch.tensor([2**-7, -(2**-6), 2**-9])
+MOVE[:, 9] *= 16  # The first row and this column are marked.
+KEYS = {"visible": SIZE + 65 + 67}
 
 
 def sent_today(compressor, monkeypatch, key=None):
@@ -59,7 +61,7 @@ def unwrap(message, key):
     return place, rest[:-16]
 
 
-def decode(body):
+def decode(body, size):
     """The keys, levels, floats and exponent of an update with one chunk."""
     index_at = len(body) - 4 - int.from_bytes(body[-4:], "little")
     [(entries, words, floats, exponent)], _ = msgspec.msgpack.decode(body[index_at:-4])
@@ -70,7 +72,7 @@ def decode(body):
         bits, value = divmod(bits, 2**width)
         return value
 
-    keys, levels, key, sign, recent = [], [], -1, 1, 8 * (SIZE // max(entries, 1))
+    keys, levels, key, sign, recent = [], [], -1, 1, 8 * (size // max(entries, 1))
     for symbol in zstandard.decompress(body[4 * (floats + words) : index_at]):
         q, m, k = symbol >> 3, (symbol >> 1 & 3) + 1, (recent >> 4 | 1).bit_length() - 1
         r = take(k)
@@ -99,9 +101,15 @@ def position_of_each_key():
 def values(compressor, keys, levels, floats, exponent):
     sent = np.zeros(SIZE, np.float32)
     if compressor == "visible":
-        positions = np.take(position_of_each_key(), keys)
+        marks = {key - SIZE: level for key, level in zip(keys, levels, strict=True) if key >= SIZE}
+        assert {0, 65 + 9} <= marks.keys()
+        positions, levels = (
+            np.take(position_of_each_key(), keys[: -len(marks)]),
+            levels[: -len(marks)],
+        )
+        halvings = [marks.get(i // 67, 0) + marks.get(65 + i % 67, 0) for i in positions]
         spacings = np.ldexp(1.0, np.frexp(START.flatten().numpy()[positions])[1] - 1 - 7)
-        sent[positions] = levels * np.maximum(2.0**exponent, spacings)
+        sent[positions] = levels * np.maximum(2.0**exponent, spacings) / np.exp2(halvings)
     elif compressor == "topk":
         sent[keys] = [floats[[-2, -1, 1, 2].index(level)] for level in levels]
     else:
@@ -115,13 +123,13 @@ def values(compressor, keys, levels, floats, exponent):
 def test_an_update_of_version_1(compressor, key, monkeypatch):
     golden = (GOLDEN / f"update-v1-{compressor}{'-sealed' * bool(key)}.bin").read_bytes()
     site, _, today = sent_today(compressor, monkeypatch, key)
-    place, body = unwrap(golden, key)
+    (place, body), size = unwrap(golden, key), KEYS.get(compressor, SIZE)
     assert place[:4] == ["update", 0, 0, "paris"]
-    assert same_bits(START - values(compressor, *decode(body)), site.anchor)
+    assert same_bits(START - values(compressor, *decode(body, size)), site.anchor)
     # zstd may change how it writes a frame, so today's message is compared once decoded.
     assert unwrap(today.tobytes(), key)[0] == place
-    (block,) = payload.decode(envelope.unwrap(concatenate([golden]), key)[1], [SIZE], []).blocks
-    for theirs in (decode(body), decode(unwrap(today.tobytes(), key)[1])):
+    (block,) = payload.decode(envelope.unwrap(concatenate([golden]), key)[1], [size], []).blocks
+    for theirs in (decode(body, size), decode(unwrap(today.tobytes(), key)[1], size)):
         assert all(map(np.array_equal, block, theirs))
 
 

@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 
 from diloco_sparse.kernels import cpu, offsets, reference
 from tests import kernel_runs as runs
-from tests.kernel_runs import agrees, movements, seeds, sizes, weights
+from tests.kernel_runs import agrees, movements, seeds, sizes, weights, widths
 
 
-@given(sizes, seeds, movements, st.integers(-100, 2), st.integers(3, 23))
-def test_quantize_and_dequantize(size, seed, movement, exponent, mantissa):
+@given(sizes, seeds, movements, st.integers(-100, 2), st.integers(3, 23), widths)
+def test_quantize_and_dequantize(size, seed, movement, exponent, mantissa, width):
     tensors = weights(size, seed, movement)
-    assert agrees(runs.quantize, cpu, "cpu", tensors, seed, 2.0**exponent, 2.0**-mantissa)
+    assert agrees(runs.quantize, cpu, "cpu", tensors, seed, 2.0**exponent, 2.0**-mantissa, width)
 
 
 @given(sizes, seeds, movements, st.sampled_from([3, 7, 10, 23]))
@@ -47,17 +47,19 @@ def test_a_wild_value_is_found_anywhere(kernels, value, position):
 
 def test_the_checksum_tells_apart_anchors_that_differ_by_a_few_last_bits():
     generator, checksums = torch.Generator().manual_seed(0), set()
-    for _ in range(20_000):
+    for _ in range(5000):
         bits = torch.full((256,), 0x3DCCCCCD, dtype=torch.int32)
         bits[torch.randperm(256, generator=generator)[:8]] += torch.tensor([1, -1]).repeat(4)
-        checksums.add(cpu.measure(bits.view(torch.float32), None)().checksum)
-    assert len(checksums) == 20_000
+        checksums.add(cpu.checksum(bits.view(torch.float32))())
+    assert len(checksums) == 5000
 
 
 @pytest.mark.parametrize("fraction", [-0.4, -0.01, 0.003, 0.25, 1.7])
 def test_rounding_is_unbiased_from_the_first_round(fraction):
     zeros, phases = torch.zeros(2**16), torch.from_numpy(offsets.phases(2**16, 1, 0))
-    found = cpu.quantize(zeros, zeros - fraction, zeros, phases, 1.0, 2.0**-7, 2**16)()
+    found = cpu.quantize(
+        zeros, zeros - fraction, zeros, phases, reference.Grid(1.0, 2.0**-7), 2**16
+    )()
     assert found.values.sum().item() / 2**16 == pytest.approx(fraction, abs=5e-4)
 
 

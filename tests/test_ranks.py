@@ -1,22 +1,21 @@
 """Islands of several ranks, in real processes. rank_worker.py holds the scenarios."""
 
 import json
-import multiprocessing
-import socket
 from contextlib import ExitStack
 
 import pytest
 import torch
 
+from diloco_sparse.training.launch import _process_context
 from tests import rank_worker
+from tests.commands.outputs import free_port
 from tests.islands import cluster, same_bits
 
 
 @pytest.fixture
 def start(monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.rank_worker"])
+    context = _process_context()  # A process has one fork server, so it must suit the commands too.
     with ExitStack() as stack:
 
         def start(function, *arguments):
@@ -34,11 +33,6 @@ def exit_codes(processes):
         if process.exitcode is None:
             break
     return [process.exitcode for process in processes]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def test_fsdp2_and_ddp_islands_in_one_process_group(start, tmp_path):

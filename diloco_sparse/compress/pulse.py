@@ -51,5 +51,5 @@ class Pulse(Gated):
         listed = len(block.keys) == len(block.floats)
         return Sent(beside(chunk, block.keys) if listed else None, beside(chunk, block.floats))
 
-    def count(self, block: Block) -> int:
+    def count(self, chunk: Chunk, block: Block) -> int:
         return len(block.keys) or int(np.count_nonzero(block.floats))

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels.cpu import Floats, Ints
+from diloco_sparse.kernels.marks import Marks
 from diloco_sparse.kernels.reference import Found, Pending
 from diloco_sparse.wire.payload import Block
 
@@ -31,6 +32,13 @@ class Chunk(NamedTuple):
     """The format in which the forward pass reads the tensor."""
     seed: int
     """A hash of the tensor's name and the chunk's start."""
+    marks: tuple[Marks, Marks] | None = None
+    """How often this island halves the step in each of the chunk's rows, and in each column."""
+
+    @property
+    def keys(self) -> int:
+        """The keys of its block lie below this."""
+        return len(self.anchor) + sum(map(len, self.marks or ()))
 
 
 class Sample(NamedTuple):
@@ -73,6 +81,10 @@ class Compressor(ABC):
         """The residual's decay for each round, or None if nothing is ever held back."""
         return 1.0
 
+    def takes_marks(self, shape: torch.Size) -> bool:
+        """Whether a tensor's steps differ by row and column."""
+        return False
+
     def precisions(self, tensors: Sequence[Sequence[str]]) -> list[str]:
         """The precision of each tensor, given all the names that it goes by."""
         return ["fp32"] * len(tensors)
@@ -99,7 +111,7 @@ class Compressor(ABC):
     def expand(self, chunk: Chunk, block: Block, slot: int) -> Sent:
         """What a block from the island in `slot` stands for."""
 
-    def count(self, block: Block) -> int:
+    def count(self, chunk: Chunk, block: Block) -> int:
         """For how many weights a block has a value."""
         return len(block.keys) or len(block.floats)
 

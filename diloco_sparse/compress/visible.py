@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from diloco_sparse import kernels
@@ -17,13 +18,15 @@ from diloco_sparse.compress.rule import (
     beside,
     require_number,
 )
-from diloco_sparse.kernels import offsets
+from diloco_sparse.kernels import marks, offsets
 from diloco_sparse.kernels.cpu import Floats, Ints
-from diloco_sparse.kernels.reference import Found, Pending
+from diloco_sparse.kernels.reference import Found, Grid, Pending
 from diloco_sparse.wire.payload import MAX_EXPONENT, MIN_EXPONENT, Block
 
 _TINY = 4096
 """A tensor with fewer weights than this, like any vector, cannot average rounding noise away."""
+_NARROWEST, _WIDEST = 64, 60_000
+"""Of the rows that take marks. Shorter ones do not repay theirs, and longer ones fill a chunk."""
 _IDLE_STEP = 2.0**-20
 """The least first step of a tensor that has not been seen to move."""
 
@@ -38,7 +41,7 @@ class Visible(Gated):
         max(spacings * spacing(RMS(anchor)), displacements * RMS(anchor - local))
 
     and for a single weight never below its own spacing. Larger values send fewer bytes and more
-    noise.
+    noise. In the few rows and columns with outsized gradients, the step is then halved some times.
 
     Attributes:
         precision: The format that the forward pass reads: "bf16", "fp16", "fp8" or "fp32".
@@ -49,8 +52,8 @@ class Visible(Gated):
             made larger as far as that takes.
     """
 
-    spacings: float = 2.0
-    displacements: float = 12.0
+    spacings: float = 8.0
+    displacements: float = 24.0
     max_bytes: int | None = None
     relayed_from: ClassVar[float] = 4
 
@@ -67,10 +70,13 @@ class Visible(Gated):
     def ceiling(self) -> int | None:
         return self.max_bytes
 
+    def takes_marks(self, shape: torch.Size) -> bool:
+        return not _is_small(shape) and _NARROWEST <= shape[-1] <= _WIDEST
+
     def exponent(self, chunk: Chunk, sample: Sample, held: int | None) -> int:
         size, movement = map(_rms, sample)
         aim = max(self.spacings * _spacing(chunk) * size, self.displacements * movement)
-        if _is_small(chunk):
+        if _is_small(chunk.shape):
             aim = movement
         if not (0 < movement < math.inf and 0 < aim < math.inf):
             if held is not None:
@@ -85,36 +91,48 @@ class Visible(Gated):
         self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int, room: int
     ) -> Pending[Found | None]:
         anchor, phases = chunk.anchor, beside(chunk, _phases(chunk, slot))
+        grid = _grid(chunk, exponent, marks.scales(*chunk.marks) if chunk.marks else None)
         found: Pending[Found | None] = kernels.on(anchor).quantize(
-            anchor, local, residual, phases, 2.0**exponent, _spacing(chunk), room
+            anchor, local, residual, phases, grid, room
         )
         return found
 
     def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:
-        entries = found.positions.numpy(), found.values.numpy()
-        keys, levels = offsets.to_keys(*entries, _phases(chunk, slot), chunk.anchor.numel())
+        positions, levels = found.positions.numpy(), found.values.numpy()
+        keys, levels = offsets.to_keys(positions, levels, _phases(chunk, slot), len(chunk.anchor))
+        if chunk.marks:
+            keys, levels = marks.attach(keys, levels, positions, *chunk.marks)
         return Block(keys, levels, exponent=exponent)
 
     def fits(self, chunk: Chunk, block: Block) -> bool:
-        return len(block.floats) == 0
+        halvings = block.levels[self.count(chunk, block) :].tolist()
+        return len(block.floats) == 0 and all(0 < count <= marks.MOST for count in halvings)
 
     def expand(self, chunk: Chunk, block: Block, slot: int) -> Sent:
-        anchor = chunk.anchor
-        keyed = offsets.to_positions(block.keys, _phases(chunk, slot), anchor.numel())
-        positions, levels = beside(chunk, keyed), beside(chunk, block.levels)
-        step, spacing = 2.0**block.exponent, _spacing(chunk)
-        return Sent(
-            positions, kernels.on(anchor).dequantize(anchor, positions, levels, step, spacing)
-        )
+        anchor, size = chunk.anchor, len(chunk.anchor)
+        count, scales = marks.detach(block.keys, block.levels, size, chunk.keys - size)
+        keyed = offsets.to_positions(block.keys[:count], _phases(chunk, slot), size)
+        positions, levels = beside(chunk, keyed), beside(chunk, block.levels[:count])
+        grid = _grid(chunk, block.exponent, scales if count < len(block.keys) else None)
+        return Sent(positions, kernels.on(anchor).dequantize(anchor, positions, levels, grid))
+
+    def count(self, chunk: Chunk, block: Block) -> int:
+        return int(block.keys.searchsorted(np.int32(len(chunk.anchor))))
 
 
-def _is_small(chunk: Chunk) -> bool:
-    return len(chunk.shape) < 2 or chunk.shape.numel() < _TINY
+def _grid(chunk: Chunk, exponent: int, scales: Floats | None) -> Grid:
+    if scales is None:
+        return Grid(2.0**exponent, _spacing(chunk))
+    return Grid(2.0**exponent, _spacing(chunk), beside(chunk, scales), chunk.shape[-1])
+
+
+def _is_small(shape: torch.Size) -> bool:
+    return len(shape) < 2 or shape.numel() < _TINY
 
 
 def _spacing(chunk: Chunk) -> float:
     """The gap between neighbouring values of the chunk's format, for a weight of 1."""
-    return 2.0 ** -MANTISSA_BITS["fp32" if _is_small(chunk) else chunk.precision]
+    return 2.0 ** -MANTISSA_BITS["fp32" if _is_small(chunk.shape) else chunk.precision]
 
 
 def _phases(chunk: Chunk, slot: int) -> Ints:

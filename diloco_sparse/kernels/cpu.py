@@ -1,7 +1,7 @@
 """The kernels of `reference`, fused and vectorised by numba. They give the same bits.
 
 Each makes one pass over memory and releases the GIL, so callers run one chunk on each core.
-Selection takes two steps for each group of weights: a branch-free loop, which vectorises, sets a
+Selection takes two steps for each tile of weights: a branch-free loop, which vectorises, sets a
 flag for each weight, and then the flags are read 64 at a time.
 """
 
@@ -14,7 +14,7 @@ from numpy import float32, int32, uint32, uint64
 from numpy.typing import NDArray
 from torch import Tensor
 
-from diloco_sparse.kernels.jit import bits_float, float_bits, kernel, prefetch, trailing_zeros
+from diloco_sparse.kernels.jit import bits_float, float_bits, kernel, trailing_zeros
 from diloco_sparse.kernels.reference import (
     EXPONENT,
     GROUP,
@@ -24,36 +24,29 @@ from diloco_sparse.kernels.reference import (
     STRIDE,
     Descent,
     Found,
-    Measure,
+    Grid,
     Pending,
 )
 
 Floats = NDArray[float32]
 Ints = NDArray[int32]
 
+_TILE = 2**16
+"""Weights whose flags are set before any is read. Reading them stalls the stream from memory."""
 _TURNS = (np.arange(GROUP) * STRIDE << 24).astype(int32)
-_inline = partial(kernel, inline="always")
-"""For helpers that take arrays in a hot loop: a call would count references to each."""
 
 
 def quantize(
-    anchor: Tensor,
-    local: Tensor,
-    residual: Tensor,
-    phases: Tensor,
-    step: float,
-    spacing: float,
-    room: int,
+    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, room: int
 ) -> Pending[Found | None]:
     arrays = anchor.numpy(), local.numpy(), residual.numpy(), phases.numpy()
-    return _found(*_quantize(*arrays, float32(step), float32(spacing)))
+    inverses = None if grid.scales is None else 1 / grid.scales.numpy()
+    return _found(*_quantize(*arrays, *_plain(grid), inverses))
 
 
-def dequantize(
-    anchor: Tensor, positions: Tensor, levels: Tensor, step: float, spacing: float
-) -> Tensor:
-    arrays = anchor.numpy(), positions.numpy(), levels.numpy()
-    return torch.from_numpy(_dequantize(*arrays, float32(step), float32(spacing)))
+def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) -> Tensor:
+    values = _dequantize(anchor.numpy(), positions.numpy(), levels.numpy(), *_plain(grid))
+    return torch.from_numpy(values)
 
 
 def gate(
@@ -79,8 +72,8 @@ def commit(
     total: Tensor,
     decay: float,
     descent: Descent,
-) -> None:
-    _commit(
+) -> Pending[int]:
+    summed = _commit(
         anchor.numpy(),
         local.numpy(),
         _array(residual),
@@ -92,16 +85,25 @@ def commit(
         float32(descent.momentum),
         descent.nesterov,
     )
+    return lambda: summed
 
 
-def measure(anchor: Tensor, residual: Tensor | None) -> Pending[Measure]:
-    checksum = _checksum(anchor.numpy().view(int32))
-    energy = 0.0 if residual is None else float(_energy(residual.numpy()))
-    return lambda: Measure(checksum, energy)
+def checksum(anchor: Tensor) -> Pending[int]:
+    total = _checksum(anchor.numpy())
+    return lambda: total
+
+
+def energy(values: Tensor) -> Pending[float]:
+    total = float(_energy(values.numpy()))
+    return lambda: total
 
 
 def _found(finite: bool, positions: Ints, values: Ints | Floats) -> Pending[Found | None]:
     return lambda: Found(torch.from_numpy(positions), torch.from_numpy(values)) if finite else None
+
+
+def _plain(grid: Grid) -> tuple[float32, float32, Floats | None, int]:
+    return float32(grid.step), float32(grid.spacing), _array(grid.scales), grid.width
 
 
 def _array(tensor: Tensor | None) -> NDArray[Any] | None:
@@ -114,63 +116,112 @@ def _step(anchor: float32, step: float32, spacing: float32) -> float32:
     return floor if floor > step else step
 
 
-@_inline
-def _fetch_ahead(anchor: Floats, local: Floats, residual: Floats, start: int) -> None:
-    """Keep memory busy while the flags are read, whose branches stop the processor running on."""
-    for index in range(start + 3 * GROUP, start + 4 * GROUP, 16):
-        prefetch(anchor, index)
-        prefetch(local, index)
-        prefetch(residual, index)
+@kernel
+def _offset(turns: int) -> float32:
+    return float32(int32(uint32(turns) >> 8)) * float32(2.0**-24)
 
 
-@_inline
-def _collect(words: NDArray[np.int64], start: int, positions: Ints, count: int) -> int:
-    """Append the positions of a group's set flags, eight to a word. Returns the new count."""
-    for block in range(GROUP // 64):
+@kernel
+def _scale(scales: Floats | None, width: int, position: int) -> float32:
+    if scales is None:
+        return float32(1)
+    row = uint32(position) // uint32(width)
+    return float32(scales[row] * scales[len(scales) - width + position - row * width])
+
+
+@kernel
+def _collect(flags: NDArray[np.uint8], start: int, positions: Ints, count: int) -> int:
+    """Append the positions of a tile's set flags, and clear them. Returns the new count."""
+    words = flags.view(np.int64)
+    for block in range(_TILE // 64):
         mask = 0
         for word in range(8):
-            # The product gathers the low bits of eight bytes in its top byte.
-            mask |= ((words[8 * block + word] * 0x0102040810204080 >> 56) & 0xFF) << 8 * word
-        while mask:
-            positions[count] = start + 64 * block + trailing_zeros(mask)
-            count += 1
-            mask &= mask - 1
+            mask |= words[8 * block + word]
+        if mask:
+            mask = 0
+            for word in range(8):
+                # The product gathers the low bits of eight bytes in its top byte.
+                mask |= ((words[8 * block + word] * 0x0102040810204080 >> 56) & 0xFF) << 8 * word
+                words[8 * block + word] = 0
+            while mask:
+                positions[count] = start + 64 * block + trailing_zeros(mask)
+                count += 1
+                mask &= mask - 1
     return count
 
 
 @kernel
+def _screen(
+    anchor: Floats,
+    local: Floats,
+    residual: Floats,
+    phases: Ints,
+    step: float32,
+    inverses: Floats | None,
+    width: int,
+    tile: int,
+    flags: NDArray[np.uint8],
+) -> None:
+    """Flag what would send if no weight's spacing raised its step, and what is not finite."""
+    start, stop = tile, min(tile + _TILE, len(anchor))
+    row, column = divmod(start, width)
+    while start < stop:  # A run lies within one group, and one row.
+        lane, phase, inverse = start % GROUP, phases[start // GROUP], float32(1) / step
+        run = min(stop - start, GROUP - lane)
+        if inverses is not None:
+            run, first = min(run, width - column), len(inverses) - width + column
+            inverse *= inverses[row]
+            row, column = (row, column + run) if column + run < width else (row + 1, 0)
+        for k in range(run):
+            i = uint64(start + k)  # Unsigned, or numba would test for a negative index.
+            own = inverse if inverses is None else inverse * inverses[uint64(first + k)]
+            steps = ((anchor[i] - local[i]) + residual[i]) * own
+            steps += _offset(phase + _TURNS[uint64(lane + k)])
+            flags[uint64(start - tile + k)] = not (steps >= 0) & (steps < 1)
+        start += run
+
+
+@kernel
 def _quantize(
-    anchor: Floats, local: Floats, residual: Floats, phases: Ints, step: float32, spacing: float32
+    anchor: Floats,
+    local: Floats,
+    residual: Floats,
+    phases: Ints,
+    step: float32,
+    spacing: float32,
+    scales: Floats | None,
+    width: int,
+    inverses: Floats | None,
 ) -> tuple[bool, Ints, Ints]:
     positions, levels = np.empty(len(anchor), int32), np.empty(len(anchor), int32)
-    floors, flags = np.empty(GROUP, float32), np.empty(GROUP, np.uint8)
-    words, count, wild = flags.view(np.int64), 0, False
-    for start in range(0, len(anchor), GROUP):
-        width = min(GROUP, len(anchor) - start)
-        _fetch_ahead(anchor, local, residual, start)
-        phase = phases[start // GROUP]
-        for lane in range(width):
-            i = uint64(start + lane)  # Unsigned, or numba would test for a negative index.
+    flags, count, wild = np.zeros(_TILE, np.uint8), 0, False
+    for tile in range(0, len(anchor), _TILE):
+        _screen(anchor, local, residual, phases, step, inverses, width, tile, flags)
+        for entry in range(count, _collect(flags, tile, positions, count)):
+            i = positions[entry]
             surplus = (anchor[i] - local[i]) + residual[i]
             wild |= not abs(surplus) <= float32(MAX_VALUE)
-            offset = float32(int32(uint32(phase + _TURNS[lane]) >> 8)) * float32(2.0**-24)
-            floors[lane] = np.floor(surplus / _step(anchor[i], step, spacing) + offset)
-            flags[lane] = floors[lane] != 0
-        for lane in range(width, GROUP):
-            flags[lane] = 0
-        before, count = count, _collect(words, start, positions, count)
-        for entry in range(before, count):
-            levels[entry] = min(max(floors[positions[entry] - start], -MAX_LEVEL), MAX_LEVEL)
+            steps = surplus / (_step(anchor[i], step, spacing) * _scale(scales, width, i))
+            level = np.floor(steps + _offset(phases[i // GROUP] + _TURNS[i % GROUP]))
+            positions[count], levels[count] = i, min(max(level, -MAX_LEVEL), MAX_LEVEL)
+            count += level != 0
     return not wild, positions[:count].copy(), levels[:count].copy()
 
 
 @kernel
 def _dequantize(
-    anchor: Floats, positions: Ints, levels: Ints, step: float32, spacing: float32
+    anchor: Floats,
+    positions: Ints,
+    levels: Ints,
+    step: float32,
+    spacing: float32,
+    scales: Floats | None,
+    width: int,
 ) -> Floats:
     values = np.empty(len(positions), float32)
     for entry, position in enumerate(positions):
-        values[entry] = float32(levels[entry]) * _step(anchor[position], step, spacing)
+        own = _step(anchor[position], step, spacing) * _scale(scales, width, position)
+        values[entry] = float32(levels[entry]) * own
     return values
 
 
@@ -189,23 +240,19 @@ def _gate(
     anchor: Floats, local: Floats, residual: Floats, dropped: int, smallest: float32
 ) -> tuple[bool, Ints, Floats]:
     positions, values = np.empty(len(anchor), int32), np.empty(len(anchor), float32)
-    surpluses, flags = np.empty(GROUP, float32), np.empty(GROUP, np.uint8)
+    flags, count, wild = np.zeros(_TILE, np.uint8), 0, False
     shift = float32(1.5 * smallest * (1 << dropped))
-    words, count, wild = flags.view(np.int64), 0, False
-    for start in range(0, len(anchor), GROUP):
-        width = min(GROUP, len(anchor) - start)
-        _fetch_ahead(anchor, local, residual, start)
-        for lane in range(width):
-            i = uint64(start + lane)  # Unsigned, or numba would test for a negative index.
-            surpluses[lane] = surplus = (anchor[i] - local[i]) + residual[i]
+    for tile in range(0, len(anchor), _TILE):
+        for k in range(min(_TILE, len(anchor) - tile)):
+            i = uint64(tile + k)
+            surplus = (anchor[i] - local[i]) + residual[i]
             wild |= not abs(surplus) <= float32(MAX_VALUE)
             old = _round(anchor[i], dropped, smallest, shift)
-            flags[lane] = old != _round(anchor[i] - surplus, dropped, smallest, shift)
-        for lane in range(width, GROUP):
-            flags[lane] = 0
-        before, count = count, _collect(words, start, positions, count)
+            flags[k] = old != _round(anchor[i] - surplus, dropped, smallest, shift)
+        before, count = count, _collect(flags, tile, positions, count)
         for entry in range(before, count):
-            values[entry] = surpluses[positions[entry] - start]
+            i = uint64(positions[entry])
+            values[entry] = (anchor[i] - local[i]) + residual[i]
     return not wild, positions[:count].copy(), values[:count].copy()
 
 
@@ -245,7 +292,8 @@ def _commit(
     lr: float32,
     momentum: float32,
     nesterov: bool,
-) -> None:
+) -> int:
+    checksum = int32(0)
     # numba compiles one version for each choice of None, with no test left in the loop.
     for i in range(len(anchor)):
         old = anchor[i]
@@ -255,17 +303,26 @@ def _commit(
         if velocity is not None:
             velocity[i] = faster = velocity[i] * momentum + direction
             direction = direction + faster * momentum if nesterov else faster
-        anchor[i] = local[i] = old - direction * lr
+        anchor[i] = local[i] = new = old - direction * lr
         total[i] = 0
+        checksum = _tally(checksum, new, i)
+    return int(checksum)
 
 
 @kernel
-def _checksum(bits: Ints) -> int:
-    total = 0
-    for i in range(len(bits)):
-        key = int32(i * MIXERS[0])
-        total += bits[i] * np.int64(int32((key ^ key >> 15) * MIXERS[1] | 1))
-    return total
+def _tally(total: int32, weight: float32, position: int) -> int32:
+    x = int32(float_bits(weight) + position * MIXERS[0])
+    x = int32(int32(x ^ uint32(x) >> 16) * MIXERS[1])
+    x = int32(int32(x ^ uint32(x) >> 15) * MIXERS[0])
+    return int32(total + (x ^ uint32(x) >> 16))
+
+
+@kernel
+def _checksum(anchor: Floats) -> int:
+    total = int32(0)
+    for i in range(len(anchor)):
+        total = _tally(total, anchor[i], i)
+    return int(total)
 
 
 @partial(kernel, fastmath={"reassoc"})

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from diloco_sparse.kernels import device, reference
-from diloco_sparse.kernels.reference import Descent, Found, Measure, Pending
+from diloco_sparse.kernels.reference import Descent, Found, Grid, Pending
 
 Value: TypeAlias = tl.tensor
 """In a kernel: a number, a pointer, or a block of either."""
@@ -28,24 +28,16 @@ _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, reference.MIXERS)
 
 
 def quantize(
-    anchor: Tensor,
-    local: Tensor,
-    residual: Tensor,
-    phases: Tensor,
-    step: float,
-    spacing: float,
-    room: int,
+    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, room: int
 ) -> Pending[Found | None]:
     found = anchor.new_zeros(_HEADER.value + room, dtype=torch.int64)
-    _launch(_quantize, anchor, local, residual, phases, step, spacing, found, room)
+    _launch(_quantize, anchor, local, residual, phases, *_plain(grid), found, room)
     return _read_later(found, torch.int32)
 
 
-def dequantize(
-    anchor: Tensor, positions: Tensor, levels: Tensor, step: float, spacing: float
-) -> Tensor:
+def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) -> Tensor:
     values = anchor.new_empty(len(positions))
-    _launch(_dequantize, values, anchor, positions, levels, step, spacing)
+    _launch(_dequantize, values, anchor, positions, levels, *_plain(grid))
     return values
 
 
@@ -74,16 +66,20 @@ def commit(
     total: Tensor,
     decay: float,
     descent: Descent,
-) -> None:
+) -> Pending[int]:
     numbers = map(float, (decay, descent.divisor, descent.lr, descent.momentum))
     _launch(_commit, anchor, local, residual, velocity, total, *numbers, descent.nesterov)
+    return checksum(anchor)
 
 
-def measure(anchor: Tensor, residual: Tensor | None) -> Pending[Measure]:
-    sums = anchor.new_zeros(2, dtype=torch.int64)
-    _launch(_measure, anchor, residual, sums, sums[1:].view(torch.float64))
-    sums = device.download(sums)
-    return lambda: Measure(int(sums[0]), float(sums.view(torch.float64)[1]))
+def checksum(anchor: Tensor) -> Pending[int]:
+    total = anchor.new_zeros(1, dtype=torch.int64)
+    _launch(_checksum, anchor, total)
+    return reference.later(total.int())
+
+
+def energy(values: Tensor) -> Pending[float]:
+    return reference.later(torch.linalg.vector_norm(values).square())
 
 
 def _launch(kernel: Any, first: Tensor, *others: object) -> None:
@@ -92,6 +88,11 @@ def _launch(kernel: Any, first: Tensor, *others: object) -> None:
         with torch.cuda.device_of(first):
             grid = (triton.cdiv(size, _BLOCK.value),)
             kernel[grid](size, first, *others, num_warps=8, enable_fp_fusion=False)
+
+
+def _plain(grid: Grid) -> tuple[float, float, Tensor | None, Tensor | None, int]:
+    columns = None if grid.scales is None else grid.scales[-grid.width :]
+    return grid.step, grid.spacing, grid.scales, columns, grid.width
 
 
 def _read_later(found: Tensor, dtype: torch.dtype) -> Pending[Found | None]:
@@ -138,9 +139,22 @@ def _append(
 
 
 @triton.jit
-def _step(anchor: Value, step: Value, spacing: Value) -> Value:
+def _step(
+    anchor: Value,
+    at: Value,
+    inside: Value,
+    step: Value,
+    spacing: Value,
+    rows: Value,
+    columns: Value,
+    width: Value,
+) -> Value:
     leading = (anchor.to(tl.int32, bitcast=True) & _EXPONENT).to(tl.float32, bitcast=True)
-    return tl.where(leading * spacing > step, leading * spacing, step)
+    steps = tl.where(leading * spacing > step, leading * spacing, step)
+    if rows is not None:
+        row, column = at.to(tl.int32) // width, at.to(tl.int32) % width  # Chunks are short.
+        steps *= tl.load(rows + row, inside, 1.0) * tl.load(columns + column, inside, 1.0)
+    return steps
 
 
 @triton.jit(do_not_specialize=["room"])
@@ -152,6 +166,9 @@ def _quantize(
     phases: Value,
     step: Value,
     spacing: Value,
+    rows: Value,
+    columns: Value,
+    width: Value,
     found: Value,
     room: Value,
 ) -> None:
@@ -159,7 +176,7 @@ def _quantize(
     old, surplus = _surplus(anchor, local, residual, i, inside)
     turns = (tl.load(phases + i // _GROUP, inside, 0) + ((i * _STRIDE) << 24)) & 0xFFFFFFFF
     offset = (turns >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
-    steps = tl.div_rn(surplus, _step(old, step, spacing)) + offset
+    steps = tl.div_rn(surplus, _step(old, i, inside, step, spacing, rows, columns, width)) + offset
     steps = tl.where(steps < _MAX_LEVEL, steps, _MAX_LEVEL)
     steps = tl.where(steps > -_MAX_LEVEL, steps, -_MAX_LEVEL)
     # tl.floor would flush a negative subnormal to zero.
@@ -177,9 +194,13 @@ def _dequantize(
     levels: Value,
     step: Value,
     spacing: Value,
+    rows: Value,
+    columns: Value,
+    width: Value,
 ) -> None:
     i, inside = _lanes(size)
-    steps = _step(tl.load(anchor + tl.load(positions + i, inside, 0), inside), step, spacing)
+    at = tl.load(positions + i, inside, 0)
+    steps = _step(tl.load(anchor + at, inside), at, inside, step, spacing, rows, columns, width)
     tl.store(values + i, tl.load(levels + i, inside).to(tl.float32) * steps, inside)
 
 
@@ -259,12 +280,10 @@ def _commit(
 
 
 @triton.jit
-def _measure(size: Value, anchor: Value, residual: Value, checksum: Value, energy: Value) -> None:
+def _checksum(size: Value, anchor: Value, total: Value) -> None:
     i, inside = _lanes(size)
-    keys = i.to(tl.int32) * _FIRST_MIXER
-    keys = ((keys ^ (keys >> 15)) * _SECOND_MIXER) | 1
-    bits = tl.load(anchor + i, inside, 0.0).to(tl.int32, bitcast=True)
-    tl.atomic_add(checksum, tl.sum(bits.to(tl.int64) * keys.to(tl.int64), 0), sem="relaxed")
-    if residual is not None:
-        held = tl.load(residual + i, inside, 0.0)
-        tl.atomic_add(energy, tl.sum(held * held, 0).to(tl.float64), sem="relaxed")
+    x = tl.load(anchor + i, inside).to(tl.int32, bitcast=True) + i.to(tl.int32) * _FIRST_MIXER
+    x = (x ^ ((x >> 16) & 0xFFFF)) * _SECOND_MIXER
+    x = (x ^ ((x >> 15) & 0x1FFFF)) * _FIRST_MIXER
+    x ^= (x >> 16) & 0xFFFF
+    tl.atomic_add(total, tl.sum(tl.where(inside, x, 0).to(tl.int64), 0), sem="relaxed")

@@ -4,9 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -59,18 +57,3 @@ def leading_zeros(_context: Any, _word: Any) -> Any:
         return builder.ctlz(args[0], context.get_constant(types.boolean, False))
 
     return types.int64(types.int64), emit
-
-
-@intrinsic
-def prefetch(_context: Any, array: Any, _index: Any) -> Any:
-    """Start loading an element into the cache. The index may lie past the array's end."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        data = context.make_array(signature.args[0])(context, builder, args[0]).data
-        address = builder.bitcast(builder.gep(data, [args[1]]), cgutils.voidptr_t)
-        kind = ir.FunctionType(ir.VoidType(), [address.type, *3 * [cgutils.int32_t]])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, *map(cgutils.int32_t, (0, 3, 1))])  # Read, keep, data.
-        return context.get_dummy_value()
-
-    return types.none(array, types.int64), emit

@@ -11,7 +11,7 @@ What the host needs of a kernel is `Pending`, so that a GPU is waited for once a
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,7 +32,18 @@ MAX_VALUE = 2.0**60
 """A surplus past this counts as non-finite, so that no sum of accepted updates can overflow."""
 EXPONENT = 0x7F800000
 MIXERS = 0x2C1B3C6D, 0x297A2D39
-"""Odd multipliers that turn a position into its key in the checksum."""
+"""The odd multipliers of the checksum."""
+
+
+class Grid(NamedTuple):
+    """The steps of a chunk's weights. Every number in it is a power of two."""
+
+    step: float
+    spacing: float
+    """A weight's step is at least this times its leading power of two, ..."""
+    scales: Tensor | None = None
+    """... and then multiplied by the scales of its row and of its column. Rows come first."""
+    width: int = 1
 
 
 class Found(NamedTuple):
@@ -42,13 +53,6 @@ class Found(NamedTuple):
     values: Tensor
     missed: int = 0
     """How many more there were than `room` for. Only a GPU's lists have a limit."""
-
-
-class Measure(NamedTuple):
-    checksum: int
-    """Of the anchor, in 64 bits."""
-    energy: float
-    """The residual's sum of squares, for reports. Only its last bits depend on the device."""
 
 
 class Descent(NamedTuple):
@@ -61,33 +65,25 @@ class Descent(NamedTuple):
 
 
 def quantize(
-    anchor: Tensor,
-    local: Tensor,
-    residual: Tensor,
-    phases: Tensor,
-    step: float,
-    spacing: float,
-    room: int,
+    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, room: int
 ) -> Pending[Found | None]:
     """Find the non-zero levels, `floor(surplus / step + offset)`.
 
-    A weight's step is at least `spacing` times its leading power of two. Finds None if a
-    surplus is not finite.
+    Finds None if a surplus is not finite.
     """
     surplus = (anchor - local) + residual
     lanes = torch.arange(GROUP, device=anchor.device)
     turns = (phases[:, None].long() + (lanes * STRIDE << 24)) & 0xFFFFFFFF
     offsets = (turns >> 8).flatten()[: len(anchor)].float() * 2.0**-24
-    levels = (surplus / _steps(anchor, step, spacing) + offsets).floor()
+    everywhere = torch.arange(len(anchor), device=anchor.device)
+    levels = (surplus / _steps(anchor, everywhere, grid) + offsets).floor()
     positions = levels.nonzero()[:, 0]
     return hand_over(surplus, positions, levels[positions].clamp(-MAX_LEVEL, MAX_LEVEL).int())
 
 
-def dequantize(
-    anchor: Tensor, positions: Tensor, levels: Tensor, step: float, spacing: float
-) -> Tensor:
+def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) -> Tensor:
     """Turn what `quantize` found into values."""
-    return levels.float() * _steps(anchor[positions], step, spacing)
+    return levels.float() * _steps(anchor, positions, grid)
 
 
 def gate(
@@ -132,8 +128,11 @@ def commit(
     total: Tensor,
     decay: float,
     descent: Descent,
-) -> None:
-    """`carry`, take the outer step, restart `local` from the new anchor, and clear `total`."""
+) -> Pending[int]:
+    """`carry`, take the outer step, restart `local` from the new anchor, and clear `total`.
+
+    Returns the new anchor's `checksum`.
+    """
     if residual is not None:
         carry(anchor, local, residual, decay)
     # Dividing by a Python number would let CUDA multiply by its reciprocal.
@@ -144,24 +143,38 @@ def commit(
     anchor -= direction * descent.lr
     local.copy_(anchor)
     total.zero_()
+    return checksum(anchor)
 
 
-def measure(anchor: Tensor, residual: Tensor | None) -> Pending[Measure]:
-    """The checksum is the sum of each weight's bits times an odd hash of its position.
+def checksum(anchor: Tensor) -> Pending[int]:
+    """The sum, in 32 bits, of a one-to-one hash of each weight's bits and position.
 
     Unlike a running hash, a sum can be taken in any order, so the anchor need not leave its GPU.
     One changed weight always changes it.
     """
-    keys = torch.arange(len(anchor), dtype=torch.int32, device=anchor.device) * MIXERS[0]
-    keys = (keys ^ keys >> 15) * MIXERS[1] | 1
-    checksum = device.download((anchor.view(torch.int32).long() * keys).sum())
-    energy = 0.0 if residual is None else device.download(residual.square().sum())
-    return lambda: Measure(int(checksum), float(energy))
+    positions = torch.arange(len(anchor), dtype=torch.int32, device=anchor.device)
+    x = anchor.view(torch.int32) + positions * MIXERS[0]
+    x = (x ^ x >> 16 & 0xFFFF) * MIXERS[1]
+    x = (x ^ x >> 15 & 0x1FFFF) * MIXERS[0]
+    return later((x ^ x >> 16 & 0xFFFF).sum().int())
 
 
-def _steps(anchor: Tensor, step: float, spacing: float) -> Tensor:
-    leading = (anchor.view(torch.int32) & EXPONENT).view(torch.float32)
-    return (leading * spacing).clamp(min=step)
+def energy(values: Tensor) -> Pending[float]:
+    """The sum of squares, for reports. The one kernel whose last bits depend on the device."""
+    return later(values.square().sum())
+
+
+def later(number: Tensor) -> Pending[Any]:
+    return device.download(number).item
+
+
+def _steps(anchor: Tensor, positions: Tensor, grid: Grid) -> Tensor:
+    leading = (anchor[positions].view(torch.int32) & EXPONENT).view(torch.float32)
+    steps = (leading * grid.spacing).clamp(min=grid.step)
+    if grid.scales is None:
+        return steps
+    rows, columns = grid.scales[: -grid.width], grid.scales[-grid.width :]
+    return steps * (rows[positions // grid.width] * columns[positions % grid.width])
 
 
 def _round(values: Tensor, mantissa: int, smallest: float) -> Tensor:

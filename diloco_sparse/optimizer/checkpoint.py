@@ -4,8 +4,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
+
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.exchange.team import Team
+from diloco_sparse.kernels.marks import MOST
 from diloco_sparse.optimizer.propose import Source
 from diloco_sparse.optimizer.state import State, check_tensors
 
@@ -48,6 +51,7 @@ def save(state: State, progress: Progress, in_flight: InFlight | None) -> dict[s
         **state.shared(),
         "residual": {name: w.residual for name, w in weights if w.residual is not None},
         "steps": tuple((name, weight.exponent) for name, weight in weights),
+        "marks": _marks(state),
         "missed": state.missed,
         "begun": progress.begun,
         "inner_steps": progress.steps,
@@ -73,6 +77,9 @@ def load(state: State, saved: Mapping[str, Any], *, own: bool) -> tuple[Progress
             if not residuals:
                 raise MismatchError("the state holds a residual, which `dense` would drop")
             check_tensors("residual", held, residuals)
+        # Another compressor's state has no marks, and none needs them: they are found again.
+        if marks := saved.get("marks") if _marks(state) else None:
+            check_tensors("marks", marks, _marks(state))
         in_flight = _in_flight(state, saved) if own and saved["in_flight"] else None
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FormatError(f"the state is incomplete or malformed: {error!r}") from None
@@ -82,11 +89,17 @@ def load(state: State, saved: Mapping[str, Any], *, own: bool) -> tuple[Progress
             for name, residual in residuals.items():
                 residual.copy_(held[name])
                 state.weights[name].exponent = exponents.get(name)
+            for name, halvings in _marks(state).items() if marks else ():
+                halvings.copy_(saved["marks"][name].clamp(0, MOST))
         else:
             state.forget()
         state.missed = missed
         state.load_shared(saved, ledger)
     return progress, in_flight
+
+
+def _marks(state: State) -> dict[str, Tensor]:
+    return {name: w.marks for name, w in state.weights.items() if w.marks is not None}
 
 
 def _in_flight(state: State, saved: Mapping[str, Any]) -> InFlight:

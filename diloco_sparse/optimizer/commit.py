@@ -9,12 +9,11 @@ from torch import Tensor
 from diloco_sparse import kernels
 from diloco_sparse.compress import Compressor
 from diloco_sparse.kernels import device
-from diloco_sparse.kernels.reference import Measure, Pending
 from diloco_sparse.optimizer import share
 from diloco_sparse.optimizer.outer import Outer
 from diloco_sparse.optimizer.propose import Proposal
 from diloco_sparse.optimizer.share import Share, Terms
-from diloco_sparse.optimizer.weight import Piece, Weight, sweep
+from diloco_sparse.optimizer.weight import Measure, Piece, Weight, sweep
 
 
 class Commit:
@@ -40,7 +39,7 @@ class Commit:
         lives = {weight: weight.local for weight in self._weights}
         sources = self._own.source.weights if self._own else lives
 
-        def step(home: Piece) -> Pending[Measure]:
+        def step(home: Piece) -> Measure:
             parameter, (descent, momentum) = lives[home.weight], steps[home.weight]
             piece = home.near(parameter)
             anchor, backend = piece.chunk.anchor, kernels.on(piece.chunk.anchor)
@@ -53,16 +52,15 @@ class Commit:
             local = piece.read(sources[piece.weight])
             residual = piece.residual if self._own else None
             decay = self._compressor.retention or 0.0
-            backend.commit(anchor, local, residual, velocity, total, decay, descent)
+            checksum = backend.commit(anchor, local, residual, velocity, total, decay, descent)
             if residual is not None:
                 share.add(residual, flows)
             piece.write(parameter, local if live is None else local.lerp_(live, alpha))
             home.keep(piece)
             device.write_back(kept, velocity)
-            measure: Pending[Measure] = backend.measure(anchor, piece.residual)
-            return measure
+            return piece.measure(checksum)
 
-        return [pending() for pending in sweep(step, self._pieces)]
+        return sweep(step, self._pieces)
 
     def step_any(self, outer: Outer, alpha: float) -> None:
         """Any other optimizer may need whole tensors, so the gradient is built whole."""

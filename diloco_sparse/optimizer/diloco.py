@@ -18,6 +18,7 @@ from diloco_sparse.compress.rule import require_number
 from diloco_sparse.errors import WaitTimeoutError
 from diloco_sparse.optimizer import arguments, checkpoint
 from diloco_sparse.optimizer.checkpoint import Progress
+from diloco_sparse.optimizer.focus import refocus
 from diloco_sparse.optimizer.inner import Inner
 from diloco_sparse.optimizer.meeting import Stage, fixed_terms
 from diloco_sparse.optimizer.model import build_fragments
@@ -275,6 +276,8 @@ class SparseDiLoCo:
         # A second moment can overflow and freeze its weights, which then stay finite.
         if self._inner.scrub(self.round % _SCRUB_ROUNDS, _SCRUB_ROUNDS):
             logger.warning("%r reset inner optimizer state that was not finite", self._state.name)
+        if weight:
+            refocus(self._state.fragment.weights, self._state.turn, self._inner.squared_gradient)
         source = self._state.fragment.source(snapshot=snapshot) if weight else None
         self._round = Round(self._island, source, weight, stage)
 

@@ -3,11 +3,9 @@
 import struct
 from collections.abc import Mapping, Sequence
 
-from diloco_sparse import kernels
 from diloco_sparse.compress import Compressor
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels import device
-from diloco_sparse.kernels.reference import Measure, Pending
 from diloco_sparse.optimizer import share
 from diloco_sparse.optimizer.budget import Budget
 from diloco_sparse.optimizer.buffers import Buffer, is_finite
@@ -17,7 +15,7 @@ from diloco_sparse.optimizer.outer import Outer
 from diloco_sparse.optimizer.plan import Company, Plan, Seat
 from diloco_sparse.optimizer.propose import NonFinite, Proposal, Proposer, Source
 from diloco_sparse.optimizer.share import Share, Terms
-from diloco_sparse.optimizer.weight import Piece, Weight, sweep
+from diloco_sparse.optimizer.weight import Measure, Piece, Weight, sweep
 from diloco_sparse.wire import payload as wire
 from diloco_sparse.wire.buffers import Bytes, digest, tensor_bytes
 from diloco_sparse.wire.payload import Payload
@@ -32,9 +30,10 @@ class Fragment:
         self._pieces = [piece for weight in weights for piece in weight.pieces]
         self.proposer = Proposer(compressor, self._pieces)
         self._sizes = tuple(piece.size for piece in self._pieces)
+        self._keys = [piece.chunk.keys for piece in self._pieces]
         self._buffer_sizes = [buffer.spec.nbytes for buffer in buffers]
         self.size = sum(self._sizes)
-        self.max_payload = wire.max_size(self._sizes, self._buffer_sizes)
+        self.max_payload = wire.max_size(self._keys, self._buffer_sizes)
         self.least_payload = wire.bare_size(self._sizes, self._buffer_sizes) + self.size // 4096
         """Below this, steps would have to be absurd."""
         self.budget: Budget | None = None
@@ -71,14 +70,15 @@ class Fragment:
         return self.proposer.propose(source, seat, buffers, turn)
 
     def density(self, payload: Payload) -> float:
-        return sum(map(self._compressor.count, payload.blocks)) / max(self.size, 1)
+        chunks = (piece.chunk for piece in self._pieces)
+        return sum(map(self._compressor.count, chunks, payload.blocks)) / max(self.size, 1)
 
     def encode(self, payload: Payload) -> Bytes:
-        return wire.encode(payload, self._sizes)
+        return wire.encode(payload, self._keys)
 
     def decode(self, body: Bytes) -> Payload:
         """Decode a peer's update, and check all that `commit` relies on."""
-        payload = wire.decode(body, self._sizes, self._buffer_sizes)
+        payload = wire.decode(body, self._keys, self._buffer_sizes)
         for piece, block in zip(self._pieces, payload.blocks, strict=True):
             if not block.is_empty and not self._compressor.fits(piece.chunk, block):
                 raise FormatError(f"the update of {piece.weight.name!r} is not this compressor's")
@@ -133,18 +133,12 @@ class Fragment:
 
     def measure(self) -> None:
         """Bring the digest and the energy up to date."""
-
-        def measure(piece: Piece) -> Pending[Measure]:
-            anchor = piece.chunk.anchor
-            pending: Pending[Measure] = kernels.on(anchor).measure(anchor, piece.residual)
-            return pending
-
-        self._record([pending() for pending in sweep(measure, self._pieces)])
+        self._record(sweep(Piece.measure, self._pieces))
 
     def _hold(self, proposal: Proposal) -> None:
         for weight, exponent in proposal.exponents.items():
             weight.exponent = exponent
 
     def _record(self, measures: Sequence[Measure]) -> None:
-        self.digest = digest(*(struct.pack("<q", measure.checksum) for measure in measures))
-        self.energy = sum(measure.energy for measure in measures)
+        self.digest = digest(*(struct.pack("<i", measure.checksum()) for measure in measures))
+        self.energy = sum(measure.energy() for measure in measures)

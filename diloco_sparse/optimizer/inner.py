@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Sequence
 
 import torch
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -53,6 +54,17 @@ class Inner:
             for tensor in [] if sound else state:
                 tensor.zero_()
         return not all(finite)
+
+    def squared_gradient(self, parameter: nn.Parameter) -> Tensor | None:
+        """Adam's running mean of it, or for other optimizers the last step's."""
+        for optimizer in self._optimizers:
+            mean = optimizer.state.get(parameter, {}).get("exp_avg_sq")
+            if type(mean) is type(parameter.data) and mean.shape == parameter.shape:
+                return shards.local(mean)
+        gradient = parameter.grad
+        return (
+            None if gradient is None or gradient.is_sparse else shards.local(gradient).float() ** 2
+        )
 
     def _pre_hook(self, *_: object) -> None:
         self._before()

@@ -51,14 +51,13 @@ def build_fragments(
     precisions = compressor.precisions([aliases[parameter] for parameter in trainable])
     weights: list[list[Weight]] = [[] for _ in modules]
     indices = [itertools.count() for _ in modules]
-    remember = compressor.retention is not None
     for parameter, precision in zip(trainable, precisions, strict=True):
         name = aliases[parameter][0]
         _check(name, parameter)
         if ranks.owns(parameter):
             home, rank = homes[parameter], ranks.team.rank
             weights[home].append(
-                Weight(name, parameter, precision, storage, remember, rank, indices[home])
+                Weight(name, parameter, precision, storage, compressor, rank, indices[home])
             )
 
     stepped: dict[Optimizer, list[Weight]] = {}

@@ -79,7 +79,7 @@ class Proposer:
         return _with(proposal, draft.blocks)
 
     def _draft(self, proposal: Proposal, exponents: Exponents, pieces: Sequence[Piece]) -> Draft:
-        seat, sizes = proposal.seat, [piece.size for piece in self._pieces]
+        seat, sizes = proposal.seat, [piece.chunk.keys for piece in self._pieces]
 
         def select(chosen: Exponents) -> dict[Piece, Block]:
             lifted = {

@@ -208,7 +208,7 @@ class Round:
             return
         try:
             with clock("propose"):
-                proposal = fragment.propose(self.source, seat, state.round // len(state.fragments))
+                proposal = fragment.propose(self.source, seat, state.turn)
         except NonFinite as error:
             self.source, self._trouble = None, str(error)[:1024]
             return

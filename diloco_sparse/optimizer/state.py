@@ -2,7 +2,7 @@
 
 **Shared** state is the same on every island, and is what a heal copies: the round, the anchors,
 the agreed buffers, the outer optimizers' state and the ledger. **Private** state never leaves its
-island: the residuals, the steps, and the receipt for its last update.
+island: the residuals, the steps and their marks, and the receipt for its last update.
 """
 
 import math
@@ -71,6 +71,11 @@ class State:
     def fragment_index(self) -> int:
         """Of the fragment that the next round syncs."""
         return self.round % len(self.fragments)
+
+    @property
+    def turn(self) -> int:
+        """How often that fragment has been synced."""
+        return self.round // len(self.fragments)
 
     @property
     def fragment(self) -> Fragment:
@@ -181,8 +186,9 @@ class State:
         """Drop the private state, as a newcomer has none."""
         for weight in self.weights.values():
             weight.exponent = None
-            if weight.residual is not None:
-                weight.residual.zero_()
+            for tensor in (weight.residual, weight.marks):
+                if tensor is not None:
+                    tensor.zero_()
 
     def shared(self) -> dict[str, Any]:
         """The shared state, by reference.

@@ -2,17 +2,19 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from diloco_sparse import kernels, shards
+from diloco_sparse.compress import Compressor
 from diloco_sparse.compress.rule import TILE, Chunk, Sample
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels.cpu import Floats
 from diloco_sparse.kernels.golomb import MAX_SIZE
+from diloco_sparse.kernels.reference import Pending
 from diloco_sparse.wire.buffers import digest
 
 T = TypeVar("T")
@@ -54,7 +56,7 @@ class Weight:
         parameter: nn.Parameter,
         precision: str,
         storage: Storage,
-        remember: bool,
+        compressor: Compressor,
         rank: int,
         indices: Iterator[int],
     ) -> None:
@@ -63,10 +65,14 @@ class Weight:
         shape = self.local.shape
         self._label = f"{name}@{rank}" if shards.is_sharded(parameter) else name
         self.anchor = storage.zeros(shape)
-        self.residual = storage.zeros(shape) if remember else None
+        self.residual = storage.zeros(shape) if compressor.retention is not None else None
         self.exponent: int | None = None
         """The step that `Visible` holds for this tensor."""
         size = shape.numel()
+        self.marks: Tensor | None = None
+        """How often it halves that step in each row, and then in each column."""
+        if compressor.takes_marks(shape):
+            self.marks = torch.zeros(size // shape[-1] + shape[-1], dtype=torch.uint8, device="cpu")
         band = TILE * shape[-1] if len(shape) > 1 and size else 1
         length = max(CHUNK // band, 1) * band if band <= MAX_SIZE else CHUNK
         self.pieces = [
@@ -86,8 +92,19 @@ class Weight:
     def _piece(self, index: int, span: slice) -> "Piece":
         seed = int.from_bytes(digest(f"{self._label}:{span.start}".encode())[:4])
         chunk = Chunk(self.anchor.view(-1)[span], self.anchor.shape, self.precision, seed)
+        if self.marks is not None:
+            marks, width = self.marks.numpy(), self.anchor.shape[-1]
+            rows = marks[span.start // width : span.stop // width]
+            chunk = chunk._replace(marks=(rows, marks[-width:]))
         residual = None if self.residual is None else self.residual.view(-1)[span]
         return Piece(self, index, span, chunk, residual, span.stop - span.start)
+
+
+class Measure(NamedTuple):
+    checksum: Pending[int]
+    """Of a piece's anchor."""
+    energy: Pending[float]
+    """Its residual's sum of squares."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,6 +130,11 @@ class Piece:
         """Take over the state of a piece that `near` returned."""
         device.write_back(self.chunk.anchor, worked_on.chunk.anchor)
         device.write_back(self.residual, worked_on.residual)
+
+    def measure(self, checksum: Pending[int] | None = None) -> Measure:
+        backend = kernels.on(self.chunk.anchor)
+        energy = float if self.residual is None else backend.energy(self.residual)
+        return Measure(checksum or backend.checksum(self.chunk.anchor), energy)
 
     def read(self, source: Tensor) -> Tensor:
         """The local weights as flat FP32 beside the anchor: a view where that is possible."""

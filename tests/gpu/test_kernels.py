@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from diloco_sparse.kernels import gpu, reference
-from diloco_sparse.kernels.reference import Descent
+from diloco_sparse.kernels.reference import Descent, Grid
 from tests import kernel_runs as runs
-from tests.kernel_runs import agrees, movements, seeds, sizes, weights
+from tests.kernel_runs import agrees, movements, seeds, sizes, weights, widths
 
 WHERE = "cuda" if torch.cuda.is_available() else "cpu"
 few = settings(max_examples=60)
@@ -16,10 +16,10 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpr
 
 
 @few
-@given(sizes, seeds, movements, st.integers(-100, 2), st.integers(3, 23))
-def test_quantize_and_dequantize(size, seed, movement, exponent, mantissa):
+@given(sizes, seeds, movements, st.integers(-100, 2), st.integers(3, 23), widths)
+def test_quantize_and_dequantize(size, seed, movement, exponent, mantissa, width):
     tensors = weights(size, seed, movement)
-    assert agrees(runs.quantize, gpu, WHERE, tensors, seed, 2.0**exponent, 2.0**-mantissa)
+    assert agrees(runs.quantize, gpu, WHERE, tensors, seed, 2.0**exponent, 2.0**-mantissa, width)
 
 
 @pytest.mark.parametrize("surplus", [-1e-45, -0.0, 0.5, -0.5, 1.0, 1 - 2.0**-24, 32767.5, -4e4])
@@ -59,14 +59,13 @@ def launch_all():
     floats, ints = torch.zeros(4096), torch.zeros(4096, dtype=torch.int32)
     for part in (slice(None), slice(1, 2)):  # Triton specialises on alignment, and on a size of 1.
         x, i = floats[part], ints[part]
-        gpu.quantize(x, x, x, i, 1.0, 2.0**-7, 1)
+        gpu.quantize(x, x, x, i, Grid(1.0, 2.0**-7, floats if len(x) > 1 else None, 64), 1)
         gpu.commit(x, x, x, x, x, 1.0, Descent(2, 0.7, 0.9, True))
     x, i = floats, ints
-    gpu.dequantize(x, i, i, 1.0, 2.0**-7)
     gpu.carry(x, x, x, 1.0)
     for mantissa in (7, 23):
         gpu.gate(x, x, x, mantissa, 0.0, 1)
     for optional, positions in zip((x, None), (i, None), strict=True):
         gpu.accumulate(x, positions, x, 1.0)
-        gpu.measure(x, optional)
+        gpu.dequantize(x, i, i, Grid(1.0, 2.0**-7, optional, 64))
         gpu.commit(x, x, None, optional, x, 1.0, Descent(2, 0.7, 0.9, False))
