@@ -179,6 +179,17 @@ def test_a_tied_fork_goes_to_the_lowest_name():
     assert same_bits(z.anchor, y.anchor, forks[1].anchor) and not z.residual.any()
 
 
+def test_an_island_that_has_only_its_managers_step_loses_a_tie():
+    trained = Pushed(alone(), ZEROS, name="z").push(noise(0, 1e-3))
+    with cluster(2) as made:
+        blank, veteran = (Pushed(manager, ZEROS) for manager in made.managers("az"))
+        blank.manager.load_state_dict({"step": 1, "batches_committed": 1})
+        veteran.diloco.load_state_dict(trained.diloco.state_dict())
+        veteran.model.load_state_dict(trained.model.state_dict())
+        together(lambda: blank.push(ZEROS), lambda: veteran.push(ZEROS))
+    assert same_bits(blank.anchor, veteran.anchor, trained.anchor)
+
+
 def test_a_residual_from_an_old_checkpoint_is_not_sent_again():
     def before(group, rank):
         site = Pushed(group, ZEROS).push(*moves(rank, 2))

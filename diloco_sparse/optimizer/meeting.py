@@ -43,6 +43,8 @@ class Greeting(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fiel
     constants: bytes = b""
     team: tuple[int, bytes] | None = None
     """Of an island with several ranks: their lowest round, and the digest of all their states."""
+    veteran: bool = False
+    """Its state has taken a round. One that has only a Manager's step has not, whatever that is."""
     terms: bytes = b""
     """The digest of its `Terms`, which travel only when these differ."""
 
@@ -152,11 +154,11 @@ def _for(purpose: str, place: Place) -> Place:
 
 
 def _leaders(members: list[Member]) -> list[Member]:
-    """The furthest round stands. If it has forked, the larger side wins, then the lowest name."""
+    """The furthest round stands. Of a fork, a trained side wins, the larger, the lowest name."""
     sides: dict[tuple[int, bytes], list[Member]] = {}
     for member in members:
         sides.setdefault(member.side, []).append(member)
-    return max(sides.values(), key=lambda side: (side[0].side[0], len(side)))
+    return max(sides.values(), key=lambda s: (s[0].side[0], s[0].greeting.veteran, len(s)))
 
 
 def _agree_on_outer(members: list[Member], terms: Mapping[str, Terms]) -> bytes:

@@ -237,7 +237,14 @@ class Round:
         weight = sum(weights) / len(weights) if all(weights) else 0.0
         team = (min(rounds), digest(*digests)) if len(rounds) > 1 else None
         return Greeting(
-            weight, self._stage, ahead, trouble, state.missed, state.constants[:8], team
+            weight,
+            self._stage,
+            ahead,
+            trouble,
+            state.missed,
+            state.constants[:8],
+            team,
+            bool(state.ledger),
         )
 
     def _compare_outcomes(self, attempt: _Attempt) -> None:
