@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from diloco_sparse import Visible
 
@@ -28,16 +28,16 @@ class Regime:
     lr: float
     settings: str
     """As on the command line of `diloco-sparse run`."""
-    seeds: int = 3
+    seeds: int = 1
     """For `dense` and the default."""
     other_seeds: int = 1
     steps: tuple[float, ...] = (0.5, 2)
     """Multiples of the default's step."""
     peers: bool = True
     """Whether `pulse` and `topk` run."""
-    topk_k: tuple[int, ...] = (128,)
+    topk_k: tuple[int, ...] = ()
     """Beside the k that sends about as much as the default did."""
-    topk_rates: tuple[tuple[float, float], ...] = ((1, 1), (3, 1), (1, 3))
+    topk_rates: tuple[tuple[float, float], ...] = ((3, 1), (3, 3), (10, 1))
     """The multiple of `lr`, and the outer rate. They must make up for having no momentum."""
 
 
@@ -51,27 +51,32 @@ BASE = Regime(
     "compute=fp32 outer.lr=1 outer.momentum=0 data.seq_len=128 data.batch_size=8",
 )
 
+PRETRAIN = Regime(
+    "pretrain",
+    Llama(width=128, layers=4),  # 0.8M weights.
+    1e-3,
+    f"{SHAKESPEARE} {DECAY} rounds=150 sync_every=8 inner.warmup_rounds=10 "
+    "compute=fp32 data.seq_len=64 data.batch_size=8 data.held_out_sequences=512",
+    seeds=3,
+    topk_rates=((1, 1), (3, 1), (3, 2)),
+)
+CALM = f"{PRETRAIN.settings} outer.momentum=0.5 outer.lr=1"
+"""The usual outer settings are too bold for so short a run, which flatters the sparse rules."""
+
 REGIMES = [
-    Regime("finetune", SMOL, 1e-5, f"{GSM8K} {LARGE}", seeds=1),
+    Regime("finetune", SMOL, 1e-5, f"{GSM8K} {LARGE}"),
     Regime("finetune-gpt2", GPT2, 1e-5, f"{SHAKESPEARE} {LARGE}"),
     Regime("lora", GPT2, 2e-4, f"{SHAKESPEARE} {LARGE} lora.rank=16"),
-    Regime(
-        "pretrain",
-        Llama(width=128, layers=4),  # 0.8M weights.
-        1e-3,
-        f"{SHAKESPEARE} {DECAY} rounds=150 sync_every=8 inner.warmup_rounds=10 "
-        "compute=fp32 data.seq_len=64 data.batch_size=8 data.held_out_sequences=512",
-        topk_rates=((1, 1), (3, 1), (3, 2)),
-    ),
-    Regime("grpo", SMOL, 1e-6, "grpo", topk_k=(), topk_rates=((1, 1), (3, 1))),
+    PRETRAIN,
+    replace(PRETRAIN, name="pretrain-calm", settings=CALM, seeds=1, steps=(), peers=False),
+    Regime("grpo", SMOL, 1e-6, "grpo", seeds=3, topk_rates=((3, 3),)),
     *(
         Regime(
             f"islands-{count}",
             BASE,
             1e-5,
             f"{GSM8K} {SHORT} islands={count} data.batch_size=2 data.held_out_sequences=160",
-            seeds=1,
-            steps=(2,),
+            steps=(),
             peers=False,
         )
         for count in (2, 4, 8, 16)
