@@ -7,7 +7,11 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
+import torch
+import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
+
+from diloco_sparse.exchange.team import Team
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -18,6 +22,7 @@ def build_manager(
     lighthouse: str,
     *,
     min_islands: int,
+    island_group: dist.ProcessGroup | None = None,
     host: str | None = None,
     port: int = 0,
     store_port: int = 0,
@@ -25,7 +30,7 @@ def build_manager(
     state_dict: Callable[[], Any] | None = None,
     load_state_dict: Callable[[Any], None] | None = None,
 ) -> "Manager":
-    """Build the Manager of a one-process island, with its store and its Gloo group.
+    """Build the Manager of an island, or of one of its ranks, with its store and its Gloo group.
 
     Call its `shutdown()` when training has ended.
 
@@ -33,7 +38,9 @@ def build_manager(
         name: The island's lasting name.
         lighthouse: The lighthouse's `host:port`.
         min_islands: How many islands a round needs. A majority keeps forks one round deep.
-        host: The address at which peers reach this island. By default, the one that faces the
+        island_group: The island's ranks, if it has several, such as `dist.group.WORLD` under
+            torchrun. All of them make this call, and the first serves both ports.
+        host: The address at which peers reach this machine. By default, the one that faces the
             lighthouse. The store and Gloo listen on it alone.
         port: The Manager's port; 0 takes a free one.
         store_port: The store's port; 0 takes a free one.
@@ -58,9 +65,17 @@ def build_manager(
         raise ValueError(f"lighthouse must be host:port, not {lighthouse!r}")
     if (state_dict is None) != (load_state_dict is None):
         raise ValueError("give both state_dict and load_state_dict, or neither")
-    host = host or _address_facing(url.hostname, url.port)
-    limit = timedelta(seconds=timeout)
-    store = _listen(host, store_port, limit)
+    host = host or address_facing(url.hostname, url.port)
+    limit, team = timedelta(seconds=timeout), _team(island_group)
+    store, trouble = None, ""
+    try:
+        store = _listen(host, store_port, limit) if team.rank == 0 else None
+    except ValueError as error:
+        trouble = str(error)
+    own = host, store.port if store else 0, trouble
+    store_host, store_port, trouble = team.gather(own, tuple[str, int, str])[0]
+    if trouble:
+        raise ValueError(trouble)
     return Manager(
         pg=BoundGloo(host, limit, store),
         load_state_dict=load_state_dict,
@@ -69,10 +84,10 @@ def build_manager(
         use_async_quorum=False,
         timeout=limit,
         connect_timeout=limit,
-        rank=0,
-        world_size=1,
-        store_addr=host,
-        store_port=store.port,
+        rank=team.rank,
+        world_size=team.size,
+        store_addr=store_host,
+        store_port=store_port,
         lighthouse_addr=url.geturl(),
         replica_id=name,
         port=port,
@@ -82,7 +97,16 @@ def build_manager(
     )
 
 
-def _address_facing(host: str, port: int) -> str:
+def _team(group: dist.ProcessGroup | None) -> Team:
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"island_group must be a process group with this rank, not {group!r}")
+    if group is not None and torch.device("cpu") not in group._device_types:  # NCCL alone.
+        members = dist.get_process_group_ranks(group)
+        group = dist.new_group(members, backend="gloo", use_local_synchronization=True)
+    return Team(group)
+
+
+def address_facing(host: str, port: int) -> str:
     """This machine's address on the route to `host`. No packet is sent."""
     try:
         routes = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)

@@ -13,6 +13,7 @@ from typing import Literal
 
 import msgspec
 
+from diloco_sparse.exchange.manager import address_facing
 from diloco_sparse.training import probe
 from diloco_sparse.training.address import is_loopback, join_address, split_address
 from diloco_sparse.training.config import Config, flatten
@@ -53,10 +54,9 @@ def examine(config: Config, peers: Sequence[str], wait: float) -> Iterator[Findi
         yield Finding("warn", "quorum", text, "raise site.min_islands, or two halves can fork")
 
     try:
-        host = site.host or _route_to(*lighthouse)
-    except OSError as error:
-        text = f"no route to {lighthouse[0]}: {one_line(error)}"
-        yield Finding("FAIL", "address", text, "check site.lighthouse, the VPN and the routes")
+        host = site.host or address_facing(*lighthouse)
+    except ValueError as error:
+        yield Finding("FAIL", "address", str(error), "check site.lighthouse, the VPN and routes")
         return
     yield (address := _check_address(host, lighthouse[0]))
     if address.verdict == "FAIL":
@@ -141,13 +141,6 @@ def _check_lighthouse(host: str, port: int) -> Finding:
         if b"lighthouse" in probe.fetch(host, port, "/", CONNECT_SECONDS).lower():
             return Finding("ok", "lighthouse", f"{address} answers in {1000 * seconds:.0f} ms")
     return Finding("FAIL", "lighthouse", f"{address} is not a lighthouse", "check the port")
-
-
-def _route_to(host: str, port: int) -> str:
-    family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as udp:
-        udp.connect(address)  # Picks a route, and sends nothing.
-        return str(udp.getsockname()[0])
 
 
 def _bind(host: str, port: int) -> None:

@@ -16,7 +16,6 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store
 
 from diloco_sparse import WaitTimeoutError, build_manager
-from diloco_sparse.exchange.manager import _address_facing, _listen
 from diloco_sparse.exchange.team import TIMEOUT, Team
 from diloco_sparse.training.address import join_address, split_address
 from diloco_sparse.training.config import Config
@@ -50,9 +49,8 @@ def meeting_point(config: Config) -> Iterator[str | None]:
 def form_groups(job: Job, device: torch.device) -> Groups:
     """With a lighthouse each island is a world of its own, so that it can fail by itself."""
     ranks, apart = job.config.ranks, job.lighthouse is not None
-    if isinstance(
-        job.rendezvous, Path
-    ):  # All are on this machine. A Manager picks its own address.
+    if isinstance(job.rendezvous, Path):
+        # All are on this machine. A Manager picks its own address.
         loopback = "lo" if sys.platform == "linux" else "lo0"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     if apart and ranks == 1:
@@ -61,7 +59,7 @@ def form_groups(job: Job, device: torch.device) -> Groups:
     islands, index = (1, 0) if apart else (len(job.config.island_names), job.index)
     store: Store
     if isinstance(job.rendezvous, Path):
-        store = FileStore(str(job.rendezvous / str(job.index - index)), islands * ranks)
+        store = FileStore(str(job.rendezvous / (job.name if apart else "all")), islands * ranks)
     else:
         store = job.rendezvous.store(TIMEOUT)
     fast = "nccl" if device.type == "cuda" and ranks > 1 else "gloo"
@@ -90,47 +88,18 @@ def connect(job: Job, groups: Groups) -> Iterator[Any]:
     if site.lighthouse is not None:
         _await_lighthouse(site.lighthouse, config.max_wait)
         where = {"host": site.host, "port": site.port, "store_port": site.store_port}
-    if config.ranks > 1:
-        manager = _manager_of_a_rank(job, groups.team, **where)
-    else:
-        manager = build_manager(
-            job.name, job.lighthouse, min_islands=config.min_islands, timeout=site.timeout, **where
-        )
+    manager = build_manager(
+        job.name,
+        job.lighthouse,
+        min_islands=config.min_islands,
+        island_group=groups.team.backend,
+        timeout=site.timeout,
+        **where,
+    )
     try:
         yield manager
     finally:
         manager.shutdown(wait=False)
-
-
-def _manager_of_a_rank(job: Job, team: Team, host: str | None, port: int, store_port: int) -> Any:
-    """As `build_manager`, but the first rank serves the store and the Manager for all."""
-    from torchft import Manager
-
-    from diloco_sparse.exchange.torchft import BoundGloo, NoTransport
-
-    host = host or _address_facing(*split_address(str(job.lighthouse)))
-    timeout = timedelta(seconds=job.config.site.timeout)
-    store = _listen(host, store_port, timeout) if team.rank == 0 else None
-    store_host, store_port = team.gather((host, store.port if store else 0), tuple[str, int])[0]
-    return Manager(
-        pg=BoundGloo(host, timeout, store),
-        load_state_dict=None,
-        state_dict=None,
-        min_replica_size=job.config.min_islands,
-        use_async_quorum=False,
-        timeout=timeout,
-        connect_timeout=timeout,
-        rank=team.rank,
-        world_size=team.size,
-        store_addr=store_host,
-        store_port=store_port,
-        lighthouse_addr=job.lighthouse,
-        replica_id=job.name,
-        port=port,
-        hostname=f"[{host}]" if ":" in host else host,
-        heartbeat_interval=min(timeout / 20, timedelta(seconds=0.5)),
-        checkpoint_transport=NoTransport(),
-    )
 
 
 def _await_lighthouse(address: str, max_wait: float) -> None:

@@ -13,7 +13,6 @@ import accelerate
 import lightning
 import torch
 import torch.distributed as dist
-import torchft
 import wandb
 from datasets import Dataset
 from peft import LoraConfig
@@ -108,12 +107,12 @@ def train(
         "bf16": False,
         "disable_tqdm": True,
     } | settings
-    if rank is None:
-        manager = build_manager(name, lighthouse, min_islands=2)
-    else:
+    group = None
+    if rank is not None:
         _store = join(lighthouse, rank, 2, port)
-        group = torchft.ProcessGroupGloo()
-        manager = torchft.Manager(group, None, None, 2, use_async_quorum=False, replica_id=name)
+        # West's group takes no CPU tensors, as one of NCCL's does not.
+        group = dist.new_group(backend="cuda:gloo") if name == "west" else dist.group.WORLD
+    manager = build_manager(name, lighthouse, min_islands=2, island_group=group)
     reports = []
     callback = SparseDiLoCoCallback(manager, sync_every=4, on_round=reports.append, **diloco or {})
     parts = {
@@ -189,6 +188,12 @@ def misplaced_ranks(lighthouse, model, rank, port):
         except ValueError as error:
             found.append(str(error))
     manager.shutdown()
+    try:  # Only the first rank listens, and both must hear of its trouble.
+        build_manager(
+            "a", lighthouse, min_islands=2, island_group=dist.group.WORLD, store_port=port
+        )
+    except ValueError as error:
+        found.append(str(error))
     dist.barrier()
     return found
 
