@@ -70,7 +70,7 @@ class WandbCallback:
             return
         self.flush()
         self._totals["round"] = report.round
-        self._totals["dense_bytes"] += report.dense_bytes
+        self._totals["dense_bytes"] += report.dense_bytes if report.contributors else 0
         row = {
             "fragment": report.fragment,
             "islands": report.islands,

@@ -95,6 +95,7 @@ class VisibleConfig:
     precision_by_name: dict[str, str] = field(default_factory=dict)
     spacings: float = Visible().spacings
     displacements: float = Visible().displacements
+    max_bytes: float | None = None  # Not an int, so that 2e6 is read.
 
 
 @dataclass
@@ -165,7 +166,7 @@ class Config:
     """Inner steps that run while a fragment is on the wire."""
     fragment_update_alpha: Share = 0.0
     """The share of its own weights that an island keeps after a round."""
-    seed: Natural = 0
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     """Seeds the data order and dropout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` deals the GPUs out to the ranks, if there are any."""

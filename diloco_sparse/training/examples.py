@@ -1,6 +1,7 @@
 """Reads a user's .txt or .jsonl file as examples."""
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -98,7 +99,8 @@ def _example(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> Example
 
 def text_in(row: dict[str, Any], key: str) -> str:
     value = row.get(key)
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    # NaN is how Python's json writes a table's empty cell.
+    if type(value) not in (str, int, float) or (type(value) is float and math.isnan(value)):
         raise ValueError(f"{key} must be text, not {json.dumps(value)[:40]}")
     return str(value)
 

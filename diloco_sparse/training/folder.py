@@ -14,7 +14,7 @@ from diloco_sparse.training.errors import InputError
 
 VERSION = 1
 
-# These say how a run is carried out, not what it computes, so a resume may change them.
+# These follow from the machines and the links, so a resume may change them.
 _FREE = (
     "site.",
     "wandb.",
@@ -23,6 +23,7 @@ _FREE = (
     "publish",
     "compute",
     "max_wait",
+    "visible.max_bytes",
     "rl.workers",
     "rl.timeout",
     "rl.train_prompts",

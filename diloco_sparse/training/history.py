@@ -94,11 +94,8 @@ def patch_totals(publications: Collection[Published]) -> dict[str, int]:
     return {name: sum(getattr(entry, name) for entry in publications) for name in names}
 
 
-def bytes_moved(report: RoundReport, compressor: str) -> int:
-    """Sent plus received. Dense is charged only what a ring all-reduce needs, its best case."""
-    return (
-        dense_bytes(report) if compressor == "dense" else report.bytes_sent + report.bytes_received
-    )
+def bytes_moved(report: RoundReport) -> int:
+    return report.bytes_sent + report.bytes_received
 
 
 def dense_bytes(report: RoundReport) -> int:

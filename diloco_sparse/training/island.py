@@ -2,16 +2,13 @@
 
 import logging
 import math
-import re
 import signal
 import traceback
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import dataclass
 
 import torch
-from torch import nn
 
 from diloco_sparse import DiLoCoError, SparseDiLoCo
 from diloco_sparse.exchange.team import Team
@@ -30,49 +27,10 @@ from diloco_sparse.training.model import (
     trainable,
 )
 from diloco_sparse.training.rl.task import Grpo
+from diloco_sparse.training.state import Position, State, build_adamw
 from diloco_sparse.training.task import Lesson, NextToken, Task
 
 logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Position:
-    """Where the loop stands."""
-
-    step: int = 0
-    """How many inner steps lie behind."""
-    tokens: int = 0
-    """What the island has trained on since the last round."""
-    in_round: bool = False
-    """The last inner step was taken, but the round that it began has not ended."""
-
-
-@dataclass(frozen=True)
-class State:
-    """All that a checkpoint holds. Batches, rates and dropout follow from the position."""
-
-    model: nn.Module
-    inner: torch.optim.Optimizer
-    diloco: SparseDiLoCo
-    position: Position
-
-    def state_dict(self) -> dict[str, Any]:
-        diloco = self.diloco.state_dict()
-        # The loop takes such a round up again with an empty step, which must not count twice.
-        own = next((v for key, v in diloco.items() if re.fullmatch(r"rank\d+", key)), diloco)
-        own["inner_steps"] -= self.position.in_round
-        return {
-            "model": self.model.state_dict(),
-            "inner": self.inner.state_dict(),
-            "diloco": diloco,
-            "position": asdict(self.position),
-        }
-
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self.model.load_state_dict(saved["model"])
-        self.inner.load_state_dict(saved["inner"])
-        self.diloco.load_state_dict(saved["diloco"])
-        vars(self.position).update(saved["position"])
 
 
 @dataclass(frozen=True)
@@ -80,7 +38,6 @@ class Rank:
     """What the loop works with, beside its state."""
 
     job: Job
-    team: Team
     task: Task
     journal: Journal
     emit: Callable[[Event], None]
@@ -96,7 +53,7 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
     model = build_model(config).train()
     forward = spread_model(model, config, device, groups.compute)
     fragments = split_model(forward, config.fragments)
-    inner = _adamw(trainable(model), config)
+    inner = build_adamw(trainable(model), config.inner)
     outer = [torch.optim.SGD(trainable(part), **config.outer_settings()) for part in fragments]
     position = Position()
 
@@ -122,8 +79,8 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
         publishing(job, diloco, model) as publisher,
         ExitStack() as stack,
     ):
-        state = State(model, inner, diloco, position)
-        _resume(job, groups.team, state)
+        state = State(model, inner, diloco, position, groups.team)
+        _resume(job, state)
         journal.continue_from(diloco.round)
         stop_requested = _catch_sigterm(diloco, groups.team)
         task: Task
@@ -131,12 +88,11 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
             task = NextToken(job, groups.team, device, model, forward)
         else:
             assert publisher is not None
-            grpo = Grpo(job, model, diloco, journal, stop_requested)
-            task = stack.enter_context(grpo.running(publisher))
-        rank = Rank(job, groups.team, task, journal, emit, stop_requested)
+            grpo = Grpo(job, model, diloco, publisher, journal, stop_requested)
+            task = stack.enter_context(grpo.running())
+        rank = Rank(job, task, journal, emit, stop_requested)
         if not _train_or_save(rank, state):
             return Stopped()
-        _evaluate(rank, state)
         digest = weights_digest(model)  # After `finish`, the model holds the shared weights.
         if job.exports:
             export_model(job, model)
@@ -153,40 +109,30 @@ def learning_rate(config: Config, step: int, steps_per_round: int) -> float:
     return config.inner.lr * (1 + math.cos(math.pi * done)) / 2
 
 
-def _adamw(parameters: list[nn.Parameter], config: Config) -> torch.optim.AdamW:
-    """With its state made at once: torch.distributed.checkpoint fills in only what is there."""
-    settings = config.inner
-    adamw = torch.optim.AdamW(
-        parameters, settings.lr, weight_decay=settings.weight_decay, fused=True
-    )
-    for parameter in parameters:
-        adamw.state[parameter] = {
-            "step": torch.zeros((), device=parameter.device),
-            "exp_avg": torch.zeros_like(parameter),
-            "exp_avg_sq": torch.zeros_like(parameter),
-        }
-    return adamw
-
-
 def _train_or_save(rank: Rank, state: State) -> bool:
-    """True if training ended. After a stop it is False, and after a failed round it raises."""
-    stopped, failure = False, ""
-    try:
-        _train(rank, state)
-        if not (stopped := rank.stop_requested()):
-            state.diloco.finish()
-    except DiLoCoError as error:  # The round did not commit, so the state is whole.
-        traceback.print_exc()
-        failure = one_line(error)
-    # An upload fails on one rank alone, and all must save together.
-    failure = max(rank.team.gather(failure, str), key=bool)
-    if not stopped and not failure:
+    """True if training ended. After a stop it is False, and after a failure it raises."""
+    failure = ""
+    # One at a time: an upload fails on one rank alone, and all must go on or save together.
+    for stage in (_train, _finish, _evaluate):
+        try:
+            stage(rank, state)
+        except DiLoCoError as error:  # These come between commits, so the state is whole.
+            traceback.print_exc()
+            failure = one_line(error)
+        failure = max(state.team.gather(failure, str), key=bool)
+        if failure or (stage is _train and rank.stop_requested()):
+            break
+    else:
         return True
     _save(rank, state)
     logger.warning("saved a checkpoint at step %d", state.position.step)
     if rank.stop_requested():
         return False
     raise DiLoCoError(failure)
+
+
+def _finish(_: Rank, state: State) -> None:
+    state.diloco.finish()
 
 
 def _train(rank: Rank, state: State) -> None:
@@ -271,12 +217,12 @@ def _catch_sigterm(diloco: SparseDiLoCo, team: Team) -> Callable[[], bool]:
     return lambda: any(team.gather(bool(caught), bool))
 
 
-def _resume(job: Job, team: Team, state: State) -> None:
-    saved = load_checkpoint(job.folder / "checkpoints", team, state.state_dict)
+def _resume(job: Job, state: State) -> None:
+    saved = load_checkpoint(job.folder / "checkpoints", state.team, state.state_dict)
     if saved is not None:
         state.load_state_dict(saved)
         logger.warning("resuming from the checkpoint at step %d", state.position.step)
 
 
 def _save(rank: Rank, state: State) -> None:
-    save_checkpoint(rank.job.folder / "checkpoints", state.state_dict(), rank.team)
+    save_checkpoint(rank.job.folder / "checkpoints", state.state_dict(), state.team)

@@ -45,7 +45,7 @@ class Journal:
         """Takes up the byte totals where the last process left them, checkpoint or not."""
         history = read_history(self._job.folder)
         reports, self._published = history.reports, {p.round: p for p in history.publications}
-        moved = sum(bytes_moved(report, self._job.config.compressor) for report in reports)
+        moved = sum(map(bytes_moved, reports))
         dense, failed = sum(map(dense_bytes, reports)), sum(not r.committed for r in reports)
         totals = {"round": round, "bytes": moved, "dense_bytes": dense, "failed_attempts": failed}
         self._wandb.load_state_dict(totals)
@@ -58,11 +58,8 @@ class Journal:
     def on_round(self, report: RoundReport) -> None:
         report = _merged(self._team.gather(report, RoundReport))
         self._append(report)
+        self._wandb(report)
         config = self._job.config
-        moved = bytes_moved(report, config.compressor)
-        self._wandb(
-            replace(report, bytes_sent=moved, bytes_received=0, dense_bytes=dense_bytes(report))
-        )
         done, fragment = divmod(report.round, config.fragments)
         if report.committed and fragment == 0 and self._figures:
             means = {name: fmean(values) for name, values in self._figures.items()}

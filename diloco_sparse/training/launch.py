@@ -149,11 +149,9 @@ def _process_context() -> ForkServerContext | SpawnContext:
     os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**30))
     if sys.platform != "linux" or torch.cuda.is_available():
         return multiprocessing.get_context("spawn")
-    # A fork server pays for the slow imports once, not once for each island of each arm.
+    # A fork server pays for the slow start once, not once for each island of each arm.
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(
-        [work.__module__, "transformers.masking_utils", "transformers.generation.utils"]
-    )
+    context.set_forkserver_preload(["diloco_sparse.training.preload"])
     earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)  # For the server to inherit.
     forkserver.ensure_running()
     signal.signal(signal.SIGINT, earlier)

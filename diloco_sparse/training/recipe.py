@@ -6,7 +6,7 @@ while `name: 007`, `name: no` and a path with `${...}` in it stay as they were t
 
 import difflib
 import re
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,21 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from diloco_sparse.training.address import split_address
-from diloco_sparse.training.config import Config, RlConfig, flatten
+from diloco_sparse.training.config import Config, flatten
+from diloco_sparse.training.conflicts import conflicts
 from diloco_sparse.training.errors import InputError, one_line
 from diloco_sparse.training.text import read_text
 
 _DEFAULTS = flatten(Config())
 _SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
 _NULLS = ("", "~", "null", "Null", "NULL")
+_FORMS = {
+    "islands": "a whole number, or a list such as [east,west]",
+    "sync_every": "a whole number, or a list such as [8,4]",
+    "targets": "a list such as [q_proj,v_proj]",
+    "precision_by_name": "a mapping such as {'*.router.*': fp32}",
+    "max_bytes": "a number of bytes, such as 2e6",
+}
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the recipes inside the package; a checkout has them beside it.
 SHIPPED = (_PACKAGE / "recipes", _PACKAGE.parent / "recipes")
@@ -48,8 +55,8 @@ def load_config(arguments: Sequence[str] = ()) -> Config:
         key = re.split(r"[\[`]", where)[0]
         value = OmegaConf.select(schema, key)
         raise InputError(f"{key}={value}: {reason.replace('`', '')}") from None
-    for problem in _problems(config):
-        raise InputError(problem)
+    for conflict in conflicts(config):
+        raise InputError(conflict)
     return config
 
 
@@ -124,11 +131,8 @@ def _assign(schema: DictConfig, key: str, value: Any) -> None:
     try:
         OmegaConf.update(schema, key, _for_omegaconf(key, value), merge=False)
     except (OmegaConfBaseException, ValueError, TypeError) as error:
-        reason = str(error).splitlines()[0]
-        if key in ("islands", "sync_every"):
-            reason = "expected a whole number, or a list such as " + (
-                "[east,west]" if key == "islands" else "[8,4]"
-            )
+        form = _FORMS.get(key.rpartition(".")[2])
+        reason = f"expected {form}" if form else str(error).splitlines()[0]
         raise InputError(f"{key}={value}: {reason}") from None
 
 
@@ -150,70 +154,3 @@ def _escaped(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _escaped(item) for key, item in value.items()}
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
-
-
-def _rl_problems(config: Config) -> Iterator[str]:
-    if config.rl.reward is None:
-        if config.rl != RlConfig():
-            yield "the rl settings need rl.reward=file.py:function"
-        return
-    if config.data.train is None:
-        yield "rl.reward needs prompts: add data.train=FILE.jsonl"
-    if config.ranks > 1:
-        yield f"ranks={config.ranks}: with rl.reward an island has one rank; use more islands"
-    if config.lora.rank is not None:
-        yield "lora.rank cannot be used with rl.reward: workers follow a plain model's weights"
-    if config.site.lighthouse is not None and config.publish is None:
-        yield "rl.reward between sites needs publish=URL, a store that every site's workers follow"
-
-
-def _problems(config: Config) -> Iterator[str]:
-    """What is wrong between keys, or in ways that a type cannot say."""
-    names = config.island_names
-    for key, name in [("name", config.name or "run"), *(("islands", name) for name in names)]:
-        if not re.fullmatch(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]{0,63}", name):
-            yield f"{key}={name}: a name has 1 to 64 characters, no / \\ or :, and no leading dot"
-    if not names or len(set(names)) < len(names):
-        yield f"islands={names}: give each island a name of its own"
-
-    steps = config.sync_every if isinstance(config.sync_every, list) else [config.sync_every]
-    if isinstance(config.sync_every, list) and len(steps) != len(names):
-        yield f"sync_every={steps}: give one number, or one for each of the {len(names)} islands"
-    if any(count % config.fragments for count in steps):
-        yield f"sync_every={config.sync_every}: must be a multiple of fragments={config.fragments}"
-    if config.fragment_sync_delay >= (gap := min(steps) // config.fragments):
-        yield (
-            f"fragment_sync_delay={config.fragment_sync_delay}: "
-            f"must be below sync_every / fragments, which is {gap}"
-        )
-
-    for section in ("visible", "pulse", "topk"):
-        try:
-            config.rule(section)
-        except ValueError as error:
-            yield f"{section}: {error}"
-
-    if config.lora.rank is None and (config.lora.alpha or config.lora.targets):
-        yield "lora.alpha and lora.targets need lora.rank"
-    if config.publish is not None:
-        if config.lora.rank is not None:
-            yield "publish cannot be used with lora.rank: followers expect a plain model's weights"
-        if re.match(r"\w+://([^/]*:[^/]*@|.*\?)", config.publish):
-            yield "publish: settings are saved and logged, so give credentials in the environment"
-    yield from _rl_problems(config)
-
-    site = config.site
-    if site.lighthouse is None:
-        if site.island is not None:
-            yield "site.island needs site.lighthouse=HOST:PORT, where the islands meet"
-        return
-    try:
-        split_address(site.lighthouse)
-    except InputError as error:
-        yield f"site.lighthouse={error}"
-    if site.island not in names:
-        yield f"site.island must say which island this is: one of {', '.join(names)}"
-    if config.name is None:
-        yield "a run between sites needs name=..., the same at each, by which it resumes"
-    if config.min_islands > len(names):
-        yield f"site.min_islands={site.min_islands}: there are only {len(names)} islands"

@@ -80,8 +80,7 @@ def summarise(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
 
     def moved_by(last_round: float) -> float:
         return fmean(
-            sum(bytes_moved(r, config.compressor) for r in reports if r.round <= last_round)
-            for reports in islands
+            sum(bytes_moved(r) for r in reports if r.round <= last_round) for reports in islands
         )
 
     evaluations = {evaluation.step: evaluation for evaluation in histories[0].evaluations}

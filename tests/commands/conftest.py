@@ -15,7 +15,10 @@ from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 from typer.testing import CliRunner, Result
 
 from diloco_sparse.cli import app
+from diloco_sparse.training import experiment
 from diloco_sparse.training.examples import python_reference
+from diloco_sparse.training.job import Stepped
+from diloco_sparse.training.launch import run_islands
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<eos>{% endfor %}"
@@ -84,6 +87,26 @@ def cli() -> Callable[..., Result]:
         return result
 
     return invoke
+
+
+@pytest.fixture
+def at_step(monkeypatch) -> Callable[..., None]:
+    """Arranges for `action` to be called once, when an island has taken a given step."""
+
+    def arrange(step: int, action: Callable[[], None], island: str = "slow") -> None:
+        def watched(jobs, on_event, signals):
+            def watch(job, event):
+                on_event(job, event)
+                here = (job.name, job.rank, job.config.compressor) == (island, 0, "visible")
+                if here and isinstance(event, Stepped) and event.step == step:
+                    monkeypatch.setattr(experiment, "run_islands", run_islands)
+                    action()
+
+            return run_islands(jobs, watch, signals)
+
+        monkeypatch.setattr(experiment, "run_islands", watched)
+
+    return arrange
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Reads what the commands leave behind."""
 
 import json
+import multiprocessing
 import socket
 import struct
 import time
@@ -45,6 +46,12 @@ def alive(processes: list[psutil.Process]) -> list[psutil.Process]:
             return False
 
     return list(filter(runs, processes))
+
+
+def kill(name: str) -> None:
+    for process in multiprocessing.active_children():
+        if process.name == name:
+            process.kill()
 
 
 def free_port() -> int:

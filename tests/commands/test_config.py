@@ -59,6 +59,8 @@ def test_text_stays_text(text):
         ("data=notes.txt", "data is a section; set a key in it, like data.train"),
         ("compressor=zip", "expected one of ['visible', 'pulse', 'dense', 'topk']"),
         ("visible.precision=int4", "int4"),
+        ("visible.max_bytes=2MB", "2MB: expected a number of bytes, such as 2e6"),
+        ("visible.max_bytes=0", "max_bytes must be"),
         ("topk.k=0", "topk: "),
         ("islands=two", "islands=two: expected a whole number, or a list"),
         ("islands=[a,a]", "a name of its own"),
@@ -69,6 +71,8 @@ def test_text_stays_text(text):
         ("fragments=3", "must be a multiple of fragments=3"),
         ("fragments=2 fragment_sync_delay=4", "fragment_sync_delay=4: must be below"),
         ("ranks=0", "ranks=0"),
+        ("seed=5000000000", "seed=5000000000"),
+        ("lora.targets=q_proj,v_proj", "expected a list such as [q_proj,v_proj]"),
         ("lora.alpha=8", "need lora.rank"),
         ("lora.rank=8 publish=store", "cannot be used with lora.rank"),
         ("publish=az://box/run?sig=secret", "publish: settings are saved and logged"),
@@ -110,6 +114,13 @@ def test_compressor_settings_reach_the_library():
     config = load_config(["visible.precision_by_name={'*.norm.*': fp32}", "topk.k=64"])
     assert config.rule("visible") == Visible(precision_by_name={"*.norm.*": "fp32"})
     assert config.rule("topk") == TopK(k=64)
+
+
+@pytest.mark.parametrize("number", ["2e6", "2000000", "2_000_000"])
+def test_a_byte_budget_is_read_however_it_is_written(number):
+    Path("r.yaml").write_text(f"visible:\n  max_bytes: {number}\n")
+    for arguments in (["r.yaml"], [f"visible.max_bytes={number}"]):
+        assert load_config(arguments).rule("visible") == Visible(max_bytes=2_000_000)
 
 
 def test_topk_has_no_outer_momentum_unless_it_is_set():

@@ -32,9 +32,10 @@ def test_compare_trains_both_arms_and_reports_what_happened(cli, tiny):
     assert falls[1] > 0.8 * falls[0]
     assert [point["step"] for point in sparse["curve"]] == [0, 4, 8, 12, 16]
     model = AutoModelForCausalLM.from_pretrained("runs/test/visible/model")
-    assert dense["bytes_moved"] == sparse["dense_bytes"] == 4 * 2 * 4 * model.num_parameters()
+    assert dense["dense_bytes"] == sparse["dense_bytes"] == 4 * 2 * 4 * model.num_parameters()
+    assert dense["bytes_moved"] == pytest.approx(dense["dense_bytes"], rel=0.02)
     assert sparse["bytes_moved"] < dense["bytes_moved"] / 10
-    assert f"{dense['bytes_moved'] / sparse['bytes_moved']:.1f}x" in output
+    assert f"{sparse['dense_bytes'] / sparse['bytes_moved']:.1f}x" in output
     assert str(odd) in output
     assert "FP32 on the CPU" in output
     assert "wandb sync" in output
@@ -58,12 +59,12 @@ def test_compare_trains_both_arms_and_reports_what_happened(cli, tiny):
         assert logged == [tuple(point.values()) for point in arm["curve"]]
 
 
-def test_three_islands_charge_dense_only_a_ring_all_reduce(cli, tiny):
+def test_on_three_islands_dense_moves_what_a_ring_all_reduce_does(cli, tiny):
     cli("compare", *tiny, "islands=3", "rounds=2", "compressor=topk")
     dense, sparse = arms()
     weights = load_model(load_config(tiny).model).num_parameters()
-    assert dense["bytes_moved"] == pytest.approx(2 * 2 * (4 / 3) * 4 * weights, rel=1e-4)
-    assert sparse["dense_bytes"] == dense["bytes_moved"]
+    assert sparse["dense_bytes"] == pytest.approx(2 * 2 * (4 / 3) * 4 * weights, rel=1e-4)
+    assert dense["bytes_moved"] == pytest.approx(sparse["dense_bytes"], rel=0.05)
     assert len(sparse["digests"]) == 3
     assert digest()
 
@@ -87,6 +88,15 @@ def test_uneven_overlapped_weighted_and_sealed(cli, tiny):
         history = read_history(Path("runs/test/islands", island))
         assert [r.fragment for r in history.reports if r.contributors] == [0, 1, 2, 0, 1, 2]
         assert [evaluation.step for evaluation in history.evaluations] == [0, steps, 2 * steps]
+
+
+def test_a_byte_budget_that_is_too_small_can_be_raised_and_then_holds(cli, tiny):
+    settings = [*tiny, "visible.spacings=0.1", "visible.displacements=0.1", "rounds=2"]
+    refusal = cli("run", *settings, "visible.max_bytes=10", expect=1).stderr
+    assert "max_bytes must be at least" in refusal
+    cli("run", *settings, "visible.max_bytes=1e4")
+    reports = read_history(Path("runs/test/islands/island-0")).reports
+    assert 5_000 < max(report.bytes_sent for report in reports) <= 10_000
 
 
 def test_one_island_trains_on_chats(cli, tiny):

@@ -51,7 +51,8 @@ def test_two_ranks_train_as_one_does_on_both_their_batches(cli, tiny, monkeypatc
         cli("run", *settings, "ranks=2", f"parallel={parallel}", f"name={parallel}")
         folder = f"runs/{parallel}"
         assert losses(folder) == pytest.approx(losses("runs/one"), abs=1e-4)
-        assert arms(folder)[0]["bytes_moved"] == arms("runs/one")[0]["bytes_moved"]
+        (arm,), (one,) = arms(folder), arms("runs/one")
+        assert arm["bytes_moved"] == pytest.approx(one["dense_bytes"], rel=0.03)
         exported = AutoModelForCausalLM.from_pretrained(f"{folder}/model")
         assert loss_of(exported, settings) == pytest.approx(losses(folder)[-1], abs=1e-5)
         assert_followed(cli, exported)

@@ -1,10 +1,21 @@
 """GRPO from end to end, with real islands and rollout workers."""
 
-import json
+import signal
+import threading
 from pathlib import Path
 
 import pytest
 
+from diloco_sparse import DiLoCoError, Publisher
+from diloco_sparse.training import experiment, preflight
+from diloco_sparse.training.checkpoints import load_checkpoint
+from diloco_sparse.training.history import read_history
+from diloco_sparse.training.island import train_island
+from diloco_sparse.training.job import Finished, Stopped
+from diloco_sparse.training.lighthouse import has_torchft
+from diloco_sparse.training.model import load_model
+from diloco_sparse.training.recipe import load_config
+from diloco_sparse.training.rl import rollout, task
 from tests.commands.outputs import arms, digest, wandb_rows
 
 TASK = """
@@ -78,7 +89,83 @@ def test_a_reward_that_fails_in_a_worker_ends_the_run_with_a_checkpoint(cli, grp
     output = cli("run", *grpo, "islands=1", "rl.staleness=0", expect=1).output
     assert "error: island-0: rl.reward=task.py:reward returned inf" in output
     assert "saved a checkpoint at step 6" in output and "Traceback" not in output
-    lines = Path("runs/test/islands/island-0/metrics.jsonl").read_text().splitlines()
-    assert [row["figures"]["staleness"] for row in map(json.loads, lines) if "figures" in row] == [
-        0
-    ]
+    (training,) = read_history(Path("runs/test/islands/island-0")).trainings
+    assert training.figures["staleness"] == 0
+
+
+class WorkerInAThread:
+    """Spares the start of an interpreter for each resume."""
+
+    closed = False
+
+    def __init__(self, setups):
+        self.roll_out = rollout._Policy(*setups).roll_out
+
+    def close(self):
+        self.closed = True
+
+
+@pytest.fixture
+def island(grpo, monkeypatch):
+    """Starts or resumes a lone island in this process."""
+    if not has_torchft():
+        pytest.skip("torchft has no wheel here")
+    monkeypatch.setattr(task, "Workers", WorkerInAThread)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")  # The island sets it, and this undoes that.
+    config = load_config([*grpo, "islands=1", "rounds=3", "sync_every=1", "rl.timeout=20"])
+
+    def train(emit=lambda event: None):
+        with experiment._jobs(config, preflight.load_data(config), None, Path("run")) as (job,):
+            job.folder.mkdir(parents=True, exist_ok=True)
+            return train_island(job, emit)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield train
+    signal.signal(signal.SIGTERM, handler)
+
+
+def saved_step() -> int:
+    return load_checkpoint(Path("run/islands/island-0/checkpoints"))["position"]["step"]
+
+
+def test_a_reward_that_fails_in_the_last_evaluation_loses_no_training(island):
+    Path("task.py").write_text(TASK.replace("sum(", "None if Path('end').exists() else sum("))
+    with pytest.raises(DiLoCoError, match="returned None"):
+        island(lambda event: event.step == 3 and Path("end").touch())
+    assert saved_step() == 3
+    Path("end").unlink()
+    assert isinstance(island(lambda event: pytest.fail("it trained again")), Finished)
+
+
+def test_a_stop_does_not_wait_for_a_frozen_worker(island, monkeypatch):
+    def freeze(self, setups):
+        def roll_out(request):
+            signal.raise_signal(signal.SIGTERM)
+            assert killed.wait(20)
+
+        killed = threading.Event()
+        self.roll_out, self.close = roll_out, killed.set
+
+    monkeypatch.setattr(WorkerInAThread, "__init__", freeze)
+    assert island() == Stopped()
+    assert saved_step() == 0
+
+
+def test_a_resume_goes_on_though_an_island_that_is_behind_publishes_last(island, tiny, monkeypatch):
+    def fail_after_round_2(self):
+        if self._diloco.round == 2:
+            raise DiLoCoError("enough")
+        return 0.0
+
+    with monkeypatch.context() as patch, pytest.raises(DiLoCoError, match="enough"):
+        patch.setattr(task.Grpo, "evaluate", fail_after_round_2)
+        island()
+
+    def rewind_first(self, draw, backward=task.Grpo.backward):
+        with Publisher("run/store") as publisher:
+            publisher.publish(load_model(load_config(tiny).model), 0)
+        return backward(self, draw)
+
+    monkeypatch.setattr(task.Grpo, "backward", rewind_first)
+    assert isinstance(island(), Finished)
+    assert len(read_history(Path("run/islands/island-0")).trainings) == 3

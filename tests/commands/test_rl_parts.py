@@ -107,6 +107,7 @@ def test_prompts_are_read_in_every_form_and_none_held_out_is_trained_on(tokenize
         ('{"text": "a"}', "line 1: expected prompt, question or messages; found text"),
         ('{"prompt": ""}', "the prompt is empty"),
         ('{"prompt": {"a": 1}}', "prompt must be text"),
+        ('{"prompt": NaN}', "prompt must be text, not NaN"),
         ('{"prompt": "\\ud800"}', "surrogates"),
         ('{"messages": [{"role": "assistant", "content": "4"}]}', "end with the answer"),
         (json.dumps({"prompt": "9" * 200}), "200 tokens, more than data.seq_len=128"),

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from diloco_sparse.training import experiment
+from diloco_sparse.training import preflight
 from diloco_sparse.training.checkpoints import load_checkpoint
 from diloco_sparse.training.history import read_history
 from diloco_sparse.training.lighthouse import has_torchft, serve_lighthouse
-from tests.commands.outputs import alive, digest, free_port, read_until, wait_for
+from tests.commands.outputs import digest, free_port, kill, read_until, wait_for
 
 pytestmark = pytest.mark.skipif(not has_torchft(), reason="torchft has no wheel here")
 
@@ -23,22 +23,18 @@ def site(lighthouse: str, island: str) -> list[str]:
     return ["islands=[east,west]", *where, "site.port=0", "site.store_port=0"]
 
 
-def test_a_site_that_is_killed_rejoins_and_the_key_is_written_nowhere(cli, start, tiny):
+def test_a_site_that_is_killed_rejoins_and_the_key_is_written_nowhere(cli, start, tiny, at_step):
     cli("keygen", "run.key")
     address = f"127.0.0.1:{free_port()}"
     options = ["--min-islands=2", "--heartbeat-timeout=2"]
     lighthouse = start("-m", "diloco_sparse", "lighthouse", address, *options)
     read_until(lighthouse, f"lighthouse at http://{address}")
-    common = ["run", *tiny, "rounds=90", "eval_every=45", "checkpoint_every=3"]
+    common = ["run", *tiny, "rounds=30", "eval_every=15", "checkpoint_every=3"]
     common += ["key_file=run.key", "wandb.mode=offline"]
-    east, west = (
-        start("-m", "diloco_sparse", *common, *site(address, n)) for n in ("east", "west")
-    )
+    east = start("-m", "diloco_sparse", *common, *site(address, "east"))
 
-    read_until(west, "round 5 of")
-    family = west.children(recursive=True)
-    west.kill()
-    wait_for(lambda: not alive(family))
+    at_step(20, lambda: kill("west"), "west")
+    assert "west was killed by SIGKILL" in cli(*common, *site(address, "west"), expect=1).stderr
     key = Path("run.key").read_text().strip()
     saved = {path: path.read_bytes() for path in Path("runs/test/west").rglob("state.pt")}
     assert saved
@@ -94,7 +90,7 @@ def test_a_site_that_starts_before_the_lighthouse_waits_for_it(cli, tiny):
 
 
 def test_a_run_between_hosts_with_no_key_warns(cli, tiny, monkeypatch):
-    monkeypatch.setattr(experiment, "is_loopback", lambda host: False)
+    monkeypatch.setattr(preflight, "is_loopback", lambda host: False)
     arguments = ["run", *tiny, *site("127.0.0.1:1", "east"), "data.train=missing.txt"]
     assert "warning: with no key" in cli(*arguments, expect=2).output
     cli("keygen", "run.key")

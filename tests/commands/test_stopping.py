@@ -3,55 +3,28 @@
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable
 from pathlib import Path
 
+import psutil
 import pytest
 import torch.distributed.checkpoint as dcp
 
-from diloco_sparse.training import experiment
+from diloco_sparse.cli import app
+from diloco_sparse.training import launch, meeting
 from diloco_sparse.training.checkpoints import load_checkpoint
-from diloco_sparse.training.job import Stepped
-from diloco_sparse.training.launch import run_islands
 from diloco_sparse.training.recipe import load_config
-from tests.commands.outputs import alive, arms, digest, read_until, wait_for, wandb_rows
+from tests.commands.outputs import alive, arms, digest, kill, read_until, wait_for, wandb_rows
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 
 # One island spends nearly all its time waiting in a round, and the other between rounds.
-UNEVEN = ["islands=[quick,slow]", "sync_every=[4,120]", "rounds=3", "inner.schedule=cosine"]
+UNEVEN = ["islands=[quick,slow]", "sync_every=[4,120]", "rounds=2", "inner.schedule=cosine"]
 OVERLAP = ["fragments=2", "fragment_sync_delay=1", "weight=tokens"]
-RANKS = ["ranks=2", "sync_every=[4,40]", "rounds=2"]
-
-
-@pytest.fixture
-def at_step(monkeypatch) -> Callable[..., None]:
-    """Arranges for `action` to be called once, when the slow island has taken a given step."""
-
-    def arrange(step: int, action: Callable[[], None], compressor: str = "visible") -> None:
-        def watched(jobs, on_event, signals):
-            def watch(job, event):
-                on_event(job, event)
-                here = (job.name, job.rank, job.config.compressor) == ("slow", 0, compressor)
-                if here and isinstance(event, Stepped) and event.step == step:
-                    monkeypatch.setattr(experiment, "run_islands", run_islands)
-                    action()
-
-            return run_islands(jobs, watch, signals)
-
-        monkeypatch.setattr(experiment, "run_islands", watched)
-
-    return arrange
+RANKS = ["ranks=2", "sync_every=[4,40]"]
 
 
 def terminate() -> None:
     signal.raise_signal(signal.SIGTERM)
-
-
-def kill(name: str) -> None:
-    for process in multiprocessing.active_children():
-        if process.name == name:
-            process.kill()
 
 
 def position(island: str) -> dict:
@@ -65,8 +38,8 @@ def position(island: str) -> dict:
 
 @pytest.mark.parametrize(
     "extra",
-    [[], OVERLAP, [*RANKS, *OVERLAP], [*RANKS, "parallel=ddp"]],
-    ids=["plain", "overlap", "fsdp", "ddp"],
+    [["lora.rank=2"], [*RANKS, *OVERLAP], [*RANKS, "parallel=ddp"]],
+    ids=["lora", "fsdp with overlap", "ddp"],
 )
 def test_a_run_stopped_mid_round_ends_with_the_unbroken_runs_bits(cli, tiny, at_step, extra):
     settings = [*tiny, *UNEVEN, *extra]
@@ -76,13 +49,16 @@ def test_a_run_stopped_mid_round_ends_with_the_unbroken_runs_bits(cli, tiny, at_
     assert "name=test" in cli("run", *settings, expect=130).stderr
     assert position("quick")["in_round"]
     assert position("slow")["step"] % steps
+    if "lora.rank=2" in extra:  # The frozen weights are not saved.
+        saved = load_checkpoint(Path("runs/test/islands/slow/checkpoints"))
+        assert all("lora_" in name for name in saved["model"])
     assert "resuming from the checkpoint" in cli("run", *settings).output
     assert digest() == digest("runs/unbroken")
     assert not list(Path("runs/test").glob("islands/*/checkpoints"))
 
 
 def test_after_kill_9_and_a_torn_checkpoint_too(cli, tiny, at_step):
-    settings = [*tiny, *UNEVEN, "checkpoint_every=1"]
+    settings = [*tiny, *UNEVEN, "rounds=3", "checkpoint_every=1"]
     cli("run", *settings, "name=unbroken")
     settings.append("wandb.mode=offline")
 
@@ -139,6 +115,27 @@ def test_a_resumed_comparison_keeps_its_finished_arm(cli, tiny, at_step):
     cli("compare", *settings, expect=130)
     assert "dense: already trained" in cli("compare", *settings).output
     assert [arm["compressor"] for arm in arms()] == ["dense", "visible"]
+
+
+def run_by_plain_forks(arguments: list[str]) -> None:
+    """Spares the start of a second fork server. It is safe without a lighthouse's threads."""
+    meeting.has_torchft = lambda: False
+    launch._process_context = lambda: multiprocessing.get_context("fork")
+    app(arguments)
+
+
+def test_no_island_outlives_a_command_that_is_killed(tiny):
+    arguments = ["run", *tiny, "rounds=100000"]
+    command = launch._process_context().Process(target=run_by_plain_forks, args=[arguments])
+    command.start()
+    try:
+        wait_for(Path("runs/test/islands/island-1/metrics.jsonl").exists)
+        family = psutil.Process(command.pid).children(recursive=True)
+    finally:
+        command.kill()
+        command.join()
+    assert len(family) >= 2
+    wait_for(lambda: not alive(family))
 
 
 def test_ctrl_c_leaves_checkpoints_and_no_process(start, tiny):

@@ -39,9 +39,12 @@ def run_file(run: wandb.Run) -> Path:
 
 def test_with_no_login_it_runs_offline_and_says_how_to_sync(caplog):
     with start_run(project="p") as run:
-        WandbCallback(steps_per_round=8)(REPORT)
+        callback = WandbCallback(steps_per_round=8)
+        callback(REPORT)
+        callback(replace(REPORT, round=2, contributors=()))  # Dense would have moved nothing.
     assert f"wandb sync {run_file(run).parent}" in caplog.text
-    (row,) = wandb_rows(run_file(run))
+    row, empty = wandb_rows(run_file(run))
+    assert (empty["diloco/bytes"], empty["diloco/dense_bytes"]) == (200, 8000)
     assert (row["diloco/step"], row["diloco/bytes"], row["diloco/dense_bytes"]) == (8, 100, 8000)
     assert (row["diloco/density"], row["diloco/seconds_exchange"]) == (0.01, 0.25)
     metrics = [record.metric for record in wandb_records(run_file(run))]

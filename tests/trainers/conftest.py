@@ -19,7 +19,10 @@ def _call(numbered):
 
 
 def _fork(calls):
-    importlib.import_module("tests.trainers.jobs")
+    jobs = importlib.import_module("tests.trainers.jobs")
+    importlib.import_module("diloco_sparse.training.preload")
+    if calls[0][0] == "torchtitan":
+        jobs.titan.load_for_the_cpu()
     with multiprocessing.get_context("fork").Pool(len(calls), maxtasksperchild=1) as pool:
         arriving = pool.imap_unordered(_call, enumerate(calls))
         results = dict(arriving.next(timeout=150) for _ in calls)

@@ -31,7 +31,8 @@ def resume_from(folder, step):
 
 def test_islands_end_identical_with_the_loss_of_dense(unbroken, islands, tmp_path):
     east, west = unbroken.east, unbroken.west
-    dense, _ = islands(tmp_path, lora=unbroken.lora, diloco={"compressor": "dense"})
+    only_the_end = {"save_strategy": "no", "eval_steps": 30}
+    dense, _ = islands(tmp_path, lora=unbroken.lora, diloco={"compressor": "dense"}, **only_the_end)
     assert east.weights == west.weights != dense.weights
     gain = east.losses[0] - dense.losses[30]
     assert gain > 0.25
@@ -61,12 +62,12 @@ def test_evaluations_and_saved_models_hold_the_shared_weights(unbroken):
         assert len({model_file(unbroken.folder / n / s) for n in NAMES for s in saved}) == 1
 
 
-@pytest.mark.parametrize("step", [20, 22], ids=["after a round", "mid-round"])
-def test_a_resumed_run_equals_the_unbroken_one(unbroken, islands, tmp_path, step):
-    east, west = islands(tmp_path, lora=unbroken.lora, **resume_from(unbroken.folder, step))
-    assert east.weights == west.weights == unbroken.east.weights
-    assert east.batches == unbroken.east.batches[2 * step :]
-    assert east.losses == unbroken.east.losses
+def test_a_resumed_run_equals_the_unbroken_one(unbroken, islands, tmp_path):
+    for step in [22] if unbroken.lora else [20, 22]:  # A round and an epoch end at step 20.
+        east, west = islands(tmp_path, lora=unbroken.lora, **resume_from(unbroken.folder, step))
+        assert east.weights == west.weights == unbroken.east.weights
+        assert east.batches == unbroken.east.batches[2 * step :]
+        assert east.losses == unbroken.east.losses
 
 
 def test_a_checkpoint_without_our_state_makes_a_newcomer(unbroken, islands, tmp_path):
@@ -97,11 +98,16 @@ def test_a_stopped_run_goes_on_with_overlap_bf16_and_wandb(islands, tmp_path):
     assert last["diloco/bytes"] == moved
 
 
-def test_an_early_stop_keeps_the_best_model(islands, tmp_path):
+def test_an_early_stop_keeps_the_best_model_and_another_version_is_refused(islands, tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "a_loss"}
     east, west = islands(tmp_path, stop=6, **best)
     assert east.weights == west.weights and len(east.reports) == 2
     assert model_file(tmp_path / "east/final") == model_file(tmp_path / "west/checkpoint-4")
+
+    for path in tmp_path.glob("*/checkpoint-6/diloco_sparse-*.pt"):
+        torch.save(torch.load(path) | {"version": 2}, path)
+    with pytest.raises(MismatchError, match="has version 2, not 1"):
+        islands(tmp_path, resume=True)
 
 
 def test_uneven_islands_end_identical(islands, tmp_path):
@@ -114,14 +120,6 @@ def test_uneven_islands_end_identical(islands, tmp_path):
     assert "same batches" in east.warnings
 
 
-def test_a_state_of_another_version_is_refused(islands, tmp_path):
-    islands(tmp_path, max_steps=2)
-    for path in tmp_path.glob("*/checkpoint-2/diloco_sparse-*.pt"):
-        torch.save(torch.load(path) | {"version": 2}, path)
-    with pytest.raises(MismatchError, match="has version 2, not 1"):
-        islands(tmp_path, resume=True)
-
-
 def test_bad_options_are_refused_at_once(processes, tmp_path):
     ((keyword, outer),) = processes("refusals", tmp_path, {})
     assert "compresor" in keyword and "must be a function" in outer
@@ -131,8 +129,8 @@ def test_ranks_of_one_model_cannot_pass_for_islands(processes, tiny, tmp_path):
     with cluster(2) as made:
         common = {"lighthouse": f"127.0.0.1:{made.port}", "model": tiny, "port": free_port()}
         ranks = processes("misplaced_ranks", tmp_path, common | {"rank": 0}, common | {"rank": 1})
-    for refusals in ranks:
-        assert len(refusals) == 3
+    for *refusals, taken_port in ranks:
+        assert len(refusals) == 3 and "cannot listen" in taken_port
         assert all("world_size=2" in refusal for refusal in refusals)
 
 

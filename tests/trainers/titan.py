@@ -4,6 +4,8 @@ The device's memory counters and the attention kernel are stood in for. So is wh
 two pipelining names, an option of FSDP's, and the call that shortens timeouts.
 """
 
+import functools
+import importlib
 import json
 import os
 import sys
@@ -29,7 +31,8 @@ def attention(query, key, value, starts, *_, scale=None, **__):
     return output.transpose(0, 1).contiguous().to(query.dtype)
 
 
-def use_the_cpu():
+@functools.cache
+def load_for_the_cpu():
     pipelining.PipelineStageInfo = pipelining.analyze_pipeline_activation_liveness = mock.Mock
     from torchtitan.tools import utils
 
@@ -47,6 +50,7 @@ def use_the_cpu():
     kernels.varlen_attn = attention
     policy = fsdp.MixedPrecisionPolicy
     fsdp.MixedPrecisionPolicy = lambda param_dtype_override_fn=None, **rest: policy(**rest)
+    importlib.import_module("diloco_sparse.integrations.torchtitan")
 
 
 def write_data(text):
@@ -58,7 +62,6 @@ def write_data(text):
 
 def train(lighthouse, island, tokenizer, arguments, interval, load_step=-1):
     """Seven steps, with two fragments that take turns every two steps."""
-    use_the_cpu()
     _store = join(lighthouse)
     os.environ["ISLAND"] = str(island)
     sys.path.append(str(RECIPES))

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from statistics import fmean
 from typing import Any, TypeVar
 
-from diloco_sparse import Publisher, SparseDiLoCo
+from diloco_sparse import Publisher, SparseDiLoCo, WaitTimeoutError
 from diloco_sparse.training.history import Published
 from diloco_sparse.training.job import Job
 from diloco_sparse.training.journal import Journal
@@ -36,13 +36,15 @@ class Grpo:
         job: Job,
         model: Any,
         diloco: SparseDiLoCo,
+        publisher: Publisher,
         journal: Journal,
         stop_requested: Callable[[], bool],
     ) -> None:
         assert isinstance(job.corpus, Prompts) and job.store is not None
         self._job, self._model, self._diloco, self._journal = job, model, diloco, journal
         self._prompts, self._settings = job.corpus, job.config.rl
-        self._stop_requested = stop_requested
+        self._publisher, self._stop_requested = publisher, stop_requested
+        self._first_round = diloco.round
         self._sampler, self._versions = Sampler(job.config, model), Versions(job.store, job.key)
         count, islands = self._settings.workers, len(job.config.local_islands)
         slots = [islands + job.slot * count + index for index in range(count)]
@@ -53,15 +55,12 @@ class Grpo:
         """By step, and the round that the step will belong to."""
 
     @contextmanager
-    def running(self, publisher: Publisher) -> Iterator["Grpo"]:
+    def running(self) -> Iterator["Grpo"]:
         """Publishes the weights that the workers start from, and at the end lets them go."""
         try:
-            now, lineage = self._diloco.round, self._versions.lineage()
             # A site that is behind will catch up, and must not take the others' workers back.
-            if self._job.config.site.island is None or not lineage or lineage[-1].step <= now:
-                with self._diloco.shared_weights():
-                    publisher.publish(self._model, now)
-                publisher.flush()
+            if self._job.config.site.island is None or self._newest() <= self._first_round:
+                self._publish()
             yield self
             self._count_patches()
         finally:
@@ -71,7 +70,7 @@ class Grpo:
     def backward(self, draw: int) -> Lesson:
         now, settings = self._diloco.round, self._settings
         self._ask_ahead(draw, now)
-        rollouts = [found for asked in self._asked[draw, now] if (found := asked.result())]
+        rollouts = self._await(self._asked[draw, now])
         self._count_patches()
         if not rollouts:
             logger.warning("step %d is skipped: the store no longer has round %d", draw, now)
@@ -102,13 +101,29 @@ class Grpo:
         groups = (group for part in parts for group in self._sampler.groups(part, greedy=True))
         return fmean(group.samples[0].reward for group in groups)
 
+    def _await(self, asked: list[Future[Rollout | None]]) -> list[Rollout]:
+        for future in asked:
+            while not wait([future], timeout=1).done:
+                if self._stop_requested():  # The step is taken again after a resume.
+                    raise WaitTimeoutError("stopped while waiting for samples")
+                # An island with an older checkpoint has published its start after this one's.
+                if self._diloco.round == self._first_round > self._newest():
+                    self._publish()
+        return [rollout for future in asked if (rollout := future.result())]
+
+    def _newest(self) -> int:
+        return max((manifest.step for manifest in self._versions.lineage()), default=-1)
+
+    def _publish(self) -> None:
+        with self._diloco.shared_weights():
+            self._publisher.publish(self._model, self._diloco.round)
+        self._publisher.flush()
+
     def _ask_ahead(self, step: int, now: int) -> None:
         """Asks for every step whose version exists by now, and forgets those that lie behind."""
         job, config = self._job, self._job.config
-        period, lag = (
-            job.steps_per_round // config.fragments,
-            config.rl.staleness * config.fragments,
-        )
+        period = job.steps_per_round // config.fragments
+        lag = config.rl.staleness * config.fragments
         earlier, self._asked = self._asked, {}
         for ahead in range(step, (step // period + lag + 1) * period):
             round = now + ahead // period - step // period
