@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch import nn
 
-from diloco_sparse import SparseDiLoCo, Visible
+from diloco_sparse import MismatchError, SparseDiLoCo, Visible
 from tests.islands import alone, flat, in_group, noise, plain_mean, same_bits
 
 
 class Walker:
     """Twelve tensors that move by noise, some four times as fast as others."""
 
-    def __init__(self, group, rank, max_bytes, **options):
+    def __init__(self, group, rank, max_bytes, compressor=None, **options):
         self.model = nn.ParameterList(noise(index, 0.1, (256, 128)) for index in range(12))
         self.inner, self.rank = plain_mean(self.model.parameters()), rank
         self.reports, self.steps, self.moved = [], [], 0
@@ -24,7 +24,7 @@ class Walker:
             self.inner,
             plain_mean(self.model.parameters()),
             1,
-            compressor=Visible(max_bytes=max_bytes),
+            compressor=compressor or Visible(max_bytes=max_bytes),
             on_round=self.reports.append,
             **options,
         ).__enter__()
@@ -36,7 +36,8 @@ class Walker:
                 parameter.grad = noise(seed, pace * (1 + index % 4), parameter.shape)
             self.moved += flat(parameter.grad for parameter in self.model)
             self.inner.step()
-            self.steps.append([step for _, step in self.diloco.state_dict()["steps"]])
+            weights = self.diloco._state.weights.values()
+            self.steps.append([max([w.exponent, *w.budgeted.values()]) for w in weights])
         return self
 
     @property
@@ -44,7 +45,7 @@ class Walker:
         return [report.bytes_sent for report in self.reports]
 
 
-@pytest.mark.parametrize(("islands", "max_bytes"), [(2, 5000), (3, 10_000), (5, 16_000)])
+@pytest.mark.parametrize(("islands", "max_bytes"), [(2, 5000), (3, 10_000), (5, 24_000)])
 def test_the_ceiling_holds_in_every_round_and_nothing_is_lost(islands, max_bytes):
     def island(group, rank):
         walker = Walker(group, rank, max_bytes, key=bytes(32), name=f"{rank}" + 100 * "é")
@@ -68,6 +69,28 @@ def test_steps_settle_and_the_budget_is_used():
 def test_steps_come_back_down_after_a_spike():
     walker = Walker(alone(), 0, 40_000).walk(1e-5, 1e-5, 3e-4, *12 * [1e-5])
     assert sum(walker.steps[2]) > sum(walker.steps[-1]) + 6
+
+
+def test_steps_follow_a_decaying_learning_rate_down():
+    paces = [1e-2 * 0.93 ** min(round, 40) for round in range(60)]
+    free, capped = (Walker(alone(), 0, budget).walk(*paces) for budget in (None, 16_000))
+    assert max(report.payload_bytes for report in capped.reports) < 16_000
+    assert capped.reports[-1].residual_norm < 2 * free.reports[-1].residual_norm
+
+
+def test_a_budget_too_small_for_so_many_islands_stops_them_all():
+    def island(group, rank):
+        with pytest.raises(MismatchError, match=r"too small for 4 islands.* at least \d+"):
+            Walker(group, rank, 4000).walk(1e-4)
+
+    in_group(4, island)
+
+
+def test_another_rules_checkpoint_goes_on_with_sound_steps():
+    before, after = Walker(alone(), 0, None, "pulse").walk(1e-4), Walker(alone(), 0, 50_000)
+    after.model.load_state_dict(before.model.state_dict())
+    after.diloco.load_state_dict(before.diloco.state_dict())
+    assert (flat(after.walk(1e-4).model) - flat(before.model)).abs().max() < 0.05
 
 
 def test_a_generous_budget_changes_nothing():

@@ -1,5 +1,8 @@
 """With many islands, each piece's sum is relayed by its owner."""
 
+import threading
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +10,7 @@ from torch import nn
 from diloco_sparse import SparseDiLoCo, Visible
 from diloco_sparse.optimizer import history, plan, weight
 from tests.islands import Pushed, Site, cluster, in_group, noise, same_bits, together
-from tests.test_faults import break_collective, first_to_ask, lose_vote
+from tests.test_faults import break_collective, first_to_ask, lose_vote, once
 
 SHAPE = (1024, 128)
 ZEROS = torch.zeros(SHAPE)
@@ -127,6 +130,36 @@ def test_an_owner_that_commits_alone_takes_back_what_it_absorbed():
         )
     assert a.reports[-1].healed == "copy"
     torch.testing.assert_close(a.residual, before + walk(0, 2)[1], rtol=0, atol=1e-7)
+
+
+def test_a_split_round_is_settled_after_the_others_have_tried_again_without_the_committer():
+    with cluster(4, join_timeout=1) as made:
+        a, *others = sites = [Pushed(manager, ZEROS) for manager in made.managers("abcde")]
+        together(*(lambda r=r: sites[r].push(walk(r, 1)[0]) for r in range(5)))
+        failed_twice = threading.Barrier(5)
+
+        def fail(vote, manager, wait):
+            manager.report_error(RuntimeError("scripted"))
+            outcome = vote()
+            if wait:
+                failed_twice.wait()
+                time.sleep(0.3)  # For `a` to ask first.
+            else:
+                once(manager, "should_commit", lambda: True, lambda v: fail(v, manager, True))
+            return outcome
+
+        for m in (site.manager for site in others):
+            once(m, "should_commit", lambda: True, lambda vote, m=m: fail(vote, m, False))
+
+        def commit_alone():
+            a.push(walk(0, 2)[1])
+            failed_twice.wait()
+            a.diloco._weight = 0.0
+            a.push(ZEROS)
+
+        together(commit_alone, *(lambda r=r: sites[r].push(walk(r, 2)[1]) for r in range(1, 5)))
+    assert [report.islands for report in others[0].reports] == [5, 5, 4, 5]
+    assert_all_is_kept(sites, sum(sum(walk(rank, 2)) for rank in range(5)))
 
 
 def test_overlap_fragments_and_finish():

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import ClassVar, NamedTuple
@@ -55,10 +55,8 @@ class Sent(NamedTuple):
     """Distinct, in any order. None means all of the chunk."""
     values: Tensor
 
-    def to(self, where: torch.device) -> "Sent":
-        return Sent(
-            None if self.positions is None else self.positions.to(where), self.values.to(where)
-        )
+    def map(self, move: Callable[[Tensor], Tensor]) -> "Sent":
+        return Sent(None if self.positions is None else move(self.positions), move(self.values))
 
 
 class Compressor(ABC):

@@ -3,9 +3,9 @@
 All work goes to the caller's stream, so it runs in the order in which it is written.
 """
 
+import warnings
 from collections.abc import Iterable, Sequence
 from functools import cache
-from importlib.util import find_spec
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 
 def has_kernels(tensor: Tensor) -> bool:
     """Whether the Triton kernels can work on this tensor."""
-    return tensor.is_cuda and _has_triton()
+    return tensor.is_cuda and _triton_works(tensor.device)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -52,5 +52,15 @@ def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 @cache
-def _has_triton() -> bool:
-    return find_spec("triton") is not None
+def _triton_works(device: torch.device) -> bool:
+    """It may be absent, lack the C compiler that builds its launchers, or not know the GPU."""
+    try:
+        from diloco_sparse.kernels import gpu
+
+        gpu.checksum(torch.ones(1, device=device))
+    except Exception as error:
+        warnings.warn(
+            f"Triton does not work on {device}, so slower code runs: {error}", stacklevel=1
+        )
+        return False
+    return True

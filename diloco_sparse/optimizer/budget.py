@@ -1,30 +1,34 @@
-"""Keeps an update within a number of bytes, by the choice of each tensor's step.
+"""Keeps an update within a number of bytes, by the choice of each piece's step.
 
 Doubling a step is quiet: what was held back fits the wider step too. Halving one sets off a burst.
 So steps are doubled as soon as the bytes would not fit, but halved only while the update is under
-half its limit, where the doubled traffic fits for good. Between the two nothing changes.
+two thirds of its limit, and the burst fits. Between the two nothing changes.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from diloco_sparse.optimizer.weight import Piece, Weight
+from diloco_sparse.errors import MismatchError
+from diloco_sparse.optimizer.weight import Piece
 from diloco_sparse.wire.payload import MAX_EXPONENT, Block
 
-_AIM = 0.9
-"""The share of the limit that a change aims at."""
-_TRIAL = 64
+_AIM, _CALM = 0.9, 2 / 3
+"""The share of the limit that a change aims at, and the one below which steps may be halved."""
+_TRIAL = 16
 """For each spare byte, this many weights are tried with a finer step."""
-_FRAMING = 768
-"""A bound on the bytes of a round's greeting and envelopes to one peer, less the island's name."""
-MAX_FRAMING = _FRAMING + 3 * 4 * 128
 
-Exponents = Mapping[Weight, int]
+Exponents = Mapping[Piece, int]
+
+
+def framing(name: str) -> int:
+    """A bound on the bytes of an island's greeting and envelopes to one peer."""
+    return 768 + 3 * len(name.encode())
 
 
 @dataclass(frozen=True)
 class Budget:
-    """What an island may send in a round of one fragment, to all its peers together."""
+    """What a rank may send in a round of one fragment, to all its peers together."""
 
     total: int
     least: int
@@ -32,9 +36,17 @@ class Budget:
 
     def per_peer(self, name: str, peers: int, spent: int = 0) -> int:
         """How long a payload may be, if it goes to every peer and `spent` bytes go elsewhere."""
-        framing = _FRAMING + 3 * len(name.encode())
         # A thousandth is for the framing of each window.
-        return max((self.total * 999 // 1000 - spent) // max(peers, 1) - framing, self.least)
+        room = (self.total * 999 // 1000 - spent) // max(peers, 1)
+        return max(room - framing(name), self.least)
+
+    def require(self, names: Iterable[str], peers: int, relayed: bool) -> None:
+        each = self.least + max(map(framing, names), default=0)
+        if (needed := each * peers * (3 if relayed else 1) * 1000 // 999) > self.total:
+            raise MismatchError(
+                f"max_bytes is too small for {peers + 1} islands: this rank's part of it is "
+                f"{self.total}, and must be at least {needed}"
+            )
 
 
 class Draft:
@@ -50,45 +62,43 @@ class Draft:
         self.exponents, self.blocks = dict(exponents), select(exponents)
 
     def refine(self, wanted: Exponents, limit: int, turn: int) -> None:
-        """Halve the steps that are larger than wanted, as far as the burst fits."""
-        coarse = [weight for weight in wanted if self.exponents[weight] > wanted[weight]]
-        if not coarse or 2 * (size := self._measure(self.blocks)) > limit:
+        """Halve steps that are larger than wanted, as far as their bursts fit."""
+        coarse = [piece for piece in wanted if self.exponents[piece] > wanted[piece]]
+        if not coarse or (size := self._measure(self.blocks)) > _CALM * limit:
             return
-        trial, tried = {}, 0
-        for weight in coarse[turn % len(coarse) :] + coarse[: turn % len(coarse)]:
-            if tried <= _TRIAL * (limit - size):
-                trial[weight], tried = self.exponents[weight] - 1, tried + weight.anchor.numel()
-        finer = self._select(trial)
-        extra = {
-            weight: _entries(weight, finer) - _entries(weight, self.blocks) for weight in trial
-        }
-        spare = _AIM * limit - size  # An entry of a burst takes less than a byte.
-        for weight in sorted(trial, key=extra.__getitem__):
-            if (spare := spare - extra[weight]) >= 0:
-                self.exponents[weight] = trial[weight]
-                self.blocks |= {piece: finer[piece] for piece in weight.pieces}
+        # The coarsest first, but in turns, lest one that never fits stand in the others' way.
+        coarse = coarse[turn % len(coarse) :] + coarse[: turn % len(coarse)]
+        coarse[1:] = sorted(coarse[1:], key=lambda piece: wanted[piece] - self.exponents[piece])
+        trial, tried, spare = {}, 0, _AIM * limit - size
+        for piece in coarse:
+            if tried <= _TRIAL * spare:
+                trial[piece], tried = self.exponents[piece] - 1, tried + piece.size
+        for piece, block in self._select(trial).items():
+            if (extra := _cost(piece, block) - _cost(piece, self.blocks[piece])) <= spare:
+                self.exponents[piece], self.blocks[piece] = trial[piece], block
+                spare -= extra
 
     def coarsen(self, wanted: Exponents, limit: int) -> None:
         """Double steps until the update fits: the least doubled first, and of those the busiest."""
         while (size := self._measure(self.blocks)) > limit:
-            entries = {
-                weight: count
-                for weight, exponent in self.exponents.items()
-                if exponent < MAX_EXPONENT and (count := _entries(weight, self.blocks))
+            costs = {
+                piece: _cost(piece, block)
+                for piece, block in self.blocks.items()
+                if self.exponents[piece] < MAX_EXPONENT and not block.is_empty
             }
-            if not entries:
+            if not costs:
                 return
-            excess, doubled = sum(entries.values()) * (1 - _AIM * limit / size), {}
-            for weight in sorted(
-                entries,
-                key=lambda w: (self.exponents[w] - wanted[w], -entries[w] / w.anchor.numel()),
+            excess, doubled = sum(costs.values()) * (1 - _AIM * limit / size), {}
+            for p in sorted(
+                costs, key=lambda p: (self.exponents[p] - wanted[p], -costs[p] / p.size)
             ):
                 if excess > 0:
-                    doubled[weight] = self.exponents[weight] + 1
-                    excess -= entries[weight] / 2
+                    doubled[p], excess = self.exponents[p] + 1, excess - costs[p] / 2
             self.exponents |= doubled
             self.blocks |= self._select(doubled)
 
 
-def _entries(weight: Weight, blocks: Mapping[Piece, Block]) -> int:
-    return sum(len(blocks[piece].keys) for piece in weight.pieces if piece in blocks)
+def _cost(piece: Piece, block: Block) -> float:
+    """About how many bytes a block takes: a gap and a sign for each entry."""
+    entries = len(block.keys)
+    return entries * (math.log2(piece.size / max(entries, 1)) + 2.5) / 8

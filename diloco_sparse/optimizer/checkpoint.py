@@ -51,6 +51,7 @@ def save(state: State, progress: Progress, in_flight: InFlight | None) -> dict[s
         **state.shared(),
         "residual": {name: w.residual for name, w in weights if w.residual is not None},
         "steps": tuple((name, weight.exponent) for name, weight in weights),
+        "budgeted": tuple((name, tuple(w.budgeted.items())) for name, w in weights if w.budgeted),
         "marks": _marks(state),
         "missed": state.missed,
         "begun": progress.begun,
@@ -72,6 +73,7 @@ def load(state: State, saved: Mapping[str, Any], *, own: bool) -> tuple[Progress
         ledger = state.check_shared(saved)
         progress = Progress(bool(saved["begun"]), int(saved["inner_steps"]), set(saved["unsent"]))
         missed, exponents = int(saved["missed"]), dict(saved["steps"])
+        budgeted = {name: dict(pairs) for name, pairs in saved.get("budgeted", ())}
         # A dense run has no residual, and can go on sparse. The other way would lose updates.
         if held := saved["residual"] if residuals else saved.get("residual"):
             if not residuals:
@@ -89,6 +91,7 @@ def load(state: State, saved: Mapping[str, Any], *, own: bool) -> tuple[Progress
             for name, residual in residuals.items():
                 residual.copy_(held[name])
                 state.weights[name].exponent = exponents.get(name)
+                state.weights[name].budgeted = budgeted.get(name, {})
             for name, halvings in _marks(state).items() if marks else ():
                 halvings.copy_(saved["marks"][name].clamp(0, MOST))
         else:

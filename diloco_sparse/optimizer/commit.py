@@ -12,7 +12,7 @@ from diloco_sparse.kernels import device
 from diloco_sparse.optimizer import share
 from diloco_sparse.optimizer.outer import Outer
 from diloco_sparse.optimizer.propose import Proposal
-from diloco_sparse.optimizer.share import Share, Terms
+from diloco_sparse.optimizer.share import Addends, Share
 from diloco_sparse.optimizer.weight import Measure, Piece, Weight, sweep
 
 
@@ -29,15 +29,15 @@ class Commit:
         self._compressor, self._weights, self._shares, self._own = compressor, weights, shares, own
         self._pieces = [piece for weight in weights for piece in weight.pieces]
         self._divisor = sum(weight for *_, weight in shares)
+        self._sources = own.source.weights if own else {w: w.local for w in weights}
         self._scratch = threading.local()
-        self.flows: dict[Piece, Terms] = {}
+        self.flows: dict[Piece, Addends] = {}
         """What has entered and left the residual, beside the island's own movement."""
 
     def step_fused(self, outer: Outer, alpha: float) -> list[Measure]:
         """Do everything to a piece while it is in cache, or on the GPU."""
         steps = {weight: outer.descent(weight, self._divisor) for weight in self._weights}
         lives = {weight: weight.local for weight in self._weights}
-        sources = self._own.source.weights if self._own else lives
 
         def step(home: Piece) -> Measure:
             parameter, (descent, momentum) = lives[home.weight], steps[home.weight]
@@ -49,7 +49,7 @@ class Commit:
             share.add(total, share.expand(self._compressor, piece, self._shares))
             flows = self._flows(home, piece)
             live = piece.read(parameter).clone() if alpha else None
-            local = piece.read(sources[piece.weight])
+            local = piece.read(self._sources[piece.weight])
             residual = piece.residual if self._own else None
             decay = self._compressor.retention or 0.0
             checksum = backend.commit(anchor, local, residual, velocity, total, decay, descent)
@@ -60,7 +60,7 @@ class Commit:
             device.write_back(kept, velocity)
             return piece.measure(checksum)
 
-        return sweep(step, self._pieces)
+        return sweep(step, self._pieces, lives)
 
     def step_any(self, outer: Outer, alpha: float) -> None:
         """Any other optimizer may need whole tensors, so the gradient is built whole."""
@@ -72,7 +72,7 @@ class Commit:
             total /= total.new_full((), self._divisor)
             self._leave_behind(piece)
 
-        sweep(add_up, self._pieces)
+        sweep(add_up, self._pieces, self._sources)
         outer.step(gradients)
         for weight in self._weights:
             live, shared = weight.local, weight.anchor
@@ -80,18 +80,20 @@ class Commit:
 
     def settle(self) -> None:
         """Update the residual alone, as the other islands have committed this island's update."""
-        sweep(self._leave_behind, self._pieces)
+        sweep(self._leave_behind, self._pieces, self._sources)
 
-    def _flows(self, home: Piece, piece: Piece) -> Terms:
+    def _flows(self, home: Piece, piece: Piece) -> Addends:
         """Call it before the anchor moves: the values depend on it."""
-        if self._own is not None and piece.residual is not None:
-            self.flows[home] = share.expand(self._compressor, piece, self._own.flows)
-        return self.flows.get(home, [])
+        if self._own is None or piece.residual is None:
+            return []
+        flows = share.expand(self._compressor, piece, self._own.flows)
+        self.flows[home] = [(sent.map(device.download), weight) for sent, weight in flows]
+        return flows
 
     def _leave_behind(self, piece: Piece) -> None:
         """Set the residual to the surplus less what was sent."""
         if self._own is not None and (residual := piece.residual) is not None:
-            local = piece.read(self._own.source.weights[piece.weight])
+            local = piece.read(self._sources[piece.weight])
             kernels.on(residual).carry(
                 piece.chunk.anchor, local, residual, self._compressor.retention
             )

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 from diloco_sparse.compress import Compressor
 from diloco_sparse.errors import FormatError
@@ -14,7 +15,7 @@ from diloco_sparse.optimizer.ledger import Ledger
 from diloco_sparse.optimizer.outer import Outer
 from diloco_sparse.optimizer.plan import Company, Plan, Seat
 from diloco_sparse.optimizer.propose import NonFinite, Proposal, Proposer, Source
-from diloco_sparse.optimizer.share import Share, Terms
+from diloco_sparse.optimizer.share import Addends, Share
 from diloco_sparse.optimizer.weight import Measure, Piece, Weight, sweep
 from diloco_sparse.wire import payload as wire
 from diloco_sparse.wire.buffers import Bytes, digest, tensor_bytes
@@ -89,7 +90,7 @@ class Fragment:
 
     def commit(
         self, shares: Sequence[Share], own: Proposal | None, alpha: float
-    ) -> dict[Piece, Terms]:
+    ) -> dict[Piece, Addends]:
         """Step the anchor along the shares' mean, and restart the model from it.
 
         `own` is this island's proposal if it is among the shares. Its residual is then updated
@@ -117,12 +118,18 @@ class Fragment:
         self._hold(proposal)
         Commit(self._compressor, self.weights, [], proposal).settle()
 
-    def take_back(self, flows: Mapping[Piece, Terms]) -> None:
+    def take_back(self, flows: Mapping[Piece, Addends]) -> None:
         """Undo in the residual what `commit` sent into a history that was abandoned."""
-        for piece, terms in flows.items():
+        for piece, addends in flows.items():
             assert piece.residual is not None
             home = piece.residual.device
-            share.add(piece.residual, [(sent.to(home), -weight) for sent, weight in terms])
+            share.add(
+                piece.residual,
+                [
+                    (sent.map(partial(device.upload, device=home)), -weight)
+                    for sent, weight in addends
+                ],
+            )
 
     def restart(self) -> None:
         """Give the model the shared weights."""
@@ -133,11 +140,13 @@ class Fragment:
 
     def measure(self) -> None:
         """Bring the digest and the energy up to date."""
-        self._record(sweep(Piece.measure, self._pieces))
+        self._record(sweep(Piece.measure, self._pieces, {}))
 
     def _hold(self, proposal: Proposal) -> None:
         for weight, exponent in proposal.exponents.items():
             weight.exponent = exponent
+            used = ((piece.index, proposal.used[piece]) for piece in weight.pieces)
+            weight.budgeted = {index: own for index, own in used if own > exponent}
 
     def _record(self, measures: Sequence[Measure]) -> None:
         self.digest = digest(*(struct.pack("<i", measure.checksum()) for measure in measures))

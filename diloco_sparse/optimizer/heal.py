@@ -5,7 +5,7 @@ sends a copy of the shared state. Nothing is used until all of it has arrived an
 """
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 
@@ -83,7 +83,7 @@ class Heal:
             pass
         return received
 
-    def apply(self, received: Parcel, offer: Offer | None, moving: Callable[[], None]) -> Kind:
+    def apply(self, received: Parcel, offers: Iterable[Offer], moving: Callable[[], None]) -> Kind:
         """Move to the donor's state. `moving` is called once nothing can be refused any more."""
         assert self._donor is not None
         state, before = self._state, self._state.round
@@ -98,7 +98,7 @@ class Heal:
         }
         with state.changing():
             moving()
-            state.settle(ledger, offer)
+            state.settle(ledger, offers)
             settings = install()
             self._load_users(users or self._with_own_tensors(note.users))
             for outer, final in zip(state.outers, settings, strict=True):

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from diloco_sparse import naming
 from diloco_sparse.compress import Compressor
-from diloco_sparse.optimizer.budget import MAX_FRAMING, Budget
+from diloco_sparse.optimizer.budget import Budget, framing
 from diloco_sparse.optimizer.buffers import Buffer
 from diloco_sparse.optimizer.fragment import Fragment
 from diloco_sparse.optimizer.outer import Outer
@@ -76,7 +76,7 @@ def build_fragments(
 def _share_out(ceiling: int, fragments: Sequence[Fragment], ranks: Ranks) -> None:
     """Each rank gets the least that it can do with, and of the rest as much as it has weights."""
     for fragment in fragments:
-        needs = fragment.least_payload + MAX_FRAMING
+        needs = fragment.least_payload + framing("")
         sizes, floors = zip(
             *ranks.team.gather((fragment.size, needs), tuple[int, int]), strict=True
         )

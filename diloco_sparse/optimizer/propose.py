@@ -37,6 +37,9 @@ class Proposal(NamedTuple):
     source: Source
     seat: Seat
     exponents: dict[Weight, int]
+    """Of the steps that the rule asks for."""
+    used: Exponents
+    """Of those that were taken, which a budget may have made larger."""
     payload: Payload
     absorbed: Sequence[Share] = ()
     """What the others handed over for the pieces that this island owns, in units of its weight."""
@@ -54,42 +57,37 @@ class Proposer:
         """How many entries each piece had last. A GPU is given room for twice that."""
 
     def propose(self, source: Source, seat: Seat, buffers: dict[int, bytes], turn: int) -> Proposal:
-        wanted = {
+        exponents = {
             weight: self._compressor.exponent(weight.pieces[0].chunk, sample, weight.exponent)
             for weight, sample in samples(source.weights).items()
             if weight.pieces
         }
-        proposal = Proposal(source, seat, wanted, Payload([EMPTY] * len(self._pieces), buffers))
+        wanted = {piece: exponents[piece.weight] for piece in self._pieces}
+        payload = Payload([EMPTY] * len(self._pieces), buffers)
+        proposal = Proposal(source, seat, exponents, wanted, payload)
         if seat.limit is None:
-            draft = self._draft(proposal, wanted, self._pieces)
-        else:
-            held = {w: e if w.exponent is None else max(e, w.exponent) for w, e in wanted.items()}
-            draft = self._draft(proposal, held, self._pieces)
-            draft.refine(wanted, seat.limit, turn)
-            draft.coarsen(wanted, seat.limit)
-        return _with(proposal, draft.blocks)._replace(exponents=draft.exponents)
+            return _with(proposal, self._draft(proposal, wanted).blocks)
+        held = {p: max(e, p.weight.budgeted.get(p.index, e)) for p, e in wanted.items()}
+        draft = self._draft(proposal, held)
+        draft.refine(wanted, seat.limit, turn)
+        draft.coarsen(wanted, seat.limit)
+        return _with(proposal, draft.blocks)._replace(used=draft.exponents)
 
     def relay(self, proposal: Proposal, absorbed: Sequence[Share], limit: int | None) -> Proposal:
         """Choose the owned pieces' blocks again, from a surplus that holds the others' entries."""
         proposal = proposal._replace(absorbed=absorbed)
-        owned = [self._pieces[index] for index in sorted(proposal.seat.owned)]
-        draft = self._draft(proposal, proposal.exponents, owned)
-        if limit is not None:
-            draft.coarsen(proposal.exponents, limit)
+        owned = {p: e for p, e in proposal.used.items() if p.index in proposal.seat.owned}
+        draft = self._draft(proposal, owned)
+        if limit is not None:  # These steps are not held: they depend on what the others send.
+            draft.coarsen(owned, limit)
         return _with(proposal, draft.blocks)
 
-    def _draft(self, proposal: Proposal, exponents: Exponents, pieces: Sequence[Piece]) -> Draft:
+    def _draft(self, proposal: Proposal, exponents: Exponents) -> Draft:
         seat, sizes = proposal.seat, [piece.chunk.keys for piece in self._pieces]
 
         def select(chosen: Exponents) -> dict[Piece, Block]:
-            lifted = {
-                piece: min(
-                    chosen[piece.weight] + seat.lift * (piece.index in seat.owned), MAX_EXPONENT
-                )
-                for piece in pieces
-                if piece.weight in chosen
-            }
-            return self._select(proposal, lifted)
+            lifted = {p: e + seat.lift * (p.index in seat.owned) for p, e in chosen.items()}
+            return self._select(proposal, {p: min(e, MAX_EXPONENT) for p, e in lifted.items()})
 
         def measure(blocks: Mapping[Piece, Block]) -> int:
             listed = [blocks.get(piece, EMPTY) for piece in self._pieces]
@@ -97,7 +95,7 @@ class Proposer:
 
         return Draft(exponents, select, measure)
 
-    def _select(self, proposal: Proposal, exponents: Mapping[Piece, int]) -> dict[Piece, Block]:
+    def _select(self, proposal: Proposal, exponents: Exponents) -> dict[Piece, Block]:
         """The blocks of these pieces. A second sweep takes those that outgrew their room."""
         compressor, slot, blocks = self._compressor, proposal.seat.slot, dict[Piece, Block]()
 
@@ -120,9 +118,9 @@ class Proposer:
                 blocks[piece] = compressor.block(piece.chunk, found, exponents[piece], slot)
 
         while left := [piece for piece in exponents if piece not in blocks]:
-            started = list(zip(left, sweep(start, left), strict=True))
+            started = list(zip(left, sweep(start, left, proposal.source.weights), strict=True))
             kernels.parallel_map(lambda pair: finish(*pair), started)
-        return blocks
+        return {piece: blocks[piece] for piece in exponents}
 
 
 def _with(proposal: Proposal, blocks: Mapping[Piece, Block]) -> Proposal:

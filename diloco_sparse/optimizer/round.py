@@ -103,8 +103,8 @@ class Round:
         self.source, self.weight, self._stage = source, weight, stage
         self.patience = Patience(island.state.name, island.state.round + 1, island.max_wait)
         self._offer: Offer | None = None
-        self._sent: Offer | None = None
-        """The last that went out, which the others may have committed."""
+        self._sent: dict[tuple[str, ...], Offer] = {}
+        """What went out to each set of contributors. Some of them may have committed it."""
         self._trouble = ""
         self._recovered = self._restarted = False
         self.healing = False
@@ -284,13 +284,15 @@ class Round:
         self.healing = True
         try:
             if (received := heal.transfer(group)) is not None:
-                attempt.healed = heal.apply(received, self._sent or self._offer, self._drop_update)
+                # After a restart, the offer that is made again may be the one that went out.
+                offers = filter(None, [*self._sent.values(), self._offer])
+                attempt.healed = heal.apply(received, offers, self._drop_update)
         finally:
             self.healing = False
 
     def _drop_update(self) -> None:
         """It was made against weights that are gone."""
-        self.source = self._offer = self._sent = None
+        self.source, self._offer, self._sent = None, None, {}
         self._restarted = True
         self._island.restarted()
 
@@ -299,13 +301,16 @@ class Round:
         weights = {member.name: member.greeting.weight for member in meeting.contributors}
         state.company = Company(weights, len(meeting.members))
         plan = state.fragment.plan(state.company, state.ledger)
+        if (budget := state.fragment.budget) is not None:
+            budget.require(weights, len(meeting.members) - 1, plan.relayed)
         if state.name in weights:
             self._prepare(plan, clock)
             assert self._offer is not None
             offer = self._offer
         trade = Trade(state, group, meeting, self._island.key, clock)
         attempt.offer = trade.relay(plan, offer) if plan.relayed else offer
-        self._sent = attempt.offer or self._sent
+        if attempt.offer is not None:
+            self._sent[tuple(weights)] = attempt.offer
         attempt.updates = trade.gather(attempt.offer)
         with clock("decode"):
             attempt.shares = state.shares(attempt.updates, attempt.offer)

@@ -1,4 +1,4 @@
-"""Payloads as terms of a sum."""
+"""Payloads as the parts of a sum."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -20,10 +20,10 @@ class Share(NamedTuple):
     weight: float
 
 
-Terms = list[tuple[Sent, float]]
+Addends = list[tuple[Sent, float]]
 
 
-def expand(compressor: Compressor, piece: Piece, shares: Iterable[Share]) -> Terms:
+def expand(compressor: Compressor, piece: Piece, shares: Iterable[Share]) -> Addends:
     """What the shares hold for one piece, on its device."""
     return [
         (compressor.expand(piece.chunk, block, slot), weight)
@@ -32,6 +32,6 @@ def expand(compressor: Compressor, piece: Piece, shares: Iterable[Share]) -> Ter
     ]
 
 
-def add(total: Tensor, terms: Terms) -> None:
-    for sent, weight in terms:
+def add(total: Tensor, addends: Addends) -> None:
+    for sent, weight in addends:
         kernels.on(total).accumulate(total, *sent, weight)

@@ -8,7 +8,7 @@ island: the residuals, the steps and their marks, and the receipt for its last u
 import math
 import signal
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from diloco_sparse.optimizer.history import History, Record, Update
 from diloco_sparse.optimizer.ledger import Entry, Ledger, slots, update_id
 from diloco_sparse.optimizer.plan import Company
 from diloco_sparse.optimizer.propose import Proposal
-from diloco_sparse.optimizer.share import Share, Terms
+from diloco_sparse.optimizer.share import Addends, Share
 from diloco_sparse.optimizer.weight import Piece
 from diloco_sparse.wire import tree
 from diloco_sparse.wire.buffers import Bytes, as_bytes, digest, pack, tensor_bytes, unpack
@@ -44,7 +44,7 @@ class Receipt(NamedTuple):
 
     previous: bytes
     fragment: Fragment
-    flows: dict[Piece, Terms]
+    flows: dict[Piece, Addends]
 
 
 class State:
@@ -164,7 +164,7 @@ class State:
         self.history.append(Record(base, settings, updates))
         self.round += 1
 
-    def settle(self, ledger: Ledger, offer: Offer | None) -> None:
+    def settle(self, ledger: Ledger, offers: Iterable[Offer]) -> None:
         """Make the residual true for another history, before moving to it.
 
         The residual is all that the island moved, less what the shared weights took of it. So it
@@ -174,8 +174,9 @@ class State:
         if taken == self._last_update(self.ledger):
             return
         self._receipt = None
-        if offer is not None and taken == update_id(self.digest(), offer.body):
-            self.fragment.settle(offer.proposal)  # A split round: the others committed.
+        pending = {update_id(self.digest(), offer.body): offer.proposal for offer in offers}
+        if taken in pending:
+            self.fragment.settle(pending[taken])  # A split round: the others committed.
         elif receipt is not None and taken == receipt.previous:
             receipt.fragment.take_back(receipt.flows)  # A fork: only this island committed.
         else:
@@ -185,7 +186,7 @@ class State:
     def forget(self) -> None:
         """Drop the private state, as a newcomer has none."""
         for weight in self.weights.values():
-            weight.exponent = None
+            weight.exponent, weight.budgeted = None, {}
             for tensor in (weight.residual, weight.marks):
                 if tensor is not None:
                     tensor.zero_()

@@ -68,9 +68,11 @@ class Weight:
         self.residual = storage.zeros(shape) if compressor.retention is not None else None
         self.exponent: int | None = None
         """The step that `Visible` holds for this tensor."""
+        self.budgeted: dict[int, int] = {}
+        """The larger ones that a budget holds, by the index of the piece."""
         size = shape.numel()
         self.marks: Tensor | None = None
-        """How often it halves that step in each row, and then in each column."""
+        """How often the step is halved in each row, and then in each column."""
         if compressor.takes_marks(shape):
             self.marks = torch.zeros(size // shape[-1] + shape[-1], dtype=torch.uint8, device="cpu")
         band = TILE * shape[-1] if len(shape) > 1 and size else 1
@@ -133,7 +135,7 @@ class Piece:
 
     def measure(self, checksum: Pending[int] | None = None) -> Measure:
         backend = kernels.on(self.chunk.anchor)
-        energy = float if self.residual is None else backend.energy(self.residual)
+        energy = (lambda: 0.0) if self.residual is None else backend.energy(self.residual)
         return Measure(checksum or backend.checksum(self.chunk.anchor), energy)
 
     def read(self, source: Tensor) -> Tensor:
@@ -152,7 +154,7 @@ class Piece:
         """Store values in the chunk's part of `target`, unless they are a view of it."""
         target = target.detach()
         if not target.is_contiguous():
-            target.put_(self._at(target), values.to(target))
+            target[torch.unravel_index(self._at(target), target.shape)] = values.to(target)
         elif (flat := target.view(-1)[self.span]).data_ptr() != values.data_ptr():
             flat.copy_(values)
 
@@ -160,10 +162,11 @@ class Piece:
         return torch.arange(self.span.start, self.span.stop, device=tensor.device)
 
 
-def sweep(work: Callable[[Piece], T], pieces: Sequence[Piece]) -> list[T]:
-    """Work on each piece, and then wait for the GPU, once."""
-    weights = {piece.weight for piece in pieces}
-    devices = {tensor.device for w in weights for tensor in (w.anchor, w.parameter)}
+def sweep(
+    work: Callable[[Piece], T], pieces: Sequence[Piece], sources: Mapping[Weight, Tensor]
+) -> list[T]:
+    """Work on each piece and its source, and then wait for the GPU, once."""
+    devices = {p.chunk.anchor.device for p in pieces} | {s.device for s in sources.values()}
     try:
         # Other threads would not use this one's CUDA stream.
         return kernels.parallel_map(work, pieces, wide=all(d.type == "cpu" for d in devices))
