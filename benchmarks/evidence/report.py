@@ -25,7 +25,7 @@ with dense's runs of the same seeds; ≈ marks one whose range meets dense's, so
 tell the two apart. Each `topk-K` is the best of the rates tried, by this same held-out figure.
 `visible-xN` has N times the default's step. Bytes are one island's over the run: the payload is
 what it coded, and the wire is all that it sent and received, without TCP's headers and torchft's
-heartbeats. Dense is charged only what a ring all-reduce needs."""
+heartbeats. Fewer bytes is against a ring all-reduce."""
 
 
 @dataclass(frozen=True)

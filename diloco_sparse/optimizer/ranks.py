@@ -35,7 +35,8 @@ def require_team(size: int, *, at_least: int) -> None:
     if size < at_least:
         raise ValueError(
             f"{at_least} ranks train this model together, so they are one island: give each a "
-            f"torchft Manager with its rank, world_size={at_least} and the island's replica_id"
+            f"torchft Manager with its rank, world_size={at_least} and the island's replica_id, "
+            "as build_manager does when it is given island_group"
         )
 
 
