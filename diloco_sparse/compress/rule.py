@@ -14,7 +14,7 @@ from diloco_sparse.kernels import device
 from diloco_sparse.kernels.cpu import Floats, Ints
 from diloco_sparse.kernels.marks import Marks
 from diloco_sparse.kernels.reference import Found, Pending
-from diloco_sparse.wire.payload import Block
+from diloco_sparse.wire.payload import MIN_EXPONENT, Block
 
 TILE = 64
 """The side of the squares that `TopK` selects from. Chunks are cut between rows of them."""
@@ -38,7 +38,7 @@ class Chunk(NamedTuple):
     @property
     def keys(self) -> int:
         """The keys of its block lie below this."""
-        return len(self.anchor) + sum(map(len, self.marks or ()))
+        return self.anchor.numel() + sum(map(len, self.marks or ()))
 
 
 class Sample(NamedTuple):
@@ -88,8 +88,8 @@ class Compressor(ABC):
         return ["fp32"] * len(tensors)
 
     def exponent(self, chunk: Chunk, sample: Sample, held: int | None) -> int:
-        """The exponent of the step for `chunk`'s tensor."""
-        return 0
+        """The exponent of the step for `chunk`'s tensor. The least stands for no rounding."""
+        return MIN_EXPONENT
 
     @abstractmethod
     def select(

@@ -99,7 +99,9 @@ class Visible(Gated):
 
     def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:
         positions, levels = found.positions.numpy(), found.values.numpy()
-        keys, levels = offsets.to_keys(positions, levels, _phases(chunk, slot), len(chunk.anchor))
+        keys, levels = offsets.to_keys(
+            positions, levels, _phases(chunk, slot), chunk.anchor.numel()
+        )
         if chunk.marks:
             keys, levels = marks.attach(keys, levels, positions, *chunk.marks)
         return Block(keys, levels, exponent=exponent)
@@ -109,7 +111,7 @@ class Visible(Gated):
         return len(block.floats) == 0 and all(0 < count <= marks.MOST for count in halvings)
 
     def expand(self, chunk: Chunk, block: Block, slot: int) -> Sent:
-        anchor, size = chunk.anchor, len(chunk.anchor)
+        anchor, size = chunk.anchor, chunk.anchor.numel()
         count, scales = marks.detach(block.keys, block.levels, size, chunk.keys - size)
         keyed = offsets.to_positions(block.keys[:count], _phases(chunk, slot), size)
         positions, levels = beside(chunk, keyed), beside(chunk, block.levels[:count])
@@ -117,7 +119,7 @@ class Visible(Gated):
         return Sent(positions, kernels.on(anchor).dequantize(anchor, positions, levels, grid))
 
     def count(self, chunk: Chunk, block: Block) -> int:
-        return int(block.keys.searchsorted(np.int32(len(chunk.anchor))))
+        return int(block.keys.searchsorted(np.int32(chunk.anchor.numel())))
 
 
 def _grid(chunk: Chunk, exponent: int, scales: Floats | None) -> Grid:

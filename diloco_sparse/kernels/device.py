@@ -34,7 +34,7 @@ def write_back(home: Tensor | None, values: Tensor | None) -> None:
 
 def download(tensor: Tensor) -> Tensor:
     """The tensor on the host. It may be read after the next `wait`."""
-    return tensor.to("cpu", non_blocking=tensor.is_cuda)
+    return tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=tensor.is_cuda)
 
 
 def wait(devices: Iterable[torch.device]) -> None:

@@ -31,7 +31,8 @@ class Commit:
         self._divisor = sum(weight for *_, weight in shares)
         self._sources = own.source.weights if own else {w: w.local for w in weights}
         self._scratch = threading.local()
-        self.flows: dict[Piece, Addends] = {}
+        self._flows = own.flows if own and compressor.retention is not None else []
+        self.receipt: dict[Piece, Addends] = {}
         """What has entered and left the residual, beside the island's own movement."""
 
     def step_fused(self, outer: Outer, alpha: float) -> list[Measure]:
@@ -46,8 +47,7 @@ class Commit:
             kept = None if momentum is None else momentum[piece.span]
             velocity = None if kept is None else device.upload(kept, anchor.device)
             total = self._zeros(anchor)
-            share.add(total, share.expand(self._compressor, piece, self._shares))
-            flows = self._flows(home, piece)
+            flows = self._add_up(home, piece, total)
             live = piece.read(parameter).clone() if alpha else None
             local = piece.read(self._sources[piece.weight])
             residual = piece.residual if self._own else None
@@ -68,9 +68,8 @@ class Commit:
 
         def add_up(piece: Piece) -> None:
             total = gradients[piece.weight].view(-1)[piece.span]
-            share.add(total, share.expand(self._compressor, piece, self._shares))
+            self._leave_behind(piece, self._add_up(piece, piece, total))
             total /= total.new_full((), self._divisor)
-            self._leave_behind(piece)
 
         sweep(add_up, self._pieces, self._sources)
         outer.step(gradients)
@@ -80,29 +79,33 @@ class Commit:
 
     def settle(self) -> None:
         """Update the residual alone, as the other islands have committed this island's update."""
-        sweep(self._leave_behind, self._pieces, self._sources)
 
-    def _flows(self, home: Piece, piece: Piece) -> Addends:
-        """Call it before the anchor moves: the values depend on it."""
-        if self._own is None or piece.residual is None:
-            return []
-        flows = share.expand(self._compressor, piece, self._own.flows)
-        self.flows[home] = [(sent.map(device.download), weight) for sent, weight in flows]
+        def settle(piece: Piece) -> None:
+            self._leave_behind(piece, *share.expand(self._compressor, piece, self._flows))
+
+        sweep(settle, self._pieces, self._sources)
+
+    def _add_up(self, home: Piece, piece: Piece, total: Tensor) -> Addends:
+        """Add the shares to `total`, and return the residual's flows. Both depend on the anchor."""
+        addends, flows = share.expand(self._compressor, piece, self._shares, self._flows)
+        share.add(total, addends)
+        if flows:
+            self.receipt[home] = [(sent.map(device.download), weight) for sent, weight in flows]
         return flows
 
-    def _leave_behind(self, piece: Piece) -> None:
+    def _leave_behind(self, piece: Piece, flows: Addends) -> None:
         """Set the residual to the surplus less what was sent."""
         if self._own is not None and (residual := piece.residual) is not None:
             local = piece.read(self._sources[piece.weight])
             kernels.on(residual).carry(
                 piece.chunk.anchor, local, residual, self._compressor.retention
             )
-            share.add(residual, self._flows(piece, piece))
+            share.add(residual, flows)
 
     def _zeros(self, like: Tensor) -> Tensor:
         """The commit kernel clears what it has read, so each thread can use one tensor for all."""
-        totals = vars(self._scratch)
-        if len(totals.get(key := str(like.device), ())) < len(like):
+        totals, key, size = vars(self._scratch), str(like.device), like.numel()
+        if key not in totals or totals[key].numel() < size:
             totals[key] = torch.zeros_like(like)
-        total: Tensor = totals[key][: len(like)]
+        total: Tensor = totals[key][:size]
         return total

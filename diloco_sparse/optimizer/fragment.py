@@ -111,7 +111,7 @@ class Fragment:
                 values = [buffer.parse(sender.payload.buffers[index]) for sender in senders]
                 buffer.merge(values, [sender.weight for sender in senders])
             buffer.restart()
-        return commit.flows
+        return commit.receipt
 
     def settle(self, proposal: Proposal) -> None:
         """Update the residual for a proposal that other islands committed. The anchor stays."""
@@ -122,14 +122,8 @@ class Fragment:
         """Undo in the residual what `commit` sent into a history that was abandoned."""
         for piece, addends in flows.items():
             assert piece.residual is not None
-            home = piece.residual.device
-            share.add(
-                piece.residual,
-                [
-                    (sent.map(partial(device.upload, device=home)), -weight)
-                    for sent, weight in addends
-                ],
-            )
+            home = partial(device.upload, device=piece.residual.device)
+            share.add(piece.residual, [(sent.map(home), -weight) for sent, weight in addends])
 
     def restart(self) -> None:
         """Give the model the shared weights."""

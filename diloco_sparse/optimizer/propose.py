@@ -103,9 +103,10 @@ class Proposer:
             tensor = proposal.source.weights[home.weight]
             piece = home.near(tensor)
             local, residual = piece.read(tensor), piece.residual
-            if terms := share.expand(compressor, piece, proposal.absorbed):
+            (absorbed,) = share.expand(compressor, piece, proposal.absorbed)
+            if absorbed:
                 residual = torch.zeros_like(local) if residual is None else residual.clone()
-                share.add(residual, terms)
+                share.add(residual, absorbed)
             room = min(2 * self._expected[home] + _SPARE_ROOM, piece.size)
             residual = local[:0] if residual is None else residual
             return compressor.select(piece.chunk, local, residual, exponents[home], slot, room)

@@ -1,6 +1,6 @@
 """Payloads as the parts of a sum."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -23,13 +23,18 @@ class Share(NamedTuple):
 Addends = list[tuple[Sent, float]]
 
 
-def expand(compressor: Compressor, piece: Piece, shares: Iterable[Share]) -> Addends:
-    """What the shares hold for one piece, on its device."""
-    return [
-        (compressor.expand(piece.chunk, block, slot), weight)
-        for payload, slot, weight in shares
-        if not (block := payload.blocks[piece.index]).is_empty
-    ]
+def expand(compressor: Compressor, piece: Piece, *sums: Iterable[Share]) -> list[Addends]:
+    """What each sum of shares holds for a piece, on its device. They may have blocks in common."""
+    expanded: dict[int, Sent] = {}
+
+    def addends(shares: Iterable[Share]) -> Iterator[tuple[Sent, float]]:
+        for payload, slot, weight in shares:
+            if not (block := payload.blocks[piece.index]).is_empty:
+                if id(block) not in expanded:
+                    expanded[id(block)] = compressor.expand(piece.chunk, block, slot)
+                yield expanded[id(block)], weight
+
+    return [list(addends(shares)) for shares in sums]
 
 
 def add(total: Tensor, addends: Addends) -> None:

@@ -140,7 +140,7 @@ class Piece:
 
     def read(self, source: Tensor) -> Tensor:
         """The local weights as flat FP32 beside the anchor: a view where that is possible."""
-        anchor, source = self.chunk.anchor, source.detach()
+        anchor = self.chunk.anchor
         flat = (
             source.view(-1)[self.span] if source.is_contiguous() else source.take(self._at(source))
         )
@@ -152,7 +152,6 @@ class Piece:
 
     def write(self, target: Tensor, values: Tensor) -> None:
         """Store values in the chunk's part of `target`, unless they are a view of it."""
-        target = target.detach()
         if not target.is_contiguous():
             target[torch.unravel_index(self._at(target), target.shape)] = values.to(target)
         elif (flat := target.view(-1)[self.span]).data_ptr() != values.data_ptr():
