@@ -37,7 +37,7 @@ class Regime:
     """Whether `pulse` and `topk` run."""
     topk_k: tuple[int, ...] = ()
     """Beside the k that sends about as much as the default did."""
-    topk_rates: tuple[tuple[float, float], ...] = ((3, 1), (3, 3), (10, 1))
+    topk_rates: tuple[tuple[float, float], ...] = ((3, 3), (10, 3))
     """The multiple of `lr`, and the outer rate. They must make up for having no momentum."""
 
 
