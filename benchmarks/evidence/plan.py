@@ -60,15 +60,15 @@ PRETRAIN = Regime(
     seeds=3,
     topk_rates=((1, 1), (3, 1), (3, 2)),
 )
-TUNED = f"{PRETRAIN.settings} outer.momentum=0 outer.lr=1"
-"""Outer momentum is too bold for so short a run. These are the settings at which `topk` did best."""
+TUNED = f"{PRETRAIN.settings} outer.lr=0.4 outer.momentum=0.6"
+"""The usual outer settings are too bold for so short a run, and `topk` has its own tuned too."""
 
 REGIMES = [
     Regime("finetune", SMOL, 1e-5, f"{GSM8K} {LARGE}"),
     Regime("finetune-gpt2", GPT2, 1e-5, f"{SHAKESPEARE} {LARGE}"),
     Regime("lora", GPT2, 2e-4, f"{SHAKESPEARE} {LARGE} lora.rank=16"),
     PRETRAIN,
-    replace(PRETRAIN, name="pretrain-tuned", lr=3e-3, settings=TUNED, seeds=1, topk_rates=((1, 1),)),
+    replace(PRETRAIN, name="pretrain-tuned", lr=3e-3, settings=TUNED, seeds=1, topk_rates=()),
     Regime("grpo", SMOL, 1e-6, "grpo", seeds=3, topk_rates=((3, 3),)),
     *(
         Regime(
