@@ -106,7 +106,7 @@ def rescheduled(parameters):
         ({"model": mlp(width=81)}, r"shape of '0\.weight': \[80, 64\] on 'a', \[81, 64\] on 'c'"),
         ({"model": nn.Sequential(mlp())}, r"shape of '0\.weight': \[80, 64\] on 'a', absent on"),
         ({"compressor": "pulse"}, "compressor: visible on 'a', pulse on 'c'"),
-        ({"compressor": Visible(spacings=4)}, r"compressor's spacings: 2\.0 on 'a', 4\.0"),
+        ({"compressor": Visible(spacings=4)}, r"compressor's spacings: 8\.0 on 'a', 4\.0"),
         ({"fragments": 3, "sync_every": 9}, "number of fragments"),
         ({"outer": slower}, r"outer optimizer's momentum: 0\.9 on 'a', 0\.5"),
         ({"outer": rescheduled}, r"outer lr of group 0: 0\.7 on 'a', 0\.1"),

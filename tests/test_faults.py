@@ -478,7 +478,10 @@ def test_with_overlap_a_lagging_outer_scheduler_causes_no_fork():
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
-def test_a_commit_is_whole_after_ctrl_c_and_is_not_saved_after_another_error(error):
+def test_a_commit_is_whole_after_ctrl_c_and_is_not_saved_after_another_error(error, request):
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job has none.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
     def strike(*_):
         if error is MemoryError:
             raise error

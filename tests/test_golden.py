@@ -36,7 +36,8 @@ def pattern(label, scale):
 
 START, MOVE = pattern("start", 2**-4), pattern("move", 2**-12)
 MOVE[0, :3] = torch.tensor([2**-7, -(2**-6), 2**-9])
-MOVE[:, 9] *= 16  # The first row and this column are marked.
+LOUD = MOVE.clone()
+LOUD[:, 9] *= 16  # The first row and this column are marked.
 KEYS = {"visible": SIZE + 65 + 67}
 
 
@@ -44,7 +45,7 @@ def sent_today(compressor, monkeypatch, key=None):
     """A lone island after one round, with the greeting and the update that it made."""
     messages, gather = [], Group.gather
     monkeypatch.setattr(Group, "gather", lambda *a: messages.append(a[1]) or gather(*a))
-    site = Pushed(alone(), START, compressor=compressor, name="paris", key=key).push(MOVE)
+    site = Pushed(alone(), START, compressor=compressor, name="paris", key=key).push(LOUD)
     return site, *messages
 
 
@@ -139,7 +140,7 @@ def test_a_greeting_of_version_1(monkeypatch):
 
 
 def test_a_state_dict_of_version_1_resumes():
-    unbroken = Pushed(alone(), START, nesterov, name="paris").push(MOVE, 2 * MOVE)
+    unbroken = Pushed(alone(), START, nesterov, name="paris").push(LOUD, 2 * LOUD)
     resumed = Pushed(alone(), unbroken.anchor, nesterov, name="paris")
     resumed.diloco.load_state_dict(torch.load(GOLDEN / "state-v1.pt", weights_only=True))
     for site in (unbroken, resumed):
