@@ -137,6 +137,9 @@ def _panel(axes: Axes, name: str, rows: list[Row]) -> None:
             if rule == DENSE.name:
                 axes.axhline(point[1], color=style["color"], linewidth=0.8, linestyle="--")
                 axes.axhspan(*row.range, color=style["color"], alpha=0.12, linewidth=0)
+                # Without this much room, a trifling difference would fill the panel.
+                room = (point[1] - row.mean("start")) / 20
+                axes.update_datalim([(point[0], point[1] - room), (point[0], point[1] + room)])
     title = f"{name}, from {rows[0].mean('start'):.3f}"
     axes.set(title=title, xscale="log", ylabel=f"held-out {rows[0].measure}")
     axes.margins(0.12)
