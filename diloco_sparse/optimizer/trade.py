@@ -13,6 +13,7 @@ from diloco_sparse.optimizer.share import Share
 from diloco_sparse.optimizer.state import Offer, State
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.buffers import Bytes, as_bytes
+from diloco_sparse.wire.payload import Payload
 
 
 class Trade:
@@ -28,41 +29,26 @@ class Trade:
 
     def relay(self, plan: Plan, offer: Offer | None) -> Offer | None:
         """Hand each owner its pieces, and return an offer for the pieces that this island owns."""
-        state, fragment, clock = self._state, self._fragment, self._clock
-        messages = {}
-        with clock("encode"):
-            for owner in self._others if offer else []:
-                assert offer is not None
-                body = fragment.encode(offer.proposal.payload.only(plan.owned(owner.name)))
-                place = state.place("handover", part=plan.slots[owner.name])
-                messages[owner.rank] = envelope.wrap(body, place, self._key)
-        with clock("exchange"):
+        with self._clock("encode"):
+            messages = self._hand_over(plan, offer.proposal.payload) if offer else {}
+        with self._clock("exchange"):
             received = self._group.swap(messages, self._limit) or {}
         if offer is None:
             return None
-        weights, seat = plan.company.weights, offer.proposal.seat
-        with clock("decode"):
-            absorbed = [
-                Share(
-                    fragment.decode(
-                        self._open(received[member.rank], member, "handover", seat.slot)
-                    ),
-                    plan.slots[member.name],
-                    weights[member.name] / weights[state.name],
-                )
-                for member in self._others
-            ]
-        if any(not share.payload.is_within(seat.owned) for share in absorbed):
-            raise FormatError("an island handed over pieces that this one does not own")
+        with self._clock("decode"):
+            absorbed = [self._absorb(plan, m, received[m.rank]) for m in self._others]
+        fragment, name = self._fragment, self._state.name
         spent, peers = sum(map(len, messages.values())), plan.company.members - 1
-        limit = fragment.budget.per_peer(state.name, peers, spent) if fragment.budget else None
+        limit = fragment.budget.per_peer(name, peers, spent) if fragment.budget else None
         try:
-            with clock("propose"):
+            with self._clock("propose"):
                 proposal = fragment.proposer.relay(offer.proposal, absorbed, limit)
         except NonFinite as error:
             raise FormatError(f"the sum of the updates of {str(error)!r} is too large") from None
-        with clock("encode"):
-            payload = proposal.payload.only(seat.owned)._replace(buffers=proposal.payload.buffers)
+        with self._clock("encode"):
+            payload = Payload(
+                proposal.payload.only(plan.owned(name)).blocks, proposal.payload.buffers
+            )
             return Offer(proposal, payload, fragment.encode(payload))
 
     def gather(self, offer: Offer | None) -> list[Update]:
@@ -81,6 +67,21 @@ class Trade:
                     body = self._open(messages[member.rank], member, "update")
                 updates.append(Update(member.name, member.greeting.weight, body.data))
         return updates
+
+    def _hand_over(self, plan: Plan, payload: Payload) -> dict[int, Bytes]:
+        messages = {}
+        for owner in self._others:
+            body = self._fragment.encode(payload.only(plan.owned(owner.name)))
+            place = self._state.place("handover", part=plan.slots[owner.name])
+            messages[owner.rank] = envelope.wrap(body, place, self._key)
+        return messages
+
+    def _absorb(self, plan: Plan, sender: Member, message: Bytes) -> Share:
+        name, weights = self._state.name, plan.company.weights
+        payload = self._fragment.decode(self._open(message, sender, "handover", plan.slots[name]))
+        if not payload.is_within(plan.owned(name)):
+            raise FormatError(f"{sender.name!r} handed over pieces that {name!r} does not own")
+        return Share(payload, plan.slots[sender.name], weights[sender.name] / weights[name])
 
     def _open(self, message: Bytes, sender: Member, purpose: str, part: int = 0) -> Bytes:
         place = msgspec.structs.replace(self._state.place(purpose, part), sender=sender.name)
