@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from diloco_sparse import Follower, MismatchError, Publisher, SparseDiLoCo
+from diloco_sparse import Follower, MismatchError, Publisher, SparseDiLoCo, Visible
 from tests.islands import nesterov, same_bits
 
 CONFIG = LlamaConfig(
@@ -114,6 +114,13 @@ def in_one_world(index, folder):
     for rank in dense:  # An island's update crosses the link once.
         dist.all_reduce(sent := torch.tensor(rank.reports[-1].bytes_sent), group=own.get_group())
         assert 1 < sent / (4 * sum(p.numel() for p in rank.plain.parameters())) < 1.01
+
+    for kind in ("fsdp", "ddp"):  # A budget is the whole island's.
+        rank = build(kind, compressor=Visible(max_bytes=4000)).train(12)
+        sent = torch.tensor([report.bytes_sent for report in rank.reports])
+        dist.all_reduce(sent, group=own.get_group())
+        assert 2000 < sent.max() <= 4000
+        assert_same_everywhere(rank.flat())
 
     for kind in ("fsdp", "ddp"):
         url, checkpoint = Path(folder, kind), Path(folder, f"{kind}-{island}")

@@ -1,15 +1,19 @@
 """Islands of several ranks, in real processes. rank_worker.py holds the scenarios."""
 
 import json
+import time
 from contextlib import ExitStack
+from functools import partial
 
 import pytest
 import torch
 
+from diloco_sparse.exchange.team import Team
+from diloco_sparse.optimizer.ranks import Ranks
 from diloco_sparse.training.launch import _process_context
 from tests import rank_worker
 from tests.commands.outputs import free_port
-from tests.islands import cluster, same_bits
+from tests.islands import cluster, flat, in_group, mlp, same_bits, together
 
 
 @pytest.fixture
@@ -54,3 +58,23 @@ def test_a_rank_is_killed_and_its_island_restarts_and_rejoins(start, tmp_path):
     results = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("result-*"))]
     assert [result["heals"] for result in results] == [[], [], ["copy"], ["copy"]]
     assert results[0]["fall"] > 1
+
+
+def test_replicas_pass_on_weights_while_a_round_behind_training_uses_the_team():
+    def rank(group, index):
+        team, model = Team(group), mlp()
+        ranks = Ranks(team, [model])
+        for parameter in filter(ranks.owns, model.parameters()):
+            parameter.data += 1
+
+        def late(job):
+            time.sleep(0.2)
+            return job()
+
+        # The two ranks come to the two jobs in opposite orders.
+        jobs = [ranks.refresh, partial(team.gather, index, int)]
+        jobs[index] = partial(late, jobs[index])
+        assert together(*jobs, timeout=20)[1] == [0, 1]
+        return flat(model.parameters())
+
+    assert same_bits(*in_group(2, rank), flat(mlp().parameters()) + 1)

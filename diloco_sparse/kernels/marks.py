@@ -17,12 +17,17 @@ MOST = 4
 
 
 @kernel
+def _factor(halvings: int) -> float32:
+    return float32(1) / float32(1 << halvings)
+
+
+@kernel
 def scales(rows: Marks, columns: Marks) -> Floats:
     """What the step is multiplied by in each row, and then in each column."""
     halvings = np.concatenate((rows, columns))
     factors = np.empty(len(halvings), float32)
     for mark in range(len(halvings)):
-        factors[mark] = float32(1) / float32(1 << halvings[mark])
+        factors[mark] = _factor(halvings[mark])
     return factors
 
 
@@ -46,5 +51,5 @@ def detach(keys: Ints, levels: Ints, size: int, count: int) -> tuple[int, Floats
     """How many entries are weights', and the scales of the chunk's `count` rows and columns."""
     entries, factors = np.searchsorted(keys, size), np.ones(count, float32)
     for entry in range(entries, len(keys)):
-        factors[keys[entry] - size] = float32(1) / float32(1 << levels[entry])
+        factors[keys[entry] - size] = _factor(levels[entry])
     return int(entries), factors

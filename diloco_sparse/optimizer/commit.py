@@ -34,6 +34,11 @@ class Commit:
         self._flows = own.flows if own and compressor.retention is not None else []
         self.receipt: dict[Piece, Addends] = {}
         """What has entered and left the residual, beside the island's own movement."""
+        # Python runs several times slower after a kernel has swept the caches, so this comes first.
+        on_host = [piece for piece in self._pieces if piece.weight.parameter.is_cpu]
+        self._expanded = dict(
+            zip(on_host, kernels.parallel_map(self._expand, on_host), strict=True)
+        )
 
     def step_fused(self, outer: Outer, alpha: float) -> list[Measure]:
         """Do everything to a piece while it is in cache, or on the GPU."""
@@ -85,9 +90,13 @@ class Commit:
 
         sweep(settle, self._pieces, self._sources)
 
+    def _expand(self, piece: Piece) -> list[Addends]:
+        """The shares and the residual's flows. Both depend on the anchor."""
+        return share.expand(self._compressor, piece, self._shares, self._flows)
+
     def _add_up(self, home: Piece, piece: Piece, total: Tensor) -> Addends:
         """Add the shares to `total`, and return the residual's flows. Both depend on the anchor."""
-        addends, flows = share.expand(self._compressor, piece, self._shares, self._flows)
+        addends, flows = self._expanded.pop(home, None) or self._expand(piece)
         share.add(total, addends)
         if flows:
             self.receipt[home] = [(sent.map(device.download), weight) for sent, weight in flows]

@@ -29,9 +29,10 @@ class Fragment:
         self.weights, self.buffers, self.outer = weights, buffers, outer
         self._compressor = compressor
         self._pieces = [piece for weight in weights for piece in weight.pieces]
-        self.proposer = Proposer(compressor, self._pieces)
         self._sizes = tuple(piece.size for piece in self._pieces)
         self._keys = [piece.chunk.keys for piece in self._pieces]
+        self.encode = partial(wire.encode, sizes=self._keys)
+        self.proposer = Proposer(compressor, self._pieces, self.encode)
         self._buffer_sizes = [buffer.spec.nbytes for buffer in buffers]
         self.size = sum(self._sizes)
         self.max_payload = wire.max_size(self._keys, self._buffer_sizes)
@@ -73,9 +74,6 @@ class Fragment:
     def density(self, payload: Payload) -> float:
         chunks = (piece.chunk for piece in self._pieces)
         return sum(map(self._compressor.count, chunks, payload.blocks)) / max(self.size, 1)
-
-    def encode(self, payload: Payload) -> Bytes:
-        return wire.encode(payload, self._keys)
 
     def decode(self, body: Bytes) -> Payload:
         """Decode a peer's update, and check all that `commit` relies on."""

@@ -1,6 +1,6 @@
 """The first pass over a fragment's weights: choose what to send. It changes no state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from diloco_sparse.optimizer.budget import Draft, Exponents
 from diloco_sparse.optimizer.plan import Seat
 from diloco_sparse.optimizer.share import Share
 from diloco_sparse.optimizer.weight import Piece, Weight, samples, sweep
-from diloco_sparse.wire import payload as wire
+from diloco_sparse.wire.buffers import Bytes
 from diloco_sparse.wire.payload import EMPTY, MAX_EXPONENT, Block, Payload
 
 _SPARE_ROOM = 1024
@@ -51,8 +51,10 @@ class Proposal(NamedTuple):
 
 
 class Proposer:
-    def __init__(self, compressor: Compressor, pieces: Sequence[Piece]) -> None:
-        self._compressor, self._pieces = compressor, pieces
+    def __init__(
+        self, compressor: Compressor, pieces: Sequence[Piece], encode: Callable[[Payload], Bytes]
+    ) -> None:
+        self._compressor, self._pieces, self._encode = compressor, pieces, encode
         self._expected = {piece: piece.size // 64 for piece in pieces}
         """How many entries each piece had last. A GPU is given room for twice that."""
 
@@ -83,7 +85,7 @@ class Proposer:
         return _with(proposal, draft.blocks)
 
     def _draft(self, proposal: Proposal, exponents: Exponents) -> Draft:
-        seat, sizes = proposal.seat, [piece.chunk.keys for piece in self._pieces]
+        seat = proposal.seat
 
         def select(chosen: Exponents) -> dict[Piece, Block]:
             lifted = {p: e + seat.lift * (p.index in seat.owned) for p, e in chosen.items()}
@@ -91,7 +93,7 @@ class Proposer:
 
         def measure(blocks: Mapping[Piece, Block]) -> int:
             listed = [blocks.get(piece, EMPTY) for piece in self._pieces]
-            return len(wire.encode(proposal.payload._replace(blocks=listed), sizes))
+            return len(self._encode(proposal.payload._replace(blocks=listed)))
 
         return Draft(exponents, select, measure)
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from diloco_sparse import naming, shards
-from diloco_sparse.exchange.team import Team
+from diloco_sparse.exchange.team import TIMEOUT, Team, gloo_group
 from diloco_sparse.wire.buffers import digest, tensor_bytes
 
 
@@ -44,11 +44,12 @@ class Ranks:
     def __init__(self, team: Team, modules: Sequence[nn.Module]) -> None:
         require_team(team.size, at_least=len(island_ranks(modules)))
         self.team, self._modules = team, modules
-        self._fsdp, self._group = shards.fsdp_modules(modules), _fastest_group(team, modules)
+        self._fsdp = shards.fsdp_modules(modules)
         self._owners: dict[Tensor, int] = {}
         """Empty unless the ranks are replicas."""
         parameters = [p for module in modules for p in naming.parameters(module)]
         if team.size > 1 and self._are_replicas(parameters):
+            self._group = _fastest_group(team, modules)
             loads = [0] * team.size
             for parameter in sorted(dict.fromkeys(parameters), key=lambda p: -p.numel()):
                 self._owners[parameter] = owner = loads.index(min(loads))
@@ -75,7 +76,6 @@ class Ranks:
         self.reshard()
         if not self.replicas:
             return
-        assert self._group is not None
         for tensor in self._tensors(fragment, frozen=frozen):
             packed = tensor.detach().contiguous()
             self._group.broadcast(packed, self._owners.get(tensor, 0)).wait()
@@ -96,12 +96,14 @@ class Ranks:
         return set(self.team.gather(mine, bytes)) == {mine} and plain
 
 
-def _fastest_group(team: Team, modules: Sequence[nn.Module]) -> dist.ProcessGroup | None:
-    """Of those that number the island's ranks as the team does. The team's own is never NCCL."""
-    for group in (_ddp_group(modules), dist.group.WORLD) if team.size > 1 else ():
+def _fastest_group(team: Team, modules: Sequence[nn.Module]) -> dist.ProcessGroup:
+    """Of those that number the ranks as the team does; not its own, which a round's thread uses."""
+    for group in (_ddp_group(modules), dist.group.WORLD):
         if group is not None and (group.rank(), group.size()) == (team.rank, team.size):
             return group
-    return team.backend
+    assert team.backend is not None
+    store = dist.PrefixStore("replicas", team.backend.get_group_store())
+    return gloo_group(store, team.rank, team.size, TIMEOUT)
 
 
 def _ddp_group(modules: Sequence[nn.Module]) -> dist.ProcessGroup | None:
