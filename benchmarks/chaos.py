@@ -1,8 +1,8 @@
-"""Trains three islands through a seeded schedule of faults, with no operator but a restart loop.
+"""Trains islands through a seeded schedule of faults, with no operator but a restart loop.
 
-Each island is a process in its own network namespace, on a stock Manager. A round needs two. An
-arm is `torchft`, or a compressor with or without `+overlap`. The exit status is 1 if one of ours
-hangs, crashes, ends diverged or non-finite, or counts an update twice.
+Each island is a process in its own network namespace, on a stock Manager. A round needs a
+majority. An arm is `torchft`, or a compressor with or without `+overlap`. The exit status is 1 if
+one of ours hangs, crashes, ends diverged or non-finite, or counts an update twice.
 """
 
 import argparse
@@ -30,7 +30,7 @@ import testbed
 from testbed import shell
 from torchft.coordination import LighthouseServer
 
-NAMES = "abc"
+NAMES = "abcdefgh"
 HUB = "10.77.0.1"
 KINDS = ["kill -9", "SIGSTOP", "partition", "lighthouse restart", "NaN", "rejoin from nothing"]
 HANG_SECONDS = 90
@@ -46,13 +46,17 @@ class Fault(NamedTuple):
     seconds: float
 
 
-def schedule(seed, rounds, count):
+def schedule(seed, rounds, count, islands):
     rng = random.Random(seed)
     kinds = [KINDS[i % len(KINDS)] for i in range(count)]
     rng.shuffle(kinds)
     return [
         Fault(
-            rounds * i // (count + 1), kind, rng.randrange(3), rng.random() / 8, rng.uniform(0.3, 4)
+            rounds * i // (count + 1),
+            kind,
+            rng.randrange(islands),
+            rng.random() / 8,
+            rng.uniform(0.3, 4),
         )
         for i, kind in enumerate(kinds, 1)
     ]
@@ -68,20 +72,20 @@ def enter(holder, folder, *arguments):
     chaos_island.main(*arguments)
 
 
-def serve_lighthouse():
+def serve_lighthouse(quorum):
     _server = LighthouseServer(
-        bind=f"{HUB}:29510", min_replicas=2, join_timeout_ms=2000, heartbeat_timeout_ms=1000
+        bind=f"{HUB}:29510", min_replicas=quorum, join_timeout_ms=2000, heartbeat_timeout_ms=1000
     )
     signal.pause()
 
 
-def build_network(stack):
+def build_network(stack, islands):
     """Returns, for each island, the id of a process in its namespace."""
     shell("ip link add hub type bridge")
     shell(f"ip address add {HUB}/24 dev hub")
     shell("ip link set hub address 02:00:00:00:00:01 up")
     holders = []
-    for index in range(len(NAMES)):
+    for index in range(islands):
         holder = subprocess.Popen(
             ["unshare", "--net", "sh", "-c", "echo; exec cat"], stdin=PIPE, stdout=PIPE
         )
@@ -107,20 +111,22 @@ class Run:
 
     def __init__(self, arm, holders, folder):
         self.arm, self.holders, self.folder = arm, holders, folder
+        self.names = NAMES[: len(holders)]
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["chaos_island", "torch._dynamo"])
-        self.periods = self.context.RawArray("i", len(NAMES))
+        self.periods = self.context.RawArray("i", len(holders))
         self.islands, self.crashes, self.rows = {}, 0, []
         self.mends = {}
         """For each island, or the lighthouse, that is under a fault: when and how that ends."""
-        self.logs = [(folder / f"{name}.jsonl").open("w+") for name in NAMES]
-        self.unread = dict.fromkeys(NAMES, "")
+        self.logs = [(folder / f"{name}.jsonl").open("w+") for name in self.names]
+        self.unread = dict.fromkeys(self.names, "")
         self.start_lighthouse()
-        for index in range(len(NAMES)):
+        for index in range(len(holders)):
             self.start(index)
 
     def start_lighthouse(self):
-        self.lighthouse = self.context.Process(target=serve_lighthouse)
+        quorum = chaos_island.majority(len(self.names))
+        self.lighthouse = self.context.Process(target=serve_lighthouse, args=[quorum])
         self.lighthouse.start()
 
     def start(self, index):
@@ -169,7 +175,7 @@ class Run:
             if process.exitcode and index not in self.mends:
                 self.crashes += 1
                 self.start(index)
-        for name, log in zip(NAMES, self.logs, strict=True):
+        for name, log in zip(self.names, self.logs, strict=True):
             # A line may be half written: for now, or for good if its island was killed.
             *lines, self.unread[name] = (self.unread[name] + log.read()).split("\n")
             self.rows += [json.loads(line[line.rindex("{") :]) | {"name": name} for line in lines]
@@ -178,7 +184,7 @@ class Run:
         for process in (*self.islands.values(), self.lighthouse):
             process.kill()
         self.lighthouse.join()
-        for index in range(len(NAMES)):
+        for index in self.islands:
             shell(f"ip link set port{index} master hub")
 
 
@@ -192,9 +198,7 @@ def endure(run, faults, rounds):
         front = max((row["round"] for row in latest.values()), default=0)
         if waiting and front >= waiting[0].round and run.strike(waiting[0]):
             struck.append((time.time(), waiting.pop(0)))
-        everyone_back = (
-            len(latest) == 3 and min(row["round"] for row in latest.values()) > front - 2
-        )
+        everyone_back = sum(row["round"] > front - 2 for row in latest.values()) == len(run.names)
         if not (waiting or run.mends or last.exists()) and everyone_back:
             (draft := last.with_suffix(".draft")).write_text(str(max(rounds, front + 20)))
             draft.replace(last)
@@ -215,7 +219,7 @@ def judge(run, struck, hung):
     forked = [len(versions[round]) > 1 for round in sorted(versions)]
     longest_fork = max(map(len, "".join("-x"[flag] for flag in forked).split("-")))
     finals = [row for row in rows if row.get("final")]
-    identical = len(finals) == len(NAMES) and len({row["weights"] for row in finals}) == 1
+    identical = len(finals) == len(run.names) and len({row["weights"] for row in finals}) == 1
     twice = len({cell for row in rows for cell in row.get("twice", [])})
     poisoned = next((row["round"] for row in rows if not math.isfinite(row["loss"])), None)
     heals = Counter(row.get("healed") for row in rows)
@@ -255,6 +259,7 @@ def judge(run, struck, hung):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("arms", nargs="*", default=["visible", "torchft"])
+    parser.add_argument("--islands", type=int, default=3, choices=range(3, len(NAMES) + 1))
     parser.add_argument("--rounds", type=int, default=1000)
     parser.add_argument("--faults", type=int, default=102)
     parser.add_argument("--seed", type=int, default=0)
@@ -264,13 +269,13 @@ def main():
 
     columns, failed = [], False
     with ExitStack() as stack:
-        holders = build_network(stack)
+        holders = build_network(stack, options.islands)
         root = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for arm in options.arms:
             (root / arm).mkdir(parents=True)
             run = Run(arm, holders, root / arm)
             try:
-                faults = schedule(options.seed, options.rounds, options.faults)
+                faults = schedule(options.seed, options.rounds, options.faults, options.islands)
                 figures, passed = judge(run, *endure(run, faults, options.rounds))
             finally:
                 run.close()

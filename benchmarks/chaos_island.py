@@ -35,6 +35,10 @@ class Model(nn.Module):
         return (self.net(x) - x[:, :4].sin()).square().mean()
 
 
+def majority(islands):
+    return islands // 2 + 1
+
+
 def main(index, name, host, lighthouse, folder, periods, arm):
     """`periods` counts each island's periods in memory that outlives the process."""
     socket.sethostname(host)  # Stock torchft's heal server advertises the host's name.
@@ -62,6 +66,7 @@ def main(index, name, host, lighthouse, folder, periods, arm):
         state_dict=save,
         load_state_dict=load,
         quorum_timeout=MINUTE,
+        min_replica_size=majority(len(periods)),
     )
     parts, reports = {"manager": manager}, []
     if arm == "torchft":
@@ -99,6 +104,7 @@ def main(index, name, host, lighthouse, folder, periods, arm):
             file.write(json.dumps(fields) + "\n")
 
     poison, last = folder / f"{name}.nan", folder / "last-round"
+    counted = MARK / len(periods) / 2  # Half of the least that an update adds to the mean.
     with diloco:
         while not last.exists() or manager.current_step() < int(last.read_text()):
             before, tally = manager.current_step(), model.tally.detach().clone()
@@ -119,7 +125,7 @@ def main(index, name, host, lighthouse, folder, periods, arm):
             healed = next((report.healed for report in reports if report.healed), None)
             # After a heal the two tallies are of different histories, so the donor does the audit.
             audited = manager.current_step() == before + 1 and not healed
-            twice = (tally > MARK / 6) & (model.tally - tally > MARK / 6)
+            twice = (tally > counted) & (model.tally - tally > counted)
             log(twice=twice.nonzero()[:, 0].tolist() if audited else [], healed=healed)
             if manager.current_step() % SAVE_EVERY == 0:
                 state = save() | {key: part.state_dict() for key, part in parts.items()}
@@ -127,5 +133,5 @@ def main(index, name, host, lighthouse, folder, periods, arm):
                 draft.replace(checkpoint)
         if arm != "torchft":
             diloco.finish()
-    log(final=True, counted=int((model.tally > MARK / 6).sum()))
+    log(final=True, counted=int((model.tally > counted).sum()))
     os._exit(0)

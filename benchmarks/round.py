@@ -2,14 +2,18 @@
 
 Two islands hold the matrices of a SmolLM2-like model. In place of training, each inner step adds
 fresh noise, of a size that makes the default send about as much as it does in real fine-tuning.
-An arm is `torchft` or a compressor, with `+key` for sealing and `+overlap` for a delay.
+An arm is `torchft` or a compressor, with `+key` for sealing and `+overlap` for a delay. The arm
+`floor` is no DiLoCo: it only makes a round's two passes over memory.
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import time
 
+import numba
+import numpy as np
 import testbed
 import torch
 from torch import nn
@@ -49,6 +53,37 @@ class Jitter(torch.optim.Optimizer):
         self.ended = time.perf_counter()  # What follows is the work of DiLoCo's hook.
 
 
+@numba.njit(fastmath=True)
+def read_three(first, second, third):
+    total = np.float32(0)
+    for i in range(len(first)):
+        total += first[i] + second[i] + third[i]
+    return total
+
+
+@numba.njit
+def rewrite_four(first, second, third, fourth):
+    for i in range(len(first)):
+        first[i], second[i], third[i], fourth[i] = second[i], third[i], fourth[i], first[i]
+
+
+def floor(model, inner):
+    """Bare loops with the memory traffic of propose and commit, on one thread."""
+    weights = [parameter.detach().view(-1).numpy() for parameter in model]
+    ends = np.cumsum([len(local) for local in weights])
+    state = [np.split(np.ones(ends[-1], np.float32), ends[:-1]) for _ in range(3)]
+    steps = itertools.count(1)
+
+    def passes(*_):
+        if next(steps) % STEPS == 0:
+            for arrays in zip(weights, *state[:2], strict=True):
+                read_three(*arrays)
+            for arrays in zip(weights, *state, strict=True):
+                rewrite_four(*arrays)
+
+    return inner.register_step_post_hook(passes)
+
+
 def measure(manager, model, index, barrier, arm, rounds, pause):
     kind, *flags = arm.split("+")
     inner, reports = Jitter(model.parameters(), index, pause, barrier), []
@@ -58,6 +93,8 @@ def measure(manager, model, index, barrier, arm, rounds, pause):
         from torchft.local_sgd import DiLoCo
 
         diloco = DiLoCo(*arguments, fragment_sync_delay=delay)
+    elif kind == "floor":
+        diloco = floor(model, inner)
     else:
         key = bytes(32) if "key" in flags else None
         options = {"compressor": kind, "key": key, "on_round": reports.append}
@@ -94,10 +131,15 @@ def island(index, lighthouse, barrier, arm, millions, rounds, pause):
     return result | {"memory": peak(), "fixed": fixed()}
 
 
-def describe(phases):
-    """The median of each phase that takes any time."""
+TIMING = ["Arm", "Stall, ms", "Speed-up", "Phases, ms"]
+
+
+def timing(arm, result, baseline):
+    """The cells under `TIMING`, with the median of each phase that takes any time."""
+    stall, phases = result["stall"], result["phases"]
     medians = {phase: statistics.median(p[phase] for p in phases) for phase in (phases or [{}])[0]}
-    return ", ".join(f"{k} {1000 * v:.0f}" for k, v in medians.items() if v >= 0.0005)
+    spent = ", ".join(f"{k} {1000 * v:.0f}" for k, v in medians.items() if v >= 0.0005)
+    return [f"`{arm}`", f"{1000 * stall:,.0f}", f"{baseline / stall:.2f}x", spent]
 
 
 def main():
@@ -120,18 +162,14 @@ def main():
             rows.append(
                 [
                     f"{result['weights'] / 1e6:.1f}M",
-                    f"`{arm}`",
-                    f"{1000 * result['stall']:,.0f}",
-                    f"{first / result['stall']:.2f}x",
-                    describe(result["phases"]),
+                    *timing(arm, result, first),
                     f"{result['wire'] / 1e6:,.2f}",
                     f"{max(r['memory'] for r in results) / result['weights']:.1f}",
                     f"{result['fixed'] / 1e6:.0f}",
                 ]
             )
     print(f"{len(os.sched_getaffinity(0))} cores; medians of {options.rounds} rounds")
-    header = ["Weights", "Arm", "Stall, ms", "Speed-up", "Phases, ms", "Wire, MB"]
-    testbed.print_table([*header, "Extra bytes a weight", "Fixed MB"], rows)
+    testbed.print_table(["Weights", *TIMING, "Wire, MB", "Extra bytes a weight", "Fixed MB"], rows)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import time
 import testbed
 import torch
 import torch.distributed as dist
-from round import build_model, describe, measure
+from round import TIMING, build_model, measure, timing
 
 RESIDENT_BYTES, STREAMED_BYTES = 44, 32
 """For each weight, in both passes: through the GPU's memory, or over the bus to the host."""
@@ -65,17 +65,13 @@ def main():
         first = first or result["stall"]
         rows.append(
             [
-                f"`{arm}`",
-                f"{1000 * result['stall']:,.0f}",
-                f"{first / result['stall']:.2f}x",
-                describe(result["phases"]),
+                *timing(arm, result, first),
                 f"{1000 * result['floor']:,.1f}",
                 f"{result['memory'] / result['weights']:.2f}",
             ]
         )
     print(torch.cuda.get_device_name() if options.device == "cuda" else "No GPU")
-    header = ["Arm", "Stall, ms", "Speed-up", "Phases, ms", "Floor, ms"]
-    testbed.print_table([*header, "Extra GPU bytes a weight"], rows)
+    testbed.print_table([*TIMING, "Floor, ms", "Extra GPU bytes a weight"], rows)
 
 
 if __name__ == "__main__":

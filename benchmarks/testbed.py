@@ -69,9 +69,9 @@ def stock_manager(name, lighthouse, host="127.0.0.1", timeout=600.0, **options):
     limit = timedelta(seconds=timeout)
     _stores.append(store := dist.TCPStore(host, 0, is_master=True, wait_for_workers=False))
     defaults = {"load_state_dict": None, "state_dict": None, "quorum_timeout": limit}
+    defaults["min_replica_size"] = 2
     return Manager(
         pg=ProcessGroupGloo(limit),
-        min_replica_size=2,
         use_async_quorum=False,
         timeout=limit,
         rank=0,

@@ -60,3 +60,13 @@ def test_arms_are_compared_seed_by_seed_at_their_best_rates(monkeypatch):
     assert "| `dense` | 2 | 2.1000 (2.0000 to 2.2000) |" in text
     assert "| `visible` | 1 | 2.1000 | +5.00% ≈ | 90.0% |" in text
     assert "| `topk-8`, fast | 1 | 2.5000 | +25.00% | 50.0% |" in text and "slow" not in text
+
+
+def test_topk_gets_further_seeds_at_the_rates_that_did_best(monkeypatch):
+    def result(run):
+        return Result("loss", 3, 1 if run.arm.rates == "lr 0.003, outer 1" else 2, 1, 2, 200, 0, 0)
+
+    monkeypatch.setattr(Run, "result", result)
+    tuned = next(regime for regime in REGIMES if regime.name == "pretrain-tuned")
+    further = [(r.arm.rates, r.seed) for r in planned(Path(), tuned, []) if r.arm.rates and r.seed]
+    assert further == [("lr 0.003, outer 1", 1), ("lr 0.003, outer 1", 2)]

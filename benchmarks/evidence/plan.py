@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from diloco_sparse import Visible
 
@@ -29,16 +29,17 @@ class Regime:
     settings: str
     """As on the command line of `diloco-sparse run`."""
     seeds: int = 1
-    """For `dense` and the default."""
-    other_seeds: int = 1
+    """For `dense` and the default. The other arms have one, ..."""
+    topk_seeds: int = 1
+    """... but for `topk` at the rates that did best with that one."""
     steps: tuple[float, ...] = (0.5, 2)
     """Multiples of the default's step."""
+    budget: int | None = None
+    """A `max_bytes` that is well below what the default sends in a round."""
     peers: bool = True
     """Whether `pulse` and `topk` run."""
-    topk_k: tuple[int, ...] = ()
-    """Beside the k that sends about as much as the default did."""
-    topk_rates: tuple[tuple[float, float], ...] = ((3, 3), (10, 3))
-    """The multiple of `lr`, and the outer rate. They must make up for having no momentum."""
+    topk_rates: tuple[tuple[float, float], ...] = ((3e-5, 3), (1e-4, 3), (3e-4, 3))
+    """The inner and the outer rate. They must make up for having no momentum."""
 
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
@@ -57,19 +58,29 @@ PRETRAIN = Regime(
     1e-3,
     f"{SHAKESPEARE} {DECAY} rounds=150 sync_every=8 inner.warmup_rounds=10 "
     "compute=fp32 data.seq_len=64 data.batch_size=8 data.held_out_sequences=512",
-    seeds=3,
-    topk_rates=((1, 1), (3, 1), (3, 2)),
+    steps=(),
+    peers=False,
 )
-TUNED = f"{PRETRAIN.settings} outer.lr=0.4 outer.momentum=0.6"
-"""The usual outer settings are too bold for so short a run, and `topk` has its own tuned too."""
+LORA = Regime("lora", GPT2, 2e-4, f"{SHAKESPEARE} {LARGE} lora.rank=16", steps=(), peers=False)
 
 REGIMES = [
-    Regime("finetune", SMOL, 1e-5, f"{GSM8K} {LARGE}"),
-    Regime("finetune-gpt2", GPT2, 1e-5, f"{SHAKESPEARE} {LARGE}"),
-    Regime("lora", GPT2, 2e-4, f"{SHAKESPEARE} {LARGE} lora.rank=16"),
+    Regime("finetune", SMOL, 1e-5, f"{GSM8K} {LARGE}", topk_rates=((1e-4, 3), (3e-4, 3))),
+    Regime("finetune-gpt2", GPT2, 1e-5, f"{SHAKESPEARE} {LARGE}", budget=150_000),
+    # Where `topk` gains by its tuned rates, `dense` and `visible` get to be tuned too.
+    LORA,
+    Regime("lora-tuned", GPT2, 1e-3, LORA.settings, topk_rates=((6e-4, 3), (2e-3, 3))),
     PRETRAIN,
-    replace(PRETRAIN, name="pretrain-tuned", lr=3e-3, settings=TUNED, seeds=1, topk_rates=()),
-    Regime("grpo", SMOL, 1e-6, "grpo", seeds=3, topk_rates=((3, 3),)),
+    Regime(
+        "pretrain-tuned",
+        PRETRAIN.model,
+        3e-3,
+        f"{PRETRAIN.settings} outer.lr=0.4 outer.momentum=0.6",
+        seeds=3,
+        topk_seeds=3,
+        budget=20_000,
+        topk_rates=((1e-3, 1), (3e-3, 1), (3e-3, 2)),
+    ),
+    Regime("grpo", SMOL, 1e-6, "grpo", seeds=3, topk_rates=((3e-6, 3),)),
     *(
         Regime(
             f"islands-{count}",
@@ -102,20 +113,20 @@ def baselines(regime: Regime) -> list[Arm]:
 
 def rivals(regime: Regime, default_share: float | None) -> Iterator[Arm]:
     """`default_share` is the default's bytes over dense's, if it has run."""
-    seeds, default = regime.other_seeds, Visible()
+    default = Visible()
     for times in regime.steps:
         step = f"visible.spacings={times * default.spacings}"
         step += f" visible.displacements={times * default.displacements}"
-        yield Arm(f"visible-x{times:g}", f"{DEFAULT.settings} {step}", seeds)
+        yield Arm(f"visible-x{times:g}", f"{DEFAULT.settings} {step}")
+    if regime.budget:
+        yield Arm("visible-capped", f"{DEFAULT.settings} visible.max_bytes={regime.budget}")
     if not regime.peers:
         return
-    yield Arm("pulse", "compressor=pulse", seeds)
-    matched = [matching_k(default_share)] if default_share else []
-    for k in sorted({*matched, *regime.topk_k}):
-        for times, outer in regime.topk_rates:
-            inner = f"{times * regime.lr:g}"
-            settings = f"compressor=topk topk.k={k} inner.lr={inner} outer.lr={outer}"
-            yield Arm(f"topk-{k}", settings, seeds, f"lr {inner}, outer {outer:g}")
+    yield Arm("pulse", "compressor=pulse")
+    for inner, outer in regime.topk_rates if default_share else ():
+        k = matching_k(default_share)
+        settings = f"compressor=topk topk.k={k} inner.lr={inner} outer.lr={outer} outer.momentum=0"
+        yield Arm(f"topk-{k}", settings, rates=f"lr {inner:g}, outer {outer:g}")
 
 
 def matching_k(share: float) -> int:

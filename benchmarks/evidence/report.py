@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, NullFormatter
 
 from benchmarks.evidence.plan import DEFAULT, DENSE, Arm
-from benchmarks.evidence.runs import Result, Run
+from benchmarks.evidence.runs import Result, Run, merit
 
 _STYLES = {
     "dense": {"color": "#6b7280", "marker": "s"},
@@ -47,8 +47,8 @@ class Row:
 
     @property
     def merit(self) -> float:
-        end = self.mean("end") * (1 if self.measure == "reward" else -1)
-        return -math.inf if math.isnan(end) else end
+        """By the first seed, which every rate has."""
+        return merit(self.measure, self.seeds[min(self.seeds)].end)
 
 
 def best_rows(runs: Iterable[Run]) -> list[Row]:

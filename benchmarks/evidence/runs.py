@@ -1,6 +1,7 @@
 """One call of `diloco-sparse run`: its name, its execution and its result."""
 
 import json
+import math
 import shutil
 import subprocess
 import sys
@@ -164,7 +165,19 @@ def planned(output: Path, regime: Regime, overrides: Sequence[str]) -> Iterator[
 
     yield from runs(baselines(regime))
     default = Run(output, regime, DEFAULT, 0, overrides).result()
-    yield from runs(list(rivals(regime, default and default.wire_bytes / default.dense_bytes)))
+    others = runs(list(rivals(regime, default and default.wire_bytes / default.dense_bytes)))
+    tuned = {}
+    for run in others:
+        yield run
+        if run.arm.rates and (result := run.result()):
+            tuned[run.arm] = merit(result.measure, result.end)
+    for seed in range(1, regime.topk_seeds) if tuned else ():
+        yield Run(output, regime, max(tuned, key=tuned.get), seed, overrides)
+
+
+def merit(measure: str, end: float) -> float:
+    """More is better."""
+    return -math.inf if math.isnan(end) else end if measure == "reward" else -end
 
 
 def _payload_bytes(island: Path) -> int:
