@@ -5,6 +5,7 @@ block of 16 stripes. One program does that for one run, and the host merges the 
 """
 
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -33,8 +34,12 @@ def _secret(offset: int) -> list[int]:
     return list(np.frombuffer(_SECRET, "<u8", 8, offset).tolist())
 
 
-_CONSTANTS = np.array([*map(_secret, (*range(0, 128, 8), 128, 121)), _START], np.uint64)
-"""Rows 0 to 15 key a block's stripes, 16 the scramble and 17 the last stripe. 18 is the start."""
+@cache
+def _constants(gpu: torch.device) -> Tensor:
+    """Rows 0 to 15 key a block's stripes, 16 the scramble, 17 the last stripe. 18 is the start."""
+    rows = np.array([*map(_secret, (*range(0, 128, 8), 128, 121)), _START], np.uint64)
+    # Unlike `device.upload` this waits, as any stream may read them from now on.
+    return torch.from_numpy(rows.view(np.int64)).to(gpu)
 
 
 def spans(runs: Sequence[Tensor]) -> Tensor:
@@ -85,10 +90,9 @@ def _accumulate(table: tl.tensor, constants: tl.tensor, results: tl.tensor) -> N
 def accumulate(runs: Sequence[Tensor]) -> Tensor:
     """The eight accumulators of each run, for `merge`. A run has more than 120 words."""
     where = runs[0].device
-    constants = device.upload(torch.from_numpy(_CONSTANTS.view(np.int64)), where)
     results = torch.empty((len(runs), 8), dtype=torch.int64, device=where)
     with torch.cuda.device_of(results):
-        _accumulate[len(runs),](spans(runs), constants, results)
+        _accumulate[len(runs),](spans(runs), _constants(where), results)
     return results
 
 

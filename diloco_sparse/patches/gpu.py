@@ -31,7 +31,7 @@ class Reader:
     def __init__(self, slabs: Slabs, chunks: Iterable[Chunk] = ()) -> None:
         self._slabs = slabs
         parts = {c: slab.part(c.start, c.stop) for c in chunks if holds(slab := slabs[c.name])}
-        fetched = device.fetch(list(parts.values())) if parts else []
+        fetched = device.fetch(list(parts.values()))
         self._fetched = {chunk: part.numpy() for chunk, part in zip(parts, fetched, strict=True)}
 
     def __call__(self, chunk: Chunk) -> Bytes:
@@ -88,8 +88,7 @@ def move(slabs: Slabs, work: Iterable[tuple[Chunk, Moves]]) -> None:
 
 def settle(slabs: Slabs) -> None:
     """Wait for the writes, after which any stream may read them."""
-    if gpus := {slab.tensor.device for slab in slabs.values() if holds(slab)}:
-        device.fetch([torch.zeros(1, device=gpu) for gpu in gpus])
+    device.wait(slab.tensor.device for slab in slabs.values() if holds(slab))
 
 
 def _moved(
@@ -130,4 +129,4 @@ def run(slabs: Slabs, chunk: Chunk, gpu: torch.device) -> Tensor:
 
 def rows(results: list[Tensor]) -> list[list[int]]:
     """The rows of these tables, after one wait."""
-    return [row for result in device.fetch(results) for row in result.tolist()] if results else []
+    return [row for result in device.fetch(results) for row in result.tolist()]

@@ -13,7 +13,6 @@ pytest.importorskip("triton")
 @dataclass
 class Gpu:
     device: str
-    fetches: int = 0
     waits: int = 0
     """How often the host has waited for the GPU. Each fetch is among them."""
 
@@ -28,11 +27,10 @@ def gpu(monkeypatch):
         gpu.waits += 1
         wait(devices)
 
-    def counted(tensors):
-        gpu.fetches += 1
+    def copied(tensors):
         return [tensor.clone() for tensor in fetch(tensors)]
 
-    monkeypatch.setattr(device, "fetch", counted)
+    monkeypatch.setattr(device, "fetch", copied)
     monkeypatch.setattr(device, "wait", waited)
     if gpu.device == "cpu":
         monkeypatch.setattr(device, "has_kernels", lambda _: True)

@@ -23,8 +23,12 @@ class Bus:
     """Puts tensors on the GPU and counts what comes back. In the interpreter, only those count."""
 
     def __init__(self, gpu, monkeypatch):
-        self.gpu, self.nbytes, self._storages = gpu, 0, {}
-        fetch, upload, read = device.fetch, device.upload, slabs.TensorSlab.read
+        self.gpu, self.waits, self.nbytes, self._storages = gpu, 0, 0, {}
+        fetch, wait, upload, read = device.fetch, device.wait, device.upload, slabs.TensorSlab.read
+
+        def waited(devices):
+            self.waits += bool(devices := set(devices))
+            wait(devices)
 
         def counted(tensors):
             self.nbytes += sum(tensor.nbytes for tensor in tensors)
@@ -36,10 +40,11 @@ class Bus:
 
         def counted_read(slab, start, stop):
             if device.has_kernels(slab.tensor):
-                gpu.fetches, self.nbytes = gpu.fetches + 1, self.nbytes + stop - start
+                self.waits, self.nbytes = self.waits + 1, self.nbytes + stop - start
             return read(slab, start, stop)
 
         monkeypatch.setattr(device, "fetch", counted)
+        monkeypatch.setattr(device, "wait", waited)
         monkeypatch.setattr(device, "upload", on_this_thread)
         monkeypatch.setattr(slabs.TensorSlab, "read", counted_read)
         if gpu.device == "cpu":
@@ -61,7 +66,7 @@ class Bus:
 
     def traffic(self):
         """The waits and the bytes since the last call."""
-        seen, self.gpu.fetches, self.nbytes = (self.gpu.fetches, self.nbytes), 0, 0
+        seen, self.waits, self.nbytes = (self.waits, self.nbytes), 0, 0
         return seen
 
 
@@ -190,7 +195,7 @@ def test_only_the_changes_cross_and_in_two_waits(bus):
     patch = create_patch(old, new)
     assert bus.traffic() == (2, 3 * 144 + 8 * Patch(patch, None).changed)
     apply_patch(old, patch)
-    assert bus.traffic() == (2, 3 * 128 + 4) and same(old, new)
+    assert bus.traffic() == (2, 3 * 128) and same(old, new)
 
 
 def test_changes_that_overflow_the_room_wait_for_another_round(bus, monkeypatch):
