@@ -7,6 +7,8 @@ from typing import Any
 
 from diloco_sparse.patches.live import Changed
 
+__all__ = ["Loader"]
+
 
 class Loader:
     """Hands the tensors that changed to SGLang, whole, and has it flush its prefix cache."""

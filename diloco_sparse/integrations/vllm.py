@@ -13,6 +13,8 @@ from torch import Tensor
 
 from diloco_sparse.patches.live import Changed
 
+__all__ = ["WORKER_EXTENSION", "Loader", "WorkerExtension"]
+
 WORKER_EXTENSION = f"{__name__}.WorkerExtension"
 
 Mode = Literal["sparse", "whole", "reload"]

@@ -31,10 +31,10 @@ def apply_patch(tensors: Mapping[str, Tensor], patch: bytes, *, key: KeySource =
     `key` is the followers' or the islands'; with one, a patch that is not sealed is refused.
     """
     opened = Patch(patch, None if key is None else load_key(key))
-    Plan(opened, slabs.of_tensors(tensors), budget=_KEPT_BYTES).write()
+    Verified(opened, slabs.of_tensors(tensors), budget=_KEPT_BYTES).write()
 
 
-class Plan:
+class Verified:
     """A patch that has been decoded and verified against its target, which is still untouched."""
 
     def __init__(self, patch: Patch, target: Slabs, budget: float) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from diloco_sparse import naming
 from diloco_sparse.patches import gpu, slabs
-from diloco_sparse.patches.apply import Plan, digest_of
+from diloco_sparse.patches.apply import Verified, digest_of
 from diloco_sparse.patches.section import Change
 from diloco_sparse.patches.slabs import Table, TensorSlab
 from diloco_sparse.patches.store import Publication
@@ -41,8 +41,8 @@ class Live(Target):
             return
         for hop in hops:
             with blaming(hop):
-                plan = Plan(hop.patch, live, budget=float("inf"))
-            self._patch(plan, hop.publication)
+                patch = Verified(hop.patch, live, budget=float("inf"))
+            self._apply(patch, hop.publication)
 
     @contextmanager
     def _moving_to(self, publication: Publication) -> Iterator[None]:
@@ -52,9 +52,9 @@ class Live(Target):
             yield
             self.mark(publication)
 
-    def _patch(self, plan: Plan, publication: Publication) -> None:
+    def _apply(self, patch: Verified, publication: Publication) -> None:
         with self._moving_to(publication):
-            plan.write()
+            patch.write()
 
     def _replace(self, new: dict[str, TensorSlab]) -> None:
         live = self._slabs()
@@ -95,9 +95,9 @@ class Engine(Live):
         # Unless the last load is known to have worked, the copy says nothing about the engine.
         return super().digest() if self.publication is not None else None
 
-    def _patch(self, plan: Plan, publication: Publication) -> None:
+    def _apply(self, patch: Verified, publication: Publication) -> None:
         found: dict[str, list[np.ndarray] | None] = {}
-        for chunk, edit in plan.all_edits():
+        for chunk, edit in patch.all_edits():
             parts = found.setdefault(chunk.name, [])
             if (
                 parts is None
@@ -116,7 +116,7 @@ class Engine(Live):
             for name, parts in found.items()
         ]
         with self._moving_to(publication):
-            plan.write()
+            patch.write()
             self._load(changes)
 
     def _replace(self, new: dict[str, TensorSlab]) -> None:
