@@ -14,6 +14,7 @@ from diloco_sparse.patches.container import followers_key
 from diloco_sparse.training.errors import InputError, IslandError, StoppedError
 from diloco_sparse.training.following import describe, keep_following
 from diloco_sparse.training.keyfile import read_key_file, write_key
+from diloco_sparse.training.lighthouse import HEARTBEAT_TIMEOUT, JOIN_TIMEOUT, serve_lighthouse
 from diloco_sparse.training.recipe import load_config
 from diloco_sparse.training.terminal import plain_console
 
@@ -79,14 +80,12 @@ def lighthouse(
     min_islands: Annotated[int, typer.Option(min=1, help="How many islands a round needs.")],
     join_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that a round waits for a live but late island.")
-    ] = 300,
+    ] = JOIN_TIMEOUT,
     heartbeat_timeout: Annotated[
         float, typer.Option(min=0.2, help="Seconds of silence after which an island is gone.")
-    ] = 10,
+    ] = HEARTBEAT_TIMEOUT,
 ) -> None:
     """Start the meeting point for islands at several sites."""
-    from diloco_sparse.training.lighthouse import serve_lighthouse
-
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         _one_line_errors(),

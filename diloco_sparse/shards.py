@@ -16,6 +16,12 @@ def local(tensor: Any) -> Tensor:
     return part
 
 
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor. If it is sharded, every rank that holds it must call this."""
+    gathered: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
+    return gathered
+
+
 def ranks(tensor: Any) -> list[int]:
     """The global ranks that hold a sharded tensor."""
     return list(tensor.device_mesh.mesh.flatten().tolist())

@@ -197,8 +197,8 @@ def test_a_key_file_reads_as_people_save_it(tmp_path, encoding, monkeypatch):
     assert keys.load_key(None) is None
     monkeypatch.setenv("DILOCO_SPARSE_KEY_FILE", str(path))
     assert keys.load_key(None) == KEY
-    monkeypatch.setenv("DILOCO_SPARSE_KEY", text := keys.generate_key())
-    assert keys.load_key(None) == bytes.fromhex(text)
+    monkeypatch.setenv("DILOCO_SPARSE_KEY", KEY[::-1].hex())
+    assert keys.load_key(None) == KEY[::-1] != KEY
 
 
 def test_no_error_quotes_a_key(tmp_path, monkeypatch):

@@ -34,7 +34,7 @@ def gather_to_disk(
     result = on_disk(table, stack) if dist.get_rank() == first else None
     # Tied names too: a rank whose shard is empty cannot see the tie, and all must gather alike.
     for name, tensor in tensors.items():
-        whole = tensor.detach().full_tensor() if shards.is_sharded(tensor) else tensor
+        whole = shards.whole(tensor)
         if result is not None and name in result:
             source = {name: TensorSlab(name, whole, parts[name].dtype)}
             for chunks in sections({name: table[name]}):

@@ -4,7 +4,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,11 +12,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from diloco_sparse import shards
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.kernels import device, words
 from diloco_sparse.kernels.cpu import Ints
 from diloco_sparse.kernels.words import Words
-from diloco_sparse.wire.buffers import Bytes, digest, pack, tensor_bytes
+from diloco_sparse.wire.buffers import Bytes, Shape, digest, pack, tensor_bytes
 
 CHUNK, SECTION = 2**20, 2**24
 """In bytes. A chunk stays in cache while it is worked on; a section shares its Huffman tables."""
@@ -43,9 +44,7 @@ class Layout(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields
     """A tensor's dtype and shape, as safetensors states them."""
 
     dtype: str
-    shape: Annotated[
-        tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**48)], ...], msgspec.Meta(max_length=64)
-    ]
+    shape: Shape
 
     def __str__(self) -> str:
         return f"{self.dtype} {list(self.shape)}"
@@ -97,7 +96,7 @@ class TensorSlab(Slab):
     """A tensor of any layout on any device. With `cast` it reads as that dtype."""
 
     def __init__(self, name: str, tensor: object, cast: torch.dtype | None = None) -> None:
-        if not isinstance(tensor, Tensor) or hasattr(tensor, "device_mesh"):
+        if not isinstance(tensor, Tensor) or shards.is_sharded(tensor):
             raise ValueError(f"{name!r} is a {type(tensor).__name__}, not a plain tensor")
         self.tensor, self.dtype = tensor.detach(), cast or tensor.dtype
         if str(self.dtype) not in _NAMES or tensor.layout != torch.strided or tensor.is_meta:

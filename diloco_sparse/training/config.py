@@ -219,6 +219,11 @@ class Config:
             return count
         return self.site.min_islands or count // 2 + 1
 
+    @property
+    def last_round(self) -> int:
+        """As `SparseDiLoCo.round` counts them: once for each fragment."""
+        return self.rounds * self.fragments
+
     def steps_per_round(self, island: int) -> int:
         return self.sync_every if isinstance(self.sync_every, int) else self.sync_every[island]
 

@@ -14,6 +14,8 @@ from diloco_sparse.training.text import read_text
 
 T = TypeVar("T")
 
+JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
 
 class Example(NamedTuple):
     text: str
@@ -35,7 +37,7 @@ def python_reference() -> Example:
 def read_examples(path: Path, tokenizer: PreTrainedTokenizerBase) -> list[Example]:
     """A .txt file is one example, and a .jsonl file has one on each line."""
     suffix = path.suffix.lower()
-    if suffix not in (".txt", ".jsonl", ".ndjson", ".json"):
+    if suffix not in (".txt", *JSONL_SUFFIXES):
         raise InputError(f"{path}: expected a .txt or a .jsonl file")
     text = read_text(path)
     if suffix == ".txt":

@@ -22,9 +22,7 @@ from diloco_sparse.training.job import Job
 from diloco_sparse.training.keyfile import read_key
 from diloco_sparse.training.launch import Signals, noting_signals, run_islands
 from diloco_sparse.training.meeting import meeting_point
-from diloco_sparse.training.model import (
-    check_devices,
-)
+from diloco_sparse.training.model import check_devices
 from diloco_sparse.training.plot import plot_curves
 from diloco_sparse.training.preflight import describe_compute, load_data, prepare
 from diloco_sparse.training.rl.prompts import Prompts

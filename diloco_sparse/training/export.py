@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import xxhash
-from torch import Tensor, nn
+from torch import nn
 
 from diloco_sparse import DiLoCoError, Publisher, SparseDiLoCo, shards
 from diloco_sparse.patches.store import Store
@@ -43,7 +43,7 @@ def weights_digest(model: nn.Module) -> str:
     """Every rank calls this."""
     digest = xxhash.xxh3_64()
     for parameter in model.parameters():
-        digest.update(_whole(parameter).cpu().contiguous().numpy().data)
+        digest.update(shards.whole(parameter).cpu().contiguous().numpy().data)
     return digest.hexdigest()
 
 
@@ -53,7 +53,7 @@ def export_model(job: Job, model: Any) -> None:
         sharded, model = model, build_model(job.config) if job.rank == 0 else None
         targets = {} if model is None else model.state_dict()
         for name, tensor in sharded.state_dict().items():
-            whole = _whole(tensor)
+            whole = shards.whole(tensor)
             if targets:
                 targets[name].copy_(whole)
     if job.rank != 0:
@@ -66,8 +66,3 @@ def export_model(job: Job, model: Any) -> None:
     # One can be there if this same run was killed after it had exported.
     shutil.rmtree(final, ignore_errors=True)
     partial.rename(final)
-
-
-def _whole(tensor: Any) -> Tensor:
-    whole: Tensor = tensor.detach().full_tensor() if shards.is_sharded(tensor) else tensor.detach()
-    return whole

@@ -137,8 +137,7 @@ def _finish(_: Rank, state: State) -> None:
 
 def _train(rank: Rank, state: State) -> None:
     config, diloco, position = rank.job.config, state.diloco, state.position
-    last_round = config.rounds * config.fragments
-    period = rank.job.steps_per_round // config.fragments
+    last_round, period = config.last_round, rank.job.period
     if position.step == 0:
         _evaluate(rank, state)
 
@@ -197,8 +196,7 @@ def _evaluate(rank: Rank, state: State) -> None:
     with diloco.shared_weights():
         figure = rank.task.evaluate()
     state.model.train()
-    rounds = min(diloco.round, job.config.rounds * job.config.fragments)
-    step = rounds * job.steps_per_round // job.config.fragments
+    step = min(diloco.round, job.config.last_round) * job.period
     rank.journal.on_evaluation(diloco.round, step, figure)
 
 

@@ -55,6 +55,11 @@ class Job:
         return self.config.steps_per_round(self.index)
 
     @property
+    def period(self) -> int:
+        """Inner steps from one fragment's sync to the next one's."""
+        return self.steps_per_round // self.config.fragments
+
+    @property
     def store(self) -> str | None:
         """Where rounds are published. Rollout workers need a store, so RL has one by default."""
         own = str(self.run_folder / "store") if self.config.rl.reward else None

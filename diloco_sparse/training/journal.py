@@ -35,9 +35,7 @@ class Journal:
 
     def __init__(self, job: Job, team: Team, run: wandb.Run) -> None:
         self._job, self._team = job, team
-        self._wandb = WandbCallback(
-            run, steps_per_round=job.steps_per_round // job.config.fragments
-        )
+        self._wandb = WandbCallback(run, steps_per_round=job.period)
         self._figures = defaultdict[str, list[float]](list)
         self._published: dict[int, Published] = {}
 

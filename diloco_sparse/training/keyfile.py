@@ -1,11 +1,12 @@
 """Makes and reads the file that holds a run's shared key."""
 
 import os
+import secrets
 from pathlib import Path
 
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.errors import InputError
-from diloco_sparse.wire.keys import generate_key, key_id, load_key
+from diloco_sparse.wire.keys import KEY_SIZE, key_id, load_key
 
 
 def write_key(path: Path, key: bytes | None = None) -> str:
@@ -16,9 +17,10 @@ def write_key(path: Path, key: bytes | None = None) -> str:
         raise InputError(f"{path} exists, and a key is never overwritten") from None
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
+    key = key or secrets.token_bytes(KEY_SIZE)
     with os.fdopen(descriptor, "w") as file:
-        file.write(generate_key() if key is None else key.hex() + "\n")
-    return fingerprint(load_key(path))
+        file.write(key.hex() + "\n")
+    return fingerprint(key)
 
 
 def read_key(config: Config) -> bytes | None:

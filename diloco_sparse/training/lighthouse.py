@@ -8,6 +8,7 @@ from diloco_sparse.training.address import join_address, split_address
 from diloco_sparse.training.errors import InputError, one_line
 
 NO_TORCHFT = "torchft is not installed: pip install 'diloco-sparse[torchft]' (Linux x86-64 only)"
+JOIN_TIMEOUT, HEARTBEAT_TIMEOUT = 300, 10
 
 
 def has_torchft() -> bool:
@@ -16,7 +17,11 @@ def has_torchft() -> bool:
 
 @contextmanager
 def serve_lighthouse(
-    address: str, min_islands: int, *, join_timeout: float = 300, heartbeat_timeout: float = 10
+    address: str,
+    min_islands: int,
+    *,
+    join_timeout: float = JOIN_TIMEOUT,
+    heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
 ) -> Iterator[str]:
     """Runs a lighthouse that listens on `address` only, and yields its URL."""
     if not has_torchft():

@@ -105,12 +105,11 @@ def _rl(job: Job, histories: Sequence[History]) -> Rl:
     for island, history in enumerate(histories):
         for training in history.trainings:
             rounds[training.round][island] = training.figures
-    period = job.steps_per_round // job.config.fragments
     # All islands see the same store, but one may have ended before another's last upload.
     published = {p.round: p for history in histories for p in history.publications}
     return Rl(
         train_reward=[
-            (round * period, fmean(figures["train_reward"] for figures in islands.values()))
+            (round * job.period, fmean(figures["train_reward"] for figures in islands.values()))
             for round, islands in sorted(rounds.items())
         ],
         staleness=max((f["staleness"] for r in rounds.values() for f in r.values()), default=0),

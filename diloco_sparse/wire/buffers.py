@@ -1,7 +1,7 @@
 """Byte arrays, and the digest and the header decoder that the formats share."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -16,6 +16,10 @@ T = TypeVar("T")
 Bytes = NDArray[np.uint8]
 """Slices without copying, and numpy backs large ones with huge pages."""
 Buffer = bytes | memoryview | NDArray[Any]
+Shape = Annotated[
+    tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**48)], ...], msgspec.Meta(max_length=64)
+]
+"""A tensor's, within the limits of a header."""
 
 
 def as_bytes(buffer: Buffer) -> Bytes:

@@ -1,23 +1,17 @@
-"""The islands' shared key: making it, reading it, and deriving keys from it."""
+"""The islands' shared key: reading it, and deriving keys from it."""
 
 import os
-import secrets
 from pathlib import Path
 
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 KEY_SIZE = 32
-KEY_VARIABLE = "DILOCO_SPARSE_KEY"
-FILE_VARIABLE = "DILOCO_SPARSE_KEY_FILE"
+_KEY_VARIABLE = "DILOCO_SPARSE_KEY"
+_FILE_VARIABLE = "DILOCO_SPARSE_KEY_FILE"
 _MAX_FILE_SIZE = 4096
 
 KeySource = bytes | str | os.PathLike[str] | None
-
-
-def generate_key() -> str:
-    """The text of a new key file."""
-    return secrets.token_hex(KEY_SIZE) + "\n"
 
 
 def load_key(source: KeySource) -> bytes | None:
@@ -32,9 +26,9 @@ def load_key(source: KeySource) -> bytes | None:
     if source is not None:
         return _read(source)
     # An empty variable is a secret that failed to arrive, so it is an error and not "no key".
-    if KEY_VARIABLE in os.environ:
-        return _parse(os.environ[KEY_VARIABLE], f"${KEY_VARIABLE}")
-    return _read(os.environ[FILE_VARIABLE]) if FILE_VARIABLE in os.environ else None
+    if _KEY_VARIABLE in os.environ:
+        return _parse(os.environ[_KEY_VARIABLE], f"${_KEY_VARIABLE}")
+    return _read(os.environ[_FILE_VARIABLE]) if _FILE_VARIABLE in os.environ else None
 
 
 def derive(key: bytes, purpose: bytes, salt: bytes | None = None) -> bytes:
@@ -50,7 +44,7 @@ def key_id(key: bytes) -> bytes:
 def _read(path: str | os.PathLike[str]) -> bytes:
     name = os.fspath(path)
     if sum(map("0123456789abcdefABCDEF".count, Path(name).name)) >= 1.5 * KEY_SIZE:
-        name = "whose name looks like a key; give a path, or set $" + KEY_VARIABLE
+        name = "whose name looks like a key; give a path, or set $" + _KEY_VARIABLE
     try:
         with Path(path).expanduser().open("rb") as file:
             raw = file.read(_MAX_FILE_SIZE)

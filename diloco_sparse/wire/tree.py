@@ -3,7 +3,7 @@
 import math
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,14 +12,14 @@ from torch import Tensor
 
 from diloco_sparse import shards
 from diloco_sparse.errors import FormatError
-from diloco_sparse.wire.buffers import pack, unpack
+from diloco_sparse.wire.buffers import Shape, pack, unpack
 
 _MAPPINGS: dict[str, Callable[[dict[Any, Any]], object]] = {
     "OrderedDict": OrderedDict,
     "Counter": Counter,
     "dict": dict,
 }
-_SEQUENCES: dict[str, Callable[[Iterable[Any]], object]] = {
+_SEQUENCES: dict[str, type[list[Any] | tuple[Any, ...] | set[Any]]] = {
     "list": list,
     "tuple": tuple,
     "set": set,
@@ -36,9 +36,7 @@ class Spec(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=T
 
     path: str
     dtype: str
-    shape: Annotated[
-        tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**48)], ...], msgspec.Meta(max_length=64)
-    ]
+    shape: Shape
 
     @classmethod
     def of(cls, path: str, tensor: Tensor) -> "Spec":
@@ -81,7 +79,7 @@ def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:
         if isinstance(node, dict):
             kind = type(node).__name__ if type(node).__name__ in _MAPPINGS else "dict"
             return [kind, [[walk(k, path), walk(v, f"{path}[{k!r}]")] for k, v in node.items()]]
-        for kind, base in (("list", list), ("tuple", tuple), ("set", set)):
+        for kind, base in _SEQUENCES.items():
             if isinstance(node, base):
                 return [kind, [walk(item, f"{path}[{i}]") for i, item in enumerate(node)]]
         raise TypeError(f"{path} has the type {type(node).__name__}, which only pickle can carry")

@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from diloco_sparse.training.config import DataConfig
 from diloco_sparse.training.data import deal, first_tokens, shuffled
 from diloco_sparse.training.errors import InputError, named
-from diloco_sparse.training.examples import chat_turns, parse_rows, text_in
+from diloco_sparse.training.examples import JSONL_SUFFIXES, chat_turns, parse_rows, text_in
 from diloco_sparse.training.rl.functions import load_function, names_a_function
 from diloco_sparse.training.text import read_text
 
@@ -69,7 +69,7 @@ def _read(
 
     if names_a_function(source):
         text = "\n".join(_generated(key, source))
-    elif (path := Path(source).expanduser()).suffix.lower() in (".jsonl", ".ndjson", ".json"):
+    elif (path := Path(source).expanduser()).suffix.lower() in JSONL_SUFFIXES:
         text = read_text(path)
     else:
         raise InputError(f"{key}={source}: prompts come from a .jsonl file, or file.py:function")

@@ -122,12 +122,11 @@ class Grpo:
     def _ask_ahead(self, step: int, now: int) -> None:
         """Asks for every step whose version exists by now, and forgets those that lie behind."""
         job, config = self._job, self._job.config
-        period = job.steps_per_round // config.fragments
-        lag = config.rl.staleness * config.fragments
+        period, lag = job.period, config.rl.staleness * config.fragments
         earlier, self._asked = self._asked, {}
         for ahead in range(step, (step // period + lag + 1) * period):
             round = now + ahead // period - step // period
-            if round >= config.rounds * config.fragments:
+            if round >= config.last_round:
                 break
             allowed = range(max(round - lag, 0), round + 1)
             batch = self._prompts.batch(job.index, len(config.island_names), ahead)
