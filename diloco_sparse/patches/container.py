@@ -61,7 +61,7 @@ class Writer:
         # Under a key, the nonce keeps the sections of two patches from being mixed.
         head = pack(Head(table, files, secrets.token_bytes(16) if key else b""))
         if len(head) > MAX_HEAD:
-            raise ValueError(f"the names and attached files take more than {MAX_HEAD} bytes")
+            raise FormatError(f"the names and attached files take more than {MAX_HEAD} bytes")
         self._head, self._key = zstandard.compress(head), key
 
     def start(self) -> Bytes:
@@ -84,7 +84,9 @@ class Patch:
         if raw[: len(MAGIC)].tobytes() != MAGIC or len(raw) == len(MAGIC):
             raise FormatError("this is not a diloco_sparse patch")
         if (version := raw[len(MAGIC)]) != VERSION:
-            raise FormatError(f"the patch has format version {version}; this release reads 1")
+            raise FormatError(
+                f"the patch has format version {version}; this release reads {VERSION}"
+            )
         frames = _frames(raw[len(MAGIC) + 1 :])
         compressed, self._key = unwrap(next(frames, raw[:0]), _HEAD, key)
         self._id = digest(compressed)

@@ -14,6 +14,7 @@ def split_address(address: str, default_port: int = LIGHTHOUSE_PORT) -> tuple[st
     try:
         parts = urlsplit(address if "//" in address else f"//{address}")
         if parts.hostname and parts.scheme in ("", "http") and parts.path in ("", "/"):
+            parts.hostname.encode("idna")  # As sockets do, whose error is then no OSError.
             return parts.hostname, default_port if parts.port is None else parts.port
     except ValueError:
         pass

@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
+import msgspec
 import yaml
 from filelock import FileLock, Timeout
 
@@ -34,6 +36,14 @@ _FREE = (
 )
 
 
+class _Manifest(msgspec.Struct):
+    """run.json. Another release's need have nothing in common with it but the version."""
+
+    version: int
+    command: str = ""
+    settings: dict[str, Any] = {}
+
+
 def run_folder(config: Config) -> Path:
     """Each site has a folder of its own, so sites can share a file system."""
     return Path("runs", str(config.name), config.site.island or "")
@@ -46,18 +56,18 @@ def check_folder(config: Config, command: str) -> None:
     try:
         if not folder.exists() or not any(path.name != "lock" for path in folder.iterdir()):
             return
-        manifest = json.loads((folder / "run.json").read_bytes())
-    except (OSError, ValueError):
+        manifest = msgspec.convert(json.loads((folder / "run.json").read_bytes()), _Manifest)
+    except (OSError, ValueError, msgspec.ValidationError):
         raise InputError(f"{folder} holds something that is not a run; {way_out}") from None
-    if manifest["version"] != VERSION:
+    if manifest.version != VERSION:
         raise InputError(f"{folder} was written by another release of diloco-sparse; {way_out}")
     if (folder / "summary.json").exists():
         raise InputError(f"{folder} holds a finished run; {way_out}")
-    if manifest["command"] != command:
-        raise InputError(f"{folder} was started by `{manifest['command']}`; {way_out}")
+    if manifest.command != command:
+        raise InputError(f"{folder} was started by `{manifest.command}`; {way_out}")
     defaults = flatten(Config())
     for key, value in flatten(config).items():
-        started_with = manifest["settings"].get(key, defaults[key])
+        started_with = manifest.settings.get(key, defaults[key])
         if value != started_with and not key.startswith(_FREE):
             raise InputError(
                 f"{folder} was started with {key}={started_with}, not {value}; "
@@ -78,7 +88,7 @@ def claim_folder(config: Config, command: str) -> Iterator[Path]:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
     with held:
         check_folder(config, command)
-        manifest = {"version": VERSION, "command": command, "settings": flatten(config)}
+        manifest = msgspec.to_builtins(_Manifest(VERSION, command, flatten(config)))
         write_whole(folder / "run.json", json.dumps(manifest, indent=2))
         recipe = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
         write_whole(folder / "config.yaml", recipe)

@@ -5,6 +5,7 @@ while `name: 007`, `name: no` and a path with `${...}` in it stay as they were t
 """
 
 import difflib
+import os
 import re
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -38,7 +39,8 @@ SHIPPED = (_PACKAGE / "recipes", _PACKAGE.parent / "recipes")
 def load_config(arguments: Sequence[str] = ()) -> Config:
     """Reads `[recipe.yaml] key=value ...`, or raises an `InputError` that names the bad key."""
     settings: list[tuple[str, Any]] = []
-    if arguments and ("=" not in arguments[0] or Path(arguments[0]).is_file()):
+    # `Path.is_file` would raise for a setting that is too long to be a file's name.
+    if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):  # noqa: PTH113
         settings += _read_recipe(_find_recipe(arguments[0]))
         arguments = arguments[1:]
     settings += map(_read_argument, arguments)

@@ -7,6 +7,7 @@ import pytest
 from diloco_sparse import TopK, Visible
 from diloco_sparse.training.config import Config, flatten
 from diloco_sparse.training.errors import InputError
+from diloco_sparse.training.folder import check_folder
 from diloco_sparse.training.island import learning_rate
 from diloco_sparse.training.recipe import load_config
 
@@ -78,6 +79,7 @@ def test_text_stays_text(text):
         ("publish=az://box/run?sig=secret", "publish: settings are saved and logged"),
         ("site.island=east", "needs site.lighthouse"),
         ("site.lighthouse=host:http", "expected HOST:PORT"),
+        ("site.lighthouse=10.0..4:29510", "site.lighthouse=10.0..4:29510: expected HOST:PORT"),
         ("site.lighthouse=host site.island=mars", "one of island-0, island-1"),
         ("site.lighthouse=host site.island=island-0", "needs name="),
         ("missing.yaml", "missing.yaml is not a file"),
@@ -108,6 +110,19 @@ def test_a_bad_recipe_names_the_cause(text, message):
     Path("r.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(InputError, match=re.escape(message)):
         load_config(["r.yaml"])
+
+
+def test_the_first_setting_may_be_longer_than_a_file_name():
+    names = [f"a-site-with-a-long-name-{index}" for index in range(16)]
+    assert load_config([f"islands=[{','.join(names)}]"]).island_names == names
+
+
+@pytest.mark.parametrize("text", ['{"status": "COMPLETED"}', "[]", '{"version": "0.8"}'])
+def test_another_programs_run_json_is_refused(text):
+    Path("runs/test").mkdir(parents=True)
+    Path("runs/test/run.json").write_text(text)
+    with pytest.raises(InputError, match="is not a run"):
+        check_folder(load_config(["name=test"]), "run")
 
 
 def test_compressor_settings_reach_the_library():

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from diloco_sparse import Publisher
+from diloco_sparse.patches import container
 from tests.test_patches import contents, identical
 
 
@@ -63,6 +64,13 @@ def test_a_refusal_is_one_line_and_leaves_nothing(cli, checkpoints, arguments, c
     before = sorted(Path().rglob("*"))
     (line,) = cli("patch", *arguments, expect=2 if "--key" in arguments else 1).output.splitlines()
     assert cause in line and sorted(Path().rglob("*")) == before
+
+
+def test_small_files_that_are_too_much_together_get_one_line(cli, checkpoints, monkeypatch):
+    monkeypatch.setattr(container, "MAX_HEAD", 2**16)
+    Path("new [bold]/notes.txt").write_bytes(bytes(2**16))
+    (line,) = cli("patch", "create", "old", "new [bold]", "-o", "out", expect=1).output.splitlines()
+    assert "attached files take more than" in line and not Path("out").exists()
 
 
 def test_follow_with_the_followers_key_until_it_is_stopped(cli, start, model):
