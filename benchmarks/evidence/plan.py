@@ -34,8 +34,10 @@ class Regime:
     """... but for `topk` at the rates that did best with that one."""
     steps: tuple[float, ...] = (0.5, 2)
     """Multiples of the default's step."""
+    visible_rates: tuple[tuple[float, float, float], ...] = ()
+    """The inner and the outer rate, and the momentum: as `topk` is tuned, so may `visible` be."""
     budget: int | None = None
-    """A `max_bytes` that is well below what the default sends in a round."""
+    """A `max_bytes` that holds those runs to the default's bytes, as higher rates send more."""
     peers: bool = True
     """Whether `pulse` and `topk` run."""
     topk_rates: tuple[tuple[float, float], ...] = ((3e-5, 3), (1e-4, 3), (3e-4, 3))
@@ -61,14 +63,25 @@ PRETRAIN = Regime(
     steps=(),
     peers=False,
 )
-LORA = Regime("lora", GPT2, 2e-4, f"{SHAKESPEARE} {LARGE} lora.rank=16", steps=(), peers=False)
 
 REGIMES = [
     Regime("finetune", SMOL, 1e-5, f"{GSM8K} {LARGE}", topk_rates=((1e-4, 3), (3e-4, 3))),
-    Regime("finetune-gpt2", GPT2, 1e-5, f"{SHAKESPEARE} {LARGE}", budget=150_000),
-    # Where `topk` gains by its tuned rates, `dense` and `visible` get to be tuned too.
-    LORA,
-    Regime("lora-tuned", GPT2, 1e-3, LORA.settings, topk_rates=((6e-4, 3), (2e-3, 3))),
+    Regime(
+        "finetune-gpt2",
+        GPT2,
+        1e-5,
+        f"{SHAKESPEARE} {LARGE}",
+        visible_rates=((3e-5, 0.7, 0.9), (1e-4, 0.4, 0.6)),
+        budget=280_000,
+    ),
+    Regime(
+        "lora",
+        GPT2,
+        2e-4,
+        f"{SHAKESPEARE} {LARGE} lora.rank=16",
+        visible_rates=((1e-3, 0.7, 0.9), (1e-3, 0.4, 0.6)),
+        topk_rates=((6e-4, 3), (2e-3, 3)),
+    ),
     PRETRAIN,
     Regime(
         "pretrain-tuned",
@@ -77,7 +90,6 @@ REGIMES = [
         f"{PRETRAIN.settings} outer.lr=0.4 outer.momentum=0.6",
         seeds=3,
         topk_seeds=3,
-        budget=20_000,
         topk_rates=((1e-3, 1), (3e-3, 1), (3e-3, 2)),
     ),
     Regime("grpo", SMOL, 1e-6, "grpo", seeds=3, topk_rates=((3e-6, 3),)),
@@ -118,8 +130,11 @@ def rivals(regime: Regime, default_share: float | None) -> Iterator[Arm]:
         step = f"visible.spacings={times * default.spacings}"
         step += f" visible.displacements={times * default.displacements}"
         yield Arm(f"visible-x{times:g}", f"{DEFAULT.settings} {step}")
-    if regime.budget:
-        yield Arm("visible-capped", f"{DEFAULT.settings} visible.max_bytes={regime.budget}")
+    capped = f"visible.max_bytes={regime.budget or 'null'}"
+    for inner, outer, momentum in regime.visible_rates:
+        settings = f"{capped} inner.lr={inner} outer.lr={outer} outer.momentum={momentum}"
+        rates = f"lr {inner:g}, outer {outer:g} and {momentum:g}"
+        yield Arm("visible-tuned", f"{DEFAULT.settings} {settings}", rates=rates)
     if not regime.peers:
         return
     yield Arm("pulse", "compressor=pulse")
