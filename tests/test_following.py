@@ -19,7 +19,7 @@ from diloco_sparse.patches.container import followers_key
 from diloco_sparse.patches.slabs import TensorSlab
 from diloco_sparse.patches.store import Item, Manifest, Store
 from diloco_sparse.wire import envelope
-from tests.islands import Site, cluster, flat, mlp, noise, same_bits, seeded, together
+from tests.islands import Site, alone, cluster, flat, mlp, noise, same_bits, seeded, together
 from tests.test_golden import GOLDEN, KEY
 from tests.test_patches import clone, contents, golden_pair, identical, save_folder, step
 
@@ -365,6 +365,14 @@ def test_one_island_publishes_each_round_and_another_takes_over(url):
         together(*(lambda site=site: site.train(4).finish() for site in (b, c)))
     assert follower.update().number == follower.publication.step == b.diloco.round
     assert same_bits(flat(served.parameters()), c.weights().bfloat16())
+
+
+def test_a_round_that_cannot_be_published_is_still_reported(tmp_path):
+    site = Site(alone(), 0)
+    site.diloco.publish_to(Publisher(tmp_path, keep_dtype=["no such tensor"]))
+    with pytest.raises(ValueError, match="no such tensor"):
+        site.train(3)
+    assert [report.round for report in site.committed()] == [site.diloco.round] == [1]
 
 
 def test_a_slow_first_upload_does_not_take_followers_back(url, monkeypatch):

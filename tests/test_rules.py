@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -193,6 +194,13 @@ def test_an_update_too_dense_to_pay_costs_no_more_than_dense(compressor):
         return site.push(noise(2, 10.0)).reports[-1].payload_bytes
 
     assert size(compressor) <= size("dense") < 4 * 128 * 128 + 32
+
+
+def test_numpy_numbers_make_the_same_settings():
+    assert repr(TopK(np.int64(8), np.float32(0.5))) == repr(TopK(8, 0.5))
+    assert repr(Visible(spacings=np.float32(4), max_bytes=np.int64(9))) == repr(
+        Visible(spacings=4, max_bytes=9)
+    )
 
 
 def test_settings_are_frozen_and_hashable():

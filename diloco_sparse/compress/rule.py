@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from numbers import Real
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -149,8 +150,8 @@ def require_number(name: str, value: object, low: float, high: float = math.inf)
     """Refuse anything but a finite number from `low` to `high`."""
     if (
         isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not (low <= value <= high and math.isfinite(value))
+        or not isinstance(value, Real)
+        or not (low <= float(value) <= high and math.isfinite(value))
     ):
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be a finite number {bounds}, not {value!r}")

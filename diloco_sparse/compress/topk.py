@@ -33,8 +33,9 @@ class TopK(Compressor):
     def __post_init__(self) -> None:
         require_number("k", self.k, 1, TILE * TILE)
         require_number("decay", self.decay, 0, 1)
-        if not isinstance(self.k, int):
+        if not isinstance(self.k, int | np.integer):
             raise ValueError(f"k must be a whole number, not {self.k!r}")
+        object.__setattr__(self, "k", int(self.k))
         object.__setattr__(self, "decay", float(self.decay))
 
     @property

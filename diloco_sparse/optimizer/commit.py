@@ -34,16 +34,15 @@ class Commit:
         self._flows = own.flows if own and compressor.retention is not None else []
         self.receipt: dict[Piece, Addends] = {}
         """What has entered and left the residual, beside the island's own movement."""
-        # Python runs several times slower after a kernel has swept the caches, so this comes first.
-        on_host = [piece for piece in self._pieces if piece.weight.parameter.is_cpu]
-        self._expanded = dict(
-            zip(on_host, kernels.parallel_map(self._expand, on_host), strict=True)
-        )
+        self._expanded: dict[Piece, list[Addends]] = {}
 
     def step_fused(self, outer: Outer, alpha: float) -> list[Measure]:
         """Do everything to a piece while it is in cache, or on the GPU."""
         steps = {weight: outer.descent(weight, self._divisor) for weight in self._weights}
         lives = {weight: weight.local for weight in self._weights}
+        # Python runs several times slower after a kernel has swept the caches, so this comes first.
+        early = [piece for piece in self._pieces if lives[piece.weight].is_cpu]
+        self._expanded.update(zip(early, kernels.parallel_map(self._expand, early), strict=True))
 
         def step(home: Piece) -> Measure:
             parameter, (descent, momentum) = lives[home.weight], steps[home.weight]
@@ -95,7 +94,7 @@ class Commit:
         return share.expand(self._compressor, piece, self._shares, self._flows)
 
     def _add_up(self, home: Piece, piece: Piece, total: Tensor) -> Addends:
-        """Add the shares to `total`, and return the residual's flows. Both depend on the anchor."""
+        """Add the shares to `total`, and return the residual's flows."""
         addends, flows = self._expanded.pop(home, None) or self._expand(piece)
         share.add(total, addends)
         if flows:

@@ -7,7 +7,7 @@ sends a copy of the shared state. Nothing is used until all of it has arrived an
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import torch
@@ -23,6 +23,7 @@ from diloco_sparse.optimizer.ledger import Ledger
 from diloco_sparse.optimizer.meeting import Meeting, Member, read_settings
 from diloco_sparse.optimizer.outer import Settings
 from diloco_sparse.optimizer.parcel import Parcel
+from diloco_sparse.optimizer.report import HealKind
 from diloco_sparse.optimizer.state import Offer, State, check_tensors
 from diloco_sparse.wire import tree
 from diloco_sparse.wire.buffers import Bytes, as_bytes, digest, pack, tensor_bytes, unpack
@@ -30,7 +31,6 @@ from diloco_sparse.wire.envelope import Place
 
 logger = logging.getLogger("diloco_sparse")
 
-Kind = Literal["replay", "copy"]
 _Install = Callable[[], list[Settings]]
 """Moves the shared state to the donor's, and returns each outer optimizer's final settings."""
 _BYTES_PER_WEIGHT, _SLACK = 64, 2**30
@@ -38,7 +38,7 @@ _BYTES_PER_WEIGHT, _SLACK = 64, 2**30
 
 
 class _Note(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
-    kind: Kind
+    kind: HealKind
     ours: bytes
     """The skeleton of the shared state, or of what a replay needs beside the rounds."""
     users: dict[str, bytes]
@@ -83,7 +83,9 @@ class Heal:
             pass
         return received
 
-    def apply(self, received: Parcel, offers: Iterable[Offer], moving: Callable[[], None]) -> Kind:
+    def apply(
+        self, received: Parcel, offers: Iterable[Offer], moving: Callable[[], None]
+    ) -> HealKind:
         """Move to the donor's state. `moving` is called once nothing can be refused any more."""
         assert self._donor is not None
         state, before = self._state, self._state.round

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from diloco_sparse.wire.buffers import Buffer, digest
+from diloco_sparse.wire.buffers import BytesLike, digest
 
 
 class Entry(msgspec.Struct, array_like=True, frozen=True):
@@ -17,7 +17,7 @@ Ledger = dict[str, Entry]
 """By island name. It is part of the shared state, so every history has its own."""
 
 
-def update_id(base: bytes, body: Buffer) -> bytes:
+def update_id(base: bytes, body: BytesLike) -> bytes:
     """Names an update by its content and the state that it was made against.
 
     That state includes the ledger, so an id stands for the island's whole line of updates. An

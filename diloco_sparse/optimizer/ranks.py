@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import PrefixStore
 
 from diloco_sparse import naming, shards
 from diloco_sparse.exchange.team import TIMEOUT, Team, gloo_group
@@ -102,7 +103,7 @@ def _fastest_group(team: Team, modules: Sequence[nn.Module]) -> dist.ProcessGrou
         if group is not None and (group.rank(), group.size()) == (team.rank, team.size):
             return group
     assert team.backend is not None
-    store = dist.PrefixStore("replicas", team.backend.get_group_store())
+    store = PrefixStore("replicas", team.backend.get_group_store())
     return gloo_group(store, team.rank, team.size, TIMEOUT)
 
 

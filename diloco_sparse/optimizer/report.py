@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 PHASES = ("join", "heal", "propose", "encode", "exchange", "decode", "vote", "commit")
+HealKind = Literal["replay", "copy"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +40,7 @@ class RoundReport:
     """Wall time by phase: join, heal, propose, encode, exchange, decode, vote and commit."""
     blocked_seconds: float
     """How long training stood still. With overlap it is less than the sum of `seconds`."""
-    healed: Literal["replay", "copy"] | None = None
+    healed: HealKind | None = None
     """How this island caught up with the others, if it had to."""
     error: str | None = None
     """Why the attempt failed, or why this island sat the round out."""

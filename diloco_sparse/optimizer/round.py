@@ -21,13 +21,13 @@ from diloco_sparse.errors import ExchangeError, FormatError, MismatchError, Wait
 from diloco_sparse.exchange.group import Group, Traffic
 from diloco_sparse.exchange.link import Link
 from diloco_sparse.exchange.patience import Patience
-from diloco_sparse.optimizer.heal import Heal, Kind
+from diloco_sparse.optimizer.heal import Heal
 from diloco_sparse.optimizer.history import Update
 from diloco_sparse.optimizer.meeting import Greeting, Meeting, Stage, Terms, meet
 from diloco_sparse.optimizer.plan import Company, Plan
 from diloco_sparse.optimizer.propose import NonFinite, Source
 from diloco_sparse.optimizer.ranks import Ranks
-from diloco_sparse.optimizer.report import RoundReport, Stopwatch
+from diloco_sparse.optimizer.report import HealKind, RoundReport, Stopwatch
 from diloco_sparse.optimizer.share import Share
 from diloco_sparse.optimizer.state import Offer, State
 from diloco_sparse.optimizer.trade import Trade
@@ -86,7 +86,7 @@ class _Attempt:
     traffic: Traffic = field(default_factory=Traffic)
     group: Group | None = None
     meeting: Meeting | None = None
-    healed: Kind | None = None
+    healed: HealKind | None = None
     offer: Offer | None = None
     """This island's, once it is among the updates."""
     updates: list[Update] = field(default_factory=list)
@@ -160,10 +160,12 @@ class Round:
                     self._commit(attempt, alpha)
                     committed()
                     self._island.ranks.refresh(index)
-                assert attempt.meeting is not None
-                if attempt.meeting.members[0].name == self._state.name:
+            try:
+                first = attempt.meeting and attempt.meeting.members[0].name
+                if attempt.error is None and first == self._state.name:
                     self._island.publish()
-            self._island.report(self._report(attempt, number, index, started))
+            finally:  # The round stands even if it cannot be published.
+                self._island.report(self._report(attempt, number, index, started))
             if attempt.error is None:
                 return True
             passing = ExchangeError | FormatError if self._link.survives_faults else _Deferred

@@ -11,7 +11,7 @@ from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches import slabs
 from diloco_sparse.patches.slabs import Table
 from diloco_sparse.wire import entropy, envelope
-from diloco_sparse.wire.buffers import Buffer, Bytes, as_bytes, concatenate, digest, pack, unpack
+from diloco_sparse.wire.buffers import Bytes, BytesLike, as_bytes, concatenate, digest, pack, unpack
 from diloco_sparse.wire.envelope import Place
 from diloco_sparse.wire.keys import derive
 
@@ -67,11 +67,11 @@ class Writer:
     def start(self) -> Bytes:
         return concatenate([MAGIC, bytes([VERSION]), self._frame(self._head, _HEAD)])
 
-    def part(self, index: int, body: Buffer) -> Bytes:
+    def part(self, index: int, body: BytesLike) -> Bytes:
         """Frame the section with this index, or after the last of them the tail."""
         return self._frame(body, _place(digest(self._head), index))
 
-    def _frame(self, body: Buffer, place: Place) -> Bytes:
+    def _frame(self, body: BytesLike, place: Place) -> Bytes:
         message = envelope.wrap(body, place, self._key)
         return concatenate([len(message).to_bytes(4, "little"), message])
 
@@ -79,7 +79,7 @@ class Writer:
 class Patch:
     """A patch whose head and tail have been verified. Each section is when it is read."""
 
-    def __init__(self, data: Buffer, key: bytes | None) -> None:
+    def __init__(self, data: BytesLike, key: bytes | None) -> None:
         raw = as_bytes(data)
         if raw[: len(MAGIC)].tobytes() != MAGIC or len(raw) == len(MAGIC):
             raise FormatError("this is not a diloco_sparse patch")

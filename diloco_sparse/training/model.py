@@ -18,6 +18,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from diloco_sparse import naming
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.errors import InputError, one_line
 from diloco_sparse.training.lora import add_adapters
@@ -132,7 +133,10 @@ def autocast(config: Config, device: torch.device) -> torch.autocast:
 
 
 def split_model(model: nn.Module, count: int) -> list[nn.Module]:
-    """`count` runs of consecutive parameters, of similar sizes, that keep the model's names."""
+    """`count` runs of consecutive parameters, of similar sizes, that keep the model's names.
+
+    The first also holds the buffers.
+    """
     if count == 1:
         return [model]
     left = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
@@ -148,13 +152,22 @@ def split_model(model: nn.Module, count: int) -> list[nn.Module]:
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:  # Never sent, but islands must agree on it.
             _attach(fragments[0], name, parameter)
+    for (owner, _), name in naming.buffers(model).items():
+        # The table itself is shared, as a module may replace a buffer with another tensor.
+        twin = _parent(fragments[0], name)
+        twin._buffers = owner._buffers
+        twin._non_persistent_buffers_set = owner._non_persistent_buffers_set
     return fragments
 
 
 def _attach(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    *parents, leaf = name.split(".")
-    for parent in parents:
+    _parent(module, name).register_parameter(name.rpartition(".")[2], parameter)
+
+
+def _parent(module: nn.Module, name: str) -> nn.Module:
+    """The module that holds the tensor of this name, made if need be."""
+    for parent in name.split(".")[:-1]:
         if not hasattr(module, parent):
             module.add_module(parent, nn.Module())
         module = module.get_submodule(parent)
-    module.register_parameter(leaf, parameter)
+    return module

@@ -15,18 +15,18 @@ T = TypeVar("T")
 
 Bytes = NDArray[np.uint8]
 """Slices without copying, and numpy backs large ones with huge pages."""
-Buffer = bytes | memoryview | NDArray[Any]
+BytesLike = bytes | memoryview | NDArray[Any]
 Shape = Annotated[
     tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**48)], ...], msgspec.Meta(max_length=64)
 ]
 """A tensor's, within the limits of a header."""
 
 
-def as_bytes(buffer: Buffer) -> Bytes:
+def as_bytes(buffer: BytesLike) -> Bytes:
     return np.frombuffer(buffer, np.uint8)
 
 
-def concatenate(buffers: Iterable[Buffer]) -> Bytes:
+def concatenate(buffers: Iterable[BytesLike]) -> Bytes:
     return np.concatenate([as_bytes(b""), *map(as_bytes, buffers)])
 
 
@@ -36,7 +36,7 @@ def tensor_bytes(tensor: torch.Tensor) -> Bytes:
     return flat.view(torch.uint8).numpy()
 
 
-def digest(*buffers: Buffer) -> bytes:
+def digest(*buffers: BytesLike) -> bytes:
     """XXH3-128 of the buffers laid end to end. It finds accidents, not forgeries."""
     state = xxhash.xxh3_128()
     for buffer in buffers:
@@ -48,7 +48,7 @@ def pack(value: object) -> bytes:
     return msgspec.msgpack.encode(value)
 
 
-def unpack(buffer: Buffer, kind: type[T], what: str) -> T:
+def unpack(buffer: BytesLike, kind: type[T], what: str) -> T:
     """Decode MessagePack that must have the type `kind`."""
     data = as_bytes(buffer).data
     try:

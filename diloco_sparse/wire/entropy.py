@@ -4,7 +4,7 @@ import numpy as np
 import zstandard
 
 from diloco_sparse.errors import FormatError
-from diloco_sparse.wire.buffers import Buffer, Bytes, as_bytes
+from diloco_sparse.wire.buffers import Bytes, BytesLike, as_bytes
 
 # Symbols have no repeats worth finding, so leave zstd little but its entropy coder.
 _PARAMETERS = zstandard.ZstdCompressionParameters(
@@ -16,7 +16,7 @@ def deflate(symbols: Bytes) -> bytes:
     return zstandard.ZstdCompressor(compression_params=_PARAMETERS).compress(symbols.data)
 
 
-def inflate(frame: Buffer, size: int, *, exact: bool = True) -> Bytes:
+def inflate(frame: BytesLike, size: int, *, exact: bool = True) -> Bytes:
     """Decompress one frame of `size` bytes, or of at most that. Its claim is checked first."""
     data = as_bytes(frame).data
     try:

@@ -9,7 +9,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.wire.buffers import Buffer, Bytes, as_bytes, digest, pack, unpack
+from diloco_sparse.wire.buffers import Bytes, BytesLike, as_bytes, digest, pack, unpack
 from diloco_sparse.wire.keys import derive, key_id
 
 VERSION = 1
@@ -38,7 +38,7 @@ class _Header(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     salt: bytes
 
 
-def wrap(body: Buffer, place: Place, key: bytes | None) -> Bytes:
+def wrap(body: BytesLike, place: Place, key: bytes | None) -> Bytes:
     """Frame a body, and with a key encrypt and authenticate it."""
     plain = as_bytes(body)
     salt = secrets.token_bytes(_SALT) if key else b""

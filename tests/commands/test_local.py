@@ -9,6 +9,7 @@ import torch
 from matplotlib.image import imread
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from diloco_sparse import naming
 from diloco_sparse.training import meeting
 from diloco_sparse.training.data import Batch, load_corpus
 from diloco_sparse.training.folder import claim_folder
@@ -167,3 +168,13 @@ def test_fragments_hold_each_parameter_once_under_its_own_name(tiny, count):
     assert all(parts)
     whole = [(name, id(parameter)) for name, parameter in model.named_parameters()]
     assert [(name, id(parameter)) for part in parts for name, parameter in part] == whole
+
+
+def test_the_first_fragment_holds_the_buffers_even_if_a_module_replaces_them():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+    model.register_buffer("cache", torch.ones(1), persistent=False)
+    model.register_buffer("bias", torch.zeros(1))
+    first, second = split_model(model, 2)
+    model.bias = torch.ones(1)
+    assert first.bias is model.bias and not naming.buffers(second)
+    assert list(naming.buffers(first).values()) == list(naming.buffers(model).values())
