@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated
 
@@ -50,8 +51,26 @@ def _one_line_errors() -> Iterator[None]:
         plain_console(stderr=True).print(str(error))
         raise typer.Exit(130) from None
     except (InputError, IslandError, DiLoCoError, OSError) as error:
-        plain_console(stderr=True).print("error:", *str(error).splitlines(), style="red")
+        text = str(error)
+        if isinstance(error, OSError) and error.filename:
+            text = f"{error.filename}: {error.strerror}"
+        plain_console(stderr=True).print("error:", *text.splitlines(), style="red")
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        plain_console().print(f"diloco-sparse {version('diloco-sparse')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 @app.command()

@@ -375,6 +375,14 @@ def test_a_round_that_cannot_be_published_is_still_reported(tmp_path):
     assert [report.round for report in site.committed()] == [site.diloco.round] == [1]
 
 
+@pytest.mark.parametrize("mistyped", ["s3:/bucket/run", ""])
+def test_a_mistyped_url_does_not_become_a_folder(mistyped, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StoreError, match="a URL with two slashes"):
+        Publisher(mistyped)
+    assert not list(tmp_path.iterdir())
+
+
 def test_a_slow_first_upload_does_not_take_followers_back(url, monkeypatch):
     slow, upload = Publisher(url), Store.upload
 

@@ -196,6 +196,13 @@ def test_an_update_too_dense_to_pay_costs_no_more_than_dense(compressor):
     assert size(compressor) <= size("dense") < 4 * 128 * 128 + 32
 
 
+def test_training_outside_the_block_is_not_silent():
+    model = mlp()
+    diloco = SparseDiLoCo(alone(), [model], adam(model.parameters()), adam(model.parameters()), 1)
+    with pytest.raises(RuntimeError, match="no step was counted"):
+        diloco.finish()
+
+
 def test_numpy_numbers_make_the_same_settings():
     assert repr(TopK(np.int64(8), np.float32(0.5))) == repr(TopK(8, 0.5))
     assert repr(Visible(spacings=np.float32(4), max_bytes=np.int64(9))) == repr(
@@ -243,6 +250,8 @@ def test_a_bad_setting_is_named(build, cause):
         ({"name": ""}, "name must be"),
         ({"weight": -1}, "weight, unless it is 0, must be"),
         ({"key": b"short"}, "a key has 32 bytes"),
+        ({"on_round": "print"}, "on_round must be"),
+        ({"backup_device": "gpu"}, "backup_device 'gpu' cannot be used"),
         ({"max_wait": -1}, "max_wait must be"),
     ],
 )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
@@ -58,6 +59,14 @@ def outer_optimizers(given: Any, fragments: int, inners: Sequence[Optimizer]) ->
     if any(outer in inners for outer in outers):
         raise ValueError("the inner and the outer optimizer must be different objects")
     return outers
+
+
+def backup_device(given: Any) -> torch.device:
+    try:
+        return torch.empty(0, device=given or "cpu").device
+    except (AssertionError, RuntimeError, TypeError) as error:  # Without CUDA, torch asserts.
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"backup_device {given!r} cannot be used: {cause}") from None
 
 
 def name(given: Any) -> str:

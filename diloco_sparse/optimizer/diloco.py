@@ -103,7 +103,9 @@ class SparseDiLoCo:
         inners = arguments.optimizers("inner_optimizer", inner_optimizer)
         outers = arguments.outer_optimizers(outer_optimizer, len(modules), inners)
         rule, secret = compress.resolve(compressor), load_key(key)
-        device = torch.device(backup_device or "cpu")
+        if on_round is not None and not callable(on_round):
+            raise ValueError(f"on_round must be a function or None, not {on_round!r}")
+        device = arguments.backup_device(backup_device)
         pinned = pin_memory and device.type == "cpu" and torch.cuda.is_available()
 
         shards.reshard(modules)
@@ -132,10 +134,11 @@ class SparseDiLoCo:
         self._publishers: list[tuple[Publisher, nn.Module]] = []
         self._round: Round | None = None
         """The round under way. Between steps there is one only with overlap."""
-        self._showing_shared = self._checked_rounding = self._interrupted = False
+        self._entered = self._showing_shared = self._checked_rounding = self._interrupted = False
 
     def __enter__(self) -> Self:
         self._inner.attach()
+        self._entered = True
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -155,6 +158,8 @@ class SparseDiLoCo:
         It returns when all islands in the quorum have finished, each with the same weights. Until
         then this one keeps answering rounds without contributing, so that nobody waits for it.
         """
+        if not self._entered and not self._progress.begun:
+            raise RuntimeError("no step was counted: train inside `with SparseDiLoCo(...)`")
         self._before_step()
         progress = self._progress
         if self._round is not None:

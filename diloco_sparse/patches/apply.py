@@ -1,5 +1,6 @@
 """A patch and its base -> the result."""
 
+import os
 import threading
 from collections.abc import Callable, Container, Iterator, Mapping
 from itertools import chain
@@ -30,6 +31,8 @@ def apply_patch(tensors: Mapping[str, Tensor], patch: bytes, *, key: KeySource =
     they were: `MismatchError` if they are not the base, `FormatError` if the patch is damaged.
     `key` is the followers' or the islands'; with one, a patch that is not sealed is refused.
     """
+    if isinstance(patch, str | os.PathLike):
+        raise ValueError("patch must be the patch's bytes, not its path")
     opened = Patch(patch, None if key is None else load_key(key))
     Verified(opened, slabs.of_tensors(tensors), budget=_KEPT_BYTES).write()
 

@@ -65,7 +65,7 @@ class Publisher:
             raise ValueError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}")
         self._dtype, self._snapshot_every = dtype, snapshot_every
         self._keep_dtype = [keep_dtype] if isinstance(keep_dtype, str) else list(keep_dtype)
-        self._files = {} if files is None else checkpoint.small_files(Path(files))[0]
+        self._files = {} if files is None else checkpoint.small_files(Path(files).expanduser())[0]
         self._files.pop(checkpoint.INDEX, None)
         self._key = (secret := load_key(key)) and followers_key(secret)
         store = Store(url, self._key, store_options)

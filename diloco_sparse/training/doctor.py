@@ -1,6 +1,7 @@
 """Checks a site before a long run, and gives the cure for each failure."""
 
 import errno
+import hashlib
 import socket
 import stat
 import time
@@ -20,10 +21,12 @@ from diloco_sparse.training.config import Config, flatten
 from diloco_sparse.training.errors import InputError, one_line
 from diloco_sparse.training.keyfile import fingerprint, read_key
 from diloco_sparse.training.lighthouse import NO_TORCHFT, has_torchft
+from diloco_sparse.training.sources import find_data
 from diloco_sparse.wire.envelope import VERSION
 
 CONNECT_SECONDS = 5.0
 SLOW_BITS_PER_SECOND = 5e6
+_DATA = "the data's checksum"
 _SHARED_SETTINGS = (
     *("islands", "ranks", "parallel", "rounds", "compressor", "weight", "lora.rank", "lora.alpha"),
     *("lora.targets", "fragments", "fragment_sync_delay"),
@@ -47,6 +50,7 @@ def examine(config: Config, peers: Sequence[str], wait: float) -> Iterator[Findi
     shared = _shared_settings(config)
     yield _check_versions(shared)
     yield _check_key(config, shared)
+    yield _check_data(config, shared)
     lighthouse = split_address(site.lighthouse)
     yield _check_lighthouse(*lighthouse)
     if 2 * config.min_islands <= len(config.island_names):
@@ -125,6 +129,21 @@ def _check_key(config: Config, shared: dict[str, str]) -> Finding:
     return Finding("ok", "key", f"fingerprint {fingerprint(key)}")
 
 
+def _check_data(config: Config, shared: dict[str, str]) -> Finding:
+    try:
+        files = find_data(config)
+    except InputError as error:
+        return Finding("FAIL", "data", str(error), "copy the data to this site, or mend the path")
+    checksums = []
+    for path in files.values():
+        with path.open("rb") as file:
+            checksums.append(hashlib.file_digest(file, "sha256").hexdigest()[:12])
+    shared |= {_DATA: " and ".join(checksums) or "none", "seed": str(config.seed)}
+    return Finding(
+        "ok", "data", f"SHA-256 begins {shared[_DATA]}" if files else "no file is needed"
+    )
+
+
 def _check_lighthouse(host: str, port: int) -> Finding:
     address = join_address(host, port)
     try:
@@ -188,9 +207,12 @@ def _check_peer(
     ]
     for key in different:
         text = f"{key} is {theirs.shared[key]} there, and {ours.shared[key]} here"
-        yield Finding("FAIL", peer, text, f"make {key} the same at every site")
+        if key in (_DATA, "seed"):
+            yield Finding("warn", peer, text, "make it the same, unless each site has its own data")
+        else:
+            yield Finding("FAIL", peer, text, f"make {key} the same at every site")
     if not different:
-        yield Finding("ok", peer, "has the same versions, key and settings")
+        yield Finding("ok", peer, "has the same versions, key, data and settings")
 
     for name, number in theirs.ports.items():
         try:

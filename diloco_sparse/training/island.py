@@ -12,6 +12,7 @@ import torch
 
 from diloco_sparse import DiLoCoError, SparseDiLoCo
 from diloco_sparse.exchange.team import Team
+from diloco_sparse.optimizer.rehearsal import rehearse
 from diloco_sparse.training.checkpoints import load_checkpoint, save_checkpoint
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.errors import one_line
@@ -56,6 +57,8 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
     inner = build_adamw(trainable(model), config.inner)
     outer = [torch.optim.SGD(trainable(part), **config.outer_settings()) for part in fragments]
     position = Position()
+    if device.type == "cpu":  # Or compiling would count as the first round's sync.
+        rehearse(type(config.rule(config.compressor)), config.outer_settings()["momentum"])
 
     with (
         open_journal(job, groups.team) as journal,

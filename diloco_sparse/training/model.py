@@ -94,6 +94,9 @@ def _load(auto: Any, name: str, **options: Any) -> Any:
     path = Path(name).expanduser()
     if name.startswith((".", "/", "~")) and not path.is_dir():
         raise InputError(f"model={name}: no such folder")
+    if path.is_dir() and not (path / "config.json").exists():
+        hint = f"; did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
+        raise InputError(f"model={name}: the folder has no config.json{hint}")
     source = str(path) if path.is_dir() else name
     options["trust_remote_code"] = False
     transformers.logging.disable_progress_bar()

@@ -1,7 +1,5 @@
 """Checks all that a run needs before it writes anything, and says what it will do."""
 
-from pathlib import Path
-
 import torch
 from rich.console import Console
 
@@ -20,8 +18,9 @@ from diloco_sparse.training.model import (
     pick_device,
     uses_bf16,
 )
-from diloco_sparse.training.rl.functions import load_function, names_a_function
+from diloco_sparse.training.rl.functions import load_function
 from diloco_sparse.training.rl.prompts import Prompts, load_prompts
+from diloco_sparse.training.sources import find_data
 from diloco_sparse.training.torchrun import find_torchrun
 
 
@@ -45,11 +44,7 @@ def prepare(
                 "weights. Make one with `diloco-sparse keygen`, and set key_file at every site",
                 style="yellow",
             )
-    for name, path in (("train", config.data.train), ("held_out", config.data.held_out)):
-        if path is None or (config.rl.reward and names_a_function(path)):
-            continue
-        if not Path(path).expanduser().is_file():
-            raise InputError(f"data.{name}={path}: no such file")
+    find_data(config)
     if config.rl.reward is not None:
         load_function("rl.reward", config.rl.reward)
 

@@ -89,8 +89,8 @@ def _parse_yaml(text: str, source: object) -> Any:
 def _find_recipe(name: str) -> Path:
     path = Path(name).expanduser()
     shipped = {file.stem: file for folder in SHIPPED for file in folder.glob("*.yaml")}
-    if name in shipped and not path.is_file():
-        return shipped[name]
+    if (stem := name.removesuffix(".yaml")) in shipped and not path.is_file():
+        return shipped[stem]
     if not path.exists():
         raise InputError(
             f"{name} is not a file, a key=value or a shipped recipe ({', '.join(sorted(shipped))})"

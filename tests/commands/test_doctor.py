@@ -53,6 +53,15 @@ def test_sites_that_disagree_are_told_on_what(site):
     assert found[2].startswith("the key is ")
 
 
+def test_other_data_or_another_seed_is_a_warning(site):
+    Path("ours.txt").write_text("One text.")
+    Path("theirs.txt").write_text("Another.")
+    findings = two_doctors([*site, "data.train=ours.txt"], "data.train=theirs.txt", "seed=1")
+    data, seed = (f.text for f in findings if (f.verdict, f.topic) == ("warn", "aws-east"))
+    assert data.startswith("the data's checksum is ") and seed == "seed is 1 there, and 0 here"
+    assert not failures(findings)
+
+
 def test_a_port_that_a_peer_cannot_be_reached_on_is_named(site):
     card = probe.Card("aws-east", {"wire format": "99"}, {"site.port": 0})
     with probe.answer_probes("127.0.0.1", card):
@@ -72,6 +81,7 @@ def test_each_failure_at_one_site_comes_with_its_cure(cli, site):
     assert "no link to another site was tested" in cli("doctor", *site).output
     assert "diloco-sparse lighthouse 127" in failure(f"site.lighthouse=127.0.0.1:{free_port()}")
     assert "diloco-sparse keygen" in failure("key_file=missing.key")
+    assert "data.train=nope.txt: no such file" in failure("data.train=nope.txt")
     assert "run doctor there" in failure(f"--peer=127.0.0.1:{free_port()}", "--wait=0")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "or change site.port" in failure(f"site.port={taken.getsockname()[1]}")

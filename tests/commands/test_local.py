@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -178,3 +179,11 @@ def test_the_first_fragment_holds_the_buffers_even_if_a_module_replaces_them():
     model.bias = torch.ones(1)
     assert first.bias is model.bias and not naming.buffers(second)
     assert list(naming.buffers(first).values()) == list(naming.buffers(model).values())
+
+
+def test_small_slips_get_a_plain_answer(cli):
+    Path("runs/one/model").mkdir(parents=True)
+    assert "did you mean runs/one/model?" in cli("run", "model=runs/one", expect=2).output
+    assert "error: nope: No such file" in cli("patch", "inspect", "nope", expect=1).output
+    assert load_config(["streaming.yaml"]) == load_config(["streaming"])
+    assert cli("--version").output == f"diloco-sparse {version('diloco-sparse')}\n"
