@@ -32,7 +32,7 @@ class Regime:
     """For `dense` and the default. The other arms have one, ..."""
     topk_seeds: int = 1
     """... but for `topk` at the rates that did best with that one."""
-    steps: tuple[float, ...] = (0.5, 2)
+    steps: tuple[float, ...] = (2,)
     """Multiples of the default's step."""
     visible_rates: tuple[tuple[float, float, float], ...] = ()
     """The inner and the outer rate, and the momentum: as `topk` is tuned, so may `visible` be."""
@@ -40,7 +40,7 @@ class Regime:
     """A `max_bytes` that holds those runs to the default's bytes, as higher rates send more."""
     peers: bool = True
     """Whether `pulse` and `topk` run."""
-    topk_rates: tuple[tuple[float, float], ...] = ((3e-5, 3), (1e-4, 3), (3e-4, 3))
+    topk_rates: tuple[tuple[float, float], ...] = ((3e-5, 3), (1e-4, 3), (3e-4, 3), (1e-3, 3))
     """The inner and the outer rate. They must make up for having no momentum."""
 
 
@@ -65,7 +65,16 @@ PRETRAIN = Regime(
 )
 
 REGIMES = [
-    Regime("finetune", SMOL, 1e-5, f"{GSM8K} {LARGE}", topk_rates=((1e-4, 3), (3e-4, 3))),
+    Regime(
+        "finetune",
+        SMOL,
+        1e-5,
+        f"{GSM8K} {LARGE}",
+        visible_rates=((1e-4, 0.4, 0.6),),
+        budget=250_000,
+        steps=(),
+        topk_rates=((3e-4, 3),),
+    ),
     Regime(
         "finetune-gpt2",
         GPT2,
@@ -90,6 +99,7 @@ REGIMES = [
         f"{PRETRAIN.settings} outer.lr=0.4 outer.momentum=0.6",
         seeds=3,
         topk_seeds=3,
+        steps=(0.5, 2),
         topk_rates=((1e-3, 1), (3e-3, 1), (3e-3, 2)),
     ),
     Regime("grpo", SMOL, 1e-6, "grpo", seeds=3, topk_rates=((3e-6, 3),)),

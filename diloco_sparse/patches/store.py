@@ -77,7 +77,7 @@ class Store:
         # A URL may carry credentials, which no message should repeat.
         self.name, self._key = re.sub(r"(?<=://)[^/@]*@|\?.*", "", location), key
         if not location or re.match(r"\w{2,}:/(?!/)", location):
-            raise StoreError(f"a store is a folder or a URL with two slashes, not {location[:8]!r}")
+            raise StoreError("a store is a folder, or a URL with two slashes as in s3://bucket/run")
         self._cache: dict[tuple[object, ...], Manifest] = {}
         with self._errors():
             if "://" in location:
