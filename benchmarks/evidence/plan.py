@@ -102,7 +102,7 @@ REGIMES = [
         steps=(0.5, 2),
         topk_rates=((1e-3, 1), (3e-3, 1), (3e-3, 2)),
     ),
-    Regime("grpo", SMOL, 1e-6, "grpo", seeds=3, topk_rates=((3e-6, 3),)),
+    Regime("grpo", SMOL, 1e-6, "grpo", seeds=3, topk_rates=((3e-6, 3), (3e-5, 3))),
     *(
         Regime(
             f"islands-{count}",

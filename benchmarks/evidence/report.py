@@ -22,10 +22,10 @@ _STYLES = {
 _LEGEND = """\
 Figures are means over the seeds, with the lowest and the highest in brackets. An arm is compared
 with dense's runs of the same seeds; ≈ marks one whose range meets dense's, so that the seeds do not
-tell the two apart. Each `topk-K` is the best of the rates tried, by this same held-out figure.
-`visible-xN` has N times the default's step. Bytes are one island's over the run: the payload is
-what it coded, and the wire is all that it sent and received, without TCP's headers and torchft's
-heartbeats. Fewer bytes is against a ring all-reduce."""
+tell the two apart. `topk-K` and `visible-tuned` are each the best of the rates tried, by this same
+held-out figure. `visible-xN` has N times the default's step. Bytes are one island's over the run:
+the payload is what it coded, and the wire is all that it sent and received, without TCP's headers
+and torchft's heartbeats. Fewer bytes is against a ring all-reduce."""
 
 
 @dataclass(frozen=True)

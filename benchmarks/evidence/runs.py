@@ -169,7 +169,7 @@ def planned(output: Path, regime: Regime, overrides: Sequence[str]) -> Iterator[
     tuned = {}
     for run in others:
         yield run
-        if run.arm.rates and (result := run.result()):
+        if run.arm.name.startswith("topk") and (result := run.result()):
             tuned[run.arm] = merit(result.measure, result.end)
     for seed in range(1, regime.topk_seeds) if tuned else ():
         yield Run(output, regime, max(tuned, key=tuned.get), seed, overrides)
