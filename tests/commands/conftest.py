@@ -91,16 +91,20 @@ def cli() -> Callable[..., Result]:
 
 @pytest.fixture
 def at_step(monkeypatch) -> Callable[..., None]:
-    """Arranges for `action` to be called once, when an island has taken a given step."""
+    """Arranges for `action` to be called once, when each named island has taken its step."""
 
-    def arrange(step: int, action: Callable[[], None], island: str = "slow") -> None:
+    def arrange(action: Callable[[], None], **steps: int) -> None:
+        awaited = set(steps.items())
+
         def watched(jobs, on_event, signals):
             def watch(job, event):
                 on_event(job, event)
-                here = (job.name, job.rank, job.config.compressor) == (island, 0, "visible")
-                if here and isinstance(event, Stepped) and event.step == step:
-                    monkeypatch.setattr(experiment, "run_islands", run_islands)
-                    action()
+                leads = (job.rank, job.config.compressor) == (0, "visible")
+                if leads and isinstance(event, Stepped) and (job.name, event.step) in awaited:
+                    awaited.remove((job.name, event.step))
+                    if not awaited:
+                        monkeypatch.setattr(experiment, "run_islands", run_islands)
+                        action()
 
             return run_islands(jobs, watch, signals)
 

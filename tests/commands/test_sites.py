@@ -33,7 +33,7 @@ def test_a_site_that_is_killed_rejoins_and_the_key_is_written_nowhere(cli, start
     common += ["key_file=run.key", "wandb.mode=offline"]
     east = start("-m", "diloco_sparse", *common, *site(address, "east"))
 
-    at_step(20, lambda: kill("west"), "west")
+    at_step(lambda: kill("west"), west=20)
     assert "west was killed by SIGKILL" in cli(*common, *site(address, "west"), expect=1).stderr
     key = Path("run.key").read_text().strip()
     saved = {path: path.read_bytes() for path in Path("runs/test/west").rglob("state.pt")}

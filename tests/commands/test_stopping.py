@@ -44,8 +44,9 @@ def position(island: str) -> dict:
 def test_a_run_stopped_mid_round_ends_with_the_unbroken_runs_bits(cli, tiny, at_step, extra):
     settings = [*tiny, *UNEVEN, *extra]
     cli("run", *settings, "name=unbroken")
-    steps = load_config(settings).steps_per_round(1)
-    at_step(steps + 15, terminate)
+    config = load_config(settings)
+    steps = config.steps_per_round(1)
+    at_step(terminate, slow=steps + 15, quick=4 + 4 // config.fragments)
     assert "name=test" in cli("run", *settings, expect=130).stderr
     assert position("quick")["in_round"]
     assert position("slow")["step"] % steps
@@ -67,7 +68,7 @@ def test_after_kill_9_and_a_torn_checkpoint_too(cli, tiny, at_step):
         wait_for(Path("runs/test/islands/quick/checkpoints/000002").exists)
         kill("quick")
 
-    at_step(241, kill_both_in_round_3)
+    at_step(kill_both_in_round_3, slow=241)
     assert "was killed by SIGKILL" in cli("run", *settings, expect=1).stderr
     for newest in Path("runs/test").glob("islands/*/checkpoints/000002/state.pt"):
         os.truncate(newest, 1000)
@@ -84,7 +85,7 @@ def test_after_kill_9_and_a_torn_checkpoint_too(cli, tiny, at_step):
 
 
 def test_a_crashed_island_stops_the_rest_and_catches_up_on_a_resume(cli, tiny, at_step):
-    at_step(135, lambda: kill("quick"))
+    at_step(lambda: kill("quick"), slow=135)
     (line,) = cli("run", *tiny, *UNEVEN, expect=1).stderr.splitlines()
     assert "quick was killed by SIGKILL" in line
     assert "islands/quick/island.log" in line
@@ -95,7 +96,7 @@ def test_a_crashed_island_stops_the_rest_and_catches_up_on_a_resume(cli, tiny, a
 
 def test_a_dead_rank_ends_its_island_with_one_error(cli, tiny, at_step):
     settings = [*tiny, *UNEVEN, *RANKS, "checkpoint_every=1"]
-    at_step(55, lambda: kill("rank 1 of slow"))
+    at_step(lambda: kill("rank 1 of slow"), slow=55, quick=8)
     (line,) = cli("run", *settings, expect=1).stderr.splitlines()
     assert "rank 1 of slow was killed by SIGKILL" in line
     assert "islands/slow/rank-1.log" in line
@@ -111,7 +112,7 @@ def test_a_dead_rank_ends_its_island_with_one_error(cli, tiny, at_step):
 
 def test_a_resumed_comparison_keeps_its_finished_arm(cli, tiny, at_step):
     settings = [*tiny, *UNEVEN, "rounds=1"]
-    at_step(5, terminate)
+    at_step(terminate, slow=5)
     cli("compare", *settings, expect=130)
     assert "dense: already trained" in cli("compare", *settings).output
     assert [arm["compressor"] for arm in arms()] == ["dense", "visible"]
