@@ -86,7 +86,13 @@ class Publisher:
         if kind is None:
             self.flush()
 
-    def publish(self, weights: nn.Module | Mapping[str, Tensor], step: int | None = None) -> None:
+    def publish(
+        self,
+        weights: nn.Module | Mapping[str, Tensor],
+        step: int | None = None,
+        *,
+        run: str | None = None,
+    ) -> None:
         """Take the weights as they are now, and upload them behind training.
 
         Of tensors that are tied, the first name is published. `step` is for the followers'
