@@ -1,6 +1,6 @@
 """How an island finds the others. `Link` itself is a fixed process group."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch.distributed as dist
@@ -44,6 +44,13 @@ class Link:
 
     def met(self, names: Sequence[str]) -> None:
         """Learn who is in the current group, to say later who is missing."""
+
+    def dismiss(self, ranks: Collection[int]) -> None:
+        """Learn that the members with these ranks in the current group will not come back.
+
+        Every member makes this call just before its vote, those who are dismissed too.
+        A fixed process group cannot go on without a member, so here it does nothing.
+        """
 
     def vote(self, error: Exception | None) -> bool:
         """End an attempt, and return whether it commits."""
