@@ -15,6 +15,9 @@ from diloco_sparse.training.text import read_text
 T = TypeVar("T")
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
+_MAX_DEPTH = 100
+"""How many levels a row may have. Templates and pickle recurse into it, with a limited stack."""
+_TOO_DEEP = f"the row is nested more than {_MAX_DEPTH} levels deep"
 
 
 class Example(NamedTuple):
@@ -61,7 +64,11 @@ def parse_rows(path: object, text: str, parse: Callable[[dict[str, Any]], T]) ->
         try:
             if not isinstance(row := json.loads(line, strict=False), dict):
                 raise ValueError("each line must hold one object, in curly brackets")
+            if _depth(row) > _MAX_DEPTH:
+                raise ValueError(_TOO_DEEP)
             parsed = parse(row)
+        except RecursionError:
+            raise InputError(f"{path}, line {number}: {_TOO_DEEP}") from None
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{path}, line {number}: not JSON ({error.msg}, column {error.colno}); "
@@ -70,6 +77,16 @@ def parse_rows(path: object, text: str, parse: Callable[[dict[str, Any]], T]) ->
         except (ValueError, TemplateError) as error:
             raise InputError(f"{path}, line {number}: {one_line(error)}") from None
         yield parsed
+
+
+def _depth(row: dict[str, Any]) -> int:
+    depth = 0
+    level: list[Any] = [row]
+    while level:
+        depth += 1
+        values = (v for item in level for v in (item.values() if type(item) is dict else item))
+        level = [value for value in values if isinstance(value, dict | list)]
+    return depth
 
 
 def _encodable(example: Example) -> Example:

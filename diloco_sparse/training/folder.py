@@ -57,7 +57,7 @@ def check_folder(config: Config, command: str) -> None:
         if not folder.exists() or not any(path.name != "lock" for path in folder.iterdir()):
             return
         manifest = msgspec.convert(json.loads((folder / "run.json").read_bytes()), _Manifest)
-    except (OSError, ValueError, msgspec.ValidationError):
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError):
         raise InputError(f"{folder} holds something that is not a run; {way_out}") from None
     if manifest.version != VERSION:
         raise InputError(f"{folder} was written by another release of diloco-sparse; {way_out}")

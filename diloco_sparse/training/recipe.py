@@ -8,8 +8,9 @@ import difflib
 import os
 import re
 from collections.abc import Hashable, Sequence
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import yaml
@@ -31,6 +32,10 @@ _FORMS = {
     "precision_by_name": "a mapping such as {'*.router.*': fp32}",
     "max_bytes": "a number of bytes, such as 2e6",
 }
+_MAX_DEPTH = 16
+"""How many levels a recipe may have. The deepest setting lies at the fourth."""
+_MAX_REPEATED = 100_000
+"""How many characters a recipe's aliases may stand for, in all."""
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has the recipes inside the package; a checkout has them beside it.
 SHIPPED = (_PACKAGE / "recipes", _PACKAGE.parent / "recipes")
@@ -62,8 +67,54 @@ def load_config(arguments: Sequence[str] = ()) -> Config:
     return config
 
 
+class _Extent(NamedTuple):
+    """The size of a YAML node once its aliases are written out."""
+
+    depth: int
+    characters: int
+
+
 class _TextLoader(yaml.BaseLoader):
-    """Loads every scalar as text, and refuses a key that appears twice."""
+    """Loads every scalar as text, and refuses repeated keys and unbounded nesting or aliases."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._repeated = 0
+        self._extents: dict[yaml.Node, _Extent] = {}
+        """Of each node that has been read to its end."""
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+
+        def require(condition: bool, problem: str) -> None:
+            if not condition:
+                raise yaml.MarkedYAMLError(None, None, problem, event.start_mark)
+
+        too_deep = f"it is nested more than {_MAX_DEPTH} levels deep"
+        require(self._depth < _MAX_DEPTH, too_deep)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        assert node is not None
+        if not isinstance(event, yaml.AliasEvent):
+            self._extents[node] = self._measure(node)
+            return node
+        require(node in self._extents, f"*{event.anchor} is used inside its own anchor")
+        require(self._depth + self._extents[node].depth <= _MAX_DEPTH, too_deep)
+        self._repeated += self._extents[node].characters
+        require(
+            self._repeated <= _MAX_REPEATED,
+            f"its aliases stand for more than {_MAX_REPEATED:,} characters",
+        )
+        return node
+
+    def _measure(self, node: yaml.Node) -> _Extent:
+        if isinstance(node, yaml.ScalarNode):
+            return _Extent(1, 1 + len(node.value))
+        children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        extents = [self._extents[child] for child in children]
+        depth = max((extent.depth for extent in extents), default=0)
+        return _Extent(1 + depth, 1 + sum(extent.characters for extent in extents))
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = []

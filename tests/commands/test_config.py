@@ -112,6 +112,36 @@ def test_a_bad_recipe_names_the_cause(text, message):
         load_config(["r.yaml"])
 
 
+def chained_anchors(count: int, width: int) -> str:
+    """A list of anchors, each of which holds `width` aliases of the one before."""
+    lists = (f"&a{n + 1} [{', '.join([f'*a{n}'] * width)}]" for n in range(count))
+    return f"[&a0 x, {', '.join(lists)}]"
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("[" * 5000 + "]" * 5000, "nested more than 16 levels"),
+        ("{a: " * 400 + "}" * 400, "nested more than 16 levels"),
+        (chained_anchors(2000, 1), "nested more than 16 levels"),
+        (chained_anchors(12, 10), "aliases stand for more than"),
+        ("[&self [*self]]", "*self is used inside its own anchor"),
+    ],
+    ids=["lists", "mappings", "a chain of aliases", "an alias bomb", "a recursive anchor"],
+)
+def test_a_value_without_bounds_gets_one_line(cli, value, message):
+    Path("r.yaml").write_text(f"islands: {value}")
+    for argument in ("r.yaml", f"islands={value}"):
+        (line,) = cli("run", argument, expect=2).output.splitlines()
+        assert message in line
+
+
+def test_an_alias_may_repeat_a_value():
+    recipe = "visible: {precision_by_name: &exact {a: fp32}}\npulse: {precision_by_name: *exact}"
+    Path("r.yaml").write_text(recipe)
+    assert load_config(["r.yaml"]).pulse.precision_by_name == {"a": "fp32"}
+
+
 def test_the_first_setting_may_be_longer_than_a_file_name():
     names = [f"a-site-with-a-long-name-{index}" for index in range(16)]
     assert load_config([f"islands=[{','.join(names)}]"]).island_names == names

@@ -83,6 +83,13 @@ def test_bad_data_names_the_cause(tokenizer, name, content, message):
         load_corpus(DataConfig(train=name), tokenizer)
 
 
+@pytest.mark.parametrize("levels", [100, 100_000])
+def test_a_row_that_is_nested_too_deeply_is_named(tokenizer, levels):
+    Path("d.jsonl").write_text('{"text": "a", "more": ' + "[" * levels + "]" * levels + "}")
+    with pytest.raises(InputError, match="line 1: the row is nested more than 100 levels deep"):
+        read_examples(Path("d.jsonl"), tokenizer)
+
+
 def test_chats_need_a_template(tokenizer):
     plain = copy.deepcopy(tokenizer)
     plain.chat_template = None
