@@ -1,6 +1,7 @@
 """LoRA, through peft, which is imported only if it is used."""
 
 import warnings
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -37,4 +38,25 @@ def merge_adapters(model: Any, keep_in: Path) -> Any:
     """The plain model that computes the same. The adapters by themselves go to a folder."""
     # Left to decide this, peft would ask the Hub about the base model.
     model.save_pretrained(keep_in, save_embedding_layers=False)
+    _untie_adapted_weights(model)
     return model.merge_and_unload()
+
+
+def _untie_adapted_weights(model: Any) -> None:
+    """Gives each adapted layer a weight of its own, if it shares one.
+
+    An adapter on a tied head changes the head alone. Merged into the shared tensor, it would
+    change the embedding too.
+    """
+    from peft.tuners.lora import LoraLayer
+
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    layers = [
+        module.get_base_layer() for module in model.modules() if isinstance(module, LoraLayer)
+    ]
+    tied = [layer for layer in layers if uses[id(layer.weight)] > 1]
+    for layer in tied:
+        layer.weight = torch.nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+    if tied:  # Otherwise loading the folder would tie them again.
+        config = model.get_base_model().config
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False

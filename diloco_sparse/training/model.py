@@ -127,7 +127,8 @@ def uses_bf16(config: Config, device: torch.device) -> bool:
     if config.compute != "auto":
         return config.compute == "bf16"
     if device.type == "cuda":
-        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+        with torch.cuda.device(device):  # The question is put to the current GPU.
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
 

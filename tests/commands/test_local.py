@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 
@@ -15,7 +16,15 @@ from diloco_sparse.training import meeting
 from diloco_sparse.training.data import Batch, load_corpus
 from diloco_sparse.training.folder import claim_folder
 from diloco_sparse.training.history import read_history
-from diloco_sparse.training.model import load_model, load_tokenizer, split_model, uses_bf16
+from diloco_sparse.training.lora import merge_adapters
+from diloco_sparse.training.model import (
+    build_model,
+    load_model,
+    load_tokenizer,
+    split_model,
+    trainable,
+    uses_bf16,
+)
 from diloco_sparse.training.recipe import load_config
 from tests.commands.outputs import arms, digest, wandb_records, wandb_rows
 
@@ -159,6 +168,34 @@ def test_a_cpu_without_bf16_instructions_computes_in_fp32(monkeypatch, has_bf16)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bf16)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     assert uses_bf16(load_config(), torch.device("cpu")) == has_bf16
+
+
+def test_the_given_gpu_is_asked_about_bf16(monkeypatch):
+    """The GPUs are stand-ins, of which only the second has BF16."""
+    current = [0]
+
+    @contextmanager
+    def select(device):
+        current.append(device.index)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device", select)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: current[-1] == 1)
+    assert [uses_bf16(load_config(), torch.device("cuda", i)) for i in (0, 1)] == [False, True]
+
+
+@pytest.mark.parametrize("targets", ["c_attn", "lm_head", "wte", "wte,lm_head"])
+def test_merged_adapters_compute_the_same_on_tied_weights(tiny, targets):
+    model = build_model(load_config([*tiny, "lora.rank=2", f"lora.targets=[{targets}]"])).eval()
+    for parameter in trainable(model):
+        torch.nn.init.normal_(parameter, std=0.1)
+    tokens = torch.arange(32)[None]
+    expected = model(tokens).logits
+    merge_adapters(model, Path("adapter")).save_pretrained("merged")
+    merged = load_model("./merged")
+    torch.testing.assert_close(merged(tokens).logits, expected, atol=1e-4, rtol=0)
+    assert merged.config.tie_word_embeddings == (targets == "c_attn")
 
 
 @pytest.mark.parametrize("count", [2, 5, 16])

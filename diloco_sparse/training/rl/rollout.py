@@ -1,7 +1,7 @@
 """A rollout worker: a process that follows the store, and answers its island's requests."""
 
+import logging
 import signal
-import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from typing import NamedTuple
@@ -43,6 +43,8 @@ class Rollout(NamedTuple):
 class _Policy:
     def __init__(self, setup: Setup) -> None:
         device = pick_device(setup.config, setup.slot)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
         dtype = torch.bfloat16 if uses_bf16(setup.config, device) else torch.float32
         model = load_model(setup.config.model, dtype).to(device).eval()
         weights, self._sampler = model.state_dict(), Sampler(setup.config, model)
@@ -73,6 +75,6 @@ def serve(setup: Setup, island: Connection) -> None:
             policy = policy or _Policy(setup)
             island.send(policy.roll_out(request))
         except Exception as error:
-            traceback.print_exc()
+            logging.exception("the rollout failed")  # Unlike a print, it survives a full disk.
             ours = isinstance(error, DiLoCoError)
             island.send(one_line(error) if ours else f"a rollout worker raised {named(error)}")
