@@ -214,3 +214,12 @@ def test_a_sealed_bucket_shows_no_weights_and_opens_only_to_the_key(url):
     for where, key in ((url, None), (url, bytes(32)), (plain, KEY)):
         with pytest.raises(MismatchError, match="wrong key"):
             Follower(where, step(0), key=key).update()
+
+
+def test_the_server_keeps_a_bucket_for_its_first_run(url):
+    store = Store(url, None, None)
+    assert store.owner() is None and [store.claim_for(run) for run in "aab"] == ["a", "a", "a"]
+    before = objects(url)
+    with pytest.raises(MismatchError, match="another run"), Publisher(url) as publisher:
+        publisher.publish(step(1), run="b")
+    assert objects(url) == before

@@ -12,6 +12,7 @@ import msgspec
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches import checkpoint, slabs
 from diloco_sparse.patches.apply import digest_of
+from diloco_sparse.patches.disk import writing_to
 from diloco_sparse.patches.store import Publication
 from diloco_sparse.patches.targets import Hop, Target, blaming, rebuild_all
 
@@ -21,13 +22,14 @@ MARKER = "publication.json"
 _STAGING, _ASIDE = ".staging", ".replaced"
 
 
-class _Marker(msgspec.Struct):
+class _Marker(msgspec.Struct, omit_defaults=True):
     version: int
     number: int
     step: int
     digest: str
     whole: bool
     """False while the files are being swapped."""
+    run: str | None = None
 
 
 class Folder(Target):
@@ -38,7 +40,8 @@ class Folder(Target):
         self._path = path
         path.mkdir(parents=True, exist_ok=True)
         try:
-            self.floor = msgspec.json.decode((path / MARKER).read_bytes(), type=_Marker).number
+            marker = msgspec.json.decode((path / MARKER).read_bytes(), type=_Marker)
+            self.floor, self.run = marker.number, marker.run
         except FileNotFoundError:
             pass
         except msgspec.MsgspecError as error:
@@ -50,6 +53,15 @@ class Folder(Target):
             return current and digest_of(current.slabs)
 
     def follow(self, hops: Sequence[Hop]) -> None:
+        with writing_to(self._path):
+            self._follow(hops)
+
+    def mark(self, publication: Publication) -> None:
+        with writing_to(self._path):
+            self._write_marker(publication, whole=True)
+        super().mark(publication)
+
+    def _follow(self, hops: Sequence[Hop]) -> None:
         staging, first, last = self._path / _STAGING, hops[0].patch, hops[-1]
         shutil.rmtree(staging, ignore_errors=True)
         staging.mkdir()
@@ -79,10 +91,6 @@ class Folder(Target):
         finally:
             shutil.rmtree(staging)
 
-    def mark(self, publication: Publication) -> None:
-        self._write_marker(publication, whole=True)
-        super().mark(publication)
-
     def _in_the_way(self, staging: Path, old: Iterable[str], new: Collection[str]) -> list[Path]:
         """Weights in another layout, and before there is a marker, what would be overwritten."""
         names = set(old)
@@ -108,7 +116,8 @@ class Folder(Target):
 
     def _write_marker(self, publication: Publication, *, whole: bool) -> None:
         draft = self._path / f".{MARKER}"
-        draft.write_bytes(msgspec.json.encode(_Marker(1, **vars(publication), whole=whole)) + b"\n")
+        marker = _Marker(1, **vars(publication), whole=whole, run=self.run)
+        draft.write_bytes(msgspec.json.encode(marker) + b"\n")
         draft.replace(self._path / MARKER)
 
     def _open(self, stack: ExitStack) -> checkpoint.Checkpoint | None:

@@ -84,6 +84,7 @@ class Follower:
         It downloads, decodes and verifies first, and holders wait only for the final writes. It
         goes around whatever is damaged or missing. If the goal cannot be reached it gets as near as
         it can, and then raises `FormatError`. Returns None while nothing has been published.
+        If the store has passed to another run, it raises `MismatchError` and changes nothing.
         """
         self._target.gate.require_free()
         with self._updating:
@@ -119,6 +120,8 @@ class Follower:
             goal = max(listed, default=0) if to is None else to
             if to is not None and to not in listed:
                 raise StoreError(f"{self._store.name} has no publication {to}")
+            if listed:
+                self._require_same_run(listed[goal])
             floor = target.floor if to is None else to
             if goal < floor and target.publication is None:
                 raise MismatchError(
@@ -163,6 +166,21 @@ class Follower:
                 break
         cause = next(reversed(faults.values()), "a patch that leads to it is missing")
         raise FormatError(f"publication {goal} cannot be reached until the next snapshot: {cause}")
+
+    def _require_same_run(self, goal: Manifest | FormatError) -> None:
+        """Check the store's owner, after the listing: a run writes it before any manifest."""
+        target = self._target
+        if isinstance(goal, Manifest) and goal.publication == target.publication:
+            return  # A poll that finds no news costs no further request.
+        owner = self._store.owner()
+        if target.floor and target.run not in (None, owner):
+            now = "a publisher that names no run" if owner is None else f"run {owner}"
+            raise MismatchError(
+                f"{self._store.name} has passed to another run: these weights followed run "
+                f"{target.run}, and it now belongs to {now}. To follow that, start a new "
+                "follower, and if it keeps a folder give it an empty one"
+            )
+        target.run = owner
 
     def _fetch(self, item: Item, manifest: Manifest, fetched: dict[Item, Hop]) -> Hop:
         if item not in fetched:

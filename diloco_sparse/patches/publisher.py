@@ -7,8 +7,8 @@ import os
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
@@ -17,11 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from diloco_sparse import naming, shards
+from diloco_sparse.errors import StoreError
 from diloco_sparse.patches import checkpoint, create, slabs
 from diloco_sparse.patches.container import Files, Tail, followers_key
+from diloco_sparse.patches.disk import writing_temporary_files
 from diloco_sparse.patches.gather import gather_to_disk, on_disk
 from diloco_sparse.patches.slabs import Slabs, Table, TensorSlab
-from diloco_sparse.patches.store import Publication, Store
+from diloco_sparse.patches.store import RUN, Publication, Store
 from diloco_sparse.patches.uploader import Uploader, Version
 from diloco_sparse.wire.keys import KeySource, load_key
 
@@ -70,7 +72,8 @@ class Publisher:
         self._key = (secret := load_key(key)) and followers_key(secret)
         store = Store(url, self._key, store_options)
         self._uploader = Uploader(store, keep_snapshots, self._start_over)
-        self._spool = tempfile.TemporaryDirectory(prefix="diloco-sparse-")
+        with writing_temporary_files():
+            self._spool = tempfile.TemporaryDirectory(prefix="diloco-sparse-")
         self._names = itertools.count()
         self._lock = threading.Lock()
         """Guards the copy, which the uploader may need a snapshot of."""
@@ -78,6 +81,9 @@ class Publisher:
         self._files_open = ExitStack()
         weakref.finalize(self, self._files_open.close)
         self._step = self._since_snapshot = 0
+        self._run: str | None = None
+        self._unspooled: str | None = None
+        """Why the newest weights did not reach the spool, if they did not."""
 
     def __enter__(self) -> Self:
         return self
@@ -97,7 +103,45 @@ class Publisher:
 
         Of tensors that are tied, the first name is published. `step` is for the followers'
         information; by default it counts the calls. With a sharded model every rank calls this.
+
+        `run` is the id of the run that the weights belong to; by default, the last one given. A
+        store belongs to the first run that is named to it, and refuses every other.
+
+        Raises:
+            MismatchError: The store has refused an earlier version, and still does.
+            StoreError: The temporary folder is full. The next call, or `flush`, makes up for it.
         """
+        if run is not None and not (isinstance(run, str) and RUN.fullmatch(run)):
+            raise ValueError(f"run must be 1 to 128 letters, digits, '.', '_' or '-', not {run!r}")
+        if step is not None and not 0 <= int(step) < 2**63:
+            raise ValueError(f"step must be from 0 to 2^63 - 1, not {step}")
+        refused = self._uploader.refused
+        try:
+            self._take(weights, step, run)
+        except StoreError as error:
+            self._unspooled = str(error)
+            self._uploader.wake()  # What fills the spool may be versions whose upload has failed.
+            raise
+        if refused:  # Or the trainer would learn of it only at its end.
+            self._uploader.flush()
+
+    def flush(self) -> Publication | None:
+        """Wait until all is uploaded, and return the last publication.
+
+        Raises `StoreError` if the retries fail, and `MismatchError` if the store belongs to another
+        run. Nothing is lost: the next call tries again.
+        """
+        self._uploader.flush()
+        if self._unspooled is not None:
+            self._start_over()
+            self._uploader.flush()
+        if self._unspooled is not None:
+            raise StoreError(f"the last weights must be published again: {self._unspooled}")
+        return self._uploader.last
+
+    def _take(
+        self, weights: nn.Module | Mapping[str, Tensor], step: int | None, run: str | None
+    ) -> None:
         exact: set[str] = set()
         if isinstance(weights, nn.Module):
             shards.reshard([weights])
@@ -106,25 +150,24 @@ class Publisher:
             exact = {name for name, t in weights.items() if not isinstance(t, nn.Parameter)}
         sharded = isinstance(weights, Mapping) and any(map(shards.is_sharded, weights.values()))
         if not sharded:
-            self._publish(self._cast(weights, exact), step, slabs.allocate)
+            self._publish(self._cast(weights, exact), step, run, slabs.allocate)
             return
         parts = self._cast({name: shards.local(t) for name, t in weights.items()}, exact)
         with ExitStack() as stack:
-            if (whole := gather_to_disk(weights, parts, stack)) is not None:
-                self._publish(whole, step, lambda table: on_disk(table, self._files_open))
+            try:
+                whole = gather_to_disk(weights, parts, stack)
+            except StoreError:
+                with self._lock:
+                    self._drop_copy()  # Or `flush` would pass it off as the newest weights.
+                raise
+            if whole is not None:
+                self._publish(whole, step, run, lambda table: on_disk(table, self._files_open))
 
-    def flush(self) -> Publication | None:
-        """Wait until all is uploaded, and return the last publication.
-
-        Raises `StoreError` if the retries fail. Nothing is lost: the next call tries again.
-        """
-        self._uploader.flush()
-        return self._uploader.last
-
-    def _publish(self, new: Slabs, step: int | None, allocate: Callable[[Table], Slabs]) -> None:
-        if step is not None and not 0 <= int(step) < 2**63:
-            raise ValueError(f"step must be from 0 to 2^63 - 1, not {step}")
+    def _publish(
+        self, new: Slabs, step: int | None, run: str | None, allocate: Callable[[Table], Slabs]
+    ) -> None:
         with self._lock:
+            self._run = run or self._run
             self._step = self._step + 1 if step is None else int(step)
             table = slabs.table_of(new)
             behind = self._uploader.backlog > max(
@@ -136,13 +179,19 @@ class Publisher:
                     "uploads lag, so step %d replaces the versions that wait", self._step
                 )
             if table != slabs.table_of(self._copy):
+                self._drop_copy()
                 self._copy = allocate(table)
-            elif not behind:
+            elif not behind and self._unspooled is None:
                 path, tail = self._write(self._copy, new)
                 files[tail.base] = path
                 self._since_snapshot += 1
-            if not files or self._since_snapshot >= self._snapshot_every:
-                files[None], tail = self._write(None, self._copy if files else new)
+            try:
+                if not files or self._since_snapshot >= self._snapshot_every:
+                    files[None], tail = self._write(None, self._copy if files else new)
+            except StoreError as error:
+                if not files:
+                    raise
+                logger.warning("step %d goes without its snapshot: %s", self._step, error)
             self._submit(files, tail, replace=behind)
 
     def _start_over(self) -> None:
@@ -152,24 +201,29 @@ class Publisher:
                 self._submit({None: path}, tail, replace=True)
 
     def _write(self, old: Slabs | None, new: Slabs) -> tuple[Path, Tail]:
-        """Spool a patch or a snapshot, and bring the copy up to date."""
+        """Spool a patch or a snapshot, and bring the copy up to date, even if the spool is full."""
         path = Path(self._spool.name, str(next(self._names)))
         files: Files = dict(self._files) if old is None else {}
         mirror = None if new is self._copy else self._copy
-        try:
-            with path.open("wb") as file:
-                tail = create.write(old, new, file.write, key=self._key, files=files, mirror=mirror)
-        except BaseException:
-            path.unlink(missing_ok=True)
-            self._copy = {}  # It may be half old and half new.
-            raise
-        return path, tail
+        with writing_temporary_files(), _spooling(path) as emit:
+            try:
+                return path, create.write(old, new, emit, key=self._key, files=files, mirror=mirror)
+            except BaseException:
+                if mirror is not None:
+                    self._drop_copy()  # It may be half old and half new.
+                raise
+
+    def _drop_copy(self) -> None:
+        self._copy = {}
+        self._files_open.close()
 
     def _submit(self, files: dict[bytes | None, Path], tail: Tail, *, replace: bool) -> None:
         if None in files:
             self._since_snapshot = 0
         size = sum(path.stat().st_size for path in files.values())
-        self._uploader.submit(Version(self._step, tail.result, files, size), replace=replace)
+        self._unspooled = None
+        version = Version(self._step, tail.result, files, size, self._run)
+        self._uploader.submit(version, replace=replace)
 
     def _cast(self, tensors: Mapping[str, Tensor], exact: set[str]) -> dict[str, TensorSlab]:
         plain = slabs.of_tensors(tensors)
@@ -186,6 +240,33 @@ class Publisher:
                 dtype = self._dtype if narrow and self._dtype else tensor.dtype
                 cast[name] = TensorSlab(name, tensor, dtype)
         return cast
+
+
+@contextmanager
+def _spooling(path: Path) -> Iterator[Callable[[memoryview], None]]:
+    """Yields a function that appends to a new file. The file is left whole or not at all.
+
+    If the disk fails, the rest is thrown away and the error is raised only at the end of the block,
+    so that the work which produces the bytes is not left half done.
+    """
+    failure: OSError | None = None
+
+    def append(data: memoryview) -> None:
+        nonlocal failure
+        if failure is None:
+            try:
+                with path.open("ab") as file:
+                    file.write(data)
+            except OSError as error:
+                failure = error
+
+    try:
+        yield append
+        if failure is not None:
+            raise failure
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
 
 
 def _configs(model: nn.Module, dtype: torch.dtype | None) -> dict[str, bytes]:

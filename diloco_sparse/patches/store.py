@@ -1,5 +1,6 @@
 """Publications in a folder or a bucket.
 
+owner                           the run that the store belongs to, if a publisher has named one
 versions/000000000007           a manifest; writing it is what publishes version 7
 data/000000000007-<random>      a patch or a snapshot, uploaded before its manifest
 """
@@ -22,12 +23,17 @@ from obstore.store import LocalStore, from_url
 from diloco_sparse.errors import FormatError, StoreError
 from diloco_sparse.patches import container
 from diloco_sparse.patches.container import Patch
+from diloco_sparse.patches.disk import writing_temporary_files
 from diloco_sparse.patches.files import open_patch
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.buffers import concatenate, pack, unpack
 from diloco_sparse.wire.envelope import Place
 
 VERSION = 1
+RUN = re.compile(r"[\w.-]{1,128}", re.ASCII)
+"""What the id of a run looks like."""
+_OWNER = "owner"
+_OWNER_PLACE = Place("owner", 0, 0, "", b"")
 _MAX_MANIFEST, _SMALL = 4096, 2**22
 _MANIFEST, _DATA = re.compile(r"versions/(\d{12})"), re.compile(r"data/(\d{12})-[0-9a-f]{16}")
 
@@ -66,6 +72,11 @@ class Manifest(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fiel
         return Publication(self.number, self.step, self.digest.hex())
 
 
+class _Owner(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+    version: int
+    run: Annotated[str, msgspec.Meta(pattern=rf"\A{RUN.pattern}\Z")]
+
+
 class Store:
     def __init__(
         self,
@@ -101,6 +112,36 @@ class Store:
                 continue
         return found
 
+    def owner(self) -> str | None:
+        """The id of the run that the store belongs to, or None if no publisher has named one."""
+        try:
+            with self._errors():
+                response = obstore.get(self._store, _OWNER)
+                if response.meta["size"] > _MAX_MANIFEST:
+                    raise FormatError(f"it is past the limit, {_MAX_MANIFEST} bytes")
+                raw = bytes(response.bytes())
+            body, _ = container.unwrap(concatenate([raw]), _OWNER_PLACE, self._key)
+            owner = unpack(body, _Owner, "record")
+            if owner.version != VERSION:
+                raise FormatError(f"it has version {owner.version}; this release reads {VERSION}")
+        except FileNotFoundError:
+            return None
+        except FormatError as error:
+            raise FormatError(
+                f"{self.name}/{_OWNER} cannot be read: {error}. If it is damaged, delete it, and "
+                "the run's next publication writes it again"
+            ) from None
+        return owner.run
+
+    def claim_for(self, run: str) -> str:
+        """Make a run the owner unless the store has one by now, and return the owner."""
+        message = envelope.wrap(pack(_Owner(VERSION, run)), _OWNER_PLACE, self._key).tobytes()
+        with self._errors(), suppress(AlreadyExistsError, PreconditionError):
+            obstore.put(self._store, _OWNER, message, mode="create")
+        if (owner := self.owner()) is None:
+            raise StoreError(f"{self.name}/{_OWNER} could not be created")
+        return owner
+
     def upload(self, number: int, file: Path, base: bytes | None) -> Item:
         item = Item(f"data/{number:012d}-{secrets.token_hex(8)}", file.stat().st_size, base)
         # A multipart upload has at most 10,000 parts.
@@ -122,13 +163,14 @@ class Store:
 
     def download(self, item: Item) -> Patch:
         """Raises FileNotFoundError if it has been pruned."""
-        with self._errors(), tempfile.TemporaryFile() as file:
+        with self._errors():
             response = obstore.get(self._store, item.path)
             if (size := response.meta["size"]) != item.size:
                 raise FormatError(f"it has {size} bytes, and its manifest says {item.size}")
             if size <= _SMALL:  # A long chain of mapped files would use up the descriptors.
                 return Patch(concatenate([memoryview(response.bytes())]), self._key)
-            for piece in response.stream():
+        with writing_temporary_files(), tempfile.TemporaryFile() as file:
+            for piece in self._stream(response):
                 file.write(piece)
             file.flush()
             return open_patch(file, self._key)
@@ -143,6 +185,11 @@ class Store:
     def delete(self, path: str) -> None:
         with suppress(FileNotFoundError), self._errors():
             obstore.delete(self._store, path)
+
+    def _stream(self, response: Any) -> Iterator[Any]:
+        """The pieces of a download. Only a failure to fetch one is blamed on the store."""
+        with self._errors():
+            yield from response.stream()
 
     def _read(self, number: int, size: int) -> Manifest:
         if size > _MAX_MANIFEST:

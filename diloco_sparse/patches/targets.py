@@ -34,6 +34,8 @@ class Target(ABC):
         """What the weights are, if that is known."""
         self.floor = 0
         """The number of the last publication that they were."""
+        self.run: str | None = None
+        """The id of the run that they have followed, if its store named one."""
 
     @abstractmethod
     def digest(self) -> bytes | None:
