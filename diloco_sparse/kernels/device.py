@@ -57,7 +57,7 @@ def _triton_works(device: torch.device) -> bool:
     try:
         from diloco_sparse.kernels import gpu
 
-        gpu.checksum(torch.ones(1, device=device))
+        gpu.checksum(torch.ones(1, dtype=torch.float32, device=device))
     except Exception as error:
         warnings.warn(
             f"Triton does not work on {device}, so slower code runs: {error}", stacklevel=1

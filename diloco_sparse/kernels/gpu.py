@@ -157,6 +157,16 @@ def _step(
     return steps
 
 
+@triton.jit
+def _divide(dividend: Value, divisor: Value) -> Value:
+    """The FP32 quotient, rounded as on a CPU.
+
+    Triton's `/` is approximate in FP32, and before Triton 3.6 `tl.div_rn` flushes subnormals. FP64
+    has more than twice the digits, so rounding its quotient again gives the same bits.
+    """
+    return (dividend.to(tl.float64) / tl.cast(divisor, tl.float32).to(tl.float64)).to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["room"])
 def _quantize(
     size: Value,
@@ -176,7 +186,7 @@ def _quantize(
     old, surplus = _surplus(anchor, local, residual, i, inside)
     turns = (tl.load(phases + i // _GROUP, inside, 0) + ((i * _STRIDE) << 24)) & 0xFFFFFFFF
     offset = (turns >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
-    steps = tl.div_rn(surplus, _step(old, i, inside, step, spacing, rows, columns, width)) + offset
+    steps = _divide(surplus, _step(old, i, inside, step, spacing, rows, columns, width)) + offset
     steps = tl.where(steps < _MAX_LEVEL, steps, _MAX_LEVEL)
     steps = tl.where(steps > -_MAX_LEVEL, steps, -_MAX_LEVEL)
     # tl.floor would flush a negative subnormal to zero.
@@ -266,7 +276,7 @@ def _commit(
     if residual is not None:
         moved = old - tl.load(local + i, inside)
         tl.store(residual + i, moved + tl.load(residual + i, inside) * decay, inside)
-    direction = tl.div_rn(tl.load(total + i, inside), divisor)
+    direction = _divide(tl.load(total + i, inside), divisor)
     if velocity is not None:
         faster = tl.load(velocity + i, inside) * momentum + direction
         tl.store(velocity + i, faster, inside)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diloco_sparse.kernels import gpu, reference
+from diloco_sparse.kernels import device, gpu, reference
 from diloco_sparse.kernels.reference import Descent, Grid
 from tests import kernel_runs as runs
 from tests.kernel_runs import agrees, movements, seeds, sizes, weights, widths
@@ -52,6 +52,17 @@ def test_a_list_that_is_too_short_says_how_many_it_missed():
     found = runs.arrived(gpu.gate(*(t.to(WHERE) for t in tensors), 7, 0.0, 100), WHERE)
     assert len(found.positions) == 100 and found.missed == len(whole) - 100
     assert torch.isin(found.positions, whole).all()
+
+
+def test_the_probe_of_triton_does_not_follow_the_default_dtype(monkeypatch):
+    probed = []
+    monkeypatch.setattr(gpu, "checksum", lambda tensor: probed.append(tensor.dtype))
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert device._triton_works.__wrapped__(torch.device(WHERE))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert probed == [torch.float32]
 
 
 def launch_all():
