@@ -20,7 +20,7 @@ from tests.islands import noise, same_bits
 from tests.test_golden import GOLDEN, KEY, MOVE, START
 from tests.test_wire import damaged
 
-DTYPES = [getattr(torch, name) for name, _ in slabs._TYPES.values() if name]
+DTYPES = [getattr(torch, name) for name, _ in slabs._TYPES.values() if hasattr(torch, name or "")]
 
 
 def step(seed, size=1e-5):

@@ -7,6 +7,9 @@ with SparseDiLoCo(..., on_round=callback):
     callback.log({"held_out_loss": loss})
 """
 
+# Old releases of wandb do not export `Run`, and the Trainer's callback uses whichever is there.
+from __future__ import annotations
+
 import logging
 import os
 from collections.abc import Mapping

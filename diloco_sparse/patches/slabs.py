@@ -57,8 +57,8 @@ class Layout(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields
 
     def empty(self) -> Tensor:
         name = _TYPES[self.dtype][0]
-        if name is None:
-            raise MismatchError(f"torch has no dtype for {self.dtype}")
+        if name is None or not hasattr(torch, name):
+            raise MismatchError(f"torch {torch.__version__} has no dtype for {self.dtype}")
         shape = (*self.shape[:-1], self.shape[-1] // 2) if self.dtype == "F4" else self.shape
         return torch.empty(shape, dtype=getattr(torch, name), device="cpu")
 
