@@ -27,7 +27,8 @@ from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.round import Island, Round
 from diloco_sparse.optimizer.showing import shared_in_model
 from diloco_sparse.optimizer.state import State
-from diloco_sparse.optimizer.weight import Storage, samples
+from diloco_sparse.optimizer.storage import Storage
+from diloco_sparse.optimizer.weight import samples
 from diloco_sparse.patches.publisher import Publisher
 from diloco_sparse.wire.keys import KeySource, load_key
 
@@ -56,7 +57,7 @@ class SparseDiLoCo:
             weights, in FP32.
         sync_every: Inner steps in which every fragment is synced once. Islands may differ.
         backup_device: Where the anchor, the residual and the outer state lie. None is the host.
-        pin_memory: Whether to pin them on the host when there is an accelerator.
+        pin_memory: Whether to pin them on the host, if the model is on a GPU.
         use_bucketization: No effect: there is no dense all-reduce to tune.
         bucket_cap_mb: No effect.
         should_quantize: No effect.
@@ -106,12 +107,12 @@ class SparseDiLoCo:
         if on_round is not None and not callable(on_round):
             raise ValueError(f"on_round must be a function or None, not {on_round!r}")
         device = arguments.backup_device(backup_device)
-        pinned = pin_memory and device.type == "cpu" and torch.cuda.is_available()
+        storage = Storage.for_model(modules, device, pin=pin_memory)
 
         shards.reshard(modules)
         link = arguments.link(manager, modules)
         self._ranks = ranks = Ranks(link.team, modules)
-        fragments, frozen = build_fragments(modules, outers, rule, Storage(device, pinned), ranks)
+        fragments, frozen = build_fragments(modules, outers, rule, storage, ranks)
         arguments.warn_of_traps(manager, modules, inners, fragment_sync_delay)
         self._anonymous = name is None and link.name is None
         name = arguments.name(link.name or uuid.uuid4().hex[:12] if name is None else name)

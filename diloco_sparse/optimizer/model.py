@@ -14,7 +14,8 @@ from diloco_sparse.optimizer.buffers import Buffer
 from diloco_sparse.optimizer.fragment import Fragment
 from diloco_sparse.optimizer.outer import Outer
 from diloco_sparse.optimizer.ranks import Ranks
-from diloco_sparse.optimizer.weight import Storage, Weight
+from diloco_sparse.optimizer.storage import Storage
+from diloco_sparse.optimizer.weight import Weight
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 

@@ -12,7 +12,8 @@ from torch.optim import SGD, Optimizer
 
 from diloco_sparse.errors import MismatchError
 from diloco_sparse.kernels.reference import Descent
-from diloco_sparse.optimizer.weight import Storage, Weight
+from diloco_sparse.optimizer.storage import Storage
+from diloco_sparse.optimizer.weight import Weight
 
 Settings = list[dict[str, Any]]
 """The values in each parameter group that decide a step, such as the learning rate."""
@@ -149,6 +150,11 @@ class Outer:
                 value.is_contiguous(),
             ):
                 state[key] = self._copy(value)
+        # These kernels read the step count on the device. Heals and checkpoints bring it elsewhere.
+        group = self.optimizer.param_groups[self.group_of[weight]]
+        counts_on_device = group.get("fused") or group.get("capturable")
+        if counts_on_device and isinstance(state.get("step"), Tensor):
+            state["step"] = state["step"].to(weight.anchor.device, torch.float32)
         return state
 
     def _copy(self, tensor: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from diloco_sparse.optimizer.model import build_fragments
 from diloco_sparse.optimizer.plan import Seat
 from diloco_sparse.optimizer.ranks import Ranks
 from diloco_sparse.optimizer.share import Share
-from diloco_sparse.optimizer.weight import Storage
+from diloco_sparse.optimizer.storage import Storage
 
 
 def rehearse(kind: type[Compressor], momentum: float) -> None:

@@ -1,10 +1,9 @@
 """One trainable parameter with its FP32 anchor and residual, cut into chunks."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,41 +11,18 @@ from diloco_sparse import kernels, shards
 from diloco_sparse.compress import Compressor
 from diloco_sparse.compress.rule import TILE, Chunk, Sample
 from diloco_sparse.kernels import device
-from diloco_sparse.kernels.cpu import Floats
 from diloco_sparse.kernels.golomb import MAX_SIZE
 from diloco_sparse.kernels.reference import Pending
+from diloco_sparse.optimizer.storage import Storage
 from diloco_sparse.wire.buffers import digest
 
 T = TypeVar("T")
 
 CHUNK = 2**20
 """Weights in a chunk, at most, unless one row of tiles is longer. Part of the wire format."""
-_LINE, _BLOCK = 16, 2**25
-"""The FP32 values in a cache line, and in a block of the host's storage."""
+_LINE = 16
+"""The FP32 values in a cache line."""
 _LONGEST_STRIDE, _FEWEST_RUNS = 4099, 256
-
-
-@dataclass
-class Storage:
-    """Where the anchor, the residual and the outer optimizer's state are kept."""
-
-    device: torch.device
-    pinned: bool
-    _unused: Floats = field(default_factory=lambda: np.empty(0, np.float32), init=False)
-
-    def zeros(self, shape: torch.Size) -> Tensor:
-        if self.device.type != "cpu" or self.pinned:
-            return torch.zeros(
-                shape, dtype=torch.float32, device=self.device, pin_memory=self.pinned
-            )
-        # A pass over all weights runs much faster on huge pages. numpy asks for them, but only for
-        # large arrays, so tensors are cut from those, each starting on a cache line.
-        size = shape.numel()
-        if size > len(self._unused):
-            block = np.zeros(max(size, _BLOCK) + _LINE, np.float32)
-            self._unused = block[-block.ctypes.data // 4 % _LINE :]
-        taken, self._unused = self._unused[:size], self._unused[size + -size % _LINE :]
-        return torch.from_numpy(taken).view(shape)
 
 
 class Weight:
@@ -64,6 +40,7 @@ class Weight:
         self.name, self.parameter, self.precision = name, parameter, precision
         shape = self.local.shape
         self._label = f"{name}@{rank}" if shards.is_sharded(parameter) else name
+        self._storage = storage
         self.anchor = storage.zeros(shape)
         self.residual = storage.zeros(shape) if compressor.retention is not None else None
         self.exponent: int | None = None
@@ -89,7 +66,7 @@ class Weight:
 
     def copy_of(self, tensor: Tensor) -> Tensor:
         """A copy beside the anchor. It is whole after the next `device.wait`."""
-        return tensor.to(self.anchor.device, copy=True, non_blocking=tensor.is_cuda)
+        return self._storage.snapshot(tensor)
 
     def _piece(self, index: int, span: slice) -> "Piece":
         seed = int.from_bytes(digest(f"{self._label}:{span.start}".encode())[:4])
