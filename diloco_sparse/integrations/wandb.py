@@ -10,6 +10,7 @@ with SparseDiLoCo(..., on_round=callback):
 # Old releases of wandb do not export `Run`, and the Trainer's callback uses whichever is there.
 from __future__ import annotations
 
+import inspect
 import logging
 import os
 from collections.abc import Mapping
@@ -31,6 +32,11 @@ logger = logging.getLogger(__name__)
 def start_run(**options: Any) -> wandb.Run:
     """`wandb.init`, except that with no login it runs offline and says how to sync."""
     asked = options.get("mode") or os.environ.get("WANDB_MODE")
+    if not asked and "prompt" not in inspect.signature(wandb.login).parameters:
+        raise ImportError(
+            f"start_run cannot check for a login with wandb {wandb.__version__}: pass mode=, "
+            "or pip install 'wandb>=0.32'"
+        )
     if asked or wandb.login(prompt=False, verify=False):
         return wandb.init(**options)
     options["mode"] = "offline"
