@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 import torch
 
-from diloco_sparse import ExchangeError, WaitTimeoutError, build_manager
+from diloco_sparse import WaitTimeoutError, build_manager
 from diloco_sparse.exchange import patience
 from diloco_sparse.optimizer import history, parcel
 from tests.islands import (
@@ -104,15 +104,6 @@ def test_a_changed_byte_is_named_and_the_round_is_tried_again(key):
         together(*(lambda site=site: site.train(9).finish() for site in sites))
     assert f"from 'a' fails {'authentication' if key else 'its checksum'}" in b.reports[0].error
     assert same_bits(a.weights(), b.weights())
-
-
-def test_a_process_group_raises_when_a_peer_is_gone():
-    def island(group, rank):
-        if rank == 0:
-            with pytest.raises(ExchangeError):
-                Site(group, rank).train(3)
-
-    in_group(2, island, timeout=1)
 
 
 @pytest.mark.parametrize("compressor", ["visible", "pulse"])

@@ -2,7 +2,7 @@
 
 import struct
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -38,6 +38,8 @@ class Group:
     def __init__(self, backend: Any, rank: int, size: int, device: str, timeout: float) -> None:
         self.rank, self.size = rank, size
         self.traffic = Traffic()
+        self.wait_for: Callable[[Any], object] = lambda work: work.wait()
+        """Waits for one collective. By default, the backend's own timeout ends that."""
         self._backend, self._device = backend, device
         self._peers = [peer for peer in range(size) if peer != rank]
         self._pace = min(timeout / 8, 2.0)
@@ -109,13 +111,14 @@ class Group:
         receives = [0 if r == self.rank else 2 + sizes[r] for r in range(self.size)]
         target = torch.from_numpy(np.empty(sum(receives), np.uint8)).to(self._device)
         try:
-            self._backend.alltoall_base(
+            work = self._backend.alltoall_base(
                 target,
                 torch.from_numpy(source).to(self._device),
                 receives,
                 sends,
                 AllToAllOptions(),
-            ).wait()
+            )
+            self.wait_for(work)
         except Exception as error:  # Each backend has errors of its own.
             raise ExchangeError(f"the exchange failed: {error}") from error
         self.traffic.sent += sum(sends)

@@ -1,5 +1,6 @@
 """A torchft `Manager` with settings that suit a wide-area link."""
 
+import logging
 import os
 import socket
 from collections.abc import Callable
@@ -50,14 +51,17 @@ def build_manager(
         load_state_dict: Loads that.
     """
     try:
+        _import_torchft_quietly()
         from torchft import Manager
 
-        from diloco_sparse.exchange.torchft import BoundGloo, NoTransport
+        from diloco_sparse.exchange.torchft import NoTransport, require_supported_torchft
+        from diloco_sparse.exchange.torchft_groups import BoundGloo
     except ImportError as error:
         raise ImportError(
             f"build_manager needs the extra diloco-sparse[torchft], on Linux x86-64: {error}"
         ) from error
 
+    require_supported_torchft()
     if min_islands < 1 or not timeout > 0:
         raise ValueError(f"min_islands and timeout must be positive, not {min_islands}, {timeout}")
     url = urlsplit(lighthouse if "://" in lighthouse else f"http://{lighthouse}")
@@ -77,7 +81,7 @@ def build_manager(
     if trouble:
         raise ValueError(trouble)
     return Manager(
-        pg=BoundGloo(host, limit, store),
+        pg=BoundGloo(host, limit, store, url.geturl()),
         load_state_dict=load_state_dict,
         state_dict=state_dict,
         min_replica_size=min_islands,
@@ -95,6 +99,25 @@ def build_manager(
         heartbeat_interval=timedelta(seconds=min(timeout / 20, 0.5)),
         checkpoint_transport=NoTransport(),
     )
+
+
+def _import_torchft_quietly() -> None:
+    """Import torchft without its 20 lines a round, unless the user has chosen a log level."""
+    chosen = "RUST_LOG" in os.environ
+    os.environ.setdefault("RUST_LOG", "warn")  # torchft reads it once, at the import.
+    try:
+        import torchft  # noqa: F401
+    finally:
+        if not chosen:
+            os.environ.pop("RUST_LOG", None)
+    logger = logging.getLogger("torchft.manager")
+    if logger.level == logging.NOTSET:
+        logger.addFilter(_concerns_gloo)
+
+
+def _concerns_gloo(record: logging.LogRecord) -> bool:
+    """False for the warning that every new quorum brings where torch has no NCCL."""
+    return "NCCL flight recorder" not in record.getMessage()
 
 
 def _team(group: dist.ProcessGroup | None) -> Team:

@@ -14,7 +14,7 @@ class Patience:
     """The clock of one round. It runs from `start`, until any thread sets `interrupted`."""
 
     def __init__(self, name: str, round: int, limit: float) -> None:
-        self._subject, self._limit = f"round {round}: {name!r}", limit
+        self._subject, self.limit = f"round {round}: {name!r}", limit
         self._started: float | None = None
         self._notice = _FIRST_NOTICE
         self.interrupted = False
@@ -27,9 +27,9 @@ class Patience:
         waited = 0.0 if self._started is None else time.monotonic() - self._started
         if self.interrupted:
             raise WaitTimeoutError(f"{self._subject} was interrupted while waiting for {cause}")
-        if waited >= self._limit:
+        if waited >= self.limit:
             raise WaitTimeoutError(
-                f"{self._subject} gave up after max_wait = {self._limit:g} s, waiting for {cause}"
+                f"{self._subject} gave up after max_wait = {self.limit:g} s, waiting for {cause}"
             )
         if waited >= self._notice:
             logger.warning("%s has waited %.0f s for %s", self._subject, waited, cause)

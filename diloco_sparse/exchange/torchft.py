@@ -1,26 +1,30 @@
-"""A `Link` over the user's torchft `Manager`. The only file that touches its private attributes.
+"""A `Link` over the user's torchft `Manager`.
+
+Only this file and `torchft_groups.py` touch torchft's private attributes.
 
 The Manager keeps finding quorums, rebuilding its process group and taking votes. Its healing is
 turned off, because it compares step numbers only, unpickles, and opens a port. Islands heal each
 other over the process group instead, by digest.
 """
 
+import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
 from datetime import timedelta
+from importlib import metadata
 from types import SimpleNamespace
 from typing import Any
 
-import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 from torchft import Manager, ProcessGroupGloo
 from torchft.checkpointing import CheckpointTransport, HTTPTransport
 from torchft.manager import REPLICA_ID_KEY
 
-from diloco_sparse.errors import WaitTimeoutError
+from diloco_sparse.errors import DiLoCoError, MismatchError, WaitTimeoutError
+from diloco_sparse.exchange import torchft_groups
+from diloco_sparse.exchange.departures import Roster, StandIns
 from diloco_sparse.exchange.group import Group
 from diloco_sparse.exchange.link import Link
 from diloco_sparse.exchange.patience import Patience
@@ -36,22 +40,46 @@ _POLL = 0.1
 _COUNTERS = "diloco_sparse.manager"
 
 
+def require_supported_torchft() -> None:
+    """Refuse a torchft whose private parts are not those that this package relies on."""
+    version = next((found.version for found in metadata.distributions(name="torchft")), None)
+    if not hasattr(ProcessGroupGloo, "configure"):
+        raise DiLoCoError(
+            "this torchft is a nightly or a later release, whose islands meet on a random port "
+            "under the host's name, which fails between sites. Uninstall it, and install "
+            "'torchft>=0.2,<0.3'"
+        )
+    if version is not None and not version.startswith("0.2."):
+        raise DiLoCoError(f"torchft {version} is not supported: install 'torchft>=0.2,<0.3'")
+
+
 class ManagerLink(Link):
     """Islands come and go, and a failed attempt can be tried again."""
 
     survives_faults = True
 
-    def __init__(self, manager: Manager) -> None:
+    def __init__(self, manager: Manager, *, overlap: bool = False) -> None:
+        require_supported_torchft()
         if manager._use_async_quorum:
             raise ValueError("SparseDiLoCo needs a Manager built with use_async_quorum=False")
+        self._device = torchft_groups.device_of(manager._pg)
+        if overlap and self._device != "cpu":
+            raise ValueError(
+                "fragment_sync_delay needs a Manager built with torchft.ProcessGroupGloo: on "
+                f"{manager._pg.getBackendName()}, a round that runs behind training can deadlock "
+                "with the model's own collectives"
+            )
         self.name = manager._replica_id or None
         self._manager = manager
         self._known: set[str] = set()
         self._group_id: int | None = None
         self._last_wait = 0.0
+        self._dismissed: list[int] = []
         if not isinstance(manager._client, _Client):
-            manager._client = _Client(manager._client)
-            stock, manager._checkpoint_transport = manager._checkpoint_transport, NoTransport()
+            manager._client = _Client(manager._client, _stand_ins(manager))
+            torchft_groups.limit_connecting(manager._pg)
+            stock = manager._checkpoint_transport
+            manager._checkpoint_transport = NoTransport(on_shutdown=manager._client.leave)
             stock.shutdown()
             if isinstance(stock, HTTPTransport):
                 stock._server.server_close()
@@ -63,6 +91,8 @@ class ManagerLink(Link):
 
     def join(self, round: int, patience: Patience) -> Group:
         manager = self._manager
+        if self._client.refused:
+            raise MismatchError("the other islands have refused this Manager; build a new one")
         manager._step = round
         needed = manager._min_replica_size
         others = ", ".join(map(repr, sorted(self._known - {self.name}))) or "other islands"
@@ -95,6 +125,7 @@ class ManagerLink(Link):
             time.sleep(max(_POLL - max(times), 0))
 
         self._last_wait = min(waited, longest / 2)
+        self._client.keep_stand_ins()
         self.spare = not manager.is_participating()
         if quorum.quorum_id != self._group_id:
             self._group_id, self._group = quorum.quorum_id, self._new_group(quorum)
@@ -102,6 +133,9 @@ class ManagerLink(Link):
 
     def met(self, names: Sequence[str]) -> None:
         self._known.update(names)
+
+    def dismiss(self, ranks: Collection[int]) -> None:
+        self._dismissed = list(ranks)
 
     def vote(self, error: Exception | None) -> bool:
         manager = self._manager
@@ -117,9 +151,9 @@ class ManagerLink(Link):
         # The Manager's answer can reach one rank and time out on another.
         if not (committed := all(self.team.gather(committed, bool))):
             # Closing the sockets spares the peers that still wait on them a timeout.
-            with suppress(RuntimeError):
-                manager._pg.abort()
+            torchft_groups.disconnect(manager._pg)
             manager._quorum_id, self._group_id = -1, None
+            self._part_with_dismissed()
         return committed
 
     def user_state(self) -> dict[str, Any]:
@@ -131,6 +165,18 @@ class ManagerLink(Link):
         for key, load in loaders.items():
             if key in state:
                 load(state[key])
+
+    def _part_with_dismissed(self) -> None:
+        """Spare those who remain a wait for the members that were refused."""
+        mine, self._dismissed = self._dismissed, []
+        dismissed = {rank for ranks in self.team.gather(mine, list[int]) for rank in ranks}
+        if self._group.rank not in dismissed:
+            self._client.announce(dismissed)
+            return
+        self._client.refused = True
+        self._client.leave()
+        if self._manager._manager is not None:
+            self._manager._manager.shutdown()  # Its heartbeats would make the lighthouse wait.
 
     def _request(self, timeout: float, patience: Patience) -> Any:
         """The next quorum, or None if the request expired or the lighthouse was not reached."""
@@ -158,27 +204,40 @@ class ManagerLink(Link):
         return Team(gloo_group(PrefixStore(prefix, store), rank, size, TIMEOUT))
 
     def _new_group(self, quorum: Any) -> Group:
-        backend = self._manager._pg
-        device = "cuda" if "nccl" in backend.getBackendName() else "cpu"
-        timeout = getattr(backend, "_timeout", self._manager._timeout)
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-        return Group(backend, quorum.replica_rank, quorum.replica_world_size, device, seconds)
+        backend, failure = self._manager._pg, self._manager.errored()
+        if failure is not None:
+            backend = _Unconnected(failure.original_exception)
+        seconds = torchft_groups.timeout_of(backend, self._manager._timeout)
+        return Group(backend, quorum.replica_rank, quorum.replica_world_size, self._device, seconds)
 
 
-class BoundGloo(ProcessGroupGloo):  # type: ignore[misc]
-    """Gloo on a given address. Left alone it takes what the host's name resolves to."""
+def _stand_ins(manager: Manager) -> StandIns | None:
+    """The means to speak for islands that left, on a first rank that knows its lighthouse."""
+    known = getattr(manager._pg, "lighthouse", None) or os.environ.get("TORCHFT_LIGHTHOUSE")
+    return StandIns(known) if known and manager._group_rank == 0 else None
 
-    def __init__(self, host: str, timeout: timedelta, store: Any) -> None:
-        super().__init__(timeout)
-        self._host, self._limit = host, timeout
-        self._island_store = store  # It must live as long as the Manager, which holds this group.
 
-    def _create_pg(self, store: Any, rank: int, world_size: int) -> dist.ProcessGroup:
-        return gloo_group(store, rank, world_size, self._limit, self._host)
+class _Unconnected:
+    """Takes the place of a group that did not connect, so that the attempt names the cause."""
+
+    def __init__(self, cause: Exception) -> None:
+        self._cause = cause
+
+    def alltoall_base(self, *_: object) -> None:
+        raise self._cause
 
 
 class NoTransport(CheckpointTransport):  # type: ignore[misc]
-    """Takes the place of the Manager's heal transport, which `_Client` leaves idle."""
+    """Takes the place of the Manager's heal transport, which `_Client` leaves idle.
+
+    `Manager.shutdown` begins by shutting its transport down, which is how the link learns of it.
+    """
+
+    def __init__(self, on_shutdown: Callable[[], None] = lambda: None) -> None:
+        self._on_shutdown = on_shutdown
+
+    def shutdown(self, wait: bool = True) -> None:
+        self._on_shutdown()
 
     def metadata(self) -> str:
         return "diloco_sparse"
@@ -192,13 +251,32 @@ class NoTransport(CheckpointTransport):  # type: ignore[misc]
 class _Client:
     """Stands between the Manager and its server, to make waits interruptible and edit quorums."""
 
-    def __init__(self, client: Any) -> None:
-        self._client = client
+    def __init__(self, client: Any, stand_ins: StandIns | None) -> None:
+        self._client, self._stand_ins = client, stand_ins
+        self._roster: Roster | None = None
+        """That of the last quorum, until this island leaves."""
+        self.refused = False
         self.poll = lambda: None
         self.quorum: Any = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
+
+    def keep_stand_ins(self) -> None:
+        """Have the next quorum not wait for the islands that had left before the last one."""
+        if self._stand_ins is not None and self._roster is not None:
+            self._stand_ins.renew(self._roster)
+
+    def announce(self, ranks: Collection[int]) -> None:
+        """Have the next quorum not wait for these members of the last one."""
+        roster = self._roster
+        if self._stand_ins and roster and 0 < len(ranks) < len(roster.present):
+            self._stand_ins.announce(roster, [roster.present[rank] for rank in ranks])
+
+    def leave(self) -> None:
+        if self._roster is not None:
+            self.announce([self.quorum.replica_rank])
+            self._roster = None
 
     def _quorum(self, **request: Any) -> Any:
         reply: Future[Any] = Future()
@@ -213,8 +291,14 @@ class _Client:
         while not wait([reply], _POLL).done:
             self.poll()
         real = reply.result()
+        roster, own_id = Roster(real.replica_ids), real.replica_ids[real.replica_rank]
+        if not roster.valid or own_id not in roster.present:
+            raise RuntimeError("the quorum has stand-ins in place of islands that are needed")
         fields = {name: getattr(real, name) for name in dir(real) if not name.startswith("_")}
         self.quorum = quorum = SimpleNamespace(**fields)
+        self._roster = roster
+        quorum.replica_ids, quorum.replica_world_size = roster.present, len(roster.present)
+        quorum.replica_rank = roster.present.index(own_id)
         quorum.heal, quorum.recover_dst_replica_ranks = False, []
         # A restarted lighthouse counts from 1 again. Under a bare id, an island would keep a stale
         # group, or read its peers' old addresses from the store.

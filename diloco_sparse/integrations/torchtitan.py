@@ -30,6 +30,9 @@ logger = logging.getLogger(__name__)
 def sparse(config: FaultTolerantTrainer.Config, **options: Any) -> FaultTolerantTrainer.Config:
     """The same recipe with `SparseDiLoCo` in place of torchft's `DiLoCo`.
 
+    The replicas exchange over Gloo, whatever `fault_tolerance.process_group` says. Updates are
+    coded on the host, and on NCCL a round behind training could deadlock with FSDP's collectives.
+
     Args:
         config: A recipe whose `fault_tolerance.semi_sync_method` is "diloco".
         **options: Keywords of `SparseDiLoCo` that the recipe has no field for.
@@ -38,6 +41,7 @@ def sparse(config: FaultTolerantTrainer.Config, **options: Any) -> FaultTolerant
     if not (settings and settings.enable and str(settings.semi_sync_method).lower() == "diloco"):
         raise ValueError('sparse() needs fault_tolerance enabled, with semi_sync_method="diloco"')
     given = {each.name: getattr(config, each.name) for each in fields(config) if each.init}
+    given["fault_tolerance"] = replace(settings, process_group="gloo")
     return _Trainer.Config(**given | {"diloco_sparse": _Options(options)})
 
 

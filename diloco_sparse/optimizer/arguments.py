@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from diloco_sparse.compress.rule import require_number
-from diloco_sparse.exchange.link import Link
+from diloco_sparse.exchange.link import Link, is_gloo
 from diloco_sparse.optimizer.meeting import MAX_WEIGHT, MIN_WEIGHT
 from diloco_sparse.optimizer.ranks import island_ranks
 
@@ -92,20 +92,21 @@ def warn_of_traps(
             f"{left_out} trained parameters are in no fragment, and will differ between islands"
         )
         warnings.warn(message, stacklevel=3)
-    if delay and manager is dist.group.WORLD:
+    if delay and manager is dist.group.WORLD and is_gloo(manager):
         warnings.warn(
             "with fragment_sync_delay, rounds use the process group from another thread, and any "
-            "other collective on it can hang; pass torch.distributed.new_group() in place of WORLD",
+            "other collective on it can hang; pass torch.distributed.new_group(backend='gloo') in "
+            "place of WORLD",
             stacklevel=3,
         )
 
 
-def link(manager: Any, fragments: Sequence[nn.Module]) -> Link:
+def link(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Link:
     torchft = sys.modules.get("torchft")  # Whoever has a Manager has imported it.
     if torchft is not None and isinstance(manager, torchft.Manager):
         from diloco_sparse.exchange.torchft import ManagerLink
 
-        return ManagerLink(manager)
+        return ManagerLink(manager, overlap=delay > 0)
     if isinstance(manager, dist.ProcessGroup):
         return Link(manager, island_ranks(fragments))
     raise ValueError(

@@ -110,7 +110,7 @@ class SparseDiLoCo:
         storage = Storage.for_model(modules, device, pin=pin_memory)
 
         shards.reshard(modules)
-        link = arguments.link(manager, modules)
+        link = arguments.link(manager, modules, fragment_sync_delay)
         self._ranks = ranks = Ranks(link.team, modules)
         fragments, frozen = build_fragments(modules, outers, rule, storage, ranks)
         arguments.warn_of_traps(manager, modules, inners, fragment_sync_delay)

@@ -81,7 +81,7 @@ def train(lighthouse, island, tokenizer, arguments, interval, load_step=-1):
     config.training.max_context_length = config.training.num_tokens_per_microbatch_per_dp_rank = 64
     config.training.mixed_precision_param = "float32"
     config.training.disable_cuda_graphs = True
-    config.fault_tolerance.process_group, config.fault_tolerance.sync_steps = "gloo", 4
+    config.fault_tolerance.sync_steps = 4
     if config.checkpointer is not None:
         config.checkpointer.interval, config.checkpointer.load_step = interval, load_step
     reports, losses = [], []
