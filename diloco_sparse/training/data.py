@@ -1,9 +1,11 @@
 """Packs examples into sequences, and deals them out to islands.
 
-A batch is a pure function of the seed, the island and the step. No loader has state to save, two
-runs see the same tokens in the same order, and an island that skips ahead stays in its own shard.
+A batch is a pure function of the seed, the step, the island and which others have the same data.
+No loader has state to save, two runs see the same tokens in the same order, and an island that
+skips ahead stays in its own share.
 """
 
+import hashlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -41,6 +43,46 @@ class Batch(NamedTuple):
         return int((self.labels[:, 1:] != IGNORED).sum())
 
 
+class Checksums(NamedTuple):
+    """Of the data as the model sees it, for sites to compare."""
+
+    train: str
+    held_out: str
+
+    @classmethod
+    def of(cls, train: bytes | memoryview, held_out: bytes | memoryview) -> "Checksums":
+        return cls(*(hashlib.sha256(part).hexdigest()[:16] for part in (train, held_out)))
+
+
+class Seat(NamedTuple):
+    """An island's share of its data, which is cut into one shard for each of the run's islands.
+
+    Shard i holds every `islands`-th item from the i-th on, and belongs to island i. The shards of
+    islands that have other data are vacant, and the islands with this data divide them equally.
+    """
+
+    island: int
+    islands: int
+    vacant: tuple[int, ...] = ()
+    """In rising order."""
+
+    @property
+    def sharers(self) -> list[int]:
+        """The islands that have this data, this one included."""
+        return [island for island in range(self.islands) if island not in self.vacant]
+
+    def shard(self, count: int) -> range:
+        return range(self.island, count, self.islands)
+
+    def extra(self, count: int) -> range:
+        """Which items of the vacant shards it takes, counting only those shards' items."""
+        total = sum(len(range(island, count, self.islands)) for island in self.vacant)
+        return range(self.sharers.index(self.island), total, len(self.sharers))
+
+    def size(self, count: int) -> int:
+        return len(self.shard(count)) + len(self.extra(count))
+
+
 @dataclass(frozen=True)
 class Corpus:
     train: Sequences
@@ -48,10 +90,13 @@ class Corpus:
     batch_size: int
     seed: int
 
-    def batch(self, island: int, islands: int, step: int) -> Batch:
-        return Batch.of(
-            self.train[deal(len(self.train), island, islands, step, self.batch_size, self.seed)]
-        )
+    def batch(self, island: int, islands: int, step: int, vacant: tuple[int, ...] = ()) -> Batch:
+        seat = Seat(island, islands, vacant)
+        return Batch.of(self.train[deal(len(self.train), seat, step, self.batch_size, self.seed)])
+
+    def checksums(self) -> Checksums:
+        parts = np.ascontiguousarray(self.train), np.ascontiguousarray(self.held_out)
+        return Checksums.of(*(part.data for part in parts))
 
     def held_out_batches(self) -> Iterator[Batch]:
         # Without activations to keep, several sequences fit where one training sequence did.
@@ -60,14 +105,23 @@ class Corpus:
             yield Batch.of(self.held_out[start : start + size])
 
 
-def deal(count: int, island: int, islands: int, step: int, size: int, seed: int) -> list[int]:
-    """Which `size` of `count` items island `island` trains on at `step`. Both count from 0.
+def deal(count: int, seat: Seat, step: int, size: int, seed: int) -> list[int]:
+    """Which `size` of `count` items an island trains on at `step`, which counts from 0.
 
-    The island's shard is every `islands`-th item, shuffled anew for each pass over it.
+    Each pass covers the island's own shard and then its part of the vacant ones, both shuffled
+    anew. So its first batches do not depend on which shards turn out to be vacant.
     """
-    shard = range(island, count, islands)
-    places = (divmod(place, len(shard)) for place in range(step * size, (step + 1) * size))
-    return [shard[shuffled(len(shard), seed, island, epoch)[at]] for epoch, at in places]
+    shard, extra = seat.shard(count), seat.extra(count)
+
+    def item(place: int) -> int:
+        epoch, at = divmod(place, len(shard) + len(extra))
+        if at < len(shard):
+            return int(shard[shuffled(len(shard), seed, seat.island, epoch)[at]])
+        order = shuffled(len(extra), seed, seat.island, epoch, 1)
+        row, column = divmod(extra[order[at - len(shard)]], len(seat.vacant))
+        return int(row * seat.islands + seat.vacant[column])
+
+    return [item(place) for place in range(step * size, (step + 1) * size)]
 
 
 def load_corpus(

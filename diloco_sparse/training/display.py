@@ -54,7 +54,9 @@ def results_tables(arms: Sequence[Arm]) -> list[Table]:
     """Of two arms, the first is the dense baseline."""
     rl = [(arm, arm.rl) for arm in arms if arm.rl]
     figure, way = ("reward", "rise") if rl else ("loss", "fall")
-    columns = {f"held-out\n{figure}": [f"{arm.curve[-1].held_out:.4f}" for arm in arms]}
+    columns = {
+        f"{arms[0].held_out_label}\n{figure}": [f"{arm.curve[-1].held_out:.4f}" for arm in arms]
+    }
     if len(arms) > 1:
         columns[f"of dense's\n{way}"] = [_share(arm.gain, arms[0].gain, 1) for arm in arms]
     if rl:

@@ -207,7 +207,12 @@ def _check_peer(
     ]
     for key in different:
         text = f"{key} is {theirs.shared[key]} there, and {ours.shared[key]} here"
-        if key in (_DATA, "seed"):
+        if key == _DATA:
+            cure = (
+                "if each site has its own data, give all one data.held_out; if not, copy it again"
+            )
+            yield Finding("warn", peer, text, cure)
+        elif key == "seed":
             yield Finding("warn", peer, text, "make it the same, unless each site has its own data")
         else:
             yield Finding("FAIL", peer, text, f"make {key} the same at every site")

@@ -1,6 +1,9 @@
 """The ways in which a command ends early. Each message is one line, fit to show as it is."""
 
-from diloco_sparse import DiLoCoError
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from diloco_sparse import DiLoCoError, StoreError
 
 
 class InputError(ValueError):
@@ -27,3 +30,33 @@ def one_line(error: BaseException) -> str:
 def named(error: BaseException) -> str:
     """For an error that was not foreseen, whose message may mean little without its kind."""
     return f"{type(error).__name__}: {one_line(error)}" if str(error) else type(error).__name__
+
+
+def describe(error: BaseException) -> str:
+    """Any error as one line for the user."""
+    if isinstance(error, DiLoCoError | InputError):
+        return one_line(error)
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return named(error)
+
+
+def system_cause(error: BaseException) -> str:
+    """The operating system's reason, which libraries such as torch bury under their own error."""
+    earlier: BaseException | None = error
+    while earlier is not None:
+        if isinstance(earlier, OSError) and earlier.strerror:
+            return earlier.strerror
+        earlier = earlier.__cause__ or earlier.__context__
+    return one_line(error)
+
+
+@contextmanager
+def writing(path: object) -> Iterator[None]:
+    """A failure in the block becomes a `StoreError` with the path, which a failed write lacks."""
+    try:
+        yield
+    except DiLoCoError:
+        raise
+    except Exception as error:
+        raise StoreError(f"cannot write {path}: {system_cause(error)}") from error

@@ -1,7 +1,6 @@
 """`run` and `compare`: check everything, train each arm, and report."""
 
 import shlex
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator
@@ -12,7 +11,10 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
+from diloco_sparse import StoreError
 from diloco_sparse.exchange.team import TIMEOUT
+from diloco_sparse.training.census import held_out_warning
+from diloco_sparse.training.checkpoints import remove_checkpoints
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.data import Corpus
 from diloco_sparse.training.display import results_tables, show_progress
@@ -101,10 +103,20 @@ def _train_arm(
     firsts = [job for job in jobs if job.rank == 0]
     digests = [result.digest for job, result in zip(jobs, results, strict=True) if job.rank == 0]
     arm = summarise(firsts, digests, describe_compute(config))
-    write_summary(folder, [arm])
+    with _pointing_to(folder / "model"):
+        write_summary(folder, [arm])
     for job in firsts:
-        shutil.rmtree(job.folder / "checkpoints", ignore_errors=True)
+        remove_checkpoints(job.checkpoints)
     return arm
+
+
+@contextmanager
+def _pointing_to(model: Path) -> Iterator[None]:
+    """A report that cannot be written must not look like a run that was lost."""
+    try:
+        yield
+    except StoreError as error:
+        raise StoreError(f"{error}; the trained model is in {model}") from error
 
 
 @contextmanager
@@ -137,9 +149,15 @@ def _report(config: Config, arms: list[Arm], folder: Path, model: Path, console:
     data = Path(config.data.train).name if config.data.train else "the Python language reference"
     title = f"{Path(config.model).name} on {data}, {len(config.island_names)} islands"
     plot = folder / f"{config.figure}.png"
-    plot_curves(arms, title, plot)
-    write_summary(folder, arms)
+    with _pointing_to(model):
+        plot_curves(arms, title, plot)
+        write_summary(folder, arms)
     console.print(*results_tables(arms))
+    if (site := arms[0].site) is not None:
+        items = "prompts" if config.rl.reward else "sequences"
+        console.print(f"share    {site.share:,} of this site's {site.items:,} {items}")
+        if site.other_held_out:
+            console.print(f"note     {held_out_warning(site.other_held_out)}", style="yellow")
     console.print(f"plot     {plot}")
     console.print(f"model    {model}")
     offline = ("*/" if len(arms) > 1 else "") + "islands/*/wandb/offline-run-*"

@@ -3,17 +3,20 @@
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import xxhash
 from torch import nn
 
-from diloco_sparse import DiLoCoError, Publisher, SparseDiLoCo, shards
+from diloco_sparse import DiLoCoError, Publication, Publisher, SparseDiLoCo, StoreError, shards
 from diloco_sparse.patches.store import Store
-from diloco_sparse.training.errors import InputError
+from diloco_sparse.training.config import Config
+from diloco_sparse.training.errors import InputError, writing
+from diloco_sparse.training.halt import Halt
 from diloco_sparse.training.job import Job
-from diloco_sparse.training.lora import merge_adapters
+from diloco_sparse.training.lora import merge_adapters, save_adapters
 from diloco_sparse.training.model import build_model, load_tokenizer
 
 
@@ -25,15 +28,36 @@ def check_store(url: str, key: bytes | None) -> None:
         raise InputError(f"publish: {error}") from None
 
 
+class _DeferringPublisher(Publisher):
+    """Publishing fails on one rank and within a round, so the error waits for the step's end."""
+
+    def __init__(self, halt: Halt, url: str, **options: Any) -> None:
+        super().__init__(url, **options)
+        self._halt = halt
+
+    def publish(self, *arguments: Any, **options: Any) -> None:
+        with self._halt.deferring():
+            super().publish(*arguments, **options)
+
+    def flush(self) -> Publication | None:
+        with self._halt.deferring():
+            return super().flush()
+        return None
+
+
 @contextmanager
-def publishing(job: Job, diloco: SparseDiLoCo, model: nn.Module) -> Iterator[Publisher | None]:
+def publishing(
+    job: Job, diloco: SparseDiLoCo, model: nn.Module, halt: Halt
+) -> Iterator[Publisher | None]:
     """Publishes each round in the block, if the run does, and then waits for the uploads."""
     if job.store is None:
         yield None
         return
     with tempfile.TemporaryDirectory() as files:
-        load_tokenizer(job.config.model).save_pretrained(files)
-        publisher = Publisher(job.store, files=files, key=job.key)
+        tokenizer = load_tokenizer(job.config.model)
+        with writing(files):
+            tokenizer.save_pretrained(files)
+        publisher = _DeferringPublisher(halt, job.store, files=files, key=job.key)
     diloco.publish_to(publisher, model)
     with publisher:
         yield publisher
@@ -48,7 +72,10 @@ def weights_digest(model: nn.Module) -> str:
 
 
 def export_model(job: Job, model: Any) -> None:
-    """Every rank calls this, and the first writes a Hugging Face folder. It uses the model up."""
+    """Every rank calls this, and the first writes a Hugging Face folder. It uses the model up.
+
+    If the run's folder cannot take it, it is written to the temporary one, and the error says so.
+    """
     if any(map(shards.is_sharded, model.parameters())):
         sharded, model = model, build_model(job.config) if job.rank == 0 else None
         targets = {} if model is None else model.state_dict()
@@ -58,11 +85,57 @@ def export_model(job: Job, model: Any) -> None:
                 targets[name].copy_(whole)
     if job.rank != 0:
         return
-    partial, final = job.run_folder / "model.partial", job.run_folder / "model"
-    if job.config.lora.rank is not None:
-        model = merge_adapters(model, keep_in=partial / "adapter")
-    model.save_pretrained(partial)
-    load_tokenizer(job.config.model).save_pretrained(partial)
-    # One can be there if this same run was killed after it had exported.
-    shutil.rmtree(final, ignore_errors=True)
-    partial.rename(final)
+    export = _Export(job.config, model)
+    try:
+        export.write(job.run_folder / "model")
+    except StoreError as error:
+        if (spare := export.write_to_temporary_folder()) is None:
+            raise
+        raise StoreError(f"{error}; the trained model is in {spare}") from error
+
+
+class _Export:
+    """A model that can be written to a second folder if the first fails."""
+
+    def __init__(self, config: Config, model: Any) -> None:
+        self._model, self._tokenizer = model, load_tokenizer(config.model)
+        self._unmerged = config.lora.rank is not None
+        self._adapter_files: dict[str, bytes] = {}
+        """Kept for a second try, since the merge takes the adapters out of the model."""
+
+    def write(self, folder: Path) -> None:
+        """Writes the folder whole or not at all."""
+        partial = folder.with_suffix(".partial")
+        try:
+            with writing(folder):
+                # If a file is in the way, transformers only logs that, and saves nothing.
+                partial.mkdir(parents=True, exist_ok=True)
+                self._write_adapters(partial / "adapter")
+                self._model.save_pretrained(partial)
+                self._tokenizer.save_pretrained(partial)
+                # One can be there if this same run was killed after it had exported.
+                shutil.rmtree(folder, ignore_errors=True)
+                partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def write_to_temporary_folder(self) -> Path | None:
+        """Returns where the model lies, or None if it does not fit there either."""
+        with suppress(OSError):
+            spare = Path(tempfile.mkdtemp(prefix="diloco-sparse-model-"))
+            try:
+                self.write(spare / "model")
+                return spare / "model"
+            except StoreError:
+                spare.rmdir()
+        return None
+
+    def _write_adapters(self, folder: Path) -> None:
+        if self._unmerged:
+            save_adapters(self._model, folder)
+            self._adapter_files = {path.name: path.read_bytes() for path in folder.iterdir()}
+            self._model, self._unmerged = merge_adapters(self._model), False
+        elif self._adapter_files:
+            folder.mkdir(parents=True)
+            for name, content in self._adapter_files.items():
+                (folder / name).write_bytes(content)

@@ -12,7 +12,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from diloco_sparse.training.config import Config, flatten
-from diloco_sparse.training.errors import InputError
+from diloco_sparse.training.errors import InputError, writing
 
 VERSION = 1
 
@@ -97,5 +97,9 @@ def claim_folder(config: Config, command: str) -> Iterator[Path]:
 
 def write_whole(path: Path, text: str) -> None:
     partial = path.with_suffix(".partial")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(path)
+    with writing(path):
+        try:
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

@@ -10,6 +10,7 @@ import msgspec
 
 from diloco_sparse import MismatchError, RoundReport
 from diloco_sparse.patches.store import Manifest
+from diloco_sparse.training.errors import writing
 
 VERSION = 1
 
@@ -66,7 +67,8 @@ class History:
 def append_history(folder: Path, entry: Entry) -> None:
     kind = next(name for name, form in _KINDS.items() if isinstance(entry, form))
     line = json.dumps({"version": VERSION, "kind": kind, **msgspec.to_builtins(entry)}) + "\n"
-    with (folder / "metrics.jsonl").open("a+b") as file:
+    path = folder / "metrics.jsonl"
+    with writing(path), path.open("a+b") as file:
         # A crash may have cut the last line short.
         file.seek(max(file.tell() - 1, 0))
         if file.read(1) not in (b"", b"\n"):

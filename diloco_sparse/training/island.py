@@ -2,21 +2,23 @@
 
 import logging
 import math
-import signal
-import traceback
+import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from diloco_sparse import DiLoCoError, SparseDiLoCo
 from diloco_sparse.exchange.team import Team
 from diloco_sparse.optimizer.rehearsal import rehearse
-from diloco_sparse.training.checkpoints import load_checkpoint, save_checkpoint
+from diloco_sparse.training.census import Census
+from diloco_sparse.training.checkpoints import load_checkpoint, newest_is_final
 from diloco_sparse.training.config import Config
-from diloco_sparse.training.errors import one_line
+from diloco_sparse.training.errors import describe
 from diloco_sparse.training.export import export_model, publishing, weights_digest
+from diloco_sparse.training.halt import Halt
 from diloco_sparse.training.job import Event, Finished, Job, Stepped, Stopped
 from diloco_sparse.training.journal import Journal, open_journal
 from diloco_sparse.training.meeting import connect, form_groups
@@ -27,9 +29,13 @@ from diloco_sparse.training.model import (
     spread_model,
     trainable,
 )
+from diloco_sparse.training.rescue import save_anywhere, save_making_room
 from diloco_sparse.training.rl.task import Grpo
 from diloco_sparse.training.state import Position, State, build_adamw
 from diloco_sparse.training.task import Lesson, NextToken, Task
+
+_AGREEMENT_SECONDS = 20
+"""How long a rank that met an unforeseen error waits for the others to leave the step too."""
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +48,7 @@ class Rank:
     task: Task
     journal: Journal
     emit: Callable[[Event], None]
-    stop_requested: Callable[[], bool]
+    halt: Halt
 
 
 def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
@@ -56,12 +62,12 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
     fragments = split_model(forward, config.fragments)
     inner = build_adamw(trainable(model), config.inner)
     outer = [torch.optim.SGD(trainable(part), **config.outer_settings()) for part in fragments]
-    position = Position()
+    position, halt, census = Position(), Halt(groups.team), Census(job, groups.team)
     if device.type == "cpu":  # Or compiling would count as the first round's sync.
         rehearse(type(config.rule(config.compressor)), config.outer_settings()["momentum"])
 
     with (
-        open_journal(job, groups.team) as journal,
+        open_journal(job, groups.team, census, halt) as journal,
         connect(job, groups) as peers,
         SparseDiLoCo(
             peers,
@@ -79,27 +85,28 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
             key=job.key,
             max_wait=config.max_wait,
         ) as diloco,
-        publishing(job, diloco, model) as publisher,
+        publishing(job, diloco, model, halt) as publisher,
         ExitStack() as stack,
     ):
         state = State(model, inner, diloco, position, groups.team)
-        _resume(job, state)
+        census.post(peers)
+        final = _resume(job, state)
         journal.continue_from(diloco.round)
-        stop_requested = _catch_sigterm(diloco, groups.team)
+        halt.catch_sigterm(diloco.interrupt)
         task: Task
         if config.rl.reward is None:
-            task = NextToken(job, groups.team, device, model, forward)
+            task = NextToken(job, groups.team, census, device, model, forward)
+            # It may have been the last upload that failed.
+            if final and publisher is not None and (job.rank == 0 or config.parallel == "fsdp"):
+                publisher.publish(model, diloco.round)
+                publisher.flush()
         else:
             assert publisher is not None
-            grpo = Grpo(job, model, diloco, publisher, journal, stop_requested)
+            grpo = Grpo(job, census, model, diloco, publisher, journal, halt.requested)
             task = stack.enter_context(grpo.running())
-        rank = Rank(job, task, journal, emit, stop_requested)
-        if not _train_or_save(rank, state):
-            return Stopped()
-        digest = weights_digest(model)  # After `finish`, the model holds the shared weights.
-        if job.exports:
-            export_model(job, model)
-        return Finished(digest)
+        # Other sites have ended by now. Local islands all come back, and must catch up from this.
+        alone = final and config.site.lighthouse is not None
+        return _train_or_save(Rank(job, task, journal, emit, halt), state, finished=alone)
 
 
 def learning_rate(config: Config, step: int, steps_per_round: int) -> float:
@@ -112,30 +119,82 @@ def learning_rate(config: Config, step: int, steps_per_round: int) -> float:
     return config.inner.lr * (1 + math.cos(math.pi * done)) / 2
 
 
-def _train_or_save(rank: Rank, state: State) -> bool:
-    """True if training ended. After a stop it is False, and after a failure it raises."""
-    failure = ""
-    # One at a time: an upload fails on one rank alone, and all must go on or save together.
-    for stage in (_train, _finish, _evaluate):
-        try:
-            stage(rank, state)
-        except DiLoCoError as error:  # These come between commits, so the state is whole.
-            traceback.print_exc()
-            failure = one_line(error)
-        failure = max(state.team.gather(failure, str), key=bool)
-        if failure or (stage is _train and rank.stop_requested()):
-            break
-    else:
-        return True
-    _save(rank, state)
-    logger.warning("saved a checkpoint at step %d", state.position.step)
-    if rank.stop_requested():
+def _train_or_save(rank: Rank, state: State, *, finished: bool) -> Finished | Stopped:
+    """Whatever ends the run early, a checkpoint is saved. After a failure this then raises."""
+    job, diloco, halt = rank.job, state.diloco, rank.halt
+
+    def attempt(stage: Callable[[], object]) -> bool:
+        return _attempt(stage, halt, state.team)
+
+    if not finished and attempt(lambda: _train(rank, state)):
+        stopped = halt.reasons().signalled
+        finished = diloco.round >= job.config.last_round and not stopped and attempt(diloco.finish)
+    if not finished:
+        return _save_and_end(rank, state, state.state_dict, final=False)
+
+    # The model is exported even if a record, an upload or the last evaluation has failed.
+    attempt(lambda: _evaluate(rank, state))
+    digest = weights_digest(state.model)  # After `finish`, the model holds the shared weights.
+    saved = state.state_dict()  # The export takes LoRA's adapters out of the model.
+    if job.exports:
+        attempt(lambda: export_model(job, state.model))
+    if not halt.reasons().failure:
+        return Finished(digest)
+    return _save_and_end(rank, state, lambda: saved, final=True)
+
+
+def _attempt(stage: Callable[[], object], halt: Halt, team: Team) -> bool:
+    """Whether the stage ran through on every rank. A failure is noted in `halt`."""
+
+    def on_all_ranks(passed: bool) -> bool:
+        # No other gather takes a list of booleans, so a rank that is in one cannot misread this.
+        return all(map(all, team.gather([passed], list[bool])))
+
+    try:
+        stage()
+    except DiLoCoError as error:  # An island's ranks raise these together, or at a stage's end.
+        halt.note(error)
+        return on_all_ranks(False)
+    except Exception as error:
+        halt.note(error)
+        # The other ranks may be in a collective that only this process's exit will end.
+        if not _returns_within(_AGREEMENT_SECONDS, lambda: on_all_ranks(False)):
+            raise
         return False
-    raise DiLoCoError(failure)
+    return on_all_ranks(True)
 
 
-def _finish(_: Rank, state: State) -> None:
-    state.diloco.finish()
+def _returns_within(seconds: float, action: Callable[[], object]) -> bool:
+    returned = threading.Event()
+
+    def run() -> None:
+        with suppress(DiLoCoError):
+            action()
+            returned.set()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return returned.is_set()
+
+
+def _save_and_end(
+    rank: Rank, state: State, state_dict: Callable[[], dict[str, Any]], *, final: bool
+) -> Stopped:
+    signalled, failure = rank.halt.reasons()
+    # A signal ends a wait for other islands with an error, which is no failure of the run.
+    causes = [failure] if final or not signalled else []
+    try:
+        whereabouts = save_anywhere(rank.job, state_dict(), state.team, final=final)
+    except Exception as error:
+        # The command's last line is about one island alone.
+        logger.warning("%s", loss := f"no checkpoint could be saved: {describe(error)}")
+        raise DiLoCoError("; ".join([*causes, loss])) from error
+    notes = [whereabouts] if whereabouts else []
+    logger.warning("%s", "; ".join([f"saved a checkpoint at step {state.position.step}", *notes]))
+    if causes:
+        raise DiLoCoError("; ".join(causes + notes))
+    return Stopped()
 
 
 def _train(rank: Rank, state: State) -> None:
@@ -148,7 +207,7 @@ def _train(rank: Rank, state: State) -> None:
     while diloco.round < last_round:
         # Peers may commit a fragment that is in flight, so a stop waits the few steps for it.
         in_flight = position.step % period >= period - config.fragment_sync_delay
-        if rank.stop_requested() and not in_flight:
+        if rank.halt.requested() and not in_flight:
             return
         if not position.in_round:
             figures = _backward(rank, state).figures
@@ -169,7 +228,7 @@ def _train(rank: Rank, state: State) -> None:
             if _crossed(before, diloco.round, config.eval_every * config.fragments):
                 _evaluate(rank, state)
             if _crossed(before, diloco.round, config.checkpoint_every * config.fragments):
-                _save(rank, state)
+                save_making_room(rank.job.checkpoints, state.state_dict(), state.team, final=False)
 
 
 def _crossed(before: int, after: int, period: int) -> bool:
@@ -203,27 +262,11 @@ def _evaluate(rank: Rank, state: State) -> None:
     rank.journal.on_evaluation(diloco.round, step, figure)
 
 
-def _catch_sigterm(diloco: SparseDiLoCo, team: Team) -> Callable[[], bool]:
-    """The handler only takes note: an exception at an arbitrary moment could tear a commit.
-
-    The ranks call the result together, and learn whether any of them has had the signal.
-    """
-    caught: list[int] = []
-
-    def take_note(number: int, _: object) -> None:
-        caught.append(number)
-        diloco.interrupt()
-
-    signal.signal(signal.SIGTERM, take_note)
-    return lambda: any(team.gather(bool(caught), bool))
-
-
-def _resume(job: Job, state: State) -> None:
-    saved = load_checkpoint(job.folder / "checkpoints", state.team, state.state_dict)
+def _resume(job: Job, state: State) -> bool:
+    """Loads the newest checkpoint, if there is one, and says whether it was saved as final."""
+    job.checkpoints.mkdir(exist_ok=True, parents=True)  # A full disk may have no room for it later.
+    saved = load_checkpoint(job.checkpoints, state.team, state.state_dict)
     if saved is not None:
         state.load_state_dict(saved)
         logger.warning("resuming from the checkpoint at step %d", state.position.step)
-
-
-def _save(rank: Rank, state: State) -> None:
-    save_checkpoint(rank.job.folder / "checkpoints", state.state_dict(), state.team)
+    return newest_is_final(job.checkpoints, state.team)

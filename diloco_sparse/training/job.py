@@ -38,6 +38,16 @@ class Job:
         return self.run_folder / "islands" / self.name
 
     @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def spans_machines(self) -> bool:
+        """Whether some of the island's ranks run elsewhere."""
+        place = self.rendezvous
+        return isinstance(place, Torchrun) and place.local_ranks < self.config.ranks
+
+    @property
     def label(self) -> str:
         return self.name if self.config.ranks == 1 else f"rank {self.rank} of {self.name}"
 

@@ -14,6 +14,8 @@ from rich.filesize import decimal
 from diloco_sparse import RoundReport
 from diloco_sparse.exchange.team import Team
 from diloco_sparse.integrations.wandb import WandbCallback, start_run
+from diloco_sparse.training.census import Census
+from diloco_sparse.training.halt import Halt
 from diloco_sparse.training.history import (
     Entry,
     Evaluation,
@@ -31,10 +33,15 @@ logger = logging.getLogger(__name__)
 
 
 class Journal:
-    """Every rank has one, and the first writes for the whole island."""
+    """Every rank has one, and the first writes for the whole island.
 
-    def __init__(self, job: Job, team: Team, run: wandb.Run) -> None:
-        self._job, self._team = job, team
+    A record that cannot be written ends the run, but only once the step is over.
+    """
+
+    def __init__(self, job: Job, team: Team, census: Census, halt: Halt, run: wandb.Run) -> None:
+        self._job, self._team, self._census, self._halt = job, team, census, halt
+        self._uncharted: float | None = None
+        """A held-out figure that waits until it is known whether all sites measure one thing."""
         self._wandb = WandbCallback(run, steps_per_round=job.period)
         self._figures = defaultdict[str, list[float]](list)
         self._published: dict[int, Published] = {}
@@ -47,15 +54,26 @@ class Journal:
         dense, failed = sum(map(dense_bytes, reports)), sum(not r.committed for r in reports)
         totals = {"round": round, "bytes": moved, "dense_bytes": dense, "failed_attempts": failed}
         self._wandb.load_state_dict(totals)
+        if history.evaluations and round == 0 and not self._census.settled:
+            first = history.evaluations[0]
+            self._uncharted = first.held_out_loss or first.held_out_reward or 0.0
 
     def on_step(self, figures: dict[str, float]) -> None:
         for name, value in figures.items():
             self._figures[name].append(value)
-        self._wandb.flush()
+        with self._halt.deferring():
+            self._wandb.flush()
 
     def on_round(self, report: RoundReport) -> None:
         report = _merged(self._team.gather(report, RoundReport))
+        with self._halt.deferring():
+            self._census.meet(report.contributors)
+        with self._halt.deferring():
+            self._record_round(report)
+
+    def _record_round(self, report: RoundReport) -> None:
         self._append(report)
+        self._chart_held_out()
         self._wandb(report)
         config = self._job.config
         done, fragment = divmod(report.round, config.fragments)
@@ -74,19 +92,31 @@ class Journal:
         figure = self._job.config.figure
         held_out = {f"held_out_{figure}": value}
         self._append(Evaluation(round, step, **held_out))
-        self._wandb.log(held_out)
-        logger.info("step %d: held-out %s %.4f", step, figure, value)
+        self._uncharted = value
+        with self._halt.deferring():
+            self._chart_held_out()
+        whose = " on this site's own data" if self._census.other_held_out else ""
+        logger.info("step %d: held-out %s %.4f%s", step, figure, value, whose)
 
     def on_publication(self, published: Published) -> None:
         """A round counts once, however often it is seen or published."""
         if published.round not in self._published:
             self._published[published.round] = published
             self._append(published)
-            self._wandb.log(patch_totals(self._published.values()))
+            with self._halt.deferring():
+                self._wandb.log(patch_totals(self._published.values()))
+
+    def _chart_held_out(self) -> None:
+        """wandb averages a group's runs, so a figure on a site's own data has a chart to itself."""
+        if self._uncharted is not None and self._census.settled:
+            whose = f"_at_{self._job.name}" if self._census.other_held_out else ""
+            self._wandb.log({f"held_out_{self._job.config.figure}{whose}": self._uncharted})
+            self._uncharted = None
 
     def _append(self, entry: Entry) -> None:
         if self._job.rank == 0:
-            append_history(self._job.folder, entry)
+            with self._halt.deferring():
+                append_history(self._job.folder, entry)
 
 
 def _merged(reports: list[RoundReport]) -> RoundReport:
@@ -109,7 +139,7 @@ def _merged(reports: list[RoundReport]) -> RoundReport:
 
 
 @contextmanager
-def open_journal(job: Job, team: Team) -> Iterator[Journal]:
+def open_journal(job: Job, team: Team, census: Census, halt: Halt) -> Iterator[Journal]:
     """Each process gets a wandb run of its own: offline, wandb cannot append to an earlier one."""
     config = job.config
     mode = config.wandb.mode if job.rank == 0 else "disabled"
@@ -125,7 +155,7 @@ def open_journal(job: Job, team: Team) -> Iterator[Journal]:
     )
     try:
         with run:
-            yield Journal(job, team, run)
+            yield Journal(job, team, census, halt, run)
     finally:
         # A child process skips the exit hook that would end wandb's helper process.
         wandb.teardown()

@@ -16,7 +16,7 @@ from multiprocessing.process import BaseProcess
 
 import torch
 
-from diloco_sparse.training.errors import IslandError, StoppedError
+from diloco_sparse.training.errors import IslandError, StoppedError, system_cause
 from diloco_sparse.training.job import Event, Failed, Finished, Job, Outcome, Stopped
 from diloco_sparse.training.process import cause_of_death
 from diloco_sparse.training.worker import work
@@ -67,6 +67,17 @@ def run_islands(
     """Returns when all have finished. Raises, once all have ended, if one failed or on a signal."""
     context = _process_context()
     ranks: list[_Rank] = []
+    unshown: list[BaseException] = []
+
+    def show(job: Job, event: Event) -> None:
+        """If the output is a full disk or a closed pipe, the islands must still save."""
+        try:
+            on_event(job, event)
+        except (Exception, SystemExit) as error:  # rich answers a closed pipe by exiting.
+            if not unshown:
+                signals.append((signal.SIGTERM, time.monotonic()))
+            unshown.append(error)
+
     try:
         for job in jobs:
             pipe, theirs = context.Pipe(duplex=False)
@@ -74,7 +85,7 @@ def run_islands(
             process.start()
             theirs.close()
             ranks.append(_Rank(job, process, pipe))
-        first_to_quit = _supervise(ranks, on_event, signals)
+        first_to_quit = _supervise(ranks, show, signals)
     finally:
         for rank in ranks:
             rank.send(signal.SIGKILL)
@@ -92,6 +103,11 @@ def run_islands(
             raise IslandError(f"{rank.job.label}: {rank.outcome.reason} {where}")
         if rank.outcome is None and not signals:
             raise IslandError(f"{rank.job.label} {cause_of_death(rank.process.exitcode)} {where}")
+    if unshown:
+        cause = system_cause(unshown[0])
+        raise IslandError(f"cannot print ({cause}), so the islands saved and stopped") from unshown[
+            0
+        ]
     raise StoppedError("stopped")
 
 

@@ -29,15 +29,19 @@ def add_adapters(model: Any, config: Config) -> Any:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft mends that by itself.
+            warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # The merge unties them.
             return peft.get_peft_model(model, settings)
     except ValueError as error:
         raise InputError(f"lora.targets={lora.targets}: {one_line(error)[:300]}") from None
 
 
-def merge_adapters(model: Any, keep_in: Path) -> Any:
-    """The plain model that computes the same. The adapters by themselves go to a folder."""
-    # Left to decide this, peft would ask the Hub about the base model.
-    model.save_pretrained(keep_in, save_embedding_layers=False)
+def save_adapters(model: Any, folder: Path) -> None:
+    # Left to decide about the embeddings, peft would ask the Hub about the base model.
+    model.save_pretrained(folder, save_embedding_layers=False)
+
+
+def merge_adapters(model: Any) -> Any:
+    """The plain model that computes the same. It uses the model up."""
     _untie_adapted_weights(model)
     return model.merge_and_unload()
 
@@ -51,7 +55,7 @@ def _untie_adapted_weights(model: Any) -> None:
     from peft.tuners.lora import LoraLayer
 
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    layers = [
+    layers: list[Any] = [
         module.get_base_layer() for module in model.modules() if isinstance(module, LoraLayer)
     ]
     tied = [layer for layer in layers if uses[id(layer.weight)] > 1]

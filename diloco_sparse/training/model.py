@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -64,7 +64,12 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
-def check_model(config: Config) -> None:
+class ModelSize(NamedTuple):
+    weights: int
+    trained: int
+
+
+def check_model(config: Config) -> ModelSize:
     """Downloads the model once for all islands, and refuses settings that it cannot meet."""
     model = _load(AutoModelForCausalLM, config.model, dtype="auto")
     limit = getattr(model.config, "max_position_embeddings", None)
@@ -75,10 +80,12 @@ def check_model(config: Config) -> None:
             f"data.seq_len={config.data.seq_len} and rl.answer_tokens={config.rl.answer_tokens}: "
             f"the model takes at most {limit} tokens in all"
         )
+    weights = sum(parameter.numel() for parameter in model.parameters())
     if config.lora.rank is not None:
         model = add_adapters(model, config)
     if config.fragments > (count := len(trainable(model))):
         raise InputError(f"fragments={config.fragments}: only {count} tensors are trained")
+    return ModelSize(weights, sum(parameter.numel() for parameter in trainable(model)))
 
 
 def check_devices(config: Config, ranks_here: int) -> None:

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 from rich.filesize import decimal
 
+from diloco_sparse.training.errors import writing
 from diloco_sparse.training.summary import Arm
 
 # The curves nearly coincide by step, so dense is a broad band for the other to show through.
@@ -35,7 +36,9 @@ def plot_curves(arms: Sequence[Arm], title: str, path: Path) -> None:
         by_bytes.plot([p.bytes_moved for p in moved], [p.held_out for p in moved], **style)
 
     name = "reward" if arms[0].rl else "loss"
-    by_step.set(xlabel="inner steps", ylabel=f"held-out {name} of the shared weights")
+    by_step.set(
+        xlabel="inner steps", ylabel=f"{arms[0].held_out_label} {name} of the shared weights"
+    )
     by_step.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8, 10]))
     by_step.ticklabel_format(axis="y", useOffset=False)
     by_step.legend(frameon=False)
@@ -54,7 +57,8 @@ def plot_curves(arms: Sequence[Arm], title: str, path: Path) -> None:
     for axes in (by_step, by_bytes, *more):
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(path)
+    with writing(path):
+        figure.savefig(path)
 
 
 def _plot_channels(axes: Axes, arms: Sequence[Arm]) -> None:

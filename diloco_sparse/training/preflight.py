@@ -20,6 +20,7 @@ from diloco_sparse.training.model import (
 )
 from diloco_sparse.training.rl.functions import load_function
 from diloco_sparse.training.rl.prompts import Prompts, load_prompts
+from diloco_sparse.training.room import check_room
 from diloco_sparse.training.sources import find_data
 from diloco_sparse.training.torchrun import find_torchrun
 
@@ -49,7 +50,8 @@ def prepare(
         load_function("rl.reward", config.rl.reward)
 
     corpus = load_data(config)
-    check_model(config)
+    for warning in check_room(config, check_model(config), arms=2 if command == "compare" else 1):
+        console.print(f"warning: {warning}", style="yellow")
     if config.publish is not None:
         check_store(config.publish, key)
     _print_plan(config, corpus, console)
@@ -78,6 +80,10 @@ def _print_plan(config: Config, corpus: Corpus | Prompts, console: Console) -> N
         f"data     {config.data.train or 'the Python language reference'}: {len(corpus.train):,} "
         f"{items}, and {len(corpus.held_out):,} held out"
     )
+    if config.site.lighthouse is not None:
+        console.print("share    all of it, divided only with sites that have the same")
+    elif (count := len(config.island_names)) > 1:
+        console.print(f"share    1/{count} of it for each island")
     if config.rl.reward is not None:
         console.print(f"reward   {config.rl.reward}, on groups of {config.rl.group_size} answers")
     islands = f"{len(config.island_names)} islands"

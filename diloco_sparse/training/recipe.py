@@ -84,7 +84,7 @@ class _TextLoader(yaml.BaseLoader):
         """Of each node that has been read to its end."""
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
+        event = self.peek_event()
 
         def require(condition: bool, problem: str) -> None:
             if not condition:

@@ -9,6 +9,7 @@ from statistics import fmean, median
 import msgspec
 
 from diloco_sparse import RoundReport
+from diloco_sparse.training.census import differing_held_out, read_sites, seat_among
 from diloco_sparse.training.folder import write_whole
 from diloco_sparse.training.history import (
     History,
@@ -43,6 +44,17 @@ class Rl(msgspec.Struct, frozen=True, kw_only=True):
     snapshot_bytes: int
 
 
+class Site(msgspec.Struct, frozen=True, kw_only=True):
+    """What one of several sites trained on and measured, in sequences or prompts."""
+
+    items: int
+    share: int
+    """How many of the items are dealt to this site."""
+    held_out_checksum: str
+    other_held_out: list[str]
+    """The sites whose held-out figure is measured on other data."""
+
+
 class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Bytes are those sent plus those received, as a mean over this machine's islands."""
 
@@ -57,6 +69,11 @@ class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     digests: dict[str, str]
     """Of each island's final weights."""
     rl: Rl | None = None
+    site: Site | None = None
+
+    @property
+    def held_out_label(self) -> str:
+        return "this site's held-out" if self.site and self.site.other_held_out else "held-out"
 
     @property
     def gain(self) -> float:
@@ -97,6 +114,17 @@ def summarise(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
         sync_seconds=median(blocked or [0.0]) * config.fragments,
         digests={job.name: digest for job, digest in zip(jobs, digests, strict=True)},
         rl=_rl(jobs[0], histories) if config.rl.reward else None,
+        site=_site(jobs[0]) if config.site.lighthouse else None,
+    )
+
+
+def _site(job: Job) -> Site:
+    own, sites, items = job.corpus.checksums(), read_sites(job.folder), len(job.corpus.train)
+    return Site(
+        items=items,
+        share=seat_among(job, own, sites).size(items),
+        held_out_checksum=own.held_out,
+        other_held_out=differing_held_out(own, sites),
     )
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from diloco_sparse.exchange.team import Team
+from diloco_sparse.training.census import Census
 from diloco_sparse.training.data import Batch, Corpus
 from diloco_sparse.training.job import Job
 from diloco_sparse.training.model import autocast
@@ -34,15 +35,21 @@ class NextToken:
     """Predicts the corpus. `wrapped` is the model, in DDP's wrapper if it has one."""
 
     def __init__(
-        self, job: Job, team: Team, device: torch.device, model: nn.Module, wrapped: nn.Module
+        self,
+        job: Job,
+        team: Team,
+        census: Census,
+        device: torch.device,
+        model: nn.Module,
+        wrapped: nn.Module,
     ) -> None:
         assert isinstance(job.corpus, Corpus)
         self._job, self._corpus, self._team, self._device = job, job.corpus, team, device
-        self._model, self._wrapped = model, wrapped
+        self._census, self._model, self._wrapped = census, model, wrapped
 
     def backward(self, draw: int) -> Lesson:
-        job = self._job
-        batch = self._corpus.batch(job.index, len(job.config.island_names), draw)
+        job, seat = self._job, self._census.seat
+        batch = self._corpus.batch(seat.island, seat.islands, draw, seat.vacant)
         with autocast(job.config, self._device):
             loss = self._forward(self._wrapped, batch)
         loss.backward()

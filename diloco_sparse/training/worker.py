@@ -10,8 +10,7 @@ from multiprocessing.connection import Connection
 
 import torch
 
-from diloco_sparse import DiLoCoError
-from diloco_sparse.training.errors import named, one_line
+from diloco_sparse.training.errors import describe
 from diloco_sparse.training.island import train_island
 from diloco_sparse.training.job import Event, Failed, Job, Outcome, Said
 from diloco_sparse.training.process import exit_with_parent
@@ -31,13 +30,13 @@ def work(job: Job, launcher: Connection) -> None:
         with lock:
             launcher.send(event)
 
-    _redirect_output(job, emit)
     outcome: Outcome
     try:
+        _redirect_output(job, emit)
         outcome = train_island(job, emit)
     except Exception as error:
         logging.exception("the island failed")
-        outcome = Failed(one_line(error) if isinstance(error, DiLoCoError) else named(error))
+        outcome = Failed(describe(error))
     emit(outcome)
     # A thread of torchft's may still be waiting for a quorum that will never come.
     os._exit(0)

@@ -192,7 +192,7 @@ def test_merged_adapters_compute_the_same_on_tied_weights(tiny, targets):
         torch.nn.init.normal_(parameter, std=0.1)
     tokens = torch.arange(32)[None]
     expected = model(tokens).logits
-    merge_adapters(model, Path("adapter")).save_pretrained("merged")
+    merge_adapters(model).save_pretrained("merged")
     merged = load_model("./merged")
     torch.testing.assert_close(merged(tokens).logits, expected, atol=1e-4, rtol=0)
     assert merged.config.tie_word_embeddings == (targets == "c_attn")

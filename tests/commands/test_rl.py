@@ -12,11 +12,12 @@ from diloco_sparse.training.checkpoints import load_checkpoint
 from diloco_sparse.training.history import read_history
 from diloco_sparse.training.island import train_island
 from diloco_sparse.training.job import Finished, Stopped
-from diloco_sparse.training.lighthouse import has_torchft
+from diloco_sparse.training.lighthouse import has_torchft, serve_lighthouse
 from diloco_sparse.training.model import load_model
 from diloco_sparse.training.recipe import load_config
 from diloco_sparse.training.rl import rollout, task
 from tests.commands.outputs import arms, digest, wandb_rows
+from tests.commands.test_sites import site
 
 TASK = """
 import os, signal
@@ -135,6 +136,29 @@ def test_a_reward_that_fails_in_the_last_evaluation_loses_no_training(island):
     assert saved_step() == 3
     Path("end").unlink()
     assert isinstance(island(lambda event: pytest.fail("it trained again")), Finished)
+
+
+def test_a_site_that_shares_its_prompts_with_no_other_trains_on_all(grpo, monkeypatch):
+    if not has_torchft():
+        pytest.skip("torchft has no wheel here")
+    asked = set()
+
+    def note(self, allowed, prompts, seed, roll_out=task.Grpo._roll_out):
+        asked.update(prompt.tokens for prompt in prompts)
+        return roll_out(self, allowed, prompts, seed)
+
+    monkeypatch.setattr(task, "Workers", WorkerInAThread)
+    monkeypatch.setattr(task.Grpo, "_roll_out", note)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    Path("task.py").write_text(TASK.replace("range(200)", "range(40)"))
+    with serve_lighthouse("127.0.0.1:0", 1) as url:
+        alone = [*site(url, "east"), "site.min_islands=1", "publish=store", "sync_every=1"]
+        config = load_config([*grpo, *alone, "rl.group_size=2"])
+        with experiment._jobs(config, preflight.load_data(config), None, Path("run")) as (job,):
+            job.folder.mkdir(parents=True)
+            train_island(job, lambda event: None)
+    assert len(asked) == len(job.corpus.train) == 32
 
 
 def test_a_stop_does_not_wait_for_a_frozen_worker(island, monkeypatch):

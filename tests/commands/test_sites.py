@@ -1,5 +1,7 @@
 """`lighthouse`, `keygen` and `run` as one island of several, all on loopback."""
 
+import re
+import shutil
 import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +13,12 @@ import torch
 
 from diloco_sparse.training import preflight
 from diloco_sparse.training.checkpoints import load_checkpoint
+from diloco_sparse.training.examples import python_reference
+from diloco_sparse.training.folder import claim_folder
 from diloco_sparse.training.history import read_history
 from diloco_sparse.training.lighthouse import has_torchft, serve_lighthouse
-from tests.commands.outputs import digest, free_port, kill, read_until, wait_for
+from diloco_sparse.training.recipe import load_config
+from tests.commands.outputs import arms, digest, free_port, kill, read_until, wait_for, wandb_rows
 
 pytestmark = pytest.mark.skipif(not has_torchft(), reason="torchft has no wheel here")
 
@@ -58,6 +63,51 @@ def test_a_site_that_is_killed_rejoins_and_the_key_is_written_nowhere(cli, start
     lighthouse.send_signal(signal.SIGTERM)
     lighthouse.communicate()
     assert lighthouse.returncode == 0
+
+
+def test_only_sites_with_the_same_data_divide_it(cli, start, tiny):
+    """East and west have one text, and north has another."""
+    Path("own.txt").write_text(python_reference().text[40_000:41_500], encoding="utf-8")
+    Path("same.txt").write_text(python_reference().text[:1_500], encoding="utf-8")
+    common = ["run", *tiny, "data.train=same.txt", "data.held_out_sequences=2", "rounds=3"]
+    three = ["islands=[east,north,west]", "site.min_islands=3"]
+    with serve_lighthouse("127.0.0.1:0", 3) as url:
+        for name in ("east", "west"):
+            start("-m", "diloco_sparse", *common, *site(url, name), *three)
+        north = [*common, *site(url, "north"), *three, "data.train=own.txt", "wandb.mode=offline"]
+        output = cli(*north).output
+        for name in ("east", "west"):
+            wait_for(Path("runs/test", name, "summary.json").exists)
+
+    east, north, west = (arms(f"runs/test/{name}")[0]["site"] for name in ("east", "north", "west"))
+    assert north["share"] == north["items"]
+    assert f"this site trains on all {north['items']} of its sequences" in output
+    assert east["share"] + west["share"] == east["items"] and abs(east["share"] - west["share"]) < 3
+    assert east["held_out_checksum"] == west["held_out_checksum"] != north["held_out_checksum"]
+    assert (east["other_held_out"], north["other_held_out"]) == (["north"], ["east", "west"])
+    assert "the held-out data differs at east, west" in output
+    rows = wandb_rows(*Path("runs/test/north").glob("islands/north/wandb/offline*/*.wandb"))
+    charted = [(key, row["diloco/step"]) for row in rows for key in row if "by_step/held" in key]
+    assert charted == [("by_step/held_out_loss_at_north", step) for step in (0, 4, 8, 12)]
+
+
+def test_a_site_that_cannot_export_resumes_without_the_others(cli, start, tiny):
+    """With one text at both sites, and many passes over it, the bits are those of a local run."""
+    Path("short.txt").write_text(python_reference().text[:1_500], encoding="utf-8")
+    common = ["run", *tiny, "data.train=short.txt", "data.held_out_sequences=2", "max_wait=200"]
+    cli(*common, "name=local")
+    with serve_lighthouse("127.0.0.1:0", 2) as url:
+        with claim_folder(load_config([*common[1:], *site(url, "west")]), "run") as folder:
+            (folder / "model.partial").touch()
+        east = start("-m", "diloco_sparse", *common, *site(url, "east"))
+        (line,) = cli(*common, *site(url, "west"), expect=1).stderr.splitlines()
+        assert "cannot write runs/test/west/model: " in line
+        shutil.rmtree(Path(re.search(r"the trained model is in (\S+)", line)[1]).parent)
+        output, _ = east.communicate()
+        assert east.returncode == 0, output
+        (folder / "model.partial").unlink()
+        cli(*common, *site(url, "west"))
+    assert digest("runs/test/west") == digest("runs/test/east") == digest("runs/local")
 
 
 def test_a_site_left_alone_saves_and_gives_up_after_max_wait(cli, tiny):

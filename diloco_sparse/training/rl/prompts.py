@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from transformers import PreTrainedTokenizerBase
 
 from diloco_sparse.training.config import DataConfig
-from diloco_sparse.training.data import deal, first_tokens, shuffled
+from diloco_sparse.training.data import Checksums, Seat, deal, first_tokens, shuffled
 from diloco_sparse.training.errors import InputError, named
 from diloco_sparse.training.examples import JSONL_SUFFIXES, chat_turns, parse_rows, text_in
 from diloco_sparse.training.rl.functions import load_function, names_a_function
@@ -29,9 +29,16 @@ class Prompts:
     batch_size: int
     seed: int
 
-    def batch(self, island: int, islands: int, step: int) -> list[Prompt]:
-        places = deal(len(self.train), island, islands, step, self.batch_size, self.seed)
+    def batch(
+        self, island: int, islands: int, step: int, vacant: tuple[int, ...] = ()
+    ) -> list[Prompt]:
+        seat = Seat(island, islands, vacant)
+        places = deal(len(self.train), seat, step, self.batch_size, self.seed)
         return [self.train[place] for place in places]
+
+    def checksums(self) -> Checksums:
+        parts = self.train, self.held_out
+        return Checksums.of(*(json.dumps(part, sort_keys=True).encode() for part in parts))
 
 
 def load_prompts(

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from diloco_sparse import Publisher, SparseDiLoCo, WaitTimeoutError
+from diloco_sparse.training.census import Census
 from diloco_sparse.training.history import Published
 from diloco_sparse.training.job import Job
 from diloco_sparse.training.journal import Journal
@@ -34,6 +35,7 @@ class Grpo:
     def __init__(
         self,
         job: Job,
+        census: Census,
         model: Any,
         diloco: SparseDiLoCo,
         publisher: Publisher,
@@ -42,7 +44,7 @@ class Grpo:
     ) -> None:
         assert isinstance(job.corpus, Prompts) and job.store is not None
         self._job, self._model, self._diloco, self._journal = job, model, diloco, journal
-        self._prompts, self._settings = job.corpus, job.config.rl
+        self._prompts, self._census, self._settings = job.corpus, census, job.config.rl
         self._publisher, self._stop_requested = publisher, stop_requested
         self._first_round = diloco.round
         self._sampler, self._versions = Sampler(job.config, model), Versions(job.store, job.key)
@@ -121,7 +123,7 @@ class Grpo:
 
     def _ask_ahead(self, step: int, now: int) -> None:
         """Asks for every step whose version exists by now, and forgets those that lie behind."""
-        job, config = self._job, self._job.config
+        job, config, seat = self._job, self._job.config, self._census.seat
         period, lag = job.period, config.rl.staleness * config.fragments
         earlier, self._asked = self._asked, {}
         for ahead in range(step, (step // period + lag + 1) * period):
@@ -129,7 +131,7 @@ class Grpo:
             if round >= config.last_round:
                 break
             allowed = range(max(round - lag, 0), round + 1)
-            batch = self._prompts.batch(job.index, len(config.island_names), ahead)
+            batch = self._prompts.batch(seat.island, seat.islands, ahead, seat.vacant)
             self._asked[ahead, round] = earlier.pop((ahead, round), []) or [
                 self._threads.submit(self._roll_out, allowed, part, job.seed(f"{ahead}/{index}"))
                 for index, part in enumerate(_parts(batch, config.rl.rollout_prompts))
