@@ -27,6 +27,16 @@ def ranks(tensor: Any) -> list[int]:
     return list(tensor.device_mesh.mesh.flatten().tolist())
 
 
+def copy_groups(tensor: Any) -> list[Any]:
+    """The process group of each mesh dimension along which a sharded tensor is replicated."""
+    mesh = tensor.device_mesh
+    return [
+        mesh.get_group(dimension)
+        for dimension, placement in enumerate(tensor.placements)
+        if placement.is_replicate() and mesh.size(dimension) > 1
+    ]
+
+
 def describe(tensor: Any) -> str:
     """A tensor's whole shape, and how it is cut."""
     shape = str(list(tensor.shape))

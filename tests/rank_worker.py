@@ -14,11 +14,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP1
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from diloco_sparse import Follower, MismatchError, Publisher, SparseDiLoCo, Visible
-from tests.islands import nesterov, same_bits
+from diloco_sparse import Follower, MismatchError, Publisher, SparseDiLoCo, Visible, shards
+from tests.islands import Site, flat, mlp, nesterov, same_bits
 
 CONFIG = LlamaConfig(
     vocab_size=101,  # Two ranks get uneven shards.
@@ -167,6 +169,62 @@ def in_one_world(index, folder):
         build("ddp" if island else "fsdp").train(3)
     with pytest.raises(ValueError, match="one rank of each island"):
         Rank(dist.group.WORLD, own, "fsdp", index)
+    dist.barrier()
+    os._exit(0)
+
+
+def with_copies(index, folder):
+    """Two islands of two ranks that hold copies of one weight: under HSDP, and under TP."""
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=index, world_size=4)
+    mesh = init_device_mesh("cpu", (2, 2, 1), mesh_dim_names=("islands", "copies", "shards"))
+    peers, own, island = mesh["islands"].get_group(), mesh["copies"].get_group(), index // 2
+
+    def build(layout, seed=0, **options):
+        model = mlp(seed, width=128)
+        if layout == "hsdp":
+            fully_shard(model, mesh=mesh["copies", "shards"])
+        else:  # The second bias is replicated, and the last layer is made of plain tensors.
+            plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+            parallelize_module(model, mesh["copies"], plan)
+        site = Site(peers, index if layout == "hsdp" else island, model=model, **options)
+        site.inner.param_groups[0]["foreach"] = False
+        return site
+
+    def whole(site):
+        return flat(shards.whole(parameter) for parameter in site.model.parameters())
+
+    for layout in ("hsdp", "tp"):
+        for options in ({}, {"compressor": Visible(max_bytes=3000)}, {"fragment_sync_delay": 1}):
+            site = build(layout, seed=island, **options)
+            assert_same_everywhere(shared := whole(site.train(12)))
+            local = whole(site.train(2))
+            with site.diloco.shared_weights():
+                assert same_bits(whole(site), shared)
+            assert same_bits(whole(site), local)
+            assert_same_everywhere(whole(site.finish()))
+
+        site = build(layout, compressor="dense").train(6)
+        dist.all_reduce(sent := torch.tensor(site.reports[-1].bytes_sent), group=own)
+        assert 1 < sent / (4 * len(whole(site))) < 1.01  # Each weight crosses the link once.
+
+        state = site.diloco.state_dict()  # In version 1, every rank has state for its copies.
+        part, names = state[f"rank{index % 2}"], dict(site.model.named_parameters())
+        assert part["anchor"].keys() < names.keys()
+        part["anchor"] = {name: shards.local(tensor).clone() for name, tensor in names.items()}
+        part |= {"version": 1, "ledger": part["ledger"][0], "missed": 0}
+        site.diloco.load_state_dict(state)
+        assert same_bits(whole(site.train(3)), whole(build(layout, compressor="dense").train(9)))
+
+        if index == 3:  # Garbage on one rank makes its whole island sit out.
+            for parameter in site.model.parameters():
+                shards.local(parameter).mul_(1000)
+        assert site.train(3).reports[-1].contributors == ("0",)
+        assert_same_everywhere(whole(site))
+
+    for original in (False, True):
+        wrapped = FSDP1(mlp(), own, device_id=torch.device("cpu"), use_orig_params=original)
+        with pytest.raises(ValueError, match=r"FSDP1.*fully_shard"):
+            Site(peers, index, model=wrapped)
     dist.barrier()
     os._exit(0)
 

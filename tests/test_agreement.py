@@ -140,16 +140,14 @@ def test_a_manager_does_not_retry_a_mismatch(names, keys, cause):
         together(*(lambda p=p: island(*p) for p in zip(made.managers(names), keys, strict=True)))
 
 
-def test_another_format_version_is_refused(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(envelope, "VERSION", 9)
-        greeting = envelope.wrap(b"", envelope.Place("greeting", 0, 0, "new", b""), None)
+def test_another_format_version_is_refused():
+    greeting = envelope.wrap(b"", envelope.Place("greeting", 0, 0, "new", b""), None, version=9)
 
     def island(group, rank):
         if rank:
             newer = Group(group, 1, 2, "cpu", 60)
             return newer.gather(greeting, 2**13), newer.linger()
-        with pytest.raises(MismatchError, match="format version differs: 9 there, 1 here"):
+        with pytest.raises(MismatchError, match="format version differs: 9 there, 2 here"):
             return Site(group, rank).train(3)
 
     in_group(2, island)

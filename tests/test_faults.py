@@ -6,14 +6,16 @@ import socket
 import threading
 import time
 import warnings
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
 import torch
 
-from diloco_sparse import WaitTimeoutError, build_manager
+from diloco_sparse import ExchangeError, FormatError, WaitTimeoutError, build_manager
 from diloco_sparse.exchange import patience
 from diloco_sparse.optimizer import history, parcel
+from diloco_sparse.wire import tree
 from tests.islands import (
     Pushed,
     Site,
@@ -159,7 +161,11 @@ def test_a_fork_goes_to_the_larger_side_and_the_loser_keeps_its_update():
 
 
 def test_a_tied_fork_goes_to_the_lowest_name():
-    forks = [Pushed(alone(), ZEROS, name=name).push(noise(i, 1e-3)) for i, name in enumerate("zy")]
+    origin = Pushed(alone(), ZEROS, name="x").push(ZEROS).diloco.state_dict()
+    forks = [Pushed(alone(), ZEROS, name=name) for name in "zy"]
+    for index, fork in enumerate(forks):
+        fork.diloco.load_state_dict(origin)
+        fork.push(noise(index, 1e-3))
 
     def island(group, rank):
         site = Pushed(group, forks[rank].anchor, name="zy"[rank])
@@ -486,3 +492,80 @@ def test_a_commit_is_whole_after_ctrl_c_and_is_not_saved_after_another_error(err
             site.diloco.state_dict()
     else:
         assert same_bits(site.train(3).weights(), Site(alone(), 0).train(6).weights())
+
+
+def test_a_replay_brings_a_learning_rate_that_is_a_tensor():
+    with cluster(2) as made:
+        a, b = (Registered(made, name, i, lr=torch.tensor(1e-3)) for i, name in enumerate("bc"))
+        train_all([a, b], 12)
+        late = Registered(made, "a", 2, lr=torch.tensor(1e-3))
+        join_late([a, b], late, 6)
+    assert late.reports[0].healed == "replay"
+    assert late.inner.param_groups[0]["lr"] == a.inner.param_groups[0]["lr"] < 5e-4
+    assert late.inner.state[late.model[0].weight]["step"] == 6
+
+
+@pytest.mark.parametrize("restarted", [True, False])
+def test_an_island_that_begins_its_schedule_again_is_warned_once(restarted, caplog):
+    with cluster(2) as made:
+        veterans = [Site(m, i) for i, m in enumerate(made.managers("bc"))]
+        if restarted:
+            train_all(veterans, 12)
+        late = Site(made.manager("a"), 2)
+        asked = first_to_ask(late.manager)
+        together(
+            lambda: late.train(18).finish(),
+            *(lambda site=site: asked.wait() and site.train(6).finish() for site in veterans),
+        )
+    warning = "'a' trains on alone: the others have finished, but it missed 4 rounds"
+    assert caplog.text.count(warning) == caplog.text.count("trains on alone") == restarted
+
+
+def without(key):
+    return lambda ours: {name: value for name, value in ours.items() if name != key}
+
+
+def with_settings(change):
+    def damage(ours):
+        if "rounds" in ours:
+            return ours | {"settings": [tree.flatten(change([{"lr": 0.7}]))[0]]}
+        return ours | {"outer": (ours["outer"][0] | {"settings": change([{"lr": 0.7}])},)}
+
+    return damage
+
+
+@pytest.mark.parametrize("kind", ["replay", "copy"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda ours: None,
+        without("ledger"),
+        lambda ours: ours | {"settings": [], "buffers": [()]},
+        with_settings(lambda groups: 2 * groups),
+        with_settings(lambda groups: [{"lr": "fast"}]),
+        with_settings(lambda groups: [None]),
+    ],
+)
+def test_a_malformed_heal_is_a_format_error_and_changes_nothing(damage, kind, monkeypatch):
+    flatten = tree.flatten
+
+    def island(group, rank):
+        site = Site(group, rank, max_wait=2)
+        if rank == 0:
+            site.train(3)
+            with suppress(ExchangeError, WaitTimeoutError):
+                site.train(3)
+            return
+        start = copy.deepcopy(site.diloco.state_dict())
+        site.train(3).diloco.load_state_dict(start)
+        site.model.load_state_dict(mlp(kind == "copy").state_dict())
+        with pytest.raises(FormatError, match="the heal from '0' is malformed"):
+            site.train(3)
+        assert site.diloco.state_dict()["round"] == 0
+
+    monkeypatch.setattr(
+        tree,
+        "flatten",
+        lambda node, path="": flatten(damage(node) if path == "shared" else node, path),
+    )
+    in_group(2, island, timeout=1)

@@ -4,6 +4,7 @@
 """
 
 import hashlib
+import secrets
 import struct
 from pathlib import Path
 
@@ -49,11 +50,12 @@ def sent_today(compressor, monkeypatch, key=None):
     return site, *messages
 
 
-def unwrap(message, key):
+def unwrap(message, key, expected_version=1):
     magic, version, length = struct.unpack_from("<4sHH", message)
     end = 8 + length + -length % 4
     head, rest = message[: end + 8], message[end + 8 :]
-    assert (magic, version) == (b"DLCS", 1) and head[end:] == xxhash.xxh3_128_digest(head[:end])[:8]
+    assert (magic, version) == (b"DLCS", expected_version)
+    assert head[end:] == xxhash.xxh3_128_digest(head[:end])[:8]
     place, _, salt = msgspec.msgpack.decode(message[8 : 8 + length])
     if key:
         subkey = HKDF(SHA256(), 32, salt, b"diloco-sparse message").derive(key)
@@ -134,18 +136,24 @@ def test_an_update_of_version_1(compressor, key, monkeypatch):
         assert all(map(np.array_equal, block, theirs))
 
 
-def test_a_greeting_of_version_1(monkeypatch):
-    greeting = sent_today("visible", monkeypatch)[1]
-    assert greeting.tobytes() == (GOLDEN / "greeting-v1.bin").read_bytes()
+def test_a_greeting_of_version_2(monkeypatch):
+    monkeypatch.setattr(secrets, "token_bytes", lambda size: bytes(range(size)))
+    golden, today = (GOLDEN / "greeting-v2.bin").read_bytes(), sent_today("visible", monkeypatch)[1]
+    assert today.tobytes() == golden
+    *_, run, joined, claim, _ = msgspec.msgpack.decode(unwrap(golden, None, 2)[1])
+    norm, limit, _, steps, _ = struct.unpack("<fffII", claim)
+    assert (run, joined, steps) == (bytes(range(8)), False, 1)
+    assert (norm, limit) == pytest.approx((LOUD.norm().item(), START.norm().item()), rel=0.3)
 
 
-def test_a_state_dict_of_version_1_resumes():
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_state_dict_resumes(version):
     unbroken = Pushed(alone(), START, nesterov, name="paris").push(LOUD, 2 * LOUD)
     resumed = Pushed(alone(), unbroken.anchor, nesterov, name="paris")
-    resumed.diloco.load_state_dict(torch.load(GOLDEN / "state-v1.pt", weights_only=True))
+    resumed.diloco.load_state_dict(torch.load(GOLDEN / f"state-v{version}.pt", weights_only=True))
     for site in (unbroken, resumed):
         site.push(-MOVE)
     assert resumed.diloco.round == 3
-    assert same_bits(unbroken.anchor, resumed.anchor) and same_bits(
-        unbroken.residual, resumed.residual
-    )
+    assert resumed.diloco.run_id == {1: "e59f82abc93e4739", 2: "0001020304050607"}[version]
+    assert same_bits(unbroken.anchor, resumed.anchor)
+    assert same_bits(unbroken.residual, resumed.residual)

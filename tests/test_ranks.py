@@ -44,6 +44,11 @@ def test_fsdp2_and_ddp_islands_in_one_process_group(start, tmp_path):
     assert exit_codes(ranks) == [0, 0, 0, 0]
 
 
+def test_copies_under_hsdp_and_tensor_parallelism_stay_identical(start, tmp_path):
+    ranks = [start(rank_worker.with_copies, index, tmp_path) for index in range(4)]
+    assert exit_codes(ranks) == [0, 0, 0, 0]
+
+
 def test_a_rank_is_killed_and_its_island_restarts_and_rejoins(start, tmp_path):
     with cluster(1) as made:
 

@@ -142,7 +142,7 @@ def test_a_dense_run_can_go_on_sparse_but_a_residual_is_never_dropped():
     ("change", "error", "cause"),
     [
         (lambda state: state.clear(), FormatError, "no version"),
-        (lambda state: state.update(version=2), MismatchError, "format version 2"),
+        (lambda state: state.update(version=3), MismatchError, "format version 3"),
         (lambda state: state.pop("ledger"), FormatError, "ledger"),
         (lambda state: state.pop("residual"), FormatError, "residual"),
         (lambda state: state["residual"].pop("4.bias"), MismatchError, r"'4\.bias' is missing"),

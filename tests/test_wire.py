@@ -182,10 +182,8 @@ def test_the_same_round_is_never_sealed_with_the_same_stream():
     assert (first != second).mean() > 0.9 and (first != 0).mean() > 0.9
 
 
-def test_another_version_is_refused_by_name(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(envelope, "VERSION", 2)
-        message = envelope.wrap(b"", PLACE, None)
+def test_another_version_is_refused_by_name():
+    message = envelope.wrap(b"", PLACE, None, version=2)
     with pytest.raises(MismatchError, match="format version differs: 2 there, 1 here"):
         envelope.unwrap(message, None)
 

@@ -9,10 +9,13 @@ from torch import Tensor
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.exchange.team import Team
 from diloco_sparse.kernels.marks import MOST
+from diloco_sparse.optimizer.ledger import Ledger
 from diloco_sparse.optimizer.propose import Source
-from diloco_sparse.optimizer.state import State, check_tensors
+from diloco_sparse.optimizer.state import RUN_ID_SIZE, State, check_tensors
+from diloco_sparse.wire.buffers import digest, pack, unpack
 
-VERSION = 1
+VERSION = 2
+"""All versions have the same keys: torch.distributed.checkpoint refuses to load a missing one."""
 
 
 @dataclass
@@ -45,15 +48,17 @@ def save(state: State, progress: Progress, in_flight: InFlight | None) -> dict[s
             dict(source.buffers),
             weight,
         )
+    shared = state.shared()
     return {
         "version": VERSION,
         "name": state.name,
-        **state.shared(),
+        **shared,
+        "ledger": (shared["ledger"], state.run.hex()),
         "residual": {name: w.residual for name, w in weights if w.residual is not None},
         "steps": tuple((name, weight.exponent) for name, weight in weights),
         "budgeted": tuple((name, tuple(w.budgeted.items())) for name, w in weights if w.budgeted),
         "marks": _marks(state),
-        "missed": state.missed,
+        "missed": (state.missed, tuple(state.usual)),
         "begun": progress.begun,
         "inner_steps": progress.steps,
         "unsent": tuple(sorted(progress.unsent)),
@@ -66,13 +71,18 @@ def load(state: State, saved: Mapping[str, Any], *, own: bool) -> tuple[Progress
     shared part and its place in the round are taken."""
     if "version" not in saved:
         raise FormatError("this is not the state of a SparseDiLoCo: it has no version")
-    if saved["version"] != VERSION:
-        raise MismatchError(f"the state has format version {saved['version']!r}, not {VERSION}")
+    if type(version := saved["version"]) is not int or not 1 <= version <= VERSION:
+        raise MismatchError(f"the state has format version {version!r}, not 1 to {VERSION}")
     residuals = {n: w.residual for n, w in state.weights.items() if w.residual is not None}
     try:
-        ledger = state.check_shared(saved)
+        saved = _owned(state, _upgraded(saved) if version == 1 else saved)
+        ledger_text, run_text = saved["ledger"]
+        ledger, run = state.check_shared({**saved, "ledger": ledger_text}), bytes.fromhex(run_text)
+        if len(run) not in (0, RUN_ID_SIZE):
+            raise ValueError(f"the run's id is {run_text!r}")
         progress = Progress(bool(saved["begun"]), int(saved["inner_steps"]), set(saved["unsent"]))
-        missed, exponents = int(saved["missed"]), dict(saved["steps"])
+        missed, usual = int(saved["missed"][0]), [float(norm) for norm in saved["missed"][1]]
+        exponents = dict(saved["steps"])
         budgeted = {name: dict(pairs) for name, pairs in saved.get("budgeted", ())}
         # A dense run has no residual, and can go on sparse. The other way would lose updates.
         if held := saved["residual"] if residuals else saved.get("residual"):
@@ -83,7 +93,7 @@ def load(state: State, saved: Mapping[str, Any], *, own: bool) -> tuple[Progress
         if marks := saved.get("marks") if _marks(state) else None:
             check_tensors("marks", marks, _marks(state))
         in_flight = _in_flight(state, saved) if own and saved["in_flight"] else None
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise FormatError(f"the state is incomplete or malformed: {error!r}") from None
 
     with state.changing():
@@ -96,9 +106,36 @@ def load(state: State, saved: Mapping[str, Any], *, own: bool) -> tuple[Progress
                 halvings.copy_(saved["marks"][name].clamp(0, MOST))
         else:
             state.forget()
-        state.missed = missed
+        state.missed, state.run, state.active = missed, run, False
+        state.usual = usual if own and len(usual) == len(state.usual) else [0.0] * len(state.usual)
         state.load_shared(saved, ledger)
     return progress, in_flight
+
+
+def _upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A state of version 1 in the form of version 2.
+
+    Version 1 has no run id, so one is derived from what all of a run's checkpoints have in common:
+    the name of its first contributor, and the digest of its frozen parameters and buffers.
+    """
+    ledger = unpack(bytes.fromhex(saved["ledger"]), Ledger, "ledger")
+    founders = [name for name, entry in ledger.items() if entry.slot == 0]
+    run = digest(pack([founders, saved["constants"]]))[:RUN_ID_SIZE] if ledger else b""
+    return {**saved, "ledger": (saved["ledger"], run.hex()), "missed": (saved["missed"], ())}
+
+
+def _owned(state: State, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out copies that another rank owns. In version 1, each rank has state for its copy."""
+
+    def owned(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {name: tensor for name, tensor in tensors.items() if name not in state.borrowed}
+
+    kept = dict(saved)
+    kept |= {key: owned(saved[key]) for key in ("anchor", "residual", "marks") if key in saved}
+    if saved["in_flight"]:
+        snapshot, *rest = saved["in_flight"]
+        kept["in_flight"] = owned(snapshot), *rest
+    return kept
 
 
 def _marks(state: State) -> dict[str, Tensor]:
@@ -122,9 +159,10 @@ def nest(saved: dict[str, Any], team: Team) -> dict[str, Any]:
 
 
 def unnest(saved: Mapping[str, Any], team: Team) -> Mapping[str, Any]:
+    if not isinstance(saved, Mapping):
+        raise FormatError(f"this is not the state of a SparseDiLoCo, but a {type(saved).__name__}")
     if (ranks := saved.get("ranks", 1)) != team.size:
         raise MismatchError(f"the state is of an island with {ranks} ranks, not {team.size}")
     if team.size > 1 and f"rank{team.rank}" not in saved:
         raise MismatchError(f"the state is another rank's: it has nothing for rank {team.rank}")
-    own: Mapping[str, Any] = saved if team.size == 1 else saved[f"rank{team.rank}"]
-    return own
+    return saved if team.size == 1 else unnest(saved[f"rank{team.rank}"], Team())

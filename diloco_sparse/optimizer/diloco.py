@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from diloco_sparse import compress, shards
 from diloco_sparse.compress.rule import require_number
 from diloco_sparse.errors import WaitTimeoutError
-from diloco_sparse.optimizer import arguments, checkpoint
+from diloco_sparse.optimizer import arguments, checkpoint, movement
+from diloco_sparse.optimizer.advice import Advice
 from diloco_sparse.optimizer.checkpoint import Progress
 from diloco_sparse.optimizer.focus import refocus
 from diloco_sparse.optimizer.inner import Inner
@@ -28,6 +29,7 @@ from diloco_sparse.optimizer.round import Island, Round
 from diloco_sparse.optimizer.showing import shared_in_model
 from diloco_sparse.optimizer.state import State
 from diloco_sparse.optimizer.storage import Storage
+from diloco_sparse.optimizer.watch import Watch
 from diloco_sparse.optimizer.weight import samples
 from diloco_sparse.patches.publisher import Publisher
 from diloco_sparse.wire.keys import KeySource, load_key
@@ -71,6 +73,8 @@ class SparseDiLoCo:
         key: The shared key, as 32 bytes or the path of a key file. By default it is read from
             `$DILOCO_SPARSE_KEY` or `$DILOCO_SPARSE_KEY_FILE`. Without one, nothing is sealed.
         max_wait: Seconds after which a round stops waiting and raises `WaitTimeoutError`.
+        reject_outliers: Whether an update that is far larger than both its peers' and the island's
+            own past ones sits the round out. All islands must choose alike.
     """
 
     def __init__(
@@ -94,6 +98,7 @@ class SparseDiLoCo:
         weight: float | Callable[[], float] = 1.0,
         key: KeySource = None,
         max_wait: float = 3600.0,
+        reject_outliers: bool = True,
     ) -> None:
         modules = arguments.modules(model_fragments)
         self._period = arguments.period(sync_every, len(modules), fragment_sync_delay)
@@ -112,30 +117,38 @@ class SparseDiLoCo:
         shards.reshard(modules)
         link = arguments.link(manager, modules, fragment_sync_delay)
         self._ranks = ranks = Ranks(link.team, modules)
-        fragments, frozen = build_fragments(modules, outers, rule, storage, ranks)
+        parts = build_fragments(modules, outers, rule, storage, ranks)
         arguments.warn_of_traps(manager, modules, inners, fragment_sync_delay)
         self._anonymous = name is None and link.name is None
         name = arguments.name(link.name or uuid.uuid4().hex[:12] if name is None else name)
-        self._state = state = State(link.team.gather(name, str)[0], fragments, frozen)
+        self._state = state = State(link.team.gather(name, str)[0], *parts)
+        self._inner = Inner(inners, self._before_step, self._after_step)
+        self._watch = Watch(modules)
+        terms = fixed_terms(state, rule, link.team.size)
         self._island = Island(
             state=state,
             link=link,
             ranks=ranks,
             key=secret,
-            terms=fixed_terms(state, rule, link.team.size),
+            terms=terms | {"setting reject_outliers": str(bool(reject_outliers))},
             max_wait=max_wait,
+            sync_every=int(sync_every),
+            reject_outliers=reject_outliers,
+            inner=self._inner,
+            advice=Advice(),
             report=on_round or (lambda _: None),
             recover=self._recover,
             publish=self._publish,
-            restarted=lambda: self._progress.unsent.clear(),
+            restarted=self._restarted,
         )
-        self._inner = Inner(inners, self._before_step, self._after_step)
         self._progress = Progress()
         self._modules = modules
         self._publishers: list[tuple[Publisher, nn.Module]] = []
         self._round: Round | None = None
         """The round under way. Between steps there is one only with overlap."""
         self._entered = self._showing_shared = self._checked_rounding = self._interrupted = False
+        self._resumed = False
+        """Whether a state has been loaded since the last step."""
 
     def __enter__(self) -> Self:
         self._inner.attach()
@@ -152,6 +165,18 @@ class SparseDiLoCo:
     def round(self) -> int:
         """How many rounds the shared weights have taken."""
         return self._state.round
+
+    @property
+    def run_id(self) -> str | None:
+        """The run's random id, which islands agree on when they first meet. None until then."""
+        return self._state.run.hex() or None
+
+    def require_same(self, settings: Mapping[str, str]) -> None:
+        """Add settings of your own, by label, to those that islands compare when they meet.
+
+        An island that differs is refused, as it is for another compressor.
+        """
+        self._island.terms.update({str(label): str(text) for label, text in settings.items()})
 
     def finish(self) -> None:
         """Sync what has been trained since the last round. Call it on every island.
@@ -173,6 +198,8 @@ class SparseDiLoCo:
         progress.steps = 0
         self._state.restart()
         self._ranks.refresh()
+        self._restarted()
+        self._watch.mark()
         for publisher, _ in self._publishers:
             publisher.flush()
 
@@ -207,7 +234,8 @@ class SparseDiLoCo:
             return
         self._showing_shared = True
         try:
-            with shared_in_model(self._state, self._ranks):
+            guarded = self._inner.rewrites_weights
+            with self._inner.evaluating(), shared_in_model(self._state, self._ranks, guarded):
                 yield
         finally:
             self._showing_shared = False
@@ -243,6 +271,9 @@ class SparseDiLoCo:
         self._progress, in_flight = checkpoint.load(self._state, state_dict, own=own)
         if self._progress.begun:
             self._state.start()
+            self._watch.follow_loads()
+        self._resumed = self._progress.begun
+        self._watch.unmark()
         if own:
             self._state.name = str(owner)
         self._round = in_flight and Round(self._island, *in_flight, Stage.TRAINING)
@@ -252,15 +283,55 @@ class SparseDiLoCo:
             raise RuntimeError("training cannot go on inside `with diloco.shared_weights()`")
         # The start is taken late, so that weights loaded after the wrapper was built count.
         if not self._progress.begun:
+            self._watch.require_same_parameters()
             self._state.capture(self._island.link.first_round())
             self._progress.begun = True
             self._state.start()
+            self._watch.follow_loads()
+        elif self._resumed:
+            self._resumed = False
+            self._check_resumed_model()
+        elif loaded := self._watch.changed():
+            self._start_from_loaded(loaded)
+        self._watch.unmark()
 
-    def _after_step(self) -> None:
+    def _start_from_loaded(self, loaded: Mapping[Tensor, str]) -> None:
+        """Take loaded weights as a new start. Sent as movement, they would be amplified."""
+        if self._progress.unsent or self._round is not None:
+            raise RuntimeError(
+                f"parameter {next(iter(loaded.values()))!r} was loaded in the middle of training. "
+                "Call finish() on every island before you load new weights, or load the state of "
+                "SparseDiLoCo that was saved with them"
+            )
+        self._watch.require_same_parameters()
+        with self._state.changing():
+            self._state.recapture(loaded)
+        self._inner.rebase()
+        logger.info("%r starts again from weights that were loaded", self._state.name)
+
+    def _check_resumed_model(self) -> None:
+        """A state that was saved right after a round says exactly what the model must hold."""
+        if self._progress.unsent or self._alpha:
+            return
+        sampled = samples({weight: weight.local for weight in self._state.weights.values()})
+        moved = movement.measure([(s, weight.anchor.numel()) for weight, s in sampled.items()], [])
+        differs = moved.norm > movement.HARMLESS * moved.weights_norm
+        if any(self._ranks.team.gather(differs, bool)):
+            warnings.warn(
+                "the model does not hold the weights that were saved with the loaded state of "
+                "SparseDiLoCo, and is given those now. To train on from other weights, call "
+                "finish() and then load them",
+                stacklevel=2,
+            )
+            self._state.restart()
+            self._ranks.refresh()
+            self._restarted()
+
+    def _after_step(self, steps: int) -> None:
         progress = self._progress
-        progress.steps += 1
+        progress.steps += steps
         progress.unsent.update(range(len(self._state.fragments)))
-        if progress.steps < self._period - self._delay:
+        if not steps or progress.steps < self._period - self._delay:
             return
         if self._round is None:
             self._open(Stage.TRAINING, sends=True, snapshot=progress.steps < self._period)
@@ -271,9 +342,7 @@ class SparseDiLoCo:
             self._round.launch()
 
     def _open(self, stage: Stage, *, sends: bool, snapshot: bool = False) -> None:
-        for name, parameter in self._state.frozen.items():
-            if parameter.requires_grad:
-                raise ValueError(f"parameter {name!r} was unfrozen after SparseDiLoCo was built")
+        self._watch.require_same_parameters()
         weight = self._weight if sends else 0.0
         weight = arguments.weight(weight()) if callable(weight) else weight
         if sends and not self._checked_rounding:
@@ -309,8 +378,18 @@ class SparseDiLoCo:
     def _publish(self) -> None:
         for publisher, model in self._publishers:
             with self.shared_weights():
-                if self._ranks.team.rank == 0 or not self._ranks.replicas:
-                    publisher.publish(model, self.round)
+                try:
+                    if self._ranks.team.rank == 0 or not self._ranks.replicas:
+                        publisher.publish(model, self.round, run=self.run_id)
+                finally:
+                    # The other ranks wait here, on Gloo, where no NCCL watchdog runs out.
+                    self._ranks.team.gather(None, None)
+
+    def _restarted(self) -> None:
+        """Note that the model has been given the shared weights."""
+        self._progress.unsent.clear()
+        self._inner.rebase()
+        self._watch.unmark()
 
     def _recover(self) -> None:
         self._inner.scrub()
@@ -318,7 +397,6 @@ class SparseDiLoCo:
             if buffer.live.is_floating_point() and buffer.change() is not None:
                 buffer.live.nan_to_num_(0.0, 0.0, 0.0)  # It may have no agreed value yet.
         self._state.restart()
-        self._progress.unsent.clear()
 
     def _warn_if_steps_round_away(self) -> None:
         narrow = [w for w in self._state.fragment.weights if w.parameter.element_size() < 4]

@@ -5,6 +5,7 @@ sends a copy of the shared state. Nothing is used until all of it has arrived an
 """
 
 import logging
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -14,13 +15,13 @@ import torch
 from torch import Tensor
 
 from diloco_sparse import shards
-from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.errors import DiLoCoError, FormatError
 from diloco_sparse.exchange.group import Group
 from diloco_sparse.exchange.link import Link
 from diloco_sparse.optimizer import parcel
 from diloco_sparse.optimizer.history import Record
 from diloco_sparse.optimizer.ledger import Ledger
-from diloco_sparse.optimizer.meeting import Meeting, Member, read_settings
+from diloco_sparse.optimizer.meeting import MAX_WEIGHT, MIN_WEIGHT, Meeting, Member, read_settings
 from diloco_sparse.optimizer.outer import Settings
 from diloco_sparse.optimizer.parcel import Parcel
 from diloco_sparse.optimizer.report import HealKind
@@ -51,6 +52,7 @@ class Heal:
     def __init__(self, state: State, link: Link, meeting: Meeting, key: bytes | None) -> None:
         self._state, self._link, self._key = state, link, key
         parameters = [*(w.parameter for w in state.weights.values()), *state.frozen.values()]
+        parameters += state.borrowed.values()
         self._sharded = list(filter(shards.is_sharded, parameters))
         # The live model of an island that has just failed may not be fit to copy.
         donors = [m for m in meeting.leaders if not m.greeting.trouble] or meeting.leaders
@@ -102,11 +104,11 @@ class Heal:
             moving()
             state.settle(ledger, offers)
             settings = install()
-            self._load_users(users or self._with_own_tensors(note.users))
+            self._load_users(users or self._with_own_tensors(note.users, received.tensors))
             for outer, final in zip(state.outers, settings, strict=True):
                 outer.adopt(final)
             state.restart()
-            state.missed += state.round - before
+            state.missed += max(state.round - before, 0)
         if state.digest() != self._donor.place.base:
             raise FormatError(f"the heal from {self._donor.name!r} did not lead to its state")
         logger.warning(
@@ -139,17 +141,21 @@ class Heal:
         users = {}
         for key, (bones, theirs) in self._flat_users().items():
             users[key] = bones
-            tensors |= {} if replay else theirs
+            tensors |= {path: t for path, t in theirs.items() if not replay or _is_setting(path, t)}
         return Parcel(pack(_Note("replay" if replay else "copy", skeleton, users)), tensors)
 
     def _replay(self, ours: Mapping[str, Any]) -> tuple[Ledger, _Install]:
         state = self._state
         records = unpack(tensor_bytes(ours["rounds"]), list[Record], "missed rounds")
         final = [read_settings(settings) for settings in ours["settings"]]
+        for outer, settings in zip(state.outers, final, strict=True):
+            outer.check_settings(settings)
         for ahead, record in enumerate(records):
-            read_settings(record.settings)
+            fragment = state.fragments[(state.round + ahead) % len(state.fragments)]
+            fragment.outer.check_settings(read_settings(record.settings))
             for update in record.updates:
-                fragment = state.fragments[(state.round + ahead) % len(state.fragments)]
+                if not MIN_WEIGHT <= update.weight <= MAX_WEIGHT:
+                    raise ValueError(f"an update has a weight of {update.weight}")
                 fragment.decode(as_bytes(update.body))
 
         def install() -> list[Settings]:
@@ -179,12 +185,14 @@ class Heal:
         frozen = {name: shards.local(parameter) for name, parameter in self._state.frozen.items()}
         return frozen | {name: buffer.live.data for name, buffer in self._state.buffers.items()}
 
-    def _with_own_tensors(self, skeletons: Mapping[str, bytes]) -> dict[str, Any]:
-        """A replay brings the donor's plain values, such as a scheduler's count, but no tensors."""
+    def _with_own_tensors(
+        self, skeletons: Mapping[str, bytes], settings: dict[str, Tensor]
+    ) -> dict[str, Any]:
+        """A replay brings the donor's single values, such as a learning rate, and no more."""
         users = {}
         for key, (_, tensors) in self._flat_users().items():
             try:
-                users[key] = tree.unflatten(skeletons[key], tensors, self._sharded)
+                users[key] = tree.unflatten(skeletons[key], tensors | settings, self._sharded)
             except (KeyError, FormatError):
                 logger.warning("%r keeps its own state %r after a replay", self._state.name, key)
         return users
@@ -210,15 +218,30 @@ class Heal:
         return _BYTES_PER_WEIGHT * weights + sum(tensor.nbytes for tensor in own) + _SLACK
 
 
+def _is_setting(path: str, tensor: Tensor) -> bool:
+    """Whether a registered tensor is a single value that describes no parameter's past.
+
+    Adam's `step` lies under the optimizer's "state", and must stay with the moments that it counts.
+    """
+    return tensor.numel() == 1 and not re.search(r"\['state'\]\[.+\]\[", path)
+
+
 def _place(donor: Member, laggard: Member) -> Place:
     """A heal leads from one laggard's state to the donor's, and is good for nothing else."""
     base = digest(donor.place.base, laggard.place.base, laggard.name.encode())
-    return msgspec.structs.replace(donor.place, purpose="heal", base=base)
+    return msgspec.structs.replace(donor.place, purpose="heal", base=base, part=0)
 
 
 @contextmanager
 def _checking(donor: Member) -> Iterator[None]:
     try:
         yield
-    except (AttributeError, KeyError, MismatchError, TypeError, ValueError) as error:
+    except (
+        AttributeError,
+        LookupError,
+        DiLoCoError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+    ) as error:
         raise FormatError(f"the heal from {donor.name!r} is malformed: {error!r}") from None

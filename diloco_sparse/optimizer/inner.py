@@ -1,7 +1,9 @@
-"""Watches the inner optimizers, and calls back once for each real step."""
+"""Hooks into the inner optimizers to count their steps, and looks after their state."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,20 +12,29 @@ from torch.utils.hooks import RemovableHandle
 
 from diloco_sparse import shards
 from diloco_sparse.kernels import device
+from diloco_sparse.optimizer.step_counter import StepCounter
 
 _RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 class Inner:
-    """A step is a call of `step()`. With several optimizers it ends with the one called last."""
+    """The inner optimizers of one island.
+
+    Schedule-free optimizers need care. They keep a second copy of the weights, `z`, and their
+    `eval()` and `train()` move the parameters along the line to that copy.
+    """
 
     def __init__(
-        self, optimizers: Sequence[Optimizer], before: Callable[[], None], after: Callable[[], None]
+        self,
+        optimizers: Sequence[Optimizer],
+        before: Callable[[], None],
+        after: Callable[[int], None],
     ) -> None:
+        """`before` and `after` run around every call; `after` is told how many steps it closed."""
         self._optimizers = [_unwrap(optimizer) for optimizer in optimizers]
+        self._schedule_free: list[Any] = list(filter(_is_schedule_free, self._optimizers))
         self._before, self._after = before, after
-        self._unseen = list(self._optimizers)
-        """Shrinks to the optimizer that ends a step."""
+        self._counter = StepCounter(self._optimizers)
         self._hooks: list[RemovableHandle] = []
 
     def attach(self) -> None:
@@ -40,42 +51,109 @@ class Inner:
             self._hooks.pop().remove()
 
     def scrub(self, start: int = 0, stride: int = 1) -> bool:
-        """Zero each parameter's state that is not finite, in a slice of them. True if any was."""
-        states = [
-            [value for value in state.values() if torch.is_tensor(value)]
+        """Reset the state that is not finite, in a slice of the parameters. True if any was."""
+        tensors = [
+            (optimizer, parameter, value)
             for optimizer in self._optimizers
-            for state in list(optimizer.state.values())[start::stride]
+            for parameter, state in list(optimizer.state.items())[start::stride]
+            for value in state.values()
+            if torch.is_tensor(value) and value.is_floating_point()
         ]
-        pairs = [(state, tensor) for state in states for tensor in state]
-        finite = device.fetch(
-            [shards.local(tensor.sum(dtype=torch.float32).isfinite()) for _, tensor in pairs]
-        )
-        for (state, _), sound in zip(pairs, finite, strict=True):
-            for tensor in [] if sound else state:
-                tensor.zero_()
-        return not all(finite)
+        sums = device.fetch([_plain(value).sum(dtype=torch.float32) for *_, value in tensors])
+        for (optimizer, parameter, _), total in zip(tensors, sums, strict=True):
+            if not total.isfinite():
+                _reset(optimizer, parameter)
+        return not all(total.isfinite() for total in sums)
+
+    def reset(self) -> None:
+        """Forget the gradients so far, which may have been garbage."""
+        for optimizer in self._optimizers:
+            # A schedule-free optimizer could not correct the bias of a new second moment.
+            if optimizer not in self._schedule_free:
+                for parameter in list(optimizer.state):
+                    _reset(optimizer, parameter)
 
     def squared_gradient(self, parameter: nn.Parameter) -> Tensor | None:
-        """Adam's running mean of it, or for other optimizers the last step's."""
+        """Adam's running mean of the squared gradient, or for other optimizers the last step's."""
         for optimizer in self._optimizers:
             mean = optimizer.state.get(parameter, {}).get("exp_avg_sq")
-            if type(mean) is type(parameter.data) and mean.shape == parameter.shape:
-                return shards.local(mean)
+            if torch.is_tensor(mean) and mean.shape == parameter.shape:
+                return _plain(mean)
         gradient = parameter.grad
         return (
             None if gradient is None or gradient.is_sparse else shards.local(gradient).float() ** 2
         )
 
+    def rebase(self) -> None:
+        """Start the optimizers' copies of the weights again from the model's."""
+        for parameter, copy in self._weight_copies():
+            copy.copy_(parameter)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Move the optimizers' copies of the weights as far as this block moves the model's."""
+        for parameter, copy in self._weight_copies():
+            copy.sub_(parameter)
+        try:
+            yield
+        finally:
+            for parameter, copy in self._weight_copies():
+                copy.add_(parameter)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Within this block `eval()` does nothing, and afterwards the mode is as it was."""
+        groups = [group for each in self._schedule_free for group in each.param_groups]
+        modes = [group["train_mode"] for group in groups]
+        for group in groups:
+            group["train_mode"] = False
+        try:
+            yield
+        finally:
+            for group, mode in zip(groups, modes, strict=True):
+                group["train_mode"] = mode
+
+    @property
+    def rewrites_weights(self) -> bool:
+        """Whether an optimizer may change the parameters outside its steps."""
+        return bool(self._schedule_free)
+
+    def _weight_copies(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for optimizer in self._schedule_free:
+            for parameter, state in optimizer.state.items():
+                if "z" in state:
+                    yield shards.local(parameter), shards.local(state["z"])
+
     def _pre_hook(self, *_: object) -> None:
         self._before()
 
     def _post_hook(self, optimizer: Optimizer, *_: object) -> None:
-        if _is_nested(optimizer):
-            return
-        if self._unseen == [optimizer]:
-            self._after()
-        elif optimizer in self._unseen:
-            self._unseen.remove(optimizer)
+        if not _is_nested(optimizer):
+            self._after(self._counter.count(optimizer))
+
+
+def _is_schedule_free(optimizer: Optimizer) -> bool:
+    return "train_mode" in optimizer.defaults
+
+
+def _plain(state: Tensor) -> Tensor:
+    """This rank's part of a state tensor. One that torchao has quantized is expanded."""
+    part = shards.local(state)
+    return part if type(part) is Tensor else part.dequantize()
+
+
+def _reset(optimizer: Optimizer, parameter: Tensor) -> None:
+    """Return one parameter's state to what it is before the first step."""
+    state = optimizer.state.get(parameter, {})
+    tensors = [shards.local(value) for value in state.values() if torch.is_tensor(value)]
+    # Quantized state has code books, which must not be zeroed. Its optimizers build it anew.
+    if any(type(tensor) is not Tensor or tensor.dtype is torch.uint8 for tensor in tensors):
+        del optimizer.state[parameter]
+        return
+    for tensor in tensors:
+        tensor.zero_()
+    if _is_schedule_free(optimizer) and "z" in state:
+        state["z"].copy_(parameter.detach())
 
 
 def _unwrap(optimizer: Optimizer) -> Optimizer:

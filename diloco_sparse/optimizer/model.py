@@ -26,8 +26,9 @@ def build_fragments(
     compressor: Compressor,
     storage: Storage,
     ranks: Ranks,
-) -> tuple[list[Fragment], dict[str, Tensor]]:
-    """Returns this rank's part of the fragments, and of the frozen parameters by name.
+) -> tuple[list[Fragment], dict[str, Tensor], dict[str, Tensor]]:
+    """Returns this rank's part of the fragments, its frozen parameters by name, and the trainable
+    parameters that another rank syncs.
 
     A tensor that several fragments share belongs to the first. With several fragments, names
     begin with the fragment's index, as in `1/weight`.
@@ -71,7 +72,9 @@ def build_fragments(
     ]
     if compressor.ceiling is not None:
         _share_out(compressor.ceiling, fragments, ranks)
-    return fragments, {aliases[p][0]: p for p in homes if not p.requires_grad and ranks.owns(p)}
+    frozen = [p for p in homes if not p.requires_grad and ranks.owns(p)]
+    borrowed = [p for p in trainable if not ranks.owns(p)]
+    return fragments, {aliases[p][0]: p for p in frozen}, {aliases[p][0]: p for p in borrowed}
 
 
 def _share_out(ceiling: int, fragments: Sequence[Fragment], ranks: Ranks) -> None:
@@ -92,5 +95,10 @@ def _share_out(ceiling: int, fragments: Sequence[Fragment], ranks: Ranks) -> Non
 def _check(name: str, parameter: nn.Parameter) -> None:
     if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
         raise ValueError(f"parameter {name!r} has no values yet; materialise the model first")
+    if getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False):
+        raise ValueError(
+            f"parameter {name!r} is managed by FullyShardedDataParallel (FSDP1), which is not "
+            "supported; shard the model with torch.distributed.fsdp.fully_shard (FSDP2)"
+        )
     if parameter.dtype not in _DTYPES:
         raise ValueError(f"parameter {name!r} is {parameter.dtype}, which cannot be synced")

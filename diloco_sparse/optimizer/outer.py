@@ -111,9 +111,17 @@ class Outer:
             "state": {weight.name: dict(self._state(weight)) for weight in self.group_of},
         }
 
-    def check(self, saved: Mapping[str, Any]) -> None:
-        if len(saved["settings"]) != len(self.optimizer.param_groups):
+    def check_settings(self, settings: Settings) -> None:
+        """Refuse settings that `adopt` or the next step would fail on."""
+        if len(settings) != len(self.optimizer.param_groups):
             raise MismatchError("the outer optimizer's number of parameter groups differs")
+        for own, given in zip(self.settings(), settings, strict=True):
+            for key, value in _plain(given).items():
+                if isinstance(own.get(key), int | float) and not isinstance(value, int | float):
+                    raise MismatchError(f"the outer optimizer's {key} is {value!r}, not a number")
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        self.check_settings(saved["settings"])
         for weight in self.group_of:
             if weight.name not in saved["state"]:
                 raise MismatchError(f"the outer optimizer's state lacks {weight.name!r}")

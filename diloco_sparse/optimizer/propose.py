@@ -8,9 +8,11 @@ from torch import Tensor
 
 from diloco_sparse import kernels
 from diloco_sparse.compress import Compressor
+from diloco_sparse.kernels import device
 from diloco_sparse.kernels.reference import Found, Pending
-from diloco_sparse.optimizer import share
+from diloco_sparse.optimizer import movement, share
 from diloco_sparse.optimizer.budget import Draft, Exponents
+from diloco_sparse.optimizer.movement import Movement
 from diloco_sparse.optimizer.plan import Seat
 from diloco_sparse.optimizer.share import Share
 from diloco_sparse.optimizer.weight import Piece, Weight, samples, sweep
@@ -43,6 +45,7 @@ class Proposal(NamedTuple):
     payload: Payload
     absorbed: Sequence[Share] = ()
     """What the others handed over for the pieces that this island owns, in units of its weight."""
+    movement: Movement = Movement()
 
     @property
     def flows(self) -> list[Share]:
@@ -57,23 +60,29 @@ class Proposer:
         self._compressor, self._pieces, self._encode = compressor, pieces, encode
         self._expected = {piece: piece.size // 64 for piece in pieces}
         """How many entries each piece had last. A GPU is given room for twice that."""
+        self._peaks: dict[Piece, int] = {}
+        """Where each piece had its largest entry last."""
 
     def propose(self, source: Source, seat: Seat, buffers: dict[int, bytes], turn: int) -> Proposal:
+        sampled = samples(source.weights)
         exponents = {
             weight: self._compressor.exponent(weight.pieces[0].chunk, sample, weight.exponent)
-            for weight, sample in samples(source.weights).items()
+            for weight, sample in sampled.items()
             if weight.pieces
         }
         wanted = {piece: exponents[piece.weight] for piece in self._pieces}
         payload = Payload([EMPTY] * len(self._pieces), buffers)
         proposal = Proposal(source, seat, exponents, wanted, payload)
         if seat.limit is None:
-            return _with(proposal, self._draft(proposal, wanted).blocks)
-        held = {p: max(e, p.weight.budgeted.get(p.index, e)) for p, e in wanted.items()}
-        draft = self._draft(proposal, held)
-        draft.refine(wanted, seat.limit, turn)
-        draft.coarsen(wanted, seat.limit)
-        return _with(proposal, draft.blocks)._replace(used=draft.exponents)
+            draft = self._draft(proposal, wanted)
+        else:
+            held = {p: max(e, p.weight.budgeted.get(p.index, e)) for p, e in wanted.items()}
+            draft = self._draft(proposal, held)
+            draft.refine(wanted, seat.limit, turn)
+            draft.coarsen(wanted, seat.limit)
+        sized = [(sample, weight.anchor.numel()) for weight, sample in sampled.items()]
+        moved = movement.measure(sized, self._peak_movements(source))
+        return _with(proposal, draft.blocks)._replace(used=draft.exponents, movement=moved)
 
     def relay(self, proposal: Proposal, absorbed: Sequence[Share], limit: int | None) -> Proposal:
         """Choose the owned pieces' blocks again, from a surplus that holds the others' entries."""
@@ -83,6 +92,19 @@ class Proposer:
         if limit is not None:  # These steps are not held: they depend on what the others send.
             draft.coarsen(owned, limit)
         return _with(proposal, draft.blocks)
+
+    def _peak_movements(self, source: Source) -> list[float]:
+        """How far the island moved the weight with the largest entry in each piece."""
+        ends = [
+            tensor.reshape(-1)[piece.span.start + self._peaks[piece]]
+            for piece in self._pieces
+            for tensor in (piece.weight.anchor, source.weights[piece.weight])
+        ]
+        ends = device.fetch(ends)
+        return [
+            anchor.to(local.dtype).item() - local.item()
+            for anchor, local in zip(ends[::2], ends[1::2], strict=True)
+        ]
 
     def _draft(self, proposal: Proposal, exponents: Exponents) -> Draft:
         seat = proposal.seat
@@ -118,12 +140,21 @@ class Proposer:
                 raise NonFinite(piece.weight.name)
             self._expected[piece] = len(found.values) + found.missed
             if not found.missed:
+                self._peaks[piece] = _peak(found)
                 blocks[piece] = compressor.block(piece.chunk, found, exponents[piece], slot)
 
         while left := [piece for piece in exponents if piece not in blocks]:
             started = list(zip(left, sweep(start, left, proposal.source.weights), strict=True))
             kernels.parallel_map(lambda pair: finish(*pair), started)
         return {piece: blocks[piece] for piece in exponents}
+
+
+def _peak(found: Found) -> int:
+    """The position of the largest entry, or any position if there is none."""
+    if not len(values := found.values.numpy()):
+        return 0
+    entry = max(values.argmax(), values.argmin(), key=lambda entry: abs(values[entry]))
+    return int(found.positions[entry] if len(found.positions) else entry)
 
 
 def _with(proposal: Proposal, blocks: Mapping[Piece, Block]) -> Proposal:

@@ -2,11 +2,15 @@
 
 Each rank keeps state for its own part of the model, and exchanges it with the same rank of every
 other island. Under FSDP2 that part is the rank's shards. Under DDP, where all hold everything, each
-tensor is given to one rank, which passes the result to the others.
+tensor is given to one rank, which passes the result to the others. The same holds for the copies
+that HSDP and tensor parallelism keep: one of the ranks with a copy owns it.
 """
 
+import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import numpy as np
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import PrefixStore
@@ -41,32 +45,39 @@ def require_team(size: int, *, at_least: int) -> None:
         )
 
 
+class _Hop(NamedTuple):
+    """One broadcast on the way from a tensor's owner to its other copies."""
+
+    group: dist.ProcessGroup
+    source: int
+
+
 class Ranks:
     def __init__(self, team: Team, modules: Sequence[nn.Module]) -> None:
-        require_team(team.size, at_least=len(island_ranks(modules)))
+        together = island_ranks(modules)
+        require_team(team.size, at_least=len(together))
         self.team, self._modules = team, modules
         self._fsdp = shards.fsdp_modules(modules)
-        self._owners: dict[Tensor, int] = {}
-        """Empty unless the ranks are replicas."""
-        parameters = [p for module in modules for p in naming.parameters(module)]
-        if team.size > 1 and self._are_replicas(parameters):
-            self._group = _fastest_group(team, modules)
-            loads = [0] * team.size
-            for parameter in sorted(dict.fromkeys(parameters), key=lambda p: -p.numel()):
-                self._owners[parameter] = owner = loads.index(min(loads))
-                loads[owner] += parameter.numel() * parameter.requires_grad
-
-    @property
-    def replicas(self) -> bool:
-        return bool(self._owners)
+        parameters = list(dict.fromkeys(p for m in modules for p in naming.parameters(m)))
+        plain = [parameter for parameter in parameters if not shards.is_sharded(parameter)]
+        self.replicas = team.size > 1 and self._all(len(plain) == len(parameters))
+        """Whether every rank holds the whole model, as under DDP."""
+        # Pipeline stages could hold equal tensors by chance, but no mesh of theirs spans the team.
+        one_model = team.size > 1 and (self.replicas or self._all(len(together) == team.size))
+        copied = one_model and self._equal(plain) and bool(plain)
+        self.replicas &= copied
+        self._everyone = [_fastest_group(team, modules)] if copied else []
+        self._routes: dict[Tensor, list[_Hop]] = {}
+        """For each parameter of which other ranks hold copies, how its owner reaches them."""
+        self._assign_owners([p for p in parameters if p.requires_grad or self.replicas])
 
     def owns(self, tensor: Tensor) -> bool:
-        """Buffers go to rank 0, whose values DDP gives to the others anyway."""
-        return not self.replicas or self._owners.get(tensor, 0) == self.team.rank
+        """Whether this rank syncs the tensor with the other islands."""
+        return all(hop.group.rank() == hop.source for hop in self._route(tensor))
 
     def borrowed(self) -> list[Tensor]:
-        """What `refresh` of a round may overwrite on this rank."""
-        return [tensor for tensor in self._tensors(None, frozen=False) if not self.owns(tensor)]
+        """This rank's part of the tensors that `refresh` may overwrite."""
+        return [shards.local(t) for t in self._copies(None, frozen=False) if not self.owns(t)]
 
     def reshard(self) -> None:
         for module in self._fsdp:
@@ -75,33 +86,60 @@ class Ranks:
     def refresh(self, fragment: int | None = None, *, frozen: bool = False) -> None:
         """Have every rank compute with what the owners wrote, in one fragment or in all."""
         self.reshard()
-        if not self.replicas:
-            return
-        for tensor in self._tensors(fragment, frozen=frozen):
-            packed = tensor.detach().contiguous()
-            self._group.broadcast(packed, self._owners.get(tensor, 0)).wait()
-            if not tensor.is_contiguous():
-                tensor.detach().copy_(packed)
+        for tensor in self._copies(fragment, frozen=frozen):
+            part = shards.local(tensor)
+            packed = part.contiguous()
+            for group, source in self._route(tensor):
+                group.broadcast(packed, source).wait()
+            if not part.is_contiguous():
+                part.copy_(packed)
 
-    def _tensors(self, fragment: int | None, *, frozen: bool) -> list[Tensor]:
-        if not self.replicas:
+    def _assign_owners(self, parameters: Sequence[Tensor]) -> None:
+        """Give each tensor, the largest first, to the holder of a copy that owns the least."""
+        loads: dict[tuple[dist.ProcessGroup, ...], list[int]] = {}
+        for parameter in sorted(parameters, key=lambda p: -p.numel()):
+            sharded = shards.is_sharded(parameter)
+            if groups := tuple(shards.copy_groups(parameter) if sharded else self._everyone):
+                sizes = [group.size() for group in groups]
+                load = loads.setdefault(groups, [0] * math.prod(sizes))
+                owner = load.index(min(load))
+                load[owner] += parameter.numel() * parameter.requires_grad
+                sources = map(int, np.unravel_index(owner, sizes))
+                self._routes[parameter] = list(map(_Hop, groups, sources))
+
+    def _route(self, tensor: Tensor) -> list[_Hop]:
+        """Under DDP, buffers go to rank 0, whose values DDP gives to the others anyway."""
+        default = [_Hop(group, 0) for group in self._everyone if self.replicas]
+        return self._routes.get(tensor, default)
+
+    def _copies(self, fragment: int | None, *, frozen: bool) -> list[Tensor]:
+        if not self._routes:
             return []
         modules = self._modules if fragment is None else [self._modules[fragment]]
         tensors = dict.fromkeys(t for module in modules for t in naming.tensors(module).values())
-        return [t for t in tensors if frozen or t.requires_grad or t not in self._owners]
+        moving = [t for t in tensors if frozen or t.requires_grad or t not in self._routes]
+        return [tensor for tensor in moving if self._route(tensor)]
 
-    def _are_replicas(self, parameters: Sequence[Tensor]) -> bool:
-        """Judged by the bits, since the fragments may be modules inside DDP's wrapper."""
-        plain = not any(map(shards.is_sharded, parameters))
-        mine = digest(*(digest(tensor_bytes(p)) for p in parameters)) if plain else b""
-        return set(self.team.gather(mine, bytes)) == {mine} and plain
+    def _all(self, condition: bool) -> bool:
+        return all(self.team.gather(condition, bool))
+
+    def _equal(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether all ranks hold the same bits. The fragments may lie inside DDP's wrapper."""
+        mine = digest(*(digest(tensor_bytes(parameter)) for parameter in parameters))
+        return set(self.team.gather(mine, bytes)) == {mine}
 
 
 def _fastest_group(team: Team, modules: Sequence[nn.Module]) -> dist.ProcessGroup:
-    """Of those that number the ranks as the team does; not its own, which a round's thread uses."""
+    """A group that numbers the ranks as the team does. The team's own is for a round's thread."""
     for group in (_ddp_group(modules), dist.group.WORLD):
         if group is not None and (group.rank(), group.size()) == (team.rank, team.size):
             return group
+    if dist.is_initialized():
+        members = team.gather(dist.get_rank(), int)
+        twin: dist.ProcessGroup = dist.new_group(
+            members, TIMEOUT, "gloo", use_local_synchronization=True
+        )
+        return twin
     assert team.backend is not None
     store = PrefixStore("replicas", team.backend.get_group_store())
     return gloo_group(store, team.rank, team.size, TIMEOUT)

@@ -17,7 +17,7 @@ def rehearse(kind: type[Compressor], momentum: float) -> None:
     model = nn.ParameterList([torch.ones(64, 64), torch.ones(64)])
     outer = torch.optim.SGD(model.parameters(), momentum=momentum)
     storage, ranks = Storage(torch.device("cpu"), pinned=False), Ranks(Team(), [model])
-    (fragment,), _ = build_fragments([model], [outer], kind(), storage, ranks)
+    (fragment,), *_ = build_fragments([model], [outer], kind(), storage, ranks)
     fragment.measure()
     proposal = fragment.propose(fragment.source(snapshot=False), Seat(0, frozenset(), 0, None), 0)
     payload = fragment.decode(fragment.encode(proposal.payload))

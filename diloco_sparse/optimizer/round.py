@@ -7,6 +7,7 @@ and a failed attempt is simply made again.
 """
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -21,9 +22,14 @@ from diloco_sparse.errors import ExchangeError, FormatError, MismatchError, Wait
 from diloco_sparse.exchange.group import Group, Traffic
 from diloco_sparse.exchange.link import Link
 from diloco_sparse.exchange.patience import Patience
+from diloco_sparse.optimizer import movement
+from diloco_sparse.optimizer.admission import Conflict
+from diloco_sparse.optimizer.advice import Advice
 from diloco_sparse.optimizer.heal import Heal
 from diloco_sparse.optimizer.history import Update
+from diloco_sparse.optimizer.inner import Inner
 from diloco_sparse.optimizer.meeting import Greeting, Meeting, Stage, Terms, meet
+from diloco_sparse.optimizer.movement import Claim, Movement
 from diloco_sparse.optimizer.plan import Company, Plan
 from diloco_sparse.optimizer.propose import NonFinite, Source
 from diloco_sparse.optimizer.ranks import Ranks
@@ -53,13 +59,17 @@ class Island:
     key: bytes | None
     terms: dict[str, str]
     max_wait: float
+    sync_every: int
+    reject_outliers: bool
+    inner: Inner
+    advice: Advice
     report: Callable[[RoundReport], object]
     recover: Callable[[], None]
-    """Rids the model and the inner optimizer of non-finite values."""
+    """Restarts the model from the shared weights, and rids it of non-finite values."""
     publish: Callable[[], None]
     """Called after a commit, on the member with the lowest name."""
     restarted: Callable[[], None]
-    """Called when a heal is about to replace the model's weights."""
+    """Called when a heal has replaced the model's weights."""
 
 
 class _Standing(NamedTuple):
@@ -69,6 +79,9 @@ class _Standing(NamedTuple):
     digest: bytes
     weight: float
     trouble: str
+    movement: Movement
+    run: bytes
+    proposed_run: bytes
 
 
 class _Outcome(NamedTuple):
@@ -105,7 +118,9 @@ class Round:
         self._offer: Offer | None = None
         self._sent: dict[tuple[str, ...], Offer] = {}
         """What went out to each set of contributors. Some of them may have committed it."""
-        self._trouble = ""
+        self._trouble = self._outlier = ""
+        self._movement = Movement()
+        """Of the whole island."""
         self._recovered = self._restarted = False
         self.healing = False
         self._ahead: Future[_Attempt] | None = None
@@ -157,9 +172,10 @@ class Round:
             number, index = self._state.round + 1, self._state.fragment_index
             if self._vote(attempt):
                 with attempt.clock("commit"), self._state.changing():
-                    self._commit(attempt, alpha)
+                    with self._island.inner.following():
+                        self._commit(attempt, alpha)
+                        self._island.ranks.refresh(index)
                     committed()
-                    self._island.ranks.refresh(index)
             try:
                 first = attempt.meeting and attempt.meeting.members[0].name
                 if attempt.error is None and first == self._state.name:
@@ -195,13 +211,20 @@ class Round:
             attempt.over = all(member.greeting.stage is Stage.DONE for member in meeting.members)
             if not attempt.over:
                 self._exchange(group, meeting, attempt)
-        except MismatchError as error:
-            if attempt.group is not None and attempt.meeting is None:  # All have found it.
-                attempt.group.linger()
-            attempt.error = error
-        except (ExchangeError, FormatError, WaitTimeoutError) as error:
+        except Conflict as conflict:
+            attempt.error = self._part_ways(group, conflict)
+        except (ExchangeError, FormatError, MismatchError, WaitTimeoutError) as error:
             attempt.error = error
         return attempt
+
+    def _part_ways(self, group: Group, conflict: Conflict) -> Exception:
+        """The error of this island: a final one if it has to leave, or else one to retry after."""
+        group.linger()
+        self._link.dismiss(conflict.refused)
+        if group.rank in conflict.refused or not self._link.survives_faults:
+            return MismatchError(str(conflict))
+        names = ", ".join(map(repr, sorted(conflict.refused.values())))
+        return ExchangeError(f"the run goes on without {names}, because {conflict}")
 
     def _prepare(self, plan: Plan, clock: Stopwatch) -> None:
         state, fragment = self._state, self._state.fragment
@@ -218,9 +241,11 @@ class Round:
             self._offer = Offer(proposal, proposal.payload, fragment.encode(proposal.payload))
 
     def _recover(self) -> None:
-        if self._trouble and not self._recovered:
+        if (self._trouble or self._outlier) and not self._recovered:
             self._recovered = self._restarted = True
             self._island.recover()
+            if self._outlier:
+                self._island.inner.reset()
 
     def _terms(self) -> Terms:
         return Terms(self._island.terms, tree.flatten(self._state.fragment.outer.settings())[0])
@@ -229,25 +254,39 @@ class Round:
         """The island's ranks send together or sit out together, with the mean of their weights."""
         state = self._state
         mine = _Standing(
-            state.round, state.digest(), self.weight * bool(self._offer), self._trouble
+            round=state.round,
+            digest=state.digest(),
+            weight=self.weight * bool(self._offer),
+            trouble=self._trouble,
+            movement=self._offer.proposal.movement if self._offer else Movement(),
+            run=state.run,
+            proposed_run=state.proposed_run,
         )
-        rounds, digests, weights, troubles = zip(
+        rounds, digests, weights, troubles, movements, runs, proposed_runs = zip(
             *self._link.team.gather(mine, _Standing), strict=True
         )
         if trouble := max(troubles):
             self.source, self._offer, self._trouble = None, None, trouble
         weight = sum(weights) / len(weights) if all(weights) else 0.0
-        team = (min(rounds), digest(*digests)) if len(rounds) > 1 else None
+        team = (min(rounds), digest(*digests)[:8]) if len(rounds) > 1 else None
+        self._movement = movement.combine(movements) if weight else Movement()
         return Greeting(
-            weight,
-            self._stage,
-            ahead,
-            trouble,
-            state.missed,
-            state.constants[:8],
-            team,
-            bool(state.ledger),
+            weight=weight,
+            stage=self._stage,
+            ahead=ahead,
+            trouble=trouble,
+            missed=state.missed,
+            constants=state.constants[:8],
+            team=team,
+            run=max(runs) or proposed_runs[0],
+            joined=any(runs),
+            claim=self._claim().pack(),
         )
+
+    def _claim(self) -> Claim:
+        usual = self._state.usual[self._state.fragment_index]
+        claim = movement.claim(self._movement, usual, self._island.sync_every)
+        return claim if self._island.reject_outliers else claim._replace(limit=math.inf)
 
     def _compare_outcomes(self, attempt: _Attempt) -> None:
         """An attempt that failed on one of the island's ranks has failed on all."""
@@ -257,6 +296,7 @@ class Round:
         outcomes, self._restarted = self._link.team.gather(mine, _Outcome), False
         if any(outcome.restarted for outcome in outcomes):
             self._island.ranks.refresh(frozen=True)
+            self._island.restarted()
         worst = max(outcomes, key=lambda outcome: (outcome.mismatch, bool(outcome.error)))
         attempt.over = all(outcome.over for outcome in outcomes)
         if worst.mismatch > mismatch or (worst.error and error is None):
@@ -266,7 +306,10 @@ class Round:
     def _meet(self, group: Group, greeting: Greeting, terms: Terms) -> Meeting:
         if self._link.spare:
             greeting = msgspec.structs.replace(greeting, weight=0.0)
-        meeting = meet(group, self._state.place("greeting"), greeting, terms, self._island.key)
+        state = self._state
+        place = state.place("greeting", part=state.seniority.value)
+        meeting = meet(group, place, greeting, terms, self._island.key, self._require_room)
+        state.run = meeting.run
         self._link.met([member.name for member in meeting.members])
         for member in meeting.members:
             if member.greeting.trouble:
@@ -276,7 +319,23 @@ class Round:
                     member.place.round + 1,
                     member.greeting.trouble,
                 )
+        for name, ratio in meeting.outliers.items():
+            cause = f"its update is an outlier, {ratio:.3g} times the size of its peers'"
+            logger.warning("%r sits out round %d: %s", name, state.round + 1, cause)
+            if name == state.name:
+                self.source, self._offer, self._outlier = None, None, cause
         return meeting
+
+    def _require_room(self, meeting: Meeting) -> None:
+        """Check the budget for this round, and for the next, in which newcomers send too."""
+        fragment, count = self._state.fragment, len(meeting.members)
+        if fragment.budget is None:
+            return
+        now = {member.name: member.greeting.weight for member in meeting.contributors}
+        joining = dict.fromkeys((m.name for m in meeting.laggards), max(now.values(), default=1.0))
+        for weights in (now, now | joining):
+            plan = fragment.plan(Company(weights, count), self._state.ledger)
+            fragment.budget.require(weights, count - 1, plan.relayed)
 
     def _heal(self, group: Group, meeting: Meeting, attempt: _Attempt) -> None:
         if any(member.greeting.ahead for member in meeting.members):
@@ -296,15 +355,12 @@ class Round:
         """It was made against weights that are gone."""
         self.source, self._offer, self._sent = None, None, {}
         self._restarted = True
-        self._island.restarted()
 
     def _exchange(self, group: Group, meeting: Meeting, attempt: _Attempt) -> None:
         state, clock, offer = self._state, attempt.clock, None
         weights = {member.name: member.greeting.weight for member in meeting.contributors}
         state.company = Company(weights, len(meeting.members))
         plan = state.fragment.plan(state.company, state.ledger)
-        if (budget := state.fragment.budget) is not None:
-            budget.require(weights, len(meeting.members) - 1, plan.relayed)
         if state.name in weights:
             self._prepare(plan, clock)
             assert self._offer is not None
@@ -326,14 +382,19 @@ class Round:
 
     def _commit(self, attempt: _Attempt, alpha: float) -> None:
         assert attempt.meeting is not None
-        with self._state.fragment.outer.using(attempt.meeting.settings):
-            self._state.commit(attempt.updates, attempt.shares, attempt.offer, alpha)
+        state, index = self._state, self._state.fragment_index
+        with state.fragment.outer.using(attempt.meeting.settings):
+            state.commit(attempt.updates, attempt.shares, attempt.offer, alpha)
+        state.active = True
+        if attempt.offer is not None:
+            state.usual[index] = movement.remember(state.usual[index], self._movement)
+        self._island.advice.consider(state, attempt.meeting)
 
     def _report(self, attempt: _Attempt, number: int, index: int, started: float) -> RoundReport:
         fragment, offer = self._state.fragments[index], attempt.offer and self._offer
         islands = len(attempt.meeting.members) if attempt.meeting else 0
         dense = sum(w.anchor.numel() * w.parameter.element_size() for w in fragment.weights)
-        trouble = f"non-finite values in {self._trouble!r}" if self._trouble else None
+        trouble = f"non-finite values in {self._trouble!r}" if self._trouble else self._outlier
         return RoundReport(
             round=number,
             fragment=index,
@@ -349,5 +410,5 @@ class Round:
             seconds=attempt.clock.seconds,
             blocked_seconds=time.perf_counter() - started,
             healed=attempt.healed,
-            error=str(attempt.error) if attempt.error else trouble,
+            error=str(attempt.error) if attempt.error else trouble or None,
         )

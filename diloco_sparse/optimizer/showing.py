@@ -10,14 +10,17 @@ from diloco_sparse.optimizer.state import State
 
 
 @contextmanager
-def shared_in_model(state: State, ranks: Ranks) -> Iterator[None]:
-    """Only what differs, or what another rank will overwrite, is set aside on the host."""
+def shared_in_model(state: State, ranks: Ranks, guard_all: bool) -> Iterator[None]:
+    """Only what differs, or what another rank will overwrite, is set aside on the host.
+
+    With `guard_all` everything is, because an optimizer may rewrite the weights meanwhile.
+    """
     pairs = [(weight.local, weight.anchor) for weight in state.weights.values()]
     pairs += [(b.live.detach(), b.shared) for b in state.buffers.values() if b.shared is not None]
-    stash = [(t.detach(), t.detach().to("cpu", copy=True)) for t in ranks.borrowed()]
+    stash = [(tensor, tensor.to("cpu", copy=True)) for tensor in ranks.borrowed()]
     try:
         for live, shared in pairs:
-            if not torch.equal(live, shared := shared.to(live)):
+            if guard_all or not torch.equal(live, shared.to(live)):
                 stash.append((live, live.to("cpu", copy=True)))
                 live.copy_(shared)
         ranks.refresh()

@@ -6,9 +6,10 @@ island: the residuals, the steps and their marks, and the receipt for its last u
 """
 
 import math
+import secrets
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -17,17 +18,20 @@ from torch import Tensor
 
 from diloco_sparse import shards
 from diloco_sparse.errors import MismatchError
+from diloco_sparse.optimizer.admission import Seniority
 from diloco_sparse.optimizer.fragment import Fragment
 from diloco_sparse.optimizer.history import History, Record, Update
 from diloco_sparse.optimizer.ledger import Entry, Ledger, slots, update_id
 from diloco_sparse.optimizer.plan import Company
 from diloco_sparse.optimizer.propose import Proposal
 from diloco_sparse.optimizer.share import Addends, Share
-from diloco_sparse.optimizer.weight import Piece
+from diloco_sparse.optimizer.weight import Piece, Weight
 from diloco_sparse.wire import tree
 from diloco_sparse.wire.buffers import Bytes, as_bytes, digest, pack, tensor_bytes, unpack
 from diloco_sparse.wire.envelope import Place
 from diloco_sparse.wire.payload import Payload
+
+RUN_ID_SIZE = 8
 
 
 class Offer(NamedTuple):
@@ -48,8 +52,16 @@ class Receipt(NamedTuple):
 
 
 class State:
-    def __init__(self, name: str, fragments: list[Fragment], frozen: dict[str, Tensor]) -> None:
+    def __init__(
+        self,
+        name: str,
+        fragments: list[Fragment],
+        frozen: dict[str, Tensor],
+        borrowed: dict[str, Tensor],
+    ) -> None:
         self.name, self.fragments, self.frozen = name, fragments, frozen
+        self.borrowed = borrowed
+        """The trainable parameters that another rank of the island syncs."""
         self.weights = {w.name: w for fragment in fragments for w in fragment.weights}
         self.buffers = {b.name: b for fragment in fragments for b in fragment.buffers}
         self.outers = list(dict.fromkeys(fragment.outer for fragment in fragments))
@@ -64,8 +76,21 @@ class State:
         """How many rounds went by without this island. Its schedulers may be that far behind."""
         self.company = Company({}, 2)
         """Of the last attempt at a round: the best guess at the next."""
+        self.run = b""
+        """The id of the run, once the islands have met."""
+        self.proposed_run = secrets.token_bytes(RUN_ID_SIZE)
+        self.usual = [0.0] * len(fragments)
+        """How far this island usually moves in a round of each fragment."""
+        self.active = False
+        """Whether it has taken a round since it was built or loaded."""
         self.torn = False
         self._receipt: Receipt | None = None
+
+    @property
+    def seniority(self) -> Seniority:
+        if not self.ledger:
+            return Seniority.FRESH
+        return Seniority.ACTIVE if self.active else Seniority.RESTORED
 
     @property
     def fragment_index(self) -> int:
@@ -120,6 +145,21 @@ class State:
         self.round = round
         for weight in self.weights.values():
             weight.anchor.copy_(weight.local)
+        self._measure_constants()
+
+    def recapture(self, loaded: Collection[Tensor]) -> None:
+        """Take these parameters as a new start, without the old one's residual and momentum."""
+        for fragment in self.fragments:
+            for weight in fragment.weights:
+                if weight.parameter in loaded:
+                    weight.anchor.copy_(weight.local)
+                    fragment.outer.optimizer.state.pop(weight.parameter, None)
+                    _forget(weight)
+        self.history.clear()
+        self._receipt, self.usual = None, [0.0] * len(self.fragments)
+        self._measure_constants()
+
+    def _measure_constants(self) -> None:
         self.constants = digest(
             *(digest(tensor_bytes(shards.local(parameter))) for parameter in self.frozen.values()),
             *(buffer.digest for buffer in self.buffers.values()),
@@ -186,10 +226,7 @@ class State:
     def forget(self) -> None:
         """Drop the private state, as a newcomer has none."""
         for weight in self.weights.values():
-            weight.exponent, weight.budgeted = None, {}
-            for tensor in (weight.residual, weight.marks):
-                if tensor is not None:
-                    tensor.zero_()
+            _forget(weight)
 
     def shared(self) -> dict[str, Any]:
         """The shared state, by reference.
@@ -244,6 +281,13 @@ class State:
     def _measure(self) -> None:
         for fragment in self.fragments:
             fragment.measure()
+
+
+def _forget(weight: Weight) -> None:
+    weight.exponent, weight.budgeted = None, {}
+    for tensor in (weight.residual, weight.marks):
+        if tensor is not None:
+            tensor.zero_()
 
 
 def check_tensors(what: str, given: Mapping[str, Any], expected: Mapping[str, Tensor]) -> None:

@@ -38,13 +38,13 @@ class _Header(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     salt: bytes
 
 
-def wrap(body: BytesLike, place: Place, key: bytes | None) -> Bytes:
+def wrap(body: BytesLike, place: Place, key: bytes | None, version: int = VERSION) -> Bytes:
     """Frame a body, and with a key encrypt and authenticate it."""
     plain = as_bytes(body)
     salt = secrets.token_bytes(_SALT) if key else b""
     header = pack(_Header(place, key_id(key) if key else b"", salt))
     # The padding keeps the body's 4-byte values aligned, so that they are read where they lie.
-    head = _PREFIX.pack(MAGIC, VERSION, len(header)) + header + bytes(-len(header) % 4)
+    head = _PREFIX.pack(MAGIC, version, len(header)) + header + bytes(-len(header) % 4)
     head += digest(head)[:_CHECK]
     message = np.empty(len(head) + len(plain) + _TAG, np.uint8)
     message[: len(head)] = as_bytes(head)
@@ -61,9 +61,12 @@ def wrap(body: BytesLike, place: Place, key: bytes | None) -> Bytes:
     return message
 
 
-def unwrap(message: Bytes, key: bytes | None) -> tuple[Place, Bytes]:
+def unwrap(message: Bytes, key: bytes | None, version: int = VERSION) -> tuple[Place, Bytes]:
     """Verify a message, and return where it claims to belong and its body."""
-    header, start = _read_head(message)
+    found, header_bytes, start = _read_head(message)
+    if found != version:
+        raise MismatchError(f"the format version differs: {found} there, {version} here")
+    header = unpack(header_bytes, _Header, "header")
     sender = repr(header.place.sender) if header.place.sender else "the publisher"
     if header.key_id != (key_id(key) if key else b""):
         theirs = "no key" if not header.key_id else "another key" if key else "a key"
@@ -96,7 +99,15 @@ def expect(message: Bytes, place: Place, key: bytes | None) -> Bytes:
     return body
 
 
-def _read_head(message: Bytes) -> tuple[_Header, int]:
+def peek(message: Bytes) -> tuple[int, bytes, Place]:
+    """The version, the key's id and the place that a message claims. Nothing is authenticated."""
+    version, header_bytes, _ = _read_head(message)
+    header = unpack(header_bytes, _Header, "header")
+    return version, header.key_id, header.place
+
+
+def _read_head(message: Bytes) -> tuple[int, Bytes, int]:
+    """A message's version, its header, and where its body starts."""
     if len(message) < _PREFIX.size:
         raise FormatError("a message is cut short")
     magic, version, length = _PREFIX.unpack_from(message.data)
@@ -109,9 +120,7 @@ def _read_head(message: Bytes) -> tuple[_Header, int]:
         raise FormatError("a message is cut short")
     if digest(message[:end])[:_CHECK] != message[end : end + _CHECK].tobytes():
         raise FormatError("a message's header fails its checksum")
-    if version != VERSION:
-        raise MismatchError(f"the format version differs: {version} there, {VERSION} here")
-    return unpack(message[_PREFIX.size :][:length], _Header, "header"), end + _CHECK
+    return version, message[_PREFIX.size :][:length], end + _CHECK
 
 
 def _cipher(key: bytes, salt: bytes) -> Cipher[modes.GCM]:
