@@ -1,8 +1,9 @@
 """Trains islands through a seeded schedule of faults, with no operator but a restart loop.
 
 Each island is a process in its own network namespace, on a stock Manager. A round needs a
-majority. An arm is `torchft`, or a compressor with or without `+overlap`. The exit status is 1 if
-one of ours hangs, crashes, ends diverged or non-finite, or counts an update twice.
+majority. An arm is `torchft`, or a compressor with any of `+overlap` and `+fragments`. With `+calm`
+no fault strikes it, which gives the loss to compare with. The exit status is 1 if one of ours
+hangs, crashes, ends diverged or non-finite, counts an update twice, or admits an intruder.
 """
 
 import argparse
@@ -32,7 +33,10 @@ from torchft.coordination import LighthouseServer
 
 NAMES = "abcdefgh"
 HUB = "10.77.0.1"
-KINDS = ["kill -9", "SIGSTOP", "partition", "lighthouse restart", "NaN", "rejoin from nothing"]
+INTRUDERS = ["foreign island", "wrong newcomer"]
+"""One more island, which must be refused. Stock torchft has nothing to refuse it by."""
+KINDS = ["kill -9", "SIGSTOP", "partition", "lighthouse restart", "rejoin from nothing"]
+KINDS += ["NaN", "garbage", *INTRUDERS]
 HANG_SECONDS = 90
 NEW_NET, NEW_UTS = 0x40000000, 0x04000000
 
@@ -62,14 +66,14 @@ def schedule(seed, rounds, count, islands):
     ]
 
 
-def enter(holder, folder, *arguments):
+def enter(holder, log, main, *arguments):
     """An island's entry point: move into the namespace that `holder` keeps alive."""
     libc = ctypes.CDLL(None, use_errno=True)
     if libc.setns(os.open(f"/proc/{holder}/ns/net", os.O_RDONLY), NEW_NET) or libc.unshare(NEW_UTS):
         raise OSError(ctypes.get_errno(), "cannot enter the island's namespace")
     os.environ["GLOO_SOCKET_IFNAME"] = "eth0"
-    os.dup2(os.open(f"{folder}/{arguments[1]}.log", os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
-    chaos_island.main(*arguments)
+    os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
+    main(*arguments)
 
 
 def serve_lighthouse(quorum):
@@ -110,7 +114,10 @@ class Run:
     """One arm's processes, and the faults that can strike them."""
 
     def __init__(self, arm, holders, folder):
-        self.arm, self.holders, self.folder = arm, holders, folder
+        """The last of the `holders` is for intruders."""
+        self.arm, self.folder = arm, folder
+        *holders, self.spare_holder = holders
+        self.holders, self.intruders = holders, []
         self.names = NAMES[: len(holders)]
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["chaos_island", "torch._dynamo"])
@@ -131,20 +138,37 @@ class Run:
 
     def start(self, index):
         island = index, NAMES[index], host(index), f"http://{HUB}:29510", self.folder
-        arguments = self.holders[index], self.folder, *island, self.periods, self.arm
-        self.islands[index] = self.context.Process(target=enter, args=arguments)
-        self.islands[index].start()
+        arguments = chaos_island.main, *island, self.periods, self.arm
+        self.islands[index] = self.spawn(self.holders[index], NAMES[index], *arguments)
+
+    def spawn(self, holder, name, *arguments):
+        log = self.folder / f"{name}.log"
+        process = self.context.Process(target=enter, args=(holder, log, *arguments))
+        process.start()
+        return process
+
+    def intrude(self, kind):
+        """Start an intruder, unless the last one is still there."""
+        if any(process.is_alive() for process in self.intruders):
+            return False
+        count, variant = len(self.names), len(self.intruders)
+        where = "intruder", host(count), f"http://{HUB}:29510"
+        arguments = chaos_island.intrude, kind, *where, count, self.arm, variant
+        self.intruders.append(self.spawn(self.spare_holder, "intruder", *arguments))
+        return True
 
     def strike(self, fault):
         """Begin a fault, unless its target is still under another."""
+        if fault.kind in INTRUDERS:
+            return self.intrude(fault.kind)
         index, name = fault.island, NAMES[fault.island]
         target = "lighthouse" if fault.kind == "lighthouse restart" else index
         process = self.islands[index]
         if target in self.mends or not process.is_alive():
             return False
         time.sleep(fault.offset)
-        if fault.kind == "NaN":
-            (self.folder / f"{name}.nan").touch()
+        if fault.kind in ("NaN", "garbage"):
+            (self.folder / f"{name}.{fault.kind}").touch()
             return True
         if fault.kind == "SIGSTOP":
             os.kill(process.pid, signal.SIGSTOP)
@@ -181,7 +205,7 @@ class Run:
             self.rows += [json.loads(line[line.rindex("{") :]) | {"name": name} for line in lines]
 
     def close(self):
-        for process in (*self.islands.values(), self.lighthouse):
+        for process in (*self.islands.values(), *self.intruders, self.lighthouse):
             process.kill()
         self.lighthouse.join()
         for index in self.islands:
@@ -199,7 +223,8 @@ def endure(run, faults, rounds):
         if waiting and front >= waiting[0].round and run.strike(waiting[0]):
             struck.append((time.time(), waiting.pop(0)))
         everyone_back = sum(row["round"] > front - 2 for row in latest.values()) == len(run.names)
-        if not (waiting or run.mends or last.exists()) and everyone_back:
+        intruding = any(process.is_alive() for process in run.intruders)
+        if not (waiting or run.mends or intruding or last.exists()) and everyone_back:
             (draft := last.with_suffix(".draft")).write_text(str(max(rounds, front + 20)))
             draft.replace(last)
         if time.time() - (run.rows[-1]["time"] if run.rows else began) > HANG_SECONDS:
@@ -222,6 +247,8 @@ def judge(run, struck, hung):
     identical = len(finals) == len(run.names) and len({row["weights"] for row in finals}) == 1
     twice = len({cell for row in rows for cell in row.get("twice", [])})
     poisoned = next((row["round"] for row in rows if not math.isfinite(row["loss"])), None)
+    refused = sum(process.exitcode == chaos_island.REFUSED for process in run.intruders)
+    last_losses = [row["loss"] for row in rows if row["round"] > max(first_seen) - 20]
     heals = Counter(row.get("healed") for row in rows)
 
     # A fault's stall is the longest time without a new round that ends before the next fault.
@@ -243,7 +270,9 @@ def judge(run, struck, hung):
         if finals
         else "",
         "Shared weights non-finite from round": poisoned or "never",
-        "Held-out loss": f"{rows[0]['loss']:.3f} to {rows[-1]['loss']:.3f}",
+        "Held-out loss": f"{rows[0]['loss']:.3f} to {statistics.mean(last_losses):.4f}",
+        "Intruders refused": f"{refused} of {len(run.intruders)}",
+        "Updates that sat out as outliers": sum(row.get("outlier", False) for row in rows),
         "Heals by replay, by copy": ""
         if run.arm == "torchft"
         else f"{heals['replay']}, {heals['copy']}",
@@ -253,7 +282,8 @@ def judge(run, struck, hung):
         )
         for kind in KINDS
     }
-    return figures, identical and not (hung or run.crashes or twice or poisoned)
+    admitted = len(run.intruders) - refused
+    return figures, identical and not (hung or run.crashes or twice or poisoned or admitted)
 
 
 def main():
@@ -261,7 +291,7 @@ def main():
     parser.add_argument("arms", nargs="*", default=["visible", "torchft"])
     parser.add_argument("--islands", type=int, default=3, choices=range(3, len(NAMES) + 1))
     parser.add_argument("--rounds", type=int, default=1000)
-    parser.add_argument("--faults", type=int, default=102)
+    parser.add_argument("--faults", type=int, default=108)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--keep", type=Path, help="a new folder to keep the islands' logs in")
     options = parser.parse_args()
@@ -269,13 +299,15 @@ def main():
 
     columns, failed = [], False
     with ExitStack() as stack:
-        holders = build_network(stack, options.islands)
+        holders = build_network(stack, options.islands + 1)
         root = options.keep or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for arm in options.arms:
             (root / arm).mkdir(parents=True)
             run = Run(arm, holders, root / arm)
             try:
                 faults = schedule(options.seed, options.rounds, options.faults, options.islands)
+                spared = KINDS if "+calm" in arm else INTRUDERS if arm == "torchft" else []
+                faults = [fault for fault in faults if fault.kind not in spared]
                 figures, passed = judge(run, *endure(run, faults, options.rounds))
             finally:
                 run.close()

@@ -2,7 +2,7 @@
 
 Each period of inner steps adds `MARK` to a cell of the tally that no other period ever uses, on
 any island or in any life. So a cell of the shared tally that grows in two rounds shows an update
-that was counted twice, whatever the ledger says.
+that was counted twice, whatever the ledger says. With fragments, the tally is the last of them.
 """
 
 import hashlib
@@ -10,17 +10,21 @@ import json
 import os
 import socket
 import time
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 
 import testbed
 import torch
+import torch.distributed as dist
 from torch import nn
 from torchft.local_sgd import DiLoCo
 
-from diloco_sparse import SparseDiLoCo
+from diloco_sparse import MismatchError, SparseDiLoCo, Visible
 
 STEPS, STEP_SECONDS, SAVE_EVERY = 4, 0.02, 10
+REFUSED = 3
+"""The exit status of an intruder that was refused."""
 CELLS, MARK = 2**14, 0.01
 TIMEOUT, MINUTE = 3.0, timedelta(minutes=1)
 
@@ -29,10 +33,65 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.net = nn.Sequential(nn.Linear(64, 256), nn.Tanh(), nn.Linear(256, 4))
-        self.tally = nn.Parameter(torch.zeros(CELLS))
+        self.audit = nn.ParameterDict({"tally": torch.zeros(CELLS)})
 
-    def loss(self, x):
-        return (self.net(x) - x[:, :4].sin()).square().mean()
+    def loss(self, x, sign=1):
+        return (self.net(x) - sign * x[:, :4].sin()).square().mean()
+
+
+class Island:
+    """The model and its optimizers. An arm is `torchft`, or a compressor with `+` options."""
+
+    def __init__(self, arm, host):
+        socket.sethostname(host)  # Stock torchft's heal server advertises the host's name.
+        torch.set_num_threads(1)
+        torch.manual_seed(0)
+        self.model, self.held_out = Model(), torch.randn(512, 64)
+        torch.seed()
+        net, self.tally = self.model.net, self.model.audit["tally"]
+        self.inner = torch.optim.AdamW(net.parameters(), 1e-3)
+        self.outer = torch.optim.SGD(net.parameters(), lr=0.7, momentum=0.5, nesterov=True)
+        plain = {"lr": 1.0, "momentum": 0, "nesterov": False}
+        self.outer.add_param_group({"params": [self.tally], **plain})
+        self.compressor, *self.options = arm.split("+")
+        split = "fragments" in self.options
+        self.fragments = [net[0], net[2], self.model.audit] if split else [self.model]
+        self.host, self.reports = host, []
+
+    def join(self, name, lighthouse, islands):
+        return testbed.stock_manager(
+            name,
+            lighthouse,
+            self.host,
+            TIMEOUT,
+            state_dict=self.save,
+            load_state_dict=self.load,
+            quorum_timeout=MINUTE,
+            min_replica_size=majority(islands),
+        )
+
+    def wrap(self, manager, **changes):
+        parts = manager, self.fragments, self.inner, self.outer, STEPS * len(self.fragments)
+        if self.compressor == "torchft":
+            return DiLoCo(*parts)
+        options = {
+            "compressor": self.compressor,
+            "key": bytes(32),
+            "fragment_sync_delay": 2 if "overlap" in self.options else 0,
+            "on_round": self.reports.append,
+        }
+        return SparseDiLoCo(*parts, **options | changes)
+
+    def save(self):
+        return {"model": self.model.state_dict(), "inner": self.inner.state_dict()}
+
+    def load(self, state):
+        self.model.load_state_dict(state["model"])
+        self.inner.load_state_dict(state["inner"])
+
+    def backward(self, sign=1):
+        self.inner.zero_grad()
+        self.model.loss(torch.randn(32, 64), sign).backward()
 
 
 def majority(islands):
@@ -41,97 +100,100 @@ def majority(islands):
 
 def main(index, name, host, lighthouse, folder, periods, arm):
     """`periods` counts each island's periods in memory that outlives the process."""
-    socket.sethostname(host)  # Stock torchft's heal server advertises the host's name.
-    torch.set_num_threads(1)
-    torch.manual_seed(0)
-    model, folder = Model(), Path(folder)
-    held_out = torch.randn(512, 64)
-    torch.seed()
-    inner = torch.optim.AdamW(model.net.parameters(), 1e-3)
-    outer = torch.optim.SGD(model.net.parameters(), lr=0.7, momentum=0.5, nesterov=True)
-    outer.add_param_group({"params": [model.tally], "lr": 1.0, "momentum": 0, "nesterov": False})
-
-    def save():
-        return {"model": model.state_dict(), "inner": inner.state_dict()}
-
-    def load(state):
-        model.load_state_dict(state["model"])
-        inner.load_state_dict(state["inner"])
-
-    manager = testbed.stock_manager(
-        name,
-        lighthouse,
-        host,
-        TIMEOUT,
-        state_dict=save,
-        load_state_dict=load,
-        quorum_timeout=MINUTE,
-        min_replica_size=majority(len(periods)),
-    )
-    parts, reports = {"manager": manager}, []
-    if arm == "torchft":
-        parts["outer"] = outer
+    island, folder = Island(arm, host), Path(folder)
+    model, stock = island.model, island.compressor == "torchft"
+    manager = island.join(name, lighthouse, len(periods))
     checkpoint = folder / f"{name}.pt"
     saved = torch.load(checkpoint, weights_only=True) if checkpoint.exists() else None
     if saved:
-        load(saved)
-    if arm == "torchft":
-        diloco = DiLoCo(manager, [model], inner, outer, STEPS)
-    else:
-        options = {"fragment_sync_delay": arm.endswith("+overlap") * 2, "on_round": reports.append}
-        parts["diloco"] = diloco = SparseDiLoCo(
-            manager,
-            [model],
-            inner,
-            outer,
-            STEPS,
-            compressor=arm.removesuffix("+overlap"),
-            key=bytes(32),
-            **options,
-        )
+        island.load(saved)
+    diloco = island.wrap(manager)
+    parts = {"manager": manager} | ({"outer": island.outer} if stock else {"diloco": diloco})
     for key, part in parts.items() if saved else ():
         part.load_state_dict(saved[key])
+    shared_weights = nullcontext if stock else diloco.shared_weights
+
+    def shared_tally():
+        with shared_weights():
+            return island.tally.detach().clone()
 
     def log(**fields):
-        weights = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
+        with shared_weights():
+            weights = b"".join(p.detach().numpy().tobytes() for p in model.parameters())
+            fields["loss"] = model.loss(island.held_out).item()
         fields |= {
             "time": time.time(),
             "round": manager.current_step(),
             "weights": hashlib.sha256(weights).hexdigest()[:16],
-            "loss": model.loss(held_out).item(),
         }
         with (folder / f"{name}.jsonl").open("a") as file:
             file.write(json.dumps(fields) + "\n")
 
-    poison, last = folder / f"{name}.nan", folder / "last-round"
+    def struck_by(fault):
+        if struck := (order := folder / f"{name}.{fault}").exists():
+            order.unlink()
+        return struck
+
+    last = folder / "last-round"
     counted = MARK / len(periods) / 2  # Half of the least that an update adds to the mean.
     with diloco:
         while not last.exists() or manager.current_step() < int(last.read_text()):
-            before, tally = manager.current_step(), model.tally.detach().clone()
-            reports.clear()
+            before, tally = manager.current_step(), shared_tally()
+            island.reports.clear()
             for step in range(STEPS):
-                inner.zero_grad()
-                model.loss(torch.randn(32, 64)).backward()
-                if poison.exists():
-                    poison.unlink()
+                island.backward()
+                if struck_by("NaN"):
                     model.net[0].weight.grad[0, 0] = torch.nan
+                if struck_by("garbage"):
+                    model.net[0].weight.data *= 1000
                 if step == 1:
                     periods[index] += 1
-                    model.tally.data[periods[index] * len(periods) + index] += MARK
+                    island.tally.data[periods[index] * len(periods) + index] += MARK
                 time.sleep(STEP_SECONDS)
-                inner.step()
+                island.inner.step()
             if manager.current_step() == before:
                 continue
-            healed = next((report.healed for report in reports if report.healed), None)
+            healed = next((report.healed for report in island.reports if report.healed), None)
             # After a heal the two tallies are of different histories, so the donor does the audit.
             audited = manager.current_step() == before + 1 and not healed
-            twice = (tally > counted) & (model.tally - tally > counted)
-            log(twice=twice.nonzero()[:, 0].tolist() if audited else [], healed=healed)
+            twice = (tally > counted) & (shared_tally() - tally > counted)
+            log(
+                twice=twice.nonzero()[:, 0].tolist() if audited else [],
+                healed=healed,
+                outlier=any("outlier" in (report.error or "") for report in island.reports),
+            )
             if manager.current_step() % SAVE_EVERY == 0:
-                state = save() | {key: part.state_dict() for key, part in parts.items()}
+                state = island.save() | {key: part.state_dict() for key, part in parts.items()}
                 torch.save(state, draft := checkpoint.with_suffix(".draft"))
                 draft.replace(checkpoint)
-        if arm != "torchft":
+        if not stock:
             diloco.finish()
-    log(final=True, counted=int((model.tally > counted).sum()))
+    log(final=True, counted=int((island.tally > counted).sum()))
+    os._exit(0)
+
+
+def intrude(kind, name, host, lighthouse, islands, arm, variant):
+    """An island that must be refused: one from another run, or one with a wrong key or setting."""
+    island, changes, saved = Island(arm, host), {}, None
+    if kind == "foreign island":  # It has learnt the opposite task, and claims many more rounds.
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        with island.wrap(dist.new_group(), name=name) as elsewhere:
+            while elsewhere.round < 9:
+                island.backward(sign=-1)
+                island.inner.step()
+        saved = elsewhere.state_dict() | {"round": 30_000}
+        island.reports.clear()
+    else:
+        changes = [{"key": bytes(range(32))}, {"compressor": Visible(max_bytes=10**6)}][variant % 2]
+    manager = island.join(name, lighthouse, islands)
+    with island.wrap(manager, **changes) as diloco:
+        if saved:
+            diloco.load_state_dict(saved)
+        try:
+            while not any(report.committed for report in island.reports):
+                island.backward(sign=-1)
+                island.inner.step()
+        except MismatchError:
+            manager.shutdown(wait=False)
+            os._exit(REFUSED)
     os._exit(0)
