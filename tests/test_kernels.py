@@ -28,7 +28,7 @@ def test_gate(size, seed, movement, mantissa):
 )
 def test_the_gate_rounds_as_a_cast_does_also_when_compiled(dtype, mantissa, smallest, compiled):
     values = weights(50_000, 0, 1e-6)[1].clamp(-6e4, 6e4)
-    rounding = torch.compile(reference._round) if compiled else reference._round
+    rounding = torch.compile(reference._round, dynamic=False) if compiled else reference._round
     assert torch.equal(rounding(values, mantissa, smallest), values.to(dtype).float())
 
 
