@@ -143,7 +143,7 @@ class WandbConfig:
 @dataclass
 class Config:
     name: str | None = None
-    """The folder under ./runs, and the wandb group. By default, the command and the time."""
+    """The folder under ./runs and the wandb group; sites must agree on it."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A causal language model: its name on the Hugging Face Hub, or its folder."""
     islands: Count | list[str] = 2
@@ -160,6 +160,8 @@ class Config:
     """The rule that picks what to send. The section of the same name has its settings."""
     weight: Literal["equal", "tokens"] = "equal"
     """How the islands' updates are weighted in the average."""
+    reject_outliers: bool = True
+    """Whether an update far outside its peers' and its own past sits the round out."""
     fragments: Count = 1
     """How many parts the model is synced in, one after another."""
     fragment_sync_delay: Natural = 0

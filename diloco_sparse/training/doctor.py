@@ -29,7 +29,7 @@ SLOW_BITS_PER_SECOND = 5e6
 _DATA = "the data's checksum"
 _SHARED_SETTINGS = (
     *("islands", "ranks", "parallel", "rounds", "compressor", "weight", "lora.rank", "lora.alpha"),
-    *("lora.targets", "fragments", "fragment_sync_delay"),
+    *("lora.targets", "fragments", "fragment_sync_delay", "name", "reject_outliers"),
 )
 
 

@@ -15,6 +15,7 @@ from diloco_sparse.patches.store import Store
 from diloco_sparse.training.config import Config
 from diloco_sparse.training.errors import InputError, writing
 from diloco_sparse.training.halt import Halt
+from diloco_sparse.training.identity import earlier_claim, remember_run
 from diloco_sparse.training.job import Job
 from diloco_sparse.training.lora import merge_adapters, save_adapters
 from diloco_sparse.training.model import build_model, load_tokenizer
@@ -28,16 +29,24 @@ def check_store(url: str, key: bytes | None) -> None:
         raise InputError(f"publish: {error}") from None
 
 
-class _DeferringPublisher(Publisher):
-    """Publishing fails on one rank and within a round, so the error waits for the step's end."""
+class _IslandPublisher(Publisher):
+    """Publishes under the run's lasting id, and leaves any error for the end of the step.
 
-    def __init__(self, halt: Halt, url: str, **options: Any) -> None:
-        super().__init__(url, **options)
-        self._halt = halt
+    Publishing fails on one rank and within a round, where the others could not learn of it.
+    """
 
-    def publish(self, *arguments: Any, **options: Any) -> None:
+    def __init__(self, job: Job, diloco: SparseDiLoCo, halt: Halt, files: str) -> None:
+        assert job.store is not None
+        super().__init__(job.store, files=files, key=job.key)
+        self._job, self._diloco, self._halt = job, diloco, halt
+        self._earlier_claim = earlier_claim(job, job.store)
+
+    def publish(self, weights: Any, step: int | None = None, *, run: str | None = None) -> None:
+        run = self._earlier_claim or run or self._diloco.run_id
         with self._halt.deferring():
-            super().publish(*arguments, **options)
+            remember_run(self._job, run)  # Before the store can be claimed for it.
+        with self._halt.deferring():
+            super().publish(weights, step, run=run)
 
     def flush(self) -> Publication | None:
         with self._halt.deferring():
@@ -57,7 +66,7 @@ def publishing(
         tokenizer = load_tokenizer(job.config.model)
         with writing(files):
             tokenizer.save_pretrained(files)
-        publisher = _DeferringPublisher(halt, job.store, files=files, key=job.key)
+        publisher = _IslandPublisher(job, diloco, halt, files)
     diloco.publish_to(publisher, model)
     with publisher:
         yield publisher

@@ -16,8 +16,10 @@ from diloco_sparse.training.errors import InputError, writing
 
 VERSION = 1
 
-# These follow from the machines and the links, so a resume may change them.
+# A resume may change these. Most follow from the machines and the links.
 _FREE = (
+    "name",  # It differs only if the folder has been moved.
+    "reject_outliers",
     "site.",
     "wandb.",
     "device",

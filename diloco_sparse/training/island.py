@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from diloco_sparse import DiLoCoError, SparseDiLoCo
+from diloco_sparse import DiLoCoError, RoundReport, SparseDiLoCo
 from diloco_sparse.exchange.team import Team
 from diloco_sparse.optimizer.rehearsal import rehearse
 from diloco_sparse.training.census import Census
@@ -19,6 +19,7 @@ from diloco_sparse.training.config import Config
 from diloco_sparse.training.errors import describe
 from diloco_sparse.training.export import export_model, publishing, weights_digest
 from diloco_sparse.training.halt import Halt
+from diloco_sparse.training.identity import remember_run
 from diloco_sparse.training.job import Event, Finished, Job, Stepped, Stopped
 from diloco_sparse.training.journal import Journal, open_journal
 from diloco_sparse.training.meeting import connect, form_groups
@@ -66,6 +67,12 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
     if device.type == "cpu":  # Or compiling would count as the first round's sync.
         rehearse(type(config.rule(config.compressor)), config.outer_settings()["momentum"])
 
+    def on_round(report: RoundReport) -> None:
+        if report.committed:
+            with halt.deferring():
+                remember_run(job, diloco.run_id)
+        journal.on_round(report)
+
     with (
         open_journal(job, groups.team, census, halt) as journal,
         connect(job, groups) as peers,
@@ -80,15 +87,17 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
             fragment_update_alpha=config.fragment_update_alpha,
             compressor=config.rule(config.compressor),
             name=job.name,
-            on_round=journal.on_round,
+            on_round=on_round,
             weight=(lambda: position.tokens) if config.weight == "tokens" else 1.0,
             key=job.key,
             max_wait=config.max_wait,
+            reject_outliers=config.reject_outliers,
         ) as diloco,
         publishing(job, diloco, model, halt) as publisher,
         ExitStack() as stack,
     ):
         state = State(model, inner, diloco, position, groups.team)
+        diloco.require_same({"run's name": str(config.name)})
         census.post(peers)
         final = _resume(job, state)
         journal.continue_from(diloco.round)

@@ -7,7 +7,7 @@ import pytest
 from diloco_sparse import TopK, Visible
 from diloco_sparse.training.config import Config, flatten
 from diloco_sparse.training.errors import InputError
-from diloco_sparse.training.folder import check_folder
+from diloco_sparse.training.folder import check_folder, claim_folder
 from diloco_sparse.training.island import learning_rate
 from diloco_sparse.training.recipe import load_config
 
@@ -153,6 +153,14 @@ def test_another_programs_run_json_is_refused(text):
     Path("runs/test/run.json").write_text(text)
     with pytest.raises(InputError, match="is not a run"):
         check_folder(load_config(["name=test"]), "run")
+
+
+def test_a_folder_that_was_moved_resumes_under_its_new_name():
+    with claim_folder(load_config(["name=old"]), "run") as folder:
+        pass
+    folder.rename("runs/new")
+    with claim_folder(load_config(["name=new", "reject_outliers=false"]), "run"):
+        assert load_config(["runs/new/config.yaml"]).name == "new"
 
 
 def test_compressor_settings_reach_the_library():

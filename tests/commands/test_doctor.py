@@ -53,6 +53,13 @@ def test_sites_that_disagree_are_told_on_what(site):
     assert found[2].startswith("the key is ")
 
 
+def test_sites_must_agree_on_the_runs_name_and_on_outliers(site):
+    assert failures(two_doctors(site, "name=other", "reject_outliers=false")) == [
+        "name is other there, and sites here",
+        "reject_outliers is False there, and True here",
+    ]
+
+
 def test_other_data_or_another_seed_is_a_warning(site):
     Path("ours.txt").write_text("One text.")
     Path("theirs.txt").write_text("Another.")

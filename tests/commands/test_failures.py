@@ -138,6 +138,15 @@ def test_after_any_error_a_resume_ends_with_the_unbroken_runs_bits(
     assert island("broken") == island("unbroken")
 
 
+def test_a_run_that_starts_again_keeps_its_store_and_another_run_is_refused(island):
+    first = island("run")
+    assert not list(Path("run").glob("islands/*/checkpoints/*"))
+    assert island("run") == first
+    shutil.rmtree("run")
+    with pytest.raises(DiLoCoError, match="belongs to another run"):
+        island("run")
+
+
 class FillsTheDisk:
     """It can be saved only while the folder holds at most `room` checkpoints."""
 

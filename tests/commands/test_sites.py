@@ -110,6 +110,29 @@ def test_a_site_that_cannot_export_resumes_without_the_others(cli, start, tiny):
     assert digest("runs/test/west") == digest("runs/test/east") == digest("runs/local")
 
 
+def test_a_site_of_another_run_is_refused_and_the_run_goes_on(cli, start, tiny):
+    common = ["run", *tiny, "site.min_islands=1", "rounds=100000", "eval_every=100000"]
+    with serve_lighthouse("127.0.0.1:0", 1) as url:
+        east = start("-m", "diloco_sparse", *common, *site(url, "east"))
+        read_until(east, "round 2 of")
+        with ThreadPoolExecutor() as pool:
+            output = pool.submit(east.stdout.read)
+            try:
+                refusal = cli(*common, *site(url, "west"), "name=other", expect=1).stderr
+                folder = Path("runs/test/east/islands/east")
+                reached = read_history(folder).reports[-1].round
+                wait_for(lambda: read_history(folder).reports[-1].round > reached + 2)
+            finally:
+                east.terminate()
+        assert east.wait() == 130, output.result()
+    (line,) = refusal.splitlines()
+    assert "run's name" in line and "other" in line and "test" in line
+    assert (
+        load_checkpoint(Path("runs/other/west/islands/west/checkpoints"))["position"]["step"] == 4
+    )
+    assert not any("west" in report.contributors for report in read_history(folder).reports)
+
+
 def test_a_site_left_alone_saves_and_gives_up_after_max_wait(cli, tiny):
     with serve_lighthouse("127.0.0.1:0", 2) as url:
         result = cli("run", *tiny, *site(url, "east"), "max_wait=1", expect=1)
