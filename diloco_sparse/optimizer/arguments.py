@@ -92,7 +92,8 @@ def warn_of_traps(
             f"{left_out} trained parameters are in no fragment, and will differ between islands"
         )
         warnings.warn(message, stacklevel=3)
-    if delay and manager is dist.group.WORLD and is_gloo(manager):
+    world = dist.group.WORLD
+    if delay and world is not None and manager is world and is_gloo(world):
         warnings.warn(
             "with fragment_sync_delay, rounds use the process group from another thread, and any "
             "other collective on it can hang; pass torch.distributed.new_group(backend='gloo') in "
