@@ -1,13 +1,19 @@
 """The reasons to end a run early. They are noted where they arise, and acted on between steps."""
 
+import errno
 import logging
+import shutil
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from diloco_sparse.exchange.team import Team
 from diloco_sparse.training.errors import describe
+
+_NEARLY_FULL = 2**24
+"""With fewer free bytes, the island's own disk is taken to be the one that filled."""
 
 
 class Reasons(NamedTuple):
@@ -22,8 +28,8 @@ class Halt:
     Raising at once could tear a commit, or leave the island's other ranks in a collective.
     """
 
-    def __init__(self, team: Team) -> None:
-        self._team = team
+    def __init__(self, team: Team, folder: Path) -> None:
+        self._team, self._folder = team, folder
         self._signalled, self._failure = False, ""
 
     def catch_sigterm(self, interrupt: Callable[[], None]) -> None:
@@ -38,7 +44,15 @@ class Halt:
     def note(self, error: Exception) -> None:
         # Unlike a print, logging does not raise if the disk is full.
         logging.error("the island must stop", exc_info=error)
-        self._failure = self._failure or describe(error)
+        self._failure = self._failure or self._describe(error)
+
+    def _describe(self, error: Exception) -> str:
+        """A failed write to the log, or one of wandb's, comes without its path."""
+        if isinstance(error, OSError) and error.errno == errno.ENOSPC and not error.filename:
+            with suppress(OSError):
+                if shutil.disk_usage(self._folder).free < _NEARLY_FULL:
+                    return f"cannot write in {self._folder}: {error.strerror}"
+        return describe(error)
 
     @contextmanager
     def deferring(self) -> Iterator[None]:

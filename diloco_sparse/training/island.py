@@ -63,7 +63,7 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
     fragments = split_model(forward, config.fragments)
     inner = build_adamw(trainable(model), config.inner)
     outer = [torch.optim.SGD(trainable(part), **config.outer_settings()) for part in fragments]
-    position, halt, census = Position(), Halt(groups.team), Census(job, groups.team)
+    position, halt, census = Position(), Halt(groups.team, job.folder), Census(job, groups.team)
     if device.type == "cpu":  # Or compiling would count as the first round's sync.
         rehearse(type(config.rule(config.compressor)), config.outer_settings()["momentum"])
 

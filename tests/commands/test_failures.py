@@ -7,6 +7,7 @@ import shutil
 import signal
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from diloco_sparse.exchange.team import Team
 from diloco_sparse.training import experiment, preflight, rescue
 from diloco_sparse.training.checkpoints import load_checkpoint, save_checkpoint
 from diloco_sparse.training.folder import claim_folder
+from diloco_sparse.training.halt import Halt
 from diloco_sparse.training.history import read_history
 from diloco_sparse.training.island import train_island
 from diloco_sparse.training.lighthouse import has_torchft
@@ -145,6 +147,18 @@ def test_a_run_that_starts_again_keeps_its_store_and_another_run_is_refused(isla
     shutil.rmtree("run")
     with pytest.raises(DiLoCoError, match="belongs to another run"):
         island("run")
+
+
+def test_a_write_that_fails_without_a_path_names_the_folder_if_that_is_full(monkeypatch):
+    def failure(free: int) -> str:
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
+        halt = Halt(Team(), Path("island"))
+        with halt.deferring():
+            raise OSError(errno.ENOSPC, NO_SPACE)
+        return halt.reasons().failure
+
+    assert failure(free=0) == f"cannot write in island: {NO_SPACE}"
+    assert "island" not in failure(free=10**9)
 
 
 class FillsTheDisk:

@@ -48,6 +48,8 @@ def test_two_ranks_train_as_one_does_on_both_their_batches(cli, tiny, monkeypatc
     assert_followed(cli, AutoModelForCausalLM.from_pretrained("runs/one/model"))
 
     for parallel in ("fsdp", "ddp"):
+        shutil.rmtree("store")  # A store belongs to one run.
+        shutil.rmtree("served")
         cli("run", *settings, "ranks=2", f"parallel={parallel}", f"name={parallel}")
         folder = f"runs/{parallel}"
         assert losses(folder) == pytest.approx(losses("runs/one"), abs=1e-4)
@@ -60,7 +62,7 @@ def test_two_ranks_train_as_one_does_on_both_their_batches(cli, tiny, monkeypatc
         monkeypatch.setattr(meeting, "has_torchft", lambda: False)  # DDP tries the other way.
     steps = [len(read_history(island).reports) for island in Path(folder).glob("islands/*")]
     assert steps == [2, 2]
-    assert int(max(Path("store/versions").iterdir()).name) == 3 * 2  # Runs times rounds.
+    assert int(max(Path("store/versions").iterdir()).name) == 2
 
 
 def test_lora_moves_only_the_adapters_and_exports_both_forms(cli, tiny):
