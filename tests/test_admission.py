@@ -1,6 +1,8 @@
 """A run belongs to itself, and an island that does not fit it is refused alone."""
 
 import copy
+from collections import namedtuple
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,12 +14,14 @@ from diloco_sparse.exchange.group import Group
 from diloco_sparse.exchange.patience import Patience
 from diloco_sparse.exchange.torchft import ManagerLink
 from diloco_sparse.optimizer import meeting
+from diloco_sparse.optimizer.admission import Seniority, losers
 from diloco_sparse.wire.buffers import as_bytes
 from tests.islands import Site, alone, cluster, in_group, mlp, same_bits, together
 from tests.test_agreement import rescheduled, slower
 from tests.test_faults import first_to_ask, lose_vote, train_all
 
 KEY = bytes(range(32))
+Applicant = namedtuple("Applicant", "rank name seniority round")
 
 
 def restore(site, saved):
@@ -68,6 +72,22 @@ def test_a_newcomer_that_the_budget_has_no_room_for_is_refused_alone():
         veterans = train_all([Site(m, i, **options) for i, m in enumerate(made.managers("bc"))], 6)
         refuse(veterans, Site(made.manager("a"), 2, **options), "too small for 3 islands")
     assert same_bits(undisturbed(**options), *(site.weights() for site in veterans))
+
+
+def test_the_budget_of_every_fragment_is_checked_when_a_newcomer_joins():
+    options = {"compressor": Visible(max_bytes=1700), "fragments": 3}
+    model = partial(mlp, width=600)  # Only the second fragment is too large for three islands.
+    with cluster(2) as made:
+        veterans = [Site(m, i, model=model(), **options) for i, m in enumerate(made.managers("bc"))]
+        train_all(veterans, 9)
+        refuse(veterans, Site(made.manager("a"), 2, model=model(), **options), "too small for 3")
+    assert veterans[0].diloco.round == 5
+
+
+def test_of_two_running_runs_the_older_stays_though_it_is_smaller():
+    older = Applicant(0, "z", Seniority.ACTIVE, round=20)
+    younger = [Applicant(rank, "abc"[rank - 1], Seniority.ACTIVE, round=1) for rank in (1, 2, 3)]
+    assert losers([older, *younger], {0: "old", 1: "new", 2: "new", 3: "new"}) == younger
 
 
 def test_a_restored_island_with_another_outer_rate_is_refused_alone():

@@ -5,7 +5,8 @@ import torch
 from torch import nn
 
 from diloco_sparse import MismatchError, Visible
-from diloco_sparse.exchange.group import Group
+from diloco_sparse.exchange.link import Link
+from diloco_sparse.exchange.patience import Patience
 from diloco_sparse.wire import envelope
 from tests.islands import (
     COMPRESSORS,
@@ -145,7 +146,7 @@ def test_another_format_version_is_refused():
 
     def island(group, rank):
         if rank:
-            newer = Group(group, 1, 2, "cpu", 60)
+            newer = Link(group, []).join(0, Patience("new", 1, 60))
             return newer.gather(greeting, 2**13), newer.linger()
         with pytest.raises(MismatchError, match="format version differs: 9 there, 2 here"):
             return Site(group, rank).train(3)

@@ -7,12 +7,20 @@ import pytest
 import torch
 from torch import nn
 
-from diloco_sparse import FormatError
+from diloco_sparse import FormatError, MismatchError
 from tests.islands import COMPRESSORS, Site, alone, in_group, mlp, same_bits
 
 
 def load(model):
     model.load_state_dict(mlp(7).state_dict())
+
+
+def load_in_place(model):
+    """As torch.distributed.checkpoint does: into the model's own tensors, and then again."""
+    state = model.state_dict()
+    for name, value in mlp(7).state_dict().items():
+        state[name].copy_(value)
+    model.load_state_dict(state)
 
 
 def overwrite(model):
@@ -21,7 +29,9 @@ def overwrite(model):
 
 
 @pytest.mark.parametrize("compressor", COMPRESSORS)
-@pytest.mark.parametrize(("finish", "change"), [(True, load), (True, overwrite), (False, load)])
+@pytest.mark.parametrize(
+    ("finish", "change"), [(True, load), (True, overwrite), (False, load), (False, load_in_place)]
+)
 def test_weights_loaded_between_stages_are_a_new_start(finish, change, compressor):
     def island(group, rank, first_stage):
         site = Site(group, rank, compressor=compressor).train(first_stage)
@@ -48,6 +58,47 @@ def test_a_load_of_one_layer_keeps_the_others_state():
     assert not state["residual"]["2.weight"].any()
 
 
+def test_weights_that_one_island_alone_loads_replace_nobodys():
+    def island(group, rank):
+        site = Site(group, rank).train(6)
+        trained = site.weights()
+        if rank == 0:
+            load(site.model)
+        with pytest.raises(MismatchError, match="'0' loaded weights after round 2"):
+            site.train(3)
+        return same_bits(site.saved("anchor"), trained)
+
+    assert in_group(2, island) == [False, True]
+
+
+def test_weights_loaded_after_a_resume_are_a_new_start_however_near():
+    trained, resumed = Site(alone(), 0).train(6).finish(), Site(alone(), 0, lr=0.0)
+    resumed.model.load_state_dict(trained.model.state_dict())
+    resumed.diloco.load_state_dict(trained.diloco.state_dict())
+    resumed.model.load_state_dict({k: 1.001 * v for k, v in trained.model.state_dict().items()})
+    assert same_bits(resumed.train(1).saved("anchor"), 1.001 * trained.weights())
+
+
+def test_loads_that_leave_the_trained_weights_alone_are_no_error():
+    model = mlp()
+    model[0].requires_grad_(False)
+    site = Site(alone(), 0, model=model).train(4)
+    model[0].load_state_dict(mlp(7)[0].state_dict())
+    with site.diloco.shared_weights():
+        shared = copy.deepcopy(model.state_dict())
+        load(model)
+        model.load_state_dict(shared)
+    assert site.train(2).diloco.round == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_torchscript_model_trains():
+    scripted = Site(alone(), 0, model=torch.jit.script(mlp())).train(6)
+    torch.testing.assert_close(
+        scripted.weights(), Site(alone(), 0).train(6).weights(), atol=0.02, rtol=0
+    )
+
+
 def test_a_load_in_mid_round_is_refused_until_it_is_undone():
     site = Site(alone(), 0).train(4)
     kept = copy.deepcopy(site.model.state_dict())
@@ -70,13 +121,14 @@ def test_a_rollback_of_model_and_state_together_is_no_new_start(order):
     assert same_bits(site.train(5).weights(), expected)
 
 
-def test_a_state_loaded_without_its_model_brings_the_shared_weights():
-    trained = Site(alone(), 0).train(6)
+@pytest.mark.parametrize("steps", [6, 7])
+def test_a_state_loaded_without_its_model_brings_the_shared_weights(steps):
+    trained = Site(alone(), 0).train(steps)
     resumed = Site(alone(), 0, model=mlp(7), lr=0.0)
     resumed.diloco.load_state_dict(trained.diloco.state_dict())
     with pytest.warns(UserWarning, match="does not hold the weights that were saved"):
         resumed.train(1)
-    assert same_bits(resumed.weights(), trained.weights())
+    assert same_bits(resumed.weights(), trained.saved("anchor"))
 
 
 def test_a_pickled_model_does_not_need_this_package():

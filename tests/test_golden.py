@@ -140,10 +140,10 @@ def test_a_greeting_of_version_2(monkeypatch):
     monkeypatch.setattr(secrets, "token_bytes", lambda size: bytes(range(size)))
     golden, today = (GOLDEN / "greeting-v2.bin").read_bytes(), sent_today("visible", monkeypatch)[1]
     assert today.tobytes() == golden
-    *_, run, joined, claim, _ = msgspec.msgpack.decode(unwrap(golden, None, 2)[1])
-    norm, limit, _, steps, _ = struct.unpack("<fffII", claim)
+    *_, run, joined, _, claim, _ = msgspec.msgpack.decode(unwrap(golden, None, 2)[1])
+    norm, tolerance, _, steps, _ = struct.unpack("<fffII", claim)
     assert (run, joined, steps) == (bytes(range(8)), False, 1)
-    assert (norm, limit) == pytest.approx((LOUD.norm().item(), START.norm().item()), rel=0.3)
+    assert norm == pytest.approx(LOUD.norm().item(), rel=0.3) and tolerance == np.inf
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from schedulefree import AdamWScheduleFree
+from schedulefree import AdamWScheduleFree, AdamWScheduleFreeReference
 from torchao.optim import AdamW4bit, AdamW8bit
 
 from diloco_sparse import SparseDiLoCo
@@ -69,18 +69,19 @@ def test_rounds_run_between_whole_steps_after_gradscaler_skips_one_optimizer(ski
     assert diloco.round >= (4 if len(when) > 2 else 7)
 
 
-def test_optimizers_that_take_turns_count_by_the_last_of_the_first_set():
-    """As a GAN's do: five steps of one, each with its own forward pass, and one of the other."""
+@pytest.mark.parametrize("ratio", [5, 20])
+def test_optimizers_that_take_turns_count_by_the_seldom_one(ratio):
+    """As a GAN's do: several steps of one, each with its own forward pass, and one of the other."""
     model = mlp()
     often, seldom = (torch.optim.AdamW(part.parameters()) for part in (model[:2], model[2:]))
     with wrap(model, [often, seldom], 100) as diloco:
         counts = []
-        for _ in range(4):
-            for inner in [often] * 5 + [seldom]:
+        for _ in range(5):
+            for inner in [often] * ratio + [seldom]:
                 loss_on(model, 0).backward()
                 inner.step()
             counts.append(diloco.state_dict()["inner_steps"])
-    assert counts == list(range(counts[0], counts[0] + 4))
+    assert counts[1:] == list(range(counts[1], counts[1] + 4))
 
 
 @pytest.mark.parametrize("kind", [AdamW8bit, AdamW4bit])
@@ -103,9 +104,9 @@ def test_quantized_state_trains_and_recovers_from_nan(kind, monkeypatch):
     assert counts == [2, 2, 1, 2, 2, 2, 2, 2] and loss < 0.7 * loss_on(mlp(), -1, 256)
 
 
-def train_schedule_free(group, rank, evaluate=None, poisoned=None):
+def train_schedule_free(group, rank, evaluate=None, poisoned=None, kind=AdamWScheduleFree):
     model = mlp()
-    inner = AdamWScheduleFree(model.parameters(), 3e-3)
+    inner = kind(model.parameters(), 3e-3)
     with wrap(model, inner, 4, group) as diloco:
         for step in range(30):
             inner.train()
@@ -134,8 +135,9 @@ def test_evaluating_a_schedule_free_optimizer_changes_no_bit():
     assert same_bits(*plain, *evaluated)
 
 
-def test_a_schedule_free_optimizer_recovers_from_nan():
-    assert same_bits(*in_group(2, lambda g, r: train_schedule_free(g, r, poisoned=(1, 9))))
+@pytest.mark.parametrize("kind", [AdamWScheduleFree, AdamWScheduleFreeReference])
+def test_a_schedule_free_optimizer_recovers_from_nan(kind):
+    assert same_bits(*in_group(2, lambda g, r: train_schedule_free(g, r, None, (1, 9), kind)))
 
 
 def test_a_round_moves_a_schedule_free_optimizers_own_weights_too():

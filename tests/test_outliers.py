@@ -76,6 +76,16 @@ def test_an_islands_past_survives_a_resume():
     assert [sat_out(site) for site in in_group(2, island)] == [[], [4]]
 
 
+def test_random_weights_are_caught_in_long_rounds_too():
+    def island(group, rank):
+        site = Site(group, rank, sync_every=30).train(121)
+        for parameter, other in zip(site.model.parameters(), mlp(7).parameters(), strict=True):
+            parameter.data.lerp_(other, rank)
+        return site.train(29)
+
+    assert [sat_out(site) for site in in_group(2, island)] == [[], [5]]
+
+
 def test_the_check_can_be_turned_off():
     def island(group, rank):
         site = Site(group, rank, reject_outliers=False).train(7)
@@ -118,7 +128,7 @@ def spike(site, rank):
         spike,
     ],
 )
-def test_ordinary_training_is_never_an_outlier(event, sync_every):
+def test_ordinary_training_is_never_an_outlier(event, sync_every, caplog):
     def island(group, rank):
         site = Site(group, rank, sync_every=sync_every)
         for site.steps in range(30):
@@ -131,6 +141,7 @@ def test_ordinary_training_is_never_an_outlier(event, sync_every):
         return site
 
     assert [sat_out(site) for site in in_group(2, island)] == [[], []]
+    assert "identical batches" not in caplog.text
 
 
 def test_unequal_step_counts_are_no_outliers():

@@ -132,6 +132,7 @@ def test_another_islands_checkpoint_brings_no_residual():
 
 def test_a_dense_run_can_go_on_sparse_but_a_residual_is_never_dropped():
     dense, sparse = Site(alone(), 0, compressor="dense").train(3), Site(alone(), 0)
+    sparse.model.load_state_dict(dense.model.state_dict())
     sparse.diloco.load_state_dict(dense.diloco.state_dict())
     assert sparse.train(3).diloco.round == 2
     with pytest.raises(MismatchError, match="holds a residual"):

@@ -30,6 +30,8 @@ class Applicant(Protocol):
     def name(self) -> str: ...
     @property
     def seniority(self) -> int: ...
+    @property
+    def round(self) -> int: ...
 
 
 class Conflict(MismatchError):
@@ -58,6 +60,8 @@ def juniors(applicants: Collection[Applicant]) -> list[Applicant]:
     return [each for each in applicants if each.seniority < most] or list(applicants)
 
 
-def _strength(camp: Iterable[Applicant]) -> tuple[int, int]:
-    seniorities = [applicant.seniority for applicant in camp]
-    return seniorities.count(Seniority.ACTIVE), seniorities.count(Seniority.RESTORED)
+def _strength(camp: Collection[Applicant]) -> tuple[int, int, int]:
+    """Of two camps that are both running, the one with more rounds wins, whatever its size."""
+    active = [each.round for each in camp if each.seniority == Seniority.ACTIVE]
+    restored = [each for each in camp if each.seniority == Seniority.RESTORED]
+    return max(active, default=0), len(active), len(restored)

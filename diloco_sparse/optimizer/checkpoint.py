@@ -53,6 +53,7 @@ def save(state: State, progress: Progress, in_flight: InFlight | None) -> dict[s
         "version": VERSION,
         "name": state.name,
         **shared,
+        # What version 2 adds has to share the keys of version 1: see `VERSION`.
         "ledger": (shared["ledger"], state.run.hex()),
         "residual": {name: w.residual for name, w in weights if w.residual is not None},
         "steps": tuple((name, weight.exponent) for name, weight in weights),

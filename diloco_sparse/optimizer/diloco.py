@@ -1,11 +1,12 @@
 """`SparseDiLoCo`: when rounds happen, and all that a user calls."""
 
 import logging
+import math
 import uuid
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -147,8 +148,8 @@ class SparseDiLoCo:
         self._round: Round | None = None
         """The round under way. Between steps there is one only with overlap."""
         self._entered = self._showing_shared = self._checked_rounding = self._interrupted = False
-        self._resumed = False
-        """Whether a state has been loaded since the last step."""
+        self._resumed: Literal["with its model", "alone"] | None = None
+        """How a state has been loaded since the last step, if one has."""
 
     def __enter__(self) -> Self:
         self._inner.attach()
@@ -232,13 +233,14 @@ class SparseDiLoCo:
         if not self._progress.begun or self._showing_shared:
             yield
             return
-        self._showing_shared = True
+        self._showing_shared = self._watch.paused = True
         try:
             guarded = self._inner.rewrites_weights
             with self._inner.evaluating(), shared_in_model(self._state, self._ranks, guarded):
                 yield
         finally:
-            self._showing_shared = False
+            self._showing_shared = self._watch.paused = False
+            self._watch.note_versions()
 
     def state_dict(self) -> dict[str, Any]:
         """This island's state, at any step. As with a module, its tensors are not copies.
@@ -269,10 +271,12 @@ class SparseDiLoCo:
         owner = state_dict.get("name")
         own = self._anonymous or owner == self._state.name
         self._progress, in_flight = checkpoint.load(self._state, state_dict, own=own)
+        self._resumed = None
         if self._progress.begun:
             self._state.start()
             self._watch.follow_loads()
-        self._resumed = self._progress.begun
+            exact = not self._alpha and self._model_fits_state()
+            self._resumed = "with its model" if exact else "alone"
         self._watch.unmark()
         if own:
             self._state.name = str(owner)
@@ -288,11 +292,11 @@ class SparseDiLoCo:
             self._progress.begun = True
             self._state.start()
             self._watch.follow_loads()
-        elif self._resumed:
-            self._resumed = False
-            self._check_resumed_model()
-        elif loaded := self._watch.changed():
-            self._start_from_loaded(loaded)
+        else:
+            if self._resumed:
+                self._check_resumed_model()
+            if loaded := self._watch.changed():
+                self._start_from_loaded(loaded)
         self._watch.unmark()
 
     def _start_from_loaded(self, loaded: Mapping[Tensor, str]) -> None:
@@ -304,23 +308,42 @@ class SparseDiLoCo:
                 "SparseDiLoCo that was saved with them"
             )
         self._watch.require_same_parameters()
-        with self._state.changing():
-            self._state.recapture(loaded)
-        self._inner.rebase()
-        logger.info("%r starts again from weights that were loaded", self._state.name)
+        differing = {
+            weight.parameter
+            for weight in self._state.weights.values()
+            if weight.parameter in loaded
+            and not torch.equal(weight.local, weight.anchor.to(weight.local))
+        }
+        if differing:
+            with self._state.changing():
+                self._state.recapture(differing)
+            self._inner.rebase()
+            logger.warning("%r starts again from weights that were loaded", self._state.name)
+
+    def _model_fits_state(self) -> bool:
+        """Whether the model can be the one that was saved with the state, judged by a sample."""
+        sampled = samples({weight: weight.local for weight in self._state.weights.values()})
+        if self._progress.unsent or self._alpha:
+            moved = movement.measure([(s, w.anchor.numel()) for w, s in sampled.items()], [])
+            return movement.tolerance(moved, math.hypot(*self._state.usual)) == math.inf
+        # Right after a round it holds the anchor, which may have been saved in 16 bits.
+        return all(
+            (abs(sample.movement) <= 2**-7 * abs(sample.anchor) + 2**-24).all()
+            for sample in sampled.values()
+        )
 
     def _check_resumed_model(self) -> None:
-        """A state that was saved right after a round says exactly what the model must hold."""
-        if self._progress.unsent or self._alpha:
-            return
-        sampled = samples({weight: weight.local for weight in self._state.weights.values()})
-        moved = movement.measure([(s, weight.anchor.numel()) for weight, s in sampled.items()], [])
-        differs = moved.norm > movement.HARMLESS * moved.weights_norm
-        if any(self._ranks.team.gather(differs, bool)):
+        """Give the model the shared weights if it was not loaded along with the state."""
+        # A load that follows a whole resume is a new start, and no part of the resume.
+        whole = self._resumed == "with its model" and not self._progress.unsent
+        self._resumed = None
+        if not whole:
+            self._watch.unmark()
+        if not all(self._ranks.team.gather(whole or self._model_fits_state(), bool)):
             warnings.warn(
                 "the model does not hold the weights that were saved with the loaded state of "
-                "SparseDiLoCo, and is given those now. To train on from other weights, call "
-                "finish() and then load them",
+                "SparseDiLoCo, and is given the shared weights. To train on from other weights, "
+                "call finish() and then load them",
                 stacklevel=2,
             )
             self._state.restart()
@@ -328,6 +351,12 @@ class SparseDiLoCo:
             self._restarted()
 
     def _after_step(self, steps: int) -> None:
+        try:
+            self._count(steps)
+        finally:
+            self._watch.note_versions()
+
+    def _count(self, steps: int) -> None:
         progress = self._progress
         progress.steps += steps
         progress.unsent.update(range(len(self._state.fragments)))

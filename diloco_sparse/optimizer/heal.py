@@ -55,7 +55,8 @@ class Heal:
         parameters += state.borrowed.values()
         self._sharded = list(filter(shards.is_sharded, parameters))
         # The live model of an island that has just failed may not be fit to copy.
-        donors = [m for m in meeting.leaders if not m.greeting.trouble] or meeting.leaders
+        fit = [m for m in meeting.leaders if not (m.greeting.trouble or m.name in meeting.outliers)]
+        donors = fit or meeting.leaders
         pairs = [(donors[i % len(donors)], m) for i, m in enumerate(meeting.laggards)]
         self._laggards = [laggard for donor, laggard in pairs if donor.name == state.name]
         self._me = next(member for member in meeting.members if member.name == state.name)

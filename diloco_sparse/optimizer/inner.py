@@ -15,13 +15,15 @@ from diloco_sparse.kernels import device
 from diloco_sparse.optimizer.step_counter import StepCounter
 
 _RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
+_WEIGHT_COPIES = frozenset("xyz")
+"""The keys under which schedule-free optimizers keep copies of the weights."""
 
 
 class Inner:
     """The inner optimizers of one island.
 
-    Schedule-free optimizers need care. They keep a second copy of the weights, `z`, and their
-    `eval()` and `train()` move the parameters along the line to that copy.
+    Schedule-free optimizers need care. They keep copies of the weights, and their `eval()` and
+    `train()` rewrite the parameters from those.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Inner:
             (optimizer, parameter, value)
             for optimizer in self._optimizers
             for parameter, state in list(optimizer.state.items())[start::stride]
+            if isinstance(state, dict)  # MADGRAD keeps a step count beside the parameters' states.
             for value in state.values()
             if torch.is_tensor(value) and value.is_floating_point()
         ]
@@ -70,7 +73,7 @@ class Inner:
         for optimizer in self._optimizers:
             # A schedule-free optimizer could not correct the bias of a new second moment.
             if optimizer not in self._schedule_free:
-                for parameter in list(optimizer.state):
+                for parameter in filter(torch.is_tensor, list(optimizer.state)):
                     _reset(optimizer, parameter)
 
     def squared_gradient(self, parameter: nn.Parameter) -> Tensor | None:
@@ -121,8 +124,8 @@ class Inner:
     def _weight_copies(self) -> Iterator[tuple[Tensor, Tensor]]:
         for optimizer in self._schedule_free:
             for parameter, state in optimizer.state.items():
-                if "z" in state:
-                    yield shards.local(parameter), shards.local(state["z"])
+                for key in _WEIGHT_COPIES & state.keys():
+                    yield shards.local(parameter), shards.local(state[key])
 
     def _pre_hook(self, *_: object) -> None:
         self._before()
@@ -144,16 +147,17 @@ def _plain(state: Tensor) -> Tensor:
 
 def _reset(optimizer: Optimizer, parameter: Tensor) -> None:
     """Return one parameter's state to what it is before the first step."""
-    state = optimizer.state.get(parameter, {})
-    tensors = [shards.local(value) for value in state.values() if torch.is_tensor(value)]
-    # Quantized state has code books, which must not be zeroed. Its optimizers build it anew.
-    if any(type(tensor) is not Tensor or tensor.dtype is torch.uint8 for tensor in tensors):
-        del optimizer.state[parameter]
+    from_torch = any(
+        kind is not Optimizer and kind.__module__.startswith("torch.optim.")
+        for kind in type(optimizer).__mro__
+    )
+    # Zero is the start of torch's own state, and keeps the keys that a checkpoint expects.
+    # Other optimizers may keep code books or copies of the weights, and build their state anew.
+    if not from_torch:
+        optimizer.state.pop(parameter, None)
         return
-    for tensor in tensors:
-        tensor.zero_()
-    if _is_schedule_free(optimizer) and "z" in state:
-        state["z"].copy_(parameter.detach())
+    for value in filter(torch.is_tensor, optimizer.state[parameter].values()):
+        shards.local(value).zero_()
 
 
 def _unwrap(optimizer: Optimizer) -> Optimizer:

@@ -51,6 +51,8 @@ class Greeting(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fiel
     """The id of its run, or a random proposal if it has joined none."""
     joined: bool = False
     """Whether it has joined a run."""
+    reloaded: bool = False
+    """Whether weights were loaded into it as a new start since its last round."""
     claim: Annotated[bytes, msgspec.Meta(min_length=CLAIM_SIZE, max_length=CLAIM_SIZE)] = bytes(
         CLAIM_SIZE
     )
@@ -77,7 +79,12 @@ class Member(NamedTuple):
 
     @property
     def seniority(self) -> int:
+        """It travels as the envelope's part, which an island with another key can read too."""
         return self.place.part
+
+    @property
+    def round(self) -> int:
+        return self.place.round
 
     @property
     def claim(self) -> Claim:
@@ -149,6 +156,7 @@ def meet(
     members = sorted(_read_all(group.gather(message, _MAX_GREETING), key), key=lambda m: m.name)
     _require_unique_names(members)
     _require_one_run(members)
+    _require_same_start(members)
 
     settings = None
     if any(member.greeting.terms != greeting.terms for member in members):
@@ -211,16 +219,37 @@ def _require_unique_names(members: list[Member]) -> None:
 def _require_one_run(members: list[Member]) -> None:
     """Refuse islands that have trained in another run. A fresh island can join any."""
     trained = [member for member in members if member.seniority]
-    runs: dict[bytes, list[str]] = {}
+    runs: dict[bytes, list[Member]] = {}
     for member in trained:
-        runs.setdefault(member.greeting.run, []).append(repr(member.name))
+        runs.setdefault(member.greeting.run, []).append(member)
     if len(runs) > 1:
-        sides = " and ".join(f"{', '.join(names)} in {run.hex()}" for run, names in runs.items())
+        sides = " and ".join(
+            f"{_names(side)} in run {run.hex()} up to round {max(m.round for m in side)}"
+            for run, side in runs.items()
+        )
         raise Conflict(
-            f"the islands have trained in different runs: {sides}. To move an island to another "
-            "run, start it without its checkpoint",
+            f"the islands have trained in different runs: {sides}. Give each run a lighthouse of "
+            "its own, or start the islands of the unwanted run again with no state",
             admission.losers(trained, {member.rank: member.greeting.run for member in trained}),
         )
+
+
+def _require_same_start(members: list[Member]) -> None:
+    """Refuse weights that only some islands loaded. As a fork, they could replace the others'."""
+    trained = [member for member in members if member.seniority]
+    newest = max((member.side[0] for member in trained), default=0)
+    current = [member for member in trained if member.side[0] == newest]
+    loaders = [member for member in current if member.greeting.reloaded]
+    if loaders and len({member.side for member in current}) > 1:
+        raise Conflict(
+            f"{_names(loaders)} loaded weights after round {newest} that the other islands do not "
+            "have; load the same weights on every island",
+            loaders,
+        )
+
+
+def _names(members: list[Member]) -> str:
+    return ", ".join(repr(member.name) for member in members)
 
 
 def _run_of(members: list[Member]) -> bytes:

@@ -19,8 +19,10 @@ OUTLIER_FACTOR = 20.0
 
 However large a spike in the gradient is, it lengthens a step of Adam about 14 times at most.
 """
-HARMLESS = 2.0**-6
+_HARMLESS = 2.0**-6
 """A movement below this share of the weights' norm, two BF16 spacings, is never an outlier."""
+_DRASTIC, _DRASTIC_FACTOR = 0.5, 4.0
+"""A movement over this share of the weights' norm is an outlier from this smaller factor on."""
 _MEMORY = 0.98
 """What is usual is the largest past movement, and it fades by this factor in each round."""
 _DIRECTION_BITS = 32
@@ -44,13 +46,14 @@ class Claim(NamedTuple):
     """What an island tells the others of its movement."""
 
     norm: float = 0.0
-    limit: float = 0.0
-    """The norm up to which its own past vouches for an update."""
+    tolerance: float = math.inf
+    """From how many times its peers' it is an outlier. Infinite if its own past vouches for it."""
     typical: float = 0.0
     """The norm that peers may take as normal: this round's or the usual one, if that is larger."""
     steps: int = 1
     """Its `sync_every`."""
     direction: int = 0
+    """0 if it has learned nothing."""
 
     def pack(self) -> bytes:
         """The claim in few bytes, so that a sealed greeting still needs only one trip."""
@@ -93,16 +96,30 @@ def combine(parts: Sequence[Movement]) -> Movement:
     )
 
 
+def tolerance(movement: Movement, usual: float) -> float:
+    """The factor by which a movement exceeds its own past, if that marks an outlier; else infinity.
+
+    `usual` is 0 until one of the island's updates has been accepted.
+    """
+    if not movement.weights_norm or movement.norm <= _HARMLESS * movement.weights_norm:
+        return math.inf
+    drastic = movement.norm > _DRASTIC * movement.weights_norm
+    if not usual and not drastic:
+        return math.inf
+    factor = _DRASTIC_FACTOR if drastic else OUTLIER_FACTOR
+    return factor if movement.norm > factor * usual else math.inf
+
+
 def claim(movement: Movement, usual: float, steps: int) -> Claim:
-    """An island's claim. `usual` is 0 until one of its updates has been accepted."""
-    # With no past to go by, an update may be as large as the weights themselves.
-    limit = OUTLIER_FACTOR * usual or movement.weights_norm or math.inf
+    """What an island with this movement and this past tells the others."""
+    factor = tolerance(movement, usual)
+    is_evidence = movement.learned or factor < math.inf
     return Claim(
         norm=movement.norm,
-        limit=max(limit, HARMLESS * movement.weights_norm),
-        typical=max(usual, movement.norm if movement.learned or movement.norm > limit else 0.0),
+        tolerance=factor,
+        typical=max(usual, movement.norm if is_evidence else 0.0),
         steps=steps,
-        direction=movement.direction,
+        direction=movement.direction if movement.learned else 0,
     )
 
 
@@ -120,11 +137,9 @@ def outliers(claims: Mapping[str, Claim]) -> dict[str, float]:
             for other, peer in claims.items()
             if other != name and peer.typical
         ]
-        if peers and own.norm > own.limit:
-            # The low median lets one healthy peer outvote a second corrupted one.
-            ratio = own.norm / statistics.median_low(peers)
-            if ratio > OUTLIER_FACTOR:
-                found[name] = ratio
+        # The low median lets one healthy peer outvote a second corrupted one.
+        if peers and (ratio := own.norm / statistics.median_low(peers)) > own.tolerance:
+            found[name] = ratio
     return found
 
 
@@ -135,7 +150,7 @@ def twins(name: str, claims: Mapping[str, Claim]) -> set[str]:
         other
         for other, peer in claims.items()
         if other != name
-        and own.norm
+        and own.direction
         and peer.direction == own.direction
         and math.isclose(peer.norm, own.norm, rel_tol=1e-3)
     }

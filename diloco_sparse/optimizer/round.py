@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
+from itertools import product
 from typing import NamedTuple
 
 import msgspec
@@ -82,6 +83,7 @@ class _Standing(NamedTuple):
     movement: Movement
     run: bytes
     proposed_run: bytes
+    reloaded: bool
 
 
 class _Outcome(NamedTuple):
@@ -91,6 +93,7 @@ class _Outcome(NamedTuple):
     mismatch: bool
     over: bool
     restarted: bool
+    outlier: str
 
 
 @dataclass
@@ -261,8 +264,9 @@ class Round:
             movement=self._offer.proposal.movement if self._offer else Movement(),
             run=state.run,
             proposed_run=state.proposed_run,
+            reloaded=state.reloaded,
         )
-        rounds, digests, weights, troubles, movements, runs, proposed_runs = zip(
+        rounds, digests, weights, troubles, movements, runs, proposed_runs, reloads = zip(
             *self._link.team.gather(mine, _Standing), strict=True
         )
         if trouble := max(troubles):
@@ -280,20 +284,25 @@ class Round:
             team=team,
             run=max(runs) or proposed_runs[0],
             joined=any(runs),
+            reloaded=any(reloads),
             claim=self._claim().pack(),
         )
 
     def _claim(self) -> Claim:
         usual = self._state.usual[self._state.fragment_index]
         claim = movement.claim(self._movement, usual, self._island.sync_every)
-        return claim if self._island.reject_outliers else claim._replace(limit=math.inf)
+        return claim if self._island.reject_outliers else claim._replace(tolerance=math.inf)
 
     def _compare_outcomes(self, attempt: _Attempt) -> None:
         """An attempt that failed on one of the island's ranks has failed on all."""
         error = attempt.error
         mismatch = isinstance(error, MismatchError)
-        mine = _Outcome(str(error or ""), mismatch, attempt.over, self._restarted)
+        mine = _Outcome(str(error or ""), mismatch, attempt.over, self._restarted, self._outlier)
         outcomes, self._restarted = self._link.team.gather(mine, _Outcome), False
+        if outlier := max(outcome.outlier for outcome in outcomes):  # Some may not have heard.
+            self.source, self._offer, self._outlier = None, None, outlier
+            self._recover()
+            self._restarted = False
         if any(outcome.restarted for outcome in outcomes):
             self._island.ranks.refresh(frozen=True)
             self._island.restarted()
@@ -327,15 +336,14 @@ class Round:
         return meeting
 
     def _require_room(self, meeting: Meeting) -> None:
-        """Check the budget for this round, and for the next, in which newcomers send too."""
-        fragment, count = self._state.fragment, len(meeting.members)
-        if fragment.budget is None:
-            return
+        """Check every fragment's budget: for this round, and for those in which newcomers send."""
+        count = len(meeting.members)
         now = {member.name: member.greeting.weight for member in meeting.contributors}
         joining = dict.fromkeys((m.name for m in meeting.laggards), max(now.values(), default=1.0))
-        for weights in (now, now | joining):
-            plan = fragment.plan(Company(weights, count), self._state.ledger)
-            fragment.budget.require(weights, count - 1, plan.relayed)
+        for fragment, weights in product(self._state.fragments, (now, now | joining)):
+            if fragment.budget is not None:
+                relayed = fragment.plan(Company(weights, count), {}).relayed
+                fragment.budget.require(weights, count - 1, relayed)
 
     def _heal(self, group: Group, meeting: Meeting, attempt: _Attempt) -> None:
         if any(member.greeting.ahead for member in meeting.members):

@@ -83,6 +83,8 @@ class State:
         """How far this island usually moves in a round of each fragment."""
         self.active = False
         """Whether it has taken a round since it was built or loaded."""
+        self.reloaded = False
+        """Whether weights have been loaded as a new start since the last round."""
         self.torn = False
         self._receipt: Receipt | None = None
 
@@ -145,7 +147,11 @@ class State:
         self.round = round
         for weight in self.weights.values():
             weight.anchor.copy_(weight.local)
-        self._measure_constants()
+        self.constants = digest(
+            *(digest(tensor_bytes(shards.local(parameter))) for parameter in self.frozen.values()),
+            *(buffer.digest for buffer in self.buffers.values()),
+        )
+        self._measure()
 
     def recapture(self, loaded: Collection[Tensor]) -> None:
         """Take these parameters as a new start, without the old one's residual and momentum."""
@@ -156,14 +162,8 @@ class State:
                     fragment.outer.optimizer.state.pop(weight.parameter, None)
                     _forget(weight)
         self.history.clear()
+        self.reloaded = True
         self._receipt, self.usual = None, [0.0] * len(self.fragments)
-        self._measure_constants()
-
-    def _measure_constants(self) -> None:
-        self.constants = digest(
-            *(digest(tensor_bytes(shards.local(parameter))) for parameter in self.frozen.values()),
-            *(buffer.digest for buffer in self.buffers.values()),
-        )
         self._measure()
 
     def start(self) -> None:
@@ -202,6 +202,7 @@ class State:
         for update, share in zip(updates, shares, strict=True):
             self.ledger[update.island] = Entry(share.slot, update_id(base, update.body))
         self.history.append(Record(base, settings, updates))
+        self.reloaded = False
         self.round += 1
 
     def settle(self, ledger: Ledger, offers: Iterable[Offer]) -> None:
@@ -272,7 +273,7 @@ class State:
         for outer, saved in zip(self.outers, shared["outer"], strict=True):
             outer.load_state_dict(saved)
         self.history.clear()
-        self._receipt = None
+        self._receipt, self.reloaded = None, False
         self._measure()
 
     def _last_update(self, ledger: Ledger) -> bytes:

@@ -17,6 +17,9 @@ class StepCounter:
     def __init__(self, optimizers: list[Optimizer]) -> None:
         self._never_called = set(optimizers)
         self._closer: Optimizer | None = None
+        self._replaced: Optimizer | None = None
+        """A closer that was given up on. It may only be slow, as a GAN's generator is."""
+        self._allowed_misses = _MISSES
         self._open_step: list[Optimizer] = []
         """The optimizers that have been called in the step that is under way."""
         self._unclosed = 0
@@ -36,6 +39,9 @@ class StepCounter:
             return 0
         if optimizer in self._open_step:
             self._note_unclosed_step()
+        if optimizer is self._replaced:
+            self._closer, self._replaced = optimizer, None
+            self._allowed_misses *= _MISSES
         if first_call and not self._never_called:
             self._closer = optimizer
         if optimizer is not self._closer:
@@ -56,8 +62,8 @@ class StepCounter:
     def _note_unclosed_step(self) -> None:
         """An optimizer is called a second time, so a step has ended without the closer."""
         self._unclosed += 1
-        if self._closer is None or self._unclosed >= _MISSES:
-            self._closer = self._open_step[-1]
+        if self._closer is None or self._unclosed >= self._allowed_misses:
+            self._replaced, self._closer = self._closer, self._open_step[-1]
             self._backlog, self._unclosed = self._backlog + self._unclosed, 0
         self._open_step = []
 

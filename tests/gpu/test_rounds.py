@@ -71,13 +71,13 @@ def test_a_selection_that_outgrows_its_room_is_taken_again(gpu, monkeypatch):
     assert gpu.waits == with_room + 1
 
 
-def test_a_round_waits_five_times_however_many_tensors_there_are(gpu):
+def test_a_round_waits_six_times_however_many_tensors_there_are(gpu):
     def waits(tensors, rounds):
         gpu.waits = 0
         run(gpu.device, shapes=tensors * [(64, 64)], steps=2 * rounds)
         return gpu.waits
 
-    assert waits(2, 2) - waits(2, 1) == waits(12, 2) - waits(12, 1) == 5
+    assert waits(2, 2) - waits(2, 1) == waits(12, 2) - waits(12, 1) == 6
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -95,4 +95,4 @@ def test_no_operation_waits_for_the_gpu_unasked(backup_device):
                 inner.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert len(caught) <= 5
+    assert len(caught) <= 6
