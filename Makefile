@@ -30,8 +30,8 @@ $(INSTALLED): pyproject.toml constraints.txt
 	touch $@
 
 # Its own pins conflict with the others'.
-$(TITAN): $(INSTALLED) tests/trainers/torchtitan.txt
-	$(BIN)/python -m pip install --quiet --no-deps -r tests/trainers/torchtitan.txt
+$(TITAN): $(INSTALLED) tests/integrations/trainers/torchtitan.txt
+	$(BIN)/python -m pip install --quiet --no-deps -r tests/integrations/trainers/torchtitan.txt
 	touch $@
 
 # Without npm, the tests of Azure skip.

@@ -26,8 +26,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 import diloco_sparse
-from diloco_sparse.training.config import DataConfig
-from diloco_sparse.training.data import load_corpus
+from diloco_sparse.training.config.schema import DataConfig
+from diloco_sparse.training.inputs.corpus import load_corpus
 
 ISLANDS, SYNC_EVERY, IDLE_SECONDS = 2, 8, 3
 
@@ -98,7 +98,7 @@ def island(index, lighthouse, barrier, arm, options):
                 inner.step()
         if index == 1:
             print(f"a {reports[-1].healed}: {reports[-1].bytes_received / 1e6:,.1f} MB", flush=True)
-        diloco._state.history.clear()
+        diloco._shared.replay_log.clear()
     return result
 
 

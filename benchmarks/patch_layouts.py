@@ -9,10 +9,11 @@ from itertools import chain
 import numpy as np
 import zstandard
 
-from diloco_sparse.kernels import parallel_map, words
 from diloco_sparse.kernels.jit import kernel
-from diloco_sparse.patches import slabs
-from diloco_sparse.wire.buffers import concatenate, digest
+from diloco_sparse.kernels.patch import cpu as words
+from diloco_sparse.kernels.threads import parallel_map
+from diloco_sparse.patches.tensors import tensor_bytes as slabs
+from diloco_sparse.wire.byte_arrays import concatenate, digest
 
 
 @kernel

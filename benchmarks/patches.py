@@ -15,8 +15,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from diloco_sparse import apply_patch, create_patch
-from diloco_sparse.training.config import DataConfig
-from diloco_sparse.training.data import load_corpus
+from diloco_sparse.training.config.schema import DataConfig
+from diloco_sparse.training.inputs.corpus import load_corpus
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 

@@ -1,6 +1,8 @@
 """Train one model across sites, sending only the weight updates that the forward pass can see."""
 
-from diloco_sparse.compress import Dense, Pulse, TopK, Visible
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from diloco_sparse.errors import (
     DiLoCoError,
     ExchangeError,
@@ -9,10 +11,13 @@ from diloco_sparse.errors import (
     StoreError,
     WaitTimeoutError,
 )
-from diloco_sparse.exchange.manager import build_manager
-from diloco_sparse.optimizer.diloco import SparseDiLoCo
-from diloco_sparse.optimizer.report import RoundReport
-from diloco_sparse.patches import Follower, Publication, Publisher, apply_patch, create_patch
+
+if TYPE_CHECKING:
+    from diloco_sparse.compress import Dense, Pulse, TopK, Visible
+    from diloco_sparse.exchange.manager import build_manager
+    from diloco_sparse.optimizer.diloco import SparseDiLoCo
+    from diloco_sparse.optimizer.report import RoundReport
+    from diloco_sparse.patches import Follower, Publication, Publisher, apply_patch, create_patch
 
 __all__ = [
     "Dense",
@@ -34,3 +39,25 @@ __all__ = [
     "build_manager",
     "create_patch",
 ]
+
+# Names are imported on first use, because numba keeps some engines' workers from starting.
+_MODULES = {
+    "compress": ["Dense", "Pulse", "TopK", "Visible"],
+    "exchange.manager": ["build_manager"],
+    "optimizer.diloco": ["SparseDiLoCo"],
+    "optimizer.report": ["RoundReport"],
+    "patches": ["Follower", "Publication", "Publisher", "apply_patch", "create_patch"],
+}
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if not TYPE_CHECKING:  # Or a type checker would accept any name.
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

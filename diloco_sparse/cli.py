@@ -11,13 +11,17 @@ import typer
 
 from diloco_sparse import DiLoCoError, Follower, StoreError
 from diloco_sparse.patches import files
-from diloco_sparse.patches.container import followers_key
-from diloco_sparse.training.errors import InputError, IslandError, StoppedError
-from diloco_sparse.training.following import describe, keep_following
-from diloco_sparse.training.keyfile import read_key_file, write_key
-from diloco_sparse.training.lighthouse import HEARTBEAT_TIMEOUT, JOIN_TIMEOUT, serve_lighthouse
-from diloco_sparse.training.recipe import load_config
-from diloco_sparse.training.terminal import plain_console
+from diloco_sparse.patches.codec.container import followers_key
+from diloco_sparse.training.commands.follow import describe, keep_following
+from diloco_sparse.training.config.errors import InputError, IslandError, StoppedError
+from diloco_sparse.training.config.keyfile import read_key_file, write_key
+from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.config.terminal import plain_console
+from diloco_sparse.training.runtime.lighthouse import (
+    HEARTBEAT_TIMEOUT,
+    JOIN_TIMEOUT,
+    serve_lighthouse,
+)
 
 app = typer.Typer(
     help="Train across slow links with DiLoCo, sending only the updates that matter.",
@@ -78,7 +82,7 @@ def compare(settings: Settings = None) -> None:
     """Train a model twice, dense and sparse, and compare: on text, or by GRPO."""
     with _one_line_errors():
         config = load_config(settings or ())
-        from diloco_sparse.training import experiment
+        from diloco_sparse.training.commands import experiment
 
         experiment.compare(config, plain_console())
 
@@ -88,7 +92,7 @@ def run(settings: Settings = None) -> None:
     """Train once: on local islands, or as one site of several."""
     with _one_line_errors():
         config = load_config(settings or ())
-        from diloco_sparse.training import experiment
+        from diloco_sparse.training.commands import experiment
 
         experiment.run(config, plain_console())
 
@@ -128,7 +132,7 @@ def doctor(
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the peers.")] = 120,
 ) -> None:
     """Check a site before a long run. Give it the settings of `run`."""
-    from diloco_sparse.training.doctor import examine
+    from diloco_sparse.training.commands.doctor import examine
 
     console, failed = plain_console(), False
     with _one_line_errors():

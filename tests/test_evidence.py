@@ -10,8 +10,8 @@ from benchmarks.evidence.__main__ import main
 from benchmarks.evidence.plan import DEFAULT, DENSE, REGIMES, Arm
 from benchmarks.evidence.report import best_rows, table
 from benchmarks.evidence.runs import Result, Run, planned
-from diloco_sparse.training.examples import python_reference
-from diloco_sparse.training.recipe import load_config
+from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.inputs.formats import python_reference
 
 PRETRAIN = next(regime for regime in REGIMES if regime.name == "pretrain")
 

@@ -1,6 +1,6 @@
 """Stored formats, pinned by files that are never regenerated.
 
-`decode` below follows docs/wire-format.md and nothing else, so the spec is tested too.
+`decode` below follows docs/reference/wire-format.md and nothing else, so the spec is tested too.
 """
 
 import hashlib
@@ -18,10 +18,10 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from diloco_sparse.exchange.group import Group
+from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.wire import envelope, payload
-from diloco_sparse.wire.buffers import concatenate
-from tests.islands import COMPRESSORS, Pushed, alone, nesterov, same_bits
+from diloco_sparse.wire.byte_arrays import concatenate
+from tests.support.islands import COMPRESSORS, Pushed, alone, nesterov, same_bits
 
 GOLDEN = Path(__file__).parent / "golden"
 KEY = bytes(range(32))
@@ -44,8 +44,8 @@ KEYS = {"visible": SIZE + 65 + 67}
 
 def sent_today(compressor, monkeypatch, key=None):
     """A lone island after one round, with the greeting and the update that it made."""
-    messages, gather = [], Group.gather
-    monkeypatch.setattr(Group, "gather", lambda *a: messages.append(a[1]) or gather(*a))
+    messages, gather = [], Communicator.all_gather
+    monkeypatch.setattr(Communicator, "all_gather", lambda *a: messages.append(a[1]) or gather(*a))
     site = Pushed(alone(), START, compressor=compressor, name="paris", key=key).push(LOUD)
     return site, *messages
 

@@ -10,7 +10,7 @@ from benchmarks import evidence
 from benchmarks.evidence.plan import REGIMES, Regime
 from benchmarks.evidence.report import best_rows, plot, table
 from benchmarks.evidence.runs import RunError, planned
-from diloco_sparse.training.errors import InputError
+from diloco_sparse.training.config.errors import InputError
 
 PLOT = Path(__file__).parents[2] / "docs" / "evidence.png"
 

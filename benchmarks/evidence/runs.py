@@ -15,10 +15,10 @@ from statistics import fmean
 import xxhash
 
 from benchmarks.evidence.plan import DEFAULT, DENSE, Arm, Llama, Regime, baselines, rivals
-from diloco_sparse.training.config import flatten
-from diloco_sparse.training.history import read_history
-from diloco_sparse.training.recipe import load_config
-from diloco_sparse.training.summary import read_summary
+from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.config.schema import flatten
+from diloco_sparse.training.records.metrics_file import read_history
+from diloco_sparse.training.records.summary import read_summary
 
 # Only the start and the end are measured, and only a signal makes a checkpoint.
 _FRUGAL = "wandb.mode=disabled eval_every=1000000 checkpoint_every=1000000"

@@ -1,8 +1,8 @@
-"""The four rules for what an island sends, as pure functions of tensors."""
+"""The rules for what an island sends, and the error feedback that keeps what it does not."""
 
+from diloco_sparse.compress.base import Compressor
 from diloco_sparse.compress.dense import Dense
 from diloco_sparse.compress.pulse import Pulse
-from diloco_sparse.compress.rule import Compressor
 from diloco_sparse.compress.topk import TopK
 from diloco_sparse.compress.visible import Visible
 

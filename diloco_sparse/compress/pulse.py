@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 
 import numpy as np
-from torch import Tensor
 
-from diloco_sparse import kernels
-from diloco_sparse.compress.rule import MANTISSA_BITS, Chunk, Gated, Sent, beside
-from diloco_sparse.kernels.reference import Found, Pending
+from diloco_sparse.compress.base import StatelessCompressor
+from diloco_sparse.compress.chunks import Chunk
+from diloco_sparse.compress.delta import Delta
+from diloco_sparse.compress.settings import MANTISSA_BITS, PrecisionAware
+from diloco_sparse.compress.surplus import Terms
+from diloco_sparse.kernels.dispatch import kernels_for
+from diloco_sparse.kernels.reference import Pending, Selection
 from diloco_sparse.wire.payload import Block
 
 _FP16_SMALLEST_NORMAL = 2.0**-14
@@ -16,7 +19,7 @@ _TOO_DENSE = 0.9
 
 
 @dataclass(frozen=True)
-class Pulse(Gated):
+class Pulse(PrecisionAware, StatelessCompressor):
     """Send the surplus, in FP32, wherever `round(anchor) != round(anchor - surplus)`.
 
     Attributes:
@@ -24,32 +27,30 @@ class Pulse(Gated):
         precision_by_name: Other precisions by glob pattern; the first that matches wins.
     """
 
-    def select(
-        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int, room: int
-    ) -> Pending[Found | None]:
-        anchor = chunk.anchor
+    def select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
         # FP8 weights are scaled to fill their range, so of that format only the mantissa counts.
         smallest = _FP16_SMALLEST_NORMAL if chunk.precision == "fp16" else 0.0
-        found: Pending[Found | None] = kernels.on(anchor).gate(
-            anchor, local, residual, MANTISSA_BITS[chunk.precision], smallest, room
+        mantissa = MANTISSA_BITS[chunk.precision]
+        selection: Pending[Selection | None] = kernels_for(terms.anchor).gate(
+            terms.anchor, terms.local, terms.residual, mantissa, smallest, terms.capacity
         )
-        return found
+        return selection
 
-    def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:
-        positions, values = found.positions.numpy(), found.values.numpy()
-        if len(positions) <= _TOO_DENSE * chunk.anchor.numel():
+    def to_block(self, chunk: Chunk, selection: Selection) -> Block:
+        positions, values = selection.positions.numpy(), selection.values.numpy()
+        if len(positions) <= _TOO_DENSE * chunk.size:
             return Block(positions, np.ones_like(positions), values)
-        spread = np.zeros(chunk.anchor.numel(), np.float32)
+        spread = np.zeros(chunk.size, np.float32)
         spread[positions] = values
         return Block(floats=spread)
 
-    def fits(self, chunk: Chunk, block: Block) -> bool:
-        shape = len(block.keys), len(block.floats)
-        return shape[0] == shape[1] or shape == (0, chunk.anchor.numel())
+    def accepts(self, chunk: Chunk, block: Block) -> bool:
+        keys, floats = len(block.keys), len(block.floats)
+        return keys == floats or (keys == 0 and floats == chunk.size)
 
-    def expand(self, chunk: Chunk, block: Block, slot: int) -> Sent:
+    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
         listed = len(block.keys) == len(block.floats)
-        return Sent(beside(chunk, block.keys) if listed else None, beside(chunk, block.floats))
+        return Delta(chunk.to_device(block.keys) if listed else None, chunk.to_device(block.floats))
 
     def count(self, chunk: Chunk, block: Block) -> int:
         return len(block.keys) or int(np.count_nonzero(block.floats))

@@ -1,21 +1,25 @@
 """The rule of SparseLoCo (arXiv 2508.15706)."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diloco_sparse import kernels
-from diloco_sparse.compress.rule import TILE, Chunk, Compressor, Sent, beside, require_number
-from diloco_sparse.kernels.reference import Found, Pending, hand_over
+from diloco_sparse.compress.base import StatelessCompressor
+from diloco_sparse.compress.chunks import TILE, Chunk
+from diloco_sparse.compress.delta import Delta
+from diloco_sparse.compress.settings import require_number
+from diloco_sparse.compress.surplus import Terms
+from diloco_sparse.kernels.reference import Pending, Selection, selection_to_host
 from diloco_sparse.wire.payload import Block
 
 _LEVELS = np.array([-2, -1, 1, 2], np.int32)
 
 
 @dataclass(frozen=True)
-class TopK(Compressor):
+class TopK(StatelessCompressor):
     """Send the `k` largest surpluses of each 64 x 64 tile as 2-bit values.
 
     The bits are the sign, and whether the magnitude is above the mean of those chosen. Each of
@@ -39,21 +43,18 @@ class TopK(Compressor):
         object.__setattr__(self, "decay", float(self.decay))
 
     @property
-    def retention(self) -> float:
+    def error_decay(self) -> float:
         return self.decay
 
-    def select(
-        self, chunk: Chunk, local: Tensor, residual: Tensor, exponent: int, slot: int, room: int
-    ) -> Pending[Found | None]:
-        surplus = residual.clone()
-        kernels.on(surplus).carry(chunk.anchor, local, surplus, self.decay)
-        chosen = self._largest(surplus.abs(), chunk.shape[-1] if len(chunk.shape) > 1 else 1)
-        chosen = chosen.sort().values
-        return hand_over(surplus, chosen, surplus[chosen])
+    def select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
+        surplus = terms.surplus()
+        width = chunk.shape[-1] if len(chunk.shape) > 1 else 1
+        chosen = self._largest(surplus.abs(), width).sort().values
+        return selection_to_host(surplus, chosen, surplus[chosen])
 
-    def block(self, chunk: Chunk, found: Found, exponent: int, slot: int) -> Block:
-        moved = found.values != 0
-        positions, values = found.positions[moved].numpy(), found.values[moved].numpy()
+    def to_block(self, chunk: Chunk, selection: Selection) -> Block:
+        moved = selection.values != 0
+        positions, values = selection.positions[moved].numpy(), selection.values[moved].numpy()
         if len(positions) <= len(_LEVELS):  # Each value can have a bin to itself.
             return Block(positions, _LEVELS[: len(positions)], values)
         large = np.abs(values) > np.abs(values).mean()
@@ -61,14 +62,15 @@ class TopK(Compressor):
         means = np.bincount(bins, values, 4) / np.bincount(bins, minlength=4).clip(min=1)
         return Block(positions, _LEVELS[bins], means.astype(np.float32))
 
-    def fits(self, chunk: Chunk, block: Block) -> bool:
+    def accepts(self, chunk: Chunk, block: Block) -> bool:
         return bool(np.isin(block.levels, _LEVELS[: len(block.floats)]).all())
 
-    def expand(self, chunk: Chunk, block: Block, slot: int) -> Sent:
+    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
         values = block.floats[np.searchsorted(_LEVELS, block.levels)]
-        return Sent(beside(chunk, block.keys), beside(chunk, values))
+        return Delta(chunk.to_device(block.keys), chunk.to_device(values))
 
     def _largest(self, magnitudes: Tensor, width: int) -> Tensor:
+        """The positions of the largest `k` of each tile, and of a share of a last, short run."""
         size, area = len(magnitudes), TILE * TILE
         positions = torch.arange(size, device=magnitudes.device)
         if width % TILE == 0:
@@ -78,7 +80,7 @@ class TopK(Compressor):
         whole = size - size % area
         chosen = []
         for tiles in positions[:whole].view(-1, area), positions[whole:][None]:
-            k = -(-self.k * tiles.shape[1] // area)
+            k = math.ceil(self.k * tiles.shape[1] / area)
             chosen.append(
                 tiles.gather(1, magnitudes[tiles].topk(k, sorted=False).indices).flatten()
             )

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
-from diloco_sparse.exchange.team import Team
+from diloco_sparse.exchange.rank_group import RankGroup
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -70,14 +70,14 @@ def build_manager(
     if (state_dict is None) != (load_state_dict is None):
         raise ValueError("give both state_dict and load_state_dict, or neither")
     host = host or address_facing(url.hostname, url.port)
-    limit, team = timedelta(seconds=timeout), _team(island_group)
+    limit, ranks = timedelta(seconds=timeout), _rank_group(island_group)
     store, trouble = None, ""
     try:
-        store = _listen(host, store_port, limit) if team.rank == 0 else None
+        store = _listen(host, store_port, limit) if ranks.rank == 0 else None
     except ValueError as error:
         trouble = str(error)
     own = host, store.port if store else 0, trouble
-    store_host, store_port, trouble = team.gather(own, tuple[str, int, str])[0]
+    store_host, store_port, trouble = ranks.all_gather(own, tuple[str, int, str])[0]
     if trouble:
         raise ValueError(trouble)
     return Manager(
@@ -88,8 +88,8 @@ def build_manager(
         use_async_quorum=False,
         timeout=limit,
         connect_timeout=limit,
-        rank=team.rank,
-        world_size=team.size,
+        rank=ranks.rank,
+        world_size=ranks.size,
         store_addr=store_host,
         store_port=store_port,
         lighthouse_addr=url.geturl(),
@@ -120,13 +120,13 @@ def _concerns_gloo(record: logging.LogRecord) -> bool:
     return "NCCL flight recorder" not in record.getMessage()
 
 
-def _team(group: dist.ProcessGroup | None) -> Team:
+def _rank_group(group: dist.ProcessGroup | None) -> RankGroup:
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"island_group must be a process group with this rank, not {group!r}")
     if group is not None and torch.device("cpu") not in group._device_types:  # NCCL alone.
         members = dist.get_process_group_ranks(group)
         group = dist.new_group(members, backend="gloo", use_local_synchronization=True)
-    return Team(group)
+    return RankGroup(group)
 
 
 def address_facing(host: str, port: int) -> str:

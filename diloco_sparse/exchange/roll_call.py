@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from diloco_sparse.errors import ExchangeError
-from diloco_sparse.exchange.patience import Patience
-from diloco_sparse.exchange.team import Team
+from diloco_sparse.exchange.deadline import Deadline
+from diloco_sparse.exchange.rank_group import RankGroup
 
 _TAG = 0x0D110C0
 """Point-to-point messages have tags, so a pending one never meets the user's own collectives."""
@@ -20,30 +20,30 @@ _POLL, _GRACE = 0.1, 1.0
 
 
 class RollCall:
-    """A barrier that outlasts the group's timeout, and that `Patience` can end.
+    """A barrier that outlasts the group's timeout, and that `Deadline` can end.
 
     Gloo cannot take a message back, so that of a member who gave up still arrives. The barrier
     therefore goes in passes. In each, a member says whether it waited through the previous pass.
     When all say so, all were there a moment ago, and the exchange can begin.
     """
 
-    def __init__(self, backend: Any, team: Team) -> None:
-        self._backend, self._team = backend, team
+    def __init__(self, backend: Any, ranks: RankGroup) -> None:
+        self._backend, self._ranks = backend, ranks
         self._pending: _Pass | None = None
 
-    def wait(self, patience: Patience) -> None:
+    def wait(self, deadline: Deadline) -> None:
         """Return when every member is in this call, or raise `WaitTimeoutError`."""
         attentive = False
         while True:
             resumed = self._pending is not None
             current = self._pending = self._pending or _Pass(self._backend, attentive)
-            with self._team.giving_up_together():
+            with self._ranks.giving_up_together():
                 # This pass may be the last, after which the others count on this island.
                 wait([current.outcome], _GRACE if attentive else 0)
                 while not wait([current.outcome], _POLL).done:
-                    patience.check(f"rank {current.awaited} of the process group")
+                    deadline.check(f"rank {current.awaited} of the process group")
             error = current.outcome.exception()
-            if failure := max(self._team.gather(str(error or ""), str)):
+            if failure := max(self._ranks.all_gather(str(error or ""), str)):
                 raise ExchangeError(f"the exchange failed: {failure}") from error
             self._pending = None
             if current.outcome.result():

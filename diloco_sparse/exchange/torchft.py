@@ -1,4 +1,4 @@
-"""A `Link` over the user's torchft `Manager`.
+"""A transport over the user's torchft `Manager`.
 
 Only this file and `torchft_groups.py` touch torchft's private attributes.
 
@@ -24,12 +24,13 @@ from torchft.manager import REPLICA_ID_KEY
 
 from diloco_sparse.errors import DiLoCoError, MismatchError, WaitTimeoutError
 from diloco_sparse.exchange import torchft_groups
+from diloco_sparse.exchange.communicator import Communicator
+from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.departures import Roster, StandIns
-from diloco_sparse.exchange.group import Group
-from diloco_sparse.exchange.link import Link
-from diloco_sparse.exchange.patience import Patience
-from diloco_sparse.exchange.team import TIMEOUT, Team, gloo_group
-from diloco_sparse.wire.buffers import digest, pack
+from diloco_sparse.exchange.rank_group import TIMEOUT, RankGroup, gloo_group
+from diloco_sparse.exchange.transport import Transport
+from diloco_sparse.wire.byte_arrays import digest
+from diloco_sparse.wire.headers import pack
 
 # The Manager does not notice that a lighthouse died under its request, so requests must expire.
 # They lengthen until they outlast a lighthouse's join timeout, which each new request restarts.
@@ -53,8 +54,8 @@ def require_supported_torchft() -> None:
         raise DiLoCoError(f"torchft {version} is not supported: install 'torchft>=0.2,<0.3'")
 
 
-class ManagerLink(Link):
-    """Islands come and go, and a failed attempt can be tried again."""
+class ManagerTransport(Transport):
+    """Islands found by a lighthouse. They come and go, and a failed attempt can be made again."""
 
     survives_faults = True
 
@@ -84,12 +85,12 @@ class ManagerLink(Link):
             if isinstance(stock, HTTPTransport):
                 stock._server.server_close()
         self._client: _Client = manager._client
-        self.team = self._form_team()
+        self.ranks = self._form_rank_group()
 
     def first_round(self) -> int:
         return max(int(self._manager.current_step()), 0)
 
-    def join(self, round: int, patience: Patience) -> Group:
+    def join(self, round: int, deadline: Deadline) -> Communicator:
         manager = self._manager
         if self._client.refused:
             raise MismatchError("the other islands have refused this Manager; build a new one")
@@ -97,14 +98,14 @@ class ManagerLink(Link):
         needed = manager._min_replica_size
         others = ", ".join(map(repr, sorted(self._known - {self.name}))) or "other islands"
         cause = f"the lighthouse or {others} (a round needs {needed})"
-        self._client.poll = lambda: patience.check(cause)
+        self._client.poll = lambda: deadline.check(cause)
         allowed = manager._quorum_timeout.total_seconds()
         longest, waited = max(_LONGEST_REQUEST, allowed), 0.0
         timeout = min(max(_FIRST_REQUEST, 2 * self._last_wait), allowed)
         while True:
             started = time.monotonic()
-            with self.team.giving_up_together():
-                quorum = self._request(timeout, patience)
+            with self.ranks.giving_up_together():
+                quorum = self._request(timeout, deadline)
                 enough = quorum is not None and quorum.replica_world_size >= needed
                 if quorum is not None and not enough:
                     present = {replica.rpartition(":")[0] for replica in quorum.replica_ids}
@@ -113,10 +114,10 @@ class ManagerLink(Link):
                         f"{absent} ({quorum.replica_world_size} of the {needed} needed are here)"
                     )
                 if not enough:
-                    patience.check(cause)
+                    deadline.check(cause)
             # Every rank must have the same quorum, and make its requests at the same times.
             mine = quorum.quorum_id if enough else None, time.monotonic() - started
-            ids, times = zip(*self.team.gather(mine, tuple[int | None, float]), strict=True)
+            ids, times = zip(*self.ranks.all_gather(mine, tuple[int | None, float]), strict=True)
             waited += max(times)
             if enough and len(set(ids)) == 1:
                 break
@@ -128,10 +129,10 @@ class ManagerLink(Link):
         self._client.keep_stand_ins()
         self.spare = not manager.is_participating()
         if quorum.quorum_id != self._group_id:
-            self._group_id, self._group = quorum.quorum_id, self._new_group(quorum)
-        return self._group
+            self._group_id, self._communicator = quorum.quorum_id, self._new_communicator(quorum)
+        return self._communicator
 
-    def met(self, names: Sequence[str]) -> None:
+    def note_members(self, names: Sequence[str]) -> None:
         self._known.update(names)
 
     def dismiss(self, ranks: Collection[int]) -> None:
@@ -149,7 +150,7 @@ class ManagerLink(Link):
             manager._commit_failures += 1  # The count makes the lighthouse issue a new quorum.
             committed = False
         # The Manager's answer can reach one rank and time out on another.
-        if not (committed := all(self.team.gather(committed, bool))):
+        if not (committed := all(self.ranks.all_gather(committed, bool))):
             # Closing the sockets spares the peers that still wait on them a timeout.
             torchft_groups.disconnect(manager._pg)
             manager._quorum_id, self._group_id = -1, None
@@ -169,8 +170,8 @@ class ManagerLink(Link):
     def _part_with_dismissed(self) -> None:
         """Spare those who remain a wait for the members that were refused."""
         mine, self._dismissed = self._dismissed, []
-        dismissed = {rank for ranks in self.team.gather(mine, list[int]) for rank in ranks}
-        if self._group.rank not in dismissed:
+        dismissed = {rank for ranks in self.ranks.all_gather(mine, list[int]) for rank in ranks}
+        if self._communicator.rank not in dismissed:
             self._client.announce(dismissed)
             return
         self._client.refused = True
@@ -178,7 +179,7 @@ class ManagerLink(Link):
         if self._manager._manager is not None:
             self._manager._manager.shutdown()  # Its heartbeats would make the lighthouse wait.
 
-    def _request(self, timeout: float, patience: Patience) -> Any:
+    def _request(self, timeout: float, deadline: Deadline) -> Any:
         """The next quorum, or None if the request expired or the lighthouse was not reached."""
         manager = self._manager
         try:
@@ -186,7 +187,7 @@ class ManagerLink(Link):
         except (TimeoutError, RuntimeError):
             return None
         except BaseException as error:
-            patience.interrupted |= not isinstance(error, WaitTimeoutError)
+            deadline.interrupted |= not isinstance(error, WaitTimeoutError)
             raise
         finally:
             future = manager._quorum_future
@@ -194,21 +195,23 @@ class ManagerLink(Link):
                 manager._quorum_future = None  # Otherwise it raises the same exception for ever.
         return self._client.quorum
 
-    def _form_team(self) -> Team:
+    def _form_rank_group(self) -> RankGroup:
         manager = self._manager
         store, rank, size = manager._store, manager._group_rank, manager._group_world_size
         if size == 1:
-            return Team()
+            return RankGroup()
         prefix = "diloco_sparse/" + store.get(REPLICA_ID_KEY).decode()
-        prefix += f"/{(store.add(prefix, 1) - 1) // size}"  # The store may outlive a team.
-        return Team(gloo_group(PrefixStore(prefix, store), rank, size, TIMEOUT))
+        prefix += f"/{(store.add(prefix, 1) - 1) // size}"  # The store may outlive a rank group.
+        return RankGroup(gloo_group(PrefixStore(prefix, store), rank, size, TIMEOUT))
 
-    def _new_group(self, quorum: Any) -> Group:
+    def _new_communicator(self, quorum: Any) -> Communicator:
         backend, failure = self._manager._pg, self._manager.errored()
         if failure is not None:
             backend = _Unconnected(failure.original_exception)
         seconds = torchft_groups.timeout_of(backend, self._manager._timeout)
-        return Group(backend, quorum.replica_rank, quorum.replica_world_size, self._device, seconds)
+        return Communicator(
+            backend, quorum.replica_rank, quorum.replica_world_size, self._device, seconds
+        )
 
 
 def _stand_ins(manager: Manager) -> StandIns | None:
@@ -230,7 +233,7 @@ class _Unconnected:
 class NoTransport(CheckpointTransport):  # type: ignore[misc]
     """Takes the place of the Manager's heal transport, which `_Client` leaves idle.
 
-    `Manager.shutdown` begins by shutting its transport down, which is how the link learns of it.
+    `Manager.shutdown` begins by shutting its transport down, which is how an island learns of it.
     """
 
     def __init__(self, on_shutdown: Callable[[], None] = lambda: None) -> None:
@@ -254,7 +257,7 @@ class _Client:
     def __init__(self, client: Any, stand_ins: StandIns | None) -> None:
         self._client, self._stand_ins = client, stand_ins
         self._roster: Roster | None = None
-        """That of the last quorum, until this island leaves."""
+        """The roster of the last quorum, until this island leaves."""
         self.refused = False
         self.poll = lambda: None
         self.quorum: Any = None

@@ -13,8 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
 import torch
 import torch.distributed as dist
+import xxhash
 from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 
@@ -26,12 +28,7 @@ except ModuleNotFoundError as error:
     message = "the Trainer callback needs transformers and accelerate: pip install both"
     raise ModuleNotFoundError(message, name=error.name) from error
 
-from diloco_sparse import naming, shards
-from diloco_sparse.errors import MismatchError
-from diloco_sparse.optimizer.diloco import SparseDiLoCo
-from diloco_sparse.optimizer.ranks import require_team
-from diloco_sparse.optimizer.report import RoundReport
-from diloco_sparse.wire.buffers import digest, pack
+from diloco_sparse import MismatchError, RoundReport, SparseDiLoCo, naming, shards
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -80,9 +77,9 @@ class SparseDiLoCoCallback(TrainerCallback):
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
     ) -> None:
-        # The Trainer averages gradients over all its ranks, and hides the wrapper that does so.
+        # The Trainer hides its DDP wrapper, so `SparseDiLoCo` cannot make this check itself.
         if isinstance(self._manager, dist.ProcessGroup):
-            require_team(1, at_least=args.world_size)
+            _require_one_island(1, args)
         self._showing_shared.close()  # An earlier call of train() may have ended in an error.
         self._attached.close()
         model = parts["model"]
@@ -96,11 +93,11 @@ class SparseDiLoCoCallback(TrainerCallback):
             on_round=self._report,
             **self._options,
         )
-        require_team(self.diloco.state_dict().get("ranks", 1), at_least=args.world_size)
+        _require_one_island(self.diloco.ranks, args)
         self._wandb = _join_wandb(self._sync_every) if state.is_world_process_zero else None
         if state.global_step:
             self._resume(_state_file(args, _resumed_from() or _checkpoint(args, state)), model)
-        _shuffle_apart(parts["train_dataloader"], _owner(self.diloco.state_dict()))
+        _shuffle_apart(parts["train_dataloader"], self.diloco.name)
         self._attached.enter_context(self.diloco)
         self._training = True
         if args.eval_on_start:
@@ -178,8 +175,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         if saved.get("version") != _VERSION:
             raise MismatchError(f"{path} has version {saved.get('version')!r}, not {_VERSION}")
-        self.diloco.load_state_dict(saved["diloco"])
-        if _owner(saved["diloco"]) != _owner(self.diloco.state_dict()):
+        if not self.diloco.load_state_dict(saved["diloco"]):
             return  # Another island's unsent steps are for it to send.
         for name, tensor in _changing_tensors(model).items():
             tensor.copy_(saved["local"][name])
@@ -195,10 +191,14 @@ def _state_file(args: TrainingArguments, checkpoint: Path) -> Path:
     return checkpoint / f"diloco_sparse-{args.process_index}-of-{args.world_size}.pt"
 
 
-def _owner(state: Mapping[str, Any]) -> str:
-    """The name of the island that a state belongs to. One of several ranks nests its part."""
-    part = state[f"rank{dist.get_rank()}"] if "ranks" in state else state
-    return str(part["name"])
+def _require_one_island(ranks: int, args: TrainingArguments) -> None:
+    """Refuse a Manager that spans fewer ranks than the Trainer averages its gradients over."""
+    if ranks < (size := args.world_size):
+        raise ValueError(
+            f"{size} ranks train this model together, so they are one island: give each a torchft "
+            f"Manager with its rank, world_size={size} and the island's replica_id, as "
+            "build_manager does when it is given island_group"
+        )
 
 
 def _resumed_from() -> Path | None:
@@ -225,7 +225,8 @@ def _shuffle_apart(loader: Any, island: str) -> None:
     """Islands run one script with one seed, and would all draw the same batches."""
     sampler = loader.get_sampler() if hasattr(loader, "get_sampler") else None
     if isinstance(sampler, SeedableRandomSampler):
-        sampler.initial_seed = int.from_bytes(digest(pack([sampler.initial_seed, island]))[:4])
+        mixed = xxhash.xxh3_128_digest(msgspec.msgpack.encode([sampler.initial_seed, island]))
+        sampler.initial_seed = int.from_bytes(mixed[:4])
     else:
         warnings.warn(
             "SparseDiLoCoCallback cannot reshuffle this training data. Give each island its own "

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from diloco_sparse.patches.live import Changed
+from diloco_sparse.patches.sync.live import Changed
 
 __all__ = ["Loader"]
 

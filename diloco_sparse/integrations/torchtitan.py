@@ -19,8 +19,7 @@ except ModuleNotFoundError as error:
     message = f"this module needs torchtitan 0.4 with its dependencies: {error}"
     raise ModuleNotFoundError(message, name=error.name) from error
 
-from diloco_sparse.optimizer.diloco import SparseDiLoCo
-from diloco_sparse.optimizer.report import RoundReport
+from diloco_sparse import RoundReport, SparseDiLoCo
 
 __all__ = ["sparse"]
 

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from diloco_sparse.patches.live import Changed
+from diloco_sparse.patches.sync.live import Changed
 
 __all__ = ["WORKER_EXTENSION", "Loader", "WorkerExtension"]
 

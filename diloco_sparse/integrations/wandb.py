@@ -22,7 +22,7 @@ except ModuleNotFoundError as error:
     message = "the wandb callback needs wandb: pip install 'diloco-sparse[recipes]'"
     raise ModuleNotFoundError(message, name=error.name) from error
 
-from diloco_sparse.optimizer.report import RoundReport
+from diloco_sparse import RoundReport
 
 __all__ = ["WandbCallback", "start_run"]
 

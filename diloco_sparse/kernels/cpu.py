@@ -14,6 +14,7 @@ from numpy import float32, int32, uint32, uint64
 from numpy.typing import NDArray
 from torch import Tensor
 
+from diloco_sparse.kernels.arrays import Floats, Ints
 from diloco_sparse.kernels.jit import bits_float, float_bits, kernel, trailing_zeros
 from diloco_sparse.kernels.reference import (
     EXPONENT,
@@ -22,14 +23,11 @@ from diloco_sparse.kernels.reference import (
     MAX_VALUE,
     MIXERS,
     STRIDE,
-    Descent,
-    Found,
     Grid,
     Pending,
+    Selection,
+    SgdParams,
 )
-
-Floats = NDArray[float32]
-Ints = NDArray[int32]
 
 _TILE = 2**16
 """Weights whose flags are set before any is read. Reading them stalls the stream from memory."""
@@ -37,8 +35,8 @@ _TURNS = (np.arange(GROUP) * STRIDE << 24).astype(int32)
 
 
 def quantize(
-    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, room: int
-) -> Pending[Found | None]:
+    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, capacity: int
+) -> Pending[Selection | None]:
     arrays = anchor.numpy(), local.numpy(), residual.numpy(), phases.numpy()
     inverses = None if grid.scales is None else 1 / grid.scales.numpy()
     return _found(*_quantize(*arrays, *_plain(grid), inverses))
@@ -50,8 +48,8 @@ def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) ->
 
 
 def gate(
-    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, room: int
-) -> Pending[Found | None]:
+    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, capacity: int
+) -> Pending[Selection | None]:
     arrays = anchor.numpy(), local.numpy(), residual.numpy()
     return _found(*_gate(*arrays, 23 - mantissa, float32(smallest)))
 
@@ -68,22 +66,22 @@ def commit(
     anchor: Tensor,
     local: Tensor,
     residual: Tensor | None,
-    velocity: Tensor | None,
+    momentum_buffer: Tensor | None,
     total: Tensor,
     decay: float,
-    descent: Descent,
+    sgd: SgdParams,
 ) -> Pending[int]:
     summed = _commit(
         anchor.numpy(),
         local.numpy(),
         _array(residual),
-        _array(velocity),
+        _array(momentum_buffer),
         total.numpy(),
         float32(decay),
-        float32(descent.divisor),
-        float32(descent.lr),
-        float32(descent.momentum),
-        descent.nesterov,
+        float32(sgd.divisor),
+        float32(sgd.lr),
+        float32(sgd.momentum),
+        sgd.nesterov,
     )
     return lambda: summed
 
@@ -93,13 +91,15 @@ def checksum(anchor: Tensor) -> Pending[int]:
     return lambda: total
 
 
-def energy(values: Tensor) -> Pending[float]:
-    total = float(_energy(values.numpy()))
+def sum_of_squares(values: Tensor) -> Pending[float]:
+    total = float(_sum_of_squares(values.numpy()))
     return lambda: total
 
 
-def _found(finite: bool, positions: Ints, values: Ints | Floats) -> Pending[Found | None]:
-    return lambda: Found(torch.from_numpy(positions), torch.from_numpy(values)) if finite else None
+def _found(finite: bool, positions: Ints, values: Ints | Floats) -> Pending[Selection | None]:
+    return lambda: (
+        Selection(torch.from_numpy(positions), torch.from_numpy(values)) if finite else None
+    )
 
 
 def _plain(grid: Grid) -> tuple[float32, float32, Floats | None, int]:
@@ -117,7 +117,7 @@ def _step(anchor: float32, step: float32, spacing: float32) -> float32:
 
 
 @kernel
-def _offset(turns: int) -> float32:
+def _dither(turns: int) -> float32:
     return float32(int32(uint32(turns) >> 8)) * float32(2.0**-24)
 
 
@@ -176,7 +176,7 @@ def _screen(
             i = uint64(start + k)  # Unsigned, or numba would test for a negative index.
             own = inverse if inverses is None else inverse * inverses[uint64(first + k)]
             steps = ((anchor[i] - local[i]) + residual[i]) * own
-            steps += _offset(phase + _TURNS[uint64(lane + k)])
+            steps += _dither(phase + _TURNS[uint64(lane + k)])
             flags[uint64(start - tile + k)] = not (steps >= 0) & (steps < 1)
         start += run
 
@@ -194,18 +194,18 @@ def _quantize(
     inverses: Floats | None,
 ) -> tuple[bool, Ints, Ints]:
     positions, levels = np.empty(len(anchor), int32), np.empty(len(anchor), int32)
-    flags, count, wild = np.zeros(_TILE, np.uint8), 0, False
+    flags, count, nonfinite = np.zeros(_TILE, np.uint8), 0, False
     for tile in range(0, len(anchor), _TILE):
         _screen(anchor, local, residual, phases, step, inverses, width, tile, flags)
         for entry in range(count, _collect(flags, tile, positions, count)):
             i = positions[entry]
             surplus = (anchor[i] - local[i]) + residual[i]
-            wild |= not abs(surplus) <= float32(MAX_VALUE)
+            nonfinite |= not abs(surplus) <= float32(MAX_VALUE)
             steps = surplus / (_step(anchor[i], step, spacing) * _scale(scales, width, i))
-            level = np.floor(steps + _offset(phases[i // GROUP] + _TURNS[i % GROUP]))
+            level = np.floor(steps + _dither(phases[i // GROUP] + _TURNS[i % GROUP]))
             positions[count], levels[count] = i, min(max(level, -MAX_LEVEL), MAX_LEVEL)
             count += level != 0
-    return not wild, positions[:count].copy(), levels[:count].copy()
+    return not nonfinite, positions[:count].copy(), levels[:count].copy()
 
 
 @kernel
@@ -240,29 +240,29 @@ def _gate(
     anchor: Floats, local: Floats, residual: Floats, dropped: int, smallest: float32
 ) -> tuple[bool, Ints, Floats]:
     positions, values = np.empty(len(anchor), int32), np.empty(len(anchor), float32)
-    flags, count, wild = np.zeros(_TILE, np.uint8), 0, False
+    flags, count, nonfinite = np.zeros(_TILE, np.uint8), 0, False
     shift = float32(1.5 * smallest * (1 << dropped))
     for tile in range(0, len(anchor), _TILE):
         for k in range(min(_TILE, len(anchor) - tile)):
             i = uint64(tile + k)
             surplus = (anchor[i] - local[i]) + residual[i]
-            wild |= not abs(surplus) <= float32(MAX_VALUE)
+            nonfinite |= not abs(surplus) <= float32(MAX_VALUE)
             old = _round(anchor[i], dropped, smallest, shift)
             flags[k] = old != _round(anchor[i] - surplus, dropped, smallest, shift)
         before, count = count, _collect(flags, tile, positions, count)
         for entry in range(before, count):
             i = uint64(positions[entry])
             values[entry] = (anchor[i] - local[i]) + residual[i]
-    return not wild, positions[:count].copy(), values[:count].copy()
+    return not nonfinite, positions[:count].copy(), values[:count].copy()
 
 
 @kernel
 def bounded(values: Floats) -> bool:
     """Whether every value is a number within `MAX_VALUE`."""
-    wild = False
+    nonfinite = False
     for i in range(len(values)):
-        wild |= not abs(values[i]) <= float32(MAX_VALUE)
-    return not wild
+        nonfinite |= not abs(values[i]) <= float32(MAX_VALUE)
+    return not nonfinite
 
 
 @kernel
@@ -285,7 +285,7 @@ def _commit(
     anchor: Floats,
     local: Floats,
     residual: Floats | None,
-    velocity: Floats | None,
+    momentum_buffer: Floats | None,
     total: Floats,
     decay: float32,
     divisor: float32,
@@ -300,8 +300,8 @@ def _commit(
         if residual is not None:
             residual[i] = (old - local[i]) + residual[i] * decay
         direction = total[i] / divisor
-        if velocity is not None:
-            velocity[i] = faster = velocity[i] * momentum + direction
+        if momentum_buffer is not None:
+            momentum_buffer[i] = faster = momentum_buffer[i] * momentum + direction
             direction = direction + faster * momentum if nesterov else faster
         anchor[i] = local[i] = new = old - direction * lr
         total[i] = 0
@@ -326,7 +326,7 @@ def _checksum(anchor: Floats) -> int:
 
 
 @partial(kernel, fastmath={"reassoc"})
-def _energy(values: Floats) -> float32:
+def _sum_of_squares(values: Floats) -> float32:
     total = float32(0)
     for i in range(len(values)):
         total += values[i] * values[i]

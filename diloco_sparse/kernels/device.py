@@ -3,17 +3,10 @@
 All work goes to the caller's stream, so it runs in the order in which it is written.
 """
 
-import warnings
 from collections.abc import Iterable, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor
-
-
-def has_kernels(tensor: Tensor) -> bool:
-    """Whether the Triton kernels can work on this tensor."""
-    return tensor.is_cuda and _triton_works(tensor.device)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -49,18 +42,3 @@ def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
     copies = [download(tensor) for tensor in tensors]
     wait(tensor.device for tensor in tensors)
     return copies
-
-
-@cache
-def _triton_works(device: torch.device) -> bool:
-    """It may be absent, lack the C compiler that builds its launchers, or not know the GPU."""
-    try:
-        from diloco_sparse.kernels import gpu
-
-        gpu.checksum(torch.ones(1, dtype=torch.float32, device=device))
-    except Exception as error:
-        warnings.warn(
-            f"Triton does not work on {device}, so slower code runs: {error}", stacklevel=1
-        )
-        return False
-    return True

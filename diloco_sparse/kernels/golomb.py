@@ -2,14 +2,14 @@
 
 Gaps between keys are roughly geometric, with a mean that drifts. Dividing each by a power of two
 that follows the recent gaps leaves a quotient with the same distribution everywhere, so a single
-Huffman table suits a whole payload. docs/wire-format.md gives the layout.
+Huffman table suits a whole payload. docs/reference/wire-format.md gives the layout.
 """
 
 import numpy as np
 from numpy import int32, uint8, uint32
 from numpy.typing import NDArray
 
-from diloco_sparse.kernels.cpu import Ints
+from diloco_sparse.kernels.arrays import Ints
 from diloco_sparse.kernels.jit import kernel, leading_zeros, trailing_zeros
 
 MAX_SIZE = 2**22

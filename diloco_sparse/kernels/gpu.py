@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from diloco_sparse.kernels import device, reference
-from diloco_sparse.kernels.reference import Descent, Found, Grid, Pending
+from diloco_sparse.kernels.reference import Grid, Pending, Selection, SgdParams
 
 Value: TypeAlias = tl.tensor
 """In a kernel: a number, a pointer, or a block of either."""
@@ -28,10 +28,10 @@ _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, reference.MIXERS)
 
 
 def quantize(
-    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, room: int
-) -> Pending[Found | None]:
-    found = anchor.new_zeros(_HEADER.value + room, dtype=torch.int64)
-    _launch(_quantize, anchor, local, residual, phases, *_plain(grid), found, room)
+    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, capacity: int
+) -> Pending[Selection | None]:
+    found = anchor.new_zeros(_HEADER.value + capacity, dtype=torch.int64)
+    _launch(_quantize, anchor, local, residual, phases, *_plain(grid), found, capacity)
     return _read_later(found, torch.int32)
 
 
@@ -42,11 +42,11 @@ def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) ->
 
 
 def gate(
-    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, room: int
-) -> Pending[Found | None]:
-    found, dropped = anchor.new_zeros(_HEADER.value + room, dtype=torch.int64), 23 - mantissa
+    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, capacity: int
+) -> Pending[Selection | None]:
+    found, dropped = anchor.new_zeros(_HEADER.value + capacity, dtype=torch.int64), 23 - mantissa
     shift = 1.5 * smallest * 2**dropped
-    _launch(_gate, anchor, local, residual, dropped, smallest, shift, found, room)
+    _launch(_gate, anchor, local, residual, dropped, smallest, shift, found, capacity)
     return _read_later(found, torch.float32)
 
 
@@ -62,13 +62,13 @@ def commit(
     anchor: Tensor,
     local: Tensor,
     residual: Tensor | None,
-    velocity: Tensor | None,
+    momentum_buffer: Tensor | None,
     total: Tensor,
     decay: float,
-    descent: Descent,
+    sgd: SgdParams,
 ) -> Pending[int]:
-    numbers = map(float, (decay, descent.divisor, descent.lr, descent.momentum))
-    _launch(_commit, anchor, local, residual, velocity, total, *numbers, descent.nesterov)
+    numbers = map(float, (decay, sgd.divisor, sgd.lr, sgd.momentum))
+    _launch(_commit, anchor, local, residual, momentum_buffer, total, *numbers, sgd.nesterov)
     return checksum(anchor)
 
 
@@ -78,7 +78,7 @@ def checksum(anchor: Tensor) -> Pending[int]:
     return reference.later(total.int())
 
 
-def energy(values: Tensor) -> Pending[float]:
+def sum_of_squares(values: Tensor) -> Pending[float]:
     return reference.later(torch.linalg.vector_norm(values).square())
 
 
@@ -95,16 +95,16 @@ def _plain(grid: Grid) -> tuple[float, float, Tensor | None, Tensor | None, int]
     return grid.step, grid.spacing, grid.scales, columns, grid.width
 
 
-def _read_later(found: Tensor, dtype: torch.dtype) -> Pending[Found | None]:
+def _read_later(found: Tensor, dtype: torch.dtype) -> Pending[Selection | None]:
     found = device.download(found)
 
-    def read() -> Found | None:
-        (count, wild), entries = np.split(found.numpy(), [_HEADER.value])
-        if wild:
+    def read() -> Selection | None:
+        (count, nonfinite), entries = np.split(found.numpy(), [_HEADER.value])
+        if nonfinite:
             return None
         entries = np.sort(entries[:count])
         positions, values = (torch.from_numpy(half).int() for half in (entries >> 32, entries))
-        return Found(positions, values.view(dtype), int(count) - len(entries))
+        return Selection(positions, values.view(dtype), int(count) - len(entries))
 
     return read
 
@@ -126,16 +126,16 @@ def _surplus(
 
 @triton.jit
 def _append(
-    found: Value, room: Value, i: Value, bits: Value, chosen: Value, surplus: Value
+    found: Value, capacity: Value, i: Value, bits: Value, chosen: Value, surplus: Value
 ) -> None:
     """List the chosen lanes, each as its position above its 32 bits."""
     flags = chosen.to(tl.int32)
     start = tl.atomic_add(found, tl.sum(flags, 0).to(tl.int64), sem="relaxed")
     at = start + tl.cumsum(flags, 0) - 1
     entries = (i << 32) | (bits.to(tl.int64) & 0xFFFFFFFF)
-    tl.store(found + _HEADER + at, entries, chosen & (at < room))
-    wild = tl.sum(tl.where(tl.abs(surplus) <= _MAX_VALUE, 0, 1), 0)
-    tl.atomic_add(found + 1, wild.to(tl.int64), wild > 0, sem="relaxed")
+    tl.store(found + _HEADER + at, entries, chosen & (at < capacity))
+    nonfinite = tl.sum(tl.where(tl.abs(surplus) <= _MAX_VALUE, 0, 1), 0)
+    tl.atomic_add(found + 1, nonfinite.to(tl.int64), nonfinite > 0, sem="relaxed")
 
 
 @triton.jit
@@ -167,7 +167,7 @@ def _divide(dividend: Value, divisor: Value) -> Value:
     return (dividend.to(tl.float64) / tl.cast(divisor, tl.float32).to(tl.float64)).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["room"])
+@triton.jit(do_not_specialize=["capacity"])
 def _quantize(
     size: Value,
     anchor: Value,
@@ -180,7 +180,7 @@ def _quantize(
     columns: Value,
     width: Value,
     found: Value,
-    room: Value,
+    capacity: Value,
 ) -> None:
     i, inside = _lanes(size)
     old, surplus = _surplus(anchor, local, residual, i, inside)
@@ -192,7 +192,7 @@ def _quantize(
     # tl.floor would flush a negative subnormal to zero.
     levels = steps.to(tl.int32)
     levels -= (levels.to(tl.float32) > steps).to(tl.int32)
-    _append(found, room, i, levels, levels != 0, surplus)
+    _append(found, capacity, i, levels, levels != 0, surplus)
 
 
 @triton.jit
@@ -224,7 +224,7 @@ def _round(values: Value, dropped: tl.constexpr, smallest: Value, shift: Value) 
     return values
 
 
-@triton.jit(do_not_specialize=["room"])
+@triton.jit(do_not_specialize=["capacity"])
 def _gate(
     size: Value,
     anchor: Value,
@@ -234,13 +234,13 @@ def _gate(
     smallest: Value,
     shift: Value,
     found: Value,
-    room: Value,
+    capacity: Value,
 ) -> None:
     i, inside = _lanes(size)
     old, surplus = _surplus(anchor, local, residual, i, inside)
     new = _round(old - surplus, dropped, smallest, shift)
     changed = _round(old, dropped, smallest, shift) != new
-    _append(found, room, i, surplus.to(tl.int32, bitcast=True), changed, surplus)
+    _append(found, capacity, i, surplus.to(tl.int32, bitcast=True), changed, surplus)
 
 
 @triton.jit
@@ -263,7 +263,7 @@ def _commit(
     anchor: Value,
     local: Value,
     residual: Value,
-    velocity: Value,
+    momentum_buffer: Value,
     total: Value,
     decay: Value,
     divisor: Value,
@@ -277,9 +277,9 @@ def _commit(
         moved = old - tl.load(local + i, inside)
         tl.store(residual + i, moved + tl.load(residual + i, inside) * decay, inside)
     direction = _divide(tl.load(total + i, inside), divisor)
-    if velocity is not None:
-        faster = tl.load(velocity + i, inside) * momentum + direction
-        tl.store(velocity + i, faster, inside)
+    if momentum_buffer is not None:
+        faster = tl.load(momentum_buffer + i, inside) * momentum + direction
+        tl.store(momentum_buffer + i, faster, inside)
         direction = direction + faster * momentum if nesterov else faster
     new = old - direction * lr
     # Where the tensors are aligned differently, one thread may load what another stores.

@@ -23,9 +23,9 @@ Pending = Callable[[], T]
 """A result on its way to the host. Call it after `device.wait`."""
 
 GROUP = 256
-"""Consecutive weights that share a phase. Their rounding offsets are spread evenly over [0, 1)."""
+"""Consecutive weights that share a phase. Their dithers are spread evenly over [0, 1)."""
 STRIDE = 157
-"""How many 256ths apart the offsets of neighbours are. Odd, and near the golden ratio."""
+"""How many 256ths apart the dithers of neighbours are. Odd, and near the golden ratio."""
 MAX_LEVEL = 2**15 - 1
 """The most steps that one weight sends in one round. The rest waits in the residual."""
 MAX_VALUE = 2.0**60
@@ -46,16 +46,16 @@ class Grid(NamedTuple):
     width: int = 1
 
 
-class Found(NamedTuple):
+class Selection(NamedTuple):
     """Rising positions and their values, on the host."""
 
     positions: Tensor
     values: Tensor
     missed: int = 0
-    """How many more there were than `room` for. Only a GPU's lists have a limit."""
+    """How many more there were than `capacity` for. Only a GPU's lists have a limit."""
 
 
-class Descent(NamedTuple):
+class SgdParams(NamedTuple):
     """One step of SGD with momentum on the gradient `total / divisor`."""
 
     divisor: float
@@ -65,20 +65,26 @@ class Descent(NamedTuple):
 
 
 def quantize(
-    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, room: int
-) -> Pending[Found | None]:
-    """Find the non-zero levels, `floor(surplus / step + offset)`.
+    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, capacity: int
+) -> Pending[Selection | None]:
+    """Find the non-zero levels, `floor(surplus / step + dither)`.
 
     Finds None if a surplus is not finite.
     """
     surplus = (anchor - local) + residual
-    lanes = torch.arange(GROUP, device=anchor.device)
-    turns = (phases[:, None].long() + (lanes * STRIDE << 24)) & 0xFFFFFFFF
-    offsets = (turns >> 8).flatten()[: len(anchor)].float() * 2.0**-24
     everywhere = torch.arange(len(anchor), device=anchor.device)
-    levels = (surplus / _steps(anchor, everywhere, grid) + offsets).floor()
+    levels = (surplus / _steps(anchor, everywhere, grid) + dither(phases, len(anchor))).floor()
     positions = levels.nonzero()[:, 0]
-    return hand_over(surplus, positions, levels[positions].clamp(-MAX_LEVEL, MAX_LEVEL).int())
+    return selection_to_host(
+        surplus, positions, levels[positions].clamp(-MAX_LEVEL, MAX_LEVEL).int()
+    )
+
+
+def dither(phases: Tensor, size: int) -> Tensor:
+    """Each weight's dither in [0, 1): its group's phase, plus a stride for each place after it."""
+    places = torch.arange(GROUP, device=phases.device)
+    fractions = (phases[:, None].long() + (places * STRIDE << 24)) & 0xFFFFFFFF
+    return (fractions >> 8).flatten()[:size].float() * 2.0**-24
 
 
 def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) -> Tensor:
@@ -87,8 +93,8 @@ def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) ->
 
 
 def gate(
-    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, room: int
-) -> Pending[Found | None]:
+    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, capacity: int
+) -> Pending[Selection | None]:
     """Find the surpluses that change their anchor when it is rounded to `mantissa` bits.
 
     `smallest` is the format's smallest normal number, or 0 if it has the range of FP32. Finds
@@ -97,14 +103,16 @@ def gate(
     surplus = (anchor - local) + residual
     changed = _round(anchor, mantissa, smallest) != _round(anchor - surplus, mantissa, smallest)
     positions = changed.nonzero()[:, 0]
-    return hand_over(surplus, positions, surplus[positions])
+    return selection_to_host(surplus, positions, surplus[positions])
 
 
-def hand_over(surplus: Tensor, positions: Tensor, values: Tensor) -> Pending[Found | None]:
+def selection_to_host(
+    surplus: Tensor, positions: Tensor, values: Tensor
+) -> Pending[Selection | None]:
     """Send a selection to the host. It stands if every surplus is a number within `MAX_VALUE`."""
     extremes = torch.stack(surplus.aminmax()) if len(surplus) else surplus
     extremes, positions, values = map(device.download, (extremes, positions.int(), values))
-    return lambda: Found(positions, values) if (extremes.abs() <= MAX_VALUE).all() else None
+    return lambda: Selection(positions, values) if (extremes.abs() <= MAX_VALUE).all() else None
 
 
 def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: float) -> None:
@@ -124,10 +132,10 @@ def commit(
     anchor: Tensor,
     local: Tensor,
     residual: Tensor | None,
-    velocity: Tensor | None,
+    momentum_buffer: Tensor | None,
     total: Tensor,
     decay: float,
-    descent: Descent,
+    sgd: SgdParams,
 ) -> Pending[int]:
     """`carry`, take the outer step, restart `local` from the new anchor, and clear `total`.
 
@@ -136,11 +144,11 @@ def commit(
     if residual is not None:
         carry(anchor, local, residual, decay)
     # Dividing by a Python number would let CUDA multiply by its reciprocal.
-    direction = total / total.new_tensor(descent.divisor)
-    if velocity is not None:
-        velocity.copy_(velocity * descent.momentum + direction)
-        direction = direction + velocity * descent.momentum if descent.nesterov else velocity
-    anchor -= direction * descent.lr
+    direction = total / total.new_tensor(sgd.divisor)
+    if momentum_buffer is not None:
+        momentum_buffer.copy_(momentum_buffer * sgd.momentum + direction)
+        direction = direction + momentum_buffer * sgd.momentum if sgd.nesterov else momentum_buffer
+    anchor -= direction * sgd.lr
     local.copy_(anchor)
     total.zero_()
     return checksum(anchor)
@@ -159,7 +167,7 @@ def checksum(anchor: Tensor) -> Pending[int]:
     return later((x ^ x >> 16 & 0xFFFF).sum().int())
 
 
-def energy(values: Tensor) -> Pending[float]:
+def sum_of_squares(values: Tensor) -> Pending[float]:
     """The sum of squares, for reports. The one kernel whose last bits depend on the device."""
     return later(values.square().sum())
 

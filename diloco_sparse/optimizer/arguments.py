@@ -6,15 +6,19 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from diloco_sparse.compress.rule import require_number
-from diloco_sparse.exchange.link import Link, is_gloo
-from diloco_sparse.optimizer.meeting import MAX_WEIGHT, MIN_WEIGHT
-from diloco_sparse.optimizer.ranks import island_ranks
+from diloco_sparse.compress.chunks import Param
+from diloco_sparse.compress.sampling import sample
+from diloco_sparse.compress.settings import require_number
+from diloco_sparse.exchange.process_group import ProcessGroupTransport, is_gloo
+from diloco_sparse.exchange.transport import Transport
+from diloco_sparse.optimizer.fragment.ownership import island_ranks
+from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT
 
 _MAX_NAME = 128
 
@@ -50,7 +54,7 @@ def optimizers(argument: str, given: Any) -> list[Optimizer]:
 
 
 def outer_optimizers(given: Any, fragments: int, inners: Sequence[Optimizer]) -> list[Optimizer]:
-    """One for each fragment."""
+    """The outer optimizer of each fragment."""
     outers = optimizers("outer_optimizer", given)
     if isinstance(given, Optimizer):
         outers *= fragments
@@ -85,6 +89,7 @@ def weight(given: Any) -> float:
 def warn_of_traps(
     manager: Any, fragments: Sequence[nn.Module], inners: Sequence[Optimizer], delay: int
 ) -> None:
+    """Warn of arguments that are valid, but will not do what the user expects."""
     synced = {parameter for fragment in fragments for parameter in fragment.parameters()}
     trained = {p for inner in inners for group in inner.param_groups for p in group["params"]}
     if left_out := sum(parameter.requires_grad for parameter in trained - synced):
@@ -102,14 +107,26 @@ def warn_of_traps(
         )
 
 
-def link(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Link:
+def warn_if_steps_round_away(params: Sequence[Param]) -> None:
+    """Warn of 16-bit parameters on which most of a round's inner steps have had no effect."""
+    narrow = [param for param in params if param.parameter.element_size() < 4]
+    moved = np.concatenate([[], *(each.movement != 0 for each in sample(narrow).values())])
+    if len(moved) and moved.mean() < 0.5:
+        warnings.warn(
+            f"only {moved.mean():.0%} of the {narrow[0].parameter.dtype} weights moved in a "
+            "round: the inner steps round away. Keep the parameters in FP32 and use autocast.",
+            stacklevel=2,
+        )
+
+
+def transport(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Transport:
     torchft = sys.modules.get("torchft")  # Whoever has a Manager has imported it.
     if torchft is not None and isinstance(manager, torchft.Manager):
-        from diloco_sparse.exchange.torchft import ManagerLink
+        from diloco_sparse.exchange.torchft import ManagerTransport
 
-        return ManagerLink(manager, overlap=delay > 0)
+        return ManagerTransport(manager, overlap=delay > 0)
     if isinstance(manager, dist.ProcessGroup):
-        return Link(manager, island_ranks(fragments))
+        return ProcessGroupTransport(manager, island_ranks(fragments))
     raise ValueError(
         "manager must be a torchft Manager or a process group such as "
         f"torch.distributed.group.WORLD, not {type(manager).__name__}"

@@ -1,9 +1,9 @@
-"""Bit-exact sparse patches from a trainer to its inference workers. See docs/patches.md."""
+"""Bit-exact sparse patches from a trainer to its inference workers."""
 
-from diloco_sparse.patches.apply import apply_patch
-from diloco_sparse.patches.create import create_patch
-from diloco_sparse.patches.follower import Follower
-from diloco_sparse.patches.publisher import Publisher
-from diloco_sparse.patches.store import Publication
+from diloco_sparse.patches.codec.apply import apply_patch
+from diloco_sparse.patches.codec.create import create_patch
+from diloco_sparse.patches.sync.follower import Follower
+from diloco_sparse.patches.sync.publications import Publication
+from diloco_sparse.patches.sync.publisher import Publisher
 
 __all__ = ["Follower", "Publication", "Publisher", "apply_patch", "create_patch"]

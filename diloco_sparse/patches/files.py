@@ -10,9 +10,11 @@ from typing import BinaryIO
 import numpy as np
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.patches import apply, checkpoint, create, slabs
-from diloco_sparse.patches.container import Files, Patch
-from diloco_sparse.wire.buffers import digest
+from diloco_sparse.patches.codec import apply, create
+from diloco_sparse.patches.codec.container import Files, Patch
+from diloco_sparse.patches.tensors import safetensors_file as checkpoint
+from diloco_sparse.patches.tensors import tensor_bytes as slabs
+from diloco_sparse.wire.byte_arrays import digest
 
 
 def open_patch(file: Path | BinaryIO, key: bytes | None) -> Patch:

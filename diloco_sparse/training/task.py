@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
-from diloco_sparse.exchange.team import Team
-from diloco_sparse.training.census import Census
-from diloco_sparse.training.data import Batch, Corpus
-from diloco_sparse.training.job import Job
-from diloco_sparse.training.model import autocast
+from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.training.inputs.corpus import Batch, Corpus
+from diloco_sparse.training.inputs.model import autocast
+from diloco_sparse.training.records.census import Census
+from diloco_sparse.training.runtime.job import Job
 
 
 class Lesson(NamedTuple):
@@ -37,7 +37,7 @@ class NextToken:
     def __init__(
         self,
         job: Job,
-        team: Team,
+        team: RankGroup,
         census: Census,
         device: torch.device,
         model: nn.Module,
@@ -53,7 +53,7 @@ class NextToken:
         with autocast(job.config, self._device):
             loss = self._forward(self._wrapped, batch)
         loss.backward()
-        ranks = self._team.gather((loss.item(), batch.targets), tuple[float, int])
+        ranks = self._team.all_gather((loss.item(), batch.targets), tuple[float, int])
         losses, counts = zip(*ranks, strict=True)
         return Lesson(sum(counts), {"train_loss": fmean(losses)})
 
@@ -66,7 +66,7 @@ class NextToken:
             batch = batches[min(first + team.rank, len(batches) - 1)]
             loss = self._forward(self._model, batch).item()
             total += loss * batch.targets if first + team.rank < len(batches) else 0
-        return sum(team.gather(total, float)) / sum(batch.targets for batch in batches)
+        return sum(team.all_gather(total, float)) / sum(batch.targets for batch in batches)
 
     def _forward(self, model: nn.Module, batch: Batch) -> Tensor:
         input_ids, labels = (tensor.to(self._device) for tensor in batch)

@@ -1,1 +1,1 @@
-"""Numbers <-> bytes: coding, framing, limits and sealing. docs/wire-format.md is the spec."""
+"""Coding, framing, limits and sealing, as docs/reference/wire-format.md specifies them."""

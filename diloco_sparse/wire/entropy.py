@@ -4,7 +4,7 @@ import numpy as np
 import zstandard
 
 from diloco_sparse.errors import FormatError
-from diloco_sparse.wire.buffers import Bytes, BytesLike, as_bytes
+from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes
 
 # Symbols have no repeats worth finding, so leave zstd little but its entropy coder.
 _PARAMETERS = zstandard.ZstdCompressionParameters(

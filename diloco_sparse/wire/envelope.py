@@ -9,7 +9,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.wire.buffers import Bytes, BytesLike, as_bytes, digest, pack, unpack
+from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes, digest
+from diloco_sparse.wire.headers import pack, unpack
 from diloco_sparse.wire.keys import derive, key_id
 
 VERSION = 1
@@ -20,7 +21,7 @@ _CHECK, _TAG, _SALT = 8, 16, 16
 MAX_OVERHEAD = _PREFIX.size + _MAX_HEADER + 3 + _CHECK + _TAG
 
 
-class Place(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+class MessageId(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
     """Where a message belongs. Anywhere else it is refused."""
 
     purpose: str
@@ -33,12 +34,12 @@ class Place(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=
 
 
 class _Header(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
-    place: Place
+    place: MessageId
     key_id: bytes
     salt: bytes
 
 
-def wrap(body: BytesLike, place: Place, key: bytes | None, version: int = VERSION) -> Bytes:
+def wrap(body: BytesLike, place: MessageId, key: bytes | None, version: int = VERSION) -> Bytes:
     """Frame a body, and with a key encrypt and authenticate it."""
     plain = as_bytes(body)
     salt = secrets.token_bytes(_SALT) if key else b""
@@ -61,7 +62,7 @@ def wrap(body: BytesLike, place: Place, key: bytes | None, version: int = VERSIO
     return message
 
 
-def unwrap(message: Bytes, key: bytes | None, version: int = VERSION) -> tuple[Place, Bytes]:
+def unwrap(message: Bytes, key: bytes | None, version: int = VERSION) -> tuple[MessageId, Bytes]:
     """Verify a message, and return where it claims to belong and its body."""
     found, header_bytes, start = _read_head(message)
     if found != version:
@@ -87,10 +88,10 @@ def unwrap(message: Bytes, key: bytes | None, version: int = VERSION) -> tuple[P
     return header.place, plain[: len(body)]
 
 
-def expect(message: Bytes, place: Place, key: bytes | None) -> Bytes:
+def expect(message: Bytes, place: MessageId, key: bytes | None) -> Bytes:
     """Verify a message that must belong at `place`, and return its body."""
     found, body = unwrap(message, key)
-    for field in Place.__struct_fields__:
+    for field in MessageId.__struct_fields__:
         theirs, ours = getattr(found, field), getattr(place, field)
         if theirs != ours:
             if field == "base":
@@ -99,7 +100,7 @@ def expect(message: Bytes, place: Place, key: bytes | None) -> Bytes:
     return body
 
 
-def peek(message: Bytes) -> tuple[int, bytes, Place]:
+def peek(message: Bytes) -> tuple[int, bytes, MessageId]:
     """The version, the key's id and the place that a message claims. Nothing is authenticated."""
     version, header_bytes, _ = _read_head(message)
     header = unpack(header_bytes, _Header, "header")

@@ -8,10 +8,12 @@ import msgspec
 import numpy as np
 
 from diloco_sparse.errors import FormatError
-from diloco_sparse.kernels import cpu, golomb, parallel_map
-from diloco_sparse.kernels.cpu import Floats, Ints
+from diloco_sparse.kernels import cpu, golomb
+from diloco_sparse.kernels.arrays import Floats, Ints
+from diloco_sparse.kernels.threads import parallel_map
 from diloco_sparse.wire import entropy
-from diloco_sparse.wire.buffers import Bytes, concatenate, pack, unpack
+from diloco_sparse.wire.byte_arrays import Bytes, concatenate
+from diloco_sparse.wire.headers import pack, unpack
 
 MIN_EXPONENT, MAX_EXPONENT = -100, 60
 _TRAILER = struct.Struct("<I")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from diloco_sparse.kernels import device
+from diloco_sparse.kernels import device, dispatch
 
 pytest.importorskip("triton")
 
@@ -33,6 +33,6 @@ def gpu(monkeypatch):
     monkeypatch.setattr(device, "fetch", copied)
     monkeypatch.setattr(device, "wait", waited)
     if gpu.device == "cpu":
-        monkeypatch.setattr(device, "has_kernels", lambda _: True)
+        monkeypatch.setattr(dispatch, "has_gpu_kernels", lambda _: True)
         monkeypatch.setattr(device, "upload", lambda tensor, _: tensor.clone())
     return gpu

@@ -5,10 +5,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diloco_sparse.kernels import device, gpu, reference
-from diloco_sparse.kernels.reference import Descent, Grid
-from tests import kernel_runs as runs
-from tests.kernel_runs import agrees, movements, seeds, sizes, weights, widths
+from diloco_sparse.kernels import dispatch, gpu, reference
+from diloco_sparse.kernels.reference import Grid, SgdParams
+from tests.support import kernel_runs as runs
+from tests.support.kernel_runs import agrees, movements, seeds, sizes, weights, widths
 
 WHERE = "cuda" if torch.cuda.is_available() else "cpu"
 few = settings(max_examples=60)
@@ -59,7 +59,7 @@ def test_the_probe_of_triton_does_not_follow_the_default_dtype(monkeypatch):
     monkeypatch.setattr(gpu, "checksum", lambda tensor: probed.append(tensor.dtype))
     torch.set_default_dtype(torch.bfloat16)
     try:
-        assert device._triton_works.__wrapped__(torch.device(WHERE))
+        assert dispatch._triton_works.__wrapped__(torch.device(WHERE))
     finally:
         torch.set_default_dtype(torch.float32)
     assert probed == [torch.float32]
@@ -71,7 +71,7 @@ def launch_all():
     for part in (slice(None), slice(1, 2)):  # Triton specialises on alignment, and on a size of 1.
         x, i = floats[part], ints[part]
         gpu.quantize(x, x, x, i, Grid(1.0, 2.0**-7, floats if len(x) > 1 else None, 64), 1)
-        gpu.commit(x, x, x, x, x, 1.0, Descent(2, 0.7, 0.9, True))
+        gpu.commit(x, x, x, x, x, 1.0, SgdParams(2, 0.7, 0.9, True))
     x, i = floats, ints
     gpu.carry(x, x, x, 1.0)
     for mantissa in (7, 23):
@@ -79,4 +79,4 @@ def launch_all():
     for optional, positions in zip((x, None), (i, None), strict=True):
         gpu.accumulate(x, positions, x, 1.0)
         gpu.dequantize(x, i, i, Grid(1.0, 2.0**-7, optional, 64))
-        gpu.commit(x, x, None, optional, x, 1.0, Descent(2, 0.7, 0.9, False))
+        gpu.commit(x, x, None, optional, x, 1.0, SgdParams(2, 0.7, 0.9, False))

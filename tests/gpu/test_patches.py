@@ -8,11 +8,17 @@ import torch
 import xxhash
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher, apply_patch, create_patch
-from diloco_sparse.kernels import device, gpu_hash, gpu_words, words
-from diloco_sparse.patches import apply, compare, slabs
-from diloco_sparse.patches import gpu as offload
-from diloco_sparse.patches.container import Patch, Tail, Writer
-from diloco_sparse.wire.buffers import concatenate, pack, tensor_bytes
+from diloco_sparse.kernels import device, dispatch
+from diloco_sparse.kernels.patch import cpu as words
+from diloco_sparse.kernels.patch import gpu as gpu_words
+from diloco_sparse.kernels.patch import xxh3 as gpu_hash
+from diloco_sparse.patches.codec import apply
+from diloco_sparse.patches.codec import gpu as offload
+from diloco_sparse.patches.codec import gpu_diff as compare
+from diloco_sparse.patches.codec.container import Patch, Tail, Writer
+from diloco_sparse.patches.tensors import tensor_bytes as slabs
+from diloco_sparse.wire.byte_arrays import concatenate, tensor_bytes
+from diloco_sparse.wire.headers import pack
 
 # Zeros, subnormals, the largest values, infinities and NaNs with payloads, in BF16 and FP16.
 SPECIAL = np.array([0, 1, 0x7F, 0x3FF, 0x7BFF, 0x7C00, 0x7C01, 0x7F7F, 0x7F80, 0x7FC1, 0x7FFF])
@@ -39,7 +45,7 @@ class Bus:
             return upload(tensor, where)
 
         def counted_read(slab, start, stop):
-            if device.has_kernels(slab.tensor):
+            if dispatch.has_gpu_kernels(slab.tensor):
                 self.waits, self.nbytes = self.waits + 1, self.nbytes + stop - start
             return read(slab, start, stop)
 
@@ -49,7 +55,9 @@ class Bus:
         monkeypatch.setattr(slabs.TensorSlab, "read", counted_read)
         if gpu.device == "cpu":
             monkeypatch.setattr(
-                device, "has_kernels", lambda t: t.untyped_storage().data_ptr() in self._storages
+                dispatch,
+                "has_gpu_kernels",
+                lambda t: t.untyped_storage().data_ptr() in self._storages,
             )
 
     def put(self, tensors):

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 from diloco_sparse import SparseDiLoCo
-from diloco_sparse.kernels import device
-from diloco_sparse.optimizer import propose, weight
-from tests.islands import COMPRESSORS, alone, flat, nesterov, noise, same_bits
+from diloco_sparse.compress import chunks, surplus
+from diloco_sparse.kernels import device, dispatch
+from tests.support.islands import COMPRESSORS, alone, flat, nesterov, noise, same_bits
 
 SHAPES = [(128, 64), (67, 65), (100,), (0, 4)]
 
@@ -28,12 +28,12 @@ def run(where, *, shapes=SHAPES, dtype=torch.float32, steps=4, outer=nesterov, *
     state = diloco.state_dict()
     tensors = *model, *state["anchor"].values(), *state["residual"].values()
     assert all(report.payload_bytes and not report.error for report in reports)
-    return flat(t.cpu().float() for t in tensors), diloco._state.digest()
+    return flat(t.cpu().float() for t in tensors), diloco._shared.digest()
 
 
 def on_the_host(monkeypatch, **options):
     with monkeypatch.context() as patch:
-        patch.setattr(device, "has_kernels", lambda _: False)
+        patch.setattr(dispatch, "has_gpu_kernels", lambda _: False)
         patch.setattr(device, "upload", lambda tensor, _: tensor)
         return run("cpu", **options)
 
@@ -53,7 +53,7 @@ def on_the_host(monkeypatch, **options):
 @pytest.mark.parametrize("resident", [False, True], ids=["streamed", "resident"])
 @pytest.mark.filterwarnings("ignore:only .* weights moved")
 def test_a_run_has_the_bits_of_one_on_the_host(gpu, monkeypatch, resident, options):
-    monkeypatch.setattr(weight, "CHUNK", 4096)
+    monkeypatch.setattr(chunks, "CHUNK", 4096)
     expected, digest = on_the_host(monkeypatch, **options)
     if resident and gpu.device == "cpu":
         monkeypatch.setattr(device, "upload", lambda tensor, _: tensor)
@@ -66,7 +66,7 @@ def test_a_selection_that_outgrows_its_room_is_taken_again(gpu, monkeypatch):
     gpu.waits = 0
     run(gpu.device, compressor="pulse", shapes=SHAPES[2:])
     with_room, gpu.waits = gpu.waits, 0
-    monkeypatch.setattr(propose, "_SPARE_ROOM", 0)
+    monkeypatch.setattr(surplus, "_SPARE_CAPACITY", 0)
     assert same_bits(run(gpu.device, compressor="pulse")[0], expected)
     assert gpu.waits == with_room + 1
 

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import torch
 
 from diloco_sparse import DiLoCoError, Follower
-from diloco_sparse.training.config import Config
-from diloco_sparse.training.errors import named, one_line
-from diloco_sparse.training.model import load_model, pick_device, uses_bf16
-from diloco_sparse.training.process import exit_with_parent
+from diloco_sparse.training.config.errors import named, one_line
+from diloco_sparse.training.config.schema import Config
+from diloco_sparse.training.inputs.model import load_model, pick_device, uses_bf16
+from diloco_sparse.training.inputs.prompts import Prompt
 from diloco_sparse.training.rl.grpo import Group
-from diloco_sparse.training.rl.prompts import Prompt
 from diloco_sparse.training.rl.sampler import Sampler
+from diloco_sparse.training.runtime.process import exit_with_parent
 
 
 class Setup(NamedTuple):

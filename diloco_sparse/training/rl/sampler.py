@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from diloco_sparse.training.config import Config
-from diloco_sparse.training.errors import RolloutError, named
-from diloco_sparse.training.model import load_tokenizer
-from diloco_sparse.training.rl.functions import load_function
+from diloco_sparse.training.config.errors import RolloutError, named
+from diloco_sparse.training.config.schema import Config
+from diloco_sparse.training.inputs.model import load_tokenizer
+from diloco_sparse.training.inputs.prompts import Prompt
+from diloco_sparse.training.inputs.user_code import load_function
 from diloco_sparse.training.rl.grpo import Group, Sample
 from diloco_sparse.training.rl.policy import Answer, sample
-from diloco_sparse.training.rl.prompts import Prompt
 
 
 class Sampler:

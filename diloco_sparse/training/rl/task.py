@@ -8,17 +8,17 @@ from statistics import fmean
 from typing import Any, TypeVar
 
 from diloco_sparse import Publisher, SparseDiLoCo, WaitTimeoutError
-from diloco_sparse.training.census import Census
-from diloco_sparse.training.history import Published
-from diloco_sparse.training.job import Job
-from diloco_sparse.training.journal import Journal
-from diloco_sparse.training.model import autocast
+from diloco_sparse.training.inputs.model import autocast
+from diloco_sparse.training.inputs.prompts import Prompt, Prompts
+from diloco_sparse.training.records.census import Census
+from diloco_sparse.training.records.logger import Journal
+from diloco_sparse.training.records.metrics_file import Published
 from diloco_sparse.training.rl.grpo import grpo_loss
-from diloco_sparse.training.rl.prompts import Prompt, Prompts
 from diloco_sparse.training.rl.rollout import Request, Rollout, Setup
 from diloco_sparse.training.rl.sampler import Sampler
 from diloco_sparse.training.rl.versions import Versions
 from diloco_sparse.training.rl.workers import Workers
+from diloco_sparse.training.runtime.job import Job
 from diloco_sparse.training.task import Lesson
 
 T = TypeVar("T")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from diloco_sparse import Publication, WaitTimeoutError
-from diloco_sparse.patches.store import Manifest, Store
+from diloco_sparse.patches.sync.publications import Manifest, Store
 
 
 class Versions:

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Sequence
 from queue import SimpleQueue
 
-from diloco_sparse.training.errors import RolloutError
-from diloco_sparse.training.process import cause_of_death
+from diloco_sparse.training.config.errors import RolloutError
 from diloco_sparse.training.rl.rollout import Request, Rollout, Setup, serve
+from diloco_sparse.training.runtime.process import cause_of_death
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,164 @@
+"""The interface of a compression rule. docs/internals.md shows how to add one.
+
+A `Compressor` holds the settings that all islands share, and decodes their blocks. Its `Encoder`
+makes one rank's blocks, and owns whatever private state that takes.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor, nn
+
+from diloco_sparse.compress.chunks import Chunk, Param
+from diloco_sparse.compress.delta import Delta
+from diloco_sparse.compress.surplus import Surplus, Terms
+from diloco_sparse.kernels.reference import Pending, Selection, selection_to_host
+from diloco_sparse.wire.payload import Block
+
+SquaredGradients = Callable[[nn.Parameter], Tensor | None]
+"""Gives a parameter's mean squared gradient, if that is known."""
+
+
+class Assignment(NamedTuple):
+    """The part of a round's plan that one island's update depends on."""
+
+    slot: int
+    """The island's lasting number in the run."""
+    owned: frozenset[int] = frozenset()
+    """The indices of the chunks whose sum the island passes on, in a relayed round."""
+    step_shift: int = 0
+    """How many times the step size of those chunks is doubled."""
+    max_bytes: int | None = None
+    """The limit on the size of the coded update."""
+
+
+class Request(NamedTuple):
+    """What an encoder is asked to compress."""
+
+    surplus: Surplus
+    chunks: Sequence[Chunk]
+    assignment: Assignment
+    turn: int
+    """How many rounds the fragment has taken."""
+    size_of: Callable[[Mapping[Chunk, Block]], int]
+    """Gives the size in bytes of an update with these blocks."""
+
+
+class Encoding(NamedTuple):
+    """An encoder's answer to a `Request`."""
+
+    blocks: Mapping[Chunk, Block]
+    choices: Any = None
+    """What the encoder wants to remember, should the update be accepted."""
+
+
+class Encoder(ABC):
+    """Compresses one rank's surplus. An encoder without state needs only `encode`."""
+
+    def observe(self, params: Sequence[Param], turn: int, squares: SquaredGradients) -> None:
+        """Look at the gradients of a fragment before its round. This runs between inner steps."""
+        return
+
+    @abstractmethod
+    def encode(self, request: Request) -> Encoding:
+        """Choose the blocks to send, and change no state: the attempt may fail and be repeated."""
+
+    def relay(self, request: Request, first: Encoding) -> Mapping[Chunk, Block]:
+        """Choose the owned chunks' blocks again, now that the surplus holds the others' entries."""
+        return self.encode(request).blocks
+
+    def accept(self, encoding: Encoding) -> None:
+        """Learn that the shared weights have taken an update."""
+        return
+
+    def reset(self, params: Iterable[Param]) -> None:
+        """Forget all about these parameters."""
+        return
+
+    def state_dict(self) -> dict[str, Any]:
+        """The entries that this encoder adds to the island's `state_dict`."""
+        return {}
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        """Raise if `load_state_dict` would fail. The state may be another compressor's."""
+        return
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        return
+
+
+@dataclass(frozen=True)
+class Compressor(ABC):
+    """A rule for what an island sends of its surplus. Error feedback keeps the rest.
+
+    A subclass is a frozen dataclass, and islands refuse each other if its name or fields differ.
+    Only those fields are public: the methods may change between releases.
+    """
+
+    relayed_from: ClassVar[float] = math.inf
+    """From this many contributors on, updates are summed on the way and not sent to everyone."""
+
+    @property
+    def error_decay(self) -> float | None:
+        """The factor on the residual in each round, or None if nothing is ever held back."""
+        return 1.0
+
+    @property
+    def byte_limit(self) -> int | None:
+        """The most bytes that an island may send in a round."""
+        return None
+
+    def precisions(self, tensors: Sequence[Sequence[str]]) -> list[str]:
+        """The precision of each tensor, given all the names that it goes by."""
+        return ["fp32"] * len(tensors)
+
+    @abstractmethod
+    def encoder(self, params: Sequence[Param]) -> Encoder:
+        """A new encoder for one rank's parameters."""
+
+    @abstractmethod
+    def accepts(self, chunk: Chunk, block: Block) -> bool:
+        """Whether a peer's block has the form that `decode` relies on."""
+
+    @abstractmethod
+    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
+        """The values in a block from the island in `slot`. All islands must get the same bits."""
+
+    def key_limit(self, chunk: Chunk) -> int:
+        """The keys of a chunk's block lie below this."""
+        return chunk.size
+
+    def count(self, chunk: Chunk, block: Block) -> int:
+        """For how many weights a block has a value."""
+        return len(block.keys) or len(block.floats)
+
+
+class StatelessCompressor(Compressor):
+    """A rule that compresses each chunk by itself, and remembers nothing but the residual."""
+
+    def select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
+        """Choose what to copy from the weights' device to the host.
+
+        By default that is the whole surplus: `values` has every weight's, and `positions` is empty.
+        """
+        surplus = terms.surplus()
+        return selection_to_host(surplus, surplus[:0], surplus)
+
+    @abstractmethod
+    def to_block(self, chunk: Chunk, selection: Selection) -> Block:
+        """Turn what `select` chose into the block that is sent."""
+
+    def encoder(self, params: Sequence[Param]) -> Encoder:
+        return _StatelessEncoder(self)
+
+
+class _StatelessEncoder(Encoder):
+    def __init__(self, rule: StatelessCompressor) -> None:
+        self._rule = rule
+
+    def encode(self, request: Request) -> Encoding:
+        rule = self._rule
+        return Encoding(request.surplus.compress(request.chunks, rule.select, rule.to_block))

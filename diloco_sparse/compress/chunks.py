@@ -1,0 +1,140 @@
+"""A trainable parameter with its anchor, cut into the chunks that compressors work on."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from diloco_sparse import shards
+from diloco_sparse.kernels import device, dispatch
+from diloco_sparse.kernels.arrays import Floats, Ints
+from diloco_sparse.kernels.golomb import MAX_SIZE
+from diloco_sparse.kernels.threads import parallel_map
+from diloco_sparse.wire.byte_arrays import digest
+
+T = TypeVar("T")
+
+# Both are part of the wire format.
+CHUNK = 2**20
+"""The most weights in a chunk, unless `TILE` rows of its matrix are longer."""
+TILE = 64
+"""A matrix is cut into chunks at multiples of this many rows."""
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """A run of one tensor's weights, small enough to stay in cache while it is worked on."""
+
+    name: str
+    """The name of the tensor."""
+    shape: torch.Size
+    """The shape of the whole tensor."""
+    precision: str
+    """The format in which the forward pass reads the tensor."""
+    index: int
+    """The chunk's number within its fragment."""
+    span: slice
+    """Where the chunk lies in the flattened tensor."""
+    size: int
+    """The number of its weights."""
+    seed: int
+    """A hash of the tensor's name and the chunk's start, which is the same on every island."""
+    anchor: Tensor
+    """The chunk's shared weights, as flat FP32."""
+
+    def __eq__(self, other: object) -> bool:
+        """A chunk equals its copy on another device."""
+        return isinstance(other, Chunk) and (self.name, self.index) == (other.name, other.index)
+
+    def __hash__(self) -> int:
+        return self.seed
+
+    def near(self, tensor: Tensor) -> Self:
+        """This chunk, or a passing copy of it on the GPU that `tensor` is on."""
+        if not dispatch.has_gpu_kernels(tensor):
+            return self
+        return replace(self, anchor=device.upload(self.anchor, tensor.device))
+
+    def to_device(self, array: Ints | Floats) -> Tensor:
+        """An array as a tensor on the chunk's device."""
+        return device.upload(torch.from_numpy(array), self.anchor.device)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """The chunk's part of the local weights, as flat FP32. It is a view where possible."""
+        if tensor.is_contiguous():
+            flat = tensor.view(-1)[self.span]
+        else:
+            flat = tensor.take(self._positions(tensor))
+        local = device.upload(flat, self.anchor.device).float()
+        if tensor.element_size() >= 4:
+            return local
+        # A 16-bit parameter set out from the rounded anchor, and that rounding is not movement.
+        return self.anchor - (self.anchor.to(tensor.dtype).float() - local)
+
+    def write(self, tensor: Tensor, values: Tensor) -> None:
+        """Store values in the chunk's part of a tensor, unless they are a view of it."""
+        if not tensor.is_contiguous():
+            tensor[torch.unravel_index(self._positions(tensor), tensor.shape)] = values.to(tensor)
+        elif (flat := tensor.view(-1)[self.span]).data_ptr() != values.data_ptr():
+            flat.copy_(values)
+
+    def _positions(self, tensor: Tensor) -> Tensor:
+        return torch.arange(self.span.start, self.span.stop, device=tensor.device)
+
+
+class Param:
+    """One trainable parameter and its anchor: the FP32 copy that all islands share.
+
+    Of a sharded parameter, both are this rank's shard. `indices` numbers a fragment's chunks.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        parameter: nn.Parameter,
+        anchor: Tensor,
+        precision: str,
+        rank: int,
+        indices: Iterator[int],
+    ) -> None:
+        self.name, self.parameter, self.anchor = name, parameter, anchor
+        label = f"{name}@{rank}" if shards.is_sharded(parameter) else name
+        self.chunks = [
+            Chunk(
+                name=name,
+                shape=anchor.shape,
+                precision=precision,
+                index=next(indices),
+                span=span,
+                size=span.stop - span.start,
+                seed=int.from_bytes(digest(f"{label}:{span.start}".encode())[:4]),
+                anchor=anchor.view(-1)[span],
+            )
+            for span in _spans(anchor.shape)
+        ]
+
+    @property
+    def local(self) -> Tensor:
+        """The live weights, which the inner optimizer trains."""
+        return shards.local(self.parameter)
+
+
+def sweep(
+    work: Callable[[Chunk], T], chunks: Sequence[Chunk], tensors: Iterable[Tensor] = ()
+) -> list[T]:
+    """Map `work` over chunks, then wait once for the GPUs that they or `tensors` are on."""
+    devices = {chunk.anchor.device for chunk in chunks} | {tensor.device for tensor in tensors}
+    try:
+        # Other threads would not use this one's CUDA stream.
+        return parallel_map(work, chunks, threaded=all(each.type == "cpu" for each in devices))
+    finally:
+        device.wait(devices)
+
+
+def _spans(shape: torch.Size) -> list[slice]:
+    size = shape.numel()
+    band = TILE * shape[-1] if len(shape) > 1 and size else 1
+    length = max(CHUNK // band, 1) * band if band <= MAX_SIZE else CHUNK
+    return [slice(start, min(start + length, size)) for start in range(0, size, length)]

@@ -1,0 +1,125 @@
+"""The surplus: the pseudo-gradient `anchor - local`, plus the residual that error feedback kept.
+
+It is what a compressor chooses from. It is never stored whole: kernels compute it as they go.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from diloco_sparse.compress.chunks import Chunk, Param, sweep
+from diloco_sparse.compress.delta import WeightedDeltas, add
+from diloco_sparse.compress.feedback import ErrorFeedback
+from diloco_sparse.compress.sampling import Sample, sample
+from diloco_sparse.kernels import device
+from diloco_sparse.kernels.dispatch import kernels_for
+from diloco_sparse.kernels.reference import Pending, Selection
+from diloco_sparse.kernels.threads import parallel_map
+from diloco_sparse.wire.payload import Block
+
+_SPARE_CAPACITY = 1024
+
+
+class NonFinite(Exception):
+    """A tensor holds NaN, infinity or an absurd value. The message is the tensor's name."""
+
+
+class Terms(NamedTuple):
+    """The terms of one chunk's surplus, as flat FP32 tensors on one device."""
+
+    anchor: Tensor
+    local: Tensor
+    residual: Tensor
+    """Empty if there is none."""
+    decay: float
+    capacity: int
+    """How many selected entries a GPU kernel should make room for."""
+
+    def surplus(self) -> Tensor:
+        """A new tensor that holds `(anchor - local) + decay * residual`."""
+        if not len(self.residual):
+            return self.anchor - self.local
+        surplus = self.residual.clone()
+        kernels_for(surplus).carry(self.anchor, self.local, surplus, self.decay)
+        return surplus
+
+
+@dataclass(frozen=True)
+class Surplus:
+    """The surplus of one fragment on one rank."""
+
+    params: Sequence[Param]
+    weights: Mapping[str, Tensor]
+    """The local weights by name."""
+    feedback: ErrorFeedback
+    counts: dict[Chunk, int]
+    """How many entries each chunk had when it was last selected from, in this or a past round."""
+    absorbed: Callable[[Chunk], WeightedDeltas] = lambda _: []
+    """What other islands have handed over for a chunk, in a relayed round."""
+    _peaks: dict[Chunk, int] = field(default_factory=dict)
+
+    @cached_property
+    def samples(self) -> dict[Param, Sample]:
+        return sample(self.params, self.weights)
+
+    def compress(
+        self,
+        chunks: Sequence[Chunk],
+        select: Callable[[Chunk, Terms], Pending[Selection | None]],
+        to_block: Callable[[Chunk, Selection], Block],
+    ) -> dict[Chunk, Block]:
+        """Run `select` on each chunk where its weights are, and then `to_block` on the host."""
+        blocks: dict[Chunk, Block] = {}
+
+        def start(chunk: Chunk) -> Pending[Selection | None]:
+            chunk = chunk.near(self.weights[chunk.name])
+            return select(chunk, self._terms(chunk))
+
+        def finish(started: tuple[Chunk, Pending[Selection | None]]) -> None:
+            chunk, pending = started
+            if (selection := pending()) is None:
+                raise NonFinite(chunk.name)
+            self.counts[chunk] = len(selection.values) + selection.missed
+            if not selection.missed:
+                self._peaks[chunk] = _peak(selection)
+                blocks[chunk] = to_block(chunk, selection)
+
+        # A second sweep takes the chunks whose selection outgrew its capacity on a GPU.
+        while left := [chunk for chunk in chunks if chunk not in blocks]:
+            pending = sweep(start, left, self.weights.values())
+            parallel_map(finish, list(zip(left, pending, strict=True)))
+        return {chunk: blocks[chunk] for chunk in chunks}
+
+    def peak_movements(self) -> list[float]:
+        """How far the island moved the weight with the largest selected entry of each chunk."""
+        ends = []
+        for chunk in (chunk for param in self.params for chunk in param.chunks):
+            peak = self._peaks.get(chunk, 0)
+            local = self.weights[chunk.name].reshape(-1)
+            ends += [chunk.anchor[peak], local[chunk.span.start + peak]]
+        ends = device.fetch(ends)
+        return [
+            anchor.to(local.dtype).item() - local.item()
+            for anchor, local in zip(ends[::2], ends[1::2], strict=True)
+        ]
+
+    def _terms(self, chunk: Chunk) -> Terms:
+        local, residual = chunk.read(self.weights[chunk.name]), self.feedback.read(chunk)
+        residual = local[:0] if residual is None else device.upload(residual, local.device)
+        if absorbed := self.absorbed(chunk):
+            residual = add(residual.clone() if len(residual) else torch.zeros_like(local), absorbed)
+        expected = self.counts.get(chunk, chunk.size // 64)
+        capacity = min(2 * expected + _SPARE_CAPACITY, chunk.size)
+        return Terms(chunk.anchor, local, residual, self.feedback.decay, capacity)
+
+
+def _peak(selection: Selection) -> int:
+    """The position of the largest entry, or any position if there is none."""
+    if not len(values := selection.values.numpy()):
+        return 0
+    entry = max(values.argmax(), values.argmin(), key=lambda entry: abs(values[entry]))
+    return int(selection.positions[entry] if len(selection.positions) else entry)

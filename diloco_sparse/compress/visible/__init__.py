@@ -1,0 +1,5 @@
+"""The default rule. Read `spec.py` first: the other files compute its bits quickly."""
+
+from diloco_sparse.compress.visible.rule import Visible
+
+__all__ = ["Visible"]

@@ -1,0 +1,142 @@
+"""Messages of any length between the members of a process group."""
+
+import struct
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed import AllToAllOptions
+
+from diloco_sparse.errors import ExchangeError, FormatError
+from diloco_sparse.wire.byte_arrays import Bytes, as_bytes, concatenate, digest
+
+_OPENING = struct.Struct("<QQ4s")  # This message's length, the sender's longest, and their hash.
+_INLINE = 170
+"""How much of a message travels with its length, so that a handshake needs no second trip."""
+_MIN_WINDOW, _FIRST_WINDOW, _MAX_WINDOW = 14, 18, 24  # Powers of two.
+_NOTHING = as_bytes(b"")
+
+
+@dataclass
+class Traffic:
+    """The bytes that have crossed the link."""
+
+    sent: int = 0
+    received: int = 0
+
+
+class Communicator:
+    """All-to-all messages in lockstep: every member makes the same calls, bystanders too.
+
+    A collective's timeout is a deadline, which would kill a healthy but slow transfer. So messages
+    cross in windows, and each member asks for a window that takes it a fraction of the timeout.
+    Each step carries those requests, which also keeps bystanders from running ahead and timing out.
+    """
+
+    def __init__(self, backend: Any, rank: int, size: int, device: str, timeout: float) -> None:
+        self.rank, self.size = rank, size
+        self.traffic = Traffic()
+        self.wait_for: Callable[[Any], object] = lambda work: work.wait()
+        """Waits for one collective. By default, the backend's own timeout ends that."""
+        self._backend, self._device = backend, device
+        self._peers = [peer for peer in range(size) if peer != rank]
+        self._pace = min(timeout / 8, 2.0)
+        self._window_bits = _FIRST_WINDOW
+        """The base-2 logarithm of the window that this member asks for."""
+
+    def all_gather(self, message: Bytes, limit: int) -> list[Bytes]:
+        """Send a message to all, and return everyone's by rank."""
+        received = self.all_to_all(dict.fromkeys(self._peers, message), limit) or {}
+        return [message if r == self.rank else received.get(r, _NOTHING) for r in range(self.size)]
+
+    def all_to_all(self, messages: Mapping[int, Bytes], limit: int) -> dict[int, Bytes] | None:
+        """Send each peer its message. Returns theirs, or None if nobody sent anything to anyone."""
+        if not self._peers:
+            return None
+        outgoing = {peer: messages.get(peer, _NOTHING) for peer in self._peers}
+        longest = max(map(len, outgoing.values()))
+        openings = {
+            peer: concatenate(
+                [_opening(len(m), longest), m[:_INLINE], bytes(max(_INLINE - len(m), 0))]
+            )
+            for peer, m in outgoing.items()
+        }
+        openings, window = self._step(openings, dict.fromkeys(outgoing, _OPENING.size + _INLINE))
+        incoming = {}
+        for peer, opening in openings.items():
+            length, their_longest, _ = _OPENING.unpack_from(opening.data)
+            # Members that disagree on a size would make Gloo abort the process.
+            if opening[: _OPENING.size].tobytes() != _opening(length, their_longest):
+                raise FormatError(f"the length from rank {peer} fails its checksum")
+            if max(length, their_longest) > limit:
+                raise FormatError(f"rank {peer} announces a message past the limit, {limit} bytes")
+            longest = max(longest, length, their_longest)
+            incoming[peer] = np.empty(length, np.uint8)
+            incoming[peer][:_INLINE] = opening[_OPENING.size :][:length]
+
+        done = _INLINE
+        while done < longest:
+            span, start = slice(done, done + window), time.monotonic()
+            slices, window = self._step(
+                {peer: message[span] for peer, message in outgoing.items()},
+                {peer: len(message[span]) for peer, message in incoming.items()},
+            )
+            self._adapt(min(span.stop, longest) - done, time.monotonic() - start)
+            for peer, received in slices.items():
+                incoming[peer][span] = received
+            done = span.stop
+        return incoming if longest else None
+
+    def barrier(self) -> None:
+        """Wait until the others have read the last message: Gloo drops it if this process ends."""
+        with suppress(ExchangeError, FormatError):
+            self.all_to_all({}, 0)
+
+    def _adapt(self, size: int, seconds: float) -> None:
+        """Request a window that would take about `_pace` seconds at this step's rate."""
+        affordable = int(size * self._pace / max(seconds, 1e-6)).bit_length() - 1
+        if seconds > 2 * self._pace:
+            self._window_bits = max(min(affordable, self._window_bits), _MIN_WINDOW)
+        else:  # Buffers along the way flatter a short transfer, so grow with care.
+            self._window_bits = max(
+                min(affordable, size.bit_length() + 1, _MAX_WINDOW), self._window_bits
+            )
+
+    def _step(
+        self, slices: dict[int, Bytes], sizes: dict[int, int]
+    ) -> tuple[dict[int, Bytes], int]:
+        """One collective.
+
+        Returns what the peers sent, and the smallest window that is requested.
+        """
+        request = bytes([self._window_bits, self._window_bits ^ 0xFF])
+        source = concatenate(part for peer in self._peers for part in (request, slices[peer]))
+        sends = [0 if r == self.rank else 2 + len(slices[r]) for r in range(self.size)]
+        receives = [0 if r == self.rank else 2 + sizes[r] for r in range(self.size)]
+        target = torch.from_numpy(np.empty(sum(receives), np.uint8)).to(self._device)
+        try:
+            work = self._backend.alltoall_base(
+                target,
+                torch.from_numpy(source).to(self._device),
+                receives,
+                sends,
+                AllToAllOptions(),
+            )
+            self.wait_for(work)
+        except Exception as error:  # Each backend has errors of its own.
+            raise ExchangeError(f"the exchange failed: {error}") from error
+        self.traffic.sent += sum(sends)
+        self.traffic.received += sum(receives)
+        parts = np.split(target.cpu().numpy(), np.cumsum(receives)[:-1])
+        if any(parts[peer][0] ^ parts[peer][1] != 0xFF for peer in self._peers):
+            raise FormatError("a peer's window fails its checksum")
+        bits = min(self._window_bits, *(int(parts[peer][0]) for peer in self._peers))
+        return {peer: parts[peer][2:] for peer in self._peers}, 2 ** max(bits, _MIN_WINDOW)
+
+
+def _opening(length: int, longest: int) -> bytes:
+    return _OPENING.pack(length, longest, digest(_OPENING.pack(length, longest, b"")))

@@ -1,0 +1,167 @@
+"""The kernels of patches: which 16-bit words changed, told in terms of the old ones.
+
+A step of one size changes a small weight far more often than a large one, and by more
+representable values. The receiver holds the old weights. So words are put in *classes* by their old
+exponent, and a changed word's *key* is its rank by class, then by position.
+
+Arrays of words have a length that is a multiple of 64. Indices are cast to unsigned types in hot
+loops, which spares numba's test for negative ones.
+"""
+
+import numpy as np
+from numpy import int16, int32, uint16, uint32, uint64
+from numpy.typing import NDArray
+
+from diloco_sparse.kernels.arrays import Ints
+from diloco_sparse.kernels.jit import kernel, trailing_zeros
+from diloco_sparse.kernels.patch.simd import (
+    CLASSES,
+    LANES,
+    at_most,
+    differing,
+    members,
+    popcount,
+    tally,
+)
+
+Words = NDArray[uint16]
+
+BELOW_BASE = 0.03
+"""The share of the changes that the lowest class may lump together."""
+_EACH_BYTE = 0x0101010101010101
+_NTH_IN_BYTE = np.array(
+    [sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint8
+)
+
+
+def of(data: NDArray[np.uint8]) -> Words:
+    """A view of the whole words in some bytes."""
+    return data[: len(data) & -2].view(uint16)
+
+
+@kernel
+def diff(old: Words, new: Words) -> Ints:
+    """The rising positions at which the bits differ."""
+    positions, count = np.empty(len(old) + 4, int32), 0
+    for start in range(0, len(old), LANES):
+        mask = differing(old, new, start)
+        at, count = count, count + popcount(mask)
+        while True:  # Writing four blindly spares most blocks a mispredicted branch.
+            for _ in range(4):
+                positions[at] = start + trailing_zeros(mask)
+                at, mask = at + 1, mask & mask - 1
+            if not mask:
+                break
+    return positions[:count].copy()
+
+
+@kernel
+def _ordinal(word: int) -> int:
+    """Maps sign and magnitude to a number that rises with the value, and back. -0 is below +0."""
+    signed = int16(word)
+    return int(signed ^ signed >> 15 & 0x7FFF)
+
+
+@kernel
+def _count(old: Words, shift: int, base: int) -> tuple[NDArray[int32], Ints]:
+    """How many words of each class precede each block, and the first key of each class."""
+    blocks = len(old) // LANES
+    table = np.empty((CLASSES, blocks + 1 + LANES), int32)
+    table[:, 0], table[:, blocks + 1 :] = 0, np.iinfo(int32).max
+    for start in range(0, len(old), LANES):
+        tally(old, start, shift, base, table)
+    firsts = np.zeros(CLASSES + 1, int32)
+    firsts[1:] = np.cumsum(table[:, blocks])
+    return table, firsts
+
+
+@kernel
+def to_keys(old: Words, new: Words, positions: Ints, shift: int) -> tuple[int, Ints, Ints, Ints]:
+    """Returns the base exponent, rising keys, their distances, and the count in each class."""
+    exponents, histogram = np.empty(len(positions), np.uint8), np.zeros(256, int32)
+    moves, places = np.empty_like(positions), positions.view(uint32)
+    for entry in range(len(places)):
+        before, after = old[places[entry]], new[places[entry]]
+        moves[entry] = int16(_ordinal(after) - _ordinal(before))
+        exponents[entry] = exponent = np.uint8((before & 0x7FFF) >> shift)
+        histogram[exponent] += 1
+    base = int(np.searchsorted(np.cumsum(histogram), BELOW_BASE * len(positions)))
+    kinds, counts = np.empty(256, np.uint8), np.zeros(CLASSES, int32)
+    for value in range(256):
+        kinds[value] = min(max(value - base, 0), CLASSES - 1)
+        counts[kinds[value]] += histogram[value]
+
+    table, firsts = _count(old, shift, base)
+    cursors = (np.cumsum(counts) - counts).astype(uint32)
+    keys, distances = np.empty_like(positions), np.empty_like(positions)
+    for entry in range(len(positions)):
+        position, kind = positions[entry], kinds[exponents[entry]]
+        lane, at = position & LANES - 1, cursors[kind]
+        earlier = popcount(members(old, position - lane, shift, base, kind) & (1 << lane) - 1)
+        keys[at] = firsts[kind] + table[kind, uint32(position // LANES)] + earlier
+        distances[at], cursors[kind] = moves[entry], at + 1
+    return base, keys, distances, counts
+
+
+@kernel
+def _nth_bit(mask: int, n: int) -> int:
+    """The index of a mask's set bit number `n`, without a branch: first its byte, then a table."""
+    pairs = mask - (mask >> 1 & 0x5555555555555555)
+    nibbles = (pairs & 0x3333333333333333) + (pairs >> 2 & 0x3333333333333333)
+    running = (nibbles + (nibbles >> 4) & 0x0F0F0F0F0F0F0F0F) * _EACH_BYTE
+    start = 8 * popcount(((n + 128) * _EACH_BYTE - running) >> 7 & _EACH_BYTE)
+    byte, rest = uint32(mask >> start & 0xFF), uint32(n - (running << 8 >> start & 0xFF))
+    return int(start + _NTH_IN_BYTE[byte, rest])
+
+
+@kernel
+def from_keys(old: Words, keys: Ints, distances: Ints, shift: int, base: int) -> tuple[Ints, Words]:
+    """Undo `to_keys`: distinct positions and their new words. Keys rise, below `len(old)`."""
+    table, firsts = _count(old, shift, base)
+    positions = np.empty_like(keys)
+    # Several short loops, since the processor overlaps their iterations and not a long one's.
+    masks, entry = np.empty(len(keys), np.int64), 0
+    for kind in range(CLASSES):
+        row, window, first = table[kind], 0, entry
+        entry = int(np.searchsorted(keys, firsts[kind + 1]))
+        ranks, found = keys[first:entry], positions[first:entry]
+        for i in range(len(found)):
+            rank = ranks[i] - firsts[kind]
+            while row[uint64(window + LANES)] <= rank:
+                window += LANES
+            block = uint64(window + at_most(row, window + 1, rank))
+            found[i] = int32(block) * LANES + rank - row[block]
+        for i in range(len(found)):
+            masks[i] = members(old, found[i] & -LANES, shift, base, kind)
+        for i in range(len(found)):
+            found[i] = (found[i] & -LANES) + _nth_bit(masks[i], found[i] & LANES - 1)
+    return positions, moved(old, positions, distances)
+
+
+@kernel
+def moved(old: Words, positions: Ints, distances: Ints) -> Words:
+    """The words at these positions, after they have gone their distances."""
+    values = np.empty(len(positions), uint16)
+    for i in range(len(positions)):
+        values[i] = _ordinal(_ordinal(old[uint32(positions[i])]) + distances[i])
+    return values
+
+
+@kernel
+def scatter(words: Words, positions: Ints, values: Words) -> None:
+    for i in range(len(positions)):
+        words[uint32(positions[i])] = values[i]
+
+
+@kernel
+def regroup(symbols: NDArray[np.uint8], counts: NDArray[np.int64]) -> NDArray[np.uint8]:
+    """Runs that lie row by row, with the lengths in `counts`, come to lie column by column."""
+    starts = (np.cumsum(counts) - counts.ravel()).reshape(counts.shape)
+    regrouped, at = np.empty_like(symbols), 0
+    for column in range(counts.shape[1]):
+        for row in range(counts.shape[0]):
+            source, target = symbols[starts[row, column] :], regrouped[at:]
+            for i in range(counts[row, column]):
+                target[i] = source[i]
+            at += counts[row, column]
+    return regrouped

@@ -1,0 +1,109 @@
+"""A fragment: the parameters and buffers that one round syncs."""
+
+import struct
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+
+from diloco_sparse.compress import Compressor
+from diloco_sparse.compress.base import Assignment
+from diloco_sparse.compress.chunks import Chunk, Param, sweep
+from diloco_sparse.errors import FormatError
+from diloco_sparse.kernels import device
+from diloco_sparse.kernels.dispatch import kernels_for
+from diloco_sparse.kernels.reference import Pending
+from diloco_sparse.optimizer.fragment.budget import Budget
+from diloco_sparse.optimizer.fragment.buffers import Buffer, is_finite
+from diloco_sparse.optimizer.fragment.outer import Outer
+from diloco_sparse.optimizer.fragment.plan import Participants, Plan
+from diloco_sparse.optimizer.fragment.storage import Storage
+from diloco_sparse.wire import payload as wire
+from diloco_sparse.wire.byte_arrays import Bytes, digest
+from diloco_sparse.wire.payload import EMPTY, Block, Payload
+
+
+class LocalWeights(NamedTuple):
+    """What an update is made from: the live parameters, or with overlap a snapshot of them."""
+
+    tensors: Mapping[str, Tensor]
+    buffers: Mapping[int, Tensor]
+    """The buffers that have changed, by their index in the fragment."""
+    is_snapshot: bool
+
+
+class Fragment:
+    """One rank's part of a fragment, and the layout of its updates. All of it is shared state."""
+
+    def __init__(
+        self, params: list[Param], buffers: list[Buffer], outer: Outer, compressor: Compressor
+    ) -> None:
+        self.params, self.buffers, self.outer, self.compressor = params, buffers, outer, compressor
+        self.chunks = [chunk for param in params for chunk in param.chunks]
+        self._sizes = tuple(chunk.size for chunk in self.chunks)
+        self._key_limits = [compressor.key_limit(chunk) for chunk in self.chunks]
+        self._buffer_sizes = [buffer.spec.nbytes for buffer in buffers]
+        self.size = sum(self._sizes)
+        self.max_payload = wire.max_size(self._key_limits, self._buffer_sizes)
+        self.least_payload = wire.bare_size(self._sizes, self._buffer_sizes) + self.size // 4096
+        """To make an update smaller than this, the step sizes would have to be absurd."""
+        self.budget: Budget | None = None
+        self.digest = b""
+        """The digest of the anchors."""
+
+    def local_weights(self, snapshot_in: Storage | None = None) -> LocalWeights:
+        """The live weights by reference, or a snapshot of them in the given storage."""
+        tensors = {param.name: param.local for param in self.params}
+        if snapshot_in is not None:
+            tensors = {name: snapshot_in.snapshot(tensor) for name, tensor in tensors.items()}
+            device.wait(param.parameter.device for param in self.params)
+        changes = {index: buffer.change() for index, buffer in enumerate(self.buffers)}
+        changed = {index: value for index, value in changes.items() if value is not None}
+        return LocalWeights(tensors, changed, is_snapshot=snapshot_in is not None)
+
+    def plan(self, participants: Participants, slots: Mapping[str, int]) -> Plan:
+        return Plan(participants, slots, self.compressor.relayed_from, self._sizes)
+
+    def assignment(self, plan: Plan, name: str) -> Assignment:
+        """What a plan asks of one island."""
+        max_bytes = None
+        if self.budget is not None:
+            peers = plan.participants.members - 1
+            # An update that is relayed leaves once, and then about twice as much goes out in sums.
+            max_bytes = self.budget.per_peer(name, peers) * (peers // 3 if plan.relayed else 1)
+        return Assignment(plan.slots[name], plan.owned(name), plan.step_shift, max_bytes)
+
+    def payload(self, blocks: Mapping[Chunk, Block], buffers: dict[int, bytes]) -> Payload:
+        """A payload with these blocks, and nothing for the other chunks."""
+        return Payload([blocks.get(chunk, EMPTY) for chunk in self.chunks], buffers)
+
+    def encode(self, payload: Payload) -> Bytes:
+        return wire.encode(payload, self._key_limits)
+
+    def decode(self, body: Bytes) -> Payload:
+        """Decode a peer's update, and check all that a commit relies on."""
+        payload = wire.decode(body, self._key_limits, self._buffer_sizes)
+        for chunk, block in zip(self.chunks, payload.blocks, strict=True):
+            if not block.is_empty and not self.compressor.accepts(chunk, block):
+                raise FormatError(f"the update of {chunk.name!r} is not this compressor's")
+        for index, raw in payload.buffers.items():
+            if not is_finite(self.buffers[index].parse(raw)):
+                raise FormatError(f"buffer {self.buffers[index].name!r} is not finite")
+        return payload
+
+    def density(self, payload: Payload) -> float:
+        """The share of the weights for which a payload has a value."""
+        return sum(map(self.compressor.count, self.chunks, payload.blocks)) / max(self.size, 1)
+
+    def restart(self) -> None:
+        """Give the model the shared weights."""
+        for param in self.params:
+            param.local.copy_(param.anchor)
+        for buffer in self.buffers:
+            buffer.restart()
+
+    def update_digest(self, checksums: Iterable[Pending[int]] | None = None) -> None:
+        """Bring `digest` up to date, from each chunk's checksum if a commit has computed those."""
+        if checksums is None:
+            checksums = sweep(lambda c: kernels_for(c.anchor).checksum(c.anchor), self.chunks)
+        self.digest = digest(*(struct.pack("<i", checksum()) for checksum in checksums))

@@ -1,0 +1,74 @@
+"""Who sends what to whom in a round. Every island works out the same plan from the handshake.
+
+A few islands send their updates to each other. With many, the round is **relayed**, and each chunk
+has an **owner**. The others hand it their entries for that chunk, it adds them to its own surplus,
+and its update carries them on. So their sum crosses each link once, and what the owner rounds off
+stays in its residual.
+"""
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+from diloco_sparse.wire.byte_arrays import digest
+from diloco_sparse.wire.headers import pack
+
+_MAX_IMBALANCE = 4
+"""The largest ratio of two islands' weights at which a round is relayed.
+
+An owner with a small weight would have to hold back too much for those with large ones.
+"""
+_MAX_LOAD = 1.1
+"""An owner takes at most this many times an even share of the fragment."""
+
+
+class Participants(NamedTuple):
+    """Who is in a round."""
+
+    weights: Mapping[str, float]
+    """Each contributor's weight in the mean, by name."""
+    members: int
+    """The number of islands, counting those that send nothing."""
+
+
+class Plan:
+    """The routes of one round, for a fragment whose chunks have these `sizes`."""
+
+    def __init__(
+        self,
+        participants: Participants,
+        slots: Mapping[str, int],
+        relayed_from: float,
+        sizes: tuple[int, ...],
+    ) -> None:
+        self.participants, self.slots, self._sizes = participants, slots, sizes
+        weights = participants.weights.values()
+        self.relayed = len(weights) >= relayed_from and (
+            max(weights) <= _MAX_IMBALANCE * min(weights)
+        )
+        # The sum of R updates in steps of R / 2 rounds the mean as finely as two islands do.
+        self.step_shift = max(len(weights).bit_length() - 2, 0) if self.relayed else 0
+
+    def owned(self, name: str) -> frozenset[int]:
+        """The indices of the chunks that an island owns."""
+        if not self.relayed:
+            return frozenset()
+        present = tuple(sorted(self.slots[each] for each in self.participants.weights))
+        return assign_owners(self._sizes, present)[self.slots[name]]
+
+
+@lru_cache(maxsize=64)
+def assign_owners(sizes: tuple[int, ...], slots: tuple[int, ...]) -> dict[int, frozenset[int]]:
+    """The chunks of each slot, by rendezvous hashing with bounded loads.
+
+    A chunk that changes hands sets off a burst of sends, so most must stay where they are when an
+    island comes or goes.
+    """
+    loads, max_load = dict.fromkeys(slots, 0), _MAX_LOAD * sum(sizes) / len(slots)
+    owners = {}
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        with_room = [slot for slot in slots if loads[slot] + sizes[index] <= max_load]
+        candidates = with_room or [min(loads, key=loads.__getitem__)]
+        owners[index] = max(candidates, key=lambda slot: digest(pack([index, slot])))
+        loads[owners[index]] += sizes[index]
+    return {slot: frozenset(i for i, owner in owners.items() if owner == slot) for slot in slots}

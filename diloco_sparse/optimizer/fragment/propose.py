@@ -1,0 +1,108 @@
+"""The first pass over a fragment's weights: choose what to send.
+
+It leaves the anchor, the residual and the encoder as they are, so a failed attempt at a round has
+nothing to undo.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from diloco_sparse.compress.base import Assignment, Encoder, Encoding, Request
+from diloco_sparse.compress.chunks import Chunk
+from diloco_sparse.compress.delta import WeightedDeltas
+from diloco_sparse.compress.feedback import ErrorFeedback
+from diloco_sparse.compress.surplus import NonFinite, Surplus
+from diloco_sparse.optimizer.fragment import movement
+from diloco_sparse.optimizer.fragment.buffers import is_finite
+from diloco_sparse.optimizer.fragment.contribution import Contribution, decode_chunk
+from diloco_sparse.optimizer.fragment.fragment import Fragment, LocalWeights
+from diloco_sparse.optimizer.fragment.movement import Movement
+from diloco_sparse.optimizer.report import Stopwatch
+from diloco_sparse.wire.byte_arrays import Bytes, tensor_bytes
+from diloco_sparse.wire.payload import Block, Payload
+
+
+class Proposal(NamedTuple):
+    """This island's update for one round."""
+
+    local: LocalWeights
+    assignment: Assignment
+    encoding: Encoding
+    movement: Movement
+    sent: Payload
+    """All that leaves the residual if the update is accepted."""
+    broadcast: Payload
+    """What goes to every island: `sent`, or in a relayed round only the owned chunks."""
+    body: Bytes
+    """`broadcast` as it crosses the wire."""
+    absorbed: Sequence[Contribution] = ()
+    """What the others handed over for the owned chunks, weighted relative to this island."""
+
+
+class Proposer:
+    """Makes one rank's proposals."""
+
+    def __init__(self, feedback: ErrorFeedback, encoder: Encoder) -> None:
+        self._feedback, self._encoder = feedback, encoder
+        self._counts: dict[Chunk, int] = {}
+
+    def propose(
+        self,
+        fragment: Fragment,
+        local: LocalWeights,
+        assignment: Assignment,
+        turn: int,
+        clock: Stopwatch,
+    ) -> Proposal:
+        """Compress the surplus, or raise `NonFinite`."""
+        with clock("propose"):
+            buffers = _raw_buffers(fragment, local)
+            surplus = Surplus(fragment.params, local.tensors, self._feedback, self._counts)
+            size_of = partial(_size_of, fragment, buffers)
+            request = Request(surplus, fragment.chunks, assignment, turn, size_of)
+            encoding = self._encoder.encode(request)
+            moved = movement.measure(surplus.samples, surplus.peak_movements())
+        with clock("encode"):
+            sent = fragment.payload(encoding.blocks, buffers)
+            return Proposal(local, assignment, encoding, moved, sent, sent, fragment.encode(sent))
+
+    def relay(
+        self,
+        fragment: Fragment,
+        first: Proposal,
+        absorbed: Sequence[Contribution],
+        max_bytes: int | None,
+        clock: Stopwatch,
+    ) -> Proposal:
+        """Compress the owned chunks again, from a surplus that holds the other islands' entries."""
+
+        def handed_over(chunk: Chunk) -> WeightedDeltas:
+            return decode_chunk(fragment.compressor, chunk, absorbed)[0]
+
+        buffers, weights = first.sent.buffers, first.local.tensors
+        with clock("propose"):
+            surplus = Surplus(fragment.params, weights, self._feedback, self._counts, handed_over)
+            owned = [chunk for chunk in fragment.chunks if chunk.index in first.assignment.owned]
+            assignment = first.assignment._replace(max_bytes=max_bytes)
+            request = Request(surplus, owned, assignment, 0, partial(_size_of, fragment, buffers))
+            blocks = self._encoder.relay(request, first.encoding)
+        with clock("encode"):
+            broadcast = fragment.payload(blocks, buffers)
+            return first._replace(
+                sent=fragment.payload({**first.encoding.blocks, **blocks}, buffers),
+                broadcast=broadcast,
+                body=fragment.encode(broadcast),
+                absorbed=absorbed,
+            )
+
+
+def _size_of(fragment: Fragment, buffers: dict[int, bytes], blocks: Mapping[Chunk, Block]) -> int:
+    return len(fragment.encode(fragment.payload(blocks, buffers)))
+
+
+def _raw_buffers(fragment: Fragment, local: LocalWeights) -> dict[int, bytes]:
+    for index, value in local.buffers.items():
+        if not is_finite(value):
+            raise NonFinite(fragment.buffers[index].name)
+    return {index: tensor_bytes(value).tobytes() for index, value in local.buffers.items()}

@@ -1,0 +1,177 @@
+"""Hooks into the inner optimizers to count their steps, and looks after their state."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+from diloco_sparse import shards
+from diloco_sparse.kernels import device
+from diloco_sparse.optimizer.loop.step_counter import StepCounter
+
+_RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
+_WEIGHT_COPIES = frozenset("xyz")
+"""The keys under which schedule-free optimizers keep copies of the weights."""
+
+
+class Inner:
+    """The inner optimizers of one island.
+
+    Schedule-free optimizers need care. They keep copies of the weights, and their `eval()` and
+    `train()` rewrite the parameters from those.
+    """
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = [_unwrap(optimizer) for optimizer in optimizers]
+        self._schedule_free: list[Any] = list(filter(_is_schedule_free, self._optimizers))
+        self._counter = StepCounter(self._optimizers)
+        self._hooks: list[RemovableHandle] = []
+
+    def attach(self, before: Callable[[], None], after: Callable[[int], None]) -> None:
+        """Run these around every call of `step()`. `after` is told how many steps that closed."""
+        if self._hooks:
+            raise RuntimeError("this SparseDiLoCo is already in use by a `with` block")
+
+        def pre_hook(*_: object) -> None:
+            before()
+
+        def post_hook(optimizer: Optimizer, *_: object) -> None:
+            if not _is_nested(optimizer):
+                after(self._counter.count(optimizer))
+
+        for optimizer in self._optimizers:
+            self._hooks += [
+                optimizer.register_step_pre_hook(torch.compiler.disable(pre_hook)),
+                optimizer.register_step_post_hook(torch.compiler.disable(post_hook)),
+            ]
+
+    def detach(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def scrub(self, start: int = 0, stride: int = 1) -> bool:
+        """Reset non-finite state in a slice of the parameters, and return whether there was any."""
+        tensors = [
+            (optimizer, parameter, value)
+            for optimizer in self._optimizers
+            for parameter, state in list(optimizer.state.items())[start::stride]
+            if isinstance(state, dict)  # MADGRAD keeps a step count beside the parameters' states.
+            for value in state.values()
+            if torch.is_tensor(value) and value.is_floating_point()
+        ]
+        sums = device.fetch([_plain(value).sum(dtype=torch.float32) for *_, value in tensors])
+        for (optimizer, parameter, _), total in zip(tensors, sums, strict=True):
+            if not total.isfinite():
+                _reset(optimizer, parameter)
+        return not all(total.isfinite() for total in sums)
+
+    def reset(self) -> None:
+        """Forget the gradients so far, which may have been garbage."""
+        for optimizer in self._optimizers:
+            # A schedule-free optimizer could not correct the bias of a new second moment.
+            if optimizer not in self._schedule_free:
+                for parameter in filter(torch.is_tensor, list(optimizer.state)):
+                    _reset(optimizer, parameter)
+
+    def squared_gradient(self, parameter: nn.Parameter) -> Tensor | None:
+        """Adam's running mean of the squared gradient, or for other optimizers the last step's."""
+        for optimizer in self._optimizers:
+            mean = optimizer.state.get(parameter, {}).get("exp_avg_sq")
+            if torch.is_tensor(mean) and mean.shape == parameter.shape:
+                return _plain(mean)
+        gradient = parameter.grad
+        return (
+            None if gradient is None or gradient.is_sparse else shards.local(gradient).float() ** 2
+        )
+
+    def rebase(self) -> None:
+        """Start the optimizers' copies of the weights again from the model's."""
+        for parameter, copy in self._weight_copies():
+            copy.copy_(parameter)
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Move the optimizers' copies of the weights as far as this block moves the model's."""
+        for parameter, copy in self._weight_copies():
+            copy.sub_(parameter)
+        try:
+            yield
+        finally:
+            for parameter, copy in self._weight_copies():
+                copy.add_(parameter)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Within this block `eval()` does nothing, and afterwards the mode is as it was."""
+        groups = [group for each in self._schedule_free for group in each.param_groups]
+        modes = [group["train_mode"] for group in groups]
+        for group in groups:
+            group["train_mode"] = False
+        try:
+            yield
+        finally:
+            for group, mode in zip(groups, modes, strict=True):
+                group["train_mode"] = mode
+
+    @property
+    def rewrites_weights(self) -> bool:
+        """Whether an optimizer may change the parameters outside its steps."""
+        return bool(self._schedule_free)
+
+    def _weight_copies(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for optimizer in self._schedule_free:
+            for parameter, state in optimizer.state.items():
+                for key in _WEIGHT_COPIES & state.keys():
+                    yield shards.local(parameter), shards.local(state[key])
+
+
+def _is_schedule_free(optimizer: Optimizer) -> bool:
+    return "train_mode" in optimizer.defaults
+
+
+def _plain(state: Tensor) -> Tensor:
+    """This rank's part of a state tensor. One that torchao has quantized is expanded."""
+    part = shards.local(state)
+    return part if type(part) is Tensor else part.dequantize()
+
+
+def _reset(optimizer: Optimizer, parameter: Tensor) -> None:
+    """Return one parameter's state to what it is before the first step."""
+    from_torch = any(
+        kind is not Optimizer and kind.__module__.startswith("torch.optim.")
+        for kind in type(optimizer).__mro__
+    )
+    # Zero is the start of torch's own state, and keeps the keys that a checkpoint expects.
+    # Other optimizers may keep code books or copies of the weights, and build their state anew.
+    if not from_torch:
+        optimizer.state.pop(parameter, None)
+        return
+    for value in filter(torch.is_tensor, optimizer.state[parameter].values()):
+        shards.local(value).zero_()
+
+
+def _unwrap(optimizer: Optimizer) -> Optimizer:
+    """The optimizer inside Accelerate's or Lightning's wrapper, which itself runs no hooks."""
+    while "_optimizer_step_post_hooks" not in vars(optimizer):
+        if not isinstance(wrapped := getattr(optimizer, "optimizer", None), Optimizer):
+            kind = type(optimizer).__name__
+            raise ValueError(f"inner_optimizer is a {kind}, which runs no step hooks to count by")
+        optimizer = wrapped
+    return optimizer
+
+
+def _is_nested(optimizer: Optimizer) -> bool:
+    """Whether this hook fires for a subclass's `super().step()`.
+
+    The stack is asked, because a counter would stay raised for good after a step that threw.
+    """
+    frame, calls = inspect.currentframe(), 0
+    while frame is not None:
+        calls += frame.f_code is _RUNS_HOOKS and frame.f_locals.get("self") is optimizer
+        frame = frame.f_back
+    return calls > 1

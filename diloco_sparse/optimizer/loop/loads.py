@@ -1,0 +1,125 @@
+"""Works out where training starts from: the model as it is, a checkpoint, or loaded weights."""
+
+import logging
+import math
+import warnings
+from collections.abc import Mapping
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from diloco_sparse.compress.sampling import sample
+from diloco_sparse.optimizer.fragment import movement
+from diloco_sparse.optimizer.loop.live_model import LiveModel
+from diloco_sparse.optimizer.state.guard import Guard
+from diloco_sparse.optimizer.state.private import PrivateState
+from diloco_sparse.optimizer.state.shared import SharedState
+
+logger = logging.getLogger("diloco_sparse")
+
+
+class _Resume(Enum):
+    """How a state has been loaded since the last inner step."""
+
+    WITH_ITS_MODEL = auto()
+    ALONE = auto()
+
+
+class Loads:
+    """Keeps weights that were loaded from passing for training, which the outer step amplifies."""
+
+    def __init__(
+        self,
+        model: LiveModel,
+        shared: SharedState,
+        private: PrivateState,
+        guard: Guard,
+        alpha: float,
+    ) -> None:
+        self._model, self._watch, self._alpha = model, model.watch, alpha
+        self._shared, self._private, self._guard = shared, private, guard
+        self._resume: _Resume | None = None
+
+    def begin(self, first_round: int) -> None:
+        """Take the model as the start. This waits for the first step, so that late loads count."""
+        self._watch.require_same_parameters()
+        self._shared.capture(first_round)
+        self._private.progress.begun = True
+        self._follow_loads()
+        self._watch.unmark()
+
+    def note_resume(self) -> None:
+        """Learn that `load_state_dict` has loaded a state."""
+        self._resume = None
+        if self._private.progress.begun:
+            self._follow_loads()
+            exact = not self._alpha and self._model_fits_state()
+            self._resume = _Resume.WITH_ITS_MODEL if exact else _Resume.ALONE
+        self._watch.unmark()
+
+    def check(self, *, in_round: bool) -> None:
+        """Before an inner step, deal with whatever has been loaded since the last one."""
+        if self._resume is not None:
+            self._check_resumed_model()
+        if loaded := self._watch.changed():
+            if self._private.progress.unsent or in_round:
+                raise RuntimeError(
+                    f"parameter {next(iter(loaded.values()))!r} was loaded in the middle of "
+                    "training. Call finish() on every island before you load new weights, or load "
+                    "the state of SparseDiLoCo that was saved with them"
+                )
+            self._start_from(loaded)
+        self._watch.unmark()
+
+    def _follow_loads(self) -> None:
+        for buffer in self._shared.buffers.values():
+            buffer.start()
+        self._watch.follow_loads()
+
+    def _start_from(self, loaded: Mapping[Tensor, str]) -> None:
+        """Take loaded parameters as a new start, without the old one's residual and momentum."""
+        self._watch.require_same_parameters()
+        differing = {
+            param
+            for param in self._shared.params.values()
+            if param.parameter in loaded
+            and not torch.equal(param.local, param.anchor.to(param.local))
+        }
+        if not differing:
+            return
+        with self._guard.changing():
+            self._shared.recapture(differing)
+            self._private.reset(differing)
+            self._private.usual = [0.0] * len(self._private.usual)
+        self._model.inner.rebase()
+        logger.warning("%r starts again from weights that were loaded", self._private.name)
+
+    def _check_resumed_model(self) -> None:
+        """Give the model the shared weights if it was not loaded along with the state."""
+        # After a resume that was complete, another load is a new start and no part of the resume.
+        complete = self._resume is _Resume.WITH_ITS_MODEL and not self._private.progress.unsent
+        self._resume = None
+        if not complete:
+            self._watch.unmark()
+        fits = complete or self._model_fits_state()
+        if not all(self._model.ownership.ranks.all_gather(fits, bool)):
+            warnings.warn(
+                "the model does not hold the weights that were saved with the loaded state of "
+                "SparseDiLoCo, and is given the shared weights. To train on from other weights, "
+                "call finish() and then load them",
+                stacklevel=2,
+            )
+            self._model.restart()
+
+    def _model_fits_state(self) -> bool:
+        """Whether the model can be the one that was saved with the state, judged by a sample."""
+        samples = sample(list(self._shared.params.values()))
+        if self._private.progress.unsent or self._alpha:
+            usual = math.hypot(*self._private.usual)
+            return movement.tolerance(movement.measure(samples), usual) == math.inf
+        # Right after a round the model holds the anchor, though it may have been saved in 16 bits.
+        return all(
+            (abs(each.movement) <= 2**-7 * abs(each.anchor) + 2**-24).all()
+            for each in samples.values()
+        )

@@ -1,0 +1,1 @@
+"""One round among the islands: the handshake, the heal, the all-reduce and the vote."""

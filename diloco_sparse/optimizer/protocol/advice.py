@@ -1,0 +1,55 @@
+"""Warns of mistakes that let a run go on, but waste it."""
+
+import logging
+
+from diloco_sparse.optimizer.fragment import movement
+from diloco_sparse.optimizer.protocol.island import Island
+from diloco_sparse.optimizer.protocol.quorum import Quorum, Stage
+
+logger = logging.getLogger("diloco_sparse")
+
+
+class Advice:
+    """Looks at each committed round, and gives each of its warnings once."""
+
+    def __init__(self) -> None:
+        self._twins: set[str] = set()
+        """The islands that moved as this one did in the last round."""
+        self._rounds_alone = 0
+        self._given: set[str] = set()
+
+    def consider(self, island: Island, quorum: Quorum) -> None:
+        self._check_batches(island, quorum)
+        self._check_schedule(island, quorum)
+
+    def _check_batches(self, island: Island, quorum: Quorum) -> None:
+        claims = {member.name: member.claim for member in quorum.contributors}
+        twins = movement.twins(island.name, claims) if island.name in claims else set()
+        if again := twins & self._twins:
+            self._warn(
+                "%r and %s make the same updates, so they seem to train on identical batches. "
+                "Give each island its own shard of the data, or its own seed for shuffling it",
+                island.name,
+                ", ".join(map(repr, sorted(again))),
+            )
+        self._twins = twins
+
+    def _check_schedule(self, island: Island, quorum: Quorum) -> None:
+        """Warn an island that outlasts the others because it counts only its own steps."""
+        others = [member for member in quorum.members if member.name != island.name]
+        finished = [member for member in others if member.hello.stage is Stage.DONE]
+        alone = bool(finished) and all(m.hello.missed for m in others if m not in finished)
+        self._rounds_alone = self._rounds_alone + 1 if alone else 0
+        if island.private.missed and self._rounds_alone > len(island.shared.fragments):
+            self._warn(
+                "%r trains on alone: the others have finished, but it missed %d rounds and its "
+                "schedule did not skip them. Count progress by `diloco.round`, and register the "
+                "learning-rate scheduler with the Manager or resume from a checkpoint",
+                island.name,
+                island.private.missed,
+            )
+
+    def _warn(self, message: str, *values: object) -> None:
+        if message not in self._given:
+            self._given.add(message)
+            logger.warning(message, *values)

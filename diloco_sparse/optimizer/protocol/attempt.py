@@ -1,0 +1,66 @@
+"""What happened in one attempt at a round."""
+
+import time
+from dataclasses import dataclass, field
+
+from diloco_sparse.exchange.communicator import Communicator, Traffic
+from diloco_sparse.optimizer.fragment.contribution import Contribution
+from diloco_sparse.optimizer.fragment.propose import Proposal
+from diloco_sparse.optimizer.protocol.island import Island
+from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
+from diloco_sparse.optimizer.protocol.quorum import Quorum
+from diloco_sparse.optimizer.report import HealKind, RoundReport, Stopwatch
+from diloco_sparse.optimizer.state.replay_log import Update
+
+
+@dataclass
+class Attempt:
+    """One attempt's results, which are filled in as far as it gets."""
+
+    clock: Stopwatch = field(default_factory=Stopwatch)
+    traffic: Traffic = field(default_factory=Traffic)
+    peers: Communicator | None = None
+    quorum: Quorum | None = None
+    healed: HealKind | None = None
+    all_done: bool = False
+    """Whether every island has finished, so that there is no round to take."""
+    proposal: Proposal | None = None
+    """This island's update, if it is among `updates`."""
+    updates: list[Update] = field(default_factory=list)
+    contributions: list[Contribution] = field(default_factory=list)
+    """The decoded `updates`."""
+    error: Exception | None = None
+    committed: bool = False
+    blocked_since: float = 0.0
+    """When training began to wait for this attempt, by `time.perf_counter`."""
+
+    def report(self, island: Island, own: OwnUpdate) -> RoundReport:
+        """The report for `on_round`, once the attempt has been committed or has failed."""
+        shared = island.shared
+        number = shared.round if self.committed else shared.round + 1
+        index = (number - 1) % len(shared.fragments)
+        fragment = shared.fragments[index]
+        islands = len(self.quorum.members) if self.quorum else 0
+        dense = sum(p.anchor.numel() * p.parameter.element_size() for p in fragment.params)
+        # In a relayed round, this is the island's own update before it took in the others'.
+        proposal = own.proposal if self.proposal else None
+        sat_out = own.outlier_cause or None
+        if own.nonfinite_tensor:
+            sat_out = f"non-finite values in {own.nonfinite_tensor!r}"
+        return RoundReport(
+            round=number,
+            fragment=index,
+            committed=self.committed,
+            islands=islands,
+            contributors=tuple(u.island for u in self.updates) if self.committed else (),
+            density=fragment.density(proposal.sent) if proposal else 0.0,
+            payload_bytes=len(proposal.body) if proposal else 0,
+            bytes_sent=self.traffic.sent,
+            bytes_received=self.traffic.received,
+            dense_bytes=4 * dense * (islands - 1) // islands if islands else 0,
+            residual_norm=island.private.feedback.norm,
+            seconds=self.clock.seconds,
+            blocked_seconds=time.perf_counter() - self.blocked_since,
+            healed=self.healed,
+            error=str(self.error) if self.error else sat_out,
+        )

@@ -1,0 +1,38 @@
+"""One rank of an island, as its rounds see it."""
+
+from dataclasses import dataclass, field
+
+from diloco_sparse.exchange.transport import Transport
+from diloco_sparse.optimizer.loop.live_model import LiveModel
+from diloco_sparse.optimizer.state.guard import Guard
+from diloco_sparse.optimizer.state.private import PrivateState
+from diloco_sparse.optimizer.state.shared import SharedState
+from diloco_sparse.wire.envelope import MessageId
+
+
+@dataclass(frozen=True, kw_only=True)
+class Island:
+    """The objects and the settings that last from round to round."""
+
+    shared: SharedState
+    private: PrivateState
+    model: LiveModel
+    transport: Transport
+    guard: Guard = field(default_factory=Guard)
+    key: bytes | None
+    fixed_config: dict[str, str]
+    """The settings that must be the same on every island, as text by label."""
+    period: int
+    """The number of inner steps from one round to the next."""
+    max_wait: float
+    reject_outliers: bool
+
+    @property
+    def name(self) -> str:
+        return self.private.name
+
+    def message_id(self, purpose: str, part: int = 0) -> MessageId:
+        """The id of a message from this island, which binds it to this round and this state."""
+        shared = self.shared
+        index = shared.fragment_index
+        return MessageId(purpose, shared.round, index, self.name, shared.digest(), part)

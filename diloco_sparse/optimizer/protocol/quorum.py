@@ -1,0 +1,147 @@
+"""The islands in one attempt at a round, and what each says of itself in the handshake."""
+
+from enum import IntEnum
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from diloco_sparse.optimizer.fragment.movement import CLAIM_SIZE, Claim
+from diloco_sparse.optimizer.fragment.outer import Settings
+from diloco_sparse.optimizer.fragment.plan import Participants
+from diloco_sparse.optimizer.state.private import RUN_ID_SIZE
+from diloco_sparse.wire.envelope import MessageId
+
+MIN_WEIGHT, MAX_WEIGHT = 2.0**-30, 2.0**40
+
+_PackedClaim = Annotated[bytes, msgspec.Meta(min_length=CLAIM_SIZE, max_length=CLAIM_SIZE)]
+
+
+class Stage(IntEnum):
+    """How far an island's training has come."""
+
+    TRAINING = 0
+    FINISHING = 1
+    """It is in `finish()`, with fragments still to send."""
+    DONE = 2
+
+
+class Seniority(IntEnum):
+    """An island's claim to the run, by which conflicts between islands are decided."""
+
+    FRESH = 0
+    """Its shared state has taken no update."""
+    RESTORED = 1
+    """It has loaded a trained state, and has not taken a round since."""
+    ACTIVE = 2
+    """It has taken a round since it was started."""
+
+
+class Hello(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+    """An island's first message in a round. The order of the fields is part of the wire format.
+
+    The envelope adds the island's name, its round, its state's digest and its seniority.
+    """
+
+    weight: Annotated[float, msgspec.Meta(ge=0, le=MAX_WEIGHT)]
+    """The weight of the island's update in the mean. 0 means that it has none to send."""
+    stage: Stage
+    overlapping: bool
+    """Whether the island is training meanwhile, so that it can neither heal nor be healed."""
+    nonfinite_tensor: Annotated[str, msgspec.Meta(max_length=1024)]
+    """The name of a tensor in which it found non-finite values, if there is one."""
+    missed: int = 0
+    """How many rounds went by without it."""
+    constants: bytes = b""
+    """The digest of its frozen parameters and initial buffers."""
+    state_of_ranks: tuple[int, bytes] | None = None
+    """If it has several ranks: their lowest round, and the digest of all their states."""
+    run: Annotated[bytes, msgspec.Meta(max_length=RUN_ID_SIZE)] = b""
+    """The id of its run, or a random proposal if it has joined none."""
+    joined: bool = False
+    """Whether it has joined a run."""
+    reloaded: bool = False
+    """Whether weights were loaded into it as a new start since its last round."""
+    claim: _PackedClaim = bytes(CLAIM_SIZE)
+    """How far it moved."""
+    config_digest: bytes = b""
+    """The digest of its `SharedConfig`. The configs themselves travel only if these differ."""
+
+
+class Member(NamedTuple):
+    """One island in a quorum."""
+
+    rank: int
+    """Its rank in the communicator."""
+    message_id: MessageId
+    hello: Hello
+
+    @property
+    def name(self) -> str:
+        return self.message_id.sender
+
+    @property
+    def seniority(self) -> int:
+        """It travels outside the seal, so that an island with another key can read it too."""
+        return self.message_id.part
+
+    @property
+    def round(self) -> int:
+        return self.message_id.round
+
+    @property
+    def claim(self) -> Claim:
+        return Claim.unpack(self.hello.claim)
+
+    @property
+    def state_id(self) -> tuple[int, bytes]:
+        """The round and the digest of the whole island, so that all its ranks heal or none does."""
+        return self.hello.state_of_ranks or (self.round, self.message_id.base)
+
+
+class Quorum(NamedTuple):
+    """The result of a handshake, which is the same on every island."""
+
+    members: list[Member]
+    """All islands, in the order of their names."""
+    up_to_date: list[Member]
+    """The members that hold the canonical state."""
+    outer_settings: Settings | None
+    """The settings that all use for this round's outer step, if their own differ."""
+    outliers: dict[str, float]
+    """The islands whose updates are left out, and how many times larger than usual these are."""
+
+    @property
+    def behind(self) -> list[Member]:
+        """The members that need a heal."""
+        return [member for member in self.members if member not in self.up_to_date]
+
+    @property
+    def contributors(self) -> list[Member]:
+        """The members whose updates are averaged."""
+        return [m for m in self.up_to_date if m.hello.weight and m.name not in self.outliers]
+
+    @property
+    def participants(self) -> Participants:
+        weights = {member.name: member.hello.weight for member in self.contributors}
+        return Participants(weights, len(self.members))
+
+    @property
+    def all_done(self) -> bool:
+        """Whether every island has finished, so that there is no round to take."""
+        return all(member.hello.stage is Stage.DONE for member in self.members)
+
+
+def canonical(members: list[Member]) -> list[Member]:
+    """The members that hold the canonical state.
+
+    That is a trained state, then the highest round, then the most members, then the lowest name.
+    """
+    groups: dict[tuple[int, bytes], list[Member]] = {}
+    for member in members:
+        groups.setdefault(member.state_id, []).append(member)
+    return max(groups.values(), key=lambda g: (g[0].seniority > 0, g[0].state_id[0], len(g)))
+
+
+def names(members: list[Member]) -> str:
+    """The members' names as a list for a message."""
+    return ", ".join(repr(member.name) for member in members)

@@ -1,0 +1,90 @@
+"""The settings that islands compare in the handshake. The labels cross the wire as text."""
+
+import dataclasses
+from collections.abc import Mapping
+
+import msgspec
+
+from diloco_sparse import shards
+from diloco_sparse.compress import Compressor
+from diloco_sparse.errors import FormatError
+from diloco_sparse.optimizer.fragment.outer import Settings, show
+from diloco_sparse.optimizer.protocol import admission
+from diloco_sparse.optimizer.protocol.island import Island
+from diloco_sparse.optimizer.protocol.quorum import Member, Stage, canonical
+from diloco_sparse.optimizer.state.shared import SharedState
+from diloco_sparse.wire import pytree
+from diloco_sparse.wire.byte_arrays import digest
+from diloco_sparse.wire.headers import pack
+
+
+class SharedConfig(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+    """One island's settings for one round."""
+
+    fixed: dict[str, str]
+    """What must be the same on every island."""
+    outer: bytes
+    """The outer optimizer's settings, which schedulers change from round to round."""
+
+    @classmethod
+    def of(cls, island: Island) -> "SharedConfig":
+        skeleton, _ = pytree.flatten(island.shared.fragment.outer.settings())
+        return cls(island.fixed_config, skeleton)
+
+
+def fixed_config(
+    shared: SharedState, compressor: Compressor, ranks: int, reject_outliers: bool
+) -> dict[str, str]:
+    """Describe all that would make two islands' rounds differ."""
+    config = {"compressor": type(compressor).__name__.lower()}
+    for field, value in dataclasses.asdict(compressor).items():
+        config[f"compressor's {field}"] = repr(value)
+    config["number of ranks"] = str(ranks)
+    config["number of fragments"] = str(len(shared.fragments))
+    for name, param in shared.params.items():
+        config[f"shape of {name!r}"] = shards.describe(param.parameter)
+    for name, parameter in shared.frozen.items():
+        config[f"shape of frozen {name!r}"] = shards.describe(parameter)
+    for name, buffer in shared.buffers.items():
+        config[f"type of buffer {name!r}"] = f"{buffer.spec.dtype} {list(buffer.spec.shape)}"
+    config["order of tensors (digest)"] = digest(pack([*shared.params, *shared.buffers])).hex()
+    for index, outer in enumerate(shared.outers):
+        label = "outer optimizer's" if len(shared.outers) == 1 else f"outer optimizer {index}'s"
+        config |= {f"{label} {key}": value for key, value in outer.describe().items()}
+        config[f"{label} grouping (digest)"] = digest(pack(list(outer.group_of.values()))).hex()
+    config["setting reject_outliers"] = str(reject_outliers)
+    return config
+
+
+def agree(members: list[Member], configs: Mapping[str, SharedConfig]) -> Settings:
+    """Refuse islands whose settings differ, and return the outer settings that all will use.
+
+    An island that has finished, or has missed rounds, may have a scheduler that lags. It follows
+    the others.
+    """
+
+    def lag(member: Member) -> tuple[bool, int]:
+        return member.hello.stage > Stage.TRAINING, member.hello.missed
+
+    admission.require_same(members, {name: config.fixed for name, config in configs.items()})
+    newest = canonical(members)[0].round
+    current = [member for member in members if member.round == newest]
+    on_schedule = [member.name for member in current if not any(lag(member))]
+    admission.require_same(members, {name: _by_label(configs[name].outer) for name in on_schedule})
+    return read_settings(configs[min(current, key=lag).name].outer)
+
+
+def read_settings(skeleton: bytes) -> Settings:
+    """Decode a peer's outer settings."""
+    settings = pytree.unflatten(skeleton, {})
+    if not isinstance(settings, list) or not all(isinstance(group, dict) for group in settings):
+        raise FormatError("malformed outer settings")
+    return settings
+
+
+def _by_label(skeleton: bytes) -> dict[str, str]:
+    return {
+        f"outer {key} of group {index}": show(value)
+        for index, group in enumerate(read_settings(skeleton))
+        for key, value in group.items()
+    }

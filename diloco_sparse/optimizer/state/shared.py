@@ -1,0 +1,163 @@
+"""The state that has the same bits on every island, and that a heal copies."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+from diloco_sparse import shards
+from diloco_sparse.compress.chunks import Param
+from diloco_sparse.errors import MismatchError
+from diloco_sparse.optimizer.fragment.build import Layout
+from diloco_sparse.optimizer.fragment.commit import Accepted, Commit
+from diloco_sparse.optimizer.fragment.contribution import Contribution
+from diloco_sparse.optimizer.fragment.fragment import Fragment
+from diloco_sparse.optimizer.fragment.plan import Participants, Plan
+from diloco_sparse.optimizer.state.ledger import Entry, Ledger, slots, update_id
+from diloco_sparse.optimizer.state.replay_log import Record, ReplayLog, Update
+from diloco_sparse.wire import pytree
+from diloco_sparse.wire.byte_arrays import as_bytes, digest, tensor_bytes
+from diloco_sparse.wire.headers import pack, unpack
+from diloco_sparse.wire.payload import Payload
+from diloco_sparse.wire.pytree import check_tensors
+
+
+class SharedState:
+    """The round's number, the anchors, the agreed buffers, the outer optimizers and the ledger."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.fragments, self.frozen, self.borrowed = layout
+        self.params = {p.name: p for fragment in self.fragments for p in fragment.params}
+        self.buffers = {b.name: b for fragment in self.fragments for b in fragment.buffers}
+        self.outers = list(dict.fromkeys(fragment.outer for fragment in self.fragments))
+        self.size = sum(fragment.size for fragment in self.fragments)
+        self.replay_log = ReplayLog(self.size)
+        self.round = 0
+        """How many rounds the shared weights have taken."""
+        self.ledger: Ledger = {}
+        self.constants = b""
+        """The digest of the frozen parameters and the buffers as they were at the start."""
+        self.reloaded = False
+        """Whether weights have been loaded as a new start since the last round."""
+
+    @property
+    def fragment_index(self) -> int:
+        """The index of the fragment that the next round syncs."""
+        return self.round % len(self.fragments)
+
+    @property
+    def fragment(self) -> Fragment:
+        return self.fragments[self.fragment_index]
+
+    @property
+    def turn(self) -> int:
+        """How many times that fragment has been synced."""
+        return self.round // len(self.fragments)
+
+    def digest(self) -> bytes:
+        """A hash of this state. Outer momentum shows in it one round later, through the anchor."""
+        return digest(
+            pack([self.round, sorted(self.ledger.items()), self.constants]),
+            *(fragment.digest for fragment in self.fragments),
+            *(buffer.digest for buffer in self.buffers.values()),
+        )
+
+    def plan(self, participants: Participants) -> Plan:
+        """The plan for the next round."""
+        return self.fragment.plan(participants, slots(self.ledger, participants.weights))
+
+    def decode(self, updates: Sequence[Update], known: Mapping[str, Payload]) -> list[Contribution]:
+        """Decode and check the next round's updates, except those whose payload is `known`."""
+        slot = slots(self.ledger, (update.island for update in updates))
+        contributions = []
+        for update in updates:
+            payload = known.get(update.island) or self.fragment.decode(as_bytes(update.body))
+            contributions.append(Contribution(payload, slot[update.island], update.weight))
+        return contributions
+
+    def commit(
+        self,
+        updates: list[Update],
+        contributions: list[Contribution],
+        own: Accepted | None = None,
+        alpha: float = 0.0,
+    ) -> None:
+        """Take the next round. Its updates are in the order of the islands' names."""
+        base, fragment = self.digest(), self.fragment
+        settings, _ = pytree.flatten(fragment.outer.settings())
+        Commit(fragment, contributions, own).run(alpha)
+        for update, contribution in zip(updates, contributions, strict=True):
+            self.ledger[update.island] = Entry(contribution.slot, update_id(base, update.body))
+        self.replay_log.append(Record(base, settings, updates))
+        self.reloaded = False
+        self.round += 1
+
+    def capture(self, round: int) -> None:
+        """Take the model's weights as the start."""
+        self.round = round
+        self.constants = digest(
+            *(digest(tensor_bytes(shards.local(parameter))) for parameter in self.frozen.values()),
+            *(buffer.digest for buffer in self.buffers.values()),
+        )
+        self._copy_to_anchors(self.params.values())
+
+    def recapture(self, loaded: Collection[Param]) -> None:
+        """Take these parameters as a new start, without the old one's outer momentum."""
+        for outer in self.outers:
+            for param in outer.group_of.keys() & loaded:
+                outer.optimizer.state.pop(param.parameter, None)
+        self.replay_log.clear()
+        self.reloaded = True
+        self._copy_to_anchors(loaded)
+
+    def state_dict(self) -> dict[str, Any]:
+        """This state, with its tensors by reference.
+
+        What varies in structure is a tuple or text. torch.distributed.checkpoint loads those whole,
+        whereas it fills in only the keys that a fresh object's dicts already have.
+        """
+        return {
+            "round": self.round,
+            "anchor": {name: param.anchor for name, param in self.params.items()},
+            "outer": tuple(outer.state_dict() for outer in self.outers),
+            "buffers": tuple((name, b.digest.hex(), b.shared) for name, b in self.buffers.items()),
+            "ledger": pack(self.ledger).hex(),
+            "constants": self.constants.hex(),
+        }
+
+    def check(self, saved: Mapping[str, Any]) -> Ledger:
+        """Refuse a saved state that does not fit this model, and return its ledger."""
+        check_tensors("anchor", saved["anchor"], {n: p.anchor for n, p in self.params.items()})
+        live = {name: buffer.live for name, buffer in self.buffers.items()}
+        buffers = {n: live.get(n) if value is None else value for n, _, value in saved["buffers"]}
+        check_tensors("buffer", buffers, live)
+        if len(saved["outer"]) != len(self.outers):
+            raise MismatchError("the number of outer optimizers differs")
+        for outer, outer_state in zip(self.outers, saved["outer"], strict=True):
+            outer.check(outer_state)
+        for text in (saved["constants"], *(entry[1] for entry in saved["buffers"])):
+            bytes.fromhex(text)
+        if type(saved["round"]) is not int or saved["round"] < 0:
+            raise ValueError(f"the round is {saved['round']!r}")
+        return unpack(bytes.fromhex(saved["ledger"]), Ledger, "ledger")
+
+    def load(self, saved: Mapping[str, Any], ledger: Ledger) -> None:
+        """Load a state that has passed `check`. The model is left as it is."""
+        self.round, self.ledger = saved["round"], ledger
+        self.constants = bytes.fromhex(saved["constants"])
+        for name, param in self.params.items():
+            param.anchor.copy_(saved["anchor"][name])
+        for name, text, value in saved["buffers"]:
+            buffer = self.buffers[name]
+            buffer.digest = bytes.fromhex(text)
+            buffer.shared = None if value is None else buffer.spec.empty().copy_(value)
+        for outer, outer_state in zip(self.outers, saved["outer"], strict=True):
+            outer.load_state_dict(outer_state)
+        self.replay_log.clear()
+        self.reloaded = False
+        for fragment in self.fragments:
+            fragment.update_digest()
+
+    def _copy_to_anchors(self, params: Iterable[Param]) -> None:
+        for param in params:
+            param.anchor.copy_(param.local)
+        for fragment in self.fragments:
+            fragment.update_digest()

@@ -1,0 +1,1 @@
+"""Creates and applies patches."""

@@ -1,0 +1,127 @@
+"""A patch as a row of envelopes: a head, one for each section, and a tail."""
+
+import secrets
+from collections.abc import Iterator
+from typing import Annotated
+
+import msgspec
+import zstandard
+
+from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.patches.tensors import tensor_bytes as slabs
+from diloco_sparse.patches.tensors.tensor_bytes import Table
+from diloco_sparse.wire import entropy, envelope
+from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes, concatenate, digest
+from diloco_sparse.wire.envelope import MessageId
+from diloco_sparse.wire.headers import pack, unpack
+from diloco_sparse.wire.keys import derive
+
+MAGIC = b"DLCPATCH"
+VERSION = 1
+MAX_HEAD = 2**27
+_HEAD = MessageId("patch", 0, 0, "", b"")
+_Digest = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
+
+Files = dict[str, bytes | tuple[bytes]]
+"""The result's files by name: a safetensors header or a small file, or if the base has the same,
+a tuple with its digest."""
+
+
+class Head(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    table: Table
+    files: Files
+    nonce: bytes = b""
+
+
+class Tail(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    base: _Digest | None
+    """None in a snapshot, which is a patch that needs no base."""
+    result: _Digest
+    changed: int
+    """How many 16-bit words differ."""
+
+
+def followers_key(key: bytes) -> bytes:
+    return derive(key, b"followers")
+
+
+def unwrap(message: Bytes, place: MessageId, key: bytes | None) -> tuple[Bytes, bytes | None]:
+    """Open a message with the followers' key or the islands'. Returns the key that fitted too."""
+    try:
+        return envelope.expect(message, place, key), key
+    except MismatchError:
+        if key is None:
+            raise
+    return envelope.expect(message, place, followers_key(key)), followers_key(key)
+
+
+class Writer:
+    """Makes the frames of one patch. Sections may be framed on any thread."""
+
+    def __init__(self, table: Table, files: Files, key: bytes | None) -> None:
+        # Under a key, the nonce keeps the sections of two patches from being mixed.
+        head = pack(Head(table, files, secrets.token_bytes(16) if key else b""))
+        if len(head) > MAX_HEAD:
+            raise FormatError(f"the names and attached files take more than {MAX_HEAD} bytes")
+        self._head, self._key = zstandard.compress(head), key
+
+    def start(self) -> Bytes:
+        return concatenate([MAGIC, bytes([VERSION]), self._frame(self._head, _HEAD)])
+
+    def part(self, index: int, body: BytesLike) -> Bytes:
+        """Frame the section with this index, or after the last of them the tail."""
+        return self._frame(body, _place(digest(self._head), index))
+
+    def _frame(self, body: BytesLike, place: MessageId) -> Bytes:
+        message = envelope.wrap(body, place, self._key)
+        return concatenate([len(message).to_bytes(4, "little"), message])
+
+
+class Patch:
+    """A patch whose head and tail have been verified. Each section is when it is read."""
+
+    def __init__(self, data: BytesLike, key: bytes | None) -> None:
+        raw = as_bytes(data)
+        if raw[: len(MAGIC)].tobytes() != MAGIC or len(raw) == len(MAGIC):
+            raise FormatError("this is not a diloco_sparse patch")
+        if (version := raw[len(MAGIC)]) != VERSION:
+            raise FormatError(
+                f"the patch has format version {version}; this release reads {VERSION}"
+            )
+        frames = _frames(raw[len(MAGIC) + 1 :])
+        compressed, self._key = unwrap(next(frames, raw[:0]), _HEAD, key)
+        self._id = digest(compressed)
+        head = unpack(entropy.inflate(compressed, MAX_HEAD, exact=False), Head, "patch head")
+        self.table, self.files, self.size = head.table, head.files, len(raw)
+        self.nbytes = sum(layout.nbytes for layout in self.table.values())
+        """Of all the tensors."""
+        # Each chunk takes a byte of the patch at least, which bounds the work of cutting them.
+        if self.nbytes > len(raw) * slabs.CHUNK or list(self.table) != sorted(self.table):
+            raise FormatError("the patch's table of tensors is malformed")
+        self.sections = slabs.sections(self.table)
+        self._frames = [next(frames, None) for _ in range(len(self.sections) + 1)]
+        if next(frames, None) is not None:
+            raise FormatError("the patch has bytes after its end")
+        tail = unpack(self.body(len(self.sections)), Tail, "patch tail")
+        self.base, self.result, self.changed = tail.base, tail.result, tail.changed
+        if self.base is None and self.nbytes > len(raw):
+            raise FormatError("the snapshot is smaller than its tensors")
+
+    def body(self, index: int) -> Bytes:
+        frame = self._frames[index]
+        if frame is None:
+            raise FormatError("the patch is cut short")
+        return envelope.expect(frame, _place(self._id, index), self._key)
+
+
+def _place(patch_id: bytes, index: int) -> MessageId:
+    return MessageId("patch", 0, 0, "", patch_id, index + 1)
+
+
+def _frames(data: Bytes) -> Iterator[Bytes]:
+    while len(data):
+        end = 4 + int.from_bytes(data[:4].tobytes(), "little")
+        if end > len(data):
+            raise FormatError("the patch is cut short, or a length in it is damaged")
+        yield data[4:end]
+        data = data[end:]

@@ -1,0 +1,1 @@
+"""Publishers and followers, and the store between them."""

@@ -1,0 +1,287 @@
+"""The trainer's side."""
+
+import itertools
+import json
+import logging
+import os
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from diloco_sparse import naming, shards
+from diloco_sparse.errors import StoreError
+from diloco_sparse.patches.codec import create
+from diloco_sparse.patches.codec.container import Files, Tail, followers_key
+from diloco_sparse.patches.sync.disk import writing_temporary_files
+from diloco_sparse.patches.sync.gather import gather_to_disk, on_disk
+from diloco_sparse.patches.sync.publications import RUN, Publication, Store
+from diloco_sparse.patches.sync.uploader import Uploader, Version
+from diloco_sparse.patches.tensors import safetensors_file as checkpoint
+from diloco_sparse.patches.tensors import tensor_bytes as slabs
+from diloco_sparse.patches.tensors.tensor_bytes import Slabs, Table, TensorSlab
+from diloco_sparse.wire.keys import KeySource, load_key
+
+logger = logging.getLogger("diloco_sparse")
+
+_MIN_BACKLOG = 2**28
+
+
+class Publisher:
+    """Writes versions of the weights to a folder or a bucket, as patches and now and then whole.
+
+    It keeps one copy of the published weights: on the host, or for a sharded model on disk.
+
+    Args:
+        url: A folder, or a URL such as `s3://bucket/run`, `az://container/run` or `gs://bucket/run`.
+        dtype: What FP32 and FP64 masters are cast to. None publishes every tensor as it is.
+        keep_dtype: Glob patterns of tensors that are not cast. Nor are a module's buffers.
+        snapshot_every: Every so many versions also get a snapshot, for followers to start from.
+        keep_snapshots: How many snapshots are kept, with the patches that follow them.
+        files: A folder whose small files, such as the tokenizer's, travel with each snapshot.
+        key: The islands' key, as for `SparseDiLoCo`. Everything is sealed for their followers.
+        store_options: Passed to `obstore.store.from_url`.
+    """
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        *,
+        dtype: torch.dtype | None = torch.bfloat16,
+        keep_dtype: Sequence[str] = (),
+        snapshot_every: int = 20,
+        keep_snapshots: int = 2,
+        files: str | os.PathLike[str] | None = None,
+        key: KeySource = None,
+        store_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        for name, count in (("snapshot_every", snapshot_every), ("keep_snapshots", keep_snapshots)):
+            if not isinstance(count, int) or count < 1:
+                raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise ValueError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}")
+        self._dtype, self._snapshot_every = dtype, snapshot_every
+        self._keep_dtype = [keep_dtype] if isinstance(keep_dtype, str) else list(keep_dtype)
+        self._files = {} if files is None else checkpoint.small_files(Path(files).expanduser())[0]
+        self._files.pop(checkpoint.INDEX, None)
+        self._key = (secret := load_key(key)) and followers_key(secret)
+        store = Store(url, self._key, store_options)
+        self._uploader = Uploader(store, keep_snapshots, self._start_over)
+        with writing_temporary_files():
+            self._spool = tempfile.TemporaryDirectory(prefix="diloco-sparse-")
+        self._names = itertools.count()
+        self._lock = threading.Lock()
+        """Guards the copy, which the uploader may need a snapshot of."""
+        self._copy: Slabs = {}
+        self._files_open = ExitStack()
+        weakref.finalize(self, self._files_open.close)
+        self._step = self._since_snapshot = 0
+        self._run: str | None = None
+        self._unspooled: str | None = None
+        """Why the newest weights did not reach the spool, if they did not."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        if kind is None:
+            self.flush()
+
+    def publish(
+        self,
+        weights: nn.Module | Mapping[str, Tensor],
+        step: int | None = None,
+        *,
+        run: str | None = None,
+    ) -> None:
+        """Take the weights as they are now, and upload them behind training.
+
+        Of tensors that are tied, the first name is published. `step` is for the followers'
+        information; by default it counts the calls. With a sharded model every rank calls this.
+
+        `run` is the id of the run that the weights belong to; by default, the last one given. A
+        store belongs to the first run that is named to it, and refuses every other.
+
+        Raises:
+            MismatchError: The store has refused an earlier version, and still does.
+            StoreError: The temporary folder is full. The next call, or `flush`, makes up for it.
+        """
+        if run is not None and not (isinstance(run, str) and RUN.fullmatch(run)):
+            raise ValueError(f"run must be 1 to 128 letters, digits, '.', '_' or '-', not {run!r}")
+        if step is not None and not 0 <= int(step) < 2**63:
+            raise ValueError(f"step must be from 0 to 2^63 - 1, not {step}")
+        refused = self._uploader.refused
+        try:
+            self._take(weights, step, run)
+        except StoreError as error:
+            self._unspooled = str(error)
+            self._uploader.wake()  # What fills the spool may be versions whose upload has failed.
+            raise
+        if refused:  # Or the trainer would learn of it only at its end.
+            self._uploader.flush()
+
+    def flush(self) -> Publication | None:
+        """Wait until all is uploaded, and return the last publication.
+
+        Raises `StoreError` if the retries fail, and `MismatchError` if the store belongs to another
+        run. Nothing is lost: the next call tries again.
+        """
+        self._uploader.flush()
+        if self._unspooled is not None:
+            self._start_over()
+            self._uploader.flush()
+        if self._unspooled is not None:
+            raise StoreError(f"the last weights must be published again: {self._unspooled}")
+        return self._uploader.last
+
+    def _take(
+        self, weights: nn.Module | Mapping[str, Tensor], step: int | None, run: str | None
+    ) -> None:
+        exact: set[str] = set()
+        if isinstance(weights, nn.Module):
+            shards.reshard([weights])
+            self._files = self._files | _configs(weights, self._dtype)
+            weights = naming.tensors(weights)
+            exact = {name for name, t in weights.items() if not isinstance(t, nn.Parameter)}
+        sharded = isinstance(weights, Mapping) and any(map(shards.is_sharded, weights.values()))
+        if not sharded:
+            self._publish(self._cast(weights, exact), step, run, slabs.allocate)
+            return
+        parts = self._cast({name: shards.local(t) for name, t in weights.items()}, exact)
+        with ExitStack() as stack:
+            try:
+                whole = gather_to_disk(weights, parts, stack)
+            except StoreError:
+                with self._lock:
+                    self._drop_copy()  # Or `flush` would pass it off as the newest weights.
+                raise
+            if whole is not None:
+                self._publish(whole, step, run, lambda table: on_disk(table, self._files_open))
+
+    def _publish(
+        self, new: Slabs, step: int | None, run: str | None, allocate: Callable[[Table], Slabs]
+    ) -> None:
+        with self._lock:
+            self._run = run or self._run
+            self._step = self._step + 1 if step is None else int(step)
+            table = slabs.table_of(new)
+            behind = self._uploader.backlog > max(
+                4 * sum(t.nbytes for t in table.values()), _MIN_BACKLOG
+            )
+            files: dict[bytes | None, Path] = {}
+            if behind:
+                logger.warning(
+                    "uploads lag, so step %d replaces the versions that wait", self._step
+                )
+            if table != slabs.table_of(self._copy):
+                self._drop_copy()
+                self._copy = allocate(table)
+            elif not behind and self._unspooled is None:
+                path, tail = self._write(self._copy, new)
+                files[tail.base] = path
+                self._since_snapshot += 1
+            try:
+                if not files or self._since_snapshot >= self._snapshot_every:
+                    files[None], tail = self._write(None, self._copy if files else new)
+            except StoreError as error:
+                if not files:
+                    raise
+                logger.warning("step %d goes without its snapshot: %s", self._step, error)
+            self._submit(files, tail, replace=behind)
+
+    def _start_over(self) -> None:
+        with self._lock:
+            if self._copy:  # Without one, the next version will be a snapshot anyway.
+                path, tail = self._write(None, self._copy)
+                self._submit({None: path}, tail, replace=True)
+
+    def _write(self, old: Slabs | None, new: Slabs) -> tuple[Path, Tail]:
+        """Spool a patch or a snapshot, and bring the copy up to date, even if the spool is full."""
+        path = Path(self._spool.name, str(next(self._names)))
+        files: Files = dict(self._files) if old is None else {}
+        mirror = None if new is self._copy else self._copy
+        with writing_temporary_files(), _spooling(path) as emit:
+            try:
+                return path, create.write(old, new, emit, key=self._key, files=files, mirror=mirror)
+            except BaseException:
+                if mirror is not None:
+                    self._drop_copy()  # It may be half old and half new.
+                raise
+
+    def _drop_copy(self) -> None:
+        self._copy = {}
+        self._files_open.close()
+
+    def _submit(self, files: dict[bytes | None, Path], tail: Tail, *, replace: bool) -> None:
+        if None in files:
+            self._since_snapshot = 0
+        size = sum(path.stat().st_size for path in files.values())
+        self._unspooled = None
+        version = Version(self._step, tail.result, files, size, self._run)
+        self._uploader.submit(version, replace=replace)
+
+    def _cast(self, tensors: Mapping[str, Tensor], exact: set[str]) -> dict[str, TensorSlab]:
+        plain = slabs.of_tensors(tensors)
+        if not plain:
+            raise ValueError("there are no tensors to publish")
+        for pattern in self._keep_dtype:
+            if not (matches := {name for name in plain if fnmatchcase(name, pattern)}):
+                raise ValueError(f"keep_dtype: {pattern!r} matches no tensor")
+            exact = exact | matches
+        ties, cast = slabs.ties(plain), {}
+        for name, tensor in tensors.items():
+            if name not in ties:
+                narrow = tensor.dtype in (torch.float32, torch.float64) and name not in exact
+                dtype = self._dtype if narrow and self._dtype else tensor.dtype
+                cast[name] = TensorSlab(name, tensor, dtype)
+        return cast
+
+
+@contextmanager
+def _spooling(path: Path) -> Iterator[Callable[[memoryview], None]]:
+    """Yields a function that appends to a new file. The file is left whole or not at all.
+
+    If the disk fails, the rest is thrown away and the error is raised only at the end of the block,
+    so that the work which produces the bytes is not left half done.
+    """
+    failure: OSError | None = None
+
+    def append(data: memoryview) -> None:
+        nonlocal failure
+        if failure is None:
+            try:
+                with path.open("ab") as file:
+                    file.write(data)
+            except OSError as error:
+                failure = error
+
+    try:
+        yield append
+        if failure is not None:
+            raise failure
+    except BaseException:
+        path.unlink(missing_ok=True)
+        raise
+
+
+def _configs(model: nn.Module, dtype: torch.dtype | None) -> dict[str, bytes]:
+    """What makes a followed folder loadable, if this is a transformers model."""
+    outermost = (module for prefix, module in naming.modules(model) if not prefix)
+    owner = next((module for module in outermost if hasattr(module, "save_pretrained")), None)
+    files = {}
+    for name in ("config", "generation_config"):
+        if hasattr(config := getattr(owner, name, None), "to_json_string"):
+            values = json.loads(config.to_json_string())  # type: ignore[union-attr]
+            if name == "config":
+                values["architectures"] = values.get("architectures") or [type(owner).__name__]
+                if dtype is not None and values.get("dtype") in (None, "float32", "float64"):
+                    values["dtype"] = str(dtype).removeprefix("torch.")
+            files[f"{name}.json"] = json.dumps(values, indent=2).encode()
+    return files

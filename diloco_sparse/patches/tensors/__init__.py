@@ -1,0 +1,1 @@
+"""Named tensors as bytes, in memory and in safetensors files."""

@@ -1,0 +1,139 @@
+"""Safetensors files and Hugging Face folders as slabs.
+
+The safetensors library hands out whole tensors, in torch's dtypes only, and cannot write a file
+piece by piece. The format is a JSON header before raw bytes, so that is read here.
+"""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import msgspec
+
+from diloco_sparse.errors import FormatError
+from diloco_sparse.patches.tensors.tensor_bytes import FileSlab, Layout, Table, require_same
+
+SUFFIX, INDEX = ".safetensors", "model.safetensors.index.json"
+SINGLE = "model.safetensors"
+MAX_SMALL_FILE = 2**25
+_MAX_HEADER = 10**8
+# One visible path component that means the same on every system.
+_NAME = re.compile(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]{0,200}")
+_OTHER_WEIGHTS = (SUFFIX, ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf")
+
+_Offset = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    shape: tuple[_Offset, ...]
+    data_offsets: tuple[_Offset, _Offset]
+
+
+class _Index(msgspec.Struct):
+    weight_map: dict[str, str]
+
+
+class Checkpoint(NamedTuple):
+    slabs: dict[str, FileSlab]
+    headers: dict[str, bytes]
+    """Of each safetensors file, by name. A lone file counts as `model.safetensors`."""
+
+
+def checked_name(name: str) -> str:
+    """Refuse a file name from outside that could lead out of its folder."""
+    if not _NAME.fullmatch(name):
+        raise FormatError(f"{name!r} is not a plain file name")
+    return name
+
+
+def shards(folder: Path) -> list[str]:
+    """The names of a folder's weight files, as transformers would choose them."""
+    if (folder / SINGLE).is_file():
+        return [SINGLE]
+    if not (folder / INDEX).is_file():
+        return sorted(path.name for path in folder.glob(f"[!.]*{SUFFIX}"))
+    try:
+        index = msgspec.convert(json.loads((folder / INDEX).read_bytes()), _Index)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise FormatError(f"{folder / INDEX} is malformed: {error}") from None
+    return sorted(set(map(checked_name, index.weight_map.values())))
+
+
+def read(path: Path, stack: ExitStack) -> Checkpoint:
+    """Open a file or a folder until the stack closes."""
+    paths = {name: path / name for name in shards(path)} if path.is_dir() else {SINGLE: path}
+    if not paths:
+        raise FormatError(f"{path} holds no {SUFFIX} file")
+    checkpoint = Checkpoint({}, {})
+    for name, where in paths.items():
+        file = stack.enter_context(where.open("rb"))
+        length, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
+        if length > min(size - 8, _MAX_HEADER):
+            raise FormatError(f"{where} is not a safetensors file")
+        if _add(checkpoint, name, file.read(length), file.fileno(), str(where)) != size:
+            raise FormatError(f"{where} is cut short, or longer than its header says")
+    return checkpoint
+
+
+def create(
+    folder: Path, headers: Mapping[str, bytes], table: Table, stack: ExitStack
+) -> Checkpoint:
+    """Make weight files with these headers, which must describe `table`, to be filled in."""
+    checkpoint = Checkpoint({}, {})
+    for name, header in headers.items():
+        file = stack.enter_context((folder / checked_name(name)).open("x+b", buffering=0))
+        file.write(len(header).to_bytes(8, "little") + header)
+        _add(checkpoint, name, header, file.fileno(), name)
+        stack.callback(os.fsync, file.fileno())
+    described = {name: slab.layout for name, slab in checkpoint.slabs.items()}
+    require_same(described, table, "the files' headers", "the weights")
+    return checkpoint
+
+
+def header_for(table: Table) -> bytes:
+    """The header of one file that holds these tensors, each aligned to its elements."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in sorted(table, key=lambda name: -Layout(table[name].dtype, (8,)).nbytes):
+        layout = table[name]
+        entries[name] = _Entry(layout.dtype, layout.shape, (end, end := end + layout.nbytes))
+    header = msgspec.json.encode(entries)
+    return header + b" " * (-len(header) % 8)
+
+
+def small_files(folder: Path) -> tuple[dict[str, bytes], list[str]]:
+    """The config, the tokenizer and the like; and the names of whatever else is there."""
+    files, skipped, weights = {}, [], shards(folder)
+    for path in sorted(folder.iterdir()):
+        if path.name in weights or not _NAME.fullmatch(path.name):
+            continue
+        other = path.suffix in _OTHER_WEIGHTS
+        if path.is_file() and not other and path.stat().st_size <= MAX_SMALL_FILE:
+            files[path.name] = path.read_bytes()
+        else:
+            skipped.append(path.name)
+    return files, skipped
+
+
+def _add(checkpoint: Checkpoint, name: str, header: bytes, descriptor: int, where: str) -> int:
+    """Add one file's tensors, and return the size that the file must have."""
+    try:
+        raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
+        raw.pop("__metadata__", None)
+        entries = {key: msgspec.json.decode(value, type=_Entry) for key, value in raw.items()}
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise FormatError(f"{where} has a malformed safetensors header: {error}") from None
+    start, end = 8 + len(header), 0
+    for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        layout = Layout(entry.dtype, entry.shape)
+        if key in checkpoint.slabs or entry.data_offsets != (end, end + layout.nbytes):
+            raise FormatError(f"{where}: tensor {key!r} is repeated, or has the wrong offsets")
+        checkpoint.slabs[key] = FileSlab(layout, descriptor, start + end)
+        end += layout.nbytes
+    checkpoint.headers[name] = header
+    return start + end

@@ -1,0 +1,89 @@
+"""Checks, before training starts, that the disks have room for what a run will write."""
+
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from rich.filesize import decimal
+
+from diloco_sparse.training.config.errors import InputError
+from diloco_sparse.training.config.schema import Config
+from diloco_sparse.training.inputs.model import ModelSize
+from diloco_sparse.training.records.run_dir import run_folder
+
+_FP32, _BF16 = 4, 2
+
+
+class _Need(NamedTuple):
+    folder: Path
+    size: int
+    purpose: str
+    certain: bool = True
+    """Whether even a run that is never stopped writes it."""
+
+
+def check_room(config: Config, model: ModelSize, arms: int) -> list[str]:
+    """Refuses a run that cannot fit, and returns warnings for one that fits only if unbroken."""
+    disks = defaultdict[int, list[_Need]](list)
+    for need in _needs(config, model, arms):
+        if need.size > 0:
+            disks[_nearest(need.folder).stat().st_dev].append(need)
+    warnings = []
+    for needs in disks.values():
+        total, _, free = shutil.disk_usage(_nearest(needs[0].folder))
+        if not total:  # Some network and FUSE file systems report no size.
+            continue
+        certain = [need for need in needs if need.certain]
+        if sum(need.size for need in certain) > free:
+            raise InputError(f"{_shortage(certain, free)}; free some space, or use another disk")
+        if sum(need.size for need in needs) > free:
+            warnings.append(_shortage(needs, free))
+    return warnings
+
+
+def _needs(config: Config, model: ModelSize, arms: int) -> Iterator[_Need]:
+    folder = run_folder(config)
+    # What a stopped run has left there will be replaced or kept, but not written twice.
+    models = arms * _FP32 * model.weights - _size(folder, "**/model/*")
+    yield _Need(folder, models, "the trained model")
+
+    # The weights, AdamW's two moments and the shared weights; then outer momentum and residual.
+    copies = 4 + (config.outer_settings()["momentum"] > 0) + (config.compressor != "dense")
+    each = copies * _FP32 * model.trained * len(config.local_islands)
+    periodic = (config.rounds - 1) // config.checkpoint_every
+    held = _size(folder, "**/checkpoints/*/*")
+    if periodic:  # A checkpoint is deleted only once the next is whole.
+        yield _Need(folder, min(periodic, 2) * each - held, "checkpoints")
+    if periodic < 2:
+        yield _Need(folder, each, "a checkpoint if the run is stopped", certain=False)
+
+    if config.publish is not None or config.rl.reward is not None:
+        snapshot = _BF16 * model.weights
+        yield _Need(Path(tempfile.gettempdir()), snapshot, "a snapshot on its way out ($TMPDIR)")
+        if "://" not in (store := config.publish or str(folder / "store")):
+            path = Path(store).expanduser()
+            yield _Need(path, snapshot - _size(path, "**/*"), "a published snapshot")
+
+
+def _shortage(needs: list[_Need], free: int) -> str:
+    listed = ", ".join(
+        f"{decimal(need.size)} in {need.folder} for {need.purpose}" for need in needs
+    )
+    return f"too little room: the disk has {decimal(free)} free, and the run needs {listed}"
+
+
+def _nearest(folder: Path) -> Path:
+    """The folder itself, or the closest one above it that exists."""
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
+def _size(folder: Path, pattern: str) -> int:
+    size = 0
+    for path in folder.glob(pattern):
+        with suppress(OSError):  # Another site may be pruning the store.
+            size += path.stat().st_size if path.is_file() else 0
+    return size

@@ -1,0 +1,256 @@
+"""Checks a site before a long run, and gives the cure for each failure."""
+
+import errno
+import hashlib
+import socket
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from diloco_sparse.exchange.manager import address_facing
+from diloco_sparse.training.commands import probe
+from diloco_sparse.training.config.address import is_loopback, join_address, split_address
+from diloco_sparse.training.config.errors import InputError, one_line
+from diloco_sparse.training.config.keyfile import fingerprint, read_key
+from diloco_sparse.training.config.schema import Config, flatten
+from diloco_sparse.training.inputs.sources import find_data
+from diloco_sparse.training.runtime.lighthouse import NO_TORCHFT, has_torchft
+from diloco_sparse.wire.envelope import VERSION
+
+CONNECT_SECONDS = 5.0
+SLOW_BITS_PER_SECOND = 5e6
+_DATA = "the data's checksum"
+_SHARED_SETTINGS = (
+    *("islands", "ranks", "parallel", "rounds", "compressor", "weight", "lora.rank", "lora.alpha"),
+    *("lora.targets", "fragments", "fragment_sync_delay", "name", "reject_outliers"),
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Literal["ok", "warn", "FAIL"]
+    topic: str
+    text: str
+    cure: str = ""
+
+
+def examine(config: Config, peers: Sequence[str], wait: float) -> Iterator[Finding]:
+    """Checks this site, and the path to each of `peers`, where `doctor` runs at the same time."""
+    site = config.site
+    if site.lighthouse is None or site.island is None:
+        raise InputError("doctor checks a site: give it the site's recipe, with site.lighthouse")
+    addresses = [split_address(peer, site.port) for peer in peers]
+    shared = _shared_settings(config)
+    yield _check_versions(shared)
+    yield _check_key(config, shared)
+    yield _check_data(config, shared)
+    lighthouse = split_address(site.lighthouse)
+    yield _check_lighthouse(*lighthouse)
+    if 2 * config.min_islands <= len(config.island_names):
+        text = f"{config.min_islands} of {len(config.island_names)} islands is not a majority"
+        yield Finding("warn", "quorum", text, "raise site.min_islands, or two halves can fork")
+
+    try:
+        host = site.host or address_facing(*lighthouse)
+    except ValueError as error:
+        yield Finding("FAIL", "address", str(error), "check site.lighthouse, the VPN and routes")
+        return
+    yield (address := _check_address(host, lighthouse[0]))
+    if address.verdict == "FAIL":
+        return
+    ports = {"site.port": site.port, "site.store_port": site.store_port}
+    findings = [_check_port(host, key, port) for key, port in ports.items()]
+    yield from findings
+    if any(finding.verdict == "FAIL" for finding in findings):
+        return
+    if not addresses:
+        cure = "run doctor at every site at once, with --peer HOST for each of the others"
+        yield Finding("warn", "peers", "no link to another site was tested", cure)
+        return
+
+    card = probe.Card(site.island, shared, ports | {"an ephemeral port": 0})
+    with probe.answer_probes(host, card) as done:
+        deadline = time.monotonic() + wait
+        names = [site.island]
+        for peer in addresses:
+            yield from _check_peer(*peer, card, names, deadline)
+        # Those that answered may still be testing their side of the link.
+        deadline = time.monotonic() + wait
+        for _ in names[1:]:
+            done.acquire(timeout=max(deadline - time.monotonic(), 0))
+
+
+def _shared_settings(config: Config) -> dict[str, str]:
+    settings = flatten(config)
+    shared = {key: settings[key] for key in _SHARED_SETTINGS}
+    shared |= {key: value for key, value in settings.items() if key.startswith(config.compressor)}
+    shared |= {f"outer.{key}": value for key, value in config.outer_settings().items()}
+    # A model's folder may lie anywhere. Sites that read one file must cut it up in one way.
+    shared |= {"model": Path(config.model).name, "site.min_islands": config.min_islands}
+    shared |= {key: settings[key] for key in ("data.seq_len", "data.held_out_sequences")}
+    return {key: str(value) for key, value in shared.items()}
+
+
+def _check_versions(shared: dict[str, str]) -> Finding:
+    if not has_torchft():
+        return Finding("FAIL", "versions", *NO_TORCHFT.split(": "))
+    try:
+        import torchft  # noqa: F401
+    except ImportError as error:
+        cure = "pip install 'diloco-sparse[torchft]', which picks versions that work together"
+        return Finding("FAIL", "versions", f"torchft does not import: {one_line(error)}", cure)
+    # Gloo's handshake changes between releases of torch, but not between its CPU and GPU builds.
+    torch = ".".join(version("torch").split(".")[:2])
+    versions = {"wire format": str(VERSION), "torchft": version("torchft"), "torch": torch}
+    shared |= versions
+    listed = ", ".join(f"{name} {number}" for name, number in versions.items())
+    return Finding("ok", "versions", f"diloco-sparse {version('diloco-sparse')}, {listed}")
+
+
+def _check_key(config: Config, shared: dict[str, str]) -> Finding:
+    make_one = "run `diloco-sparse keygen run.key` once, copy it to every site, and set key_file"
+    try:
+        key = read_key(config)
+    except InputError as error:
+        return Finding("FAIL", "key", str(error), make_one)
+    shared["the key"] = fingerprint(key)
+    if key is None:
+        return Finding("warn", "key", "none, so weights would travel in the clear", make_one)
+    path = config.key_file and Path(config.key_file).expanduser()
+    if path and path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+        return Finding("warn", "key", "other users can read the file", f"chmod 600 {path}")
+    return Finding("ok", "key", f"fingerprint {fingerprint(key)}")
+
+
+def _check_data(config: Config, shared: dict[str, str]) -> Finding:
+    try:
+        files = find_data(config)
+    except InputError as error:
+        return Finding("FAIL", "data", str(error), "copy the data to this site, or mend the path")
+    checksums = []
+    for path in files.values():
+        with path.open("rb") as file:
+            checksums.append(hashlib.file_digest(file, "sha256").hexdigest()[:12])
+    shared |= {_DATA: " and ".join(checksums) or "none", "seed": str(config.seed)}
+    return Finding(
+        "ok", "data", f"SHA-256 begins {shared[_DATA]}" if files else "no file is needed"
+    )
+
+
+def _check_lighthouse(host: str, port: int) -> Finding:
+    address = join_address(host, port)
+    try:
+        seconds = probe.round_trip_seconds(host, port, CONNECT_SECONDS)
+    except socket.gaierror:
+        return Finding("FAIL", "lighthouse", f"{host} does not resolve", "use its IP address")
+    except ConnectionRefusedError:
+        cure = f"on that machine, run `diloco-sparse lighthouse {address} --min-islands N`"
+        return Finding("FAIL", "lighthouse", f"nothing listens at {address}", cure)
+    except OSError as error:
+        cure = f"allow TCP port {port} from this site in that machine's firewall; check the routes"
+        return Finding("FAIL", "lighthouse", f"{address}: {one_line(error)}", cure)
+    with suppress(OSError):
+        if b"lighthouse" in probe.fetch(host, port, "/", CONNECT_SECONDS).lower():
+            return Finding("ok", "lighthouse", f"{address} answers in {1000 * seconds:.0f} ms")
+    return Finding("FAIL", "lighthouse", f"{address} is not a lighthouse", "check the port")
+
+
+def _bind(host: str, port: int) -> None:
+    socket.create_server((host, port), family=socket.getaddrinfo(host, None)[0][0]).close()
+
+
+def _check_address(host: str, lighthouse: str) -> Finding:
+    cure = "set site.host to this machine's private address; islands cannot talk through NAT"
+    try:
+        _bind(host, 0)
+    except OSError:
+        return Finding("FAIL", "address", f"{host} is not an address of this machine", cure)
+    if not is_loopback(host):
+        return Finding("ok", "address", f"peers will reach this island at {host}")
+    verdict: Literal["warn", "FAIL"] = "warn" if is_loopback(lighthouse) else "FAIL"
+    return Finding(verdict, "address", f"no other machine can reach {host}", cure)
+
+
+def _check_port(host: str, key: str, port: int) -> Finding:
+    try:
+        _bind(host, port)
+    except OSError as error:
+        first = "stop the program that holds it" if error.errno == errno.EADDRINUSE else "be root"
+        return Finding("FAIL", "port", f"{port}: {error.strerror}", f"{first}, or change {key}")
+    return Finding("ok", "port", f"{port} is free ({key})")
+
+
+def _check_peer(
+    host: str, port: int, ours: probe.Card, names: list[str], deadline: float
+) -> Iterator[Finding]:
+    """Adds the peer to `names` if it answers."""
+    try:
+        theirs = _await_card(host, port, deadline)
+    except (OSError, msgspec.DecodeError) as error:
+        cure = f"run doctor there at the same time, and allow TCP port {port} from this site"
+        yield Finding("FAIL", host, f"no doctor answers on port {port}: {one_line(error)}", cure)
+        return
+    peer = theirs.island
+    if peer in names:
+        yield Finding("FAIL", host, f"a second site is {peer}", "give each its own site.island")
+    names.append(peer)
+
+    different = [
+        key for key, value in ours.shared.items() if theirs.shared.get(key, value) != value
+    ]
+    for key in different:
+        text = f"{key} is {theirs.shared[key]} there, and {ours.shared[key]} here"
+        if key == _DATA:
+            cure = (
+                "if each site has its own data, give all one data.held_out; if not, copy it again"
+            )
+            yield Finding("warn", peer, text, cure)
+        elif key == "seed":
+            yield Finding("warn", peer, text, "make it the same, unless each site has its own data")
+        else:
+            yield Finding("FAIL", peer, text, f"make {key} the same at every site")
+    if not different:
+        yield Finding("ok", peer, "has the same versions, key, data and settings")
+
+    for name, number in theirs.ports.items():
+        try:
+            probe.fetch(host, number, "/card", CONNECT_SECONDS)
+        except OSError as error:
+            what = f"TCP port {number}" if name.startswith("site.") else "every high TCP port"
+            cure = f"in that site's firewall, allow {what} from this site"
+            yield Finding("FAIL", peer, f"cannot reach {name}, {number}: {one_line(error)}", cure)
+    yield _check_link(host, port, peer)
+    with suppress(OSError):
+        probe.fetch(host, port, "/done", CONNECT_SECONDS)
+
+
+def _await_card(host: str, port: int, deadline: float) -> probe.Card:
+    while True:
+        try:
+            return msgspec.json.decode(
+                probe.fetch(host, port, "/card", CONNECT_SECONDS), type=probe.Card
+            )
+        except OSError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.2)
+
+
+def _check_link(host: str, port: int, peer: str) -> Finding:
+    try:
+        delay = probe.round_trip_seconds(host, port, CONNECT_SECONDS)
+        speed = probe.bits_per_second(host, port, CONNECT_SECONDS)
+    except OSError as error:
+        cure = "small packets pass and large ones do not: lower the MTU of the tunnel"
+        return Finding("FAIL", peer, f"a transfer stalled: {one_line(error)}", cure)
+    text = f"{speed / 1e6:,.1f} Mbit/s from it, {1000 * delay:.0f} ms there and back"
+    if speed < SLOW_BITS_PER_SECOND:
+        return Finding("warn", peer, text, "raise site.timeout, and sync_every")
+    return Finding("ok", peer, text)

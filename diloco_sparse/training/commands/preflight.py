@@ -1,0 +1,96 @@
+"""Checks all that a run needs before it writes anything, and says what it will do."""
+
+import torch
+from rich.console import Console
+
+from diloco_sparse.training.commands.disk_space import check_room
+from diloco_sparse.training.config.address import is_loopback, split_address
+from diloco_sparse.training.config.errors import InputError
+from diloco_sparse.training.config.keyfile import read_key
+from diloco_sparse.training.config.schema import Config
+from diloco_sparse.training.inputs.corpus import Corpus, load_corpus
+from diloco_sparse.training.inputs.model import (
+    check_devices,
+    check_model,
+    load_tokenizer,
+    pick_device,
+    uses_bf16,
+)
+from diloco_sparse.training.inputs.prompts import Prompts, load_prompts
+from diloco_sparse.training.inputs.sources import find_data
+from diloco_sparse.training.inputs.user_code import load_function
+from diloco_sparse.training.island.export import check_store
+from diloco_sparse.training.records.run_dir import check_folder, run_folder
+from diloco_sparse.training.runtime.lighthouse import NO_TORCHFT, has_torchft
+from diloco_sparse.training.runtime.torchrun import find_torchrun
+
+
+def prepare(
+    config: Config, command: str, console: Console
+) -> tuple[Corpus | Prompts, bytes | None]:
+    """Finds what is wrong before anything is written, with the quick checks first."""
+    torchrun = find_torchrun(config)
+    check_folder(config, command)
+    check_devices(config, torchrun.local_ranks if torchrun else config.ranks)
+    if config.ranks > 1 and config.parallel == "ddp" and config.fragments > 1 and not has_torchft():
+        raise InputError(f"parallel=ddp with several fragments needs torchft, and {NO_TORCHFT}")
+    key = read_key(config)
+    if (lighthouse := config.site.lighthouse) is not None:
+        if not has_torchft():
+            raise InputError(NO_TORCHFT)
+        hosts = {split_address(lighthouse)[0], config.site.host or "localhost"}
+        if key is None and not all(map(is_loopback, hosts)):
+            console.print(
+                "warning: with no key, anyone on the path between sites can read or change the "
+                "weights. Make one with `diloco-sparse keygen`, and set key_file at every site",
+                style="yellow",
+            )
+    find_data(config)
+    if config.rl.reward is not None:
+        load_function("rl.reward", config.rl.reward)
+
+    corpus = load_data(config)
+    for warning in check_room(config, check_model(config), arms=2 if command == "compare" else 1):
+        console.print(f"warning: {warning}", style="yellow")
+    if config.publish is not None:
+        check_store(config.publish, key)
+    _print_plan(config, corpus, console)
+    return corpus, key
+
+
+def load_data(config: Config) -> Corpus | Prompts:
+    tokenizer, islands = load_tokenizer(config.model), len(config.island_names)
+    load = load_prompts if config.rl.reward else load_corpus
+    return load(config.data, tokenizer, islands=islands, seed=config.seed)
+
+
+def describe_compute(config: Config) -> str:
+    device = pick_device(config, 0)
+    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
+    if uses_bf16(config, device):
+        return f"BF16 autocast on {hardware}, with FP32 weights"
+    why = ", which has no BF16 instructions" if config.compute == "auto" else ""
+    return f"FP32 on {hardware}{why}"
+
+
+def _print_plan(config: Config, corpus: Corpus | Prompts, console: Console) -> None:
+    console.print(f"model    {config.model}")
+    items = "prompts" if config.rl.reward else f"sequences of {config.data.seq_len} tokens"
+    console.print(
+        f"data     {config.data.train or 'the Python language reference'}: {len(corpus.train):,} "
+        f"{items}, and {len(corpus.held_out):,} held out"
+    )
+    if config.site.lighthouse is not None:
+        console.print("share    all of it, divided only with sites that have the same")
+    elif (count := len(config.island_names)) > 1:
+        console.print(f"share    1/{count} of it for each island")
+    if config.rl.reward is not None:
+        console.print(f"reward   {config.rl.reward}, on groups of {config.rl.group_size} answers")
+    islands = f"{len(config.island_names)} islands"
+    if config.ranks > 1:
+        islands += f" of {config.ranks} {config.parallel.upper()} ranks"
+    console.print(f"plan     {islands}, {config.rounds} rounds of {config.sync_every} steps")
+    console.print(f"compute  {describe_compute(config)}")
+    if not has_torchft():
+        console.print("network  a Gloo process group, since torchft is not installed")
+    console.print(f"output   {run_folder(config)}")

@@ -1,0 +1,44 @@
+"""Makes and reads the file that holds a run's shared key."""
+
+import os
+import secrets
+from pathlib import Path
+
+from diloco_sparse.training.config.errors import InputError
+from diloco_sparse.training.config.schema import Config
+from diloco_sparse.wire.keys import KEY_SIZE, key_id, load_key
+
+
+def write_key(path: Path, key: bytes | None = None) -> str:
+    """Writes a key, by default a new one, for its owner alone. Returns its fingerprint."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        raise InputError(f"{path} exists, and a key is never overwritten") from None
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    key = key or secrets.token_bytes(KEY_SIZE)
+    with os.fdopen(descriptor, "w") as file:
+        file.write(key.hex() + "\n")
+    return fingerprint(key)
+
+
+def read_key(config: Config) -> bytes | None:
+    """The key in `key_file`, or else the one that the environment names."""
+    path = None if config.key_file is None else Path(config.key_file).expanduser()
+    # The value is not repeated: it may be a key that was given in place of its file.
+    if path is not None and not path.is_file():
+        raise InputError("key_file: no such file; `diloco-sparse keygen FILE` makes one")
+    return read_key_file(path, or_environment=True)
+
+
+def read_key_file(path: Path | None, *, or_environment: bool = False) -> bytes | None:
+    try:
+        return load_key(path) if path is not None or or_environment else None
+    except (ValueError, OSError) as error:
+        raise InputError(str(error)) from None
+
+
+def fingerprint(key: bytes | None) -> str:
+    """Safe to show, and equal at two sites if their keys are."""
+    return "none" if key is None else key_id(key).hex()

@@ -1,0 +1,213 @@
+"""Turns a YAML recipe and `key=value` arguments into a checked `Config`.
+
+Every value is read as text, and the schema alone decides its type. So `lr: 1e-6` is a number,
+while `name: 007`, `name: no` and a path with `${...}` in it stay as they were typed.
+"""
+
+import difflib
+import os
+import re
+from collections.abc import Hashable, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import yaml
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from diloco_sparse.training.config.errors import InputError, one_line
+from diloco_sparse.training.config.schema import Config, flatten
+from diloco_sparse.training.config.text import read_text
+from diloco_sparse.training.config.validate import conflicts
+
+_DEFAULTS = flatten(Config())
+_SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
+_NULLS = ("", "~", "null", "Null", "NULL")
+_FORMS = {
+    "islands": "a whole number, or a list such as [east,west]",
+    "sync_every": "a whole number, or a list such as [8,4]",
+    "targets": "a list such as [q_proj,v_proj]",
+    "precision_by_name": "a mapping such as {'*.router.*': fp32}",
+    "max_bytes": "a number of bytes, such as 2e6",
+}
+_MAX_DEPTH = 16
+"""How many levels a recipe may have. The deepest setting lies at the fourth."""
+_MAX_REPEATED = 100_000
+"""How many characters a recipe's aliases may stand for, in all."""
+_PACKAGE = Path(__file__).parents[2]
+# A wheel has the recipes inside the package; a checkout has them beside it.
+SHIPPED = (_PACKAGE / "recipes", _PACKAGE.parent / "recipes")
+
+
+def load_config(arguments: Sequence[str] = ()) -> Config:
+    """Reads `[recipe.yaml] key=value ...`, or raises an `InputError` that names the bad key."""
+    settings: list[tuple[str, Any]] = []
+    # `Path.is_file` would raise for a setting that is too long to be a file's name.
+    if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):  # noqa: PTH113
+        settings += _read_recipe(_find_recipe(arguments[0]))
+        arguments = arguments[1:]
+    settings += map(_read_argument, arguments)
+
+    schema = OmegaConf.structured(Config)
+    for key, value in settings:
+        _assign(schema, key, value)
+    for key in sorted(OmegaConf.missing_keys(schema)):
+        raise InputError(f"the recipe needs a value for {key}: add {key}=...")
+    try:
+        config = msgspec.convert(OmegaConf.to_container(schema, resolve=True), Config)
+    except msgspec.ValidationError as error:
+        reason, _, where = str(error).partition(" - at `$.")
+        key = re.split(r"[\[`]", where)[0]
+        value = OmegaConf.select(schema, key)
+        raise InputError(f"{key}={value}: {reason.replace('`', '')}") from None
+    for conflict in conflicts(config):
+        raise InputError(conflict)
+    return config
+
+
+class _Extent(NamedTuple):
+    """The size of a YAML node once its aliases are written out."""
+
+    depth: int
+    characters: int
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Loads every scalar as text, and refuses repeated keys and unbounded nesting or aliases."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._repeated = 0
+        self._extents: dict[yaml.Node, _Extent] = {}
+        """Of each node that has been read to its end."""
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()
+
+        def require(condition: bool, problem: str) -> None:
+            if not condition:
+                raise yaml.MarkedYAMLError(None, None, problem, event.start_mark)
+
+        too_deep = f"it is nested more than {_MAX_DEPTH} levels deep"
+        require(self._depth < _MAX_DEPTH, too_deep)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        assert node is not None
+        if not isinstance(event, yaml.AliasEvent):
+            self._extents[node] = self._measure(node)
+            return node
+        require(node in self._extents, f"*{event.anchor} is used inside its own anchor")
+        require(self._depth + self._extents[node].depth <= _MAX_DEPTH, too_deep)
+        self._repeated += self._extents[node].characters
+        require(
+            self._repeated <= _MAX_REPEATED,
+            f"its aliases stand for more than {_MAX_REPEATED:,} characters",
+        )
+        return node
+
+    def _measure(self, node: yaml.Node) -> _Extent:
+        if isinstance(node, yaml.ScalarNode):
+            return _Extent(1, 1 + len(node.value))
+        children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+        extents = [self._extents[child] for child in children]
+        depth = max((extent.depth for extent in extents), default=0)
+        return _Extent(1 + depth, 1 + sum(extent.characters for extent in extents))
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:
+                raise yaml.MarkedYAMLError(None, None, f"{key.value} is set twice", key.start_mark)
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _parse_yaml(text: str, source: object) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        hint = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""
+        hint += "; it has a no-break space, which YAML reads as text" if "\xa0" in text else ""
+        raise InputError(f"{source}{line}: not valid YAML: {error.problem}{hint}") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"{source}: not valid YAML: {one_line(error)}") from None
+
+
+def _find_recipe(name: str) -> Path:
+    path = Path(name).expanduser()
+    shipped = {file.stem: file for folder in SHIPPED for file in folder.glob("*.yaml")}
+    if (stem := name.removesuffix(".yaml")) in shipped and not path.is_file():
+        return shipped[stem]
+    if not path.exists():
+        raise InputError(
+            f"{name} is not a file, a key=value or a shipped recipe ({', '.join(sorted(shipped))})"
+        )
+    return path
+
+
+def _read_recipe(path: Path) -> list[tuple[str, Any]]:
+    document = _parse_yaml(read_text(path), path)
+    if not document:
+        raise InputError(f"{path}: the recipe is empty")
+    if not isinstance(document, dict):
+        raise InputError(f"{path}: a recipe is a YAML mapping, with lines such as `rounds: 10`")
+    return list(document.items())
+
+
+def _read_argument(argument: str) -> tuple[str, Any]:
+    key, equals, value = argument.partition("=")
+    if not equals:
+        raise InputError(f"{argument}: expected key=value (a recipe file must come first)")
+    takes_text = isinstance(_DEFAULTS.get(key), str | None)
+    if value.startswith(("[", "{")) and (key in _SECTIONS or not takes_text):
+        return key, _parse_yaml(value, key)
+    return key, value
+
+
+def _assign(schema: DictConfig, key: str, value: Any) -> None:
+    if key in _SECTIONS:
+        if not isinstance(value, dict) and value not in _NULLS:
+            example = next(name for name in _DEFAULTS if name.startswith(f"{key}."))
+            raise InputError(f"{key}={value}: {key} is a section; set a key in it, like {example}")
+        for name, inner in value.items() if isinstance(value, dict) else ():
+            _assign(schema, f"{key}.{name}", inner)
+        return
+    if key not in _DEFAULTS:
+        close = [name for name in _DEFAULTS if name.endswith(f".{key}")]
+        close = close or difflib.get_close_matches(key, _DEFAULTS, n=1)
+        hint = (
+            f"did you mean {' or '.join(close)}?"
+            if close
+            else "docs/reference/config.md lists the keys"
+        )
+        raise InputError(f"unknown key {key}; {hint}")
+    try:
+        OmegaConf.update(schema, key, _for_omegaconf(key, value), merge=False)
+    except (OmegaConfBaseException, ValueError, TypeError) as error:
+        form = _FORMS.get(key.rpartition(".")[2])
+        reason = f"expected {form}" if form else str(error).splitlines()[0]
+        raise InputError(f"{key}={value}: {reason}") from None
+
+
+def _for_omegaconf(key: str, value: Any) -> Any:
+    if value in _NULLS:
+        return None
+    # omegaconf converts text to a field's type, except where that is a union.
+    if key == "sync_every":
+        return [int(item) for item in value] if isinstance(value, list) else int(value)
+    if key == "islands" and not isinstance(value, list):
+        return int(value)
+    return _escaped(value)
+
+
+def _escaped(value: Any) -> Any:
+    """Keeps omegaconf from reading `${` as a reference."""
+    if isinstance(value, list):
+        return [_escaped(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _escaped(item) for key, item in value.items()}
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)

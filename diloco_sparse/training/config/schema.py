@@ -1,0 +1,259 @@
+"""Every setting of `run` and `compare`. docs/reference/config.md lists them for users."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from diloco_sparse import Dense, Pulse, TopK, Visible
+
+Count = Annotated[int, Meta(ge=1)]
+Natural = Annotated[int, Meta(ge=0)]
+Port = Annotated[int, Meta(ge=0, le=65535)]
+Positive = Annotated[float, Meta(gt=0, le=1e9)]
+NonNegative = Annotated[float, Meta(ge=0, le=1e9)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+@dataclass
+class DataConfig:
+    train: str | None = None
+    """A .txt or .jsonl file. By default, the Python language reference."""
+    held_out: str | None = None
+    """A file to measure the loss on. By default, a part of `train` that is never trained on."""
+    held_out_sequences: Count = 8
+    """How many sequences the loss is measured on."""
+    seq_len: Annotated[int, Meta(ge=2)] = 128
+    """Tokens in a sequence. Examples are packed end to end."""
+    batch_size: Count = 1
+    """Sequences in one rank's step."""
+    mask_prompts: bool = False
+    """Leave prompts, questions and all but a chat's last message out of the loss."""
+
+
+@dataclass
+class InnerConfig:
+    lr: Positive = 1e-5
+    """AdamW's peak learning rate."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay."""
+    clip: Positive | None = 1.0
+    """The largest gradient norm."""
+    warmup_rounds: Natural = 0
+    """Rounds over which the learning rate rises to its peak."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """What the learning rate does after the warm-up."""
+
+
+@dataclass
+class OuterConfig:
+    lr: Positive | None = None
+    """SGD's learning rate: by default 0.7, or 1 under `topk`."""
+    momentum: Annotated[float, Meta(ge=0, lt=1)] | None = None
+    """Nesterov momentum: by default 0.9, or none under `topk`, whose residual plays that part."""
+
+
+@dataclass
+class LoraConfig:
+    rank: Count | None = None
+    """With a rank, the model is frozen and LoRA adapters are trained."""
+    alpha: Count | None = None
+    """The adapters are scaled by `alpha / rank`. By default it is twice the rank."""
+    targets: list[str] = field(default_factory=list)
+    """How the names of the adapted modules end. By default, every linear layer but the head."""
+
+
+@dataclass
+class RlConfig:
+    reward: str | None = None
+    """`file.py:function` or `module:function`. With it the run is GRPO, and `data` has prompts."""
+    group_size: Annotated[int, Meta(ge=2)] = 8
+    """Answers sampled for each prompt."""
+    answer_tokens: Count = 256
+    """The length at which an answer is cut off."""
+    temperature: Positive = 1.0
+    """Of the samples that are trained on. Held-out answers are greedy."""
+    clip: Positive = 0.2
+    """How far a token's probability may move from the sampler's before it stops being pushed."""
+    staleness: Natural = 1
+    """By how many rounds the weights that sample lag behind those that train."""
+    workers: Count = 1
+    """Rollout processes for each island."""
+    rollout_prompts: Count = 16
+    """Prompts that a worker answers at once."""
+    train_prompts: Count = 1
+    """Prompts in one backward pass, with their answers."""
+    timeout: Annotated[float, Meta(gt=0, le=1e6)] = 600.0
+    """Seconds to wait for a worker's answer, or for a round to be published."""
+
+
+@dataclass
+class VisibleConfig:
+    """The arguments of `Visible`."""
+
+    precision: str = Visible().precision
+    precision_by_name: dict[str, str] = field(default_factory=dict)
+    spacings: float = Visible().spacings
+    displacements: float = Visible().displacements
+    max_bytes: float | None = None  # Not an int, so that 2e6 is read.
+
+
+@dataclass
+class PulseConfig:
+    """The arguments of `Pulse`."""
+
+    precision: str = Pulse().precision
+    precision_by_name: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class TopKConfig:
+    """The arguments of `TopK`."""
+
+    k: int = TopK().k
+    decay: float = TopK().decay
+
+
+@dataclass
+class SiteConfig:
+    lighthouse: str | None = None
+    """A lighthouse's HOST:PORT. With it, this machine runs one island of `islands`."""
+    island: str | None = None
+    """Which of `islands` this machine is."""
+    min_islands: Count | None = None
+    """How many islands a round needs. By default, a majority."""
+    host: str | None = None
+    """The address at which peers reach this machine. By default, the one facing the lighthouse."""
+    port: Port = 29511
+    """The port of torchft's Manager."""
+    store_port: Port = 29512
+    """The port of the TCPStore at which islands meet."""
+    timeout: Positive = 30.0
+    """Seconds after which a connection or a transfer counts as failed, and is tried again."""
+
+
+@dataclass
+class WandbConfig:
+    project: str = "diloco-sparse"
+    """The project to log to."""
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto` follows WANDB_MODE, and without it is online if you are logged in."""
+
+
+@dataclass
+class Config:
+    name: str | None = None
+    """The folder under ./runs and the wandb group; sites must agree on it."""
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A causal language model: its name on the Hugging Face Hub, or its folder."""
+    islands: Count | list[str] = 2
+    """How many islands there are, or their names."""
+    ranks: Count = 1
+    """How many processes each island has, with a GPU each if there are any."""
+    parallel: Literal["fsdp", "ddp"] = "fsdp"
+    """Whether an island's ranks shard the model, or each hold all of it."""
+    rounds: Count = 5
+    """How many times the whole model is synced."""
+    sync_every: Count | list[Count] = 8
+    """Inner steps in a round: one number, or one for each island."""
+    compressor: Literal["visible", "pulse", "dense", "topk"] = "visible"
+    """The rule that picks what to send. The section of the same name has its settings."""
+    weight: Literal["equal", "tokens"] = "equal"
+    """How the islands' updates are weighted in the average."""
+    reject_outliers: bool = True
+    """Whether an update far outside its peers' and its own past sits the round out."""
+    fragments: Count = 1
+    """How many parts the model is synced in, one after another."""
+    fragment_sync_delay: Natural = 0
+    """Inner steps that run while a fragment is on the wire."""
+    fragment_update_alpha: Share = 0.0
+    """The share of its own weights that an island keeps after a round."""
+    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    """Seeds the data order and dropout."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` deals the GPUs out to the ranks, if there are any."""
+    backup_device: Literal["cpu", "cuda"] = "cpu"
+    """Where the shared weights, the outer momentum and the residual lie."""
+    compute: Literal["auto", "bf16", "fp32"] = "auto"
+    """The forward pass's precision. `auto` is BF16 where the hardware has it."""
+    eval_every: Count = 1
+    """Rounds between measurements of the held-out loss."""
+    checkpoint_every: Count = 50
+    """Rounds between checkpoints. A stop by a signal always saves one."""
+    max_wait: Positive = 3600.0
+    """Seconds that an island waits for a round before it saves its state and gives up."""
+    key_file: str | None = None
+    """The shared key that seals all traffic. By default the library looks in the environment."""
+    publish: str | None = None
+    """A folder or a store's URL, to which every committed round is published as a patch."""
+    data: DataConfig = field(default_factory=DataConfig)
+    inner: InnerConfig = field(default_factory=InnerConfig)
+    outer: OuterConfig = field(default_factory=OuterConfig)
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    rl: RlConfig = field(default_factory=RlConfig)
+    visible: VisibleConfig = field(default_factory=VisibleConfig)
+    pulse: PulseConfig = field(default_factory=PulseConfig)
+    topk: TopKConfig = field(default_factory=TopKConfig)
+    site: SiteConfig = field(default_factory=SiteConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    @property
+    def island_names(self) -> list[str]:
+        if isinstance(self.islands, int):
+            return [f"island-{index}" for index in range(self.islands)]
+        return self.islands
+
+    @property
+    def local_islands(self) -> list[str]:
+        """Those that this machine runs."""
+        return self.island_names if self.site.island is None else [self.site.island]
+
+    @property
+    def figure(self) -> Literal["loss", "reward"]:
+        """What the run is judged by."""
+        return "loss" if self.rl.reward is None else "reward"
+
+    @property
+    def min_islands(self) -> int:
+        """Local runs wait for every island, so that they repeat exactly."""
+        count = len(self.island_names)
+        if self.site.lighthouse is None:
+            return count
+        return self.site.min_islands or count // 2 + 1
+
+    @property
+    def last_round(self) -> int:
+        """As `SparseDiLoCo.round` counts them: once for each fragment."""
+        return self.rounds * self.fragments
+
+    def steps_per_round(self, island: int) -> int:
+        return self.sync_every if isinstance(self.sync_every, int) else self.sync_every[island]
+
+    def outer_settings(self) -> dict[str, Any]:
+        """The arguments of the outer `torch.optim.SGD`."""
+        lr, momentum = (1.0, 0.0) if self.compressor == "topk" else (0.7, 0.9)
+        if self.outer.momentum is not None:
+            momentum = self.outer.momentum
+        return {"lr": self.outer.lr or lr, "momentum": momentum, "nesterov": momentum > 0}
+
+    def rule(self, name: str) -> Visible | Pulse | Dense | TopK:
+        """The compressor of that name, with its section's settings."""
+        match name:
+            case "visible":
+                return Visible(**vars(self.visible))
+            case "pulse":
+                return Pulse(**vars(self.pulse))
+            case "topk":
+                return TopK(**vars(self.topk))
+        return Dense()
+
+
+def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
+    """A config, or a section of one, by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in vars(config).items():
+        if hasattr(value, "__dataclass_fields__"):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
+    return flat

@@ -1,0 +1,75 @@
+"""What can be wrong between settings, or in ways that their types cannot say."""
+
+import re
+from collections.abc import Iterator
+
+from diloco_sparse.training.config.address import split_address
+from diloco_sparse.training.config.errors import InputError
+from diloco_sparse.training.config.schema import Config, RlConfig
+
+
+def conflicts(config: Config) -> Iterator[str]:
+    """Only the first is reliable: later checks count on the earlier ones."""
+    names = config.island_names
+    for key, name in [("name", config.name or "run"), *(("islands", name) for name in names)]:
+        if not re.fullmatch(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]{0,63}", name):
+            yield f"{key}={name}: a name has 1 to 64 characters, no / \\ or :, and no leading dot"
+    if not names or len(set(names)) < len(names):
+        yield f"islands={names}: give each island a name of its own"
+
+    steps = config.sync_every if isinstance(config.sync_every, list) else [config.sync_every]
+    if isinstance(config.sync_every, list) and len(steps) != len(names):
+        yield f"sync_every={steps}: give one number, or one for each of the {len(names)} islands"
+    if any(count % config.fragments for count in steps):
+        yield f"sync_every={config.sync_every}: must be a multiple of fragments={config.fragments}"
+    if config.fragment_sync_delay >= (gap := min(steps) // config.fragments):
+        yield (
+            f"fragment_sync_delay={config.fragment_sync_delay}: "
+            f"must be below sync_every / fragments, which is {gap}"
+        )
+
+    for section in ("visible", "pulse", "topk"):
+        try:
+            config.rule(section)
+        except ValueError as error:
+            yield f"{section}: {error}"
+
+    if config.lora.rank is None and (config.lora.alpha or config.lora.targets):
+        yield "lora.alpha and lora.targets need lora.rank"
+    if config.publish is not None:
+        if config.lora.rank is not None:
+            yield "publish cannot be used with lora.rank: followers expect a plain model's weights"
+        if re.match(r"\w+://([^/]*:[^/]*@|.*\?)", config.publish):
+            yield "publish: settings are saved and logged, so give credentials in the environment"
+    yield from _rl_conflicts(config)
+
+    site = config.site
+    if site.lighthouse is None:
+        if site.island is not None:
+            yield "site.island needs site.lighthouse=HOST:PORT, where the islands meet"
+        return
+    try:
+        split_address(site.lighthouse)
+    except InputError as error:
+        yield f"site.lighthouse={error}"
+    if site.island not in names:
+        yield f"site.island must say which island this is: one of {', '.join(names)}"
+    if config.name is None:
+        yield "a run between sites needs name=..., the same at each, by which it resumes"
+    if config.min_islands > len(names):
+        yield f"site.min_islands={site.min_islands}: there are only {len(names)} islands"
+
+
+def _rl_conflicts(config: Config) -> Iterator[str]:
+    if config.rl.reward is None:
+        if config.rl != RlConfig():
+            yield "the rl settings need rl.reward=file.py:function"
+        return
+    if config.data.train is None:
+        yield "rl.reward needs prompts: add data.train=FILE.jsonl"
+    if config.ranks > 1:
+        yield f"ranks={config.ranks}: with rl.reward an island has one rank; use more islands"
+    if config.lora.rank is not None:
+        yield "lora.rank cannot be used with rl.reward: workers follow a plain model's weights"
+    if config.site.lighthouse is not None and config.publish is None:
+        yield "rl.reward between sites needs publish=URL, a store that every site's workers follow"

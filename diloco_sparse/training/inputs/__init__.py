@@ -1,0 +1,1 @@
+"""Loads a run's model, data and user code."""

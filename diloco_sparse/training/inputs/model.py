@@ -1,0 +1,184 @@
+"""Loads a Hugging Face model, picks where it computes, and cuts it for ranks and fragments."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple, cast
+
+import torch
+import torch.distributed as dist
+import transformers
+from huggingface_hub import try_to_load_from_cache
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+
+from diloco_sparse import naming
+from diloco_sparse.training.config.errors import InputError, one_line
+from diloco_sparse.training.config.schema import Config
+from diloco_sparse.training.inputs.lora import add_adapters
+
+
+def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
+    return cast(PreTrainedTokenizerBase, _load(AutoTokenizer, name))
+
+
+def load_model(name: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+    """By default in FP32: at a fine-tuning rate, most steps would round away in BF16 weights."""
+    return cast(PreTrainedModel, _load(AutoModelForCausalLM, name, dtype=dtype))
+
+
+def build_model(config: Config) -> nn.Module:
+    """What a run starts from, on the host."""
+    model: nn.Module = load_model(config.model)
+    return model if config.lora.rank is None else add_adapters(model, config)
+
+
+def spread_model(
+    model: nn.Module, config: Config, device: torch.device, ranks: dist.ProcessGroup | None
+) -> nn.Module:
+    """Moves the model to the island's devices, and returns what a training step must call."""
+    if ranks is None:
+        return model.to(device)
+    if config.parallel == "ddp":
+        # This option also keeps the buckets as they are. Otherwise a process's first step would
+        # add the gradients up in another order, and a resumed run would differ in its last bits.
+        return nn.parallel.DistributedDataParallel(
+            model.to(device), process_group=ranks, find_unused_parameters=True
+        )
+    mesh = DeviceMesh.from_group(ranks, device.type)
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    blocks = [module for module in model.modules() if type(module).__name__ in kinds]
+    for module in (*reversed(blocks), model):
+        # The root too, which would keep whole weights after an evaluation.
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    return model
+
+
+def trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+class ModelSize(NamedTuple):
+    weights: int
+    trained: int
+
+
+def check_model(config: Config) -> ModelSize:
+    """Downloads the model once for all islands, and refuses settings that it cannot meet."""
+    model = _load(AutoModelForCausalLM, config.model, dtype="auto")
+    limit = getattr(model.config, "max_position_embeddings", None)
+    if limit and config.data.seq_len > limit:
+        raise InputError(f"data.seq_len={config.data.seq_len}: the model takes at most {limit}")
+    if limit and config.rl.reward and config.data.seq_len + config.rl.answer_tokens > limit:
+        raise InputError(
+            f"data.seq_len={config.data.seq_len} and rl.answer_tokens={config.rl.answer_tokens}: "
+            f"the model takes at most {limit} tokens in all"
+        )
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    if config.lora.rank is not None:
+        model = add_adapters(model, config)
+    if config.fragments > (count := len(trainable(model))):
+        raise InputError(f"fragments={config.fragments}: only {count} tensors are trained")
+    return ModelSize(weights, sum(parameter.numel() for parameter in trainable(model)))
+
+
+def check_devices(config: Config, ranks_here: int) -> None:
+    if pick_device(config, 0).type == "cpu":
+        if config.backup_device == "cuda":
+            raise InputError("backup_device=cuda: this run trains on the CPU")
+    elif ranks_here > (count := torch.cuda.device_count()):
+        raise InputError(f"ranks={config.ranks}: each needs a GPU, and torch sees {count} here")
+
+
+def _load(auto: Any, name: str, **options: Any) -> Any:
+    """Tries the cache first, so that a cached model needs no network."""
+    path = Path(name).expanduser()
+    if name.startswith((".", "/", "~")) and not path.is_dir():
+        raise InputError(f"model={name}: no such folder")
+    if path.is_dir() and not (path / "config.json").exists():
+        hint = f"; did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
+        raise InputError(f"model={name}: the folder has no config.json{hint}")
+    source = str(path) if path.is_dir() else name
+    options["trust_remote_code"] = False
+    transformers.logging.disable_progress_bar()
+    # A cache that lacks a file fails in many ways, and a download mends them all.
+    with suppress(Exception):
+        # By its folder: given a name, even `local_files_only` asks the Hub about adapters.
+        if isinstance(config := try_to_load_from_cache(source, "config.json"), str):
+            return auto.from_pretrained(Path(config).parent, **options)
+    if not path.is_dir():
+        transformers.logging.enable_progress_bar()
+    try:
+        return auto.from_pretrained(source, **options)
+    except Exception as error:
+        raise InputError(f"model={name} cannot be loaded: {one_line(error)[:300]}") from error
+
+
+def pick_device(config: Config, slot: int) -> torch.device:
+    """The device of this machine's `slot`-th process."""
+    if config.device != "cpu" and torch.cuda.is_available():
+        return torch.device("cuda", slot % torch.cuda.device_count())
+    if config.device == "cuda":
+        raise InputError("device=cuda: torch sees no GPU here")
+    return torch.device("cpu")
+
+
+def uses_bf16(config: Config, device: torch.device) -> bool:
+    """Emulated BF16 is many times slower than FP32, so `auto` asks for real instructions."""
+    if config.compute != "auto":
+        return config.compute == "bf16"
+    if device.type == "cuda":
+        with torch.cuda.device(device):  # The question is put to the current GPU.
+            return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+
+
+def autocast(config: Config, device: torch.device) -> torch.autocast:
+    return torch.autocast(device.type, torch.bfloat16, uses_bf16(config, device))
+
+
+def split_model(model: nn.Module, count: int) -> list[nn.Module]:
+    """`count` runs of consecutive parameters, of similar sizes, that keep the model's names.
+
+    The first also holds the buffers.
+    """
+    if count == 1:
+        return [model]
+    left = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    fragments: list[nn.Module] = []
+    for remaining in range(count, 0, -1):
+        fragment = nn.Module()
+        room = sum(parameter.numel() for _, parameter in left) / remaining
+        while len(left) >= remaining and (room > 0 or remaining == 1):
+            name, parameter = left.pop(0)
+            _attach(fragment, name, parameter)
+            room -= parameter.numel()
+        fragments.append(fragment)
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:  # Never sent, but islands must agree on it.
+            _attach(fragments[0], name, parameter)
+    for (owner, _), name in naming.buffers(model).items():
+        # The table itself is shared, as a module may replace a buffer with another tensor.
+        twin = _parent(fragments[0], name)
+        twin._buffers = owner._buffers
+        twin._non_persistent_buffers_set = owner._non_persistent_buffers_set
+    return fragments
+
+
+def _attach(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+    _parent(module, name).register_parameter(name.rpartition(".")[2], parameter)
+
+
+def _parent(module: nn.Module, name: str) -> nn.Module:
+    """The module that holds the tensor of this name, made if need be."""
+    for parent in name.split(".")[:-1]:
+        if not hasattr(module, parent):
+            module.add_module(parent, nn.Module())
+        module = module.get_submodule(parent)
+    return module

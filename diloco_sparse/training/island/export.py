@@ -1,0 +1,150 @@
+"""How weights leave a run: published after each round, and saved at the end."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from torch import nn
+
+from diloco_sparse import DiLoCoError, Publication, Publisher, SparseDiLoCo, StoreError, shards
+from diloco_sparse.patches.sync.publications import Store
+from diloco_sparse.training.config.errors import InputError, writing
+from diloco_sparse.training.config.schema import Config
+from diloco_sparse.training.inputs.lora import merge_adapters, save_adapters
+from diloco_sparse.training.inputs.model import build_model, load_tokenizer
+from diloco_sparse.training.island.identity import earlier_claim, remember_run
+from diloco_sparse.training.runtime.halt import Halt
+from diloco_sparse.training.runtime.job import Job
+
+
+def check_store(url: str, key: bytes | None) -> None:
+    """Uploads run behind training, so a store that is out of reach would show only at the end."""
+    try:
+        Store(url, key, None).manifests()
+    except DiLoCoError as error:
+        raise InputError(f"publish: {error}") from None
+
+
+class _IslandPublisher(Publisher):
+    """Publishes under the run's lasting id, and leaves any error for the end of the step.
+
+    Publishing fails on one rank and within a round, where the others could not learn of it.
+    """
+
+    def __init__(self, job: Job, diloco: SparseDiLoCo, halt: Halt, files: str) -> None:
+        assert job.store is not None
+        super().__init__(job.store, files=files, key=job.key)
+        self._job, self._diloco, self._halt = job, diloco, halt
+        self._earlier_claim = earlier_claim(job, job.store)
+
+    def publish(self, weights: Any, step: int | None = None, *, run: str | None = None) -> None:
+        run = self._earlier_claim or run or self._diloco.run_id
+        with self._halt.deferring():
+            remember_run(self._job, run)  # Before the store can be claimed for it.
+        with self._halt.deferring():
+            super().publish(weights, step, run=run)
+
+    def flush(self) -> Publication | None:
+        with self._halt.deferring():
+            return super().flush()
+        return None
+
+
+@contextmanager
+def publishing(
+    job: Job, diloco: SparseDiLoCo, model: nn.Module, halt: Halt
+) -> Iterator[Publisher | None]:
+    """Publishes each round in the block, if the run does, and then waits for the uploads."""
+    if job.store is None:
+        yield None
+        return
+    with tempfile.TemporaryDirectory() as files:
+        tokenizer = load_tokenizer(job.config.model)
+        with writing(files):
+            tokenizer.save_pretrained(files)
+        publisher = _IslandPublisher(job, diloco, halt, files)
+    diloco.publish_to(publisher, model)
+    with publisher:
+        yield publisher
+
+
+def weights_digest(model: nn.Module) -> str:
+    """Every rank calls this."""
+    digest = xxhash.xxh3_64()
+    for parameter in model.parameters():
+        digest.update(shards.whole(parameter).cpu().contiguous().numpy().data)
+    return digest.hexdigest()
+
+
+def export_model(job: Job, model: Any) -> None:
+    """Every rank calls this, and the first writes a Hugging Face folder. It uses the model up.
+
+    If the run's folder cannot take it, it is written to the temporary one, and the error says so.
+    """
+    if any(map(shards.is_sharded, model.parameters())):
+        sharded, model = model, build_model(job.config) if job.rank == 0 else None
+        targets = {} if model is None else model.state_dict()
+        for name, tensor in sharded.state_dict().items():
+            whole = shards.whole(tensor)
+            if targets:
+                targets[name].copy_(whole)
+    if job.rank != 0:
+        return
+    export = _Export(job.config, model)
+    try:
+        export.write(job.run_folder / "model")
+    except StoreError as error:
+        if (spare := export.write_to_temporary_folder()) is None:
+            raise
+        raise StoreError(f"{error}; the trained model is in {spare}") from error
+
+
+class _Export:
+    """A model that can be written to a second folder if the first fails."""
+
+    def __init__(self, config: Config, model: Any) -> None:
+        self._model, self._tokenizer = model, load_tokenizer(config.model)
+        self._unmerged = config.lora.rank is not None
+        self._adapter_files: dict[str, bytes] = {}
+        """Kept for a second try, since the merge takes the adapters out of the model."""
+
+    def write(self, folder: Path) -> None:
+        """Writes the folder whole or not at all."""
+        partial = folder.with_suffix(".partial")
+        try:
+            with writing(folder):
+                # If a file is in the way, transformers only logs that, and saves nothing.
+                partial.mkdir(parents=True, exist_ok=True)
+                self._write_adapters(partial / "adapter")
+                self._model.save_pretrained(partial)
+                self._tokenizer.save_pretrained(partial)
+                # One can be there if this same run was killed after it had exported.
+                shutil.rmtree(folder, ignore_errors=True)
+                partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def write_to_temporary_folder(self) -> Path | None:
+        """Returns where the model lies, or None if it does not fit there either."""
+        with suppress(OSError):
+            spare = Path(tempfile.mkdtemp(prefix="diloco-sparse-model-"))
+            try:
+                self.write(spare / "model")
+                return spare / "model"
+            except StoreError:
+                spare.rmdir()
+        return None
+
+    def _write_adapters(self, folder: Path) -> None:
+        if self._unmerged:
+            save_adapters(self._model, folder)
+            self._adapter_files = {path.name: path.read_bytes() for path in folder.iterdir()}
+            self._model, self._unmerged = merge_adapters(self._model), False
+        elif self._adapter_files:
+            folder.mkdir(parents=True)
+            for name, content in self._adapter_files.items():
+                (folder / name).write_bytes(content)

@@ -1,0 +1,122 @@
+"""How ranks find their island, and islands one another: through a lighthouse, or in one group."""
+
+import logging
+import os
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, Store
+
+from diloco_sparse import WaitTimeoutError, build_manager
+from diloco_sparse.exchange.rank_group import TIMEOUT, RankGroup
+from diloco_sparse.training.config.address import join_address, split_address
+from diloco_sparse.training.config.schema import Config
+from diloco_sparse.training.runtime.job import Job
+from diloco_sparse.training.runtime.lighthouse import has_torchft, serve_lighthouse
+
+logger = logging.getLogger(__name__)
+
+
+class Groups(NamedTuple):
+    team: RankGroup
+    """The island's ranks, for what they must agree on."""
+    compute: dist.ProcessGroup | None = None
+    """The same, if they are several, for weights and gradients: over NCCL on GPUs."""
+    across: dist.ProcessGroup | None = None
+    """Without a lighthouse, this rank of every island."""
+
+
+@contextmanager
+def meeting_point(config: Config) -> Iterator[str | None]:
+    """The run's remote lighthouse, or a local one for the block's length, if torchft is here."""
+    if config.site.lighthouse is not None:
+        yield f"http://{join_address(*split_address(config.site.lighthouse))}"
+    elif has_torchft():
+        with serve_lighthouse("127.0.0.1:0", config.min_islands) as url:
+            yield url
+    else:
+        yield None
+
+
+def form_groups(job: Job, device: torch.device) -> Groups:
+    """With a lighthouse each island is a world of its own, so that it can fail by itself."""
+    ranks, apart = job.config.ranks, job.lighthouse is not None
+    if isinstance(job.rendezvous, Path):
+        # All are on this machine. A Manager picks its own address.
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    if apart and ranks == 1:
+        return Groups(RankGroup())
+
+    islands, index = (1, 0) if apart else (len(job.config.island_names), job.index)
+    store: Store
+    if isinstance(job.rendezvous, Path):
+        store = FileStore(str(job.rendezvous / (job.name if apart else "all")), islands * ranks)
+    else:
+        store = job.rendezvous.store(TIMEOUT)
+    fast = "nccl" if device.type == "cuda" and ranks > 1 else "gloo"
+    dist.init_process_group(
+        fast, None, TIMEOUT, islands * ranks, rank=index * ranks + job.rank, store=store
+    )
+
+    def own(members: torch.Tensor, backend: str, timeout: timedelta = TIMEOUT) -> Any:
+        return dist.new_subgroups_by_enumeration(members.tolist(), timeout, backend)[0]
+
+    grid = torch.arange(islands * ranks).view(islands, ranks)
+    across = None if apart else own(grid.T, "gloo", timedelta(seconds=job.config.max_wait))
+    if ranks == 1:
+        return Groups(RankGroup(), across=across)
+    return Groups(
+        RankGroup(own(grid, "gloo")), dist.group.WORLD if apart else own(grid, fast), across
+    )
+
+
+@contextmanager
+def connect(job: Job, groups: Groups) -> Iterator[Any]:
+    """A rank's torchft Manager, or its process group."""
+    config, site = job.config, job.config.site
+    if job.lighthouse is None:
+        yield groups.across
+        return
+    where: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "store_port": 0}
+    if site.lighthouse is not None:
+        _await_lighthouse(site.lighthouse, config.max_wait)
+        where = {"host": site.host, "port": site.port, "store_port": site.store_port}
+    manager = build_manager(
+        job.name,
+        job.lighthouse,
+        min_islands=config.min_islands,
+        island_group=groups.team.backend,
+        timeout=site.timeout,
+        **where,
+    )
+    try:
+        yield manager
+    finally:
+        manager.shutdown(wait=False)
+
+
+def _await_lighthouse(address: str, max_wait: float) -> None:
+    """A Manager cannot be built without its lighthouse, and sites start in any order."""
+    started, notice = time.monotonic(), 0.0
+    while True:
+        try:
+            socket.create_connection(split_address(address), timeout=5).close()
+            return
+        except OSError as error:
+            cause = f"the lighthouse at {address} ({error})"
+        waited = time.monotonic() - started
+        if waited >= max_wait:
+            raise WaitTimeoutError(f"gave up after max_wait = {max_wait:g} s, waiting for {cause}")
+        if waited >= notice:
+            logger.warning("waiting for %s", cause)
+            notice += 60
+        time.sleep(0.5)

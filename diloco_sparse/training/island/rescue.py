@@ -1,0 +1,54 @@
+"""Saves an island's state even if the run's disk is full."""
+
+import errno
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from diloco_sparse import StoreError
+from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.training.island.checkpoints import (
+    drop_older_checkpoints,
+    save_checkpoint,
+    save_checkpoint_elsewhere,
+)
+from diloco_sparse.training.runtime.job import Job
+
+logger = logging.getLogger(__name__)
+
+_NO_ROOM = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
+
+
+def save_making_room(folder: Path, state: dict[str, Any], team: RankGroup, *, final: bool) -> None:
+    """Saves a checkpoint, if need be in place of all but the newest. Every rank calls this."""
+    try:
+        save_checkpoint(folder, state, team, final=final)
+    except StoreError as error:
+        # The cause reaches the other ranks as text.
+        full = any(cause in str(error) for cause in _NO_ROOM)
+        if not (full and drop_older_checkpoints(folder, team)):
+            raise
+        logger.warning("%s; trying again without the older checkpoint", error)
+        save_checkpoint(folder, state, team, final=final)
+
+
+def save_anywhere(job: Job, state: dict[str, Any], team: RankGroup, *, final: bool) -> str:
+    """Saves a checkpoint in the run's folder, or else in the temporary one. Every rank calls this.
+
+    Returns what the user must be told, which is nothing if it lies in its usual place.
+    """
+    try:
+        save_making_room(job.checkpoints, state, team, final=final)
+    except StoreError as error:
+        if job.spans_machines:  # Each has a temporary folder of its own.
+            raise
+        try:
+            saved, linked = save_checkpoint_elsewhere(job.checkpoints, state, team, final=final)
+        except StoreError as second:
+            raise StoreError(f"{error}, and {second}") from second
+        logger.warning("%s", error)
+        if linked:
+            return f"the checkpoint is in {saved}, where a resume will find it"
+        return f"the checkpoint is in {saved}; to resume, move that folder into {job.checkpoints}"
+    return ""

@@ -1,0 +1,174 @@
+"""Runs this machine's islands, with a process for each rank, and ends them together."""
+
+import math
+import multiprocessing
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing import forkserver
+from multiprocessing.connection import Connection, wait
+from multiprocessing.context import ForkServerContext, SpawnContext
+from multiprocessing.process import BaseProcess
+
+import torch
+
+from diloco_sparse.training.config.errors import IslandError, StoppedError, system_cause
+from diloco_sparse.training.launch.worker import work
+from diloco_sparse.training.runtime.job import Event, Failed, Finished, Job, Outcome, Stopped
+from diloco_sparse.training.runtime.process import cause_of_death
+
+GRACE_SECONDS = 600
+"""How long an island has to save its state once it is asked to stop."""
+_ORPHAN_SECONDS = 20
+"""How long a rank may outlive another of its island. Under NCCL it would wait for ever."""
+
+Signals = list[tuple[int, float]]
+"""The signals that this process has received, each with its time."""
+
+
+@dataclass
+class _Rank:
+    job: Job
+    process: BaseProcess
+    pipe: Connection
+    """Open for as long as the process lives."""
+    outcome: Outcome | None = None
+    deadline: float = math.inf
+    """When it is killed, unless it has ended."""
+
+    def send(self, number: signal.Signals) -> None:
+        if not self.pipe.closed and self.process.pid is not None:
+            with suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
+
+    def receive(self) -> list[Event]:
+        """All that waits, or a death could be noticed after the failures that it causes."""
+        events = []
+        try:
+            while self.pipe.poll():
+                events.append(event := self.pipe.recv())
+                if isinstance(event, Outcome):
+                    self.outcome = event
+        except (EOFError, OSError):
+            self.pipe.close()
+        return events
+
+    def allow(self, seconds: float) -> None:
+        self.deadline = min(self.deadline, time.monotonic() + seconds)
+
+
+def run_islands(
+    jobs: Sequence[Job], on_event: Callable[[Job, Event], None], signals: Signals
+) -> list[Finished]:
+    """Returns when all have finished. Raises, once all have ended, if one failed or on a signal."""
+    context = _process_context()
+    ranks: list[_Rank] = []
+    unshown: list[BaseException] = []
+
+    def show(job: Job, event: Event) -> None:
+        """If the output is a full disk or a closed pipe, the islands must still save."""
+        try:
+            on_event(job, event)
+        except (Exception, SystemExit) as error:  # rich answers a closed pipe by exiting.
+            if not unshown:
+                signals.append((signal.SIGTERM, time.monotonic()))
+            unshown.append(error)
+
+    try:
+        for job in jobs:
+            pipe, theirs = context.Pipe(duplex=False)
+            process = context.Process(target=work, args=(job, theirs), name=job.label)
+            process.start()
+            theirs.close()
+            ranks.append(_Rank(job, process, pipe))
+        first_to_quit = _supervise(ranks, show, signals)
+    finally:
+        for rank in ranks:
+            rank.send(signal.SIGKILL)
+        for rank in ranks:
+            rank.process.join()
+
+    finished = [rank.outcome for rank in ranks if isinstance(rank.outcome, Finished)]
+    if len(finished) == len(ranks):
+        return finished
+    # A signal kills a rank that is still starting up, and its island's others then fail.
+    cut_short = {rank.job.name for rank in ranks if rank.outcome is None}
+    for rank in [first_to_quit] if first_to_quit else ranks:
+        where = f"(its log is {rank.job.log})"
+        if isinstance(rank.outcome, Failed) and (first_to_quit or rank.job.name not in cut_short):
+            raise IslandError(f"{rank.job.label}: {rank.outcome.reason} {where}")
+        if rank.outcome is None and not signals:
+            raise IslandError(f"{rank.job.label} {cause_of_death(rank.process.exitcode)} {where}")
+    if unshown:
+        cause = system_cause(unshown[0])
+        raise IslandError(f"cannot print ({cause}), so the islands saved and stopped") from unshown[
+            0
+        ]
+    raise StoppedError("stopped")
+
+
+def _supervise(
+    ranks: list[_Rank], on_event: Callable[[Job, Event], None], signals: Signals
+) -> _Rank | None:
+    """Relays events until every rank has ended, and returns the one that ended the run."""
+    quitters: list[_Rank] = []
+    stopping = False
+    while running := [rank for rank in ranks if not rank.pipe.closed]:
+        ready = wait([rank.pipe for rank in running], timeout=0.1)
+        for rank in (rank for rank in running if rank.pipe in ready):
+            for event in rank.receive():
+                on_event(rank.job, event)
+            if rank.pipe.closed:
+                if not stopping and not isinstance(rank.outcome, Finished):
+                    quitters.append(rank)
+                if not isinstance(rank.outcome, Finished | Stopped):
+                    for other in (other for other in running if other.job.name == rank.job.name):
+                        other.allow(_ORPHAN_SECONDS)
+
+        if not stopping and (signals or quitters):
+            stopping = True
+            for rank in ranks:
+                rank.allow(GRACE_SECONDS)
+                rank.send(signal.SIGTERM)
+        # Wrappers such as `make` can repeat one Ctrl-C at once. A person takes longer.
+        if any(n == signal.SIGINT and at > signals[0][1] + 0.5 for n, at in signals):
+            break
+        for rank in (rank for rank in running if time.monotonic() > rank.deadline):
+            rank.send(signal.SIGKILL)
+    # Of those that went at once, one that died without a word took the others along.
+    return min(quitters, key=lambda rank: rank.outcome is not None, default=None)
+
+
+@contextmanager
+def noting_signals() -> Iterator[Signals]:
+    """Within the block, a signal to stop is only noted, for `run_islands` to act on."""
+    noted: Signals = []
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        numbers.append(signal.SIGHUP)
+    earlier = [signal.signal(n, lambda n, _: noted.append((n, time.monotonic()))) for n in numbers]
+    try:
+        yield noted
+    finally:
+        for number, handler in zip(numbers, earlier, strict=True):
+            signal.signal(number, handler)
+
+
+def _process_context() -> ForkServerContext | SpawnContext:
+    """Never a plain fork, which crashes beside a lighthouse's threads."""
+    # glibc would hand each step's large buffers back to the kernel, and fault them in again.
+    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**32))
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**30))
+    if sys.platform != "linux" or torch.cuda.is_available():
+        return multiprocessing.get_context("spawn")
+    # A fork server pays for the slow start once, not once for each island of each arm.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["diloco_sparse.training.launch.preload"])
+    earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)  # For the server to inherit.
+    forkserver.ensure_running()
+    signal.signal(signal.SIGINT, earlier)
+    return context

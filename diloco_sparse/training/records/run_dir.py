@@ -1,0 +1,107 @@
+"""A run's folder: new, or resumed with the same settings, but never overwritten."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+from filelock import FileLock, Timeout
+
+from diloco_sparse.training.config.errors import InputError, writing
+from diloco_sparse.training.config.schema import Config, flatten
+
+VERSION = 1
+
+# A resume may change these. Most follow from the machines and the links.
+_FREE = (
+    "name",  # It differs only if the folder has been moved.
+    "reject_outliers",
+    "site.",
+    "wandb.",
+    "device",
+    "backup_device",
+    "publish",
+    "compute",
+    "max_wait",
+    "visible.max_bytes",
+    "rl.workers",
+    "rl.timeout",
+    "rl.train_prompts",
+    "rl.rollout_prompts",
+    "key_file",
+    "eval_every",
+    "checkpoint_every",
+)
+
+
+class _Manifest(msgspec.Struct):
+    """run.json. Another release's need have nothing in common with it but the version."""
+
+    version: int
+    command: str = ""
+    settings: dict[str, Any] = {}
+
+
+def run_folder(config: Config) -> Path:
+    """Each site has a folder of its own, so sites can share a file system."""
+    return Path("runs", str(config.name), config.site.island or "")
+
+
+def check_folder(config: Config, command: str) -> None:
+    """Refuses a folder that holds anything but an unfinished run with these settings."""
+    folder = run_folder(config)
+    way_out = "choose another name=..., or delete the folder"
+    try:
+        if not folder.exists() or not any(path.name != "lock" for path in folder.iterdir()):
+            return
+        manifest = msgspec.convert(json.loads((folder / "run.json").read_bytes()), _Manifest)
+    except (OSError, ValueError, RecursionError, msgspec.ValidationError):
+        raise InputError(f"{folder} holds something that is not a run; {way_out}") from None
+    if manifest.version != VERSION:
+        raise InputError(f"{folder} was written by another release of diloco-sparse; {way_out}")
+    if (folder / "summary.json").exists():
+        raise InputError(f"{folder} holds a finished run; {way_out}")
+    if manifest.command != command:
+        raise InputError(f"{folder} was started by `{manifest.command}`; {way_out}")
+    defaults = flatten(Config())
+    for key, value in flatten(config).items():
+        started_with = manifest.settings.get(key, defaults[key])
+        if value != started_with and not key.startswith(_FREE):
+            raise InputError(
+                f"{folder} was started with {key}={started_with}, not {value}; "
+                f"resume it with that value, or {way_out}"
+            )
+
+
+@contextmanager
+def claim_folder(config: Config, command: str) -> Iterator[Path]:
+    """Makes or reopens the folder, and keeps other commands out of it."""
+    folder = run_folder(config)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        held = FileLock(folder / "lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{folder} is in use by a command that is still running") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+    with held:
+        check_folder(config, command)
+        manifest = msgspec.to_builtins(_Manifest(VERSION, command, flatten(config)))
+        write_whole(folder / "run.json", json.dumps(manifest, indent=2))
+        recipe = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
+        write_whole(folder / "config.yaml", recipe)
+        yield folder
+
+
+def write_whole(path: Path, text: str) -> None:
+    partial = path.with_suffix(".partial")
+    with writing(path):
+        try:
+            partial.write_text(text, encoding="utf-8")
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)

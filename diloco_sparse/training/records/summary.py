@@ -1,0 +1,160 @@
+"""Boils the islands' histories down to one result for each arm, kept in summary.json."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean, median
+
+import msgspec
+
+from diloco_sparse import RoundReport
+from diloco_sparse.training.records.census import differing_held_out, read_sites, seat_among
+from diloco_sparse.training.records.metrics_file import (
+    History,
+    bytes_moved,
+    dense_bytes,
+    patch_totals,
+    read_history,
+)
+from diloco_sparse.training.records.run_dir import write_whole
+from diloco_sparse.training.runtime.job import Job
+
+VERSION = 1
+
+
+class Point(msgspec.Struct, frozen=True, omit_defaults=True):
+    step: int
+    bytes_moved: float
+    held_out_loss: float | None = None
+    held_out_reward: float | None = None
+
+    @property
+    def held_out(self) -> float:
+        return self.held_out_loss or self.held_out_reward or 0.0
+
+
+class Rl(msgspec.Struct, frozen=True, kw_only=True):
+    train_reward: list[tuple[int, float]]
+    """The step at which each round ended, and the mean reward of its samples."""
+    staleness: float
+    """The most rounds by which a round's samples lagged."""
+    patch_bytes: int
+    patch_dense_bytes: int
+    snapshot_bytes: int
+
+
+class Site(msgspec.Struct, frozen=True, kw_only=True):
+    """What one of several sites trained on and measured, in sequences or prompts."""
+
+    items: int
+    share: int
+    """How many of the items are dealt to this site."""
+    held_out_checksum: str
+    other_held_out: list[str]
+    """The sites whose held-out figure is measured on other data."""
+
+
+class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Bytes are those sent plus those received, as a mean over this machine's islands."""
+
+    compressor: str
+    compute: str
+    curve: list[Point]
+    bytes_moved: float
+    dense_bytes: float
+    """What a dense ring all-reduce would have moved in the same rounds."""
+    sync_seconds: float
+    """The median time for which a round, with all its fragments, held training up."""
+    digests: dict[str, str]
+    """Of each island's final weights."""
+    rl: Rl | None = None
+    site: Site | None = None
+
+    @property
+    def held_out_label(self) -> str:
+        return "this site's held-out" if self.site and self.site.other_held_out else "held-out"
+
+    @property
+    def gain(self) -> float:
+        """How far the loss fell, or the reward rose."""
+        rise = self.curve[-1].held_out - self.curve[0].held_out
+        return rise if self.rl else -rise
+
+    @property
+    def saving(self) -> str:
+        """How many times fewer bytes than dense, as it is shown."""
+        if not self.bytes_moved:
+            return "-"
+        ratio = self.dense_bytes / self.bytes_moved
+        return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.1f}x"
+
+
+def summarise(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
+    config = jobs[0].config
+    histories = [read_history(job.folder) for job in jobs]
+    islands = [_without_repeats(history.reports) for history in histories]
+
+    def moved_by(last_round: float) -> float:
+        return fmean(
+            sum(bytes_moved(r) for r in reports if r.round <= last_round) for reports in islands
+        )
+
+    evaluations = {evaluation.step: evaluation for evaluation in histories[0].evaluations}
+    blocked = [r.blocked_seconds for reports in islands for r in reports if r.contributors]
+    return Arm(
+        compressor=config.compressor,
+        compute=compute,
+        curve=[
+            Point(s, moved_by(e.round), e.held_out_loss, e.held_out_reward)
+            for s, e in sorted(evaluations.items())
+        ],
+        bytes_moved=moved_by(float("inf")),
+        dense_bytes=fmean(sum(map(dense_bytes, reports)) for reports in islands),
+        sync_seconds=median(blocked or [0.0]) * config.fragments,
+        digests={job.name: digest for job, digest in zip(jobs, digests, strict=True)},
+        rl=_rl(jobs[0], histories) if config.rl.reward else None,
+        site=_site(jobs[0]) if config.site.lighthouse else None,
+    )
+
+
+def _site(job: Job) -> Site:
+    own, sites, items = job.corpus.checksums(), read_sites(job.folder), len(job.corpus.train)
+    return Site(
+        items=items,
+        share=seat_among(job, own, sites).size(items),
+        held_out_checksum=own.held_out,
+        other_held_out=differing_held_out(own, sites),
+    )
+
+
+def _rl(job: Job, histories: Sequence[History]) -> Rl:
+    rounds = defaultdict[int, dict[int, dict[str, float]]](dict)
+    for island, history in enumerate(histories):
+        for training in history.trainings:
+            rounds[training.round][island] = training.figures
+    # All islands see the same store, but one may have ended before another's last upload.
+    published = {p.round: p for history in histories for p in history.publications}
+    return Rl(
+        train_reward=[
+            (round * job.period, fmean(figures["train_reward"] for figures in islands.values()))
+            for round, islands in sorted(rounds.items())
+        ],
+        staleness=max((f["staleness"] for r in rounds.values() for f in r.values()), default=0),
+        **patch_totals(published.values()),
+    )
+
+
+def _without_repeats(reports: list[RoundReport]) -> list[RoundReport]:
+    """A round that a crash made the island run again counts once, as in an unbroken run."""
+    last = {report.round: report for report in reports if report.committed and report.contributors}
+    return [r for r in reports if not (r.committed and r.contributors) or last[r.round] is r]
+
+
+def write_summary(folder: Path, arms: Sequence[Arm]) -> None:
+    summary = {"version": VERSION, "arms": msgspec.to_builtins(arms)}
+    write_whole(folder / "summary.json", json.dumps(summary, indent=2))
+
+
+def read_summary(folder: Path) -> list[Arm]:
+    return msgspec.convert(json.loads((folder / "summary.json").read_bytes())["arms"], list[Arm])

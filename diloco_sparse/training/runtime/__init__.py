@@ -1,0 +1,1 @@
+"""What a training process is given, and how it is stopped."""

@@ -1,0 +1,111 @@
+"""What a rank's process is given, and what it tells the process that started it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import xxhash
+
+from diloco_sparse.training.config.schema import Config
+from diloco_sparse.training.inputs.corpus import Corpus
+from diloco_sparse.training.inputs.prompts import Prompts
+from diloco_sparse.training.runtime.torchrun import Torchrun
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    config: Config
+    corpus: Corpus | Prompts
+    index: int
+    """The island's place in `config.islands`, which picks its shard of the data."""
+    rank: int
+    """The process's place in the island. The first keeps the island's records."""
+    slot: int
+    """Its place among this machine's processes, which picks its GPU."""
+    threads: int
+    lighthouse: str | None
+    """Its URL. Without torchft there is none, and all islands are in one process group."""
+    rendezvous: Path | Torchrun
+    """Where process groups form: in a temporary folder, or at torchrun's store."""
+    run_folder: Path
+    key: bytes | None = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.config.island_names[self.index]
+
+    @property
+    def folder(self) -> Path:
+        return self.run_folder / "islands" / self.name
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.folder / "checkpoints"
+
+    @property
+    def spans_machines(self) -> bool:
+        """Whether some of the island's ranks run elsewhere."""
+        place = self.rendezvous
+        return isinstance(place, Torchrun) and place.local_ranks < self.config.ranks
+
+    @property
+    def label(self) -> str:
+        return self.name if self.config.ranks == 1 else f"rank {self.rank} of {self.name}"
+
+    @property
+    def log(self) -> Path:
+        return self.folder / (f"rank-{self.rank}.log" if self.rank else "island.log")
+
+    @property
+    def exports(self) -> bool:
+        """Whether this island saves the model. Of those on one machine, the first does."""
+        return self.index == 0 or self.config.site.island is not None
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.config.steps_per_round(self.index)
+
+    @property
+    def period(self) -> int:
+        """Inner steps from one fragment's sync to the next one's."""
+        return self.steps_per_round // self.config.fragments
+
+    @property
+    def store(self) -> str | None:
+        """Where rounds are published. Rollout workers need a store, so RL has one by default."""
+        own = str(self.run_folder / "store") if self.config.rl.reward else None
+        return self.config.publish or own
+
+    def seed(self, purpose: object) -> int:
+        return xxhash.xxh3_64_intdigest(f"{self.config.seed}/{self.index}/{purpose}".encode())
+
+
+@dataclass(frozen=True)
+class Stepped:
+    step: int
+    figure: float | None
+
+
+@dataclass(frozen=True)
+class Said:
+    level: int
+    text: str
+
+
+@dataclass(frozen=True)
+class Finished:
+    digest: str
+    """Of the final weights. It is the same on every island."""
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The island was asked to stop, and has saved its state."""
+
+
+@dataclass(frozen=True)
+class Failed:
+    reason: str
+
+
+Outcome = Finished | Stopped | Failed
+Event = Stepped | Said | Outcome

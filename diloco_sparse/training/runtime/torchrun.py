@@ -1,0 +1,53 @@
+"""`run` under torchrun, which starts the command once for each of an island's ranks.
+
+Each then launches its one rank. The first also keeps the folder, and prints.
+"""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
+
+from diloco_sparse.training.config.address import join_address, split_address
+from diloco_sparse.training.config.errors import InputError
+from diloco_sparse.training.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Torchrun:
+    rank: int
+    local_rank: int
+    local_ranks: int
+    """How many ranks this machine has."""
+    address: str
+    """Of torchrun's store."""
+    attempt: str
+    """The store outlives a restart, so each attempt has keys of its own."""
+
+    def store(self, timeout: timedelta) -> Store:
+        store = TCPStore(*split_address(self.address), is_master=False, timeout=timeout)
+        return PrefixStore(f"diloco_sparse/{self.attempt}", store)
+
+
+def find_torchrun(config: Config) -> Torchrun | None:
+    """None unless torchrun started this command."""
+    if not dist.is_torchelastic_launched():
+        return None
+    if config.site.lighthouse is None:
+        raise InputError(
+            "torchrun starts one site's island, with `run`, site.lighthouse and site.island; "
+            "local islands start their own ranks, with ranks=N"
+        )
+    if (started := int(os.environ["WORLD_SIZE"])) != config.ranks:
+        raise InputError(f"ranks={config.ranks}, but torchrun started {started}; make them equal")
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        raise InputError("torchrun must share its store: use --rdzv-backend=static or c10d")
+    return Torchrun(
+        rank=int(os.environ["RANK"]),
+        local_rank=int(os.environ["LOCAL_RANK"]),
+        local_ranks=int(os.environ["LOCAL_WORLD_SIZE"]),
+        address=join_address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])),
+        attempt=os.environ["TORCHELASTIC_RESTART_COUNT"],
+    )

@@ -1,0 +1,129 @@
+"""Nested state, as in a `state_dict`, <-> a skeleton and raw tensors. Nothing is pickled."""
+
+import math
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from torch import Tensor
+
+from diloco_sparse import shards
+from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.wire.headers import Shape, pack, unpack
+
+_MAPPINGS: dict[str, Callable[[dict[Any, Any]], object]] = {
+    "OrderedDict": OrderedDict,
+    "Counter": Counter,
+    "dict": dict,
+}
+_SEQUENCES: dict[str, type[list[Any] | tuple[Any, ...] | set[Any]]] = {
+    "list": list,
+    "tuple": tuple,
+    "set": set,
+}
+_DTYPES = {
+    str(dtype): dtype
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype) and not str(dtype).startswith(("torch.q", "torch.bits"))
+}
+
+
+class Spec(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
+    """Stands in the skeleton for one tensor."""
+
+    path: str
+    dtype: str
+    shape: Shape
+
+    @classmethod
+    def of(cls, path: str, tensor: Tensor) -> "Spec":
+        return cls(path, str(tensor.dtype), tuple(tensor.shape))
+
+    @property
+    def nbytes(self) -> int:
+        if self.dtype not in _DTYPES or math.prod(filter(None, self.shape)) >= 2**48:
+            raise FormatError(f"{self.path!r} has an impossible dtype or shape")
+        return _DTYPES[self.dtype].itemsize * math.prod(self.shape)
+
+    def empty(self) -> Tensor:
+        return torch.empty(self.shape, dtype=_DTYPES[self.dtype], device="cpu")
+
+
+def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:
+    """Split state into a skeleton and its tensors by path. TypeError names what cannot travel."""
+    tensors: dict[str, Tensor] = {}
+
+    def walk(node: object, path: str) -> object:
+        if isinstance(node, np.generic):
+            node = node.item()
+        if node is None or type(node) in (bool, float, str, bytes):
+            return node
+        if type(node) is int:  # Random generators hold integers of more than 64 bits.
+            return node if abs(node) < 2**63 else ["int", hex(node)]
+        if isinstance(node, np.ndarray):
+            tensors[path] = torch.from_numpy(node.copy())
+            return ["array", path]
+        if shards.is_sharded(node):
+            tensors[path] = shards.local(node)
+            return ["shard", [path, shards.describe(node)]]
+        if type(node) in (Tensor, torch.nn.Parameter):
+            assert isinstance(node, Tensor)
+            if node.layout == torch.strided and str(node.dtype) in _DTYPES:
+                tensors[path] = node.detach()
+                return ["tensor", path]
+        if isinstance(node, torch.dtype):
+            return ["dtype", str(node)]
+        if isinstance(node, dict):
+            kind = type(node).__name__ if type(node).__name__ in _MAPPINGS else "dict"
+            return [kind, [[walk(k, path), walk(v, f"{path}[{k!r}]")] for k, v in node.items()]]
+        for kind, base in _SEQUENCES.items():
+            if isinstance(node, base):
+                return [kind, [walk(item, f"{path}[{i}]") for i, item in enumerate(node)]]
+        raise TypeError(f"{path} has the type {type(node).__name__}, which only pickle can carry")
+
+    return pack(walk(tree, path)), tensors
+
+
+def unflatten(skeleton: bytes, tensors: dict[str, Tensor], templates: Iterable[Tensor] = ()) -> Any:
+    """Undo `flatten`. A sharded tensor needs a template that has its shape and is cut alike."""
+    cuts = {shards.describe(template): template for template in templates}
+
+    def build(node: Any) -> object:
+        if not isinstance(node, list):
+            return node
+        kind, content = node
+        match kind:
+            case "int":
+                return int(content, 16)
+            case "array":
+                return tensors[content].numpy()
+            case "tensor":
+                return tensors[content]
+            case "shard":
+                return shards.like(cuts[content[1]], tensors[content[0]])
+            case "dtype":
+                return _DTYPES[content]
+            case _ if kind in _MAPPINGS:
+                return _MAPPINGS[kind]({build(key): build(value) for key, value in content})
+        return _SEQUENCES[kind](map(build, content))
+
+    try:
+        return build(unpack(skeleton, object, "state"))
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
+        raise FormatError(f"malformed state: {error!r}") from None
+
+
+def check_tensors(what: str, given: Mapping[str, Any], expected: Mapping[str, Tensor]) -> None:
+    """Refuse saved tensors with an unknown name, a missing name or another shape."""
+    for name in given:
+        if name not in expected:
+            raise MismatchError(f"{what} {name!r} is unknown to this model")
+    for name, tensor in expected.items():
+        if name not in given:
+            raise MismatchError(f"{what} {name!r} is missing")
+        if not torch.is_tensor(given[name]) or given[name].shape != tensor.shape:
+            found = list(getattr(given[name], "shape", ()))
+            raise MismatchError(f"{what} {name!r} has shape {found}, not {list(tensor.shape)}")

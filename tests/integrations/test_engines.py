@@ -1,0 +1,210 @@
+"""The vLLM and SGLang adapters, with a transformers model behind stand-ins for their hooks.
+
+Neither engine is installed. docs/status.md says what has run against a real one.
+"""
+
+import copy
+import sys
+from collections import namedtuple
+from types import SimpleNamespace
+
+import msgspec
+import pytest
+import torch
+
+from diloco_sparse import Follower, Publisher
+from diloco_sparse.integrations import sglang, vllm
+from tests.patches.test_codec import identical
+from tests.support.engines import llama, train
+from tests.support.islands import same_bits
+
+UP = "model.layers.0.mlp.up_proj.weight"
+
+
+class Engine:
+    """A model that takes tensors by their checkpoint names, and a log of what it was told."""
+
+    def __init__(self):
+        self.model, self.log = llama(seed=1).bfloat16(), []
+
+    def load_weights(self, pairs, how="whole"):
+        for name, tensor in pairs:
+            self.model.get_parameter(name).data.copy_(tensor)
+            self.log.append((how, name))
+
+    def loaded(self, how):
+        return {entry[1] for entry in self.log if entry[0] == how}
+
+
+class LLM(Engine, vllm.WorkerExtension):
+    """vLLM's `LLM`, its worker and its model in one."""
+
+    device, idle = torch.device("cpu"), True
+
+    def collective_rpc(self, method, args):
+        method, args = msgspec.msgpack.decode(msgspec.msgpack.encode((method, args)))
+        return [getattr(self, method)(*args)]
+
+    def get_model(self):
+        return self
+
+    def modules(self):
+        return self.model.modules()
+
+    def reload_weights(self, weights_iterator):
+        self.load_weights(weights_iterator, "reload")
+
+    def reset_prefix_cache(self):
+        self.log.append(("reset",))
+        return self.idle
+
+
+class OldSGLang(Engine):
+    def update_weights_from_tensor(self, named_tensors, flush_cache):
+        self.load_weights(named_tensors)
+        self.log.append(("reset",) if flush_cache else ("call",))
+        return True, "Success"
+
+
+class SGLang(OldSGLang):
+    in_session, full = False, False
+
+    def begin_weight_update(self):
+        was_open, self.in_session = self.in_session, True
+        return not was_open, "a session is open"
+
+    def update_weights_from_tensor(self, named_tensors, flush_cache):
+        if self.full or not self.in_session:
+            return False, "no room"
+        return super().update_weights_from_tensor(named_tensors, flush_cache)
+
+    def end_weight_update(self):
+        self.in_session = False
+        return True, "Success"
+
+
+@pytest.fixture
+def hook(monkeypatch):
+    """vLLM's module for sparse patches."""
+
+    def load(engine, patches):
+        for name, shape, dtype, values, indices in patches:
+            if values.isnan().any():
+                raise ValueError("NaN")
+            weight = engine.model.get_parameter(name).data
+            assert (shape, dtype) == (weight.shape, weight.dtype)
+            weight.view(-1)[indices] = values
+            engine.log.append(("sparse", name))
+
+    module = SimpleNamespace(
+        CheckpointWeightPatch=namedtuple("Patch", "name shape dtype values indices"),
+        load_checkpoint_weight_patches=load,
+    )
+    monkeypatch.setitem(sys.modules, vllm._PATCH_HOOK, module)
+    return module
+
+
+class Run:
+    """A trainer, and an engine that has followed it to its first version."""
+
+    def __init__(self, url, engine, loader):
+        self.trainer, self.engine = llama(), engine
+        self.publisher, self.follower = Publisher(url), Follower(url, loader)
+        self.sync()
+
+    def sync(self):
+        self.engine.log.clear()
+        self.publisher.publish(self.trainer)
+        assert self.publisher.flush() == self.follower.update()
+        assert identical(self.engine.model.state_dict(), self.expected().state_dict())
+
+    def expected(self):
+        return copy.deepcopy(self.trainer).bfloat16()
+
+    def train(self):
+        tokens = torch.arange(8)[None]
+        for _ in train(self.trainer, 3):
+            self.sync()
+            assert same_bits(self.engine.model(tokens).logits, self.expected()(tokens).logits)
+            assert self.engine.log.index(("reset",)) == len(self.engine.log) - 1
+
+
+@pytest.mark.parametrize("mode", ["sparse", "whole", "reload"])
+def test_vllm_follows_training(tmp_path, hook, mode, monkeypatch):
+    monkeypatch.setattr(vllm, "_CALL_BYTES", 20_000)
+    run = Run(tmp_path, llm := LLM(), vllm.Loader(llm, mode=mode))
+    run.train()
+    assert {entry[0] for entry in llm.log} == {mode, "reset"}
+    assert ("model.norm.weight" in llm.loaded(mode)) == (mode == "reload")  # It has not changed.
+    run.sync()
+    assert not llm.log
+
+
+@pytest.mark.parametrize("lack", ["no hook", "a model that the hook cannot patch"])
+def test_vllm_falls_back_to_whole_tensors(tmp_path, hook, lack, monkeypatch):
+    load = hook.load_checkpoint_weight_patches
+
+    def give_up(engine, patches):
+        load(engine, patches[:1])
+        raise NotImplementedError
+
+    hook.load_checkpoint_weight_patches = give_up
+    if lack == "no hook":
+        monkeypatch.setitem(sys.modules, vllm._PATCH_HOOK, None)
+    Run(tmp_path, llm := LLM(), vllm.Loader(llm)).train()
+    assert llm.loaded("whole") > llm.loaded("sparse")
+
+
+def test_vllm_gets_a_tensor_with_a_new_nan_whole(tmp_path, hook):
+    run = Run(tmp_path, llm := LLM(), vllm.Loader(llm))
+    next(train(run.trainer, 1))
+    run.trainer.get_parameter(UP).data[3, 3] = torch.nan
+    run.sync()
+    assert llm.loaded("whole") == {UP} and UP not in llm.loaded("sparse") > set()
+
+
+def test_vllm_packs_a_tied_head_again_after_a_reload(tmp_path):
+    def pack(head):
+        head.cpu_linear = head.weight.clone()
+
+    pack(head := (llm := LLM()).model.lm_head)
+    head.tie_weights, head.quant_method = None, SimpleNamespace(process_weights_after_loading=pack)
+    Run(tmp_path, llm, vllm.Loader(llm, mode="reload")).train()
+    assert same_bits(head.cpu_linear, head.weight)
+
+
+def test_vllm_is_not_called_current_while_its_prefix_cache_is_stale(tmp_path, hook):
+    run = Run(tmp_path, llm := LLM(), vllm.Loader(llm))
+    next(train(run.trainer, 1))
+    llm.idle = False
+    with pytest.raises(RuntimeError, match="prefix cache"):
+        run.sync()
+    assert run.follower.publication is None
+    llm.idle = True
+    run.sync()
+    assert llm.log[-1] == ("reset",)
+
+
+def test_vllm_names_its_extension_and_its_modes():
+    module, _, name = vllm.WORKER_EXTENSION.rpartition(".")
+    assert getattr(sys.modules[module], name) is vllm.WorkerExtension
+    with pytest.raises(ValueError, match="mode must be one of"):
+        vllm.Loader(LLM(), mode="dense")
+
+
+@pytest.mark.parametrize("kind", [SGLang, OldSGLang])
+def test_sglang_follows_training_a_layer_at_a_time(tmp_path, kind):
+    Run(tmp_path, engine := kind(), sglang.Loader(engine)).train()
+    assert engine.log.count(("call",)) == 2  # The embedding and two layers; the last call flushes.
+
+
+def test_sglang_is_loaded_anew_after_it_refused(tmp_path):
+    run = Run(tmp_path, engine := SGLang(), sglang.Loader(engine))
+    next(train(run.trainer, 1))
+    engine.full = True
+    with pytest.raises(RuntimeError, match="SGLang refused the weights: no room"):
+        run.sync()
+    assert run.follower.publication is None and not engine.in_session
+    engine.full = False
+    run.sync()
+    assert engine.loaded("whole") == dict(engine.model.named_parameters()).keys()

@@ -1,0 +1,255 @@
+"""What the forked processes run. Results are plain values, so that they can be sent back."""
+
+import contextlib
+import hashlib
+import io
+import runpy
+import sys
+import warnings
+from pydoc_data.topics import topics
+from types import SimpleNamespace
+
+import accelerate
+import lightning
+import torch
+import torch.distributed as dist
+import wandb
+from datasets import Dataset
+from peft import LoraConfig
+from tokenizers import ByteLevelBPETokenizer
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from transformers import (
+    AutoTokenizer,
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
+from trl import SFTConfig, SFTTrainer
+
+from diloco_sparse import SparseDiLoCo, build_manager
+from diloco_sparse.integrations.huggingface import SparseDiLoCoCallback
+from tests.integrations.trainers import titan
+from tests.integrations.trainers.launch import join
+from tests.support.islands import alone, flat, loss_on, mlp, nesterov
+
+TEXT = "".join(topics.values())[:60_000]
+
+
+def make_model():
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator([TEXT], vocab_size=320, special_tokens=["<eos>"], show_progress=False)
+    PreTrainedTokenizerFast(tokenizer_object=bpe._tokenizer, eos_token="<eos>").save_pretrained(".")
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=320,
+        hidden_size=96,
+        intermediate_size=192,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        attention_dropout=0.1,
+        initializer_range=0.05,
+        tie_word_embeddings=True,
+        bos_token_id=None,
+        eos_token_id=0,
+    )
+    LlamaForCausalLM(config).save_pretrained(".")
+
+
+def fingerprint(tensors):
+    return hashlib.sha256(flat(tensors).numpy().tobytes()).hexdigest()
+
+
+class Stop(TrainerCallback):
+    """Stops the run after a step, as early stopping would."""
+
+    def __init__(self, stop):
+        self.stop = stop
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_training_stop |= state.global_step == self.stop
+
+
+def train(
+    lighthouse,
+    name,
+    model,
+    *,
+    lora=False,
+    resume=None,
+    stop=None,
+    loss_scale=None,
+    diloco=None,
+    rank=None,
+    port=None,
+    **settings,
+):
+    """30 steps of two batches: seven rounds of four steps, and two steps left over."""
+    tokens = torch.tensor(AutoTokenizer.from_pretrained(model)(TEXT).input_ids)
+    rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, 32, 32).tolist()]
+    held_out = Dataset.from_list(rows[:16])
+    settings = {
+        "output_dir": name,
+        "max_steps": 30,
+        "learning_rate": 2e-3 if lora else 2e-4,
+        "per_device_train_batch_size": 4,
+        "per_device_eval_batch_size": 32,
+        "gradient_accumulation_steps": 2,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+        "logging_steps": 2,
+        "use_cpu": True,
+        "bf16": False,
+        "disable_tqdm": True,
+    } | settings
+    group = None
+    if rank is not None:
+        _store = join(lighthouse, rank, 2, port)
+        # West's group takes no CPU tensors, as one of NCCL's does not.
+        group = dist.new_group(backend="cuda:gloo") if name == "west" else dist.group.WORLD
+    manager = build_manager(name, lighthouse, min_islands=2, island_group=group)
+    reports = []
+    callback = SparseDiLoCoCallback(manager, sync_every=4, on_round=reports.append, **diloco or {})
+    parts = {
+        "model": LlamaForCausalLM.from_pretrained(model),
+        "train_dataset": Dataset.from_list(rows[32:192]),  # An epoch has 20 steps.
+        "eval_dataset": {"a": held_out, "b": held_out},
+        "callbacks": [callback, Stop(stop)],
+    }
+    set_seed(0)
+    if lora:
+        adapters = LoraConfig(r=48, lora_alpha=48, lora_dropout=0.1, target_modules="all-linear")
+        trainer = SFTTrainer(args=SFTConfig(**settings), peft_config=adapters, **parts)
+    else:
+        trainer = Trainer(args=TrainingArguments(**settings), **parts)
+    if loss_scale:  # Accelerate makes a scaler only on an accelerator.
+        trainer.accelerator.scaler = torch.amp.GradScaler("cpu", loss_scale, backoff_factor=1e-30)
+
+    batches = []
+
+    def record(module, _, inputs):
+        if module.training:
+            batches.append(inputs["input_ids"].tolist())
+
+    trainer.model.register_forward_pre_hook(record, with_kwargs=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.train(resume)
+    trainer.save_model(f"{trainer.args.output_dir}/final")
+    trainer.accelerator.wait_for_everyone()
+    manager.shutdown()
+    wandb.teardown()
+    log = trainer.state.log_history
+    return SimpleNamespace(
+        weights=fingerprint(trainer.model.parameters()),
+        reports=reports,
+        batches=batches,
+        losses={row["step"]: row["eval_a_loss"] for row in log if "eval_a_loss" in row},
+        second_losses={row["step"]: row["eval_b_loss"] for row in log if "eval_b_loss" in row},
+        synced=list(callback.diloco.state_dict().get("anchor", ())),
+        warnings="\n".join(str(warning.message) for warning in caught),
+    )
+
+
+def refusals():
+    found = []
+    for options in ({"compresor": "dense"}, {"outer_optimizer": nesterov(mlp().parameters())}):
+        try:
+            SparseDiLoCoCallback(alone(), sync_every=4, **options)
+        except (TypeError, ValueError) as error:
+            found.append(str(error))
+    return found
+
+
+def misplaced_ranks(lighthouse, model, rank, port):
+    """Each of two ranks that train one model is given what suits an island of one."""
+    _store = join(lighthouse, rank, 2, port)
+    manager, found = build_manager(f"rank-{rank}", lighthouse, min_islands=2), []
+    rows = [{"input_ids": [1, 2], "labels": [1, 2]}] * 4
+
+    def trainer(peers):
+        callbacks = [SparseDiLoCoCallback(peers, sync_every=4)]
+        settings = TrainingArguments("out", max_steps=1, use_cpu=True, save_strategy="no")
+        llama = LlamaForCausalLM.from_pretrained(model)
+        Trainer(llama, settings, train_dataset=rows, callbacks=callbacks).train()
+
+    def sharded(peers):
+        net = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
+        SparseDiLoCo(peers, [net], nesterov(net.parameters()), nesterov(net.parameters()), 4)
+
+    for build, peers in ((trainer, dist.new_group()), (trainer, manager), (sharded, manager)):
+        try:
+            build(peers)
+        except ValueError as error:
+            found.append(str(error))
+    manager.shutdown()
+    try:  # Only the first rank listens, and both must hear of its trouble.
+        build_manager(
+            "a", lighthouse, min_islands=2, island_group=dist.group.WORLD, store_port=port
+        )
+    except ValueError as error:
+        found.append(str(error))
+    dist.barrier()
+    return found
+
+
+def script(path, arguments):
+    sys.argv = [path, *arguments]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        runpy.run_path(path, run_name="__main__")
+    return output.getvalue()
+
+
+def loop(framework):
+    """Ten steps of two batches each, under a framework or none. Returns the rounds and weights."""
+    model, seeds = mlp(), range(20)
+    inner = torch.optim.AdamW(model.parameters())
+
+    def wrap(optimizer):
+        return SparseDiLoCo(alone(), [model], optimizer, nesterov(model.parameters()), 3)
+
+    class Module(lightning.LightningModule):
+        def training_step(self, seed):
+            return loss_on(model, seed)
+
+        def configure_optimizers(self):
+            return inner
+
+        def on_train_start(self):
+            self.diloco = wrap(self.optimizers()).__enter__()
+
+    if framework == "lightning":
+        module = Module()
+        module.net = model
+        lightning.Trainer(max_epochs=1, accumulate_grad_batches=2, barebones=True).fit(
+            module, seeds
+        )
+        diloco = module.diloco
+    elif framework == "accelerate":
+        accelerator = accelerate.Accelerator(gradient_accumulation_steps=2)
+        model, inner = accelerator.prepare(model, inner)
+        with wrap(inner) as diloco:
+            for seed in seeds:
+                with accelerator.accumulate(model):
+                    accelerator.backward(loss_on(model, seed))
+                    inner.step()
+                    inner.zero_grad()
+    else:
+        with wrap(inner) as diloco:
+            for seed in seeds:
+                (loss_on(model, seed) / 2).backward()
+                if seed % 2:
+                    inner.step()
+                    inner.zero_grad()
+    return diloco.round, fingerprint(model.parameters())
+
+
+def torchtitan(**options):
+    result = titan.train(**options)
+    result.weights = fingerprint(result.weights)
+    return result

@@ -1,0 +1,150 @@
+"""Two islands of the real Trainer, and two of TRL's SFTTrainer with LoRA."""
+
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from diloco_sparse import MismatchError
+from tests.support.islands import cluster
+from tests.training.outputs import free_port, wandb_rows
+
+NAMES = "east", "west"
+
+
+@pytest.fixture(scope="module", params=["trainer", "trl-lora"])
+def unbroken(request, islands, tmp_path_factory):
+    folder, lora = tmp_path_factory.mktemp("unbroken"), request.param == "trl-lora"
+    east, west = islands(folder, lora=lora, eval_on_start=True)
+    return SimpleNamespace(folder=folder, lora=lora, east=east, west=west)
+
+
+def model_file(folder):
+    (path,) = folder.glob("*.safetensors")
+    return path.read_bytes()
+
+
+def resume_from(folder, step):
+    return {name: {"resume": str(folder / name / f"checkpoint-{step}")} for name in NAMES}
+
+
+def test_islands_end_identical_with_the_loss_of_dense(unbroken, islands, tmp_path):
+    east, west = unbroken.east, unbroken.west
+    only_the_end = {"save_strategy": "no", "eval_steps": 30}
+    dense, _ = islands(tmp_path, lora=unbroken.lora, diloco={"compressor": "dense"}, **only_the_end)
+    assert east.weights == west.weights != dense.weights
+    gain = east.losses[0] - dense.losses[30]
+    assert gain > 0.25
+    assert east.losses[30] == pytest.approx(dense.losses[30], abs=0.03 * gain)
+    sent = [sum(report.bytes_sent for report in run.reports) for run in (east, dense)]
+    assert 15 * sent[0] < sent[1]
+    assert all(("lora_" in name) == unbroken.lora for name in east.synced)
+
+
+def test_a_round_counts_optimizer_steps_and_the_last_one_is_partial(unbroken):
+    rounds = [(report.round, report.contributors) for report in unbroken.east.reports]
+    assert rounds == [(number, NAMES) for number in range(1, 9)]
+    assert len(unbroken.east.batches) == 60
+
+
+def test_islands_draw_different_batches(unbroken):
+    assert all(batch not in unbroken.west.batches for batch in unbroken.east.batches)
+    assert "same batches" not in unbroken.east.warnings
+
+
+def test_evaluations_and_saved_models_hold_the_shared_weights(unbroken):
+    losses = unbroken.east.losses
+    assert losses == unbroken.west.losses == unbroken.east.second_losses
+    assert losses[4] == losses[6] != losses[8]
+    assert losses[28] != losses[30]
+    for saved in (["checkpoint-4", "checkpoint-6"], ["checkpoint-30", "final"]):
+        assert len({model_file(unbroken.folder / n / s) for n in NAMES for s in saved}) == 1
+
+
+def test_a_resumed_run_equals_the_unbroken_one(unbroken, islands, tmp_path):
+    for step in [22] if unbroken.lora else [20, 22]:  # A round and an epoch end at step 20.
+        east, west = islands(tmp_path, lora=unbroken.lora, **resume_from(unbroken.folder, step))
+        assert east.weights == west.weights == unbroken.east.weights
+        assert east.batches == unbroken.east.batches[2 * step :]
+        assert east.losses == unbroken.east.losses
+
+
+def test_a_checkpoint_without_our_state_makes_a_newcomer(unbroken, islands, tmp_path):
+    shutil.copytree(unbroken.folder, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "west/checkpoint-22/diloco_sparse-0-of-1.pt").unlink()
+    east, west = islands(tmp_path, lora=unbroken.lora, **resume_from(tmp_path, 22))
+    assert "newcomer" in west.warnings and "newcomer" not in east.warnings
+    assert west.reports[0].healed == "copy"
+    assert east.weights == west.weights
+
+
+def test_a_stopped_run_goes_on_with_overlap_bf16_and_wandb(islands, tmp_path):
+    options = {"max_steps": 14, "bf16": True, "diloco": {"fragment_sync_delay": 2}}
+    whole, _ = islands(tmp_path, save_strategy="no", **options)
+    options["east"] = {"report_to": "wandb"}
+    east, west = islands(tmp_path, stop=6, **options)
+    assert east.weights == west.weights != whole.weights
+    before = east.reports[0]
+    east, west = islands(tmp_path, resume=True, **options)
+    assert east.weights == west.weights == whole.weights
+
+    rows = wandb_rows(max(tmp_path.glob("wandb/offline-run-*/*.wandb")))
+    assert [row["train/global_step"] for row in rows if "train/loss" in row] == [8, 10, 12, 14]
+    assert [row["diloco/round"] for row in rows if "diloco/density" in row] == [2, 3, 4]
+    *_, last = (row for row in rows if "by_bytes/eval_a_loss" in row)
+    assert last["by_bytes/eval_a_loss"] == east.losses[14]
+    moved = sum(report.bytes_sent + report.bytes_received for report in [before, *east.reports])
+    assert last["diloco/bytes"] == moved
+
+
+def test_an_early_stop_keeps_the_best_model_and_another_version_is_refused(islands, tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "a_loss"}
+    east, west = islands(tmp_path, stop=6, **best)
+    assert east.weights == west.weights and len(east.reports) == 2
+    assert model_file(tmp_path / "east/final") == model_file(tmp_path / "west/checkpoint-4")
+
+    for path in tmp_path.glob("*/checkpoint-6/diloco_sparse-*.pt"):
+        torch.save(torch.load(path) | {"version": 2}, path)
+    with pytest.raises(MismatchError, match="has version 2, not 1"):
+        islands(tmp_path, resume=True)
+
+
+def test_uneven_islands_end_identical(islands, tmp_path):
+    """West's first step overflows and is skipped, and it stops before east. Neither shuffles."""
+    options = {"optim": "adamw_torch", "max_grad_norm": 0, "train_sampling_strategy": "sequential"}
+    west = {"loss_scale": 3e38, "max_steps": 5}
+    east, west = islands(tmp_path, max_steps=10, west=west, **options)
+    assert east.weights == west.weights
+    assert [report.contributors for report in west.reports] == [NAMES, ("east",), ("east",)]
+    assert "same batches" in east.warnings
+
+
+def test_bad_options_are_refused_at_once(processes, tmp_path):
+    ((keyword, outer),) = processes("refusals", tmp_path, {})
+    assert "compresor" in keyword and "must be a function" in outer
+
+
+def test_ranks_of_one_model_cannot_pass_for_islands(processes, tiny, tmp_path):
+    with cluster(2) as made:
+        common = {"lighthouse": f"127.0.0.1:{made.port}", "model": tiny, "port": free_port()}
+        ranks = processes("misplaced_ranks", tmp_path, common | {"rank": 0}, common | {"rank": 1})
+    for *refusals, taken_port in ranks:
+        assert len(refusals) == 3 and "cannot listen" in taken_port
+        assert all("world_size=2" in refusal for refusal in refusals)
+
+
+def test_islands_of_two_ddp_ranks_end_identical_and_resume(processes, tiny, tmp_path):
+    def run(**options):
+        with cluster(2) as made:
+            options |= {"lighthouse": f"127.0.0.1:{made.port}", "model": tiny, "max_steps": 10}
+            homes = [options | {"name": name, "port": free_port()} for name in NAMES]
+            ranks = (home | {"rank": rank} for home in homes for rank in (0, 1))
+            return processes("train", tmp_path, *ranks)
+
+    whole = run()
+    assert len({str(rank.batches) for rank in whole}) == 4
+    assert all(rank.losses == whole[0].losses for rank in whole)
+    for later in tmp_path.glob("*/checkpoint-[18]*"):
+        shutil.rmtree(later)
+    assert len({rank.weights for rank in whole + run(resume=True)}) == 1

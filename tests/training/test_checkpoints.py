@@ -1,0 +1,80 @@
+import shutil
+from fractions import Fraction
+from pathlib import Path
+from pickle import UnpicklingError
+
+import pytest
+import torch
+
+from diloco_sparse import FormatError, MismatchError
+from diloco_sparse.training.island.checkpoints import load_checkpoint, save_checkpoint
+
+FOLDER = Path("checkpoints")
+
+
+def save(*steps: int) -> Path:
+    return [save_checkpoint(FOLDER, {"step": step, "x": torch.ones(99)}) for step in steps][-1]
+
+
+def flip_a_bit(path: Path) -> None:
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def test_the_newest_is_loaded_and_two_are_kept():
+    assert load_checkpoint(FOLDER) is None
+    save(1, 2, 3)
+    assert load_checkpoint(FOLDER)["step"] == 3
+    assert sorted(path.name for path in FOLDER.iterdir()) == ["000002", "000003"]
+
+
+@pytest.mark.parametrize("file", ["state.pt", "manifest.json"])
+@pytest.mark.parametrize(
+    "damage", [flip_a_bit, Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:20])]
+)
+def test_a_damaged_one_falls_back_to_the_one_before(caplog, file, damage):
+    damage(save(1, 2) / file)
+    assert load_checkpoint(FOLDER)["step"] == 1
+    assert "000002 is damaged" in caplog.text
+    damage(save(3) / file)
+    assert load_checkpoint(FOLDER)["step"] == 1
+
+
+def test_a_save_that_dies_leaves_the_last_one_in_force():
+    save(1)
+    with pytest.raises(Exception, match="pickle"):
+        save_checkpoint(FOLDER, {"step": 2, "x": (step for step in ())})
+    assert load_checkpoint(FOLDER)["step"] == 1
+    save(3)
+    assert load_checkpoint(FOLDER)["step"] == 3
+
+
+def test_with_none_sound_it_does_not_quietly_start_again():
+    flip_a_bit(save(1) / "state.pt")
+    with pytest.raises(FormatError, match="every checkpoint"):
+        load_checkpoint(FOLDER)
+
+
+def test_a_later_format_is_refused_and_left_alone():
+    (save(1, 2) / "manifest.json").write_text('{"version": 2}')
+    with pytest.raises(MismatchError, match="has format 2"):
+        load_checkpoint(FOLDER)
+    assert len(list(FOLDER.iterdir())) == 2
+
+
+def test_only_tensors_and_plain_values_are_loaded():
+    save_checkpoint(FOLDER, {"step": Fraction(1, 2)})
+    with pytest.raises(UnpicklingError):
+        load_checkpoint(FOLDER)
+
+
+def test_a_run_saved_in_format_1_still_resumes(cli):
+    """golden/ holds a run of a 140-weight model that was stopped mid-round. Never regenerate it."""
+    shutil.copytree(Path(__file__).parent / "golden", ".", dirs_exist_ok=True)
+    Path("stopped").rename("runs")
+    saved = load_checkpoint(Path("runs/golden/islands/island-0/checkpoints"))
+    output = cli("run", "runs/golden/config.yaml").output
+    assert f"resuming from the checkpoint at step {saved['position']['step']}" in output
+    assert "round 1 of" not in output
+    assert "round 2 of 2" in output

@@ -1,0 +1,197 @@
+import codecs
+import re
+from pathlib import Path
+
+import pytest
+
+from diloco_sparse import TopK, Visible
+from diloco_sparse.training.config.errors import InputError
+from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.config.schema import Config, flatten
+from diloco_sparse.training.island.loop import learning_rate
+from diloco_sparse.training.records.run_dir import check_folder, claim_folder
+
+RECIPE = "# Mine.\nrounds: 3\nislands: [east, west]\ninner:\n  lr: 1e-6\n\ndata.train: café.txt\n"
+
+
+def test_arguments_override_the_recipe():
+    Path("r.yaml").write_text(RECIPE, encoding="utf-8")
+    config = load_config(["r.yaml", "rounds=5", "sync_every=[8,4]", "inner.clip=null"])
+    assert (config.rounds, config.island_names, config.inner.lr) == (5, ["east", "west"], 1e-6)
+    assert (config.steps_per_round(1), config.inner.clip, config.data.train) == (
+        4,
+        None,
+        "café.txt",
+    )
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        codecs.BOM_UTF8 + RECIPE.encode(),
+        RECIPE.replace("\n", "\r\n").encode("utf-16"),
+        RECIPE.replace("\n", "\r").encode(),
+        b"---\n" + RECIPE.replace("1e-6", '"0.000001"').encode() + b"outer:\n",
+    ],
+)
+def test_a_recipe_reads_the_same_however_it_was_saved(saved):
+    Path("clean.yaml").write_text(RECIPE, encoding="utf-8")
+    Path("saved.yaml").write_bytes(saved)
+    assert load_config(["saved.yaml"]) == load_config(["clean.yaml"])
+
+
+@pytest.mark.parametrize("text", ["007", "no", "1e5", "${HOME}", "a${", r"a\${b}", "[v2]", "a=b"])
+def test_text_stays_text(text):
+    assert load_config([f"data.train={text}"]).data.train == text
+    Path("r.yaml").write_text(f"model: '{text}'")
+    assert load_config(["r.yaml"]).model == text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("round=3", "unknown key round; did you mean rounds?"),
+        ("lr=3", "did you mean inner.lr or outer.lr?"),
+        ("rounds=many", "rounds=many"),
+        ("rounds=0", "rounds=0: Expected int >= 1"),
+        ("rounds=", "rounds=:"),
+        ("inner.lr=nan", "inner.lr=nan"),
+        ("inner.lr=inf", "inner.lr=inf"),
+        ("data=notes.txt", "data is a section; set a key in it, like data.train"),
+        ("compressor=zip", "expected one of ['visible', 'pulse', 'dense', 'topk']"),
+        ("visible.precision=int4", "int4"),
+        ("visible.max_bytes=2MB", "2MB: expected a number of bytes, such as 2e6"),
+        ("visible.max_bytes=0", "max_bytes must be"),
+        ("topk.k=0", "topk: "),
+        ("islands=two", "islands=two: expected a whole number, or a list"),
+        ("islands=[a,a]", "a name of its own"),
+        ("islands=[a", "islands, line 1: not valid YAML"),
+        ("name=../up", "name=../up"),
+        ("sync_every=[8,0]", "sync_every="),
+        ("sync_every=[8,4,2]", "one for each of the 2 islands"),
+        ("fragments=3", "must be a multiple of fragments=3"),
+        ("fragments=2 fragment_sync_delay=4", "fragment_sync_delay=4: must be below"),
+        ("ranks=0", "ranks=0"),
+        ("seed=5000000000", "seed=5000000000"),
+        ("lora.targets=q_proj,v_proj", "expected a list such as [q_proj,v_proj]"),
+        ("lora.alpha=8", "need lora.rank"),
+        ("lora.rank=8 publish=store", "cannot be used with lora.rank"),
+        ("publish=az://box/run?sig=secret", "publish: settings are saved and logged"),
+        ("site.island=east", "needs site.lighthouse"),
+        ("site.lighthouse=host:http", "expected HOST:PORT"),
+        ("site.lighthouse=10.0..4:29510", "site.lighthouse=10.0..4:29510: expected HOST:PORT"),
+        ("site.lighthouse=host site.island=mars", "one of island-0, island-1"),
+        ("site.lighthouse=host site.island=island-0", "needs name="),
+        ("missing.yaml", "missing.yaml is not a file"),
+        ("rounds=3 stray", "stray: expected key=value"),
+        ("gsm8k", "needs a value for data.train"),
+    ],
+)
+def test_a_bad_setting_gets_one_line_that_names_it(cli, arguments, message):
+    (line,) = cli("run", *arguments.split(), expect=2).output.splitlines()
+    assert message in line
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("rounds: 1\nrounds: 2", "line 2: not valid YAML: rounds is set twice"),
+        ("inner:\n\tlr: 1", "indent with spaces"),
+        ("# Nothing.", "the recipe is empty"),
+        ("name:\xa0a\nrounds: 1", "no-break space"),
+        ("- rounds", "a recipe is a YAML mapping"),
+        ("inner:\n  rate: 1", "unknown key inner.rate"),
+        ("inner:\n  lr: -1", "inner.lr=-1"),
+        ("model: {a: b}", "model="),
+    ],
+)
+def test_a_bad_recipe_names_the_cause(text, message):
+    Path("r.yaml").write_text(text, encoding="utf-8")
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_config(["r.yaml"])
+
+
+def chained_anchors(count: int, width: int) -> str:
+    """A list of anchors, each of which holds `width` aliases of the one before."""
+    lists = (f"&a{n + 1} [{', '.join([f'*a{n}'] * width)}]" for n in range(count))
+    return f"[&a0 x, {', '.join(lists)}]"
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("[" * 5000 + "]" * 5000, "nested more than 16 levels"),
+        ("{a: " * 400 + "}" * 400, "nested more than 16 levels"),
+        (chained_anchors(2000, 1), "nested more than 16 levels"),
+        (chained_anchors(12, 10), "aliases stand for more than"),
+        ("[&self [*self]]", "*self is used inside its own anchor"),
+    ],
+    ids=["lists", "mappings", "a chain of aliases", "an alias bomb", "a recursive anchor"],
+)
+def test_a_value_without_bounds_gets_one_line(cli, value, message):
+    Path("r.yaml").write_text(f"islands: {value}")
+    for argument in ("r.yaml", f"islands={value}"):
+        (line,) = cli("run", argument, expect=2).output.splitlines()
+        assert message in line
+
+
+def test_an_alias_may_repeat_a_value():
+    recipe = "visible: {precision_by_name: &exact {a: fp32}}\npulse: {precision_by_name: *exact}"
+    Path("r.yaml").write_text(recipe)
+    assert load_config(["r.yaml"]).pulse.precision_by_name == {"a": "fp32"}
+
+
+def test_the_first_setting_may_be_longer_than_a_file_name():
+    names = [f"a-site-with-a-long-name-{index}" for index in range(16)]
+    assert load_config([f"islands=[{','.join(names)}]"]).island_names == names
+
+
+@pytest.mark.parametrize("text", ['{"status": "COMPLETED"}', "[]", '{"version": "0.8"}'])
+def test_another_programs_run_json_is_refused(text):
+    Path("runs/test").mkdir(parents=True)
+    Path("runs/test/run.json").write_text(text)
+    with pytest.raises(InputError, match="is not a run"):
+        check_folder(load_config(["name=test"]), "run")
+
+
+def test_a_folder_that_was_moved_resumes_under_its_new_name():
+    with claim_folder(load_config(["name=old"]), "run") as folder:
+        pass
+    folder.rename("runs/new")
+    with claim_folder(load_config(["name=new", "reject_outliers=false"]), "run"):
+        assert load_config(["runs/new/config.yaml"]).name == "new"
+
+
+def test_compressor_settings_reach_the_library():
+    config = load_config(["visible.precision_by_name={'*.norm.*': fp32}", "topk.k=64"])
+    assert config.rule("visible") == Visible(precision_by_name={"*.norm.*": "fp32"})
+    assert config.rule("topk") == TopK(k=64)
+
+
+@pytest.mark.parametrize("number", ["2e6", "2000000", "2_000_000"])
+def test_a_byte_budget_is_read_however_it_is_written(number):
+    Path("r.yaml").write_text(f"visible:\n  max_bytes: {number}\n")
+    for arguments in (["r.yaml"], [f"visible.max_bytes={number}"]):
+        assert load_config(arguments).rule("visible") == Visible(max_bytes=2_000_000)
+
+
+def test_topk_has_no_outer_momentum_unless_it_is_set():
+    assert load_config().outer_settings() == {"lr": 0.7, "momentum": 0.9, "nesterov": True}
+    topk = ["compressor=topk"]
+    assert load_config(topk).outer_settings() == {"lr": 1.0, "momentum": 0.0, "nesterov": False}
+    assert load_config([*topk, "outer.momentum=0.5"]).outer_settings()["momentum"] == 0.5
+
+
+def test_the_rate_warms_up_and_decays_by_rounds():
+    config = load_config(
+        ["rounds=6", "inner.lr=1", "inner.warmup_rounds=2", "inner.schedule=cosine"]
+    )
+    rates = [learning_rate(config, step, 4) for step in (0, 7, 8, 16, 24, 30)]
+    assert rates == pytest.approx([1 / 8, 1, 1, 0.5, 0, 0])
+    assert learning_rate(config, 32, 8) == pytest.approx(0.5)
+
+
+def test_the_manual_lists_every_key():
+    manual = (Path(__file__).parents[2] / "docs" / "reference" / "config.md").read_text()
+    assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.M)) == set(flatten(Config()))

@@ -1,0 +1,152 @@
+import codecs
+import copy
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from diloco_sparse.training.config.errors import InputError
+from diloco_sparse.training.config.schema import DataConfig
+from diloco_sparse.training.inputs.corpus import IGNORED, Corpus, Seat, deal, load_corpus
+from diloco_sparse.training.inputs.formats import Example, read_examples
+
+USER, ASSISTANT = {"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "four"}
+CHAT = Example("<user>2+2?<eos><assistant>four<eos>", len("<user>2+2?<eos><assistant>"), True)
+
+
+def write(rows: list, name: str = "d.jsonl") -> Path:
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return Path(name)
+
+
+@pytest.mark.parametrize(
+    ("row", "example"),
+    [
+        ({"text": "a\u2028b", "id": 3}, Example("a\u2028b")),
+        ({"prompt": "2+2=", "completion": "4"}, Example("2+2=4", 4)),
+        ({"question": "2+2?", "answer": 4}, Example("2+2?\n4", 5)),
+        ({"text": "a", "messages": None}, Example("a")),
+        ({"messages": [USER, ASSISTANT]}, CHAT),
+        ({"prompt": [USER], "completion": [ASSISTANT]}, CHAT),
+    ],
+)
+def test_each_kind_of_row(tokenizer, row, example):
+    assert read_examples(write([row]), tokenizer) == [example]
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: codecs.BOM_UTF8 + text.encode(),
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+        lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
+        lambda text: f"\n{text}\n \n".encode(),
+        lambda text: text.rstrip().encode(),
+    ],
+)
+@pytest.mark.parametrize("suffix", [".txt", ".JSONL"])
+def test_a_file_reads_the_same_however_it_was_saved(tokenizer, save, suffix):
+    text = '{"text": "café\u2028"}\n{"text": "東京"}\n'
+    clean, saved = Path(f"clean{suffix}"), Path(f"saved{suffix}")
+    clean.write_bytes(text.encode())
+    saved.write_bytes(save(text))
+    assert read_examples(saved, tokenizer) == read_examples(clean, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("d.jsonl", b'{"text": "a"}\n\n{"text": ', "d.jsonl, line 3: not JSON"),
+        ("d.jsonl", b'[{"text": "a"}]', "holds a JSON array"),
+        ("d.jsonl", b'"a"', "line 1: each line must hold one object"),
+        ("d.jsonl", b'{"body": "a"}', "or messages; found body"),
+        ("d.jsonl", b'{"question": "a", "answer": null}', "found question, answer (null)"),
+        ("d.jsonl", b'{"text": ["a"]}', 'text must be text, not ["a"]'),
+        ("d.jsonl", b'{"messages": ["hi"]}', "messages must be a list of"),
+        ("d.jsonl", b'{"messages": [{"role": "user"}]}', "content must be text"),
+        ("d.jsonl", rb'{"text": "\ud83d"}', "line 1: "),
+        ("d.txt", "a\ncafé".encode("cp1252"), "line 2: not UTF-8 text"),
+        ("d.txt", "abc".encode("utf-16-le"), "save the file as UTF-8"),
+        ("d.txt", b" \n", "holds no text"),
+        ("d.txt", b"a few words", "too short"),
+        ("d.txt", b"word " * 200, "lower data.seq_len or data.held_out_sequences"),
+        ("d.csv", b"a,b", "expected a .txt or a .jsonl file"),
+    ],
+)
+def test_bad_data_names_the_cause(tokenizer, name, content, message):
+    Path(name).write_bytes(content)
+    with pytest.raises(InputError, match=re.escape(message)):
+        load_corpus(DataConfig(train=name), tokenizer)
+
+
+@pytest.mark.parametrize("levels", [100, 100_000])
+def test_a_row_that_is_nested_too_deeply_is_named(tokenizer, levels):
+    Path("d.jsonl").write_text('{"text": "a", "more": ' + "[" * levels + "]" * levels + "}")
+    with pytest.raises(InputError, match="line 1: the row is nested more than 100 levels deep"):
+        read_examples(Path("d.jsonl"), tokenizer)
+
+
+def test_chats_need_a_template(tokenizer):
+    plain = copy.deepcopy(tokenizer)
+    plain.chat_template = None
+    with pytest.raises(InputError, match="no chat template"):
+        read_examples(write([{"messages": [USER]}]), plain)
+
+
+@pytest.mark.parametrize(
+    "row", [{"question": "2+2?", "answer": "four"}, {"messages": [USER, ASSISTANT]}]
+)
+def test_masked_prompts_leave_only_the_answers_in_the_loss(tokenizer, row):
+    config = DataConfig(train=str(write([row] * 50)), seq_len=64, held_out_sequences=1)
+    tokens, labels = load_corpus(config, tokenizer).held_out[0]
+    assert (tokens == labels).all()
+    tokens, labels = load_corpus(replace(config, mask_prompts=True), tokenizer).held_out[0]
+    assert "2+2?" in tokenizer.decode(tokens)
+    assert ("four<eos>" * 50).startswith(tokenizer.decode(labels[labels != IGNORED]))
+
+
+def test_held_out_text_is_never_trained_on_whatever_the_seed(tokenizer):
+    first, second = (load_corpus(DataConfig(), tokenizer, seed=seed) for seed in (0, 1))
+    assert np.array_equal(first.held_out, second.held_out)
+    assert not {row.tobytes() for row in first.held_out} & {row.tobytes() for row in first.train}
+    assert not first.batch(0, 2, 0).input_ids.equal(second.batch(0, 2, 0).input_ids)
+
+
+def test_a_separate_held_out_file_leaves_all_the_training_data(tokenizer):
+    train, held_out = write([{"text": "a" * 31}] * 9), write([{"text": "z" * 31}] * 3, "h.jsonl")
+    corpus = load_corpus(DataConfig(str(train), str(held_out), seq_len=32), tokenizer)
+    assert (len(corpus.train), len(corpus.held_out)) == (9, 3)
+    assert tokenizer.decode(corpus.held_out[0, 0]) == "z" * 31 + "<eos>"
+
+
+def test_shards_stay_disjoint_at_any_step_and_each_pass_covers_its_shard():
+    sequences = np.arange(20, dtype=np.int32).repeat(4).reshape(20, 2, 2)
+    corpus = Corpus(sequences, sequences[:0], batch_size=2, seed=0)
+
+    def seen(island: int, steps: range) -> list[int]:
+        return [int(row[0]) for step in steps for row in corpus.batch(island, 3, step).input_ids]
+
+    for island in range(3):
+        assert set(seen(island, range(1000, 1050))) == set(range(island, 20, 3))
+    first, second = seen(2, range(3)), seen(2, range(3, 6))
+    assert sorted(first) == sorted(second) == list(range(2, 20, 3))
+    assert first != second
+
+
+@pytest.mark.parametrize("sharers", [[0], [3], [0, 2], [1, 2, 3]])
+def test_islands_with_the_same_data_cover_all_of_it_once_in_each_pass(sharers):
+    vacant = tuple(island for island in range(4) if island not in sharers)
+    seats = [Seat(island, 4, vacant) for island in sharers]
+    for epoch in (0, 7):
+        dealt = [item for seat in seats for item in deal(23, seat, epoch, seat.size(23), seed=0)]
+        assert sorted(dealt) == list(range(23))
+
+
+def test_batches_are_those_of_the_first_release_until_a_vacant_shard_is_reached():
+    released = [[7, 13, 10], [19, 16, 1], [4, 1, 4], [13, 7, 16]]
+    assert [deal(20, Seat(1, 3), step, 3, seed=5) for step in range(4)] == released
+    assert [deal(20, Seat(1, 3, (0, 2)), step, 3, seed=5) for step in range(2)] == released[:2]

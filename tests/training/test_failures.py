@@ -1,0 +1,214 @@
+"""Full disks and other failures: what is saved, and what the error says."""
+
+import errno
+import os
+import re
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import PeftModel
+
+from diloco_sparse import DiLoCoError, Publisher, StoreError
+from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.training.commands import experiment, preflight
+from diloco_sparse.training.commands.disk_space import check_room
+from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.inputs.model import ModelSize, load_model
+from diloco_sparse.training.island import rescue
+from diloco_sparse.training.island.checkpoints import load_checkpoint, save_checkpoint
+from diloco_sparse.training.island.loop import train_island
+from diloco_sparse.training.records.metrics_file import read_history
+from diloco_sparse.training.records.run_dir import claim_folder
+from diloco_sparse.training.runtime.halt import Halt
+from diloco_sparse.training.runtime.lighthouse import has_torchft
+from diloco_sparse.training.task import NextToken
+from tests.training.outputs import digest
+
+NO_SPACE = os.strerror(errno.ENOSPC)
+FULL = Path("/dev/full")
+needs_full_device = pytest.mark.skipif(not FULL.exists(), reason="there is no /dev/full")
+
+
+def claimed(settings: list[str], *folders: str) -> Path:
+    """The folder of a run that has not begun, in which a test can lay an obstacle."""
+    with claim_folder(load_config(settings), "run") as folder:
+        for name in folders:
+            (folder / name).mkdir(parents=True)
+        return folder
+
+
+@needs_full_device
+def test_a_failed_export_keeps_the_model_and_a_resume_trains_no_more(cli, tiny):
+    settings = [*tiny, "lora.rank=2"]
+    (claimed(settings, "model.partial") / "model.partial/config.json").symlink_to(FULL)
+    (line,) = cli("run", *settings, expect=1).stderr.splitlines()
+    assert f"cannot write runs/test/model: {NO_SPACE}" in line
+    spare = Path(re.search(r"the trained model is in (\S+)", line)[1])
+    rescued = shutil.move(spare.parent, "rescued") + "/model"
+
+    cli("run", *settings)
+    assert len(read_history(Path("runs/test/islands/island-0")).trainings) == 4
+    tokens = torch.arange(32)[None]
+    exported = load_model("runs/test/model")(tokens).logits
+    assert load_model(rescued)(tokens).logits.equal(exported)
+    adapted = PeftModel.from_pretrained(load_model(load_config(tiny).model), f"{rescued}/adapter")
+    torch.testing.assert_close(adapted(tokens).logits, exported, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_checkpoint_that_cannot_be_written_goes_to_the_temporary_folder(cli, tiny, ranks):
+    settings = [*tiny, "islands=1", f"ranks={ranks}", "checkpoint_every=2"]
+    checkpoints = claimed(settings, "islands/island-0/checkpoints") / "islands/island-0/checkpoints"
+    (checkpoints / "partial").touch()
+    (line,) = cli("run", *settings, expect=1).stderr.splitlines()
+    assert f"cannot write {checkpoints}: File exists" in line
+    spare = Path(re.search(r"the checkpoint is in (\S+), where a resume will find it", line)[1])
+    assert "resuming from the checkpoint at step 8" in cli("run", *settings).output
+    assert not spare.parent.exists()
+
+
+@needs_full_device
+def test_a_full_metrics_file_on_one_rank_saves_every_island(cli, tiny, at_step):
+    settings = [*tiny, "ranks=2", "sync_every=[40,4]", "rounds=3"]
+    metrics = Path("runs/test/islands/island-0/metrics.jsonl")
+
+    def fill() -> None:
+        Path("link").symlink_to(FULL)
+        Path("link").replace(metrics)
+
+    at_step(fill, **{"island-0": 1})
+    (line,) = cli("run", *settings, expect=1).stderr.splitlines()
+    assert f"cannot write {metrics}: {NO_SPACE}" in line
+    metrics.unlink()
+    assert cli("run", *settings).output.count("resuming from the checkpoint") == 2
+    assert digest()
+
+
+def test_output_that_cannot_be_printed_saves_every_island(cli, tiny, at_step):
+    def fail() -> None:
+        raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
+
+    at_step(fail, **{"island-0": 6, "island-1": 6})
+    assert "cannot print (Broken pipe)" in cli("run", *tiny, "rounds=100000", expect=1).stderr
+    assert len(list(Path("runs/test").glob("islands/*/checkpoints/000001"))) == 2
+
+
+@pytest.fixture
+def island(tiny, monkeypatch):
+    """Starts or resumes a lone island in this process."""
+    if not has_torchft():
+        pytest.skip("torchft has no wheel here")
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")  # The island sets both, and this undoes that.
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+
+    def train(folder: str):
+        config = load_config([*tiny, "islands=1", f"publish={folder}-store"])
+        with experiment._jobs(config, preflight.load_data(config), None, Path(folder)) as (job,):
+            job.folder.mkdir(parents=True, exist_ok=True)
+            return train_island(job, lambda event: None)
+
+    return train
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "call", "error", "step"),
+    [
+        (NextToken, "backward", 7, MemoryError("no room for the batch"), 6),
+        (Publisher, "publish", 2, StoreError(f"cannot write /spool: {NO_SPACE}"), 8),
+    ],
+)
+def test_after_any_error_a_resume_ends_with_the_unbroken_runs_bits(
+    island, monkeypatch, owner, method, call, error, step
+):
+    real, calls = getattr(owner, method), []
+
+    def fail_once(*arguments, **options):
+        calls.append(None)
+        if len(calls) == call:
+            raise error
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, fail_once)
+    with pytest.raises(DiLoCoError, match=str(error)):
+        island("broken")
+    assert load_checkpoint(Path("broken/islands/island-0/checkpoints"))["position"]["step"] == step
+    assert island("broken") == island("unbroken")
+
+
+def test_a_run_that_starts_again_keeps_its_store_and_another_run_is_refused(island):
+    first = island("run")
+    assert not list(Path("run").glob("islands/*/checkpoints/*"))
+    assert island("run") == first
+    shutil.rmtree("run")
+    with pytest.raises(DiLoCoError, match="belongs to another run"):
+        island("run")
+
+
+def test_a_write_that_fails_without_a_path_names_the_folder_if_that_is_full(monkeypatch):
+    def failure(free: int) -> str:
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
+        halt = Halt(RankGroup(), Path("island"))
+        with halt.deferring():
+            raise OSError(errno.ENOSPC, NO_SPACE)
+        return halt.reasons().failure
+
+    assert failure(free=0) == f"cannot write in island: {NO_SPACE}"
+    assert "island" not in failure(free=10**9)
+
+
+class FillsTheDisk:
+    """It can be saved only while the folder holds at most `room` checkpoints."""
+
+    def __init__(self, room: int) -> None:
+        self.room = room
+
+    def __reduce__(self):
+        if len(list(Path("checkpoints").glob("0*"))) > self.room:
+            raise OSError(errno.ENOSPC, NO_SPACE)
+        return set, ()
+
+
+def test_on_a_full_disk_the_older_checkpoint_makes_room_but_never_the_newest():
+    folder = Path("checkpoints")
+    for step in (1, 2):
+        save_checkpoint(folder, {"step": step})
+    rescue.save_making_room(folder, {"step": 3, "x": FillsTheDisk(1)}, RankGroup(), final=False)
+    with pytest.raises(StoreError, match=f"partial/state.pt: {NO_SPACE}"):
+        rescue.save_making_room(folder, {"step": 4, "x": FillsTheDisk(0)}, RankGroup(), final=False)
+    assert [path.name for path in folder.iterdir()] == ["000003"]
+    assert load_checkpoint(folder)["step"] == 3
+
+
+def test_a_run_that_cannot_fit_is_refused_before_it_starts(cli, tiny, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: (10**9, 0, 1000))
+    (line,) = cli("run", *tiny, expect=2).stderr.splitlines()
+    assert "has 1.0 kB free" in line and "in runs/test for the trained model" in line
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("settings", "needed"),
+    [
+        ([], 4000),
+        (["rounds=51"], 4000 + 2 * 2400),
+        (["rounds=500"], 4000 + 2 * 2 * 2400),
+        (["rounds=51", "compressor=dense"], 4000 + 2 * 2000),
+        (["publish=store"], 4000 + 2000 + 2000),
+    ],
+)
+def test_the_room_that_a_run_needs(monkeypatch, settings, needed):
+    def warnings(free: int) -> list[str]:
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: (10**9, 0, free))
+        return check_room(load_config(["name=test", *settings]), ModelSize(1000, 100), arms=1)
+
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    with pytest.raises(ValueError, match="too little room"):
+        warnings(needed - 1)
+    assert len(warnings(needed)) == ("rounds=500" not in settings)
+    assert not warnings(needed + 2 * 2400)

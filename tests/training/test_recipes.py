@@ -1,0 +1,47 @@
+"""Everything in recipes/ works as its header says."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.runtime.lighthouse import has_torchft, serve_lighthouse
+from tests.training.outputs import free_port
+
+RECIPES = Path(__file__).parents[2] / "recipes"
+
+
+def assert_one_good_loss(*processes) -> None:
+    output = "".join(process.communicate()[0] for process in processes)
+    assert all(process.returncode == 0 for process in processes), output
+    first, second = re.findall(r"held-out loss (\d\.\d{6})", output)
+    assert first == second
+    assert float(first) < 3  # An untrained model's is 5.5.
+
+
+@pytest.mark.parametrize("path", sorted(RECIPES.glob("*.yaml")), ids=lambda path: path.stem)
+def test_a_recipe_loads_by_the_command_in_its_header(path):
+    (command,) = re.findall(r"^#\s+diloco-sparse \w+ (.*)", path.read_text(), re.M)
+    name, *settings = command.split()
+    assert load_config([name, *settings]) == load_config([str(path), *settings])
+
+
+def test_every_script_is_run_below():
+    scripts = {path.name for path in RECIPES.glob("*.py")} - {"minimal.py"}  # test_docs runs that.
+    assert scripts == {"with_torchft.py", "with_torchrun.py"}
+
+
+@pytest.mark.skipif(not has_torchft(), reason="torchft has no wheel here")
+def test_with_torchft(start):
+    with serve_lighthouse("127.0.0.1:0", 2) as url:
+        script = str(RECIPES / "with_torchft.py")
+        assert_one_good_loss(*[start(script, url, f"--shard={shard}") for shard in (0, 1)])
+
+
+def test_with_torchrun(start, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    assert_one_good_loss(
+        start("-m", "torch.distributed.run", *options, RECIPES / "with_torchrun.py")
+    )

@@ -1,0 +1,195 @@
+"""GRPO from end to end, with real islands and rollout workers."""
+
+import signal
+import threading
+from pathlib import Path
+
+import pytest
+
+from diloco_sparse import DiLoCoError, Publisher
+from diloco_sparse.training.commands import experiment, preflight
+from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.inputs.model import load_model
+from diloco_sparse.training.island.checkpoints import load_checkpoint
+from diloco_sparse.training.island.loop import train_island
+from diloco_sparse.training.records.metrics_file import read_history
+from diloco_sparse.training.rl import rollout, task
+from diloco_sparse.training.runtime.job import Finished, Stopped
+from diloco_sparse.training.runtime.lighthouse import has_torchft, serve_lighthouse
+from tests.training.outputs import arms, digest, wandb_rows
+from tests.training.test_sites import site
+
+TASK = """
+import os, signal
+from pathlib import Path
+
+def prompts():
+    return [{"prompt": "x" * (number % 3) + str(number)} for number in range(200)]
+
+calls = 0
+
+def reward(answer, row):
+    global calls
+    calls += 1
+    # Only a worker gets this far: an island scores just the held-out answers.
+    faults = (300, os.getpid(), signal.SIGKILL), (900, os.getppid(), signal.SIGTERM)
+    for at, victim, number in faults:
+        if calls == at and Path("faults").exists():
+            try:
+                Path("faults", str(at)).mkdir()
+            except FileExistsError:
+                continue
+            os.kill(victim, number)
+    return sum(map(str.isdigit, answer)) / max(len(answer), 1)
+"""
+
+
+@pytest.fixture
+def grpo(tiny):
+    Path("task.py").write_text(TASK)
+    return [
+        *tiny,
+        *("rl.reward=task.py:reward", "data.train=task.py:prompts", "data.batch_size=4"),
+        *("rl.group_size=16", "rl.answer_tokens=3", "rl.rollout_prompts=2", "rl.train_prompts=3"),
+        *("rounds=8", "inner.lr=2e-3"),
+    ]
+
+
+def test_reward_rises_and_no_kill_or_stop_changes_a_bit(cli, grpo):
+    output = cli("run", *grpo, "wandb.mode=offline").output
+    (arm,) = arms()
+    start, *_, end = (point["held_out_reward"] for point in arm["curve"])
+    (_, first), *_, (_, last) = arm["rl"]["train_reward"]
+    assert start < 0.9 < end and 2 * first < last
+    assert arm["rl"]["staleness"] == 1
+    assert 5 * arm["bytes_moved"] < arm["dense_bytes"]
+    assert "patches, each worker" in output and Path("runs/test/reward.png").stat().st_size
+
+    rl, folder = arm["rl"], Path("runs/test")
+    snapshot, *patches = (file.stat().st_size for file in sorted(folder.glob("store/data/*")))
+    assert (rl["snapshot_bytes"], rl["patch_bytes"], len(patches)) == (snapshot, sum(patches), 8)
+    weights = (folder / "model/model.safetensors").stat().st_size / 4
+    assert rl["patch_dense_bytes"] == pytest.approx(8 * 2 * weights, rel=0.02)
+    logged = {}
+    for row in wandb_rows(*folder.glob("islands/island-0/wandb/offline-run-*/*.wandb")):
+        logged |= row
+    assert logged["by_step/held_out_reward"] == end and logged["by_step/train_reward"] > first
+    assert logged["by_step/patch_bytes"] == rl["patch_bytes"]
+    assert logged["by_step/patch_dense_bytes"] == rl["patch_dense_bytes"]
+
+    Path("faults").mkdir()
+    output = cli("run", *grpo, "name=broken", expect=130).output
+    assert output.count("a rollout worker was killed by SIGKILL") == 1
+    assert "resuming from the checkpoint" in cli("run", *grpo, "name=broken").output
+    assert digest("runs/broken") == digest()
+    assert arms("runs/broken")[0]["rl"]["patch_bytes"] == rl["patch_bytes"]
+
+
+def test_a_reward_that_fails_in_a_worker_ends_the_run_with_a_checkpoint(cli, grpo):
+    Path("task.py").write_text(TASK.replace("return sum", "return 1e999 if calls > 400 else sum"))
+    output = cli("run", *grpo, "islands=1", "rl.staleness=0", expect=1).output
+    assert "error: island-0: rl.reward=task.py:reward returned inf" in output
+    assert "saved a checkpoint at step 6" in output and "Traceback" not in output
+    (training,) = read_history(Path("runs/test/islands/island-0")).trainings
+    assert training.figures["staleness"] == 0
+
+
+class WorkerInAThread:
+    """Spares the start of an interpreter for each resume."""
+
+    closed = False
+
+    def __init__(self, setups):
+        self.roll_out = rollout._Policy(*setups).roll_out
+
+    def close(self):
+        self.closed = True
+
+
+@pytest.fixture
+def island(grpo, monkeypatch):
+    """Starts or resumes a lone island in this process."""
+    if not has_torchft():
+        pytest.skip("torchft has no wheel here")
+    monkeypatch.setattr(task, "Workers", WorkerInAThread)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")  # The island sets it, and this undoes that.
+    config = load_config([*grpo, "islands=1", "rounds=3", "sync_every=1", "rl.timeout=20"])
+
+    def train(emit=lambda event: None):
+        with experiment._jobs(config, preflight.load_data(config), None, Path("run")) as (job,):
+            job.folder.mkdir(parents=True, exist_ok=True)
+            return train_island(job, emit)
+
+    handler = signal.getsignal(signal.SIGTERM)
+    yield train
+    signal.signal(signal.SIGTERM, handler)
+
+
+def saved_step() -> int:
+    return load_checkpoint(Path("run/islands/island-0/checkpoints"))["position"]["step"]
+
+
+def test_a_reward_that_fails_in_the_last_evaluation_loses_no_training(island):
+    Path("task.py").write_text(TASK.replace("sum(", "None if Path('end').exists() else sum("))
+    with pytest.raises(DiLoCoError, match="returned None"):
+        island(lambda event: event.step == 3 and Path("end").touch())
+    assert saved_step() == 3
+    Path("end").unlink()
+    assert isinstance(island(lambda event: pytest.fail("it trained again")), Finished)
+
+
+def test_a_site_that_shares_its_prompts_with_no_other_trains_on_all(grpo, monkeypatch):
+    if not has_torchft():
+        pytest.skip("torchft has no wheel here")
+    asked = set()
+
+    def note(self, allowed, prompts, seed, roll_out=task.Grpo._roll_out):
+        asked.update(prompt.tokens for prompt in prompts)
+        return roll_out(self, allowed, prompts, seed)
+
+    monkeypatch.setattr(task, "Workers", WorkerInAThread)
+    monkeypatch.setattr(task.Grpo, "_roll_out", note)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    Path("task.py").write_text(TASK.replace("range(200)", "range(40)"))
+    with serve_lighthouse("127.0.0.1:0", 1) as url:
+        alone = [*site(url, "east"), "site.min_islands=1", "publish=store", "sync_every=1"]
+        config = load_config([*grpo, *alone, "rl.group_size=2"])
+        with experiment._jobs(config, preflight.load_data(config), None, Path("run")) as (job,):
+            job.folder.mkdir(parents=True)
+            train_island(job, lambda event: None)
+    assert len(asked) == len(job.corpus.train) == 32
+
+
+def test_a_stop_does_not_wait_for_a_frozen_worker(island, monkeypatch):
+    def freeze(self, setups):
+        def roll_out(request):
+            signal.raise_signal(signal.SIGTERM)
+            assert killed.wait(20)
+
+        killed = threading.Event()
+        self.roll_out, self.close = roll_out, killed.set
+
+    monkeypatch.setattr(WorkerInAThread, "__init__", freeze)
+    assert island() == Stopped()
+    assert saved_step() == 0
+
+
+def test_a_resume_goes_on_though_an_island_that_is_behind_publishes_last(island, tiny, monkeypatch):
+    def fail_after_round_2(self):
+        if self._diloco.round == 2:
+            raise DiLoCoError("enough")
+        return 0.0
+
+    with monkeypatch.context() as patch, pytest.raises(DiLoCoError, match="enough"):
+        patch.setattr(task.Grpo, "evaluate", fail_after_round_2)
+        island()
+
+    def rewind_first(self, draw, backward=task.Grpo.backward):
+        with Publisher("run/store") as publisher:
+            publisher.publish(load_model(load_config(tiny).model), 0)
+        return backward(self, draw)
+
+    monkeypatch.setattr(task.Grpo, "backward", rewind_first)
+    assert isinstance(island(), Finished)
+    assert len(read_history(Path("run/islands/island-0")).trainings) == 3
