@@ -1,4 +1,4 @@
-"""Runs the commands of docs/runbook.md, as written, with each site in its own network namespace.
+"""Runs the commands of docs/guides/sites.md, as written, with each site in a network namespace.
 
     sudo .venv/bin/python benchmarks/sites.py [KEY=VALUE ...]
 
@@ -21,7 +21,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-RUNBOOK = Path(__file__).parents[1] / "docs" / "runbook.md"
+GUIDE = Path(__file__).parents[1] / "docs" / "guides" / "sites.md"
 SITES = {"aws-east": "10.0.1.10", "aws-west": "10.0.2.10", "azure": "10.0.3.10"}
 LIMIT_SECONDS = 1800
 
@@ -33,7 +33,7 @@ class Site:
     folder: Path
 
     def start(self, stack: ExitStack, command: str) -> subprocess.Popen:
-        """Runs a line of the runbook here, with its output in <command>.log."""
+        """Runs a line of the guide here, with its output in <command>.log."""
         peers = " ".join(f"--peer {ip}" for name, ip in SITES.items() if name != self.name)
         environment = os.environ | {
             "ISLAND": self.name,
@@ -132,9 +132,7 @@ def main() -> None:
     if os.geteuid() != 0 or not all(map(shutil.which, ("ip", "tc", "vde_switch", "wirefilter"))):
         sys.exit("this needs root, and: apt-get install iproute2 vde-switch vde-wirefilter")
 
-    keygen, lighthouse, doctor, run = re.findall(
-        r"^ *(diloco-sparse .*)", RUNBOOK.read_text(), re.M
-    )
+    keygen, lighthouse, doctor, run = re.findall(r"^ *(diloco-sparse .*)", GUIDE.read_text(), re.M)
     extra = f" {shlex.join(args.settings)}".rstrip()
     folder = Path("runs", time.strftime("sites-%Y%m%d-%H%M%S")).absolute()
     with network(folder, args.mbit, args.delay_ms) as sites, ExitStack() as stack:

@@ -2,7 +2,7 @@
 #
 #   diloco-sparse compare grpo
 #
-# docs/rl.md says how to bring your own prompts and reward.
+# docs/guides/rl.md says how to bring your own prompts and reward.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 islands: 2
 rounds: 20

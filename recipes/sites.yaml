@@ -1,4 +1,4 @@
-# Three sites that go on while any two are up. Each runs this recipe, as docs/runbook.md shows:
+# Three sites that go on while any two are up. Each runs this recipe, as docs/guides/sites.md shows:
 #
 #   diloco-sparse run sites site.lighthouse=10.0.1.10:29510 site.island=aws-east
 name: sites

@@ -1,0 +1,116 @@
+"""The quickstart runs as it is written, and the manual's links lead somewhere."""
+
+import os
+import re
+import shlex
+import socket
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import pytest
+from markdown_it import MarkdownIt
+
+import diloco_sparse
+
+ROOT = Path(__file__).resolve().parents[1]
+QUICKSTART = ROOT / "docs" / "quickstart.md"
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+RESULT = r"island (\d): held-out loss (\d\.\d{6}), (\d+) times fewer bytes than dense"
+
+
+def tokens(page):
+    return MarkdownIt().enable("table").parse(page.read_text(encoding="utf-8"))
+
+
+def code_blocks(page, language):
+    return [token.content for token in tokens(page) if token.info == language]
+
+
+def links(page):
+    """Each link or image within the repository, as its file and its anchor."""
+    inline = [child for token in tokens(page) for child in token.children or []]
+    urls = [urlsplit(url) for t in inline if (url := t.attrGet("href") or t.attrGet("src"))]
+    return [
+        ((page.parent / url.path).resolve() if url.path else page, url.fragment)
+        for url in urls
+        if not url.scheme
+    ]
+
+
+def anchors(page):
+    """The anchors that GitHub gives a page's headings. It numbers those that repeat."""
+    parsed = tokens(page)
+    titles = [parsed[i + 1].content for i, t in enumerate(parsed) if t.type == "heading_open"]
+    slugs = Counter(re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles)
+    return {f"{slug}-{i}" if i else slug for slug, count in slugs.items() for i in range(count)}
+
+
+def broken_links(page):
+    return [
+        (target.name, anchor)
+        for target, anchor in links(page)
+        if not target.exists() or (anchor and anchor not in anchors(target))
+    ]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+def test_every_link_and_anchor_exists(page):
+    assert broken_links(page) == []
+
+
+def test_a_missing_file_or_anchor_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# A `b`, c\n\n[good](#a-b-c) [bad](page.md#d) ![gone](e.png) `[code](f.md)`")
+    assert broken_links(page) == [("page.md", "d"), ("e.png", "")]
+
+
+def test_the_readme_links_every_page():
+    readme, *others = PAGES
+    assert set(others) <= {target for target, _ in links(readme)}
+
+
+def test_the_reference_names_all_that_is_public():
+    reference = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/reference/*.md"))
+    members = [name for name in dir(diloco_sparse.SparseDiLoCo) if not name.startswith("_")]
+    named = set(re.findall(r"`(?:SparseDiLoCo\.)?(\w+)[`(]", reference))
+    assert {*diloco_sparse.__all__, *members} <= named
+
+
+def test_the_quickstart_shows_the_shipped_program():
+    program = (ROOT / "recipes" / "minimal.py").read_text(encoding="utf-8")
+    assert code_blocks(QUICKSTART, "python")[0] == program
+
+
+def test_the_quickstart_trains_two_islands(tmp_path):
+    command = next(block for block in code_blocks(QUICKSTART, "sh") if block.startswith("torchrun"))
+    _, *options, script = shlex.split(command)
+    (tmp_path / script).write_text(code_blocks(QUICKSTART, "python")[0], encoding="utf-8")
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    # torchrun reads these as its own options, which keeps it on a free loopback port.
+    settings = {"PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": str(port)}
+
+    with subprocess.Popen(
+        [sys.executable, "-m", "torch.distributed.run", *options, script],
+        cwd=tmp_path,
+        env=os.environ | settings | {"PYTHONPATH": str(ROOT)},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as torchrun:
+        try:
+            output, _ = torchrun.communicate()
+        finally:
+            torchrun.terminate()  # Unlike a kill, this lets it end the islands too.
+
+    assert torchrun.returncode == 0, output
+    islands, losses, savings = zip(*sorted(re.findall(RESULT, output)), strict=True)
+    assert islands == ("0", "1")
+    assert losses[0] == losses[1]
+    assert float(losses[0]) < 3  # An untrained model's is 5.5.
+    assert min(map(int, savings)) > 50
+    (shown,) = code_blocks(QUICKSTART, "text")
+    assert len(re.findall(RESULT, shown)) == 2
