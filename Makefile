@@ -4,10 +4,13 @@ INSTALLED := .venv/.installed
 AZURITE := tests/azurite/node_modules/.package-lock.json
 TITAN := .venv/.torchtitan
 
-.PHONY: demo test gpu lint lock
+.PHONY: demo quick test gpu lint lock
 
 demo: $(INSTALLED)
 	$(BIN)/diloco-sparse compare
+
+quick: $(INSTALLED)
+	$(BIN)/pytest -q -n 2 -m "not process"
 
 test: $(INSTALLED) $(AZURITE) $(TITAN)
 	$(BIN)/pytest -q -n 2
