@@ -1,0 +1,45 @@
+"""Writes a file or a folder so that it appears whole or not at all."""
+
+import glob
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield an unused path beside `path`, at which the block creates a file or a folder.
+
+    If the block succeeds, that is flushed to disk and renamed to `path`. Otherwise it is removed.
+    The rename replaces an existing file, but not a folder that has contents.
+    """
+    prefix = f".{path.name}.partial-"
+    for leftover in path.parent.glob(f"{glob.escape(prefix)}*"):  # From a writer that was killed.
+        _remove(leftover)
+    partial = path.with_name(prefix + secrets.token_hex(4))
+    try:
+        yield partial
+        for written in (*partial.rglob("*"), partial):
+            _fsync(written)
+        partial.replace(path)
+        _fsync(path.parent)
+    finally:
+        _remove(partial)
+
+
+def _fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    """Remove a file or a folder. It raises nothing, which would hide why the write failed."""
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,40 @@
+import pytest
+
+from diloco_sparse.atomic import replacing
+
+
+def write_file(path):
+    path.write_text("new")
+
+
+def write_folder(path):
+    (path / "inner").mkdir(parents=True)
+    (path / "inner" / "file").write_text("new")
+
+
+def test_a_file_is_replaced_only_at_the_end(tmp_path):
+    path = tmp_path / "result"
+    path.write_text("old")
+    with replacing(path) as partial:
+        write_file(partial)
+        assert path.read_text() == "old"
+    assert path.read_text() == "new"
+    assert list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize("write", [write_file, write_folder])
+def test_a_failed_write_leaves_nothing(tmp_path, write):
+    with pytest.raises(KeyboardInterrupt), replacing(tmp_path / "result") as partial:
+        write(partial)
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
+
+
+def test_what_a_killed_writer_left_is_removed_by_the_next(tmp_path):
+    path = tmp_path / "result[1]"
+    never_ended = replacing(path)
+    write_folder(never_ended.__enter__())
+    with replacing(path) as partial:
+        write_folder(partial)
+    assert list(tmp_path.iterdir()) == [path]
+    assert (path / "inner" / "file").read_text() == "new"
