@@ -84,6 +84,7 @@ def test_the_quickstart_shows_the_shipped_program():
     assert code_blocks(QUICKSTART, "python")[0] == program
 
 
+@pytest.mark.process
 def test_the_quickstart_trains_two_islands(tmp_path):
     command = next(block for block in code_blocks(QUICKSTART, "sh") if block.startswith("torchrun"))
     _, *options, script = shlex.split(command)

@@ -17,9 +17,18 @@ from diloco_sparse.optimizer.protocol.admission import losers
 from diloco_sparse.optimizer.protocol.handshake import HELLO_VERSION
 from diloco_sparse.optimizer.protocol.quorum import Seniority
 from diloco_sparse.wire.byte_arrays import as_bytes
-from tests.optimizer.test_agreement import rescheduled, slower
-from tests.optimizer.test_faults import first_to_ask, lose_vote, train_all
-from tests.support.islands import Site, alone, cluster, in_group, mlp, same_bits, together
+from tests.support.faults import after_requests, lose_vote, train_all
+from tests.support.islands import (
+    Site,
+    alone,
+    cluster,
+    in_group,
+    mlp,
+    rescheduled,
+    same_bits,
+    slower,
+    together,
+)
 
 KEY = bytes(range(32))
 Applicant = namedtuple("Applicant", "rank name seniority round")
@@ -33,14 +42,13 @@ def restore(site, saved):
 
 def refuse(veterans, newcomer, cause):
     """The newcomer is in time for the veterans' next round. They take that one and another."""
-    asked = first_to_ask(newcomer.manager)
 
     def apply():
         with pytest.raises(MismatchError, match=cause):
             newcomer.train(9)
         newcomer.manager.shutdown(wait=False)
 
-    together(apply, *(lambda site=site: asked.wait() and site.train(6) for site in veterans))
+    together(apply, *(lambda site=site: after_requests(site).train(6) for site in veterans))
 
 
 def undisturbed(**options):
@@ -113,8 +121,7 @@ def test_an_island_of_the_first_release_is_refused_alone():
     with cluster(2) as made:
         veterans = train_all([Site(m, i) for i, m in enumerate(made.managers("bc"))], 6)
         link = ManagerTransport(manager := made.manager("paris"))
-        asked = first_to_ask(manager)
-        trainings = (lambda site=site: asked.wait() and site.train(6) for site in veterans)
+        trainings = (lambda site=site: after_requests(site).train(6) for site in veterans)
         together(lambda: old_release(link), *trainings)
     assert same_bits(undisturbed(), *(site.weights() for site in veterans))
     expected = f"without 'paris', because the format version differs: 1 there, {HELLO_VERSION}"
@@ -150,7 +157,6 @@ def test_a_running_island_outranks_more_restored_ones():
         intruders = [
             restore(Site(made.manager(n), 0), s) for n, s in zip("ab", foreign, strict=True)
         ]
-        asked = [first_to_ask(site.manager) for site in intruders]
 
         def intrude(site):
             with pytest.raises(MismatchError, match="different runs"):
@@ -158,7 +164,7 @@ def test_a_running_island_outranks_more_restored_ones():
             site.manager.shutdown(wait=False)
 
         together(
-            lambda: all(event.wait() for event in asked) and running.train(3),
+            lambda: after_requests(running, 2).train(3),
             *(lambda site=site: intrude(site) for site in intruders),
         )
     assert same_bits(running.weights(), Site(alone(), 0).train(6).weights())
@@ -184,8 +190,7 @@ def test_a_fork_in_the_first_round_stays_one_run():
         lose_vote(c.manager, 0)
         train_all(sites, 3)
         assert not same_bits(a.weights(), b.weights())
-        asked = first_to_ask(a.manager)
-        together(lambda: a.train(3), *(lambda s=s: asked.wait() and s.train(3) for s in (b, c)))
+        together(lambda: a.train(3), *(lambda s=s: after_requests(s).train(3) for s in (b, c)))
     assert a.reports[-1].healed and same_bits(a.weights(), b.weights(), c.weights())
 
 

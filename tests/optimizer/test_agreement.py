@@ -19,8 +19,10 @@ from tests.support.islands import (
     mlp,
     nesterov,
     noise,
+    rescheduled,
     same_bits,
     seeded,
+    slower,
     together,
 )
 
@@ -90,16 +92,6 @@ def test_a_large_update_pads_nobody_elses():
     large, small = sites[0].reports[0], sites[1].reports[0]
     assert large.payload_bytes > 60_000 and small.bytes_sent < 1000
     assert small.bytes_received < large.payload_bytes + 1000
-
-
-def slower(parameters):
-    return torch.optim.SGD(parameters, lr=0.7, momentum=0.5, nesterov=True)
-
-
-def rescheduled(parameters):
-    optimizer = nesterov(parameters)
-    optimizer.param_groups[0]["lr"] = 0.1
-    return optimizer
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import copy
 import signal
 import socket
 import threading
-import time
 import warnings
 from contextlib import suppress
 from datetime import timedelta
@@ -17,6 +16,7 @@ from diloco_sparse.exchange import deadline
 from diloco_sparse.optimizer.protocol import state_transfer
 from diloco_sparse.optimizer.state import replay_log
 from diloco_sparse.wire import pytree
+from tests.support.faults import after_requests, break_collective, lose_vote, once, train_all
 from tests.support.islands import (
     Pushed,
     Site,
@@ -34,44 +34,6 @@ ZEROS = torch.zeros(128, 128)
 
 def moves(island, count):
     return [noise(100 * island + round, 1e-3) for round in range(count)]
-
-
-def once(owner, method, when, replacement):
-    """Call `replacement(original, ...)` in place of the first call for which `when` holds."""
-    original = getattr(owner, method)
-
-    def patched(*arguments, **options):
-        if not when(*arguments):
-            return original(*arguments, **options)
-        setattr(owner, method, original)
-        return replacement(original, *arguments, **options)
-
-    setattr(owner, method, patched)
-
-
-def lose_vote(manager, step):
-    def fail(vote):
-        manager.report_error(RuntimeError("scripted"))
-        return vote()
-
-    once(manager, "should_commit", lambda: manager.current_step() == step, fail)
-
-
-def break_collective(manager, step, nth):
-    """The `nth` collective of the round after `step` fails on this island."""
-    calls = iter(range(10**6))
-
-    def fail(*_):
-        raise RuntimeError("the link broke")
-
-    def when(*_):
-        return manager.current_step() == step and next(calls) == nth
-
-    once(manager._pg, "alltoall_base", when, fail)
-
-
-def train_all(sites, steps):
-    return together(*(lambda site=site: site.train(steps) for site in sites))
 
 
 def assert_counted_once(sites, taken):
@@ -127,18 +89,6 @@ def test_a_split_round_counts_the_update_once(kind, compressor, monkeypatch):
     assert_counted_once([a, b], mine + theirs)
 
 
-def first_to_ask(manager):
-    """An event that is set once this island's next request has reached the lighthouse."""
-    asked = threading.Event()
-
-    def announce(start_quorum, **options):
-        threading.Timer(0.3, asked.set).start()
-        return start_quorum(**options)
-
-    once(manager, "start_quorum", lambda: True, announce)
-    return asked
-
-
 def test_a_fork_goes_to_the_larger_side_and_the_loser_keeps_its_update():
     """`a` commits a round that `b` and `c` fail, and freezes. They commit their own."""
     pushes = [moves(index, 4) for index in range(3)]
@@ -151,10 +101,9 @@ def test_a_fork_goes_to_the_larger_side_and_the_loser_keeps_its_update():
         together(*(lambda s=s, p=p: s.push(p[1]) for s, p in zip((a, b, c), pushes, strict=True)))
         assert a.diloco.round == b.diloco.round == 2 and not same_bits(a.anchor, b.anchor)
         expected = b.anchor
-        asked = first_to_ask(a.manager)
         together(
             lambda: a.push(pushes[0][2]),
-            *(lambda site=site: asked.wait() and site.push(ZEROS) for site in (b, c)),
+            *(lambda site=site: after_requests(site).push(ZEROS) for site in (b, c)),
         )
     assert a.reports[-1].healed == "copy" and a.reports[-1].contributors == ("b", "c")
     assert same_bits(a.anchor, b.anchor, c.anchor, expected)
@@ -209,10 +158,9 @@ def test_a_residual_from_an_old_checkpoint_is_not_sent_again():
 
 def join_late(veterans, newcomer, steps):
     """All train `steps` more, and the newcomer is in time for the first round."""
-    asked = first_to_ask(newcomer.manager)
     together(
         lambda: newcomer.train(steps).finish(),
-        *(lambda site=site: asked.wait() and site.train(steps).finish() for site in veterans),
+        *(lambda site=site: after_requests(site).train(steps).finish() for site in veterans),
     )
 
 
@@ -244,8 +192,10 @@ def test_a_newcomer_heals_once_at_any_offset(fragments, offset, delay):
 def test_the_mean_follows_one_two_three_then_two_islands():
     def push(sites, *pushes):
         before = sites[0].anchor
-        jobs = [lambda s=s, p=p: s.push(p) for s, p in zip(sites, pushes, strict=True)]
-        together(*jobs[-1:], *(lambda job=job: time.sleep(0.3) or job() for job in jobs[:-1]))
+        # The newest asks first, or the others would form a quorum without it.
+        *others, (newest, move) = zip(sites, pushes, strict=True)
+        jobs = [lambda s=s, p=p: after_requests(s).push(p) for s, p in others]
+        together(lambda: newest.push(move), *jobs)
         assert same_bits(*(site.anchor for site in sites))
         return before - sites[0].anchor
 
@@ -513,10 +463,9 @@ def test_an_island_that_begins_its_schedule_again_is_warned_once(restarted, capl
         if restarted:
             train_all(veterans, 12)
         late = Site(made.manager("a"), 2)
-        asked = first_to_ask(late.manager)
         together(
             lambda: late.train(18).finish(),
-            *(lambda site=site: asked.wait() and site.train(6).finish() for site in veterans),
+            *(lambda site=site: after_requests(site).train(6).finish() for site in veterans),
         )
     warning = "'a' trains on alone: the others have finished, but it missed 4 rounds"
     assert caplog.text.count(warning) == caplog.text.count("trains on alone") == restarted

@@ -1,7 +1,6 @@
 """With many islands, each piece's sum is relayed by its owner."""
 
 import threading
-import time
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from diloco_sparse import SparseDiLoCo, Visible
 from diloco_sparse.compress import chunks
 from diloco_sparse.optimizer.fragment.plan import assign_owners
 from diloco_sparse.optimizer.state import replay_log
-from tests.optimizer.test_faults import break_collective, first_to_ask, lose_vote, once
+from tests.support.faults import after_requests, break_collective, lose_vote, once
 from tests.support.islands import Pushed, Site, cluster, in_group, noise, same_bits, together
 
 SHAPE = (1024, 128)
@@ -129,9 +128,9 @@ def test_an_owner_that_commits_alone_takes_back_what_it_absorbed():
         for site in others:
             lose_vote(site.manager, 1)
         together(*(lambda r=r: sites[r].push(walk(r, 2)[1]) for r in range(4)))
-        asked = first_to_ask(a.manager)
         together(
-            lambda: a.push(ZEROS), *(lambda s=s: asked.wait() and s.push(ZEROS) for s in others)
+            lambda: a.push(ZEROS),
+            *(lambda s=s: after_requests(s).push(ZEROS) for s in others),
         )
     assert a.reports[-1].healed == "copy"
     torch.testing.assert_close(a.residual, before + walk(0, 2)[1], rtol=0, atol=1e-7)
@@ -148,7 +147,7 @@ def test_a_split_round_is_settled_after_the_others_have_tried_again_without_the_
             outcome = vote()
             if wait:
                 failed_twice.wait()
-                time.sleep(0.3)  # For `a` to ask first.
+                after_requests(a)
             else:
                 once(manager, "should_commit", lambda: True, lambda v: fail(v, manager, True))
             return outcome

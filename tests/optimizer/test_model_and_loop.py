@@ -118,8 +118,7 @@ class Odd(nn.Module):
         self.wide = nn.Parameter(torch.zeros(3, dtype=torch.float64))
 
 
-@pytest.mark.parametrize("compressor", ["visible", "pulse"])
-def test_odd_parameters_train_as_under_dense(compressor):
+def test_odd_parameters_train_as_under_dense():
     def run(compressor):
         def island(group, rank):
             model = Odd()
@@ -141,7 +140,8 @@ def test_odd_parameters_train_as_under_dense(compressor):
 
     dense = run("dense")
     assert dense["strided"].mean().item() == pytest.approx(0.5, abs=0.01)
-    torch.testing.assert_close(run(compressor), dense, rtol=0, atol=0.03)
+    for compressor in ("visible", "pulse"):
+        torch.testing.assert_close(run(compressor), dense, rtol=0, atol=0.03)
 
 
 def with_buffers():

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 from diloco_sparse import Visible
-from tests.optimizer.test_ranks import exit_codes, start  # noqa: F401
 from tests.support import pinned_runs
-from tests.support.islands import COMPRESSORS, in_group
+from tests.support.islands import COMPRESSORS, exit_codes, in_group
 from tests.support.pinned_runs import RANK_RUNS, build_model, combined, train
 
 PINNED = json.loads((Path(__file__).parents[1] / "golden/digests.json").read_text())
@@ -48,7 +47,8 @@ def test_a_run_has_its_pinned_bits(name):
     assert run(**RUNS[name]) == PINNED[name]
 
 
-def test_runs_with_several_ranks_have_their_pinned_bits(start, tmp_path):  # noqa: F811
+@pytest.mark.process
+def test_runs_with_several_ranks_have_their_pinned_bits(start, tmp_path):
     assert exit_codes([start(pinned_runs.with_ranks, i, tmp_path) for i in range(4)]) == [0] * 4
     by_rank = [json.loads((tmp_path / f"{index}.json").read_text()) for index in range(4)]
     for (layout, max_bytes), *digests in zip(RANK_RUNS, *by_rank, strict=True):

@@ -2,7 +2,6 @@
 
 import json
 import time
-from contextlib import ExitStack
 from functools import partial
 
 import pytest
@@ -10,45 +9,24 @@ import torch
 
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.ownership import Ownership
-from diloco_sparse.training.launch.supervisor import _process_context
 from tests.support import rank_worker
-from tests.support.islands import cluster, flat, in_group, mlp, same_bits, together
+from tests.support.islands import cluster, exit_codes, flat, in_group, mlp, same_bits, together
 from tests.training.outputs import free_port
 
 
-@pytest.fixture
-def start(monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    context = _process_context()  # A process has one fork server, so it must suit the commands too.
-    with ExitStack() as stack:
-
-        def start(function, *arguments):
-            process = context.Process(target=function, args=arguments)
-            process.start()
-            stack.callback(process.kill)
-            return process
-
-        yield start
-
-
-def exit_codes(processes):
-    for process in processes:
-        process.join(120)
-        if process.exitcode is None:
-            break
-    return [process.exitcode for process in processes]
-
-
+@pytest.mark.process
 def test_fsdp2_and_ddp_islands_in_one_process_group(start, tmp_path):
     ranks = [start(rank_worker.in_one_world, index, tmp_path) for index in range(4)]
     assert exit_codes(ranks) == [0, 0, 0, 0]
 
 
+@pytest.mark.process
 def test_copies_under_hsdp_and_tensor_parallelism_stay_identical(start, tmp_path):
     ranks = [start(rank_worker.with_copies, index, tmp_path) for index in range(4)]
     assert exit_codes(ranks) == [0, 0, 0, 0]
 
 
+@pytest.mark.process
 def test_a_rank_is_killed_and_its_island_restarts_and_rejoins(start, tmp_path):
     with cluster(1) as made:
 
@@ -73,7 +51,7 @@ def test_replicas_pass_on_weights_while_a_round_behind_training_uses_the_team():
             parameter.data += 1
 
         def late(job):
-            time.sleep(0.2)
+            time.sleep(0.2)  # Nothing signals that a thread is blocked in a collective.
             return job()
 
         # The two ranks come to the two jobs in opposite orders.

@@ -34,6 +34,14 @@ def together(*jobs, timeout=120):
     return [future.result(0) for future in futures]
 
 
+def exit_codes(processes):
+    for process in processes:
+        process.join(120)
+        if process.exitcode is None:
+            break
+    return [process.exitcode for process in processes]
+
+
 def gloo(store, rank, size, timeout=60):
     group = dist.ProcessGroup(store, rank, size)
     kind = dist.ProcessGroup.BackendType.GLOO
@@ -95,6 +103,7 @@ class Cluster:
             hostname="127.0.0.1",
             **defaults | options,
         )
+        manager.lighthouse_port = self.port
         self._kept.append((manager, store))
         return manager
 
@@ -132,6 +141,16 @@ def mlp(seed=0, width=80):
 
 def nesterov(parameters):
     return torch.optim.SGD(parameters, lr=0.7, momentum=0.9, nesterov=True)
+
+
+def slower(parameters):
+    return torch.optim.SGD(parameters, lr=0.7, momentum=0.5, nesterov=True)
+
+
+def rescheduled(parameters):
+    optimizer = nesterov(parameters)
+    optimizer.param_groups[0]["lr"] = 0.1
+    return optimizer
 
 
 def loss_on(model, seed, size=16):
