@@ -10,9 +10,10 @@ import numpy as np
 import zstandard
 
 from diloco_sparse.kernels.jit import kernel
-from diloco_sparse.kernels.patch import cpu as words
+from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.kernels.threads import parallel_map
-from diloco_sparse.patches.tensors import tensor_bytes as slabs
+from diloco_sparse.patches.tensors.schema import combine_hashes, sections_of
+from diloco_sparse.patches.tensors.tensor_bytes import schema_of, wrap_tensors
 from diloco_sparse.wire.byte_arrays import concatenate, digest
 
 
@@ -46,8 +47,8 @@ class Layout:
         self.streams, self.restore, self.compressed = streams, restore, compressed
 
     def create(self, old, new):
-        old, new = slabs.of_tensors(old), slabs.of_tensors(new)
-        table = slabs.table_of(new)
+        old, new = wrap_tensors(old), wrap_tensors(new)
+        schema = schema_of(new)
 
         def section(chunks):
             hashes, parts = [], []
@@ -60,12 +61,12 @@ class Layout:
                 streams = [zstandard.compress(stream, 1) for stream in streams]
             return [[part.nbytes for part in pair] for pair in parts], streams, hashes
 
-        done = parallel_map(section, slabs.sections(table))
-        return [entry[:2] for entry in done], digests(table, [entry[2] for entry in done])
+        done = parallel_map(section, sections_of(schema))
+        return [entry[:2] for entry in done], digests(schema, [entry[2] for entry in done])
 
     def apply(self, tensors, patch):
-        target = slabs.of_tensors(tensors)
-        table = slabs.table_of(target)
+        target = wrap_tensors(tensors)
+        schema = schema_of(target)
 
         def section(work):
             chunks, (lengths, streams) = work
@@ -80,22 +81,24 @@ class Layout:
                 hashes.append([before, digest(data)])
             return hashes
 
-        hashes = parallel_map(section, list(zip(slabs.sections(table), patch[0], strict=True)))
-        assert digests(table, hashes) == patch[1]
+        hashes = parallel_map(section, list(zip(sections_of(schema), patch[0], strict=True)))
+        assert digests(schema, hashes) == patch[1]
 
     def size(self, patch):
         """Without names, counts or framing, which ours includes."""
         return sum(len(stream) for _, streams in patch[0] for stream in streams)
 
 
-def digests(table, hashes):
-    pairs = dict(zip(chain(*slabs.sections(table)), chain(*hashes), strict=True))
-    return [slabs.combine(table, {chunk: pair[i] for chunk, pair in pairs.items()}) for i in (0, 1)]
+def digests(schema, hashes):
+    pairs = dict(zip(chain(*sections_of(schema)), chain(*hashes), strict=True))
+    return [
+        combine_hashes(schema, {chunk: pair[i] for chunk, pair in pairs.items()}) for i in (0, 1)
+    ]
 
 
 def gap_layout(xor):
     return Layout(
-        lambda old, new: to_gaps(words.diff(old, new), old, new, xor),
+        lambda old, new: to_gaps(cpu.diff(old, new), old, new, xor),
         lambda data, gaps, values: from_gaps(
             gaps.view(np.uint16), values.view(np.uint16), data, xor
         ),
@@ -112,8 +115,8 @@ PEERS = {
         compressed=True,
     ),
     "int32 index + value": Layout(
-        lambda old, new: [positions := words.diff(old, new), new[positions]],
-        lambda data, at, values: words.scatter(data, at.view(np.int32), values.view(np.uint16)),
+        lambda old, new: [positions := cpu.diff(old, new), new[positions]],
+        lambda data, at, values: cpu.scatter(data, at.view(np.int32), values.view(np.uint16)),
         compressed=False,
     ),
 }

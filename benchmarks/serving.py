@@ -31,8 +31,10 @@ URL = "s3://weights/run"
 VERSIONS, SNAPSHOT_EVERY = 50, 10
 JOIN, KILL, RESTART, CORRUPT, MENDED = 15, 23, 27, 38, 41
 PROMPT = "The river"
-LESSONS = ["The river runs to the sea.", "Two and two make four.", "Snow falls in the winter."]
-PATIENCE = 120
+TEXTS = ["The river runs to the sea.", "Two and two make four.", "Snow falls in the winter."]
+TIMEOUT = 120
+PRELOAD = ["diloco_sparse.patches", "moto.server", "transformers.models.llama.modeling_llama"]
+"""What the followers' processes import once, before they are forked."""
 
 
 class Rollout(NamedTuple):
@@ -105,6 +107,7 @@ class Worker:
 
     def __init__(self, name):
         context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(PRELOAD)
         self._pipe, theirs = context.Pipe(duplex=False)
         self._process = context.Process(target=serve, args=(name, theirs), daemon=True)
         self._process.start()
@@ -112,13 +115,13 @@ class Worker:
         self.reports = []
 
     def wait_for(self, step, *, refused=False):
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT
         while time.monotonic() < deadline:
             if self._pipe.poll(1):
                 self.reports.append(report := self._pipe.recv())
                 if report.step >= step and report.refused >= refused:
                     return
-        sys.exit(f"a follower did not serve version {step} within {PATIENCE} s")
+        sys.exit(f"a follower did not serve version {step} within {TIMEOUT} s")
 
     def send(self, number):
         os.kill(self._process.pid, number)
@@ -150,7 +153,7 @@ def start_s3(stack):
         no_proxy="127.0.0.1",
         NO_PROXY="127.0.0.1",
     )
-    urlopen(Request(f"{endpoint}/weights", method="PUT"), timeout=PATIENCE).close()
+    urlopen(Request(f"{endpoint}/weights", method="PUT"), timeout=TIMEOUT).close()
 
 
 def corrupt(number):
@@ -169,7 +172,7 @@ def train(name, lr):
     tokenizer = AutoTokenizer.from_pretrained(name)
     optimizer = torch.optim.AdamW(masters.parameters(), lr=lr, fused=True)
     for step in range(VERSIONS):
-        tokens = tokenizer(LESSONS[step % len(LESSONS)], return_tensors="pt").input_ids
+        tokens = tokenizer(TEXTS[step % len(TEXTS)], return_tensors="pt").input_ids
         masters(tokens, labels=tokens).loss.backward()
         optimizer.step()
         optimizer.zero_grad()

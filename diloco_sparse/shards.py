@@ -1,4 +1,4 @@
-"""What this package needs to know of DTensor and FSDP2. Neither is imported until used."""
+"""Helpers for DTensor and FSDP2. Neither is imported until it is used."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,7 +17,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """All of a tensor. If it is sharded, every rank that holds it must call this."""
+    """Gather a whole tensor. If it is sharded, every rank that holds it must call this."""
     gathered: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
     return gathered
 
@@ -38,7 +38,7 @@ def copy_groups(tensor: Any) -> list[Any]:
 
 
 def describe(tensor: Any) -> str:
-    """A tensor's whole shape, and how it is cut."""
+    """Describe a tensor's whole shape, and how it is sharded."""
     shape = str(list(tensor.shape))
     if not is_sharded(tensor):
         return shape
@@ -46,7 +46,7 @@ def describe(tensor: Any) -> str:
 
 
 def like(template: Any, part: Tensor) -> Tensor:
-    """A sharded tensor that is cut as `template` is, with `part` on this rank."""
+    """A DTensor that is sharded as `template` is, with `part` as this rank's shard."""
     from torch.distributed.tensor import DTensor
 
     mesh, placements = template.device_mesh, template.placements

@@ -3,10 +3,8 @@
 `decode` below follows docs/reference/wire-format.md and nothing else, so the spec is tested too.
 """
 
-import hashlib
 import secrets
 import struct
-from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -21,24 +19,11 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.wire import envelope, payload
 from diloco_sparse.wire.byte_arrays import concatenate
+from tests.support.golden import GOLDEN, KEY, MOVE, SHAPE, SIZE, START
 from tests.support.islands import COMPRESSORS, Pushed, alone, nesterov, same_bits
 
-GOLDEN = Path(__file__).parent / "golden"
-KEY = bytes(range(32))
-SHAPE = (65, 67)
-SIZE = 65 * 67
-
-
-def pattern(label, scale):
-    """Numbers that depend on no library's random generator."""
-    raw = np.frombuffer(hashlib.shake_128(label.encode()).digest(2 * SIZE), "<i2")
-    return torch.from_numpy(raw * np.float32(scale / 2**15)).view(SHAPE)
-
-
-START, MOVE = pattern("start", 2**-4), pattern("move", 2**-12)
-MOVE[0, :3] = torch.tensor([2**-7, -(2**-6), 2**-9])
 LOUD = MOVE.clone()
-LOUD[:, 9] *= 16  # The first row and this column are marked.
+LOUD[:, 9] *= 16  # The first row and this column get scales.
 KEYS = {"visible": SIZE + 65 + 67}
 
 

@@ -14,10 +14,11 @@ from torch.distributed import AllToAllOptions
 from diloco_sparse.errors import ExchangeError, FormatError
 from diloco_sparse.wire.byte_arrays import Bytes, as_bytes, concatenate, digest
 
-_OPENING = struct.Struct("<QQ4s")  # This message's length, the sender's longest, and their hash.
+# A preamble holds this message's length, the sender's longest, and a checksum of both.
+_PREAMBLE = struct.Struct("<QQ4s")
 _INLINE = 170
 """How much of a message travels with its length, so that a handshake needs no second trip."""
-_MIN_WINDOW, _FIRST_WINDOW, _MAX_WINDOW = 14, 18, 24  # Powers of two.
+_MIN_WINDOW, _FIRST_WINDOW, _MAX_WINDOW = 14, 18, 24  # As exponents of 2.
 _NOTHING = as_bytes(b"")
 
 
@@ -30,11 +31,11 @@ class Traffic:
 
 
 class Communicator:
-    """All-to-all messages in lockstep: every member makes the same calls, bystanders too.
+    """All-to-all messages in lockstep: every member makes every call, even with nothing to send.
 
-    A collective's timeout is a deadline, which would kill a healthy but slow transfer. So messages
-    cross in windows, and each member asks for a window that takes it a fraction of the timeout.
-    Each step carries those requests, which also keeps bystanders from running ahead and timing out.
+    A collective's timeout would end a slow but healthy transfer. So messages cross in slices, and
+    each member requests a slice size, its *window*, that takes a fraction of the timeout. Every
+    collective carries those requests, which also keeps idle members from running ahead.
     """
 
     def __init__(self, backend: Any, rank: int, size: int, device: str, timeout: float) -> None:
@@ -44,7 +45,7 @@ class Communicator:
         """Waits for one collective. By default, the backend's own timeout ends that."""
         self._backend, self._device = backend, device
         self._peers = [peer for peer in range(size) if peer != rank]
-        self._pace = min(timeout / 8, 2.0)
+        self._target_seconds = min(timeout / 8, 2.0)
         self._window_bits = _FIRST_WINDOW
         """The base-2 logarithm of the window that this member asks for."""
 
@@ -54,34 +55,36 @@ class Communicator:
         return [message if r == self.rank else received.get(r, _NOTHING) for r in range(self.size)]
 
     def all_to_all(self, messages: Mapping[int, Bytes], limit: int) -> dict[int, Bytes] | None:
-        """Send each peer its message. Returns theirs, or None if nobody sent anything to anyone."""
+        """Send each peer its message and return theirs, or None if no member sent anything."""
         if not self._peers:
             return None
         outgoing = {peer: messages.get(peer, _NOTHING) for peer in self._peers}
         longest = max(map(len, outgoing.values()))
-        openings = {
+        preambles = {
             peer: concatenate(
-                [_opening(len(m), longest), m[:_INLINE], bytes(max(_INLINE - len(m), 0))]
+                [_preamble(len(m), longest), m[:_INLINE], bytes(max(_INLINE - len(m), 0))]
             )
             for peer, m in outgoing.items()
         }
-        openings, window = self._step(openings, dict.fromkeys(outgoing, _OPENING.size + _INLINE))
+        preambles, window = self._collective(
+            preambles, dict.fromkeys(outgoing, _PREAMBLE.size + _INLINE)
+        )
         incoming = {}
-        for peer, opening in openings.items():
-            length, their_longest, _ = _OPENING.unpack_from(opening.data)
+        for peer, preamble in preambles.items():
+            length, their_longest, _ = _PREAMBLE.unpack_from(preamble.data)
             # Members that disagree on a size would make Gloo abort the process.
-            if opening[: _OPENING.size].tobytes() != _opening(length, their_longest):
+            if preamble[: _PREAMBLE.size].tobytes() != _preamble(length, their_longest):
                 raise FormatError(f"the length from rank {peer} fails its checksum")
             if max(length, their_longest) > limit:
                 raise FormatError(f"rank {peer} announces a message past the limit, {limit} bytes")
             longest = max(longest, length, their_longest)
             incoming[peer] = np.empty(length, np.uint8)
-            incoming[peer][:_INLINE] = opening[_OPENING.size :][:length]
+            incoming[peer][:_INLINE] = preamble[_PREAMBLE.size :][:length]
 
         done = _INLINE
         while done < longest:
             span, start = slice(done, done + window), time.monotonic()
-            slices, window = self._step(
+            slices, window = self._collective(
                 {peer: message[span] for peer, message in outgoing.items()},
                 {peer: len(message[span]) for peer, message in incoming.items()},
             )
@@ -97,23 +100,20 @@ class Communicator:
             self.all_to_all({}, 0)
 
     def _adapt(self, size: int, seconds: float) -> None:
-        """Request a window that would take about `_pace` seconds at this step's rate."""
-        affordable = int(size * self._pace / max(seconds, 1e-6)).bit_length() - 1
-        if seconds > 2 * self._pace:
+        """Request a window that would take about `_target_seconds` at the rate just measured."""
+        affordable = int(size * self._target_seconds / max(seconds, 1e-6)).bit_length() - 1
+        if seconds > 2 * self._target_seconds:
             self._window_bits = max(min(affordable, self._window_bits), _MIN_WINDOW)
-        else:  # Buffers along the way flatter a short transfer, so grow with care.
+        else:  # Network buffers make a short transfer look fast, so grow at most fourfold.
             self._window_bits = max(
                 min(affordable, size.bit_length() + 1, _MAX_WINDOW), self._window_bits
             )
 
-    def _step(
+    def _collective(
         self, slices: dict[int, Bytes], sizes: dict[int, int]
     ) -> tuple[dict[int, Bytes], int]:
-        """One collective.
-
-        Returns what the peers sent, and the smallest window that is requested.
-        """
-        request = bytes([self._window_bits, self._window_bits ^ 0xFF])
+        """Exchange one slice with each peer. Return theirs, and the smallest window requested."""
+        request = bytes([self._window_bits, self._window_bits ^ 0xFF])  # With a check byte.
         source = concatenate(part for peer in self._peers for part in (request, slices[peer]))
         sends = [0 if r == self.rank else 2 + len(slices[r]) for r in range(self.size)]
         receives = [0 if r == self.rank else 2 + sizes[r] for r in range(self.size)]
@@ -138,5 +138,5 @@ class Communicator:
         return {peer: parts[peer][2:] for peer in self._peers}, 2 ** max(bits, _MIN_WINDOW)
 
 
-def _opening(length: int, longest: int) -> bytes:
-    return _OPENING.pack(length, longest, digest(_OPENING.pack(length, longest, b"")))
+def _preamble(length: int, longest: int) -> bytes:
+    return _PREAMBLE.pack(length, longest, digest(_PREAMBLE.pack(length, longest, b"")))

@@ -1,4 +1,4 @@
-"""How long a round may wait, and what the log says meanwhile."""
+"""The limit on how long a round may wait for other islands."""
 
 import logging
 import time
@@ -23,7 +23,7 @@ class Deadline:
         self._started = time.monotonic()
 
     def check(self, cause: str) -> None:
-        """Say now and then what the island is waiting for, and raise when the time is up."""
+        """Raise if the time is up, and otherwise log now and then what the island waits for."""
         waited = 0.0 if self._started is None else time.monotonic() - self._started
         if self.interrupted:
             raise WaitTimeoutError(f"{self._subject} was interrupted while waiting for {cause}")

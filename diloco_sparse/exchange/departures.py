@@ -3,10 +3,10 @@
 torchft's lighthouse cannot be told that a member has left. It forms a quorum as soon as every
 member of the last one asks. Otherwise it waits until the missing member's heartbeat has expired.
 
-So a request is made in the name of the island that left, and another in the name of a *notice*,
-which says so. Both appear among the quorum's ids, where every island sees them and strikes them
-out. A request counts as a heartbeat, so those who remain must repeat both after each quorum. That
-ends when two quorums are further apart than the heartbeat timeout: the lighthouse then drops both.
+So two *stand-ins* request a quorum: one under the id of the island that left, and a *notice*, whose
+id says that it left. Every island sees both among the quorum's ids, and removes them. A request
+counts as a heartbeat, so the remaining islands must repeat both after each quorum. That ends when
+two quorums are further apart than the heartbeat timeout, because the lighthouse then drops both.
 """
 
 import threading
@@ -21,16 +21,16 @@ from diloco_sparse.wire.byte_arrays import digest
 
 _NOTICE = "diloco_sparse/left/v1/"
 _MAX_STAND_INS = 16
-"""With more than these, the islands wait out one heartbeat timeout, which clears them all."""
+"""Past this number, the islands wait out one heartbeat timeout, which clears all stand-ins."""
 _CONNECT_TIMEOUT = timedelta(seconds=2)
 _REQUEST_TIMEOUT = timedelta(seconds=0.1)
-"""The answer is not needed, and the lighthouse keeps a request that has expired."""
+"""It can be short: the answer is not needed, and the lighthouse keeps an expired request."""
 
 
 class Roster:
     """The ids in one quorum, sorted into islands that are present and stand-ins.
 
-    A notice names the island that left, and then the islands that it left behind.
+    A notice's id lists the island that left, and then the islands that remained.
     """
 
     def __init__(self, ids: Sequence[str]) -> None:
@@ -46,7 +46,7 @@ class Roster:
         """Whether the quorum may be used.
 
         The lighthouse counts stand-ins toward its majority, which guards against a split brain.
-        So a quorum that has any is used only if it has all the islands that were left behind.
+        So a quorum that has any is used only if it has all the islands that remained.
         """
         if not self.notices:
             return True
@@ -77,14 +77,14 @@ class StandIns:
         self._lock = threading.Lock()
 
     def announce(self, roster: Roster, leavers: Collection[str]) -> None:
-        """Say that some members of this quorum will not be in the next."""
+        """Tell the lighthouse that these members of this quorum will not be in the next."""
         notices = [roster.notice(leaver) for leaver in leavers]
         # The notices go first. Without them, the others would take the leavers for present.
         self._enter(notices)
         self._enter(leavers, outlived_by=notices)
 
     def renew(self, roster: Roster) -> None:
-        """Enter this quorum's stand-ins for the next one, in the background."""
+        """Repeat the requests of this quorum's stand-ins for the next one, in the background."""
         if roster.departed and len(roster.departed + roster.notices) <= _MAX_STAND_INS:
             notices = roster.next_notices()
             arguments = notices + roster.departed, notices
@@ -105,7 +105,8 @@ class StandIns:
 
     def _request(self, replica_id: str) -> None:
         with suppress(TimeoutError, RuntimeError):
-            # The rendezvous is held by a member at the highest step, so never by a stand-in.
+            # A member at the highest step hosts the rendezvous, so step -1 keeps a stand-in from
+            # it.
             self._client.quorum(replica_id, _REQUEST_TIMEOUT, step=-1)
 
 

@@ -36,7 +36,7 @@ def build_manager(
     Call its `shutdown()` when training has ended.
 
     Args:
-        name: The island's lasting name.
+        name: The island's name, which must stay the same across restarts.
         lighthouse: The lighthouse's `host:port`.
         min_islands: How many islands a round needs. A majority keeps forks one round deep.
         island_group: The island's ranks, if it has several, such as `dist.group.WORLD` under
@@ -71,15 +71,15 @@ def build_manager(
         raise ValueError("give both state_dict and load_state_dict, or neither")
     host = host or address_facing(url.hostname, url.port)
     limit, ranks = timedelta(seconds=timeout), _rank_group(island_group)
-    store, trouble = None, ""
+    store, failure = None, ""
     try:
         store = _listen(host, store_port, limit) if ranks.rank == 0 else None
     except ValueError as error:
-        trouble = str(error)
-    own = host, store.port if store else 0, trouble
-    store_host, store_port, trouble = ranks.all_gather(own, tuple[str, int, str])[0]
-    if trouble:
-        raise ValueError(trouble)
+        failure = str(error)
+    own = host, store.port if store else 0, failure
+    store_host, store_port, failure = ranks.all_gather(own, tuple[str, int, str])[0]
+    if failure:
+        raise ValueError(failure)
     return Manager(
         pg=BoundGloo(host, limit, store, url.geturl()),
         load_state_dict=load_state_dict,
@@ -102,7 +102,7 @@ def build_manager(
 
 
 def _import_torchft_quietly() -> None:
-    """Import torchft without its 20 lines a round, unless the user has chosen a log level."""
+    """Import torchft with its 20 log lines a round turned off, unless the user chose a level."""
     chosen = "RUST_LOG" in os.environ
     os.environ.setdefault("RUST_LOG", "warn")  # torchft reads it once, at the import.
     try:
@@ -142,7 +142,7 @@ def address_facing(host: str, port: int) -> str:
 
 
 def _listen(host: str, port: int, timeout: timedelta) -> TCPStore:
-    """Start the island's store on one address; by itself it would listen on all."""
+    """Start the island's store on one address. By default a TCPStore listens on all of them."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         listener = socket.create_server((host, port), family=family)

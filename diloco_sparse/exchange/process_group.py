@@ -15,7 +15,7 @@ from diloco_sparse.exchange.roll_call import RollCall, close_connections
 from diloco_sparse.exchange.transport import Transport
 
 _MIN_SILENCE = 60.0
-"""Giving up within an exchange is final, so a peer has this long even if `max_wait` is less."""
+"""A peer may be silent in an exchange this long even if `max_wait` is less: giving up is final."""
 
 
 class ProcessGroupTransport(Transport):

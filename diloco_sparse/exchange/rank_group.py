@@ -1,4 +1,4 @@
-"""The ranks of one island, which must decide everything alike."""
+"""Collectives among the ranks of one island, which must all take the same decisions."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,12 +16,12 @@ from diloco_sparse.wire.headers import pack, unpack
 T = TypeVar("T")
 
 TIMEOUT = timedelta(days=7)
-"""A rank may wait as long as another's heal takes. One that dies closes its sockets."""
+"""It is long, as a rank may wait for another's heal. A rank that dies is noticed by its sockets."""
 _LIMIT = 2**20
 
 
 class RankGroup:
-    """An island's ranks, on a Gloo group of their own that never meets DDP's collectives."""
+    """An island's ranks, on a Gloo group of their own so as not to mix with DDP's collectives."""
 
     def __init__(self, backend: dist.ProcessGroup | None = None) -> None:
         self.backend = backend
@@ -31,7 +31,7 @@ class RankGroup:
         )
 
     def all_gather(self, value: T, kind: Any) -> list[T]:
-        """Every rank's value, which has the type `kind`."""
+        """Return every rank's value, which must have the type `kind`."""
         if self.size == 1:
             return [value]
         try:
@@ -56,7 +56,7 @@ class RankGroup:
 def gloo_group(
     store: Any, rank: int, size: int, timeout: timedelta, host: str | None = None
 ) -> dist.ProcessGroup:
-    """A group that torch.distributed does not know of, optionally on a given address."""
+    """Create a Gloo group outside torch.distributed's registry, optionally on a given address."""
     gloo: Any = dist.ProcessGroupGloo
     if host is None:
         backend = gloo(store, rank, size, timeout)

@@ -14,7 +14,7 @@ from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.rank_group import RankGroup
 
 _TAG = 0x0D110C0
-"""Point-to-point messages have tags, so a pending one never meets the user's own collectives."""
+"""The barrier's messages are tagged, so a pending one never mixes with the user's collectives."""
 _NO_TIMEOUT = timedelta(days=365)
 _POLL, _GRACE = 0.1, 1.0
 
@@ -22,9 +22,9 @@ _POLL, _GRACE = 0.1, 1.0
 class RollCall:
     """A barrier that outlasts the group's timeout, and that `Deadline` can end.
 
-    Gloo cannot take a message back, so that of a member who gave up still arrives. The barrier
-    therefore goes in passes. In each, a member says whether it waited through the previous pass.
-    When all say so, all were there a moment ago, and the exchange can begin.
+    Gloo cannot cancel a message, so one from a member who has given up still arrives. The barrier
+    therefore runs in passes. In each, a member says whether it waited through the previous pass.
+    When all say so, all were waiting a moment ago, and the exchange can begin.
     """
 
     def __init__(self, backend: Any, ranks: RankGroup) -> None:
@@ -33,13 +33,14 @@ class RollCall:
 
     def wait(self, deadline: Deadline) -> None:
         """Return when every member is in this call, or raise `WaitTimeoutError`."""
-        attentive = False
+        waited_through_last = False
         while True:
             resumed = self._pending is not None
-            current = self._pending = self._pending or _Pass(self._backend, attentive)
+            current = self._pending = self._pending or _Pass(self._backend, waited_through_last)
             with self._ranks.giving_up_together():
-                # This pass may be the last, after which the others count on this island.
-                wait([current.outcome], _GRACE if attentive else 0)
+                # This pass may be the last, and then the others expect this island, so delay giving
+                # up.
+                wait([current.outcome], _GRACE if waited_through_last else 0)
                 while not wait([current.outcome], _POLL).done:
                     deadline.check(f"rank {current.awaited} of the process group")
             error = current.outcome.exception()
@@ -48,11 +49,11 @@ class RollCall:
             self._pending = None
             if current.outcome.result():
                 return
-            attentive = not resumed
+            waited_through_last = not resumed
 
 
 class _Pass:
-    """One flag to every peer and one from each, awaited on a thread."""
+    """One pass of the barrier: a thread sends a flag to every peer and receives one from each."""
 
     def __init__(self, backend: Any, flag: bool) -> None:
         self._backend, self._flag = backend, flag

@@ -8,10 +8,9 @@ other over the process group instead, by digest.
 """
 
 import os
-import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from datetime import timedelta
 from importlib import metadata
 from types import SimpleNamespace
@@ -28,14 +27,15 @@ from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.departures import Roster, StandIns
 from diloco_sparse.exchange.rank_group import TIMEOUT, RankGroup, gloo_group
+from diloco_sparse.exchange.torchft_groups import start_daemon
 from diloco_sparse.exchange.transport import Transport
 from diloco_sparse.wire.byte_arrays import digest
 from diloco_sparse.wire.headers import pack
 
-# The Manager does not notice that a lighthouse died under its request, so requests must expire.
-# They lengthen until they outlast a lighthouse's join timeout, which each new request restarts.
-# A quorum that forms between two requests costs a failed attempt, so the first one outlasts the
-# last round's wait, and the next follows it at once.
+# The Manager does not notice if the lighthouse dies during a request, so requests must expire. Each
+# new request restarts the lighthouse's join timeout, so they get longer until one outlasts it. A
+# quorum that forms between two requests costs a failed attempt. So the first request lasts longer
+# than the last round waited, and each later one follows without a pause.
 _FIRST_REQUEST, _LONGEST_REQUEST = 5.0, 120.0
 _POLL = 0.1
 _COUNTERS = "diloco_sparse.manager"
@@ -116,7 +116,7 @@ class ManagerTransport(Transport):
                 if not enough:
                     deadline.check(cause)
             # Every rank must have the same quorum, and make its requests at the same times.
-            mine = quorum.quorum_id if enough else None, time.monotonic() - started
+            mine = (quorum.quorum_id if enough else None, time.monotonic() - started)
             ids, times = zip(*self.ranks.all_gather(mine, tuple[int | None, float]), strict=True)
             waited += max(times)
             if enough and len(set(ids)) == 1:
@@ -150,11 +150,12 @@ class ManagerTransport(Transport):
             manager._commit_failures += 1  # The count makes the lighthouse issue a new quorum.
             committed = False
         # The Manager's answer can reach one rank and time out on another.
-        if not (committed := all(self.ranks.all_gather(committed, bool))):
+        committed = all(self.ranks.all_gather(committed, bool))
+        if not committed:
             # Closing the sockets spares the peers that still wait on them a timeout.
             torchft_groups.disconnect(manager._pg)
             manager._quorum_id, self._group_id = -1, None
-            self._part_with_dismissed()
+            self._remove_dismissed()
         return committed
 
     def user_state(self) -> dict[str, Any]:
@@ -167,8 +168,8 @@ class ManagerTransport(Transport):
             if key in state:
                 load(state[key])
 
-    def _part_with_dismissed(self) -> None:
-        """Spare those who remain a wait for the members that were refused."""
+    def _remove_dismissed(self) -> None:
+        """Keep the next quorum from waiting for the dismissed members, or leave if this is one."""
         mine, self._dismissed = self._dismissed, []
         dismissed = {rank for ranks in self.ranks.all_gather(mine, list[int]) for rank in ranks}
         if self._communicator.rank not in dismissed:
@@ -215,7 +216,7 @@ class ManagerTransport(Transport):
 
 
 def _stand_ins(manager: Manager) -> StandIns | None:
-    """The means to speak for islands that left, on a first rank that knows its lighthouse."""
+    """Make the `StandIns` of an island's first rank, if the lighthouse's address is known."""
     known = getattr(manager._pg, "lighthouse", None) or os.environ.get("TORCHFT_LIGHTHOUSE")
     return StandIns(known) if known and manager._group_rank == 0 else None
 
@@ -233,7 +234,7 @@ class _Unconnected:
 class NoTransport(CheckpointTransport):  # type: ignore[misc]
     """Takes the place of the Manager's heal transport, which `_Client` leaves idle.
 
-    `Manager.shutdown` begins by shutting its transport down, which is how an island learns of it.
+    `Manager.shutdown` begins by shutting its transport down, which calls `on_shutdown`.
     """
 
     def __init__(self, on_shutdown: Callable[[], None] = lambda: None) -> None:
@@ -252,7 +253,7 @@ class NoTransport(CheckpointTransport):  # type: ignore[misc]
 
 
 class _Client:
-    """Stands between the Manager and its server, to make waits interruptible and edit quorums."""
+    """Wraps the Manager's client, to make its waits interruptible and to edit its quorums."""
 
     def __init__(self, client: Any, stand_ins: StandIns | None) -> None:
         self._client, self._stand_ins = client, stand_ins
@@ -266,12 +267,12 @@ class _Client:
         return getattr(self._client, name)
 
     def keep_stand_ins(self) -> None:
-        """Have the next quorum not wait for the islands that had left before the last one."""
+        """Keep the next quorum from waiting for islands that had left before the last one."""
         if self._stand_ins is not None and self._roster is not None:
             self._stand_ins.renew(self._roster)
 
     def announce(self, ranks: Collection[int]) -> None:
-        """Have the next quorum not wait for these members of the last one."""
+        """Keep the next quorum from waiting for these members of the last one."""
         roster = self._roster
         if self._stand_ins and roster and 0 < len(ranks) < len(roster.present):
             self._stand_ins.announce(roster, [roster.present[rank] for rank in ranks])
@@ -282,15 +283,7 @@ class _Client:
             self._roster = None
 
     def _quorum(self, **request: Any) -> Any:
-        reply: Future[Any] = Future()
-
-        def ask() -> None:
-            try:
-                reply.set_result(self._client._quorum(**request))
-            except Exception as error:
-                reply.set_exception(error)
-
-        threading.Thread(target=ask, name="diloco-sparse-quorum", daemon=True).start()
+        reply = start_daemon(lambda: self._client._quorum(**request), "diloco-sparse-quorum")
         while not wait([reply], _POLL).done:
             self.poll()
         real = reply.result()
@@ -303,8 +296,8 @@ class _Client:
         quorum.replica_ids, quorum.replica_world_size = roster.present, len(roster.present)
         quorum.replica_rank = roster.present.index(own_id)
         quorum.heal, quorum.recover_dst_replica_ranks = False, []
-        # A restarted lighthouse counts from 1 again. Under a bare id, an island would keep a stale
-        # group, or read its peers' old addresses from the store.
+        # A restarted lighthouse counts from 1 again, so the id also covers the members. Otherwise
+        # an island would keep a stale group, or read its peers' old addresses from the store.
         quorum.quorum_id = int.from_bytes(digest(pack([real.quorum_id, real.replica_ids]))[:6])
         quorum.store_address += f"/{real.max_step}"
         return quorum

@@ -1,6 +1,7 @@
 """The process group of a torchft `Manager`, whatever its backend and its wrappers."""
 
 import threading
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
@@ -19,7 +20,7 @@ from diloco_sparse.exchange.rank_group import gloo_group
 
 
 class BoundGloo(ProcessGroupGloo):  # type: ignore[misc]
-    """Gloo on a given address. Left alone it takes what the host's name resolves to."""
+    """Gloo on a given address. By default it takes whatever the host's name resolves to."""
 
     def __init__(self, host: str, timeout: timedelta, store: Any, lighthouse: str) -> None:
         super().__init__(timeout)
@@ -71,21 +72,30 @@ def limit_connecting(group: Any) -> None:
         gloo.configure = partial(_configure, gloo)
 
 
+def start_daemon(function: Callable[[], Any], name: str) -> Future[Any]:
+    """Call a function on a thread that can be abandoned. Python would wait for an executor's."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
 def _configure(gloo: Any, address: str, replica_id: str, rank: int, size: int, *more: Any) -> None:
     """torchft's `configure`, with the connecting on a thread that can be abandoned."""
     gloo._replica_id, gloo._rank = replica_id, rank
     gloo._quorum_id, gloo._group_rank, gloo._group_world_size, gloo._global_ranks = more
     gloo.abort(errored=False)
-    connected: Future[dist.ProcessGroup] = Future()
 
-    def connect() -> None:
-        try:
-            store = create_store_client(address, gloo._timeout)
-            connected.set_result(gloo._create_pg(store, rank, size))
-        except Exception as error:
-            connected.set_exception(error)
+    def connect() -> Any:
+        return gloo._create_pg(create_store_client(address, gloo._timeout), rank, size)
 
-    threading.Thread(target=connect, name="diloco-sparse-connect", daemon=True).start()
+    connected = start_daemon(connect, "diloco-sparse-connect")
     seconds = gloo._timeout.total_seconds()
     if not wait([connected], seconds).done:
         raise TimeoutError(f"not every island of the quorum connected within {seconds:g} s")

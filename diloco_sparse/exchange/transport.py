@@ -34,13 +34,13 @@ class Transport(ABC):
         return 0
 
     def note_members(self, names: Sequence[str]) -> None:
-        """Learn who is in the current quorum, to say later who is missing."""
+        """Record who is in the current quorum, so that later messages can name who is missing."""
         return
 
     def dismiss(self, ranks: Collection[int]) -> None:
-        """Learn that the members with these ranks in the current quorum will not come back.
+        """Record that the members with these ranks in the current quorum will not come back.
 
-        Every member makes this call just before its vote, those who are dismissed too.
+        Every member makes this call just before its vote, including those who are dismissed.
         """
         return
 

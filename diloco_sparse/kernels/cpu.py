@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import float32, int32, uint32, uint64
 from numpy.typing import NDArray
 from torch import Tensor
 
 from diloco_sparse.kernels.arrays import Floats, Ints
-from diloco_sparse.kernels.jit import bits_float, float_bits, kernel, trailing_zeros
+from diloco_sparse.kernels.jit import kernel
 from diloco_sparse.kernels.reference import (
     EXPONENT,
     GROUP,
@@ -30,8 +31,8 @@ from diloco_sparse.kernels.reference import (
 )
 
 _TILE = 2**16
-"""Weights whose flags are set before any is read. Reading them stalls the stream from memory."""
-_TURNS = (np.arange(GROUP) * STRIDE << 24).astype(int32)
+"""How many flags are set before any is read. Reading them stalls the stream from memory."""
+_DITHER_STRIDES = (np.arange(GROUP) * STRIDE << 24).astype(int32)
 
 
 def quantize(
@@ -39,11 +40,11 @@ def quantize(
 ) -> Pending[Selection | None]:
     arrays = anchor.numpy(), local.numpy(), residual.numpy(), phases.numpy()
     inverses = None if grid.scales is None else 1 / grid.scales.numpy()
-    return _found(*_quantize(*arrays, *_plain(grid), inverses))
+    return _selection(*_quantize(*arrays, *_grid_arguments(grid), inverses))
 
 
 def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) -> Tensor:
-    values = _dequantize(anchor.numpy(), positions.numpy(), levels.numpy(), *_plain(grid))
+    values = _dequantize(anchor.numpy(), positions.numpy(), levels.numpy(), *_grid_arguments(grid))
     return torch.from_numpy(values)
 
 
@@ -51,7 +52,7 @@ def gate(
     anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, capacity: int
 ) -> Pending[Selection | None]:
     arrays = anchor.numpy(), local.numpy(), residual.numpy()
-    return _found(*_gate(*arrays, 23 - mantissa, float32(smallest)))
+    return _selection(*_gate(*arrays, 23 - mantissa, float32(smallest)))
 
 
 def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: float) -> None:
@@ -96,13 +97,13 @@ def sum_of_squares(values: Tensor) -> Pending[float]:
     return lambda: total
 
 
-def _found(finite: bool, positions: Ints, values: Ints | Floats) -> Pending[Selection | None]:
+def _selection(finite: bool, positions: Ints, values: Ints | Floats) -> Pending[Selection | None]:
     return lambda: (
         Selection(torch.from_numpy(positions), torch.from_numpy(values)) if finite else None
     )
 
 
-def _plain(grid: Grid) -> tuple[float32, float32, Floats | None, int]:
+def _grid_arguments(grid: Grid) -> tuple[float32, float32, Floats | None, int]:
     return float32(grid.step), float32(grid.spacing), _array(grid.scales), grid.width
 
 
@@ -112,13 +113,13 @@ def _array(tensor: Tensor | None) -> NDArray[Any] | None:
 
 @kernel
 def _step(anchor: float32, step: float32, spacing: float32) -> float32:
-    floor: float32 = bits_float(int32(float_bits(anchor) & EXPONENT)) * spacing
+    floor: float32 = int32(float32(anchor).view(int32) & EXPONENT).view(float32) * spacing
     return floor if floor > step else step
 
 
 @kernel
-def _dither(turns: int) -> float32:
-    return float32(int32(uint32(turns) >> 8)) * float32(2.0**-24)
+def _dither(fraction: int) -> float32:
+    return float32(int32(uint32(fraction) >> 8)) * float32(2.0**-24)
 
 
 @kernel
@@ -151,7 +152,7 @@ def _collect(flags: NDArray[np.uint8], start: int, positions: Ints, count: int) 
 
 
 @kernel
-def _screen(
+def _flag_candidates(
     anchor: Floats,
     local: Floats,
     residual: Floats,
@@ -162,7 +163,10 @@ def _screen(
     tile: int,
     flags: NDArray[np.uint8],
 ) -> None:
-    """Flag what would send if no weight's spacing raised its step, and what is not finite."""
+    """Flag the weights of a tile that are not finite, or that would send at the smallest step.
+
+    A weight's spacing can only raise its step, so `_quantize` need look at no others.
+    """
     start, stop = tile, min(tile + _TILE, len(anchor))
     row, column = divmod(start, width)
     while start < stop:  # A run lies within one group, and one row.
@@ -176,8 +180,9 @@ def _screen(
             i = uint64(start + k)  # Unsigned, or numba would test for a negative index.
             own = inverse if inverses is None else inverse * inverses[uint64(first + k)]
             steps = ((anchor[i] - local[i]) + residual[i]) * own
-            steps += _dither(phase + _TURNS[uint64(lane + k)])
-            flags[uint64(start - tile + k)] = not (steps >= 0) & (steps < 1)
+            steps += _dither(phase + _DITHER_STRIDES[uint64(lane + k)])
+            rounds_to_zero = (steps >= 0) & (steps < 1)
+            flags[uint64(start - tile + k)] = not rounds_to_zero
         start += run
 
 
@@ -196,13 +201,13 @@ def _quantize(
     positions, levels = np.empty(len(anchor), int32), np.empty(len(anchor), int32)
     flags, count, nonfinite = np.zeros(_TILE, np.uint8), 0, False
     for tile in range(0, len(anchor), _TILE):
-        _screen(anchor, local, residual, phases, step, inverses, width, tile, flags)
+        _flag_candidates(anchor, local, residual, phases, step, inverses, width, tile, flags)
         for entry in range(count, _collect(flags, tile, positions, count)):
             i = positions[entry]
             surplus = (anchor[i] - local[i]) + residual[i]
             nonfinite |= not abs(surplus) <= float32(MAX_VALUE)
             steps = surplus / (_step(anchor[i], step, spacing) * _scale(scales, width, i))
-            level = np.floor(steps + _dither(phases[i // GROUP] + _TURNS[i % GROUP]))
+            level = np.floor(steps + _dither(phases[i // GROUP] + _DITHER_STRIDES[i % GROUP]))
             positions[count], levels[count] = i, min(max(level, -MAX_LEVEL), MAX_LEVEL)
             count += level != 0
     return not nonfinite, positions[:count].copy(), levels[:count].copy()
@@ -229,9 +234,9 @@ def _dequantize(
 def _round(value: float32, dropped: int, smallest: float32, shift: float32) -> float32:
     if dropped == 0:
         return value
-    bits = float_bits(value)
+    bits = float32(value).view(int32)
     bits = int32(bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1))
-    normal: float32 = bits_float(int32(bits & -(1 << dropped)))
+    normal: float32 = int32(bits & -(1 << dropped)).view(float32)
     return (value + shift) - shift if abs(value) < smallest else normal
 
 
@@ -301,17 +306,17 @@ def _commit(
             residual[i] = (old - local[i]) + residual[i] * decay
         direction = total[i] / divisor
         if momentum_buffer is not None:
-            momentum_buffer[i] = faster = momentum_buffer[i] * momentum + direction
-            direction = direction + faster * momentum if nesterov else faster
+            momentum_buffer[i] = velocity = momentum_buffer[i] * momentum + direction
+            direction = direction + velocity * momentum if nesterov else velocity
         anchor[i] = local[i] = new = old - direction * lr
         total[i] = 0
-        checksum = _tally(checksum, new, i)
+        checksum = _add_to_checksum(checksum, new, i)
     return int(checksum)
 
 
 @kernel
-def _tally(total: int32, weight: float32, position: int) -> int32:
-    x = int32(float_bits(weight) + position * MIXERS[0])
+def _add_to_checksum(total: int32, weight: float32, position: int) -> int32:
+    x = int32(float32(weight).view(int32) + position * MIXERS[0])
     x = int32(int32(x ^ uint32(x) >> 16) * MIXERS[1])
     x = int32(int32(x ^ uint32(x) >> 15) * MIXERS[0])
     return int32(total + (x ^ uint32(x) >> 16))
@@ -321,7 +326,7 @@ def _tally(total: int32, weight: float32, position: int) -> int32:
 def _checksum(anchor: Floats) -> int:
     total = int32(0)
     for i in range(len(anchor)):
-        total = _tally(total, anchor[i], i)
+        total = _add_to_checksum(total, anchor[i], i)
     return int(total)
 
 

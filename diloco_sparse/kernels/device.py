@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """The tensor on `device`. A pinned one must not change on the host before the next `wait`."""
+    """Copy a tensor to `device`, unless it is there. A pinned one must not change until `wait`."""
     if tensor.device == device:
         return tensor
     if tensor.is_cpu and device.type == "cuda":
@@ -20,25 +20,25 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def write_back(home: Tensor | None, values: Tensor | None) -> None:
-    """Store what `upload` made of `home`. The host may read it after the next `wait`."""
+    """Copy `values` back to `home`, which they were uploaded from. Read `home` after `wait`."""
     if home is not None and values is not None and values is not home:
         home.copy_(values, non_blocking=values.is_cuda)
 
 
 def download(tensor: Tensor) -> Tensor:
-    """The tensor on the host. It may be read after the next `wait`."""
+    """Start to copy a tensor to the host. The copy may be read after the next `wait`."""
     return tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=tensor.is_cuda)
 
 
 def wait(devices: Iterable[torch.device]) -> None:
-    """Wait for all that these devices have been given to do."""
+    """Wait until these devices have finished their queued work."""
     for device in set(devices):
         if device.type == "cuda":
             torch.cuda.current_stream(device).synchronize()
 
 
 def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The tensors on the host, after one wait."""
+    """Copy tensors to the host, with one wait for all of them."""
     copies = [download(tensor) for tensor in tensors]
     wait(tensor.device for tensor in tensors)
     return copies

@@ -1,8 +1,8 @@
 """The dither that `quantize` adds, and the order that it puts a chunk's weights in.
 
-A weight whose dither is near 0 or 1 needs only a nudge to send a step, so such weights send far
-more often than the rest, and with a telling sign. The receiver knows the dither. Listing the
-entries by dither, not by position, turns that knowledge into short gaps and runs of one sign.
+A weight whose dither is near 0 or 1 needs only a small surplus to send a step. So such weights send
+far more often than the rest, and with a predictable sign. The receiver knows the dither. Listing
+the entries by dither, not by position, turns that knowledge into short gaps and runs of one sign.
 
 A weight's *key* is its rank by the top byte of its dither, then by position. The weights of a
 last, partial group keep their positions as keys.

@@ -1,4 +1,4 @@
-"""Rising keys and non-zero levels <-> one byte for each entry, plus bits that won't compress.
+"""Adaptive Golomb coding of sparse entries, into a byte for each and some raw bits.
 
 Gaps between keys are roughly geometric, with a mean that drifts. Dividing each by a power of two
 that follows the recent gaps leaves a quotient with the same distribution everywhere, so a single
@@ -6,11 +6,12 @@ Huffman table suits a whole payload. docs/reference/wire-format.md gives the lay
 """
 
 import numpy as np
+from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numpy import int32, uint8, uint32
 from numpy.typing import NDArray
 
 from diloco_sparse.kernels.arrays import Ints
-from diloco_sparse.kernels.jit import kernel, leading_zeros, trailing_zeros
+from diloco_sparse.kernels.jit import kernel
 
 MAX_SIZE = 2**22
 """Keys lie below this."""
@@ -21,7 +22,7 @@ _PLAIN_MAGNITUDES = 3
 
 @kernel
 def _log2(value: int) -> int:
-    return int(63 - leading_zeros(value))
+    return int(63 - leading_zeros(np.int64(value)))
 
 
 @kernel
@@ -32,7 +33,7 @@ def _shift(recent: int) -> int:
 
 @kernel
 def split(keys: Ints, levels: Ints, size: int) -> tuple[NDArray[uint8], NDArray[uint32]]:
-    """Code the entries of a chunk of `size` weights."""
+    """Code the rising keys and non-zero levels of a chunk of `size` weights."""
     symbols = np.empty(len(keys), uint8)
     words = np.empty(MAX_WORDS_PER_ENTRY * len(keys) + 1, uint32)
     written = pending = filled = 0
@@ -67,7 +68,7 @@ def split(keys: Ints, levels: Ints, size: int) -> tuple[NDArray[uint8], NDArray[
 
 @kernel
 def _read(words: NDArray[uint32], cursor: int, width: int) -> int:
-    """`width` bits, fewer than 32, from bit `cursor` on. Zeros follow the last word."""
+    """Read `width` bits, fewer than 32, from bit `cursor` on. Past the last word they are zero."""
     index = cursor >> 5
     low = np.int64(words[index]) if index < len(words) else 0
     high = np.int64(words[index + 1]) if index + 1 < len(words) else 0

@@ -1,7 +1,7 @@
 """The kernels of `reference` in Triton. They give the same bits, and none waits for the GPU.
 
 A selection is compacted on the device, into a list of a size that the caller guesses. Each program
-reserves its stretch of the list with one atomic add, so the host sorts what arrives.
+reserves its part of the list with one atomic add, so the host sorts what arrives.
 """
 
 from typing import Any, TypeAlias
@@ -31,13 +31,13 @@ def quantize(
     anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, capacity: int
 ) -> Pending[Selection | None]:
     found = anchor.new_zeros(_HEADER.value + capacity, dtype=torch.int64)
-    _launch(_quantize, anchor, local, residual, phases, *_plain(grid), found, capacity)
+    _launch(_quantize, anchor, local, residual, phases, *_grid_arguments(grid), found, capacity)
     return _read_later(found, torch.int32)
 
 
 def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) -> Tensor:
     values = anchor.new_empty(len(positions))
-    _launch(_dequantize, values, anchor, positions, levels, *_plain(grid))
+    _launch(_dequantize, values, anchor, positions, levels, *_grid_arguments(grid))
     return values
 
 
@@ -83,14 +83,14 @@ def sum_of_squares(values: Tensor) -> Pending[float]:
 
 
 def _launch(kernel: Any, first: Tensor, *others: object) -> None:
-    """Give each element of `first` a lane."""
+    """Launch a kernel over the elements of `first`."""
     if size := len(first):
         with torch.cuda.device_of(first):
             grid = (triton.cdiv(size, _BLOCK.value),)
             kernel[grid](size, first, *others, num_warps=8, enable_fp_fusion=False)
 
 
-def _plain(grid: Grid) -> tuple[float, float, Tensor | None, Tensor | None, int]:
+def _grid_arguments(grid: Grid) -> tuple[float, float, Tensor | None, Tensor | None, int]:
     columns = None if grid.scales is None else grid.scales[-grid.width :]
     return grid.step, grid.spacing, grid.scales, columns, grid.width
 
@@ -110,7 +110,7 @@ def _read_later(found: Tensor, dtype: torch.dtype) -> Pending[Selection | None]:
 
 
 @triton.jit
-def _lanes(size: Value) -> tuple[Value, Value]:
+def _indices(size: Value) -> tuple[Value, Value]:
     i = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
     return i, i < size
 
@@ -119,7 +119,7 @@ def _lanes(size: Value) -> tuple[Value, Value]:
 def _surplus(
     anchor: Value, local: Value, residual: Value, i: Value, inside: Value
 ) -> tuple[Value, Value]:
-    """The anchor, and the surplus. Both are zero past the end, so nothing is chosen there."""
+    """Load the anchor and the surplus. Both are zero past the end, so nothing is chosen there."""
     old = tl.load(anchor + i, inside, 0.0)
     return old, (old - tl.load(local + i, inside, 0.0)) + tl.load(residual + i, inside, 0.0)
 
@@ -128,7 +128,7 @@ def _surplus(
 def _append(
     found: Value, capacity: Value, i: Value, bits: Value, chosen: Value, surplus: Value
 ) -> None:
-    """List the chosen lanes, each as its position above its 32 bits."""
+    """Append the chosen elements to the list, each as an int64 of its position and its 32 bits."""
     flags = chosen.to(tl.int32)
     start = tl.atomic_add(found, tl.sum(flags, 0).to(tl.int64), sem="relaxed")
     at = start + tl.cumsum(flags, 0) - 1
@@ -182,11 +182,11 @@ def _quantize(
     found: Value,
     capacity: Value,
 ) -> None:
-    i, inside = _lanes(size)
+    i, inside = _indices(size)
     old, surplus = _surplus(anchor, local, residual, i, inside)
-    turns = (tl.load(phases + i // _GROUP, inside, 0) + ((i * _STRIDE) << 24)) & 0xFFFFFFFF
-    offset = (turns >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
-    steps = _divide(surplus, _step(old, i, inside, step, spacing, rows, columns, width)) + offset
+    fraction = (tl.load(phases + i // _GROUP, inside, 0) + ((i * _STRIDE) << 24)) & 0xFFFFFFFF
+    dither = (fraction >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
+    steps = _divide(surplus, _step(old, i, inside, step, spacing, rows, columns, width)) + dither
     steps = tl.where(steps < _MAX_LEVEL, steps, _MAX_LEVEL)
     steps = tl.where(steps > -_MAX_LEVEL, steps, -_MAX_LEVEL)
     # tl.floor would flush a negative subnormal to zero.
@@ -208,7 +208,7 @@ def _dequantize(
     columns: Value,
     width: Value,
 ) -> None:
-    i, inside = _lanes(size)
+    i, inside = _indices(size)
     at = tl.load(positions + i, inside, 0)
     steps = _step(tl.load(anchor + at, inside), at, inside, step, spacing, rows, columns, width)
     tl.store(values + i, tl.load(levels + i, inside).to(tl.float32) * steps, inside)
@@ -236,7 +236,7 @@ def _gate(
     found: Value,
     capacity: Value,
 ) -> None:
-    i, inside = _lanes(size)
+    i, inside = _indices(size)
     old, surplus = _surplus(anchor, local, residual, i, inside)
     new = _round(old - surplus, dropped, smallest, shift)
     changed = _round(old, dropped, smallest, shift) != new
@@ -245,14 +245,14 @@ def _gate(
 
 @triton.jit
 def _accumulate(size: Value, values: Value, total: Value, positions: Value, scale: Value) -> None:
-    i, inside = _lanes(size)
+    i, inside = _indices(size)
     at = total + i if positions is None else total + tl.load(positions + i, inside, 0)
     tl.store(at, tl.load(at, inside) + tl.load(values + i, inside) * scale, inside)
 
 
 @triton.jit
 def _carry(size: Value, anchor: Value, local: Value, residual: Value, decay: Value) -> None:
-    i, inside = _lanes(size)
+    i, inside = _indices(size)
     moved = tl.load(anchor + i, inside) - tl.load(local + i, inside)
     tl.store(residual + i, moved + tl.load(residual + i, inside) * decay, inside)
 
@@ -271,16 +271,16 @@ def _commit(
     momentum: Value,
     nesterov: tl.constexpr,
 ) -> None:
-    i, inside = _lanes(size)
+    i, inside = _indices(size)
     old = tl.load(anchor + i, inside)
     if residual is not None:
         moved = old - tl.load(local + i, inside)
         tl.store(residual + i, moved + tl.load(residual + i, inside) * decay, inside)
     direction = _divide(tl.load(total + i, inside), divisor)
     if momentum_buffer is not None:
-        faster = tl.load(momentum_buffer + i, inside) * momentum + direction
-        tl.store(momentum_buffer + i, faster, inside)
-        direction = direction + faster * momentum if nesterov else faster
+        velocity = tl.load(momentum_buffer + i, inside) * momentum + direction
+        tl.store(momentum_buffer + i, velocity, inside)
+        direction = direction + velocity * momentum if nesterov else velocity
     new = old - direction * lr
     # Where the tensors are aligned differently, one thread may load what another stores.
     tl.debug_barrier()
@@ -291,7 +291,7 @@ def _commit(
 
 @triton.jit
 def _checksum(size: Value, anchor: Value, total: Value) -> None:
-    i, inside = _lanes(size)
+    i, inside = _indices(size)
     x = tl.load(anchor + i, inside).to(tl.int32, bitcast=True) + i.to(tl.int32) * _FIRST_MIXER
     x = (x ^ ((x >> 16) & 0xFFFF)) * _SECOND_MIXER
     x = (x ^ ((x >> 15) & 0x1FFFF)) * _FIRST_MIXER

@@ -7,7 +7,7 @@ hardware round alike.
 The *surplus* of a weight is `(anchor - local) + residual`: how far the island moved it, plus
 what the island held back before.
 
-What the host needs of a kernel is `Pending`, so that a GPU is waited for once a pass.
+Results for the host are returned as `Pending`, so that one wait for a GPU serves many kernels.
 """
 
 from collections.abc import Callable
@@ -23,9 +23,9 @@ Pending = Callable[[], T]
 """A result on its way to the host. Call it after `device.wait`."""
 
 GROUP = 256
-"""Consecutive weights that share a phase. Their dithers are spread evenly over [0, 1)."""
+"""How many consecutive weights share a random phase. Their dithers spread evenly over [0, 1)."""
 STRIDE = 157
-"""How many 256ths apart the dithers of neighbours are. Odd, and near the golden ratio."""
+"""The gap between neighbours' dithers, in 256ths. It is odd, and near the golden ratio."""
 MAX_LEVEL = 2**15 - 1
 """The most steps that one weight sends in one round. The rest waits in the residual."""
 MAX_VALUE = 2.0**60
@@ -36,23 +36,23 @@ MIXERS = 0x2C1B3C6D, 0x297A2D39
 
 
 class Grid(NamedTuple):
-    """The steps of a chunk's weights. Every number in it is a power of two."""
+    """The quantization step sizes of a chunk's weights. Each factor is a power of two."""
 
     step: float
     spacing: float
-    """A weight's step is at least this times its leading power of two, ..."""
+    """A weight's step is raised to at least this times the weight's leading power of two."""
     scales: Tensor | None = None
-    """... and then multiplied by the scales of its row and of its column. Rows come first."""
+    """Factors for the step in each row, and then in each of the `width` columns."""
     width: int = 1
 
 
 class Selection(NamedTuple):
-    """Rising positions and their values, on the host."""
+    """The positions that a kernel selected, in rising order, and their values, on the host."""
 
     positions: Tensor
     values: Tensor
     missed: int = 0
-    """How many more there were than `capacity` for. Only a GPU's lists have a limit."""
+    """How many selected entries did not fit in `capacity`, which only a GPU enforces."""
 
 
 class SgdParams(NamedTuple):
@@ -67,9 +67,9 @@ class SgdParams(NamedTuple):
 def quantize(
     anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, capacity: int
 ) -> Pending[Selection | None]:
-    """Find the non-zero levels, `floor(surplus / step + dither)`.
+    """Select the non-zero levels, `floor(surplus / step + dither)`.
 
-    Finds None if a surplus is not finite.
+    The result is None if a surplus is not finite.
     """
     surplus = (anchor - local) + residual
     everywhere = torch.arange(len(anchor), device=anchor.device)
@@ -81,9 +81,9 @@ def quantize(
 
 
 def dither(phases: Tensor, size: int) -> Tensor:
-    """Each weight's dither in [0, 1): its group's phase, plus a stride for each place after it."""
-    places = torch.arange(GROUP, device=phases.device)
-    fractions = (phases[:, None].long() + (places * STRIDE << 24)) & 0xFFFFFFFF
+    """Each weight's dither in [0, 1): its group's phase, plus `STRIDE` times its index there."""
+    indices = torch.arange(GROUP, device=phases.device)
+    fractions = (phases[:, None].long() + (indices * STRIDE << 24)) & 0xFFFFFFFF
     return (fractions >> 8).flatten()[:size].float() * 2.0**-24
 
 
@@ -97,8 +97,8 @@ def gate(
 ) -> Pending[Selection | None]:
     """Find the surpluses that change their anchor when it is rounded to `mantissa` bits.
 
-    `smallest` is the format's smallest normal number, or 0 if it has the range of FP32. Finds
-    None if a surplus is not finite.
+    `smallest` is the format's smallest normal number, or 0 if it has the range of FP32. The result
+    is None if a surplus is not finite.
     """
     surplus = (anchor - local) + residual
     changed = _round(anchor, mantissa, smallest) != _round(anchor - surplus, mantissa, smallest)
@@ -109,7 +109,7 @@ def gate(
 def selection_to_host(
     surplus: Tensor, positions: Tensor, values: Tensor
 ) -> Pending[Selection | None]:
-    """Send a selection to the host. It stands if every surplus is a number within `MAX_VALUE`."""
+    """Send a selection to the host. It becomes None if a surplus is NaN or past `MAX_VALUE`."""
     extremes = torch.stack(surplus.aminmax()) if len(surplus) else surplus
     extremes, positions, values = map(device.download, (extremes, positions.int(), values))
     return lambda: Selection(positions, values) if (extremes.abs() <= MAX_VALUE).all() else None
@@ -173,6 +173,7 @@ def sum_of_squares(values: Tensor) -> Pending[float]:
 
 
 def later(number: Tensor) -> Pending[Any]:
+    """Start to send a one-element tensor to the host."""
     return device.download(number).item
 
 

@@ -23,7 +23,7 @@ def parallel_map(
 
 
 def parallel_stream(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
-    """Like `parallel_map`, but only as far ahead of its consumer as keeps the threads busy."""
+    """Like `parallel_map`, but lazy: it runs only as far ahead as keeps the threads busy."""
     threads = min(torch.get_num_threads(), len(items))
     if threads <= 1:
         yield from map(function, items)

@@ -9,7 +9,7 @@ import xxhash
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
-"""Slices without copying, and numpy backs large ones with huge pages."""
+"""An array of bytes. It slices without copying, and numpy backs large ones with huge pages."""
 BytesLike = bytes | memoryview | NDArray[Any]
 
 
@@ -28,7 +28,7 @@ def tensor_bytes(tensor: torch.Tensor) -> Bytes:
 
 
 def digest(*buffers: BytesLike) -> bytes:
-    """XXH3-128 of the buffers laid end to end. It finds accidents, not forgeries."""
+    """XXH3-128 of the concatenated buffers. It detects corruption, but not forgery."""
     state = xxhash.xxh3_128()
     for buffer in buffers:
         state.update(buffer)  # type: ignore[arg-type]

@@ -6,7 +6,7 @@ import zstandard
 from diloco_sparse.errors import FormatError
 from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes
 
-# Symbols have no repeats worth finding, so leave zstd little but its entropy coder.
+# The symbols have no repeats worth finding, so these settings leave little but Huffman coding.
 _PARAMETERS = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17
 )
@@ -17,7 +17,7 @@ def deflate(symbols: Bytes) -> bytes:
 
 
 def inflate(frame: BytesLike, size: int, *, exact: bool = True) -> Bytes:
-    """Decompress one frame of `size` bytes, or of at most that. Its claim is checked first."""
+    """Decompress a frame, after checking that it holds `size` bytes (at most, unless `exact`)."""
     data = as_bytes(frame).data
     try:
         claimed = zstandard.frame_content_size(data)

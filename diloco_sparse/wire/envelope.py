@@ -1,4 +1,4 @@
-"""The frame around every message: its version, its place, and a checksum or a seal."""
+"""The frame around every message: its version, its id, and a checksum or an AES-GCM seal."""
 
 import secrets
 import struct
@@ -22,7 +22,7 @@ MAX_OVERHEAD = _PREFIX.size + _MAX_HEADER + 3 + _CHECK + _TAG
 
 
 class MessageId(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
-    """Where a message belongs. Anywhere else it is refused."""
+    """The context that a message is bound to. A receiver that expects another refuses it."""
 
     purpose: str
     round: int
@@ -34,16 +34,18 @@ class MessageId(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fie
 
 
 class _Header(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
-    place: MessageId
+    message_id: MessageId
     key_id: bytes
     salt: bytes
 
 
-def wrap(body: BytesLike, place: MessageId, key: bytes | None, version: int = VERSION) -> Bytes:
+def wrap(
+    body: BytesLike, message_id: MessageId, key: bytes | None, version: int = VERSION
+) -> Bytes:
     """Frame a body, and with a key encrypt and authenticate it."""
     plain = as_bytes(body)
     salt = secrets.token_bytes(_SALT) if key else b""
-    header = pack(_Header(place, key_id(key) if key else b"", salt))
+    header = pack(_Header(message_id, key_id(key) if key else b"", salt))
     # The padding keeps the body's 4-byte values aligned, so that they are read where they lie.
     head = _PREFIX.pack(MAGIC, version, len(header)) + header + bytes(-len(header) % 4)
     head += digest(head)[:_CHECK]
@@ -63,12 +65,12 @@ def wrap(body: BytesLike, place: MessageId, key: bytes | None, version: int = VE
 
 
 def unwrap(message: Bytes, key: bytes | None, version: int = VERSION) -> tuple[MessageId, Bytes]:
-    """Verify a message, and return where it claims to belong and its body."""
+    """Verify a message, and return its id and its body."""
     found, header_bytes, start = _read_head(message)
     if found != version:
         raise MismatchError(f"the format version differs: {found} there, {version} here")
     header = unpack(header_bytes, _Header, "header")
-    sender = repr(header.place.sender) if header.place.sender else "the publisher"
+    sender = repr(header.message_id.sender) if header.message_id.sender else "the publisher"
     if header.key_id != (key_id(key) if key else b""):
         theirs = "no key" if not header.key_id else "another key" if key else "a key"
         raise MismatchError(f"wrong key: {sender} has {theirs}, unlike this side")
@@ -76,7 +78,7 @@ def unwrap(message: Bytes, key: bytes | None, version: int = VERSION) -> tuple[M
     if not key:
         if digest(head, body) != tag:
             raise FormatError(f"a message from {sender} fails its checksum")
-        return header.place, body
+        return header.message_id, body
     decryptor = _cipher(key, header.salt).decryptor()
     decryptor.authenticate_additional_data(head)
     plain = np.empty(len(body) + _TAG, np.uint8)  # The cipher asks for a block to spare.
@@ -85,14 +87,14 @@ def unwrap(message: Bytes, key: bytes | None, version: int = VERSION) -> tuple[M
         decryptor.finalize_with_tag(tag)
     except InvalidTag:
         raise FormatError(f"a message from {sender} fails authentication") from None
-    return header.place, plain[: len(body)]
+    return header.message_id, plain[: len(body)]
 
 
-def expect(message: Bytes, place: MessageId, key: bytes | None) -> Bytes:
-    """Verify a message that must belong at `place`, and return its body."""
+def expect(message: Bytes, message_id: MessageId, key: bytes | None) -> Bytes:
+    """Verify a message that must have this id, and return its body."""
     found, body = unwrap(message, key)
     for field in MessageId.__struct_fields__:
-        theirs, ours = getattr(found, field), getattr(place, field)
+        theirs, ours = getattr(found, field), getattr(message_id, field)
         if theirs != ours:
             if field == "base":
                 theirs, ours = theirs.hex(), ours.hex()
@@ -101,10 +103,10 @@ def expect(message: Bytes, place: MessageId, key: bytes | None) -> Bytes:
 
 
 def peek(message: Bytes) -> tuple[int, bytes, MessageId]:
-    """The version, the key's id and the place that a message claims. Nothing is authenticated."""
+    """Read a message's version, key id and message id, without authenticating them."""
     version, header_bytes, _ = _read_head(message)
     header = unpack(header_bytes, _Header, "header")
-    return version, header.key_id, header.place
+    return version, header.key_id, header.message_id
 
 
 def _read_head(message: Bytes) -> tuple[int, Bytes, int]:

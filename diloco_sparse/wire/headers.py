@@ -23,7 +23,7 @@ def unpack(buffer: BytesLike, kind: type[T], what: str) -> T:
     """Decode MessagePack that must have the type `kind`."""
     data = as_bytes(buffer).data
     try:
-        # Skimming first proves that each list has the items that it claims, before any is built.
+        # The first pass allocates nothing, and proves that no list claims more items than it has.
         msgspec.msgpack.decode(data, type=msgspec.Raw)
         return msgspec.msgpack.decode(data, type=kind)
     except (msgspec.MsgspecError, ValueError, OverflowError, RecursionError) as error:

@@ -1,6 +1,8 @@
 """The islands' shared key: reading it, and deriving keys from it."""
 
+import json
 import os
+import string
 from pathlib import Path
 
 from cryptography.hazmat.primitives.hashes import SHA256
@@ -15,7 +17,7 @@ KeySource = bytes | str | os.PathLike[str] | None
 
 
 def load_key(source: KeySource) -> bytes | None:
-    """Read a key from its bytes, from a file, or for None from the environment if it is there.
+    """Read a key from its bytes or from a file. For None, read it from the environment, if set.
 
     No error quotes its input, which may be the key.
     """
@@ -32,26 +34,26 @@ def load_key(source: KeySource) -> bytes | None:
 
 
 def derive(key: bytes, purpose: bytes, salt: bytes | None = None) -> bytes:
-    """A key for one purpose that reveals nothing of `key`."""
+    """Derive a key for one purpose. It reveals nothing about `key`."""
     return HKDF(SHA256(), KEY_SIZE, salt, b"diloco-sparse " + purpose).derive(key)
 
 
 def key_id(key: bytes) -> bytes:
-    """A public fingerprint, which tells a wrong key from a changed byte."""
+    """A public fingerprint of a key, by which a wrong key is told from a damaged message."""
     return derive(key, b"key id")[:4]
 
 
 def _read(path: str | os.PathLike[str]) -> bytes:
     name = os.fspath(path)
-    if sum(map("0123456789abcdefABCDEF".count, Path(name).name)) >= 1.5 * KEY_SIZE:
+    hex_digits = sum(character in string.hexdigits for character in Path(name).name)
+    if hex_digits >= 1.5 * KEY_SIZE:  # The key itself may have been given in place of a path.
         name = "whose name looks like a key; give a path, or set $" + _KEY_VARIABLE
     try:
         with Path(path).expanduser().open("rb") as file:
             raw = file.read(_MAX_FILE_SIZE)
     except OSError as error:
         raise ValueError(f"cannot read the key file {name} ({error.strerror})") from None
-    encoding = "utf-16" if raw.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    return _parse(raw.decode(encoding, errors="replace"), f"the key file {name}")
+    return _parse(raw.decode(json.detect_encoding(raw), errors="replace"), f"the key file {name}")
 
 
 def _parse(text: str, where: str) -> bytes:

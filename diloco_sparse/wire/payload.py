@@ -1,4 +1,4 @@
-"""One island's update of one fragment <-> bytes."""
+"""Encodes and decodes one island's update of one fragment."""
 
 import struct
 from collections.abc import Collection, Sequence
@@ -26,11 +26,11 @@ class Block(NamedTuple):
     """What is sent of one chunk of weights. The compressor gives it its meaning."""
 
     keys: Ints = np.empty(0, np.int32)
-    """Rising, and below the chunk's size."""
+    """The entries' indices, in rising order and below the chunk's size."""
     levels: Ints = np.empty(0, np.int32)
-    """One for each key; non-zero, and within 2^16."""
+    """An integer for each key, which is not zero and at most 2^16 in magnitude."""
     floats: Floats = np.empty(0, np.float32)
-    """At most one for each weight."""
+    """Values that are sent as they are, at most one for each weight."""
     exponent: int = 0
 
     @property
@@ -42,12 +42,14 @@ EMPTY = Block()
 
 
 class Payload(NamedTuple):
+    """An update of one fragment: a block for each chunk, and the buffers that changed."""
+
     blocks: list[Block]
     buffers: dict[int, bytes]
     """The raw bytes of each module buffer that changed, by its index in the fragment."""
 
     def only(self, indices: Collection[int]) -> "Payload":
-        """These blocks, and nothing else."""
+        """A payload with only the blocks at these indices, and no buffers."""
         return Payload([b if i in indices else EMPTY for i, b in enumerate(self.blocks)], {})
 
     def is_within(self, indices: Collection[int]) -> bool:
@@ -116,8 +118,8 @@ def decode(data: Bytes, sizes: Sequence[int], buffer_sizes: Sequence[int]) -> Pa
     def read(nth: int) -> None:
         i, row = rows[nth]
         entries_at, words_at, floats_at = map(slice, ends[nth], ends[nth + 1])
-        whole, keys, levels = golomb.join(symbols[entries_at], words[words_at], sizes[i])
-        if not whole:
+        fits, keys, levels = golomb.join(symbols[entries_at], words[words_at], sizes[i])
+        if not fits:
             raise FormatError(f"the entries of chunk {i} do not fit it")
         if row.floats and not cpu.bounded(floats[floats_at]):
             raise FormatError(f"chunk {i} holds a non-finite value")

@@ -1,4 +1,4 @@
-"""Nested state, as in a `state_dict`, <-> a skeleton and raw tensors. Nothing is pickled."""
+"""Splits nested state, such as a `state_dict`, into a skeleton and tensors, without pickle."""
 
 import math
 from collections import Counter, OrderedDict
@@ -32,7 +32,7 @@ _DTYPES = {
 
 
 class Spec(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
-    """Stands in the skeleton for one tensor."""
+    """The path, dtype and shape of one tensor in a nested state."""
 
     path: str
     dtype: str
@@ -53,7 +53,7 @@ class Spec(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=T
 
 
 def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:
-    """Split state into a skeleton and its tensors by path. TypeError names what cannot travel."""
+    """Split state into a skeleton and its tensors by path. An unsupported type is a TypeError."""
     tensors: dict[str, Tensor] = {}
 
     def walk(node: object, path: str) -> object:
@@ -88,8 +88,8 @@ def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:
 
 
 def unflatten(skeleton: bytes, tensors: dict[str, Tensor], templates: Iterable[Tensor] = ()) -> Any:
-    """Undo `flatten`. A sharded tensor needs a template that has its shape and is cut alike."""
-    cuts = {shards.describe(template): template for template in templates}
+    """Undo `flatten`. A sharded tensor needs a template with the same shape and sharding."""
+    shardings = {shards.describe(template): template for template in templates}
 
     def build(node: Any) -> object:
         if not isinstance(node, list):
@@ -103,7 +103,7 @@ def unflatten(skeleton: bytes, tensors: dict[str, Tensor], templates: Iterable[T
             case "tensor":
                 return tensors[content]
             case "shard":
-                return shards.like(cuts[content[1]], tensors[content[0]])
+                return shards.like(shardings[content[1]], tensors[content[0]])
             case "dtype":
                 return _DTYPES[content]
             case _ if kind in _MAPPINGS:

@@ -38,9 +38,9 @@ def test_a_late_peer_is_waited_for_past_the_timeout_of_the_group(monkeypatch):
 @pytest.mark.parametrize("delay", [0, 1])
 def test_islands_that_gave_up_in_turn_meet_later_and_lose_nothing(delay):
     options = {"fragment_sync_delay": delay}
-    a, b, c = sites = in_group(3, lambda g, rank: Site(g, rank, max_wait=1, **options))
+    a, b, c = sites = in_group(3, lambda g, rank: Site(g, rank, max_wait=0.2, **options))
     for site in sites:
-        with pytest.raises(WaitTimeoutError, match=r"max_wait = 1 s, waiting for rank \d"):
+        with pytest.raises(WaitTimeoutError, match=r"max_wait = 0\.2 s, waiting for rank \d"):
             site.train(3)
         assert site.diloco.round == 0 and site.diloco.state_dict()["inner_steps"] == 3
 
@@ -86,8 +86,8 @@ def test_a_peer_that_falls_silent_in_an_exchange_is_given_up_on(monkeypatch):
     monkeypatch.setattr(process_group, "_MIN_SILENCE", 0.5)
     store = dist.HashStore()
     groups = together(*(lambda rank=rank: gloo(store, rank, 2, timeout=3600) for rank in range(2)))
-    links = [process_group.ProcessGroupTransport(group, []) for group in groups]
-    mine, _ = together(*(lambda k=k: k.join(0, deadline.Deadline("", 1, 2)) for k in links))
+    transports = [process_group.ProcessGroupTransport(group, []) for group in groups]
+    mine, _ = together(*(lambda k=k: k.join(0, deadline.Deadline("", 1, 2)) for k in transports))
     with pytest.raises(ExchangeError, match="silent for 2 s"):
         together(lambda: mine.all_to_all({}, 0))
 
@@ -120,6 +120,7 @@ assert total == 2
 """
 
 
+@pytest.mark.process
 def test_a_gpu_group_gets_a_gloo_twin_and_giving_up_leaves_collectives_and_exit_alone(tmp_path):
     def run(rank):
         command = [sys.executable, "-c", SCRIPT, str(rank), tmp_path / "store"]

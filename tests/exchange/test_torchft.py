@@ -1,4 +1,4 @@
-"""The link over a torchft Manager: islands that leave, connecting, wrappers and backends."""
+"""The transport over a torchft Manager: islands that leave, connecting, wrappers and backends."""
 
 import os
 import subprocess
@@ -28,9 +28,11 @@ def train_all(sites, steps):
     return together(*(lambda site=site: site.train(steps) for site in sites))
 
 
-def join_all(links):
-    """Each link's group. A join that has to outwait the lighthouse fails the test."""
-    return together(*(lambda k=k: k.join(0, Deadline(k.name, 1, 3600)) for k in links), timeout=60)
+def join_all(transports):
+    """Each transport's communicator. A join that has to outwait the lighthouse fails the test."""
+    return together(
+        *(lambda k=k: k.join(0, Deadline(k.name, 1, 3600)) for k in transports), timeout=60
+    )
 
 
 @contextmanager
@@ -96,17 +98,21 @@ def test_an_island_that_left_comes_back_under_its_name():
 
 
 def test_nobody_waits_for_a_dismissed_member():
-    def dismiss_first(link):
-        link.dismiss([0])
-        return link.vote(ExchangeError("refused"))
+    def dismiss_first(transport):
+        transport.dismiss([0])
+        return transport.vote(ExchangeError("refused"))
 
     with patient_lighthouse(2) as made:
-        a, *others = links = [ManagerTransport(manager) for manager in present(made, "abc")]
-        join_all(links)
-        assert not any(together(*(lambda link=link: dismiss_first(link) for link in links)))
+        a, *others = transports = [ManagerTransport(manager) for manager in present(made, "abc")]
+        join_all(transports)
+        assert not any(
+            together(
+                *(lambda transport=transport: dismiss_first(transport) for transport in transports)
+            )
+        )
         for _ in range(2):
             assert [(group.rank, group.size) for group in join_all(others)] == [(0, 2), (1, 2)]
-            assert all(link.vote(None) for link in others)
+            assert all(transport.vote(None) for transport in others)
         with pytest.raises(MismatchError, match="refused this Manager"):
             join_all([a])
 
@@ -149,15 +155,15 @@ def test_connecting_ends_with_the_timeout_and_the_round_is_tried_again():
 )
 def test_a_wrapped_group_outlives_a_failed_vote(wrap):
     with cluster(2) as made:
-        links = []
+        transports = []
         for manager in made.managers("ab"):
             manager._pg = wrap(manager._pg)
-            links.append(ManagerTransport(manager))
-        join_all(links)
-        assert not any(link.vote(ExchangeError("scripted")) for link in links)
-        groups = join_all(links)
+            transports.append(ManagerTransport(manager))
+        join_all(transports)
+        assert not any(transport.vote(ExchangeError("scripted")) for transport in transports)
+        groups = join_all(transports)
         assert together(*(lambda g=g: g.all_to_all({}, 0) for g in groups)) == [None, None]
-        assert all(link.vote(None) for link in links)
+        assert all(transport.vote(None) for transport in transports)
 
 
 @pytest.mark.parametrize(
@@ -187,6 +193,7 @@ manager.shutdown()
 """
 
 
+@pytest.mark.process
 @pytest.mark.parametrize("level", [None, "info"])
 def test_build_manager_is_quiet_unless_a_log_level_is_set(level):
     environment = {name: value for name, value in os.environ.items() if name != "RUST_LOG"}

@@ -1,13 +1,22 @@
 """These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
 from diloco_sparse.kernels import device, dispatch
 
-pytest.importorskip("triton")
+interpreter = pytest.importorskip("triton.runtime.interpreter")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_unused_overflow_checks():
+    """The interpreter spends a quarter of its time on checks that only its debug mode reads."""
+    builder = interpreter.interpreter_builder
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        yield
 
 
 @dataclass

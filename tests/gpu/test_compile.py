@@ -8,20 +8,28 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.process
+
 LAUNCHERS = [
     "tests.gpu.test_kernels:launch_all",
     "tests.gpu.test_patches:launch_all",
 ]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize("launcher", LAUNCHERS)
-def test_the_kernels_compile(launcher, capability):
-    command = [sys.executable, "-m", "tests.gpu.compiling", launcher, str(capability)]
+@pytest.fixture(scope="module")
+def compiled():
+    """All the PTX, from one process that does not use Triton's interpreter."""
+    command = [sys.executable, "-m", "tests.gpu.compiling", *LAUNCHERS]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    kernels = json.loads(done.stdout)
+    return json.loads(done.stdout)
+
+
+@pytest.mark.parametrize("capability", ["80", "90"])
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_the_kernels_compile(compiled, launcher, capability):
+    kernels = compiled[launcher][capability]
     assert kernels
     for name, versions in kernels.items():
         for ptx in versions:

@@ -42,7 +42,7 @@ def test_commit(size, seed, movement, with_residual, nesterov, islands):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
 @pytest.mark.parametrize("position", [0, 2047, 2999])
-def test_a_wild_value_is_found_anywhere(value, position):
+def test_a_nonfinite_or_huge_value_is_found_anywhere(value, position):
     assert runs.refuses(gpu, WHERE, value, position)
 
 

@@ -9,14 +9,12 @@ import xxhash
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher, apply_patch, create_patch
 from diloco_sparse.kernels import device, dispatch
-from diloco_sparse.kernels.patch import cpu as words
-from diloco_sparse.kernels.patch import gpu as gpu_words
-from diloco_sparse.kernels.patch import xxh3 as gpu_hash
-from diloco_sparse.patches.codec import apply
-from diloco_sparse.patches.codec import gpu as offload
-from diloco_sparse.patches.codec import gpu_diff as compare
+from diloco_sparse.kernels.patch import cpu, xxh3
+from diloco_sparse.kernels.patch import gpu as gpu_kernels
+from diloco_sparse.patches.codec import apply, gpu_chunks, gpu_diff
 from diloco_sparse.patches.codec.container import Patch, Tail, Writer
-from diloco_sparse.patches.tensors import tensor_bytes as slabs
+from diloco_sparse.patches.tensors import schema
+from diloco_sparse.patches.tensors.tensor_bytes import TorchBytes
 from diloco_sparse.wire.byte_arrays import concatenate, tensor_bytes
 from diloco_sparse.wire.headers import pack
 
@@ -30,7 +28,7 @@ class Bus:
 
     def __init__(self, gpu, monkeypatch):
         self.gpu, self.waits, self.nbytes, self._storages = gpu, 0, 0, {}
-        fetch, wait, upload, read = device.fetch, device.wait, device.upload, slabs.TensorSlab.read
+        fetch, wait, upload, read = device.fetch, device.wait, device.upload, TorchBytes.read
 
         def waited(devices):
             self.waits += bool(devices := set(devices))
@@ -52,7 +50,7 @@ class Bus:
         monkeypatch.setattr(device, "fetch", counted)
         monkeypatch.setattr(device, "wait", waited)
         monkeypatch.setattr(device, "upload", on_this_thread)
-        monkeypatch.setattr(slabs.TensorSlab, "read", counted_read)
+        monkeypatch.setattr(TorchBytes, "read", counted_read)
         if gpu.device == "cpu":
             monkeypatch.setattr(
                 dispatch,
@@ -80,9 +78,9 @@ class Bus:
 
 @pytest.fixture
 def bus(gpu, monkeypatch):
-    monkeypatch.setattr(slabs, "CHUNK", 2**11)
-    monkeypatch.setattr(slabs, "SECTION", 2**12)
-    monkeypatch.setattr(offload, "_BATCH", 3)
+    monkeypatch.setattr(schema, "CHUNK", 2**11)
+    monkeypatch.setattr(schema, "SECTION", 2**12)
+    monkeypatch.setattr(gpu_chunks, "_BATCH", 3)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     return Bus(gpu, monkeypatch)
 
@@ -133,9 +131,9 @@ def test_the_hash_is_xxh3_128(gpu):
     data = np.random.default_rng(0).integers(0, 2**16, 2**19 + 16, np.uint16)
     lengths = [121, 128, 129, 511, 512, 513, 544, 545, 1024, 1571, *[2**19] * (gpu.device != "cpu")]
     run = as_run(data, gpu)
-    found = gpu_hash.accumulate([run[i : i + n] for i, n in enumerate(lengths)]).tolist()
+    found = xxh3.accumulate([run[i : i + n] for i, n in enumerate(lengths)]).tolist()
     for i, n in enumerate(lengths):
-        assert gpu_hash.merge(found[i], 2 * n) == xxhash.xxh3_128_digest(data[i : i + n])
+        assert xxh3.merge(found[i], 2 * n) == xxhash.xxh3_128_digest(data[i : i + n])
 
 
 @pytest.mark.parametrize("shift", [7, 10, 15])
@@ -152,16 +150,18 @@ def test_the_kernels_equal_the_hosts(gpu, shift):
     olds, news = ([as_run(pair[side], gpu) for pair in pairs] for side in (0, 1))
     entries, shifts = torch.zeros(999, dtype=torch.int64, device=gpu.device), [shift] * len(pairs)
     cursor = entries.new_zeros(())
-    bases, counts = gpu_words.diff(olds, news, shifts, [999] * len(pairs), entries, cursor)
+    bases, counts = gpu_kernels.diff(olds, news, shifts, [999] * len(pairs), entries, cursor)
     assert cursor.item() == counts.sum().item()
-    found = list(map(gpu_words.unpack, np.split(entries.cpu().numpy(), counts.cumsum(0).tolist())))
+    found = list(
+        map(gpu_kernels.unpack, np.split(entries.cpu().numpy(), counts.cumsum(0).tolist()))
+    )
     for pair, base, (keys, at, distances, by_class) in zip(pairs, bases, found, strict=False):
         old, new = (np.pad(side, (0, -len(side) % 64), constant_values=0x7FFF) for side in pair)
-        expected = words.to_keys(old, new, words.diff(old, new), shift)
+        expected = cpu.to_keys(old, new, cpu.diff(old, new), shift)
         assert all(map(np.array_equal, (base.item(), keys, distances, by_class), expected))
-        assert np.array_equal(at, words.from_keys(old, keys, distances, shift, expected[0])[0])
+        assert np.array_equal(at, cpu.from_keys(old, keys, distances, shift, expected[0])[0])
     keys, _, distances, _ = zip(*found[:-1], strict=True)
-    gpu_words.move(olds, shifts, bases.tolist(), keys, distances)
+    gpu_kernels.add_deltas(olds, shifts, bases.tolist(), keys, distances)
     assert all(map(torch.equal, olds, news))
 
 
@@ -169,9 +169,9 @@ def test_entries_stay_inside_their_buffer(gpu):
     olds = [torch.zeros(n, dtype=torch.int16, device=gpu.device) for n in (30, 4, 20)]
     buffer = torch.zeros(64, dtype=torch.int64, device=gpu.device)
     cursor = buffer.new_zeros(())
-    gpu_words.diff(olds, [old + 1 for old in olds], 3 * [7], 3 * [20], buffer[:10], cursor)
+    gpu_kernels.diff(olds, [old + 1 for old in olds], 3 * [7], 3 * [20], buffer[:10], cursor)
     assert cursor.item() == 24 and buffer[:10].all() and not buffer[10:].any()
-    assert gpu_words.unpack(buffer[:4].cpu().numpy())[0].tolist() == [0, 1, 2, 3]
+    assert gpu_kernels.unpack(buffer[:4].cpu().numpy())[0].tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("kept", [0, 2**25])
@@ -207,8 +207,8 @@ def test_only_the_changes_cross_and_in_two_waits(bus):
 
 
 def test_changes_that_overflow_the_room_wait_for_another_round(bus, monkeypatch):
-    monkeypatch.setattr(slabs, "SECTION", 2**11)
-    monkeypatch.setattr(compare, "_ROOM", 2**12)
+    monkeypatch.setattr(schema, "SECTION", 2**11)
+    monkeypatch.setattr(gpu_diff, "_MAX_TRANSFER", 2**12)
     shares = {"a": 0.09, "b": 0.09, "c": 0.09, "d": 0.09, "e": 0.5, "f": 0.01}
     old, new = ({n: weights(seed, 1024, share=s) for n, s in shares.items()} for seed in (1, 2))
     assert create_patch(bus.put(old), new) == create_patch(old, new)
@@ -221,7 +221,7 @@ def test_a_wrong_base_or_a_lying_patch_changes_nothing(bus):
         apply_patch(target, patch)
     assert same(target, plain(3))
     sound, other = Patch(patch, None), Patch(create_patch(plain(1), plain(3)), None)
-    writer, target = Writer(sound.table, {}, None), bus.put(plain(1))
+    writer, target = Writer(sound.schema, {}, None), bus.put(plain(1))
     for last, cause in ((other.body(1), "does not give the result"), (b"\1", "malformed")):
         bodies = [sound.body(0), last, pack(Tail(sound.base, sound.result, 0))]
         frames = [writer.part(index, body) for index, body in enumerate(bodies)]
@@ -254,7 +254,7 @@ def test_masters_on_a_gpu_reach_a_model_on_a_gpu(bus, tmp_path):
 def launch_all():
     """For test_compile.py."""
     runs, entries = [torch.zeros(1000, dtype=torch.int16)], torch.zeros(9, dtype=torch.int64)
-    gpu_hash.accumulate(runs)
-    gpu_words.diff(runs, runs, [7], [9], entries, entries.new_zeros(()))
+    xxh3.accumulate(runs)
+    gpu_kernels.diff(runs, runs, [7], [9], entries, entries.new_zeros(()))
     for count in (1, 2):  # Triton makes a constant of an argument that is 1.
-        gpu_words.move(runs, [7], [0], *2 * [[np.arange(count, dtype=np.int32)]])
+        gpu_kernels.add_deltas(runs, [7], [0], *2 * [[np.arange(count, dtype=np.int32)]])

@@ -23,7 +23,7 @@ def run(where, *, shapes=SHAPES, dtype=torch.float32, steps=4, outer=nesterov, *
         for step in range(steps):
             for parameter in model:
                 parameter.grad = noise(100 + step, 3e-4, parameter.shape).to(parameter)
-                parameter.grad[..., :1] *= 64  # It is marked.
+                parameter.grad[..., :1] *= 64  # So that this column gets a scale.
             inner.step()
     state = diloco.state_dict()
     tensors = *model, *state["anchor"].values(), *state["residual"].values()
@@ -61,7 +61,7 @@ def test_a_run_has_the_bits_of_one_on_the_host(gpu, monkeypatch, resident, optio
     assert same_bits(found[0], expected) and found[1] == digest
 
 
-def test_a_selection_that_outgrows_its_room_is_taken_again(gpu, monkeypatch):
+def test_a_selection_that_outgrows_its_capacity_is_taken_again(gpu, monkeypatch):
     expected, _ = on_the_host(monkeypatch, compressor="pulse")
     gpu.waits = 0
     run(gpu.device, compressor="pulse", shapes=SHAPES[2:])

@@ -22,7 +22,7 @@ def test_gate(size, seed, movement, mantissa):
     assert agrees(runs.gate, cpu, "cpu", weights(size, seed, movement), mantissa)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.process)])
 @pytest.mark.parametrize(
     ("dtype", "mantissa", "smallest"), [(torch.bfloat16, 7, 0.0), (torch.float16, 10, 2.0**-14)]
 )
@@ -40,7 +40,7 @@ def test_commit(size, seed, movement, with_residual, nesterov, islands):
 @pytest.mark.parametrize("kernels", [cpu, reference])
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
 @pytest.mark.parametrize("position", [0, 255, 2999])
-def test_a_wild_value_is_found_anywhere(kernels, value, position):
+def test_a_nonfinite_or_huge_value_is_found_anywhere(kernels, value, position):
     assert runs.refuses(kernels, "cpu", value, position)
     assert not runs.refuses(kernels, "cpu", 1e15, position)
 

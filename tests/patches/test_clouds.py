@@ -23,10 +23,14 @@ from diloco_sparse import Follower, MismatchError, Publisher, StoreError
 from diloco_sparse.patches.codec.container import followers_key
 from diloco_sparse.patches.sync import uploader
 from diloco_sparse.patches.sync.publications import Manifest, Store
-from tests.patches.test_codec import identical, step
-from tests.patches.test_following import downloads, publish
+from tests.support.golden import KEY
 from tests.support.islands import noise
-from tests.test_golden import KEY
+from tests.support.patches import (
+    downloads,
+    identical,
+    publish,
+    step,
+)
 
 AZURITE = Path(__file__).parents[1] / "azurite/node_modules/azurite/dist/src/blob/main.js"
 ACCOUNT, SECRET = "dummy", base64.b64encode(b"dummy").decode()
@@ -114,7 +118,7 @@ def point_at(cloud, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-@pytest.fixture(params=["s3", "azure"])
+@pytest.fixture(params=["s3", pytest.param("azure", marks=pytest.mark.process)])
 def cloud(request, monkeypatch):
     point_at(cloud := request.getfixturevalue(request.param), monkeypatch)
     monkeypatch.setattr(uploader, "_PAUSES", (0,))

@@ -11,35 +11,28 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from diloco_sparse import FormatError, MismatchError, apply_patch, create_patch
-from diloco_sparse.kernels.patch import cpu as words
+from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.patches import files
 from diloco_sparse.patches.codec import apply, section
 from diloco_sparse.patches.codec.container import Patch, Tail, Writer, followers_key
 from diloco_sparse.patches.codec.create import write
-from diloco_sparse.patches.tensors import tensor_bytes as slabs
+from diloco_sparse.patches.tensors import schema
+from diloco_sparse.patches.tensors.schema import Chunk, Layout
+from diloco_sparse.patches.tensors.tensor_bytes import wrap_tensors
 from diloco_sparse.wire.byte_arrays import concatenate
 from diloco_sparse.wire.headers import pack
-from tests.support.islands import noise, same_bits
-from tests.test_golden import GOLDEN, KEY, MOVE, START
-from tests.wire.test_wire import damaged
+from tests.support.damage import damaged
+from tests.support.golden import GOLDEN, KEY, golden_pair
+from tests.support.islands import noise
+from tests.support.patches import (
+    clone,
+    contents,
+    identical,
+    save_folder,
+    step,
+)
 
-DTYPES = [getattr(torch, name) for name, _ in slabs._TYPES.values() if hasattr(torch, name or "")]
-
-
-def step(seed, size=1e-5):
-    """BF16 weights after some steps from a common start."""
-    drift = sum(
-        (noise(i, size, (300, 211)) for i in range(1, seed + 1)), noise(0, 0.05, (300, 211))
-    )
-    return {"w": drift.bfloat16(), "b": drift[0].half(), "count": torch.tensor(seed)}
-
-
-def clone(tensors):
-    return {name: tensor.clone() for name, tensor in tensors.items()}
-
-
-def identical(first, second):
-    return first.keys() == second.keys() and all(same_bits(first[k], second[k]) for k in first)
+DTYPES = [getattr(torch, name) for name, _ in schema._TYPES.values() if hasattr(torch, name or "")]
 
 
 def assert_round_trip(old, new):
@@ -55,14 +48,14 @@ def test_keys_rank_changes_by_the_old_exponent(seed, size, density):
     old = (rng.normal(0x3000, 0x300, size).astype(np.uint16)) | rng.choice([0, 0x8000], size)
     old = old.astype(np.uint16)
     new = np.where(rng.random(size) < density, rng.integers(0, 2**16, size), old).astype(np.uint16)
-    positions = words.diff(old, new)
+    positions = cpu.diff(old, new)
     assert positions.tolist() == np.flatnonzero(old != new).tolist()
-    base, keys, distances, counts = words.to_keys(old, new, positions, 7)
+    base, keys, distances, counts = cpu.to_keys(old, new, positions, 7)
     classes = np.clip((old.astype(int) & 0x7FFF) // 128 - base, 0, 11)
     order = np.argsort(classes, kind="stable")
     assert keys.tolist() == np.flatnonzero((old != new)[order]).tolist()
     assert counts.tolist() == np.bincount(classes[positions], minlength=12).tolist()
-    found, values = words.from_keys(old, keys, distances, 7, base)
+    found, values = cpu.from_keys(old, keys, distances, 7, base)
     assert found.tolist() == order[keys].tolist() and values.tolist() == new[found].tolist()
 
 
@@ -93,8 +86,8 @@ def test_every_dtype_and_never_much_more_than_whole(dtype, share):
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("kept", [0, 2**25])
 def test_odd_tensors_in_many_sections(threads, kept, monkeypatch):
-    monkeypatch.setattr(slabs, "CHUNK", 2**12)
-    monkeypatch.setattr(slabs, "SECTION", 2**14)
+    monkeypatch.setattr(schema, "CHUNK", 2**12)
+    monkeypatch.setattr(schema, "SECTION", 2**14)
     monkeypatch.setattr(apply, "_KEPT_BYTES", kept)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
 
@@ -114,8 +107,8 @@ def test_odd_tensors_in_many_sections(threads, kept, monkeypatch):
 
 
 def test_overlapping_views_are_not_moved_twice(monkeypatch):
-    monkeypatch.setattr(slabs, "CHUNK", 2**12)
-    monkeypatch.setattr(slabs, "SECTION", 2**14)
+    monkeypatch.setattr(schema, "CHUNK", 2**12)
+    monkeypatch.setattr(schema, "SECTION", 2**14)
     monkeypatch.setattr(apply, "_KEPT_BYTES", 0)
 
     def views(seed):
@@ -169,24 +162,27 @@ def test_a_dropped_repeated_or_misdirected_patch_changes_nothing(target, error, 
     assert identical(target, before)
 
 
+PATCH = create_patch(step(1), step(2))
+
+
 @settings(max_examples=400)
-@given(damaged(create_patch(step(1), step(2))) | st.integers(0, 1000))
+@given(damaged(PATCH) | st.integers(0, 1000))
 def test_a_damaged_or_cut_patch_changes_nothing(data):
-    patch, target = create_patch(step(1), step(2)), step(1)
-    data = patch[:data] if isinstance(data, int) else data.tobytes()
-    if data != patch:
+    target = step(1)
+    data = PATCH[:data] if isinstance(data, int) else data.tobytes()
+    if data != PATCH:
         with pytest.raises(FormatError):
             apply_patch(target, data)
         assert identical(target, step(1))
 
 
-SOUND = Patch(create_patch(step(1), step(2)), None)
+SOUND = Patch(PATCH, None)
 
 
 @settings(max_examples=600)
 @given(damaged(SOUND.body(0)))
 def test_a_section_that_lies_under_a_sound_checksum_changes_nothing(body):
-    writer, target = Writer(SOUND.table, {}, None), step(1)
+    writer, target = Writer(SOUND.schema, {}, None), step(1)
     tail = pack(Tail(SOUND.base, SOUND.result, 0))
     try:
         apply_patch(
@@ -199,13 +195,13 @@ def test_a_section_that_lies_under_a_sound_checksum_changes_nothing(body):
 
 
 def test_a_table_that_claims_petabytes_is_refused_at_once():
-    head = Writer({"w": slabs.Layout("F32", (2**40, 2**10))}, {}, None).start()
+    head = Writer({"w": Layout("F32", (2**40, 2**10))}, {}, None).start()
     with pytest.raises(FormatError, match="table of tensors is malformed"):
         apply_patch({}, head.tobytes())
     with pytest.raises(FormatError, match="more changes than"):
         rows = pack([[[0, 0, 12 * [2**20]]], 12 * [b""]])
         body = concatenate([len(rows).to_bytes(4, "little"), rows])
-        list(section.decode(body, [slabs.Chunk("w", 0, 128)]))
+        list(section.decode(body, [Chunk("w", 0, 128)]))
 
 
 def test_sealing():
@@ -218,34 +214,11 @@ def test_sealing():
             apply_patch(step(1), data, key=key)
 
 
-def golden_pair():
-    dtypes = {"a": torch.bfloat16, "b": torch.float16, "c": torch.float32}
-    old = {name: START.to(dtype) for name, dtype in dtypes.items()} | {"d": torch.arange(3)}
-    new = {name: (START + MOVE / 16).to(dtype) for name, dtype in dtypes.items()}
-    return old, new | {"c": old["c"], "d": -torch.arange(3)}
-
-
 @pytest.mark.parametrize(("name", "key"), [("patch-v1.bin", None), ("patch-v1-sealed.bin", KEY)])
 def test_a_patch_of_version_1(name, key):
     old, new = golden_pair()
     apply_patch(old, (GOLDEN / name).read_bytes(), key=key)
     assert identical(old, new)
-
-
-def save_folder(folder, tensors, shards, **small):
-    folder.mkdir()
-    names = {name: f"model-{i % shards}.safetensors" for i, name in enumerate(tensors)}
-    for shard in set(names.values()):
-        part = {name: tensor for name, tensor in tensors.items() if names[name] == shard}
-        save_file(part, folder / shard, metadata={"step": str(int(tensors["count"]))})
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": names}))
-    for name, text in small.items():
-        (folder / f"{name}.json").write_text(text)
-    return folder
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 def test_a_sharded_folder_comes_back_byte_for_byte(tmp_path):
@@ -290,7 +263,7 @@ def test_a_patch_from_memory_applies_to_a_file_and_a_refusal_leaves_nothing(tmp_
 def test_a_name_never_leads_outside_its_folder(name, suffix, tmp_path):
     old = save_folder(tmp_path / "old", step(1), 1)
     with (tmp_path / "patch").open("wb") as file:
-        pair = slabs.of_tensors(step(1)), slabs.of_tensors(step(2))
+        pair = wrap_tensors(step(1)), wrap_tensors(step(2))
         write(*pair, file.write, files={name + suffix: b"{}"})
     with pytest.raises(FormatError, match="not a plain file name"):
         files.apply_file(old, tmp_path / "patch", tmp_path / "out", None)

@@ -14,12 +14,12 @@ from torch import nn
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher, StoreError
 from diloco_sparse.patches.codec.container import followers_key
-from diloco_sparse.patches.sync import publisher as publishing
+from diloco_sparse.patches.sync import publisher as publisher_module
 from diloco_sparse.patches.sync import uploader
 from diloco_sparse.patches.sync.publications import Item, Manifest, Store
-from diloco_sparse.patches.tensors.tensor_bytes import TensorSlab
+from diloco_sparse.patches.tensors.tensor_bytes import TorchBytes
 from diloco_sparse.wire import envelope
-from tests.patches.test_codec import clone, contents, golden_pair, identical, save_folder, step
+from tests.support.golden import GOLDEN, KEY, golden_pair
 from tests.support.islands import (
     Site,
     alone,
@@ -31,7 +31,16 @@ from tests.support.islands import (
     seeded,
     together,
 )
-from tests.test_golden import GOLDEN, KEY
+from tests.support.patches import (
+    clone,
+    contents,
+    downloads,
+    flip,
+    identical,
+    publish,
+    save_folder,
+    step,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -39,38 +48,9 @@ def quick_retries(monkeypatch):
     monkeypatch.setattr(uploader, "_PAUSES", (0, 0))
 
 
-@pytest.fixture
-def url(tmp_path):
-    return tmp_path / "store"
-
-
-def publish(publisher, *seeds):
-    for seed in seeds:
-        publisher.publish(step(seed), seed)
-    return publisher.flush()
-
-
-def downloads(monkeypatch):
-    """A list that grows by "patch" or "snapshot" with each download."""
-    seen, download = [], Store.download
-
-    def record(store, item):
-        seen.append("patch" if item.base else "snapshot")
-        return download(store, item)
-
-    monkeypatch.setattr(Store, "download", record)
-    return seen
-
-
 def path_of(url, number, kind):
     items = Store(url, None, None).manifests()[number].items
     return url / next(item.path for item in items if bool(item.base) == (kind == "patch"))
-
-
-def flip(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
 
 
 def test_a_follower_takes_the_cheapest_route(url, monkeypatch):
@@ -156,7 +136,7 @@ def test_a_failed_upload_shows_nothing_and_loses_nothing(url, failing, monkeypat
 
 
 def test_a_stalled_store_does_not_stall_training_or_fill_the_disk(url, monkeypatch):
-    monkeypatch.setattr(publishing, "_MIN_BACKLOG", 0)
+    monkeypatch.setattr(publisher_module, "_MIN_BACKLOG", 0)
     released, upload, publisher = threading.Event(), Store.upload, Publisher(url, snapshot_every=1)
     monkeypatch.setattr(Store, "upload", lambda *a: released.wait(60) and upload(*a))
     for seed in range(20):
@@ -459,7 +439,7 @@ def test_what_was_set_aside_is_never_overwritten(url, tmp_path):
 
 
 def test_an_interrupted_publish_leaves_no_torn_copy(url, monkeypatch):
-    publisher, write = Publisher(url), TensorSlab.write
+    publisher, write = Publisher(url), TorchBytes.write
     publish(publisher, 1)
 
     def interrupted(*arguments):
@@ -467,8 +447,8 @@ def test_an_interrupted_publish_leaves_no_torn_copy(url, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(TensorSlab, "write", interrupted)
+        patch.setattr(TorchBytes, "write", interrupted)
         publisher.publish(step(2))
-    publisher._start_over()
+    publisher._resubmit_snapshot()
     assert publisher.flush().number == 1 and publish(publisher, 3).number == 2
     assert Follower(url, weights := step(0)).update() and identical(weights, step(3))

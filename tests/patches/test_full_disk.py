@@ -15,15 +15,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from diloco_sparse import Follower, Publisher, StoreError, shards
-from diloco_sparse.patches.sync import publications as store
-from diloco_sparse.patches.sync import uploader
-from tests.patches.test_codec import identical, step
-from tests.patches.test_following import publish
-
-
-@pytest.fixture
-def url(tmp_path):
-    return tmp_path / "store"
+from diloco_sparse.patches.sync import publications, uploader
+from tests.support.patches import (
+    identical,
+    publish,
+    step,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +69,7 @@ def test_a_full_spool_loses_no_change(url, temporary, earlier, then):
 
 
 def newest_items(url):
-    *_, newest = store.Store(url, None, None).manifests().values()
+    *_, newest = publications.Store(url, None, None).manifests().values()
     return newest.items
 
 
@@ -96,9 +93,9 @@ def test_versions_that_fill_the_spool_are_uploaded_when_the_store_is_back(
     with monkeypatch.context() as patch, pytest.raises(StoreError, match="the link is down"):
         patch.setattr(obstore, "put", down)
         publish(publisher, 1)
-    upload = store.Store.upload
+    upload = publications.Store.upload
     monkeypatch.setattr(
-        store.Store, "upload", lambda *a: (tried.set(), room.wait(60), upload(*a))[2]
+        publications.Store, "upload", lambda *a: (tried.set(), room.wait(60), upload(*a))[2]
     )
     with full(temporary):
         publisher.publish(step(2), 2)
@@ -133,7 +130,7 @@ def test_a_sharded_model_is_gathered_to_the_end_and_must_be_published_again(
 
 
 def test_a_follower_names_its_full_temporary_folder(url, temporary, monkeypatch):
-    monkeypatch.setattr(store, "_SMALL", 0)
+    monkeypatch.setattr(publications, "_MAX_IN_MEMORY", 0)
     publish(Publisher(url), 1)
     follower = Follower(url, weights := step(0))
     with full(temporary):

@@ -10,14 +10,13 @@ from safetensors.torch import load_file
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher
 from diloco_sparse.patches.codec.container import followers_key
 from diloco_sparse.patches.sync.publications import Store
-from tests.patches.test_codec import golden_pair, identical, step
-from tests.patches.test_following import flip, publish
-from tests.test_golden import GOLDEN, KEY
-
-
-@pytest.fixture
-def url(tmp_path):
-    return tmp_path / "store"
+from tests.support.golden import GOLDEN, KEY, golden_pair
+from tests.support.patches import (
+    flip,
+    identical,
+    publish,
+    step,
+)
 
 
 def publish_as(run, publisher, *seeds):

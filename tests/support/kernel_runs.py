@@ -25,7 +25,7 @@ def weights(size, seed, movement):
 
 
 def phases_of(size, seed):
-    """Every other group has offsets that are whole 256ths, so that 0 and ties are among them."""
+    """Every other group has dithers that are whole 256ths, so that 0 and ties are among them."""
     phases = torch.from_numpy(dither.phases(size, seed, 0))
     phases[::2] &= -(2**24)
     return phases

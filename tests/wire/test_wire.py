@@ -19,14 +19,11 @@ from diloco_sparse.wire.byte_arrays import concatenate
 from diloco_sparse.wire.envelope import MessageId
 from diloco_sparse.wire.headers import pack, unpack
 from diloco_sparse.wire.payload import Block, Payload
+from tests.support.damage import array, damaged
 
 KEY = bytes(range(32))
-PLACE = MessageId("update", 5, 1, "paris", bytes(16))
+MESSAGE_ID = MessageId("update", 5, 1, "paris", bytes(16))
 SIZES = [1, 300, 5000]
-
-
-def array(data):
-    return concatenate([bytes(data)])
 
 
 def random_block(rng, size, density, largest):
@@ -39,18 +36,6 @@ def random_block(rng, size, density, largest):
 def sample_payload():
     rng = np.random.default_rng(0)
     return payload.encode(Payload([random_block(rng, n, 0.1, 9) for n in SIZES], {0: b"ab"}), SIZES)
-
-
-@st.composite
-def damaged(draw, data):
-    """The bytes with a few of them changed, removed or added."""
-    data = bytearray(data)
-    for _ in range(draw(st.integers(1, 3))):
-        # Lengths and counts lie near the ends.
-        near_an_end = st.integers(-min(60, len(data)), min(60, len(data)))
-        at = draw(near_an_end | st.integers(0, len(data)))
-        data[at : at + draw(st.integers(0, 4))] = draw(st.binary(max_size=4))
-    return array(data)
 
 
 @given(
@@ -127,20 +112,20 @@ def test_false_claims_are_refused_before_they_are_allocated(data, cause):
 
 @pytest.mark.parametrize("key", [None, KEY])
 def test_every_changed_or_missing_byte_is_refused(key):
-    message = envelope.wrap(b"twelve bytes", PLACE, key)
-    assert envelope.expect(message, PLACE, key).tobytes() == b"twelve bytes"
+    message = envelope.wrap(b"twelve bytes", MESSAGE_ID, key)
+    assert envelope.expect(message, MESSAGE_ID, key).tobytes() == b"twelve bytes"
     for at in range(len(message)):
         changed = message.copy()
         changed[at] ^= 1
         for bad in (changed, message[:at]):
             with pytest.raises(FormatError):
-                envelope.expect(bad, PLACE, key)
+                envelope.expect(bad, MESSAGE_ID, key)
 
 
-@given(damaged(envelope.wrap(b"body", PLACE, None)) | st.binary().map(array))
+@given(damaged(envelope.wrap(b"body", MESSAGE_ID, None)) | st.binary().map(array))
 def test_any_bytes_give_the_body_or_one_error(data):
     try:
-        assert envelope.expect(data, PLACE, None).tobytes() == b"body"
+        assert envelope.expect(data, MESSAGE_ID, None).tobytes() == b"body"
     except FormatError as error:
         assert "\n" not in str(error)
 
@@ -158,13 +143,13 @@ def test_any_bytes_give_the_body_or_one_error(data):
     ],
 )
 def test_a_message_out_of_its_place_is_refused_by_name(change, key):
-    message = envelope.wrap(b"body", msgspec.structs.replace(PLACE, **change), key)
+    message = envelope.wrap(b"body", msgspec.structs.replace(MESSAGE_ID, **change), key)
     with pytest.raises(FormatError, match=f"out of place: its {next(iter(change))} is"):
-        envelope.expect(message, PLACE, key)
+        envelope.expect(message, MESSAGE_ID, key)
 
 
 def test_a_sealed_body_cannot_be_moved_under_another_header():
-    message = envelope.wrap(b"body", PLACE, KEY)
+    message = envelope.wrap(b"body", MESSAGE_ID, KEY)
     end = len(message) - 4 - 16 - 8
     head = message[:end].tobytes().replace(b"paris", b"tokyo")
     moved = concatenate([head, envelope.digest(head)[:8], message[end + 8 :]])
@@ -175,21 +160,21 @@ def test_a_sealed_body_cannot_be_moved_under_another_header():
 @pytest.mark.parametrize(("theirs", "ours"), [(KEY, bytes(32)), (KEY, None), (None, KEY)])
 def test_a_wrong_key_is_refused_by_name(theirs, ours):
     with pytest.raises(MismatchError, match="wrong key: 'paris'"):
-        envelope.unwrap(envelope.wrap(b"body", PLACE, theirs), ours)
+        envelope.unwrap(envelope.wrap(b"body", MESSAGE_ID, theirs), ours)
 
 
 def test_the_same_round_is_never_sealed_with_the_same_stream():
-    first, second = (envelope.wrap(bytes(64), PLACE, KEY)[-80:] for _ in range(2))
+    first, second = (envelope.wrap(bytes(64), MESSAGE_ID, KEY)[-80:] for _ in range(2))
     assert (first != second).mean() > 0.9 and (first != 0).mean() > 0.9
 
 
 def test_another_version_is_refused_by_name():
-    message = envelope.wrap(b"", PLACE, None, version=2)
+    message = envelope.wrap(b"", MESSAGE_ID, None, version=2)
     with pytest.raises(MismatchError, match="format version differs: 2 there, 1 here"):
         envelope.unwrap(message, None)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_key_file_reads_as_people_save_it(tmp_path, encoding, monkeypatch):
     (path := tmp_path / "k").write_bytes(f"\r\n {KEY.hex().upper()}\r\n\r\n".encode(encoding))
     assert keys.load_key(path) == keys.load_key(str(path)) == KEY
@@ -221,7 +206,7 @@ STATE = {
 def test_nested_state_travels_whole():
     sent = state_transfer.Package(*pytree.flatten(STATE))
     received = state_transfer.receive(
-        state_transfer.send(sent, PLACE, KEY), PLACE, KEY, limit=2**20
+        state_transfer.send(sent, MESSAGE_ID, KEY), MESSAGE_ID, KEY, limit=2**20
     )
     assert repr(pytree.unflatten(*received)) == repr(STATE)
 
@@ -246,9 +231,9 @@ def test_a_damaged_skeleton_is_refused_or_is_plain_data(data):
 @settings(max_examples=500)
 @given(damaged(pack([b"nonce", b"note", [["w", "torch.float32", [2, 3]]]])))
 def test_a_damaged_heal_manifest_is_refused_or_small(manifest):
-    messages = iter([envelope.wrap(manifest, PLACE, None)])
+    messages = iter([envelope.wrap(manifest, MESSAGE_ID, None)])
     try:
-        tensors = state_transfer.receive(messages, PLACE, None, limit=2**20).tensors
+        tensors = state_transfer.receive(messages, MESSAGE_ID, None, limit=2**20).tensors
     except (FormatError, MismatchError):
         return
     assert not any(tensor.numel() for tensor in tensors.values())
@@ -256,11 +241,11 @@ def test_a_damaged_heal_manifest_is_refused_or_small(manifest):
 
 def test_parts_of_two_heals_do_not_mix():
     sent = state_transfer.Package(b"", {"w": torch.ones(5)})
-    first, second = (list(state_transfer.send(sent, PLACE, KEY)) for _ in range(2))
+    first, second = (list(state_transfer.send(sent, MESSAGE_ID, KEY)) for _ in range(2))
     with pytest.raises(FormatError, match="out of place: its base"):
-        state_transfer.receive(iter([first[0], second[1]]), PLACE, KEY, 100)
+        state_transfer.receive(iter([first[0], second[1]]), MESSAGE_ID, KEY, 100)
     with pytest.raises(MismatchError, match="past the limit"):
-        state_transfer.receive(iter(first), PLACE, KEY, 19)
+        state_transfer.receive(iter(first), MESSAGE_ID, KEY, 19)
 
 
 def test_a_list_that_claims_billions_of_items_allocates_nothing():

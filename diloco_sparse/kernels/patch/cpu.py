@@ -1,19 +1,20 @@
-"""The kernels of patches: which 16-bit words changed, told in terms of the old ones.
+"""The numba kernels of patches, which code changed 16-bit words relative to the old ones.
 
-A step of one size changes a small weight far more often than a large one, and by more
-representable values. The receiver holds the old weights. So words are put in *classes* by their old
-exponent, and a changed word's *key* is its rank by class, then by position.
+An update of a given size changes a small weight far more often than a large one, and by more *ulps*
+(units in the last place). The receiver holds the old weights. So words are put in *classes* by
+their old exponent, and a changed word's *key* is its rank by class, then by position.
 
 Arrays of words have a length that is a multiple of 64. Indices are cast to unsigned types in hot
 loops, which spares numba's test for negative ones.
 """
 
 import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import int16, int32, uint16, uint32, uint64
 from numpy.typing import NDArray
 
 from diloco_sparse.kernels.arrays import Ints
-from diloco_sparse.kernels.jit import kernel, trailing_zeros
+from diloco_sparse.kernels.jit import kernel
 from diloco_sparse.kernels.patch.simd import (
     CLASSES,
     LANES,
@@ -27,16 +28,16 @@ from diloco_sparse.kernels.patch.simd import (
 Words = NDArray[uint16]
 
 BELOW_BASE = 0.03
-"""The share of the changes that the lowest class may lump together."""
+"""The share of the changes whose exponents may be below the base. They join the lowest class."""
 _EACH_BYTE = 0x0101010101010101
 _NTH_IN_BYTE = np.array(
     [sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint8
 )
 
 
-def of(data: NDArray[np.uint8]) -> Words:
+def as_words(data: NDArray[np.uint8]) -> Words:
     """A view of the whole words in some bytes."""
-    return data[: len(data) & -2].view(uint16)
+    return data[: len(data) // 2 * 2].view(uint16)
 
 
 @kernel
@@ -46,7 +47,8 @@ def diff(old: Words, new: Words) -> Ints:
     for start in range(0, len(old), LANES):
         mask = differing(old, new, start)
         at, count = count, count + popcount(mask)
-        while True:  # Writing four blindly spares most blocks a mispredicted branch.
+        # Writing four positions unconditionally saves most blocks a mispredicted branch.
+        while True:
             for _ in range(4):
                 positions[at] = start + trailing_zeros(mask)
                 at, mask = at + 1, mask & mask - 1
@@ -57,7 +59,7 @@ def diff(old: Words, new: Words) -> Ints:
 
 @kernel
 def _ordinal(word: int) -> int:
-    """Maps sign and magnitude to a number that rises with the value, and back. -0 is below +0."""
+    """Map a float's bits to an integer in the same order, with -0 below +0. Its own inverse."""
     signed = int16(word)
     return int(signed ^ signed >> 15 & 0x7FFF)
 
@@ -77,12 +79,12 @@ def _count(old: Words, shift: int, base: int) -> tuple[NDArray[int32], Ints]:
 
 @kernel
 def to_keys(old: Words, new: Words, positions: Ints, shift: int) -> tuple[int, Ints, Ints, Ints]:
-    """Returns the base exponent, rising keys, their distances, and the count in each class."""
+    """Return the base exponent, rising keys, their deltas in ulps, and the count by class."""
     exponents, histogram = np.empty(len(positions), np.uint8), np.zeros(256, int32)
-    moves, places = np.empty_like(positions), positions.view(uint32)
-    for entry in range(len(places)):
-        before, after = old[places[entry]], new[places[entry]]
-        moves[entry] = int16(_ordinal(after) - _ordinal(before))
+    deltas, indices = np.empty_like(positions), positions.view(uint32)
+    for entry in range(len(indices)):
+        before, after = old[indices[entry]], new[indices[entry]]
+        deltas[entry] = int16(_ordinal(after) - _ordinal(before))
         exponents[entry] = exponent = np.uint8((before & 0x7FFF) >> shift)
         histogram[exponent] += 1
     base = int(np.searchsorted(np.cumsum(histogram), BELOW_BASE * len(positions)))
@@ -93,14 +95,14 @@ def to_keys(old: Words, new: Words, positions: Ints, shift: int) -> tuple[int, I
 
     table, firsts = _count(old, shift, base)
     cursors = (np.cumsum(counts) - counts).astype(uint32)
-    keys, distances = np.empty_like(positions), np.empty_like(positions)
+    keys, ulps = np.empty_like(positions), np.empty_like(positions)
     for entry in range(len(positions)):
         position, kind = positions[entry], kinds[exponents[entry]]
         lane, at = position & LANES - 1, cursors[kind]
         earlier = popcount(members(old, position - lane, shift, base, kind) & (1 << lane) - 1)
         keys[at] = firsts[kind] + table[kind, uint32(position // LANES)] + earlier
-        distances[at], cursors[kind] = moves[entry], at + 1
-    return base, keys, distances, counts
+        ulps[at], cursors[kind] = deltas[entry], at + 1
+    return base, keys, ulps, counts
 
 
 @kernel
@@ -115,11 +117,11 @@ def _nth_bit(mask: int, n: int) -> int:
 
 
 @kernel
-def from_keys(old: Words, keys: Ints, distances: Ints, shift: int, base: int) -> tuple[Ints, Words]:
+def from_keys(old: Words, keys: Ints, ulps: Ints, shift: int, base: int) -> tuple[Ints, Words]:
     """Undo `to_keys`: distinct positions and their new words. Keys rise, below `len(old)`."""
     table, firsts = _count(old, shift, base)
     positions = np.empty_like(keys)
-    # Several short loops, since the processor overlaps their iterations and not a long one's.
+    # The processor overlaps the iterations of several short loops better than of one long one.
     masks, entry = np.empty(len(keys), np.int64), 0
     for kind in range(CLASSES):
         row, window, first = table[kind], 0, entry
@@ -135,15 +137,15 @@ def from_keys(old: Words, keys: Ints, distances: Ints, shift: int, base: int) ->
             masks[i] = members(old, found[i] & -LANES, shift, base, kind)
         for i in range(len(found)):
             found[i] = (found[i] & -LANES) + _nth_bit(masks[i], found[i] & LANES - 1)
-    return positions, moved(old, positions, distances)
+    return positions, add_deltas(old, positions, ulps)
 
 
 @kernel
-def moved(old: Words, positions: Ints, distances: Ints) -> Words:
-    """The words at these positions, after they have gone their distances."""
+def add_deltas(old: Words, positions: Ints, ulps: Ints) -> Words:
+    """The new values of the words at these positions, each moved by its number of ulps."""
     values = np.empty(len(positions), uint16)
     for i in range(len(positions)):
-        values[i] = _ordinal(_ordinal(old[uint32(positions[i])]) + distances[i])
+        values[i] = _ordinal(_ordinal(old[uint32(positions[i])]) + ulps[i])
     return values
 
 
@@ -155,7 +157,7 @@ def scatter(words: Words, positions: Ints, values: Words) -> None:
 
 @kernel
 def regroup(symbols: NDArray[np.uint8], counts: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """Runs that lie row by row, with the lengths in `counts`, come to lie column by column."""
+    """Transpose runs of symbols from row-major to column-major order. `counts` has the lengths."""
     starts = (np.cumsum(counts) - counts.ravel()).reshape(counts.shape)
     regrouped, at = np.empty_like(symbols), 0
     for column in range(counts.shape[1]):

@@ -1,4 +1,4 @@
-"""`words` on a GPU, in Triton. Nothing here waits for the GPU.
+"""The kernels of `patch.cpu` in Triton. Nothing here waits for the GPU.
 
 Each function takes a batch of runs: contiguous int16 tensors on one device, of at most 2^20 words.
 A program handles one tile of one run. The host's padding is left out, since it ranks last.
@@ -15,12 +15,11 @@ from torch import Tensor
 
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels.arrays import Ints
-from diloco_sparse.kernels.patch import cpu as words
-from diloco_sparse.kernels.patch import simd as lanes
+from diloco_sparse.kernels.patch import cpu, simd
 from diloco_sparse.kernels.patch.xxh3 import span, spans
 
-_TILE, _CLASSES = tl.constexpr(512), tl.constexpr(lanes.CLASSES)
-_ROWS = tl.constexpr(triton.next_power_of_2(lanes.CLASSES))
+_TILE, _CLASSES = tl.constexpr(512), tl.constexpr(simd.CLASSES)
+_ROWS = tl.constexpr(triton.next_power_of_2(simd.CLASSES))
 
 
 @triton.jit
@@ -46,7 +45,7 @@ def _exponents(old: tl.tensor, shifts: tl.tensor) -> tl.tensor:
 def _classify(
     old: tl.tensor, inside: tl.tensor, shifts: tl.tensor, bases: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each word's class, a row of ones for each class, and the tile's cells in a table of those."""
+    """Each word's class, a mask of members for each class, and the tile's indices in `counts`."""
     above = _exponents(old, shifts) - tl.load(bases + tl.program_id(0))
     kinds, rows = tl.minimum(tl.maximum(above, 0), _CLASSES - 1), tl.arange(0, _ROWS)
     members = ((kinds[None, :] == rows[:, None]) & inside[None, :]).to(tl.int32)
@@ -59,7 +58,7 @@ def _keys(members: tl.tensor, firsts: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _survey(olds: tl.tensor, news: tl.tensor, shifts: tl.tensor, histograms: tl.tensor) -> None:
+def _histogram(olds: tl.tensor, news: tl.tensor, shifts: tl.tensor, histograms: tl.tensor) -> None:
     old, _, _ = _tile(olds)
     new, _, _ = _tile(news)
     bins = histograms + 256 * tl.program_id(0) + _exponents(old, shifts)
@@ -87,6 +86,7 @@ def _compact(
     old, positions, inside = _tile(olds)
     new, _, _ = _tile(news)
     kinds, members, cells = _classify(old, inside, shifts, bases)
+    # From the top, an entry holds the class, 20 bits of key, 20 of position and 16 of ulps.
     entry = kinds.to(tl.int64) << 56 | _keys(members, firsts + cells).to(tl.int64) << 36
     entry |= positions.to(tl.int64) << 16 | (_ordinal(new) - _ordinal(old) & 0xFFFF).to(tl.int64)
     # Tiles take their slots in any order, since the host sorts by key anyway.
@@ -97,24 +97,24 @@ def _compact(
 
 
 @triton.jit
-def _spread(keys: tl.tensor, distances: tl.tensor, count: tl.tensor, by_key: tl.tensor) -> None:
+def _scatter(keys: tl.tensor, ulps: tl.tensor, count: tl.tensor, by_key: tl.tensor) -> None:
     at = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
     key = tl.load(keys + at, at < count, 0)
-    tl.store(by_key + key, tl.load(distances + at, at < count, 0), at < count)
+    tl.store(by_key + key, tl.load(ulps + at, at < count, 0), at < count)
 
 
 @triton.jit
-def _move(
+def _add_deltas(
     olds: tl.tensor, shifts: tl.tensor, bases: tl.tensor, firsts: tl.tensor, by_key: tl.tensor
 ) -> None:
     old, positions, inside = _tile(olds)
     _, members, cells = _classify(old, inside, shifts, bases)
     row = by_key + tl.program_id(0).to(tl.int64) * tl.num_programs(1) * _TILE
-    distances = tl.load(row + _keys(members, firsts + cells), inside, 0).to(tl.int32)
+    ulps = tl.load(row + _keys(members, firsts + cells), inside, 0).to(tl.int32)
     run, _ = span(olds)
     # Several threads may have read a word, and all must have done so before one replaces it.
     tl.debug_barrier()
-    tl.store(run + positions, _ordinal(_ordinal(old) + distances).to(tl.int16), distances != 0)
+    tl.store(run + positions, _ordinal(_ordinal(old) + ulps).to(tl.int16), ulps != 0)
 
 
 def diff(
@@ -133,9 +133,9 @@ def diff(
     grid, old, new, shift = _grid(olds), spans(olds), spans(news), _upload(shifts, entries)
     histograms = shift.new_zeros((len(olds), 256))
     with torch.cuda.device_of(entries):
-        _survey[grid](old, new, shift, histograms)
+        _histogram[grid](old, new, shift, histograms)
         counts = histograms.sum(1)
-        rare = histograms.cumsum(1) < words.BELOW_BASE * counts.double()[:, None]
+        rare = histograms.cumsum(1) < cpu.BELOW_BASE * counts.double()[:, None]
         bases = rare.sum(1, dtype=torch.int32)
         taken = counts * (counts <= _upload(limits, entries))
         ends = cursor + taken.cumsum(0)
@@ -151,26 +151,26 @@ def unpack(entries: NDArray[np.int64]) -> tuple[Ints, Ints, Ints, Ints]:
     """One run's rising keys, with their positions and distances, and the count in each class."""
     ordered = np.sort(entries)
     keys, positions = ((ordered >> bit & 0xFFFFF).astype(np.int32) for bit in (36, 16))
-    counts = np.bincount(ordered >> 56, minlength=lanes.CLASSES).astype(np.int32)
+    counts = np.bincount(ordered >> 56, minlength=simd.CLASSES).astype(np.int32)
     return keys, positions, ordered.astype(np.int16).astype(np.int32), counts
 
 
-def move(
+def add_deltas(
     runs: Sequence[Tensor],
     shifts: Sequence[int],
     bases: Sequence[int],
     keys: Sequence[Ints],
-    distances: Sequence[Ints],
+    ulps: Sequence[Ints],
 ) -> None:
-    """Move the words with these keys, in place. A run's keys are distinct and below its length."""
+    """Add ulps to the words with these keys, in place. Keys are distinct and within their run."""
     grid, old, like = _grid(runs), spans(runs), runs[0]
     shift, base, width = _upload(shifts, like), _upload(bases, like), grid[1] * _TILE.value
-    places = _upload(np.concatenate([row * width + own for row, own in enumerate(keys)]), like)
-    levels = _upload(np.concatenate(distances), like, np.int16)
+    indices = _upload(np.concatenate([row * width + own for row, own in enumerate(keys)]), like)
+    levels = _upload(np.concatenate(ulps), like, np.int16)
     by_key = like.new_zeros(len(runs) * width)
     with torch.cuda.device_of(like):
-        _spread[triton.cdiv(len(places), _TILE.value),](places, levels, len(places), by_key)
-        _move[grid](old, shift, base, _firsts(grid, old, shift, base), by_key)
+        _scatter[triton.cdiv(len(indices), _TILE.value),](indices, levels, len(indices), by_key)
+        _add_deltas[grid](old, shift, base, _firsts(grid, old, shift, base), by_key)
 
 
 def _firsts(grid: tuple[int, int], olds: Tensor, shifts: Tensor, bases: Tensor) -> Tensor:

@@ -36,7 +36,7 @@ def _secret(offset: int) -> list[int]:
 
 @cache
 def _constants(gpu: torch.device) -> Tensor:
-    """Rows 0 to 15 key a block's stripes, 16 the scramble, 17 the last stripe. 18 is the start."""
+    """Rows of keys: 0-15 for stripes, 16 to scramble, 17 for the last stripe; 18 is the start."""
     rows = np.array([*map(_secret, (*range(0, 128, 8), 128, 121)), _START], np.uint64)
     # Unlike `device.upload` this waits, as any stream may read them from now on.
     return torch.from_numpy(rows.view(np.int64)).to(gpu)
@@ -57,7 +57,7 @@ def span(table: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _lanes(words: tl.tensor, at: tl.tensor, used: tl.tensor) -> tl.tensor:
-    """64 bits from each of the places `at`. A run is aligned only to its words."""
+    """Load 64 bits from each index in `at`, as four words, since a run is aligned only to those."""
     quarter = tl.arange(0, 4)[None, None, :]
     parts = tl.load(words + at[:, :, None] + quarter, used[:, :, None], 0)
     return tl.sum(parts.to(tl.uint16).to(tl.uint64) << (16 * quarter).to(tl.uint64), 2)

@@ -1,4 +1,4 @@
-"""A patch as a row of envelopes: a head, one for each section, and a tail."""
+"""The file format of a patch: a sequence of envelopes for its head, its sections and its tail."""
 
 import secrets
 from collections.abc import Iterator
@@ -8,8 +8,7 @@ import msgspec
 import zstandard
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.patches.tensors import tensor_bytes as slabs
-from diloco_sparse.patches.tensors.tensor_bytes import Table
+from diloco_sparse.patches.tensors.schema import CHUNK, Schema, sections_of
 from diloco_sparse.wire import entropy, envelope
 from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes, concatenate, digest
 from diloco_sparse.wire.envelope import MessageId
@@ -23,19 +22,18 @@ _HEAD = MessageId("patch", 0, 0, "", b"")
 _Digest = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
 
 Files = dict[str, bytes | tuple[bytes]]
-"""The result's files by name: a safetensors header or a small file, or if the base has the same,
-a tuple with its digest."""
+"""The result's safetensors headers and small files: the bytes, or `(digest,)` if unchanged."""
 
 
 class Head(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
-    table: Table
+    schema: Schema
     files: Files
     nonce: bytes = b""
 
 
 class Tail(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     base: _Digest | None
-    """None in a snapshot, which is a patch that needs no base."""
+    """The digest of the old weights. It is None in a snapshot, which needs no base."""
     result: _Digest
     changed: int
     """How many 16-bit words differ."""
@@ -45,22 +43,22 @@ def followers_key(key: bytes) -> bytes:
     return derive(key, b"followers")
 
 
-def unwrap(message: Bytes, place: MessageId, key: bytes | None) -> tuple[Bytes, bytes | None]:
-    """Open a message with the followers' key or the islands'. Returns the key that fitted too."""
+def unwrap(message: Bytes, message_id: MessageId, key: bytes | None) -> tuple[Bytes, bytes | None]:
+    """Open a message, given the followers' key or the islands'. Also return the key used."""
     try:
-        return envelope.expect(message, place, key), key
+        return envelope.expect(message, message_id, key), key
     except MismatchError:
         if key is None:
             raise
-    return envelope.expect(message, place, followers_key(key)), followers_key(key)
+    return envelope.expect(message, message_id, followers_key(key)), followers_key(key)
 
 
 class Writer:
     """Makes the frames of one patch. Sections may be framed on any thread."""
 
-    def __init__(self, table: Table, files: Files, key: bytes | None) -> None:
+    def __init__(self, schema: Schema, files: Files, key: bytes | None) -> None:
         # Under a key, the nonce keeps the sections of two patches from being mixed.
-        head = pack(Head(table, files, secrets.token_bytes(16) if key else b""))
+        head = pack(Head(schema, files, secrets.token_bytes(16) if key else b""))
         if len(head) > MAX_HEAD:
             raise FormatError(f"the names and attached files take more than {MAX_HEAD} bytes")
         self._head, self._key = zstandard.compress(head), key
@@ -70,15 +68,15 @@ class Writer:
 
     def part(self, index: int, body: BytesLike) -> Bytes:
         """Frame the section with this index, or after the last of them the tail."""
-        return self._frame(body, _place(digest(self._head), index))
+        return self._frame(body, _message_id(digest(self._head), index))
 
-    def _frame(self, body: BytesLike, place: MessageId) -> Bytes:
-        message = envelope.wrap(body, place, self._key)
+    def _frame(self, body: BytesLike, message_id: MessageId) -> Bytes:
+        message = envelope.wrap(body, message_id, self._key)
         return concatenate([len(message).to_bytes(4, "little"), message])
 
 
 class Patch:
-    """A patch whose head and tail have been verified. Each section is when it is read."""
+    """A parsed patch. Its head and tail are verified at once, and each section when read."""
 
     def __init__(self, data: BytesLike, key: bytes | None) -> None:
         raw = as_bytes(data)
@@ -92,13 +90,13 @@ class Patch:
         compressed, self._key = unwrap(next(frames, raw[:0]), _HEAD, key)
         self._id = digest(compressed)
         head = unpack(entropy.inflate(compressed, MAX_HEAD, exact=False), Head, "patch head")
-        self.table, self.files, self.size = head.table, head.files, len(raw)
-        self.nbytes = sum(layout.nbytes for layout in self.table.values())
-        """Of all the tensors."""
-        # Each chunk takes a byte of the patch at least, which bounds the work of cutting them.
-        if self.nbytes > len(raw) * slabs.CHUNK or list(self.table) != sorted(self.table):
+        self.schema, self.files, self.size = head.schema, head.files, len(raw)
+        self.nbytes = sum(layout.nbytes for layout in self.schema.values())
+        """The size of all the tensors."""
+        # Each chunk takes at least one byte of the patch, which limits the size of a valid schema.
+        if self.nbytes > len(raw) * CHUNK or list(self.schema) != sorted(self.schema):
             raise FormatError("the patch's table of tensors is malformed")
-        self.sections = slabs.sections(self.table)
+        self.sections = sections_of(self.schema)
         self._frames = [next(frames, None) for _ in range(len(self.sections) + 1)]
         if next(frames, None) is not None:
             raise FormatError("the patch has bytes after its end")
@@ -111,10 +109,10 @@ class Patch:
         frame = self._frames[index]
         if frame is None:
             raise FormatError("the patch is cut short")
-        return envelope.expect(frame, _place(self._id, index), self._key)
+        return envelope.expect(frame, _message_id(self._id, index), self._key)
 
 
-def _place(patch_id: bytes, index: int) -> MessageId:
+def _message_id(patch_id: bytes, index: int) -> MessageId:
     return MessageId("patch", 0, 0, "", patch_id, index + 1)
 
 

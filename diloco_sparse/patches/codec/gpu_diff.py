@@ -9,124 +9,128 @@ from torch import Tensor
 
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels.arrays import Ints
-from diloco_sparse.patches.codec import gpu, section
-from diloco_sparse.patches.codec.gpu import Reader
-from diloco_sparse.patches.codec.section import Moves
-from diloco_sparse.patches.tensors.tensor_bytes import Chunk, Slabs
+from diloco_sparse.patches.codec import gpu_chunks, section
+from diloco_sparse.patches.codec.gpu_chunks import HostReader
+from diloco_sparse.patches.codec.section import UlpDeltas
+from diloco_sparse.patches.tensors.schema import Chunk
+from diloco_sparse.patches.tensors.tensor_bytes import Weights
 
-_ROOM = 2**27
-"""How many bytes a comparison brings to the host at once. A section's old and new must fit."""
+_MAX_TRANSFER = 2**27
+"""How many bytes come to the host at once. A section's old and new bytes must fit."""
 _SPARSE, _USUAL = 5, 64
-"""With at most one word in 5 changed, coding beats sending whole. One in 64 is the first guess."""
+"""Coding beats sending whole if at most 1 word in 5 changed. Before a scan, 1 in 64 is assumed."""
 
 
 class Diff(NamedTuple):
-    """What a GPU found between a chunk's old and new words."""
+    """The old and new hashes of a chunk, and its changes, as a GPU found them."""
 
     before: bytes
     after: bytes
-    moves: Moves
+    deltas: UlpDeltas
     positions: Ints
     counts: Ints
-    """By class."""
+    """The number of changes in each class."""
 
 
 class Comparison(NamedTuple):
-    """Some sections, ready to be coded on the host. A chunk that has no diff is to be read."""
+    """Some sections that are ready to be coded. Chunks without a diff are compared on the host."""
 
     indices: range
     diffs: dict[Chunk, Diff]
-    old: Reader | None
-    new: Reader
+    old: HostReader | None
+    new: HostReader
 
 
-def compare(old: Slabs | None, new: Slabs, sections: Sequence[list[Chunk]]) -> Iterator[Comparison]:
-    """Go through the sections in rounds, each of as many as fill the room with what must cross.
+def compare(
+    old: Weights | None, new: Weights, sections: Sequence[list[Chunk]]
+) -> Iterator[Comparison]:
+    """Compare the sections in batches, each of which moves at most `_MAX_TRANSFER` to the host.
 
-    How much that is for a section is a guess until it has been scanned. Those that turn out not to
-    fit are scanned once more in a later round, which knows their sizes.
+    How much a section moves is an estimate until it has been scanned. A section that turns out not
+    to fit is scanned again in a later batch.
     """
     sides = [new] if old is None else [new, old]
-    # The side that is not there yet is uploaded. A snapshot has nothing to compare.
-    places = {
-        chunk: gpu.place(side, chunk)
+    # Each chunk is compared on the GPU that has either side. A snapshot has nothing to compare.
+    devices = {
+        chunk: gpu_chunks.device_of(side, chunk)
         for side in ([] if old is None else [old, new])
         for chunk in itertools.chain(*sections)
-        if gpu.takes(side, chunk)
+        if gpu_chunks.kernels_accept(side, chunk)
     }
-    changes = {chunk: _words(chunk) // _USUAL for chunk in places}
+    changes = {chunk: _word_count(chunk) // _USUAL for chunk in devices}
 
     def sparse(chunk: Chunk) -> bool:
-        return chunk in changes and changes[chunk] <= _words(chunk) // _SPARSE
+        return chunk in changes and changes[chunk] <= _word_count(chunk) // _SPARSE
 
     def cost(chunk: Chunk) -> int:
         if sparse(chunk):
             return 8 * changes[chunk]
-        return chunk.size * sum(gpu.holds(side[chunk.name]) for side in sides)
+        return chunk.size * sum(gpu_chunks.is_on_gpu(side[chunk.name]) for side in sides)
 
     def fitting(indices: range) -> tuple[range, list[Chunk]]:
         totals = itertools.accumulate(sum(map(cost, sections[index])) for index in indices)
-        indices = indices[: sum(1 for _ in itertools.takewhile(lambda n: n <= _ROOM, totals))]
+        fits = list(itertools.takewhile(lambda total: total <= _MAX_TRANSFER, totals))
+        indices = indices[: len(fits)]
         return indices, [chunk for index in indices for chunk in sections[index]]
 
     indices = range(0)
     while indices.stop < len(sections):
         indices, chunks = fitting(range(indices.stop, len(sections)))
         diffs = {}
-        if old is not None and (scanned := {c: places[c] for c in chunks if c in places}):
+        if old is not None and (scanned := {c: devices[c] for c in chunks if c in devices}):
             scan = _Scan(old, new, scanned)
             changes |= scan.changes
             indices, chunks = fitting(indices)
             diffs = scan.collect(list(filter(sparse, chunks)))
         rest = [chunk for chunk in chunks if chunk not in diffs]
         yield Comparison(
-            indices, diffs, None if old is None else Reader(old, rest), Reader(new, rest)
+            indices, diffs, None if old is None else HostReader(old, rest), HostReader(new, rest)
         )
 
 
 class _Scan:
-    """Compares chunks on the GPUs given, whose buffers keep the first changes that fit."""
+    """Compares chunks on their GPUs, and keeps as many of the first changes there as fit."""
 
-    def __init__(self, old: Slabs, new: Slabs, places: dict[Chunk, torch.device]) -> None:
-        from diloco_sparse.kernels.patch import gpu as gpu_words
-        from diloco_sparse.kernels.patch import xxh3 as gpu_hash
+    def __init__(self, old: Weights, new: Weights, devices: dict[Chunk, torch.device]) -> None:
+        from diloco_sparse.kernels.patch import gpu, xxh3
 
-        room = min(_ROOM // 8, sum(_words(chunk) // _SPARSE for chunk in places))
-        self._places, devices = places, set(places.values())
-        self._entries = {
-            where: torch.empty(room, dtype=torch.int64, device=where) for where in devices
-        }
+        capacity = min(_MAX_TRANSFER // 8, sum(_word_count(chunk) // _SPARSE for chunk in devices))
+        self._devices, gpus = devices, set(devices.values())
+        self._entries = {d: torch.empty(capacity, dtype=torch.int64, device=d) for d in gpus}
         cursors = {where: entries.new_zeros(()) for where, entries in self._entries.items()}
 
         def launch(where: torch.device, batch: list[Chunk]) -> Tensor:
-            olds, news = ([gpu.run(side, chunk, where) for chunk in batch] for side in (old, new))
+            olds, news = (
+                [gpu_chunks.words_on(side, chunk, where) for chunk in batch] for side in (old, new)
+            )
             shifts = [section.shift(new[chunk.name].layout.dtype) for chunk in batch]
-            limits = [_words(chunk) // _SPARSE for chunk in batch]
-            found = gpu_words.diff(olds, news, shifts, limits, self._entries[where], cursors[where])
-            return torch.column_stack([*found, *gpu_hash.accumulate(olds + news).chunk(2)])
+            limits = [_word_count(chunk) // _SPARSE for chunk in batch]
+            found = gpu.diff(olds, news, shifts, limits, self._entries[where], cursors[where])
+            return torch.column_stack([*found, *xxh3.accumulate(olds + news).chunk(2)])
 
-        rows = gpu.rows([launch(*batch) for batch in gpu.batches(places, places.__getitem__)])
-        self._rows = dict(zip(places, rows, strict=True))
+        batches = gpu_chunks.batches(devices, devices.__getitem__)
+        rows = gpu_chunks.fetch_rows([launch(*batch) for batch in batches])
+        self._rows = dict(zip(devices, rows, strict=True))
         self.changes = {chunk: row[1] for chunk, row in self._rows.items()}
 
     def collect(self, chunks: list[Chunk]) -> dict[Chunk, Diff]:
         """Fetch the changes of the first sparse chunks, and free the buffers."""
-        from diloco_sparse.kernels.patch import gpu as gpu_words
+        from diloco_sparse.kernels.patch import gpu
 
         used, starts = dict.fromkeys(self._entries, 0), {}
         for chunk in chunks:
-            starts[chunk] = used[self._places[chunk]]
-            used[self._places[chunk]] += self.changes[chunk]
+            starts[chunk] = used[self._devices[chunk]]
+            used[self._devices[chunk]] += self.changes[chunk]
         fetched = device.fetch([self._entries.pop(where)[:count] for where, count in used.items()])
         entries, diffs = dict(zip(used, fetched, strict=True)), {}
         for chunk, start in starts.items():
             base, count, *sums = self._rows[chunk]
-            own = entries[self._places[chunk]].numpy()[start : start + count]
-            keys, positions, distances, counts = gpu_words.unpack(own)
-            moves = Moves(base, keys, distances)
-            diffs[chunk] = Diff(*gpu.merge(chunk, sums), moves, positions, counts)
+            own = entries[self._devices[chunk]].numpy()[start : start + count]
+            keys, positions, ulps, counts = gpu.unpack(own)
+            deltas = UlpDeltas(base, keys, ulps)
+            diffs[chunk] = Diff(*gpu_chunks.merge_hashes(chunk, sums), deltas, positions, counts)
         return diffs
 
 
-def _words(chunk: Chunk) -> int:
+def _word_count(chunk: Chunk) -> int:
     return chunk.size // 2

@@ -4,74 +4,80 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from diloco_sparse import naming
-from diloco_sparse.patches.codec import gpu
-from diloco_sparse.patches.codec.apply import Verified, digest_of
-from diloco_sparse.patches.codec.section import Change
+from diloco_sparse.patches.codec import gpu_chunks
+from diloco_sparse.patches.codec.apply import VerifiedPatch, digest_of
+from diloco_sparse.patches.codec.section import SparseWrite
 from diloco_sparse.patches.sync.publications import Publication
-from diloco_sparse.patches.sync.targets import Hop, Target, blaming, rebuild_all
-from diloco_sparse.patches.tensors import tensor_bytes as slabs
-from diloco_sparse.patches.tensors.tensor_bytes import Table, TensorSlab
+from diloco_sparse.patches.sync.targets import PatchStep, Target, attribute_errors, rebuild_all
+from diloco_sparse.patches.tensors.schema import Schema, require_same
+from diloco_sparse.patches.tensors.tensor_bytes import (
+    TorchBytes,
+    allocate,
+    find_ties,
+    require_tied,
+    schema_of,
+    wrap_tensors,
+)
 
 
-class Live(Target):
-    """Tensors that are patched where they lie."""
+class TensorTarget(Target):
+    """A module or named tensors, which are patched in place."""
 
     def __init__(self, weights: nn.Module | Mapping[str, Tensor]) -> None:
         super().__init__()
         self._weights = weights
-        self._published: Table = {}
+        self._published: Schema = {}
 
     def digest(self) -> bytes | None:
-        return digest_of(self._slabs())
+        return digest_of(self._wrapped())
 
-    def follow(self, hops: Sequence[Hop]) -> None:
-        self._published = hops[-1].patch.table
-        live = self._slabs()
+    def follow(self, steps: Sequence[PatchStep]) -> None:
+        self._published = steps[-1].patch.schema
+        live = self._wrapped()
         if live:
-            slabs.require_same(slabs.table_of(live), hops[-1].patch.table, "the model", "the store")
-        if hops[0].patch.base is None or hops[0].publication.number < self.floor:
-            scratch = slabs.allocate(hops[-1].patch.table)
-            slabs.require_tied(live, rebuild_all(hops, live, scratch))
-            with self._moving_to(hops[-1].publication):
+            require_same(schema_of(live), steps[-1].patch.schema, "the model", "the store")
+        # A route through a snapshot or an older version is built aside: readers see only its end.
+        if steps[0].patch.base is None or steps[0].publication.number < self.last_number:
+            scratch = allocate(steps[-1].patch.schema)
+            require_tied(live, rebuild_all(steps, live, scratch))
+            with self._moving_to(steps[-1].publication):
                 self._replace(scratch)
             return
-        for hop in hops:
-            with blaming(hop):
-                patch = Verified(hop.patch, live, budget=float("inf"))
-            self._apply(patch, hop.publication)
+        for step in steps:
+            with attribute_errors(step):
+                patch = VerifiedPatch(step.patch, live, budget=float("inf"))
+            self._apply(patch, step.publication)
 
     @contextmanager
     def _moving_to(self, publication: Publication) -> Iterator[None]:
-        """Holders wait, and if the writes fail the weights are no known publication."""
-        with self.gate.closed():
+        """Lock out readers during the writes. If those fail, the publication is left unknown."""
+        with self.lock.writing():
             self.publication = None
             yield
             self.mark(publication)
 
-    def _apply(self, patch: Verified, publication: Publication) -> None:
+    def _apply(self, patch: VerifiedPatch, publication: Publication) -> None:
         with self._moving_to(publication):
             patch.write()
 
-    def _replace(self, new: dict[str, TensorSlab]) -> None:
-        live = self._slabs()
+    def _replace(self, new: dict[str, TorchBytes]) -> None:
+        live = self._wrapped()
         with torch.inference_mode():
-            for name, slab in live.items():
-                slab.tensor.copy_(new[name].tensor, non_blocking=gpu.holds(slab))
-        gpu.settle(live)
+            for name, weight in live.items():
+                weight.tensor.copy_(new[name].tensor, non_blocking=gpu_chunks.is_on_gpu(weight))
+        gpu_chunks.wait_for_writes(live)
 
-    def _slabs(self) -> dict[str, TensorSlab]:
+    def _wrapped(self) -> dict[str, TorchBytes]:
         weights = self._weights
-        found = slabs.of_tensors(
-            naming.tensors(weights) if isinstance(weights, nn.Module) else weights
-        )
-        # Casting a `state_dict` unties it, so a publisher may have sent an alias too.
-        unsent = slabs.ties(found).keys() - self._published.keys()
-        return {name: slab for name, slab in found.items() if name not in unsent}
+        found = wrap_tensors(naming.tensors(weights) if isinstance(weights, nn.Module) else weights)
+        # A tied name counts only if it was published, as it is when a cast `state_dict` lost the
+        # tie.
+        unsent = find_ties(found).keys() - self._published.keys()
+        return {name: weight for name, weight in found.items() if name not in unsent}
 
 
 class Changed(NamedTuple):
@@ -79,13 +85,13 @@ class Changed(NamedTuple):
 
     name: str
     tensor: Tensor
-    """All of the new tensor, on the host. The follower owns it."""
+    """The whole new tensor, on the host. The follower owns it."""
     indices: Tensor | None
     """The flat indices of the elements that changed, in any order; None if any may have."""
 
 
-class Engine(Live):
-    """Weights in a layout of their own, known only through a copy on the host."""
+class EngineTarget(TensorTarget):
+    """An engine that has its own layout. A copy on the host is patched and handed to `load`."""
 
     def __init__(self, load: Callable[[list[Changed]], object]) -> None:
         self._copy: dict[str, Tensor] = {}
@@ -96,30 +102,23 @@ class Engine(Live):
         # Unless the last load is known to have worked, the copy says nothing about the engine.
         return super().digest() if self.publication is not None else None
 
-    def _apply(self, patch: Verified, publication: Publication) -> None:
-        found: dict[str, list[np.ndarray] | None] = {}
+    def _apply(self, patch: VerifiedPatch, publication: Publication) -> None:
+        sparse: dict[str, list[Tensor]] = {}
+        dense = set()  # The tensors whose changes cannot be given as indices of elements.
         for chunk, edit in patch.all_edits():
-            parts = found.setdefault(chunk.name, [])
-            if (
-                parts is None
-                or not isinstance(edit, Change)
-                or self._copy[chunk.name].itemsize != 2
-            ):
-                found[chunk.name] = None
+            parts = sparse.setdefault(chunk.name, [])
+            if isinstance(edit, SparseWrite) and self._copy[chunk.name].itemsize == 2:
+                parts.append(torch.from_numpy(edit.positions).long() + chunk.start // 2)
             else:
-                parts.append(edit.positions.astype(np.int64) + chunk.start // 2)
+                dense.add(chunk.name)
         changes = [
-            Changed(
-                name,
-                self._copy[name],
-                None if parts is None else torch.from_numpy(np.concatenate(parts)),
-            )
-            for name, parts in found.items()
+            Changed(name, self._copy[name], None if name in dense else torch.cat(parts))
+            for name, parts in sparse.items()
         ]
         with self._moving_to(publication):
             patch.write()
             self._load(changes)
 
-    def _replace(self, new: dict[str, TensorSlab]) -> None:
-        self._copy.update({name: slab.tensor for name, slab in new.items()})
+    def _replace(self, new: dict[str, TorchBytes]) -> None:
+        self._copy.update({name: weight.tensor for name, weight in new.items()})
         self._load([Changed(name, tensor, None) for name, tensor in self._copy.items()])

@@ -31,10 +31,9 @@ def require_one_history(
 ) -> None:
     """Raise if a publisher that names no run shares the store with a trainer of another history.
 
-    `own` is its last publication, and `step` is the one that it would publish now. Publishers of
-    one run may take turns, but then the steps keep rising. Otherwise the other publisher is a
-    restarted trainer or an unrelated one. Followers have already moved to its weights, so it keeps
-    the store.
+    `own` is this publisher's last publication, and `step` the one that it would publish now.
+    Publishers of one run may take turns, but then the steps keep rising. If they do not, the other
+    is a restarted or unrelated trainer. It keeps the store, as followers have its weights already.
     """
     earlier = {manifest.digest for manifest in manifests if manifest.number <= own.number}
     others = [m for m in manifests if m.number > own.number and m.digest not in earlier]

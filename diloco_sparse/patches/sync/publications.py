@@ -1,4 +1,4 @@
-"""Publications in a folder or a bucket.
+"""The store of publications, which is a folder or a bucket with these objects:
 
 owner                           the run that the store belongs to, if a publisher has named one
 versions/000000000007           a manifest; writing it is what publishes version 7
@@ -26,7 +26,7 @@ from diloco_sparse.patches.codec.container import Patch
 from diloco_sparse.patches.files import open_patch
 from diloco_sparse.patches.sync.disk import writing_temporary_files
 from diloco_sparse.wire import envelope
-from diloco_sparse.wire.byte_arrays import concatenate
+from diloco_sparse.wire.byte_arrays import Bytes, concatenate
 from diloco_sparse.wire.envelope import MessageId
 from diloco_sparse.wire.headers import pack, unpack
 
@@ -34,8 +34,8 @@ VERSION = 1
 RUN = re.compile(r"[\w.-]{1,128}", re.ASCII)
 """What the id of a run looks like."""
 _OWNER = "owner"
-_OWNER_PLACE = MessageId("owner", 0, 0, "", b"")
-_MAX_MANIFEST, _SMALL = 4096, 2**22
+_OWNER_ID = MessageId("owner", 0, 0, "", b"")
+_MAX_RECORD, _MAX_IN_MEMORY = 4096, 2**22
 _MANIFEST, _DATA = re.compile(r"versions/(\d{12})"), re.compile(r"data/(\d{12})-[0-9a-f]{16}")
 
 
@@ -44,11 +44,11 @@ class Publication:
     """One published version of the weights."""
 
     number: int
-    """Rises with each publication to a store, whatever the trainer does."""
+    """Its number, which rises with each publication to a store, whatever the trainer does."""
     step: int
     """The trainer's own count, which falls when it resumes from an older checkpoint."""
     digest: str
-    """Of the weights."""
+    """The digest of the weights, in hexadecimal."""
 
 
 class Item(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
@@ -66,7 +66,7 @@ class Manifest(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fiel
     step: int
     digest: bytes
     items: tuple[Item, ...]
-    """The ways to these weights."""
+    """The patch and the snapshot, either of which leads to these weights."""
 
     @property
     def publication(self) -> Publication:
@@ -79,6 +79,8 @@ class _Owner(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields
 
 
 class Store:
+    """Reads and writes the objects of one store through obstore."""
+
     def __init__(
         self,
         url: str | os.PathLike[str],
@@ -99,13 +101,13 @@ class Store:
                 self._store = LocalStore(Path(location).expanduser(), mkdir=True)
 
     def manifests(self) -> dict[int, Manifest | FormatError]:
-        """All that is published, by rising number; for a damaged manifest, its fault."""
+        """Every manifest by rising number, with an error in place of one that is damaged."""
         found: dict[int, Manifest | FormatError] = {}
         cache, self._cache = self._cache, {}
         for number, meta in sorted(self._list("versions", _MANIFEST), key=lambda pair: pair[0]):
             identity = number, meta["e_tag"], meta["last_modified"]
             try:
-                manifest = cache.get(identity) or self._read(number, meta["size"])
+                manifest = cache.get(identity) or self._read_manifest(number)
                 found[number] = self._cache[identity] = manifest
             except FormatError as error:
                 found[number] = FormatError(f"the manifest of publication {number}: {error}")
@@ -116,13 +118,7 @@ class Store:
     def owner(self) -> str | None:
         """The id of the run that the store belongs to, or None if no publisher has named one."""
         try:
-            with self._errors():
-                response = obstore.get(self._store, _OWNER)
-                if response.meta["size"] > _MAX_MANIFEST:
-                    raise FormatError(f"it is past the limit, {_MAX_MANIFEST} bytes")
-                raw = bytes(response.bytes())
-            body, _ = container.unwrap(concatenate([raw]), _OWNER_PLACE, self._key)
-            owner = unpack(body, _Owner, "record")
+            owner = unpack(self._read_record(_OWNER, _OWNER_ID), _Owner, "record")
             if owner.version != VERSION:
                 raise FormatError(f"it has version {owner.version}; this release reads {VERSION}")
         except FileNotFoundError:
@@ -136,9 +132,7 @@ class Store:
 
     def claim_for(self, run: str) -> str:
         """Make a run the owner unless the store has one by now, and return the owner."""
-        message = envelope.wrap(pack(_Owner(VERSION, run)), _OWNER_PLACE, self._key).tobytes()
-        with self._errors(), suppress(AlreadyExistsError, PreconditionError):
-            obstore.put(self._store, _OWNER, message, mode="create")
+        self._create_record(_OWNER, _OWNER_ID, _Owner(VERSION, run))
         if (owner := self.owner()) is None:
             raise StoreError(f"{self.name}/{_OWNER} could not be created")
         return owner
@@ -153,22 +147,18 @@ class Store:
 
     def claim(self, manifest: Manifest) -> bool:
         """Publish under the manifest's number, unless another publisher has taken it."""
-        message = envelope.wrap(pack(manifest), _place(manifest.number), self._key).tobytes()
-        with self._errors():
-            try:
-                obstore.put(self._store, f"versions/{manifest.number:012d}", message, mode="create")
-            except (AlreadyExistsError, PreconditionError):
-                # It may be this very manifest, if the answer to an earlier try was lost.
-                return self.manifests().get(manifest.number) == manifest
-        return True
+        number = manifest.number
+        created = self._create_record(_manifest_path(number), _message_id(number), manifest)
+        # What is there may be this very manifest, if the answer to an earlier try was lost.
+        return created or self.manifests().get(number) == manifest
 
     def download(self, item: Item) -> Patch:
-        """Raises FileNotFoundError if it has been pruned."""
+        """Download a patch or a snapshot. Raises `FileNotFoundError` if it has been pruned."""
         with self._errors():
             response = obstore.get(self._store, item.path)
             if (size := response.meta["size"]) != item.size:
                 raise FormatError(f"it has {size} bytes, and its manifest says {item.size}")
-            if size <= _SMALL:  # A long chain of mapped files would use up the descriptors.
+            if size <= _MAX_IN_MEMORY:  # A long chain of mapped files would use up the descriptors.
                 return Patch(concatenate([memoryview(response.bytes())]), self._key)
         with writing_temporary_files(), tempfile.TemporaryFile() as file:
             for piece in self._stream(response):
@@ -177,7 +167,7 @@ class Store:
             return open_patch(file, self._key)
 
     def prune(self, before: int) -> None:
-        """Delete older publications, manifests first, and what dead publishers left among them."""
+        """Delete the manifests below this number, and then all data below it, orphans too."""
         for prefix, pattern in (("versions", _MANIFEST), ("data", _DATA)):
             for number, meta in self._list(prefix, pattern):
                 if number < before:
@@ -192,12 +182,24 @@ class Store:
         with self._errors():
             yield from response.stream()
 
-    def _read(self, number: int, size: int) -> Manifest:
-        if size > _MAX_MANIFEST:
-            raise FormatError(f"it is past the limit, {_MAX_MANIFEST} bytes")
+    def _create_record(self, path: str, message_id: MessageId, record: object) -> bool:
+        """Write a manifest or the owner, and return False if the path is taken."""
+        message = envelope.wrap(pack(record), message_id, self._key).tobytes()
+        with self._errors(), suppress(AlreadyExistsError, PreconditionError):
+            obstore.put(self._store, path, message, mode="create")
+            return True
+        return False
+
+    def _read_record(self, path: str, message_id: MessageId) -> Bytes:
         with self._errors():
-            raw = bytes(obstore.get(self._store, f"versions/{number:012d}").bytes())
-        body, _ = container.unwrap(concatenate([raw]), _place(number), self._key)
+            response = obstore.get(self._store, path)
+            if response.meta["size"] > _MAX_RECORD:
+                raise FormatError(f"it is past the limit, {_MAX_RECORD} bytes")
+            message = concatenate([memoryview(response.bytes())])
+        return container.unwrap(message, message_id, self._key)[0]
+
+    def _read_manifest(self, number: int) -> Manifest:
+        body = self._read_record(_manifest_path(number), _message_id(number))
         manifest = unpack(body, Manifest, "manifest")
         if (manifest.version, manifest.number) != (VERSION, number):
             raise FormatError(f"it has version {manifest.version} and number {manifest.number}")
@@ -219,12 +221,19 @@ class Store:
 
 
 def _one_line(message: str) -> str:
-    """obstore's message without the server's XML, its dump, or a URL's signature."""
+    """Shorten obstore's message to one line, without the server's XML or a URL's signature.
+
+    Its errors have no fields, and only their debug text gives a cause such as a refused connection.
+    """
     summary, _, dump = message.partition("Debug source")
     summary = re.sub(r"(?s)<\?xml.*<Message>([^<\n]*).*", r"\1", summary)
     causes = re.findall(r'message: "([^"]*)"', dump)[-1:]
     return " ".join(re.sub(r"\?\S+", "", ": ".join([summary.strip(), *causes])).split())
 
 
-def _place(number: int) -> MessageId:
+def _manifest_path(number: int) -> str:
+    return f"versions/{number:012d}"
+
+
+def _message_id(number: int) -> MessageId:
     return MessageId("manifest", number, 0, "", b"")

@@ -1,4 +1,4 @@
-"""The trainer's side."""
+"""`Publisher`, which writes a trainer's weights to a store."""
 
 import itertools
 import json
@@ -21,17 +21,25 @@ from diloco_sparse.errors import StoreError
 from diloco_sparse.patches.codec import create
 from diloco_sparse.patches.codec.container import Files, Tail, followers_key
 from diloco_sparse.patches.sync.disk import writing_temporary_files
-from diloco_sparse.patches.sync.gather import gather_to_disk, on_disk
+from diloco_sparse.patches.sync.gather import allocate_on_disk, gather_to_disk
 from diloco_sparse.patches.sync.publications import RUN, Publication, Store
 from diloco_sparse.patches.sync.uploader import Uploader, Version
-from diloco_sparse.patches.tensors import safetensors_file as checkpoint
-from diloco_sparse.patches.tensors import tensor_bytes as slabs
-from diloco_sparse.patches.tensors.tensor_bytes import Slabs, Table, TensorSlab
+from diloco_sparse.patches.tensors import safetensors_file
+from diloco_sparse.patches.tensors.schema import Schema
+from diloco_sparse.patches.tensors.tensor_bytes import (
+    TorchBytes,
+    Weights,
+    allocate,
+    find_ties,
+    schema_of,
+    wrap_tensors,
+)
 from diloco_sparse.wire.keys import KeySource, load_key
 
 logger = logging.getLogger("diloco_sparse")
 
 _MIN_BACKLOG = 2**28
+"""A snapshot replaces the queued versions once they exceed both this size and four models."""
 
 
 class Publisher:
@@ -69,23 +77,25 @@ class Publisher:
             raise ValueError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}")
         self._dtype, self._snapshot_every = dtype, snapshot_every
         self._keep_dtype = [keep_dtype] if isinstance(keep_dtype, str) else list(keep_dtype)
-        self._files = {} if files is None else checkpoint.small_files(Path(files).expanduser())[0]
-        self._files.pop(checkpoint.INDEX, None)
+        self._files = (
+            {} if files is None else safetensors_file.small_files(Path(files).expanduser())[0]
+        )
+        self._files.pop(safetensors_file.INDEX, None)
         self._key = (secret := load_key(key)) and followers_key(secret)
         store = Store(url, self._key, store_options)
-        self._uploader = Uploader(store, keep_snapshots, self._start_over)
+        self._uploader = Uploader(store, keep_snapshots, self._resubmit_snapshot)
         with writing_temporary_files():
             self._spool = tempfile.TemporaryDirectory(prefix="diloco-sparse-")
         self._names = itertools.count()
         self._lock = threading.Lock()
-        """Guards the copy, which the uploader may need a snapshot of."""
-        self._copy: Slabs = {}
+        """Guards `_copy`, of which the uploader's thread may ask for a snapshot."""
+        self._copy: Weights = {}
         self._files_open = ExitStack()
         weakref.finalize(self, self._files_open.close)
         self._step = self._since_snapshot = 0
         self._run: str | None = None
-        self._unspooled: str | None = None
-        """Why the newest weights did not reach the spool, if they did not."""
+        self._spool_error: str | None = None
+        """Why the newest weights could not be written to the spool, the folder of queued files."""
 
     def __enter__(self) -> Self:
         return self
@@ -103,7 +113,7 @@ class Publisher:
     ) -> None:
         """Take the weights as they are now, and upload them behind training.
 
-        Of tensors that are tied, the first name is published. `step` is for the followers'
+        Tied tensors are published under their first name. `step` is for the followers'
         information; by default it counts the calls. With a sharded model every rank calls this.
 
         `run` is the id of the run that the weights belong to; by default, the last one given. A
@@ -111,7 +121,7 @@ class Publisher:
 
         Raises:
             MismatchError: The store has refused an earlier version, and still does.
-            StoreError: The temporary folder is full. The next call, or `flush`, makes up for it.
+            StoreError: The temporary folder is full. The next call, or `flush`, recovers.
         """
         if run is not None and not (isinstance(run, str) and RUN.fullmatch(run)):
             raise ValueError(f"run must be 1 to 128 letters, digits, '.', '_' or '-', not {run!r}")
@@ -121,10 +131,11 @@ class Publisher:
         try:
             self._take(weights, step, run)
         except StoreError as error:
-            self._unspooled = str(error)
-            self._uploader.wake()  # What fills the spool may be versions whose upload has failed.
+            self._spool_error = str(error)
+            # The spool may be full of versions whose upload failed, so retry them.
+            self._uploader.wake()
             raise
-        if refused:  # Or the trainer would learn of it only at its end.
+        if refused:  # Raise the refusal now, or the trainer would learn of it only at its end.
             self._uploader.flush()
 
     def flush(self) -> Publication | None:
@@ -134,11 +145,11 @@ class Publisher:
         run. Nothing is lost: the next call tries again.
         """
         self._uploader.flush()
-        if self._unspooled is not None:
-            self._start_over()
+        if self._spool_error is not None:
+            self._resubmit_snapshot()
             self._uploader.flush()
-        if self._unspooled is not None:
-            raise StoreError(f"the last weights must be published again: {self._unspooled}")
+        if self._spool_error is not None:
+            raise StoreError(f"the last weights must be published again: {self._spool_error}")
         return self._uploader.last
 
     def _take(
@@ -152,7 +163,7 @@ class Publisher:
             exact = {name for name, t in weights.items() if not isinstance(t, nn.Parameter)}
         sharded = isinstance(weights, Mapping) and any(map(shards.is_sharded, weights.values()))
         if not sharded:
-            self._publish(self._cast(weights, exact), step, run, slabs.allocate)
+            self._publish(self._cast(weights, exact), step, run, allocate)
             return
         parts = self._cast({name: shards.local(t) for name, t in weights.items()}, exact)
         with ExitStack() as stack:
@@ -160,30 +171,31 @@ class Publisher:
                 whole = gather_to_disk(weights, parts, stack)
             except StoreError:
                 with self._lock:
-                    self._drop_copy()  # Or `flush` would pass it off as the newest weights.
+                    self._drop_copy()  # Otherwise `flush` would publish it as the newest weights.
                 raise
             if whole is not None:
-                self._publish(whole, step, run, lambda table: on_disk(table, self._files_open))
+                self._publish(
+                    whole, step, run, lambda schema: allocate_on_disk(schema, self._files_open)
+                )
 
     def _publish(
-        self, new: Slabs, step: int | None, run: str | None, allocate: Callable[[Table], Slabs]
+        self, new: Weights, step: int | None, run: str | None, allocate: Callable[[Schema], Weights]
     ) -> None:
         with self._lock:
             self._run = run or self._run
             self._step = self._step + 1 if step is None else int(step)
-            table = slabs.table_of(new)
-            behind = self._uploader.backlog > max(
-                4 * sum(t.nbytes for t in table.values()), _MIN_BACKLOG
-            )
+            schema = schema_of(new)
+            nbytes = sum(layout.nbytes for layout in schema.values())
+            behind = self._uploader.backlog > max(4 * nbytes, _MIN_BACKLOG)
             files: dict[bytes | None, Path] = {}
             if behind:
                 logger.warning(
                     "uploads lag, so step %d replaces the versions that wait", self._step
                 )
-            if table != slabs.table_of(self._copy):
+            if schema != schema_of(self._copy):
                 self._drop_copy()
-                self._copy = allocate(table)
-            elif not behind and self._unspooled is None:
+                self._copy = allocate(schema)
+            elif not behind and self._spool_error is None:
                 path, tail = self._write(self._copy, new)
                 files[tail.base] = path
                 self._since_snapshot += 1
@@ -196,13 +208,14 @@ class Publisher:
                 logger.warning("step %d goes without its snapshot: %s", self._step, error)
             self._submit(files, tail, replace=behind)
 
-    def _start_over(self) -> None:
+    def _resubmit_snapshot(self) -> None:
+        """Replace the queued versions with a snapshot of the newest weights."""
         with self._lock:
             if self._copy:  # Without one, the next version will be a snapshot anyway.
                 path, tail = self._write(None, self._copy)
                 self._submit({None: path}, tail, replace=True)
 
-    def _write(self, old: Slabs | None, new: Slabs) -> tuple[Path, Tail]:
+    def _write(self, old: Weights | None, new: Weights) -> tuple[Path, Tail]:
         """Spool a patch or a snapshot, and bring the copy up to date, even if the spool is full."""
         path = Path(self._spool.name, str(next(self._names)))
         files: Files = dict(self._files) if old is None else {}
@@ -223,33 +236,33 @@ class Publisher:
         if None in files:
             self._since_snapshot = 0
         size = sum(path.stat().st_size for path in files.values())
-        self._unspooled = None
+        self._spool_error = None
         version = Version(self._step, tail.result, files, size, self._run)
         self._uploader.submit(version, replace=replace)
 
-    def _cast(self, tensors: Mapping[str, Tensor], exact: set[str]) -> dict[str, TensorSlab]:
-        plain = slabs.of_tensors(tensors)
+    def _cast(self, tensors: Mapping[str, Tensor], exact: set[str]) -> dict[str, TorchBytes]:
+        plain = wrap_tensors(tensors)
         if not plain:
             raise ValueError("there are no tensors to publish")
         for pattern in self._keep_dtype:
             if not (matches := {name for name in plain if fnmatchcase(name, pattern)}):
                 raise ValueError(f"keep_dtype: {pattern!r} matches no tensor")
             exact = exact | matches
-        ties, cast = slabs.ties(plain), {}
+        ties, cast = find_ties(plain), {}
         for name, tensor in tensors.items():
             if name not in ties:
                 narrow = tensor.dtype in (torch.float32, torch.float64) and name not in exact
                 dtype = self._dtype if narrow and self._dtype else tensor.dtype
-                cast[name] = TensorSlab(name, tensor, dtype)
+                cast[name] = TorchBytes(name, tensor, dtype)
         return cast
 
 
 @contextmanager
 def _spooling(path: Path) -> Iterator[Callable[[memoryview], None]]:
-    """Yields a function that appends to a new file. The file is left whole or not at all.
+    """Yield a function that appends to a new file, which is left whole or not at all.
 
-    If the disk fails, the rest is thrown away and the error is raised only at the end of the block,
-    so that the work which produces the bytes is not left half done.
+    If the disk fails, later data is discarded and the error is raised only at the end of the block.
+    That lets the block finish updating the publisher's copy.
     """
     failure: OSError | None = None
 
@@ -272,7 +285,7 @@ def _spooling(path: Path) -> Iterator[Callable[[memoryview], None]]:
 
 
 def _configs(model: nn.Module, dtype: torch.dtype | None) -> dict[str, bytes]:
-    """What makes a followed folder loadable, if this is a transformers model."""
+    """The config files that make a followed folder loadable, if this is a transformers model."""
     outermost = (module for prefix, module in naming.modules(model) if not prefix)
     owner = next((module for module in outermost if hasattr(module, "save_pretrained")), None)
     files = {}

@@ -1,4 +1,4 @@
-"""What a follower keeps current, and the hops that take it from one publication to another."""
+"""The interface of what a follower keeps current, and the steps between publications."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -9,59 +9,61 @@ from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches.codec.apply import rebuild
 from diloco_sparse.patches.codec.container import Patch
 from diloco_sparse.patches.sync.publications import Publication
-from diloco_sparse.patches.sync.rwlock import Gate
-from diloco_sparse.patches.tensors import tensor_bytes as slabs
-from diloco_sparse.patches.tensors.tensor_bytes import Hashes, Slabs
+from diloco_sparse.patches.sync.rwlock import ReadWriteLock
+from diloco_sparse.patches.tensors.schema import Hashes, require_same
+from diloco_sparse.patches.tensors.tensor_bytes import Weights, schema_of
 
 
-class Hop(NamedTuple):
-    """A downloaded patch or snapshot, and where it leads."""
+class PatchStep(NamedTuple):
+    """A downloaded patch or snapshot, and the publication that it leads to."""
 
     patch: Patch
     publication: Publication
 
 
-class BadHop(Exception):
-    def __init__(self, hop: Hop, cause: Exception) -> None:
+class StepError(Exception):
+    """A step could not be applied: either its patch or the target's weights are wrong."""
+
+    def __init__(self, step: PatchStep, cause: Exception) -> None:
         super().__init__(str(cause))
-        self.hop = hop
+        self.step = step
 
 
 class Target(ABC):
     def __init__(self) -> None:
-        self.gate = Gate()
+        self.lock = ReadWriteLock()
         self.publication: Publication | None = None
-        """What the weights are, if that is known."""
-        self.floor = 0
-        """The number of the last publication that they were."""
+        """The publication that the weights hold, if that is known."""
+        self.last_number = 0
+        """The number of the last publication that they were known to hold."""
         self.run: str | None = None
         """The id of the run that they have followed, if its store named one."""
 
     @abstractmethod
     def digest(self) -> bytes | None:
-        """Read the weights, if there are any."""
+        """Compute the digest of the weights, or return None if there are none."""
 
     @abstractmethod
-    def follow(self, hops: Sequence[Hop]) -> None:
-        """Take these hops. At every moment the weights are whole, and no older than `floor`."""
+    def follow(self, steps: Sequence[PatchStep]) -> None:
+        """Apply these steps. Readers see only whole versions, none older than `last_number`."""
 
     def mark(self, publication: Publication) -> None:
-        self.publication, self.floor = publication, publication.number
+        self.publication, self.last_number = publication, publication.number
 
 
-def rebuild_all(hops: Sequence[Hop], start: Slabs, output: Slabs) -> Hashes:
-    """Take the hops from `start` into `output`, and return the hashes of its chunks."""
-    for hop in hops:
-        with blaming(hop):
-            slabs.require_same(slabs.table_of(output), hop.patch.table, "the result", "the patch")
-            hashes = rebuild(hop.patch, None if hop.patch.base is None else start, output)
+def rebuild_all(steps: Sequence[PatchStep], start: Weights, output: Weights) -> Hashes:
+    """Apply the steps to `start`, write the result to `output`, and return its chunks' hashes."""
+    for step in steps:
+        with attribute_errors(step):
+            require_same(schema_of(output), step.patch.schema, "the result", "the patch")
+            hashes = rebuild(step.patch, None if step.patch.base is None else start, output)
         start = output
     return hashes
 
 
 @contextmanager
-def blaming(hop: Hop) -> Iterator[None]:
+def attribute_errors(step: PatchStep) -> Iterator[None]:
     try:
         yield
     except (FormatError, MismatchError) as error:
-        raise BadHop(hop, error) from error
+        raise StepError(step, error) from error

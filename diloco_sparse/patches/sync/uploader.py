@@ -19,7 +19,7 @@ _PAUSES = (0.2, 1.0, 3.0)
 
 
 class Version(NamedTuple):
-    """Weights that wait on the local disk to be published."""
+    """One version of the weights, whose files wait on the local disk to be uploaded."""
 
     step: int
     digest: bytes
@@ -34,27 +34,27 @@ class Version(NamedTuple):
 
 
 class Uploader:
-    """A version that cannot be uploaded stays queued, and is tried again at the next `wake`."""
+    """Uploads a queue of versions. One that fails stays queued until the next `wake`."""
 
-    def __init__(self, store: Store, keep: int, start_over: Callable[[], None]) -> None:
-        """`start_over` must `submit` a snapshot of the newest weights, as a replacement."""
-        self._store, self._keep, self._start_over = store, keep, start_over
+    def __init__(self, store: Store, keep: int, resubmit_snapshot: Callable[[], None]) -> None:
+        """`resubmit_snapshot` must replace the queue with a snapshot of the newest weights."""
+        self._store, self._keep, self._resubmit_snapshot = store, keep, resubmit_snapshot
         self._changed = threading.Condition()
         self._queue: deque[Version] = deque()
         self._current: Version | None = None
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
-        self._known: int | None = None
-        """What was published up to this number is no news, and may be superseded."""
+        self._last_seen: int | None = None
+        """Publications up to this number are already known, so an older step may follow them."""
         self._run_id: str | None = None
-        """The run of the newest version. Earlier versions that name none count as its too."""
+        """The run of the newest version. It also applies to queued versions that name none."""
         self.last: Publication | None = None
         self.refused = False
-        """Whether the store has turned down the last version tried, as another run's or key's."""
+        """Whether the store refused the last version tried, because its run or key differs."""
 
     @property
     def backlog(self) -> int:
-        """In bytes."""
+        """The size of the queued versions in bytes."""
         with self._changed:
             return sum(version.size for version in self._queue)
 
@@ -66,7 +66,7 @@ class Uploader:
             self.wake()
 
     def wake(self) -> None:
-        """Start to upload what waits, unless that is under way."""
+        """Start uploading the queue, unless that is under way."""
         with self._changed:
             if self._queue and self._thread is None:
                 self._error = None
@@ -77,7 +77,7 @@ class Uploader:
                 self._thread.start()
 
     def flush(self) -> None:
-        """Wait until the queue is empty, or raise what keeps it from that."""
+        """Wait until the queue is empty, or raise the error that stopped the uploads."""
         with self._changed:
             self.wake()
             self._changed.wait_for(lambda: self._thread is None)
@@ -128,12 +128,12 @@ class Uploader:
                 time.sleep(pause)
 
     def _publish(self, version: Version) -> bool:
-        """False if another publisher took the number first."""
+        """Publish a version, or return False if another publisher took its number first."""
         manifests = self._store.manifests()
         newest = max(manifests, default=0)
         head = manifests.get(newest)
         head = head if isinstance(head, Manifest) else None
-        self._known = newest if self._known is None else self._known
+        self._last_seen = newest if self._last_seen is None else self._last_seen
         readable = [manifest for manifest in manifests.values() if isinstance(manifest, Manifest)]
         copies = [manifest for manifest in readable if manifest.digest == version.digest]
         if version.run is None and copies and self._store.owner() is not None:
@@ -145,14 +145,15 @@ class Uploader:
         own = self.last if version.run is None and not copies else None
         if head is not None and head.publication != self.last:
             if (head.step, head.digest) == (version.step, version.digest):
-                self.last = head.publication  # Another island's, or ours with its answer lost.
+                self.last = head.publication  # Another island published it, or an earlier try did.
                 return True
-            overtaken = head.number > self._known and head.step > version.step
-            has_yielded_before = own is not None and self._known > own.number
+            overtaken = head.number > self._last_seen and head.step > version.step
+            has_yielded_before = own is not None and self._last_seen > own.number
             if overtaken and not has_yielded_before:
-                # Only what already waits is stale. Later versions mean a rollback on purpose.
+                # Drop only the versions that are queued now. If later ones also have older steps,
+                # the trainer has rolled back on purpose.
                 logger.warning("step %d is dropped: another publisher is further on", version.step)
-                self._known = head.number
+                self._last_seen = head.number
                 self._drop(lambda waiting: waiting.step < head.step)
                 return True
         if own is not None:
@@ -163,7 +164,7 @@ class Uploader:
             if base is None or (head is not None and base == head.digest)
         }
         if not files:  # The store does not end with what this patch builds on.
-            self._start_over()
+            self._resubmit_snapshot()
             return True
 
         items = tuple(self._store.upload(newest + 1, path, base) for base, path in files.items())

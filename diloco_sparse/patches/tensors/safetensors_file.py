@@ -1,4 +1,4 @@
-"""Safetensors files and Hugging Face folders as slabs.
+"""Reads and writes safetensors files and Hugging Face folders, a chunk at a time.
 
 The safetensors library hands out whole tensors, in torch's dtypes only, and cannot write a file
 piece by piece. The format is a JSON header before raw bytes, so that is read here.
@@ -15,7 +15,8 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from diloco_sparse.errors import FormatError
-from diloco_sparse.patches.tensors.tensor_bytes import FileSlab, Layout, Table, require_same
+from diloco_sparse.patches.tensors.schema import Layout, Schema, require_same
+from diloco_sparse.patches.tensors.tensor_bytes import FileBytes, schema_of
 
 SUFFIX, INDEX = ".safetensors", "model.safetensors.index.json"
 SINGLE = "model.safetensors"
@@ -39,9 +40,11 @@ class _Index(msgspec.Struct):
 
 
 class Checkpoint(NamedTuple):
-    slabs: dict[str, FileSlab]
+    """The tensors of some open safetensors files."""
+
+    weights: dict[str, FileBytes]
     headers: dict[str, bytes]
-    """Of each safetensors file, by name. A lone file counts as `model.safetensors`."""
+    """The header of each file, by its name. A lone file counts as `model.safetensors`."""
 
 
 def checked_name(name: str) -> str:
@@ -65,7 +68,7 @@ def shards(folder: Path) -> list[str]:
 
 
 def read(path: Path, stack: ExitStack) -> Checkpoint:
-    """Open a file or a folder until the stack closes."""
+    """Open a file or a folder, which stays open until the stack closes."""
     paths = {name: path / name for name in shards(path)} if path.is_dir() else {SINGLE: path}
     if not paths:
         raise FormatError(f"{path} holds no {SUFFIX} file")
@@ -81,33 +84,32 @@ def read(path: Path, stack: ExitStack) -> Checkpoint:
 
 
 def create(
-    folder: Path, headers: Mapping[str, bytes], table: Table, stack: ExitStack
+    folder: Path, headers: Mapping[str, bytes], schema: Schema, stack: ExitStack
 ) -> Checkpoint:
-    """Make weight files with these headers, which must describe `table`, to be filled in."""
+    """Create files for the caller to fill in. Their headers must describe `schema`."""
     checkpoint = Checkpoint({}, {})
     for name, header in headers.items():
         file = stack.enter_context((folder / checked_name(name)).open("x+b", buffering=0))
         file.write(len(header).to_bytes(8, "little") + header)
         _add(checkpoint, name, header, file.fileno(), name)
         stack.callback(os.fsync, file.fileno())
-    described = {name: slab.layout for name, slab in checkpoint.slabs.items()}
-    require_same(described, table, "the files' headers", "the weights")
+    require_same(schema_of(checkpoint.weights), schema, "the files' headers", "the weights")
     return checkpoint
 
 
-def header_for(table: Table) -> bytes:
+def header_for(schema: Schema) -> bytes:
     """The header of one file that holds these tensors, each aligned to its elements."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name in sorted(table, key=lambda name: -Layout(table[name].dtype, (8,)).nbytes):
-        layout = table[name]
+    for name in sorted(schema, key=lambda name: -schema[name].bits):
+        layout = schema[name]
         entries[name] = _Entry(layout.dtype, layout.shape, (end, end := end + layout.nbytes))
     header = msgspec.json.encode(entries)
     return header + b" " * (-len(header) % 8)
 
 
 def small_files(folder: Path) -> tuple[dict[str, bytes], list[str]]:
-    """The config, the tokenizer and the like; and the names of whatever else is there."""
+    """Read a folder's config, tokenizer and the like, and list the names that were skipped."""
     files, skipped, weights = {}, [], shards(folder)
     for path in sorted(folder.iterdir()):
         if path.name in weights or not _NAME.fullmatch(path.name):
@@ -131,9 +133,9 @@ def _add(checkpoint: Checkpoint, name: str, header: bytes, descriptor: int, wher
     start, end = 8 + len(header), 0
     for key, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
         layout = Layout(entry.dtype, entry.shape)
-        if key in checkpoint.slabs or entry.data_offsets != (end, end + layout.nbytes):
+        if key in checkpoint.weights or entry.data_offsets != (end, end + layout.nbytes):
             raise FormatError(f"{where}: tensor {key!r} is repeated, or has the wrong offsets")
-        checkpoint.slabs[key] = FileSlab(layout, descriptor, start + end)
+        checkpoint.weights[key] = FileBytes(layout, descriptor, start + end)
         end += layout.nbytes
     checkpoint.headers[name] = header
     return start + end

@@ -1,0 +1,29 @@
+"""Where the golden files lie, and the inputs that they were made from."""
+
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import torch
+
+GOLDEN = Path(__file__).parents[1] / "golden"
+KEY = bytes(range(32))
+SHAPE = (65, 67)
+SIZE = 65 * 67
+
+
+def pattern(label, scale):
+    """Numbers that depend on no library's random generator."""
+    raw = np.frombuffer(hashlib.shake_128(label.encode()).digest(2 * SIZE), "<i2")
+    return torch.from_numpy(raw * np.float32(scale / 2**15)).view(SHAPE)
+
+
+START, MOVE = pattern("start", 2**-4), pattern("move", 2**-12)
+MOVE[0, :3] = torch.tensor([2**-7, -(2**-6), 2**-9])
+
+
+def golden_pair():
+    dtypes = {"a": torch.bfloat16, "b": torch.float16, "c": torch.float32}
+    old = {name: START.to(dtype) for name, dtype in dtypes.items()} | {"d": torch.arange(3)}
+    new = {name: (START + MOVE / 16).to(dtype) for name, dtype in dtypes.items()}
+    return old, new | {"c": old["c"], "d": -torch.arange(3)}
