@@ -1,4 +1,4 @@
-"""The commands. Each parses, calls and prints, and loads transformers only if it trains."""
+"""The command line. Each command imports transformers only if it trains."""
 
 import signal
 from collections.abc import Iterator
@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.console import Console
 
 from diloco_sparse import DiLoCoError, Follower, StoreError
 from diloco_sparse.patches import files
 from diloco_sparse.patches.codec.container import followers_key
-from diloco_sparse.training.commands.follow import describe, keep_following
-from diloco_sparse.training.config.errors import InputError, IslandError, StoppedError
+from diloco_sparse.training.commands.follow import describe_publication, keep_following
+from diloco_sparse.training.config.errors import InputError, IslandError, StoppedError, describe
 from diloco_sparse.training.config.keyfile import read_key_file, write_key
 from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.config.terminal import plain_console
 from diloco_sparse.training.runtime.lighthouse import (
     HEARTBEAT_TIMEOUT,
     JOIN_TIMEOUT,
@@ -28,7 +28,7 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
-    pretty_exceptions_enable=False,  # Its tracebacks can show local variables, such as the key.
+    pretty_exceptions_enable=False,  # Typer's tracebacks can show local variables, such as the key.
 )
 patch = typer.Typer(help="Bit-exact patches between checkpoints.", no_args_is_help=True)
 app.add_typer(patch, name="patch")
@@ -47,24 +47,32 @@ Settings = Annotated[
 ]
 
 
+def _console(*, stderr: bool = False) -> Console:
+    """A console that prints paths and names as they are, whatever brackets or colons they hold."""
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
 @contextmanager
 def _one_line_errors() -> Iterator[None]:
     try:
         yield
     except StoppedError as error:
-        plain_console(stderr=True).print(str(error))
+        _console(stderr=True).print(str(error))
         raise typer.Exit(130) from None
     except (InputError, IslandError, DiLoCoError, OSError) as error:
-        text = str(error)
-        if isinstance(error, OSError) and error.filename:
-            text = f"{error.filename}: {error.strerror}"
-        plain_console(stderr=True).print("error:", *text.splitlines(), style="red")
+        text = describe(error) if isinstance(error, OSError) and error.filename else str(error)
+        _console(stderr=True).print("error:", *text.splitlines(), style="red")
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+
+
+def _followers_key(key_file: Path | None) -> bytes | None:
+    islands_key = read_key_file(key_file)
+    return None if islands_key is None else followers_key(islands_key)
 
 
 def _print_version(asked: bool) -> None:
     if asked:
-        plain_console().print(f"diloco-sparse {version('diloco-sparse')}")
+        _console().print(f"diloco-sparse {version('diloco-sparse')}")
         raise typer.Exit
 
 
@@ -84,7 +92,7 @@ def compare(settings: Settings = None) -> None:
         config = load_config(settings or ())
         from diloco_sparse.training.commands import experiment
 
-        experiment.compare(config, plain_console())
+        experiment.compare(config, _console())
 
 
 @app.command()
@@ -94,7 +102,7 @@ def run(settings: Settings = None) -> None:
         config = load_config(settings or ())
         from diloco_sparse.training.commands import experiment
 
-        experiment.run(config, plain_console())
+        experiment.run(config, _console())
 
 
 @app.command()
@@ -108,7 +116,7 @@ def lighthouse(
         float, typer.Option(min=0.2, help="Seconds of silence after which an island is gone.")
     ] = HEARTBEAT_TIMEOUT,
 ) -> None:
-    """Start the meeting point for islands at several sites."""
+    """Start the lighthouse through which islands at several sites find one another."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         _one_line_errors(),
@@ -117,7 +125,7 @@ def lighthouse(
             address, min_islands, join_timeout=join_timeout, heartbeat_timeout=heartbeat_timeout
         ) as url,
     ):
-        plain_console().print(f"lighthouse at {url}; a round needs {min_islands} islands")
+        _console().print(f"lighthouse at {url}; a round needs {min_islands} islands")
         while True:
             signal.pause()
 
@@ -134,7 +142,7 @@ def doctor(
     """Check a site before a long run. Give it the settings of `run`."""
     from diloco_sparse.training.commands.doctor import examine
 
-    console, failed = plain_console(), False
+    console, failed = _console(), False
     with _one_line_errors():
         for finding in examine(load_config(settings or ()), peer or (), wait):
             style = {"ok": None, "warn": "yellow", "FAIL": "red"}[finding.verdict]
@@ -157,10 +165,9 @@ def keygen(
 ) -> None:
     """Make the key that encrypts and authenticates a run's traffic."""
     with _one_line_errors():
-        islands = read_key_file(for_followers_of)
-        fingerprint = write_key(file, islands and followers_key(islands))
-    where = "follower" if islands else "site"
-    plain_console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to every {where}")
+        fingerprint = write_key(file, _followers_key(for_followers_of))
+    where = "follower" if for_followers_of else "site"
+    _console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to every {where}")
 
 
 @app.command()
@@ -168,12 +175,12 @@ def follow(
     url: Annotated[str, typer.Argument(help="A folder, or an s3://, az:// or gs:// URL.")],
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A Hugging Face folder.")],
     once: Annotated[bool, typer.Option("--once", help="Update once, and exit.")] = False,
-    every: Annotated[float, typer.Option(min=0.01, help="Seconds between looks.")] = 5,
+    every: Annotated[float, typer.Option(min=0.01, help="Seconds between polls.")] = 5,
     to: Annotated[int | None, typer.Option(min=1, help="Go to this number, and exit.")] = None,
     key: Key = None,
 ) -> None:
     """Keep a folder at the newest published weights."""
-    console = plain_console()
+    console = _console()
     with _one_line_errors():
         follower = Follower(url, folder, key=read_key_file(key, or_environment=True))
         if not once and to is None:
@@ -181,7 +188,7 @@ def follow(
             with suppress(KeyboardInterrupt):
                 keep_following(follower, every, console.print)
         elif publication := follower.update(to):
-            console.print(describe(publication))
+            console.print(describe_publication(publication))
         else:
             raise StoreError("nothing is published there")
 
@@ -190,9 +197,8 @@ def follow(
 def create_patch(old: Weights, new: Weights, output: Output, key: Key = None) -> None:
     """Write the patch that turns OLD into NEW."""
     with _one_line_errors():
-        islands = read_key_file(key)
-        skipped = files.create_file(old, new, output, islands and followers_key(islands))
-    console = plain_console()
+        skipped = files.create_file(old, new, output, _followers_key(key))
+    console = _console()
     console.print(f"wrote {output}, {output.stat().st_size:,} bytes")
     if skipped:
         console.print(f"left out: {', '.join(map(repr, skipped))}")
@@ -203,7 +209,7 @@ def apply_patch(old: Weights, file: PatchFile, output: Output, key: Key = None) 
     """Write what PATCH turns OLD into."""
     with _one_line_errors():
         files.apply_file(old, file, output, read_key_file(key))
-    plain_console().print(f"wrote {output}")
+    _console().print(f"wrote {output}")
 
 
 @patch.command("inspect")
@@ -212,4 +218,4 @@ def inspect_patch(file: PatchFile, key: Key = None) -> None:
     with _one_line_errors():
         facts = files.inspect_file(file, read_key_file(key))
     for label, fact in facts.items():
-        plain_console().print(f"{label:<8} {fact}")
+        _console().print(f"{label:<8} {fact}")

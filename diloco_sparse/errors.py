@@ -1,16 +1,16 @@
-"""Every error that this package raises on purpose, apart from `ValueError` for a bad argument."""
+"""The errors that this package raises on purpose, apart from `ValueError` for a bad argument."""
 
 
 class DiLoCoError(Exception):
-    """The base of the errors below."""
+    """The base class of this package's errors."""
 
 
 class FormatError(DiLoCoError):
-    """Bytes from a peer or a file are damaged, forged, out of place or past a limit."""
+    """Bytes from a peer or a file are damaged, forged, meant for elsewhere or too large."""
 
 
 class MismatchError(DiLoCoError):
-    """Two sides that must agree do not: on a shape, a setting, a format version or the key."""
+    """Two sides disagree on a shape, a setting, a format version or the key."""
 
 
 class ExchangeError(DiLoCoError):
@@ -18,7 +18,7 @@ class ExchangeError(DiLoCoError):
 
 
 class WaitTimeoutError(DiLoCoError):
-    """A round did not commit within `max_wait`. The state is whole and can be saved."""
+    """A round did not commit within `max_wait`. The state is consistent and can be saved."""
 
 
 class StoreError(DiLoCoError):

@@ -1,4 +1,4 @@
-"""Walks a model, giving its tensors the names that they have without wrappers."""
+"""The names that a model's tensors have without wrappers such as DDP or `torch.compile`."""
 
 from collections.abc import Iterator
 
@@ -8,7 +8,7 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Every module with the prefix of its tensors' names, once for each way to reach it."""
+    """Yield each module with its name prefix. A shared module appears once for each path to it."""
     yield prefix, module
     parallel = isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel)
     for name, child in module._modules.items():
@@ -18,7 +18,7 @@ def modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modul
 
 
 def parameters(model: nn.Module) -> dict[nn.Parameter, list[str]]:
-    """Each parameter with its names, of which a tied one has several."""
+    """Map each parameter to its names. A tied parameter has several."""
     found: dict[nn.Parameter, list[str]] = {}
     for prefix, module in modules(model):
         for name, parameter in module._parameters.items():
@@ -28,7 +28,10 @@ def parameters(model: nn.Module) -> dict[nn.Parameter, list[str]]:
 
 
 def buffers(model: nn.Module) -> dict[tuple[nn.Module, str], str]:
-    """The name of each persistent buffer, by owner and attribute: modules may replace them."""
+    """The name of each persistent buffer.
+
+    The key is the module and the attribute, because a module may replace the tensor itself.
+    """
     found: dict[tuple[nn.Module, str], str] = {}
     for prefix, module in modules(model):
         for name, buffer in module._buffers.items():
@@ -38,7 +41,7 @@ def buffers(model: nn.Module) -> dict[tuple[nn.Module, str], str]:
 
 
 def tensors(model: nn.Module) -> dict[str, Tensor]:
-    """The parameters and the persistent buffers themselves, in the order of a `state_dict`."""
+    """The parameters and the persistent buffers by name, in `state_dict` order and not detached."""
     found: dict[str, Tensor] = {}
     for prefix, module in modules(model):
         for name, tensor in (module._parameters | module._buffers).items():

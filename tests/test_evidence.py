@@ -3,6 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 from matplotlib.image import imread
 
 from benchmarks.evidence import runs
@@ -16,6 +17,7 @@ from diloco_sparse.training.inputs.formats import python_reference
 PRETRAIN = next(regime for regime in REGIMES if regime.name == "pretrain")
 
 
+@pytest.mark.process
 def test_a_run_is_made_once_and_reported(tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text(python_reference().text[:9000], encoding="utf-8")
     trial = ["rounds=1", "sync_every=2", "data.held_out_sequences=8", "device=cpu"]

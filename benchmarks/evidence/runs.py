@@ -17,7 +17,7 @@ import xxhash
 from benchmarks.evidence.plan import DEFAULT, DENSE, Arm, Llama, Regime, baselines, rivals
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.config.schema import flatten
-from diloco_sparse.training.records.metrics_file import read_history
+from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.records.summary import read_summary
 
 # Only the start and the end are measured, and only a signal makes a checkpoint.
@@ -182,5 +182,5 @@ def merit(measure: str, end: float) -> float:
 
 def _payload_bytes(island: Path) -> int:
     """A round that a crash made the island run again counts once."""
-    reports = read_history(island).reports
+    reports = read_records(island).reports
     return sum({r.round: r.payload_bytes for r in reports if r.committed}.values())

@@ -1,1 +1,1 @@
-"""One thin file for each outside tool. Import the one that you use by name."""
+"""Adapters for outside tools. Import the one that you use by name."""

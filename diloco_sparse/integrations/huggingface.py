@@ -9,7 +9,6 @@ import sys
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +28,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(message, name=error.name) from error
 
 from diloco_sparse import MismatchError, RoundReport, SparseDiLoCo, naming, shards
+from diloco_sparse.atomic import replacing
+from diloco_sparse.defaults import OUTER_SGD
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
 __all__ = ["SparseDiLoCoCallback"]
 
 _VERSION = 1
-_NESTEROV = partial(SGD, lr=0.7, momentum=0.9, nesterov=True)
 
 
 class SparseDiLoCoCallback(TrainerCallback):
@@ -55,7 +55,7 @@ class SparseDiLoCoCallback(TrainerCallback):
     """
 
     diloco: SparseDiLoCo
-    """It exists once training has begun."""
+    """The optimizer wrapper, which exists once training has begun."""
 
     def __init__(
         self,
@@ -65,8 +65,10 @@ class SparseDiLoCoCallback(TrainerCallback):
         outer_optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
         **options: Any,
     ) -> None:
-        if not callable(outer_optimizer := outer_optimizer or _NESTEROV):
+        outer_optimizer = outer_optimizer or (lambda parameters: SGD(parameters, **OUTER_SGD))
+        if not callable(outer_optimizer):
             raise ValueError("outer_optimizer must be a function from parameters to an optimizer")
+        # Refuse an unknown keyword now, and not once training begins.
         inspect.signature(SparseDiLoCo).bind(manager, [], None, None, sync_every, **options)
         self._manager, self._sync_every, self._outer = manager, sync_every, outer_optimizer
         self._on_round, self._options = options.pop("on_round", None), options
@@ -97,21 +99,22 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._wandb = _join_wandb(self._sync_every) if state.is_world_process_zero else None
         if state.global_step:
             self._resume(_state_file(args, _resumed_from() or _checkpoint(args, state)), model)
-        _shuffle_apart(parts["train_dataloader"], self.diloco.name)
+        _reseed_sampler(parts["train_dataloader"], self.diloco.name)
         self._attached.enter_context(self.diloco)
         self._training = True
         if args.eval_on_start:
             self._show_shared()
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        # Not in on_evaluate, which is called once for each of several evaluation sets.
+        # Restore the local weights here, as `on_evaluate` runs once for each evaluation set.
         self._showing_shared.close()
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         if state.global_step >= state.max_steps:
-            self._finish()  # Now, so that the last evaluation and checkpoint see every step.
+            # Finish now, so that the last evaluation and checkpoint include every step.
+            self._finish()
         elif control.should_evaluate or control.should_save:
             self._show_shared()
 
@@ -135,8 +138,8 @@ class SparseDiLoCoCallback(TrainerCallback):
         }
         path = _state_file(args, _checkpoint(args, state))
         path.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(saved, unfinished := path.with_suffix(".tmp"))
-        unfinished.replace(path)
+        with replacing(path) as temporary:
+            torch.save(saved, temporary)
 
     def on_log(self, *_: Any, **parts: Any) -> None:
         # After an early stop, the summary is the last event before the best model is loaded.
@@ -176,7 +179,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         if saved.get("version") != _VERSION:
             raise MismatchError(f"{path} has version {saved.get('version')!r}, not {_VERSION}")
         if not self.diloco.load_state_dict(saved["diloco"]):
-            return  # Another island's unsent steps are for it to send.
+            return  # The checkpoint is another island's, and only it may send its local progress.
         for name, tensor in _changing_tensors(model).items():
             tensor.copy_(saved["local"][name])
         if self._wandb is not None and saved["wandb"]:
@@ -202,7 +205,7 @@ def _require_one_island(ranks: int, args: TrainingArguments) -> None:
 
 
 def _resumed_from() -> Path | None:
-    """No callback is told what `train()` resumed from, so the stack is asked."""
+    """The checkpoint that `train()` resumed from. Callbacks are not told, so search the stack."""
     frame = inspect.currentframe()
     while frame is not None:
         if isinstance(given := frame.f_locals.get("resume_from_checkpoint"), str | Path):
@@ -212,7 +215,7 @@ def _resumed_from() -> Path | None:
 
 
 def _changing_tensors(model: nn.Module) -> Mapping[str, Tensor]:
-    """This rank's part of the trainable parameters and the buffers, by reference."""
+    """This rank's shards of the trainable parameters and the buffers. They are not copies."""
     shards.reshard([model])
     return {
         name: shards.local(tensor)
@@ -221,8 +224,8 @@ def _changing_tensors(model: nn.Module) -> Mapping[str, Tensor]:
     }
 
 
-def _shuffle_apart(loader: Any, island: str) -> None:
-    """Islands run one script with one seed, and would all draw the same batches."""
+def _reseed_sampler(loader: Any, island: str) -> None:
+    """Mix the island's name into the sampler's seed, or all islands would draw the same batches."""
     sampler = loader.get_sampler() if hasattr(loader, "get_sampler") else None
     if isinstance(sampler, SeedableRandomSampler):
         mixed = xxhash.xxh3_128_digest(msgspec.msgpack.encode([sampler.initial_seed, island]))
@@ -236,7 +239,7 @@ def _shuffle_apart(loader: Any, island: str) -> None:
 
 
 def _join_wandb(sync_every: int) -> "WandbCallback | None":
-    """With `report_to="wandb"`, the Trainer has opened its run by now."""
+    """A callback on the Trainer's wandb run, if `report_to="wandb"` has opened one."""
     if getattr(sys.modules.get("wandb"), "run", None) is None:
         return None
     from diloco_sparse.integrations.wandb import WandbCallback

@@ -1,11 +1,14 @@
 """Keeps an offline `sglang.Engine` current: `Follower(url, Loader(engine))`."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from diloco_sparse.patches.sync.live import Changed
+if TYPE_CHECKING:  # Importing `patches` loads numba, which keeps some workers from starting.
+    from diloco_sparse.patches.sync.live import Changed
 
 __all__ = ["Loader"]
 
@@ -41,7 +44,7 @@ class Loader:
 
 
 def _layers(changes: list[Changed]) -> list[list[Changed]]:
-    """One list for each layer or expert.
+    """Group the changes by layer or expert.
 
     SGLang puts all of one call on the device at once, and fuses some tensors of a layer.
     """

@@ -1,4 +1,4 @@
-"""Runs torchtitan's torchft DiLoCo recipes sparse.
+"""Runs torchtitan's torchft DiLoCo recipes with `SparseDiLoCo`.
 
     --module diloco_sparse.integrations.torchtitan --config llama3_torchft_replica_0
 
@@ -20,6 +20,8 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(message, name=error.name) from error
 
 from diloco_sparse import RoundReport, SparseDiLoCo
+from diloco_sparse.defaults import OUTER_SGD
+from diloco_sparse.integrations.byte_totals import byte_totals
 
 __all__ = ["sparse"]
 
@@ -30,7 +32,7 @@ def sparse(config: FaultTolerantTrainer.Config, **options: Any) -> FaultTolerant
     """The same recipe with `SparseDiLoCo` in place of torchft's `DiLoCo`.
 
     The replicas exchange over Gloo, whatever `fault_tolerance.process_group` says. Updates are
-    coded on the host, and on NCCL a round behind training could deadlock with FSDP's collectives.
+    coded on the host, and on NCCL an overlapped round could deadlock with FSDP's collectives.
 
     Args:
         config: A recipe whose `fault_tolerance.semi_sync_method` is "diloco".
@@ -45,7 +47,7 @@ def sparse(config: FaultTolerantTrainer.Config, **options: Any) -> FaultTolerant
 
 
 def __getattr__(name: str) -> Callable[[], FaultTolerantTrainer.Config]:
-    """`--config` may name any of torchtitan's own torchft recipes."""
+    """Look up any of torchtitan's own torchft recipes for `--config`, and make it sparse."""
     if not name.startswith("llama3_") or not hasattr(_recipes, name):
         raise AttributeError(f"torchtitan has no torchft recipe {name!r}")
     return lambda: sparse(getattr(_recipes, name)())
@@ -53,7 +55,7 @@ def __getattr__(name: str) -> Callable[[], FaultTolerantTrainer.Config]:
 
 class _Options(dict[str, Any]):
     def to_dict(self) -> dict[str, str]:
-        """What torchtitan logs, and sends to wandb. The key is no part of it."""
+        """The options as torchtitan logs them and sends them to wandb, without the secret key."""
         return {name: repr(value) for name, value in self.items() if name != "key"}
 
     def __repr__(self) -> str:
@@ -75,13 +77,13 @@ class _Trainer(FaultTolerantTrainer):  # type: ignore[misc]
             engine.ft_manager.manager,
             fragments,
             engine.optim.optimizers,
-            [SGD(part.parameters(), lr=0.7, momentum=0.9, nesterov=True) for part in fragments],
+            [SGD(part.parameters(), **OUTER_SGD) for part in fragments],
             settings.sync_steps,
             fragment_sync_delay=settings.fragment_sync_delay,
             fragment_update_alpha=settings.fragment_update_alpha,
             **{"on_round": _log, **config.diloco_sparse},
         )
-        # The Manager has been built for DiLoCo. Now the loop must not start torchft's as well.
+        # The Manager is now set up for DiLoCo. Keep the loop from also starting torchft's own.
         config.fault_tolerance = replace(settings, semi_sync_method=None)
         if config.checkpointer is not None:
             engine.checkpointer.states["diloco_sparse"] = self.diloco
@@ -97,7 +99,7 @@ class _Trainer(FaultTolerantTrainer):  # type: ignore[misc]
     def train_step(self, data_iterator: Iterator[Any]) -> None:
         super().train_step(data_iterator)
         if not self.should_continue_training():
-            self._finish()  # Before the last checkpoint.
+            self._finish()  # Finish here, so that the last checkpoint includes every step.
 
     def _finish(self) -> None:
         if not self._finished:
@@ -107,5 +109,5 @@ class _Trainer(FaultTolerantTrainer):  # type: ignore[misc]
 
 def _log(report: RoundReport) -> None:
     if report.committed:
-        moved = report.bytes_sent + report.bytes_received
+        moved = byte_totals([report])["bytes"]
         logger.info("round %d: %d bytes, against %d dense", report.round, moved, report.dense_bytes)

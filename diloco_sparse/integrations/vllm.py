@@ -3,15 +3,18 @@
 The follower runs beside the `LLM`, and `WorkerExtension` inside each of its workers.
 """
 
+from __future__ import annotations
+
 import io
 from collections.abc import Callable, Iterable, Iterator
 from importlib import import_module
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 import torch
 from torch import Tensor
 
-from diloco_sparse.patches.sync.live import Changed
+if TYPE_CHECKING:  # Importing `patches` loads numba, which keeps some workers from starting.
+    from diloco_sparse.patches.sync.live import Changed
 
 __all__ = ["WORKER_EXTENSION", "Loader", "WorkerExtension"]
 
@@ -38,7 +41,7 @@ class Loader:
             raise ValueError(f"mode must be one of {get_args(Mode)}, not {mode!r}")
         self._llm, self._mode = llm, mode
         self._tensors: dict[str, Tensor] = {}
-        """The follower's own, not copies. Its first load names them all."""
+        """References to all of the follower's tensors, which its first call lists."""
 
     def __call__(self, changes: list[Changed]) -> None:
         if not changes:
@@ -58,7 +61,7 @@ class Loader:
             raise RuntimeError("vLLM kept its prefix cache, because requests are still running")
 
     def _patch(self, changes: list[Changed]) -> list[str]:
-        """Send single elements where vLLM can take them, and name the tensors that it took."""
+        """Send the changed elements where vLLM accepts that, and return those tensors' names."""
         parts: dict[str, Tensor] = {}
         shapes: dict[str, list[int]] = {}
         for name, tensor, indices in changes:
@@ -74,19 +77,19 @@ class Loader:
         return []
 
     def _call(self, method: Callable[..., object], *arguments: object) -> list[object]:
-        # By name and in bytes: vLLM would have to pickle anything else.
+        # Pass the method by name and tensors as bytes, as vLLM would pickle anything else.
         return list(self._llm.collective_rpc(method.__name__, args=arguments))
 
 
 class WorkerExtension:
-    """Mixed into vLLM's worker class, which is why its names have a prefix."""
+    """The methods that vLLM mixes into its worker class. Their prefix avoids name clashes."""
 
     device: torch.device
     get_model: Callable[[], Any]
     reload_weights: Callable[..., None]
 
     def diloco_sparse_patch(self, payload: bytes, shapes: dict[str, list[int]]) -> bool:
-        """False if this vLLM or this model takes only whole tensors."""
+        """Apply sparse changes. Returns False if this vLLM or model takes only whole tensors."""
         try:
             hook = import_module(_PATCH_HOOK)
         except ModuleNotFoundError:
@@ -100,7 +103,7 @@ class WorkerExtension:
             )
         try:
             hook.load_checkpoint_weight_patches(self.get_model(), patches)
-        except NotImplementedError:  # The whole tensors will cover what it has written so far.
+        except NotImplementedError:  # The whole tensors will overwrite any partial result.
             return False
         return True
 

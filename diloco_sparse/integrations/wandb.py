@@ -23,6 +23,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(message, name=error.name) from error
 
 from diloco_sparse import RoundReport
+from diloco_sparse.integrations.byte_totals import byte_totals
 
 __all__ = ["WandbCallback", "start_run"]
 
@@ -66,20 +67,19 @@ class WandbCallback:
             raise ValueError("no wandb run is active: call start_run() or wandb.init() first")
         self._run = run
         self._steps_per_round = steps_per_round
-        self._totals = {"round": 0, "bytes": 0, "dense_bytes": 0, "failed_attempts": 0}
+        self._totals = {"round": 0, **byte_totals([])}
         self._open_row: int | None = None
         run.define_metric("diloco/*", step_metric="diloco/step")
         run.define_metric("by_step/*", step_metric="diloco/step")
         run.define_metric("by_bytes/*", step_metric="diloco/bytes")
 
     def __call__(self, report: RoundReport) -> None:
-        self._totals["bytes"] += report.bytes_sent + report.bytes_received
+        for key, amount in byte_totals([report]).items():
+            self._totals[key] += amount
         if not report.committed:
-            self._totals["failed_attempts"] += 1
             return
         self.flush()
         self._totals["round"] = report.round
-        self._totals["dense_bytes"] += report.dense_bytes if report.contributors else 0
         row = {
             "fragment": report.fragment,
             "islands": report.islands,
@@ -99,7 +99,7 @@ class WandbCallback:
         self._write(row)
 
     def flush(self) -> None:
-        """Sends the last round now, and not with the host's next row or at the run's end."""
+        """Commit the last round's row now. Otherwise it goes out with the host's next row."""
         if self._open_row is not None and self._open_row == self._run.step:
             self._run.log({}, commit=True)
         self._open_row = None
@@ -113,7 +113,7 @@ class WandbCallback:
 
     def _write(self, row: dict[str, float]) -> None:
         axes = self._totals | {"step": self._totals["round"] * self._steps_per_round}
-        # A run that several processes share has no step to guard.
+        # A run that several processes share has no step counter to protect.
         shared = self._run.settings.mode == "shared"
         self._run.log(row | {f"diloco/{key}": value for key, value in axes.items()}, commit=shared)
         self._open_row = None if shared else self._run.step

@@ -1,1 +1,1 @@
-"""What the commands need: config, data, the loop, local processes, reports and site checks."""
+"""The training program behind the commands: config, data, the loop, processes and reports."""

@@ -1,4 +1,4 @@
-"""What an island trains on, and how it is measured. The loop knows nothing else of the data."""
+"""The interface between the training loop and an objective, and the next-token objective."""
 
 from statistics import fmean
 from typing import NamedTuple, Protocol
@@ -9,64 +9,67 @@ from torch import Tensor, nn
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.inputs.corpus import Batch, Corpus
 from diloco_sparse.training.inputs.model import autocast
-from diloco_sparse.training.records.census import Census
+from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.runtime.job import Job
 
 
-class Lesson(NamedTuple):
-    """What the island's ranks learnt from in one step."""
+class StepResult(NamedTuple):
+    """The result of one forward and backward pass, over all of the island's ranks."""
 
     tokens: int
-    figures: dict[str, float]
-    """By the names under which their means over a round are logged."""
+    metrics: dict[str, float]
+    """Metrics by name. Their means over a round are logged."""
 
 
 class Task(Protocol):
-    """All of an island's ranks make each call together, and run as many forward passes."""
+    """A training objective.
 
-    def backward(self, draw: int) -> Lesson:
-        """Leaves the gradients of the island's `draw`-th batch in the model."""
+    All ranks of an island make each call together, and run the same number of forward passes.
+    """
+
+    def backward(self, batch_number: int) -> StepResult:
+        """Compute the gradients of the island's batch with this number."""
 
     def evaluate(self) -> float:
-        """The held-out figure, the same on every rank."""
+        """Compute the held-out metric, which is the same on every rank."""
 
 
 class NextToken:
-    """Predicts the corpus. `wrapped` is the model, in DDP's wrapper if it has one."""
+    """Next-token prediction on a corpus. `wrapped` is the model inside its DDP wrapper, if any."""
 
     def __init__(
         self,
         job: Job,
-        team: RankGroup,
-        census: Census,
+        ranks: RankGroup,
+        site_data: SiteData,
         device: torch.device,
         model: nn.Module,
         wrapped: nn.Module,
     ) -> None:
         assert isinstance(job.corpus, Corpus)
-        self._job, self._corpus, self._team, self._device = job, job.corpus, team, device
-        self._census, self._model, self._wrapped = census, model, wrapped
+        self._job, self._corpus, self._ranks, self._device = job, job.corpus, ranks, device
+        self._site_data, self._model, self._wrapped = site_data, model, wrapped
 
-    def backward(self, draw: int) -> Lesson:
-        job, seat = self._job, self._census.seat
-        batch = self._corpus.batch(seat.island, seat.islands, draw, seat.vacant)
-        with autocast(job.config, self._device):
+    def backward(self, batch_number: int) -> StepResult:
+        share = self._site_data.share
+        batch = self._corpus.batch(share.island, share.islands, batch_number, share.vacant)
+        with autocast(self._job.config, self._device):
             loss = self._forward(self._wrapped, batch)
         loss.backward()
-        ranks = self._team.all_gather((loss.item(), batch.targets), tuple[float, int])
-        losses, counts = zip(*ranks, strict=True)
-        return Lesson(sum(counts), {"train_loss": fmean(losses)})
+        gathered = self._ranks.all_gather((loss.item(), batch.targets), tuple[float, int])
+        losses, counts = zip(*gathered, strict=True)
+        return StepResult(sum(counts), {"train_loss": fmean(losses)})
 
     def evaluate(self) -> float:
-        """Every island measures the whole set, so the loss does not move when one leaves."""
-        batches, team = list(self._corpus.held_out_batches()), self._team
+        """The loss on the whole held-out set, so that it does not change when an island leaves."""
+        batches, ranks = list(self._corpus.held_out_batches()), self._ranks
         total = 0.0
-        for first in range(0, len(batches), team.size):
+        for first in range(0, len(batches), ranks.size):
             # FSDP2 gathers weights in each pass, so a rank with no batch left must still make one.
-            batch = batches[min(first + team.rank, len(batches) - 1)]
+            batch = batches[min(first + ranks.rank, len(batches) - 1)]
             loss = self._forward(self._model, batch).item()
-            total += loss * batch.targets if first + team.rank < len(batches) else 0
-        return sum(team.all_gather(total, float)) / sum(batch.targets for batch in batches)
+            total += loss * batch.targets if first + ranks.rank < len(batches) else 0
+        return sum(ranks.all_gather(total, float)) / sum(batch.targets for batch in batches)
 
     def _forward(self, model: nn.Module, batch: Batch) -> Tensor:
         input_ids, labels = (tensor.to(self._device) for tensor in batch)

@@ -17,7 +17,6 @@ from diloco_sparse.integrations.torchtitan import sparse
 def debug_model() -> FaultTolerantTrainer.Config:
     config = llama3_torchft_replica_0()
     config.fault_tolerance.replica_id = int(os.environ["ISLAND"])
-    config.fault_tolerance.process_group = "gloo"
     config.fault_tolerance.min_replica_size = 2
     config.checkpointer = TorchFTCheckpointManager.Config(interval=20)
     return sparse(config, compressor="visible")

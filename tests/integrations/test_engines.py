@@ -4,6 +4,7 @@ Neither engine is installed. docs/status.md says what has run against a real one
 """
 
 import copy
+import subprocess
 import sys
 from collections import namedtuple
 from types import SimpleNamespace
@@ -14,9 +15,9 @@ import torch
 
 from diloco_sparse import Follower, Publisher
 from diloco_sparse.integrations import sglang, vllm
-from tests.patches.test_codec import identical
 from tests.support.engines import llama, train
 from tests.support.islands import same_bits
+from tests.training.outputs import identical
 
 UP = "model.layers.0.mlp.up_proj.weight"
 
@@ -208,3 +209,10 @@ def test_sglang_is_loaded_anew_after_it_refused(tmp_path):
     engine.full = False
     run.sync()
     assert engine.loaded("whole") == dict(engine.model.named_parameters()).keys()
+
+
+@pytest.mark.process
+def test_importing_the_package_or_an_adapter_does_not_load_numba():
+    modules = "diloco_sparse, diloco_sparse.integrations.vllm, diloco_sparse.integrations.sglang"
+    script = f"import sys, {modules}; assert 'numba' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +20,8 @@ from diloco_sparse.training.commands import experiment
 from diloco_sparse.training.inputs.formats import python_reference
 from diloco_sparse.training.launch.supervisor import run_islands
 from diloco_sparse.training.runtime.job import Stepped
+from diloco_sparse.training.runtime.lighthouse import has_torchft
+from tests.training.runs import Command
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}<eos>{% endfor %}"
@@ -111,6 +114,33 @@ def at_step(monkeypatch) -> Callable[..., None]:
         monkeypatch.setattr(experiment, "run_islands", watched)
 
     return arrange
+
+
+@pytest.fixture
+def in_process(monkeypatch) -> Iterator[None]:
+    """Undoes what an island that trains in this process does to it."""
+    if not has_torchft():
+        pytest.skip("torchft has no wheel here")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", os.environ["GLOO_SOCKET_IFNAME"])
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    signal.signal(signal.SIGTERM, handler)
+
+
+@pytest.fixture
+def background() -> Iterator[Callable[..., Command]]:
+    """Starts a command beside the test, and kills it afterwards. Its ranks end with it."""
+    started: list[Command] = []
+
+    def run(*arguments: str) -> Command:
+        started.append(Command(*arguments))
+        return started[-1]
+
+    yield run
+    for command in started:
+        command.process.kill()
+        command.process.join()
 
 
 @pytest.fixture

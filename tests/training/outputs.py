@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 from wandb.proto.wandb_internal_pb2 import Record
 
+from tests.support.islands import same_bits
+
 
 def arms(folder: str = "runs/test") -> list[dict]:
     return json.loads(Path(folder, "summary.json").read_text())["arms"]
@@ -20,6 +22,15 @@ def digest(folder: str = "runs/test") -> str:
     """Of the last arm's final weights, which must be the same on every island."""
     (only,) = set(arms(folder)[-1]["digests"].values())
     return only
+
+
+def contents(folder: Path) -> dict[str, bytes]:
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def identical(first: dict, second: dict) -> bool:
+    """Whether two state dicts have the same names and bits."""
+    return first.keys() == second.keys() and all(same_bits(first[k], second[k]) for k in first)
 
 
 def read_until(process: psutil.Popen, text: str) -> str:

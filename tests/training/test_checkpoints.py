@@ -2,12 +2,15 @@ import shutil
 from fractions import Fraction
 from pathlib import Path
 from pickle import UnpicklingError
+from unittest import mock
 
 import pytest
 import torch
 
-from diloco_sparse import FormatError, MismatchError
+from diloco_sparse import DiLoCoError, FormatError, MismatchError, WaitTimeoutError
+from diloco_sparse.optimizer.protocol.round import Round
 from diloco_sparse.training.island.checkpoints import load_checkpoint, save_checkpoint
+from tests.training.runs import train_here
 
 FOLDER = Path("checkpoints")
 
@@ -69,6 +72,7 @@ def test_only_tensors_and_plain_values_are_loaded():
         load_checkpoint(FOLDER)
 
 
+@pytest.mark.process
 def test_a_run_saved_in_format_1_still_resumes(cli):
     """golden/ holds a run of a 140-weight model that was stopped mid-round. Never regenerate it."""
     shutil.copytree(Path(__file__).parent / "golden", ".", dirs_exist_ok=True)
@@ -78,3 +82,24 @@ def test_a_run_saved_in_format_1_still_resumes(cli):
     assert f"resuming from the checkpoint at step {saved['position']['step']}" in output
     assert "round 1 of" not in output
     assert "round 2 of 2" in output
+
+
+@pytest.mark.parametrize("release_1", [False, True])
+def test_a_checkpoint_from_inside_a_round_resumes_to_the_unbroken_runs_bits(
+    tiny, in_process, monkeypatch, release_1
+):
+    """Release 1 marked such a checkpoint `in_round`, and did not count its last inner step."""
+    settings, real = [*tiny, "islands=1", "rounds=3"], Round.attempts
+    rounds = iter([real, mock.Mock(side_effect=WaitTimeoutError("no quorum"))])
+    with monkeypatch.context() as patch, pytest.raises(DiLoCoError, match="no quorum"):
+        patch.setattr(Round, "attempts", lambda *arguments: next(rounds)(*arguments))
+        train_here(settings, "broken")
+
+    folder = Path("broken/islands/island-0/checkpoints")
+    saved = load_checkpoint(folder)
+    assert (saved["position"]["step"], saved["diloco"]["inner_steps"]) == (8, 4)
+    if release_1:
+        saved["position"]["in_round"] = True
+        saved["diloco"]["inner_steps"] = 3
+        save_checkpoint(folder, saved)
+    assert train_here(settings, "broken") == train_here(settings, "unbroken")

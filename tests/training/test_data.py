@@ -10,7 +10,13 @@ import pytest
 
 from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.schema import DataConfig
-from diloco_sparse.training.inputs.corpus import IGNORED, Corpus, Seat, deal, load_corpus
+from diloco_sparse.training.inputs.corpus import (
+    IGNORED,
+    Corpus,
+    DataShare,
+    batch_indices,
+    load_corpus,
+)
 from diloco_sparse.training.inputs.formats import Example, read_examples
 
 USER, ASSISTANT = {"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "four"}
@@ -140,13 +146,19 @@ def test_shards_stay_disjoint_at_any_step_and_each_pass_covers_its_shard():
 @pytest.mark.parametrize("sharers", [[0], [3], [0, 2], [1, 2, 3]])
 def test_islands_with_the_same_data_cover_all_of_it_once_in_each_pass(sharers):
     vacant = tuple(island for island in range(4) if island not in sharers)
-    seats = [Seat(island, 4, vacant) for island in sharers]
+    shares = [DataShare(island, 4, vacant) for island in sharers]
     for epoch in (0, 7):
-        dealt = [item for seat in seats for item in deal(23, seat, epoch, seat.size(23), seed=0)]
-        assert sorted(dealt) == list(range(23))
+        drawn = [
+            item
+            for share in shares
+            for item in batch_indices(23, share, epoch, share.size(23), seed=0)
+        ]
+        assert sorted(drawn) == list(range(23))
 
 
 def test_batches_are_those_of_the_first_release_until_a_vacant_shard_is_reached():
     released = [[7, 13, 10], [19, 16, 1], [4, 1, 4], [13, 7, 16]]
-    assert [deal(20, Seat(1, 3), step, 3, seed=5) for step in range(4)] == released
-    assert [deal(20, Seat(1, 3, (0, 2)), step, 3, seed=5) for step in range(2)] == released[:2]
+    assert [batch_indices(20, DataShare(1, 3), step, 3, seed=5) for step in range(4)] == released
+    assert [
+        batch_indices(20, DataShare(1, 3, (0, 2)), step, 3, seed=5) for step in range(2)
+    ] == released[:2]

@@ -9,10 +9,11 @@ from diloco_sparse.training.commands import probe
 from diloco_sparse.training.commands.doctor import Finding, examine
 from diloco_sparse.training.config.keyfile import write_key
 from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.runtime.lighthouse import has_torchft, serve_lighthouse
+from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
 from tests.training.outputs import free_port
+from tests.training.runs import needs_torchft
 
-pytestmark = pytest.mark.skipif(not has_torchft(), reason="torchft has no wheel here")
+pytestmark = needs_torchft
 
 
 @pytest.fixture
@@ -70,10 +71,10 @@ def test_other_data_or_another_seed_is_a_warning(site):
 
 
 def test_a_port_that_a_peer_cannot_be_reached_on_is_named(site):
-    card = probe.Card("aws-east", {"wire format": "99"}, {"site.port": 0})
-    with probe.answer_probes("127.0.0.1", card):
-        card.ports["an ephemeral port"] = free_port()
-        peer = f"127.0.0.1:{card.ports['site.port']}"
+    info = probe.SiteInfo("aws-east", {"wire format": "99"}, {"site.port": 0})
+    with probe.answer_probes("127.0.0.1", info):
+        info.ports["an ephemeral port"] = free_port()
+        peer = f"127.0.0.1:{info.ports['site.port']}"
         findings = list(examine(load_config(site), [peer], wait=0))
     format, port = failures(findings)
     assert format.startswith("wire format is 99 there")
@@ -92,9 +93,9 @@ def test_each_failure_at_one_site_comes_with_its_cure(cli, site):
     assert "run doctor there" in failure(f"--peer=127.0.0.1:{free_port()}", "--wait=0")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "or change site.port" in failure(f"site.port={taken.getsockname()[1]}")
-    card = probe.Card("a web server", {}, {"port": 0})
-    with probe.answer_probes("127.0.0.1", card):
-        assert "is not a lighthouse" in failure(f"site.lighthouse=127.0.0.1:{card.ports['port']}")
+    info = probe.SiteInfo("a web server", {}, {"port": 0})
+    with probe.answer_probes("127.0.0.1", info):
+        assert "is not a lighthouse" in failure(f"site.lighthouse=127.0.0.1:{info.ports['port']}")
     Path("run.key").chmod(0o644)
     assert "chmod 600 run.key" in cli("doctor", *site).output
     assert "is not a majority" in cli("doctor", *site, "site.min_islands=1").output

@@ -4,7 +4,6 @@ import errno
 import os
 import re
 import shutil
-import signal
 import tempfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,19 +14,17 @@ from peft import PeftModel
 
 from diloco_sparse import DiLoCoError, Publisher, StoreError
 from diloco_sparse.exchange.rank_group import RankGroup
-from diloco_sparse.training.commands import experiment, preflight
 from diloco_sparse.training.commands.disk_space import check_room
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.model import ModelSize, load_model
 from diloco_sparse.training.island import rescue
 from diloco_sparse.training.island.checkpoints import load_checkpoint, save_checkpoint
-from diloco_sparse.training.island.loop import train_island
-from diloco_sparse.training.records.metrics_file import read_history
+from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.records.run_dir import claim_folder
 from diloco_sparse.training.runtime.halt import Halt
-from diloco_sparse.training.runtime.lighthouse import has_torchft
 from diloco_sparse.training.task import NextToken
 from tests.training.outputs import digest
+from tests.training.runs import train_here
 
 NO_SPACE = os.strerror(errno.ENOSPC)
 FULL = Path("/dev/full")
@@ -42,17 +39,19 @@ def claimed(settings: list[str], *folders: str) -> Path:
         return folder
 
 
-@needs_full_device
+@pytest.mark.process
 def test_a_failed_export_keeps_the_model_and_a_resume_trains_no_more(cli, tiny):
     settings = [*tiny, "lora.rank=2"]
-    (claimed(settings, "model.partial") / "model.partial/config.json").symlink_to(FULL)
+    (obstacle := claimed(settings) / "model").touch()  # A folder cannot replace a file.
     (line,) = cli("run", *settings, expect=1).stderr.splitlines()
-    assert f"cannot write runs/test/model: {NO_SPACE}" in line
+    assert f"cannot write runs/test/model: {os.strerror(errno.ENOTDIR)}" in line
+    assert not list(Path("runs/test").glob("*partial*"))
     spare = Path(re.search(r"the trained model is in (\S+)", line)[1])
     rescued = shutil.move(spare.parent, "rescued") + "/model"
 
+    obstacle.unlink()
     cli("run", *settings)
-    assert len(read_history(Path("runs/test/islands/island-0")).trainings) == 4
+    assert len(read_records(Path("runs/test/islands/island-0")).trainings) == 4
     tokens = torch.arange(32)[None]
     exported = load_model("runs/test/model")(tokens).logits
     assert load_model(rescued)(tokens).logits.equal(exported)
@@ -61,6 +60,7 @@ def test_a_failed_export_keeps_the_model_and_a_resume_trains_no_more(cli, tiny):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.process
 def test_a_checkpoint_that_cannot_be_written_goes_to_the_temporary_folder(cli, tiny, ranks):
     settings = [*tiny, "islands=1", f"ranks={ranks}", "checkpoint_every=2"]
     checkpoints = claimed(settings, "islands/island-0/checkpoints") / "islands/island-0/checkpoints"
@@ -73,6 +73,7 @@ def test_a_checkpoint_that_cannot_be_written_goes_to_the_temporary_folder(cli, t
 
 
 @needs_full_device
+@pytest.mark.process
 def test_a_full_metrics_file_on_one_rank_saves_every_island(cli, tiny, at_step):
     settings = [*tiny, "ranks=2", "sync_every=[40,4]", "rounds=3"]
     metrics = Path("runs/test/islands/island-0/metrics.jsonl")
@@ -89,6 +90,7 @@ def test_a_full_metrics_file_on_one_rank_saves_every_island(cli, tiny, at_step):
     assert digest()
 
 
+@pytest.mark.process
 def test_output_that_cannot_be_printed_saves_every_island(cli, tiny, at_step):
     def fail() -> None:
         raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
@@ -99,21 +101,9 @@ def test_output_that_cannot_be_printed_saves_every_island(cli, tiny, at_step):
 
 
 @pytest.fixture
-def island(tiny, monkeypatch):
+def island(tiny, in_process):
     """Starts or resumes a lone island in this process."""
-    if not has_torchft():
-        pytest.skip("torchft has no wheel here")
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")  # The island sets both, and this undoes that.
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-
-    def train(folder: str):
-        config = load_config([*tiny, "islands=1", f"publish={folder}-store"])
-        with experiment._jobs(config, preflight.load_data(config), None, Path(folder)) as (job,):
-            job.folder.mkdir(parents=True, exist_ok=True)
-            return train_island(job, lambda event: None)
-
-    return train
+    return lambda folder: train_here([*tiny, "islands=1", f"publish={folder}-store"], folder)
 
 
 @pytest.mark.parametrize(

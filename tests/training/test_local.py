@@ -12,6 +12,7 @@ from matplotlib.image import imread
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from diloco_sparse import naming
+from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.corpus import Batch, load_corpus
 from diloco_sparse.training.inputs.lora import merge_adapters
@@ -23,12 +24,13 @@ from diloco_sparse.training.inputs.model import (
     trainable,
     uses_bf16,
 )
-from diloco_sparse.training.island import rendezvous as meeting
-from diloco_sparse.training.records.metrics_file import read_history
+from diloco_sparse.training.island import rendezvous
+from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.records.run_dir import claim_folder
 from tests.training.outputs import arms, digest, wandb_records, wandb_rows
 
 
+@pytest.mark.process
 def test_compare_trains_both_arms_and_reports_what_happened(cli, tiny):
     odd = Path(r"[red]$\x$ ${a}.txt")  # Markup to rich, maths to matplotlib, a key to omegaconf.
     shutil.copy(load_config(tiny).data.train, odd)
@@ -70,6 +72,7 @@ def test_compare_trains_both_arms_and_reports_what_happened(cli, tiny):
         assert logged == [tuple(point.values()) for point in arm["curve"]]
 
 
+@pytest.mark.process
 def test_on_three_islands_dense_moves_what_a_ring_all_reduce_does(cli, tiny):
     cli("compare", *tiny, "islands=3", "rounds=2", "compressor=topk")
     dense, sparse = arms()
@@ -80,13 +83,15 @@ def test_on_three_islands_dense_moves_what_a_ring_all_reduce_does(cli, tiny):
     assert digest()
 
 
+@pytest.mark.process
 def test_without_torchft_a_process_group_gives_the_same_bits(cli, tiny, monkeypatch):
     cli("run", *tiny, "compressor=pulse", "name=first")
-    monkeypatch.setattr(meeting, "has_torchft", lambda: False)
+    monkeypatch.setattr(rendezvous, "has_torchft", lambda: False)
     cli("run", *tiny, "compressor=pulse")
     assert digest() == digest("runs/first")
 
 
+@pytest.mark.process
 def test_uneven_overlapped_weighted_and_sealed(cli, tiny):
     cli("keygen", "run.key")
     settings = ["islands=[fast,slow]", "sync_every=[12,6]", "fragments=3", "fragment_sync_delay=1"]
@@ -96,20 +101,22 @@ def test_uneven_overlapped_weighted_and_sealed(cli, tiny):
     assert "BF16 autocast" in output
     assert digest() != digest("runs/equal")
     for island, steps in (("fast", 12), ("slow", 6)):
-        history = read_history(Path("runs/test/islands", island))
-        assert [r.fragment for r in history.reports if r.contributors] == [0, 1, 2, 0, 1, 2]
-        assert [evaluation.step for evaluation in history.evaluations] == [0, steps, 2 * steps]
+        records = read_records(Path("runs/test/islands", island))
+        assert [r.fragment for r in records.reports if r.contributors] == [0, 1, 2, 0, 1, 2]
+        assert [evaluation.step for evaluation in records.evaluations] == [0, steps, 2 * steps]
 
 
+@pytest.mark.process
 def test_a_byte_budget_that_is_too_small_can_be_raised_and_then_holds(cli, tiny):
     settings = [*tiny, "visible.spacings=0.1", "visible.displacements=0.1", "rounds=2"]
     refusal = cli("run", *settings, "visible.max_bytes=10", expect=1).stderr
     assert "max_bytes must be at least" in refusal
     cli("run", *settings, "visible.max_bytes=1e4")
-    reports = read_history(Path("runs/test/islands/island-0")).reports
+    reports = read_records(Path("runs/test/islands/island-0")).reports
     assert 5_000 < max(report.bytes_sent for report in reports) <= 10_000
 
 
+@pytest.mark.process
 def test_one_island_trains_on_chats(cli, tiny):
     turns = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hello!"}]
     Path("chats.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 99)
@@ -151,16 +158,30 @@ def test_what_cannot_work_is_refused_before_anything_is_written(cli, tiny, setti
     assert not Path("runs").exists()
 
 
-def test_a_cached_model_needs_no_network(tiny, monkeypatch):
+def cache(tiny, monkeypatch):
+    """Puts the model in a Hub cache as nobody/tiny, and returns its folder there."""
     cached, commit = Path("cache/models--nobody--tiny"), "0" * 40
     shutil.copytree(load_config(tiny).model, cached / "snapshots" / commit)
     (cached / "refs").mkdir()
     (cached / "refs" / "main").write_text(commit)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("socket.getaddrinfo", lambda *args, **_: pytest.fail(f"looked up {args}"))
+    return cached / "snapshots" / commit
+
+
+def test_a_cached_model_needs_no_network(tiny, monkeypatch):
+    cache(tiny, monkeypatch)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     assert load_model("nobody/tiny").config.n_embd == 48
     assert load_tokenizer("nobody/tiny").eos_token == "<eos>"
+
+
+def test_a_damaged_cache_is_named_if_the_download_fails_too(tiny, monkeypatch):
+    snapshot = cache(tiny, monkeypatch)
+    (snapshot / "model.safetensors").write_bytes(b"cut")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"cannot be loaded: .*; from the cache: .*header"):
+        load_model("nobody/tiny")
 
 
 @pytest.mark.parametrize("has_bf16", [True, False])

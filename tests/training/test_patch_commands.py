@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from diloco_sparse import Publisher
 from diloco_sparse.patches.codec import container
-from tests.patches.test_codec import contents, identical
+from tests.training.outputs import contents, identical
 
 
 @pytest.fixture
@@ -73,6 +73,7 @@ def test_small_files_that_are_too_much_together_get_one_line(cli, checkpoints, m
     assert "attached files take more than" in line and not Path("out").exists()
 
 
+@pytest.mark.process
 def test_follow_with_the_followers_key_until_it_is_stopped(cli, start, model):
     cli("keygen", "islands.key")
     cli("keygen", "followers.key", "--for-followers-of", "islands.key")

@@ -10,11 +10,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.corpus import Batch, load_corpus
-from diloco_sparse.training.island import rendezvous as meeting
-from diloco_sparse.training.records.metrics_file import read_history
-from diloco_sparse.training.runtime.lighthouse import has_torchft, serve_lighthouse
+from diloco_sparse.training.island import rendezvous
+from diloco_sparse.training.records.metrics_file import read_records
+from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
 from tests.training.outputs import arms, digest, free_port, wandb_rows
-from tests.training.test_sites import site
+from tests.training.runs import needs_torchft, site
 
 
 def losses(folder: str = "runs/test") -> list[float]:
@@ -36,6 +36,7 @@ def assert_followed(cli, exported) -> None:
     assert AutoTokenizer.from_pretrained("served").eos_token == "<eos>"
 
 
+@pytest.mark.process
 def test_two_ranks_train_as_one_does_on_both_their_batches(cli, tiny, monkeypatch):
     shutil.copytree(load_config(tiny).model, "model")
     config = json.loads(Path("model/config.json").read_text())
@@ -59,12 +60,13 @@ def test_two_ranks_train_as_one_does_on_both_their_batches(cli, tiny, monkeypatc
         assert loss_of(exported, settings) == pytest.approx(losses(folder)[-1], abs=1e-5)
         assert_followed(cli, exported)
         assert digest(folder)
-        monkeypatch.setattr(meeting, "has_torchft", lambda: False)  # DDP tries the other way.
-    steps = [len(read_history(island).reports) for island in Path(folder).glob("islands/*")]
+        monkeypatch.setattr(rendezvous, "has_torchft", lambda: False)  # DDP tries the other way.
+    steps = [len(read_records(island).reports) for island in Path(folder).glob("islands/*")]
     assert steps == [2, 2]
     assert int(max(Path("store/versions").iterdir()).name) == 2
 
 
+@pytest.mark.process
 def test_lora_moves_only_the_adapters_and_exports_both_forms(cli, tiny):
     peft = pytest.importorskip("peft")
     settings = [*tiny, "lora.rank=2", "inner.lr=1e-2", "ranks=2", "fragments=2", "rounds=2"]
@@ -77,7 +79,7 @@ def test_lora_moves_only_the_adapters_and_exports_both_forms(cli, tiny):
         assert loss_of(model, settings) == pytest.approx(losses()[-1], abs=1e-5)
     (arm,) = arms()
     adapters = sum(p.numel() for name, p in adapted.named_parameters() if "lora" in name)
-    first, second, *_ = read_history(Path("runs/test/islands/island-0")).reports
+    first, second, *_ = read_records(Path("runs/test/islands/island-0")).reports
     assert first.dense_bytes + second.dense_bytes == 2 * 4 * adapters
     (log,) = Path("runs/test/islands/island-0/wandb").glob("offline*/*.wandb")
     last = wandb_rows(log)[-1]
@@ -87,7 +89,8 @@ def test_lora_moves_only_the_adapters_and_exports_both_forms(cli, tiny):
     )
 
 
-@pytest.mark.skipif(not has_torchft(), reason="torchft has no wheel here")
+@needs_torchft
+@pytest.mark.process
 def test_torchrun_starts_one_site_and_the_command_another(cli, start, tiny, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]

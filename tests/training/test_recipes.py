@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.runtime.lighthouse import has_torchft, serve_lighthouse
+from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
 from tests.training.outputs import free_port
+from tests.training.runs import needs_torchft
 
 RECIPES = Path(__file__).parents[2] / "recipes"
 
@@ -32,13 +33,15 @@ def test_every_script_is_run_below():
     assert scripts == {"with_torchft.py", "with_torchrun.py"}
 
 
-@pytest.mark.skipif(not has_torchft(), reason="torchft has no wheel here")
+@needs_torchft
+@pytest.mark.process
 def test_with_torchft(start):
     with serve_lighthouse("127.0.0.1:0", 2) as url:
         script = str(RECIPES / "with_torchft.py")
         assert_one_good_loss(*[start(script, url, f"--shard={shard}") for shard in (0, 1)])
 
 
+@pytest.mark.process
 def test_with_torchrun(start, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]

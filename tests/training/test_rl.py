@@ -2,22 +2,22 @@
 
 import signal
 import threading
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from diloco_sparse import DiLoCoError, Publisher
-from diloco_sparse.training.commands import experiment, preflight
+from diloco_sparse.training.commands import preflight
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.model import load_model
 from diloco_sparse.training.island.checkpoints import load_checkpoint
-from diloco_sparse.training.island.loop import train_island
-from diloco_sparse.training.records.metrics_file import read_history
+from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.rl import rollout, task
 from diloco_sparse.training.runtime.job import Finished, Stopped
-from diloco_sparse.training.runtime.lighthouse import has_torchft, serve_lighthouse
+from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
 from tests.training.outputs import arms, digest, wandb_rows
-from tests.training.test_sites import site
+from tests.training.runs import site, train_here
 
 TASK = """
 import os, signal
@@ -55,6 +55,7 @@ def grpo(tiny):
     ]
 
 
+@pytest.mark.process
 def test_reward_rises_and_no_kill_or_stop_changes_a_bit(cli, grpo):
     output = cli("run", *grpo, "wandb.mode=offline").output
     (arm,) = arms()
@@ -85,13 +86,14 @@ def test_reward_rises_and_no_kill_or_stop_changes_a_bit(cli, grpo):
     assert arms("runs/broken")[0]["rl"]["patch_bytes"] == rl["patch_bytes"]
 
 
+@pytest.mark.process
 def test_a_reward_that_fails_in_a_worker_ends_the_run_with_a_checkpoint(cli, grpo):
     Path("task.py").write_text(TASK.replace("return sum", "return 1e999 if calls > 400 else sum"))
     output = cli("run", *grpo, "islands=1", "rl.staleness=0", expect=1).output
     assert "error: island-0: rl.reward=task.py:reward returned inf" in output
     assert "saved a checkpoint at step 6" in output and "Traceback" not in output
-    (training,) = read_history(Path("runs/test/islands/island-0")).trainings
-    assert training.figures["staleness"] == 0
+    (training,) = read_records(Path("runs/test/islands/island-0")).trainings
+    assert training.metrics["staleness"] == 0
 
 
 class WorkerInAThread:
@@ -107,22 +109,11 @@ class WorkerInAThread:
 
 
 @pytest.fixture
-def island(grpo, monkeypatch):
+def island(grpo, in_process, monkeypatch):
     """Starts or resumes a lone island in this process."""
-    if not has_torchft():
-        pytest.skip("torchft has no wheel here")
     monkeypatch.setattr(task, "Workers", WorkerInAThread)
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")  # The island sets it, and this undoes that.
-    config = load_config([*grpo, "islands=1", "rounds=3", "sync_every=1", "rl.timeout=20"])
-
-    def train(emit=lambda event: None):
-        with experiment._jobs(config, preflight.load_data(config), None, Path("run")) as (job,):
-            job.folder.mkdir(parents=True, exist_ok=True)
-            return train_island(job, emit)
-
-    handler = signal.getsignal(signal.SIGTERM)
-    yield train
-    signal.signal(signal.SIGTERM, handler)
+    settings = [*grpo, "islands=1", "rounds=3", "sync_every=1", "rl.timeout=20"]
+    return partial(train_here, settings, "run")
 
 
 def saved_step() -> int:
@@ -138,9 +129,7 @@ def test_a_reward_that_fails_in_the_last_evaluation_loses_no_training(island):
     assert isinstance(island(lambda event: pytest.fail("it trained again")), Finished)
 
 
-def test_a_site_that_shares_its_prompts_with_no_other_trains_on_all(grpo, monkeypatch):
-    if not has_torchft():
-        pytest.skip("torchft has no wheel here")
+def test_a_site_that_shares_its_prompts_with_no_other_trains_on_all(grpo, in_process, monkeypatch):
     asked = set()
 
     def note(self, allowed, prompts, seed, roll_out=task.Grpo._roll_out):
@@ -149,16 +138,11 @@ def test_a_site_that_shares_its_prompts_with_no_other_trains_on_all(grpo, monkey
 
     monkeypatch.setattr(task, "Workers", WorkerInAThread)
     monkeypatch.setattr(task.Grpo, "_roll_out", note)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
     Path("task.py").write_text(TASK.replace("range(200)", "range(40)"))
     with serve_lighthouse("127.0.0.1:0", 1) as url:
         alone = [*site(url, "east"), "site.min_islands=1", "publish=store", "sync_every=1"]
-        config = load_config([*grpo, *alone, "rl.group_size=2"])
-        with experiment._jobs(config, preflight.load_data(config), None, Path("run")) as (job,):
-            job.folder.mkdir(parents=True)
-            train_island(job, lambda event: None)
-    assert len(asked) == len(job.corpus.train) == 32
+        train_here([*grpo, *alone, "rl.group_size=2"], "run")
+    assert len(asked) == len(preflight.load_data(load_config(grpo)).train) == 32
 
 
 def test_a_stop_does_not_wait_for_a_frozen_worker(island, monkeypatch):
@@ -192,4 +176,4 @@ def test_a_resume_goes_on_though_an_island_that_is_behind_publishes_last(island,
 
     monkeypatch.setattr(task.Grpo, "backward", rewind_first)
     assert isinstance(island(), Finished)
-    assert len(read_history(Path("run/islands/island-0")).trainings) == 3
+    assert len(read_records(Path("run/islands/island-0")).trainings) == 3

@@ -79,10 +79,10 @@ def test_greedy_answers_are_those_of_generate(model):
     assert again.tolist() == pytest.approx([p for (a,) in answers for p in a.log_probs], abs=1e-5)
 
 
-def test_a_group_of_equal_rewards_teaches_nothing():
+def test_a_group_of_equal_rewards_has_no_advantage():
     samples = [Sample(Answer((token,), (-1.0,)), 0.1) for token in range(3)]
-    assert not Group((1,), samples).teaches
-    assert Group((1,), [*samples, Sample(samples[0].answer, 0.2)]).teaches
+    assert not Group((1,), samples).has_advantage
+    assert Group((1,), [*samples, Sample(samples[0].answer, 0.2)]).has_advantage
 
 
 def test_prompts_are_read_in_every_form_and_none_held_out_is_trained_on(tokenizer):
@@ -200,6 +200,7 @@ def test_only_an_allowed_version_of_the_present_lineage_is_sampled_from():
     assert 0 < patched.patch_bytes < 1000 < whole.patch_bytes
 
 
+@pytest.mark.process
 def test_workers_that_never_answer_end_in_an_error(tiny, caplog):
     config = load_config([*tiny, "rl.reward=mine.py:f", "rl.timeout=0.01"])
     workers = Workers([Setup(config, "store", None, 0, 1)])

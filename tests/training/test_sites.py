@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -15,28 +14,27 @@ from diloco_sparse.training.commands import preflight
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.formats import python_reference
 from diloco_sparse.training.island.checkpoints import load_checkpoint
-from diloco_sparse.training.records.metrics_file import read_history
+from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.records.run_dir import claim_folder
-from diloco_sparse.training.runtime.lighthouse import has_torchft, serve_lighthouse
-from tests.training.outputs import arms, digest, free_port, kill, read_until, wait_for, wandb_rows
+from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
+from tests.training.outputs import arms, digest, free_port, kill, wait_for, wandb_rows
+from tests.training.runs import needs_torchft, site
 
-pytestmark = pytest.mark.skipif(not has_torchft(), reason="torchft has no wheel here")
-
-
-def site(lighthouse: str, island: str) -> list[str]:
-    where = [f"site.lighthouse={lighthouse}", f"site.island={island}"]
-    return ["islands=[east,west]", *where, "site.port=0", "site.store_port=0"]
+pytestmark = needs_torchft
 
 
-def test_a_site_that_is_killed_rejoins_and_the_key_is_written_nowhere(cli, start, tiny, at_step):
+@pytest.mark.process
+def test_a_site_that_is_killed_rejoins_and_the_key_is_written_nowhere(
+    cli, background, tiny, at_step
+):
     cli("keygen", "run.key")
     address = f"127.0.0.1:{free_port()}"
     options = ["--min-islands=2", "--heartbeat-timeout=2"]
-    lighthouse = start("-m", "diloco_sparse", "lighthouse", address, *options)
-    read_until(lighthouse, f"lighthouse at http://{address}")
+    lighthouse = background("lighthouse", address, *options)
+    lighthouse.await_output(f"lighthouse at http://{address}")
     common = ["run", *tiny, "rounds=30", "eval_every=15", "checkpoint_every=3"]
     common += ["key_file=run.key", "wandb.mode=offline"]
-    east = start("-m", "diloco_sparse", *common, *site(address, "east"))
+    east = background(*common, *site(address, "east"))
 
     at_step(lambda: kill("west"), west=20)
     assert "west was killed by SIGKILL" in cli(*common, *site(address, "west"), expect=1).stderr
@@ -45,39 +43,37 @@ def test_a_site_that_is_killed_rejoins_and_the_key_is_written_nowhere(cli, start
     assert saved
 
     assert "resuming from the checkpoint" in cli(*common, *site(address, "west")).output
-    output, _ = east.communicate()
-    assert east.returncode == 0, output
+    east.assert_exits_with(0)
     assert digest("runs/test/east") == digest("runs/test/west")
     # Both sites measure the same weights on the same text, so neither's curve shows the absence.
     east_last, west_last = (
-        read_history(Path("runs/test", name, "islands", name)).evaluations[-1].held_out_loss
+        read_records(Path("runs/test", name, "islands", name)).evaluations[-1].held_out_loss
         for name in ("east", "west")
     )
     assert east_last == pytest.approx(west_last, abs=1e-5)
 
     saved |= {path: path.read_bytes() for path in Path("runs").rglob("*") if path.is_file()}
-    for path, content in {**saved, "output": output.encode()}.items():
+    for path, content in {**saved, "output": east.output.encode()}.items():
         assert key.encode() not in content, path
         assert bytes.fromhex(key) not in content, path
 
-    lighthouse.send_signal(signal.SIGTERM)
-    lighthouse.communicate()
-    assert lighthouse.returncode == 0
+    lighthouse.process.terminate()
+    lighthouse.assert_exits_with(0)
 
 
-def test_only_sites_with_the_same_data_divide_it(cli, start, tiny):
+@pytest.mark.process
+def test_only_sites_with_the_same_data_divide_it(cli, background, tiny):
     """East and west have one text, and north has another."""
     Path("own.txt").write_text(python_reference().text[40_000:41_500], encoding="utf-8")
     Path("same.txt").write_text(python_reference().text[:1_500], encoding="utf-8")
     common = ["run", *tiny, "data.train=same.txt", "data.held_out_sequences=2", "rounds=3"]
     three = ["islands=[east,north,west]", "site.min_islands=3"]
     with serve_lighthouse("127.0.0.1:0", 3) as url:
-        for name in ("east", "west"):
-            start("-m", "diloco_sparse", *common, *site(url, name), *three)
+        others = [background(*common, *site(url, name), *three) for name in ("east", "west")]
         north = [*common, *site(url, "north"), *three, "data.train=own.txt", "wandb.mode=offline"]
         output = cli(*north).output
-        for name in ("east", "west"):
-            wait_for(Path("runs/test", name, "summary.json").exists)
+        for command in others:
+            command.assert_exits_with(0)
 
     east, north, west = (arms(f"runs/test/{name}")[0]["site"] for name in ("east", "north", "west"))
     assert north["share"] == north["items"]
@@ -91,48 +87,46 @@ def test_only_sites_with_the_same_data_divide_it(cli, start, tiny):
     assert charted == [("by_step/held_out_loss_at_north", step) for step in (0, 4, 8, 12)]
 
 
-def test_a_site_that_cannot_export_resumes_without_the_others(cli, start, tiny):
+@pytest.mark.process
+def test_a_site_that_cannot_export_resumes_without_the_others(cli, background, tiny):
     """With one text at both sites, and many passes over it, the bits are those of a local run."""
     Path("short.txt").write_text(python_reference().text[:1_500], encoding="utf-8")
     common = ["run", *tiny, "data.train=short.txt", "data.held_out_sequences=2", "max_wait=200"]
     cli(*common, "name=local")
     with serve_lighthouse("127.0.0.1:0", 2) as url:
         with claim_folder(load_config([*common[1:], *site(url, "west")]), "run") as folder:
-            (folder / "model.partial").touch()
-        east = start("-m", "diloco_sparse", *common, *site(url, "east"))
+            (folder / "model").touch()  # A folder cannot replace a file.
+        east = background(*common, *site(url, "east"))
         (line,) = cli(*common, *site(url, "west"), expect=1).stderr.splitlines()
         assert "cannot write runs/test/west/model: " in line
         shutil.rmtree(Path(re.search(r"the trained model is in (\S+)", line)[1]).parent)
-        output, _ = east.communicate()
-        assert east.returncode == 0, output
-        (folder / "model.partial").unlink()
+        east.assert_exits_with(0)
+        (folder / "model").unlink()
         cli(*common, *site(url, "west"))
     assert digest("runs/test/west") == digest("runs/test/east") == digest("runs/local")
 
 
-def test_a_site_of_another_run_is_refused_and_the_run_goes_on(cli, start, tiny):
+@pytest.mark.process
+def test_a_site_of_another_run_is_refused_and_the_run_goes_on(cli, background, tiny):
     common = ["run", *tiny, "site.min_islands=1", "rounds=100000", "eval_every=100000"]
     with serve_lighthouse("127.0.0.1:0", 1) as url:
-        east = start("-m", "diloco_sparse", *common, *site(url, "east"))
-        read_until(east, "round 2 of")
-        with ThreadPoolExecutor() as pool:
-            output = pool.submit(east.stdout.read)
-            try:
-                refusal = cli(*common, *site(url, "west"), "name=other", expect=1).stderr
-                folder = Path("runs/test/east/islands/east")
-                reached = read_history(folder).reports[-1].round
-                wait_for(lambda: read_history(folder).reports[-1].round > reached + 2)
-            finally:
-                east.terminate()
-        assert east.wait() == 130, output.result()
+        east = background(*common, *site(url, "east"))
+        east.await_output("round 2 of")
+        refusal = cli(*common, *site(url, "west"), "name=other", expect=1).stderr
+        folder = Path("runs/test/east/islands/east")
+        reached = read_records(folder).reports[-1].round
+        wait_for(lambda: read_records(folder).reports[-1].round > reached + 2)
+        east.process.terminate()
+        east.assert_exits_with(130)
     (line,) = refusal.splitlines()
     assert "run's name" in line and "other" in line and "test" in line
     assert (
         load_checkpoint(Path("runs/other/west/islands/west/checkpoints"))["position"]["step"] == 4
     )
-    assert not any("west" in report.contributors for report in read_history(folder).reports)
+    assert not any("west" in report.contributors for report in read_records(folder).reports)
 
 
+@pytest.mark.process
 def test_a_site_left_alone_saves_and_gives_up_after_max_wait(cli, tiny):
     with serve_lighthouse("127.0.0.1:0", 2) as url:
         result = cli("run", *tiny, *site(url, "east"), "max_wait=1", expect=1)
@@ -143,6 +137,7 @@ def test_a_site_left_alone_saves_and_gives_up_after_max_wait(cli, tiny):
     assert all(torch.isfinite(tensor).all() for tensor in saved["model"].values())
 
 
+@pytest.mark.process
 def test_a_site_that_starts_before_the_lighthouse_waits_for_it(cli, tiny):
     address = f"127.0.0.1:{free_port()}"
     arguments = ["run", *tiny, *site(address, "east"), "site.min_islands=1"]

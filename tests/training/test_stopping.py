@@ -9,14 +9,14 @@ import psutil
 import pytest
 import torch.distributed.checkpoint as dcp
 
-from diloco_sparse.cli import app
 from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.island import rendezvous as meeting
 from diloco_sparse.training.island.checkpoints import load_checkpoint
-from diloco_sparse.training.launch import supervisor as launch
 from tests.training.outputs import alive, arms, digest, kill, read_until, wait_for, wandb_rows
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+pytestmark = [
+    pytest.mark.process,
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+]
 
 # One island spends nearly all its time waiting in a round, and the other between rounds.
 UNEVEN = ["islands=[quick,slow]", "sync_every=[4,120]", "rounds=2", "inner.schedule=cosine"]
@@ -28,7 +28,7 @@ def terminate() -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
-def position(island: str) -> dict:
+def progress(island: str) -> dict:
     folder = Path("runs/test/islands", island, "checkpoints")
     if any(folder.glob("*/state.pt")):
         return load_checkpoint(folder)["position"]
@@ -49,8 +49,8 @@ def test_a_run_stopped_mid_round_ends_with_the_unbroken_runs_bits(cli, tiny, at_
     steps = config.steps_per_round(1)
     at_step(terminate, slow=steps + 15, quick=4 + 4 // config.fragments)
     assert "name=test" in cli("run", *settings, expect=130).stderr
-    assert position("quick")["step"] == 4 + 4 // config.fragments  # It waits in a round.
-    assert position("slow")["step"] % steps
+    assert progress("quick")["step"] == 4 + 4 // config.fragments  # It waits in a round.
+    assert progress("slow")["step"] % steps
     if "lora.rank=2" in extra:  # The frozen weights are not saved.
         saved = load_checkpoint(Path("runs/test/islands/slow/checkpoints"))
         assert all("lora_" in name for name in saved["model"])
@@ -102,7 +102,7 @@ def test_a_dead_rank_ends_its_island_with_one_error(cli, tiny, at_step):
     assert "rank 1 of slow was killed by SIGKILL" in line
     assert "islands/slow/rank-1.log" in line
     assert not multiprocessing.active_children()
-    assert position("quick")["step"] == 8
+    assert progress("quick")["step"] == 8
 
     os.truncate("runs/test/islands/quick/checkpoints/000002/__1_0.distcp", 1000)
     output = cli("run", *settings).output
@@ -119,23 +119,11 @@ def test_a_resumed_comparison_keeps_its_finished_arm(cli, tiny, at_step):
     assert [arm["compressor"] for arm in arms()] == ["dense", "visible"]
 
 
-def run_by_plain_forks(arguments: list[str]) -> None:
-    """Spares the start of a second fork server. It is safe without a lighthouse's threads."""
-    meeting.has_torchft = lambda: False
-    launch._process_context = lambda: multiprocessing.get_context("fork")
-    app(arguments)
-
-
-def test_no_island_outlives_a_command_that_is_killed(tiny):
-    arguments = ["run", *tiny, "rounds=100000"]
-    command = launch._process_context().Process(target=run_by_plain_forks, args=[arguments])
-    command.start()
-    try:
-        wait_for(Path("runs/test/islands/island-1/metrics.jsonl").exists)
-        family = psutil.Process(command.pid).children(recursive=True)
-    finally:
-        command.kill()
-        command.join()
+def test_no_island_outlives_a_command_that_is_killed(background, tiny):
+    command = background("run", *tiny, "rounds=100000").process
+    wait_for(Path("runs/test/islands/island-1/metrics.jsonl").exists)
+    family = psutil.Process(command.pid).children(recursive=True)
+    command.kill()
     assert len(family) >= 2
     wait_for(lambda: not alive(family))
 
@@ -153,5 +141,5 @@ def test_ctrl_c_leaves_checkpoints_and_no_process(start, tiny):
     output, _ = command.communicate()
     assert command.returncode == 130
     assert "Traceback" not in output
-    assert min(position(f"island-{index}")["step"] for index in (0, 1)) >= 7
+    assert min(progress(f"island-{index}")["step"] for index in (0, 1)) >= 7
     wait_for(lambda: not alive(family))

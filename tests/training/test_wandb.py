@@ -37,6 +37,7 @@ def run_file(run: wandb.Run) -> Path:
     return Path(run.settings.sync_file)
 
 
+@pytest.mark.process
 def test_with_no_login_it_runs_offline_and_says_how_to_sync(caplog):
     with start_run(project="p") as run:
         callback = WandbCallback(steps_per_round=8)
@@ -53,6 +54,7 @@ def test_with_no_login_it_runs_offline_and_says_how_to_sync(caplog):
 
 
 @pytest.mark.parametrize("host_logs_every", [1, 5, 99])
+@pytest.mark.process
 def test_a_resume_beside_a_host_trainer_loses_no_rows_and_the_totals_go_on(host_logs_every):
     rows, state = [], None
     for steps in (range(1, 7), range(7, 13)):
@@ -76,11 +78,13 @@ def test_a_resume_beside_a_host_trainer_loses_no_rows_and_the_totals_go_on(host_
     assert ours == [(step, 100 * step, step // 2, 1 / step) for step in range(2, 13, 2)]
 
 
-def test_the_callback_needs_a_run():
+def test_the_callback_needs_a_run(monkeypatch):
+    monkeypatch.setattr(wandb, "run", None)  # wandb keeps the last run that was disabled.
     with pytest.raises(ValueError, match="no wandb run is active"):
         WandbCallback()
 
 
+@pytest.mark.process
 def test_without_the_extra_the_command_names_it():
     hide = "import sys; sys.modules['typer'] = None"
     script = f"{hide}; from diloco_sparse.__main__ import main; main()"

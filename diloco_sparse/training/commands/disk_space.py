@@ -23,11 +23,11 @@ class _Need(NamedTuple):
     size: int
     purpose: str
     certain: bool = True
-    """Whether even a run that is never stopped writes it."""
+    """Whether it is written even if the run is never stopped."""
 
 
 def check_room(config: Config, model: ModelSize, arms: int) -> list[str]:
-    """Refuses a run that cannot fit, and returns warnings for one that fits only if unbroken."""
+    """Refuse a run that cannot fit. Returns warnings if a checkpoint on a stop would not fit."""
     disks = defaultdict[int, list[_Need]](list)
     for need in _needs(config, model, arms):
         if need.size > 0:
@@ -47,11 +47,12 @@ def check_room(config: Config, model: ModelSize, arms: int) -> list[str]:
 
 def _needs(config: Config, model: ModelSize, arms: int) -> Iterator[_Need]:
     folder = run_folder(config)
-    # What a stopped run has left there will be replaced or kept, but not written twice.
+    # Subtract what a stopped run has already written, as that space will be reused.
     models = arms * _FP32 * model.weights - _size(folder, "**/model/*")
     yield _Need(folder, models, "the trained model")
 
-    # The weights, AdamW's two moments and the shared weights; then outer momentum and residual.
+    # A checkpoint has the weights, AdamW's two moments and the shared weights, and may have the
+    # outer momentum and the residual.
     copies = 4 + (config.outer_settings()["momentum"] > 0) + (config.compressor != "dense")
     each = copies * _FP32 * model.trained * len(config.local_islands)
     periodic = (config.rounds - 1) // config.checkpoint_every
@@ -63,7 +64,7 @@ def _needs(config: Config, model: ModelSize, arms: int) -> Iterator[_Need]:
 
     if config.publish is not None or config.rl.reward is not None:
         snapshot = _BF16 * model.weights
-        yield _Need(Path(tempfile.gettempdir()), snapshot, "a snapshot on its way out ($TMPDIR)")
+        yield _Need(Path(tempfile.gettempdir()), snapshot, "staging a snapshot ($TMPDIR)")
         if "://" not in (store := config.publish or str(folder / "store")):
             path = Path(store).expanduser()
             yield _Need(path, snapshot - _size(path, "**/*"), "a published snapshot")

@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 
 from diloco_sparse.training.records.summary import Arm
-from diloco_sparse.training.runtime.job import Event, Job, Said, Stepped
+from diloco_sparse.training.runtime.job import Event, Job, LogEvent, Stepped
 
 
 @contextmanager
@@ -37,13 +37,13 @@ def show_progress(console: Console, jobs: Sequence[Job]) -> Iterator[Callable[[J
 
     def on_event(job: Job, event: Event) -> None:
         match event:
-            case Stepped(step, figure) if job.rank == 0:
-                note = "" if figure is None else f" {job.config.figure} {figure:.3f}"
+            case Stepped(step, metric) if job.rank == 0:
+                note = "" if metric is None else f" {job.config.metric} {metric:.3f}"
                 progress.update(bars[job.name], completed=step, note=note)
-            case Said(level, text) if level >= logging.WARNING:
+            case LogEvent(level, text) if level >= logging.WARNING:
                 speaker = "" if repr(job.name) in text else f"{job.name}: "
                 console.print(f"  {speaker}{text}", style="yellow")
-            case Said(_, text) if job.slot == 0:
+            case LogEvent(_, text) if job.slot == 0:
                 console.print(f"  {text}")
 
     with progress:
@@ -51,16 +51,16 @@ def show_progress(console: Console, jobs: Sequence[Job]) -> Iterator[Callable[[J
 
 
 def results_tables(arms: Sequence[Arm]) -> list[Table]:
-    """Of two arms, the first is the dense baseline."""
+    """The tables of results. If there are two arms, the first is the dense baseline."""
     rl = [(arm, arm.rl) for arm in arms if arm.rl]
-    figure, way = ("reward", "rise") if rl else ("loss", "fall")
+    metric, direction = ("reward", "rise") if rl else ("loss", "fall")
     columns = {
-        f"{arms[0].held_out_label}\n{figure}": [f"{arm.curve[-1].held_out:.4f}" for arm in arms]
+        f"{arms[0].held_out_label}\n{metric}": [f"{arm.curve[-1].held_out:.4f}" for arm in arms]
     }
     if len(arms) > 1:
-        columns[f"of dense's\n{way}"] = [_share(arm.gain, arms[0].gain, 1) for arm in arms]
+        columns[f"of dense's\n{direction}"] = [_share(arm.gain, arms[0].gain, 1) for arm in arms]
     if rl:
-        ends = (more.train_reward[-1:] for _, more in rl)
+        ends = (totals.train_reward[-1:] for _, totals in rl)
         columns["training reward,\nlast round"] = [f"{e[0][1]:.4f}" if e else "-" for e in ends]
     else:
         columns["bytes for\neach island"] = [decimal(round(arm.bytes_moved)) for arm in arms]
@@ -74,14 +74,14 @@ def results_tables(arms: Sequence[Arm]) -> list[Table]:
         return [results]
 
     channels = _table("channel", "bytes", "dense bytes", "share")
-    for arm, more in rl:
+    for arm, totals in rl:
         for name, channel, moved, dense in (
             (arm.compressor, "sync, each island", arm.bytes_moved, arm.dense_bytes),
-            ("", "patches, each worker", more.patch_bytes, more.patch_dense_bytes),
+            ("", "patches, each worker", totals.patch_bytes, totals.patch_dense_bytes),
         ):
             sizes = decimal(round(moved)), decimal(round(dense))
             channels.add_row(name, channel, *sizes, _share(moved, dense, 2))
-        channels.add_row("", "snapshots, to start from", decimal(more.snapshot_bytes))
+        channels.add_row("", "snapshots, to start from", decimal(totals.snapshot_bytes))
     return [results, channels]
 
 

@@ -1,4 +1,4 @@
-"""Checks a site before a long run, and gives the cure for each failure."""
+"""Checks a site before a long run, and suggests a fix for each failure."""
 
 import errno
 import hashlib
@@ -75,25 +75,27 @@ def examine(config: Config, peers: Sequence[str], wait: float) -> Iterator[Findi
         yield Finding("warn", "peers", "no link to another site was tested", cure)
         return
 
-    card = probe.Card(site.island, shared, ports | {"an ephemeral port": 0})
-    with probe.answer_probes(host, card) as done:
+    info = probe.SiteInfo(site.island, shared, ports | {"an ephemeral port": 0})
+    with probe.answer_probes(host, info) as done:
         deadline = time.monotonic() + wait
         names = [site.island]
         for peer in addresses:
-            yield from _check_peer(*peer, card, names, deadline)
-        # Those that answered may still be testing their side of the link.
+            yield from _check_peer(*peer, info, names, deadline)
+        # Keep serving: the peers that answered may still be testing their side of the link.
         deadline = time.monotonic() + wait
         for _ in names[1:]:
             done.acquire(timeout=max(deadline - time.monotonic(), 0))
 
 
 def _shared_settings(config: Config) -> dict[str, str]:
+    """The settings that all sites must agree on, as text."""
     settings = flatten(config)
     shared = {key: settings[key] for key in _SHARED_SETTINGS}
     shared |= {key: value for key, value in settings.items() if key.startswith(config.compressor)}
     shared |= {f"outer.{key}": value for key, value in config.outer_settings().items()}
-    # A model's folder may lie anywhere. Sites that read one file must cut it up in one way.
+    # Compare only the model's name, as its folder may be anywhere.
     shared |= {"model": Path(config.model).name, "site.min_islands": config.min_islands}
+    # Sites that read the same file must cut it into the same sequences.
     shared |= {key: settings[key] for key in ("data.seq_len", "data.held_out_sequences")}
     return {key: str(value) for key, value in shared.items()}
 
@@ -133,7 +135,9 @@ def _check_data(config: Config, shared: dict[str, str]) -> Finding:
     try:
         files = find_data(config)
     except InputError as error:
-        return Finding("FAIL", "data", str(error), "copy the data to this site, or mend the path")
+        return Finding(
+            "FAIL", "data", str(error), "copy the data to this site, or correct the path"
+        )
     checksums = []
     for path in files.values():
         with path.open("rb") as file:
@@ -188,11 +192,11 @@ def _check_port(host: str, key: str, port: int) -> Finding:
 
 
 def _check_peer(
-    host: str, port: int, ours: probe.Card, names: list[str], deadline: float
+    host: str, port: int, ours: probe.SiteInfo, names: list[str], deadline: float
 ) -> Iterator[Finding]:
-    """Adds the peer to `names` if it answers."""
+    """Compare settings with a peer and test the link. Adds the peer to `names` if it answers."""
     try:
-        theirs = _await_card(host, port, deadline)
+        theirs = _await_info(host, port, deadline)
     except (OSError, msgspec.DecodeError) as error:
         cure = f"run doctor there at the same time, and allow TCP port {port} from this site"
         yield Finding("FAIL", host, f"no doctor answers on port {port}: {one_line(error)}", cure)
@@ -231,11 +235,11 @@ def _check_peer(
         probe.fetch(host, port, "/done", CONNECT_SECONDS)
 
 
-def _await_card(host: str, port: int, deadline: float) -> probe.Card:
+def _await_info(host: str, port: int, deadline: float) -> probe.SiteInfo:
     while True:
         try:
             return msgspec.json.decode(
-                probe.fetch(host, port, "/card", CONNECT_SECONDS), type=probe.Card
+                probe.fetch(host, port, "/card", CONNECT_SECONDS), type=probe.SiteInfo
             )
         except OSError:
             if time.monotonic() > deadline:
@@ -250,7 +254,7 @@ def _check_link(host: str, port: int, peer: str) -> Finding:
     except OSError as error:
         cure = "small packets pass and large ones do not: lower the MTU of the tunnel"
         return Finding("FAIL", peer, f"a transfer stalled: {one_line(error)}", cure)
-    text = f"{speed / 1e6:,.1f} Mbit/s from it, {1000 * delay:.0f} ms there and back"
+    text = f"{speed / 1e6:,.1f} Mbit/s from it, {1000 * delay:.0f} ms round trip"
     if speed < SLOW_BITS_PER_SECOND:
         return Finding("warn", peer, text, "raise site.timeout, and sync_every")
     return Finding("ok", peer, text)

@@ -23,10 +23,10 @@ from diloco_sparse.training.inputs.corpus import Corpus
 from diloco_sparse.training.inputs.model import check_devices
 from diloco_sparse.training.inputs.prompts import Prompts
 from diloco_sparse.training.island.checkpoints import remove_checkpoints
-from diloco_sparse.training.island.rendezvous import meeting_point
+from diloco_sparse.training.island.rendezvous import lighthouse_url
 from diloco_sparse.training.launch.supervisor import Signals, noting_signals, run_islands
-from diloco_sparse.training.records.census import held_out_warning
 from diloco_sparse.training.records.run_dir import claim_folder, run_folder
+from diloco_sparse.training.records.site_data import held_out_warning
 from diloco_sparse.training.records.summary import Arm, read_summary, summarise, write_summary
 from diloco_sparse.training.runtime.job import Job
 from diloco_sparse.training.runtime.torchrun import Torchrun, find_torchrun
@@ -35,7 +35,7 @@ _CLAIMED = "the folder is claimed"
 
 
 def run(config: Config, console: Console) -> None:
-    """Trains one arm: all its islands, or under `site.lighthouse` the one that this machine is."""
+    """Train one arm: all its islands, or with `site.lighthouse` only this machine's."""
     config, torchrun = _named(config, "run"), find_torchrun(config)
     if torchrun is not None and torchrun.rank > 0:
         _follow_first_rank(config, torchrun)
@@ -49,7 +49,11 @@ def run(config: Config, console: Console) -> None:
 
 
 def _follow_first_rank(config: Config, torchrun: Torchrun) -> None:
-    """It checks the input, downloads the model and claims the folder, and says so if it cannot."""
+    """Train as a rank other than 0 under torchrun.
+
+    Wait for rank 0, which checks the input, downloads the model, claims the folder and reports
+    errors.
+    """
     torchrun.store(TIMEOUT).wait([_CLAIMED])
     check_devices(config, torchrun.local_ranks)
     corpus, key = load_data(config), read_key(config)
@@ -100,19 +104,19 @@ def _train_arm(
             raise StoppedError(
                 f"stopped; to resume, run the same command with name={config.name}"
             ) from None
-    firsts = [job for job in jobs if job.rank == 0]
+    first_ranks = [job for job in jobs if job.rank == 0]
     digests = [result.digest for job, result in zip(jobs, results, strict=True) if job.rank == 0]
-    arm = summarise(firsts, digests, describe_compute(config))
+    arm = summarise(first_ranks, digests, describe_compute(config))
     with _pointing_to(folder / "model"):
         write_summary(folder, [arm])
-    for job in firsts:
+    for job in first_ranks:
         remove_checkpoints(job.checkpoints)
     return arm
 
 
 @contextmanager
 def _pointing_to(model: Path) -> Iterator[None]:
-    """A report that cannot be written must not look like a run that was lost."""
+    """Add the model's path to a write error, so that the run does not seem to be lost."""
     try:
         yield
     except StoreError as error:
@@ -123,11 +127,11 @@ def _pointing_to(model: Path) -> Iterator[None]:
 def _jobs(
     config: Config, corpus: Corpus | Prompts, key: bytes | None, folder: Path
 ) -> Iterator[list[Job]]:
-    """One for each rank that this command starts, with the places at which they meet."""
+    """Yield a job for each rank that this command starts, while their rendezvous exists."""
     names, torchrun = config.island_names, find_torchrun(config)
     ranks = [torchrun.rank] if torchrun else range(config.ranks)
     here = [(names.index(name), rank) for name in config.local_islands for rank in ranks]
-    with meeting_point(config) as lighthouse, tempfile.TemporaryDirectory() as stores:
+    with lighthouse_url(config) as lighthouse, tempfile.TemporaryDirectory() as stores:
         yield [
             Job(
                 config=config,
@@ -148,7 +152,7 @@ def _jobs(
 def _report(config: Config, arms: list[Arm], folder: Path, model: Path, console: Console) -> None:
     data = Path(config.data.train).name if config.data.train else "the Python language reference"
     title = f"{Path(config.model).name} on {data}, {len(config.island_names)} islands"
-    plot = folder / f"{config.figure}.png"
+    plot = folder / f"{config.metric}.png"
     with _pointing_to(model):
         plot_curves(arms, title, plot)
         write_summary(folder, arms)

@@ -7,19 +7,20 @@ from diloco_sparse import Follower, FormatError, Publication, StoreError
 
 
 def keep_following(follower: Follower, every: float, say: Callable[[str], None]) -> None:
-    """Says each new version and each new trouble once. Trouble in the store may pass."""
-    said = None
+    """Poll for ever, and report each change of status. Errors of the store are retried."""
+    last_status = None
     while True:
         try:
-            news = describe(follower.update())
+            status = describe_publication(follower.update())
         except (FormatError, StoreError) as error:
-            news = f"{error}; still trying"
-        if news != said:
-            say(said := news)
+            status = f"{error}; still trying"
+        if status != last_status:
+            say(status)
+        last_status = status
         time.sleep(every)
 
 
-def describe(publication: Publication | None) -> str:
+def describe_publication(publication: Publication | None) -> str:
     if publication is None:
         return "nothing is published yet"
     return f"publication {publication.number}: step {publication.step}, {publication.digest}"

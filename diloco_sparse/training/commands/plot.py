@@ -1,4 +1,4 @@
-"""The held-out loss or reward against steps and against bytes, and for RL both channels."""
+"""Plots the held-out metric against steps and bytes, and for RL the bytes of sync and patches."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from rich.filesize import decimal
 from diloco_sparse.training.config.errors import writing
 from diloco_sparse.training.records.summary import Arm
 
-# The curves nearly coincide by step, so dense is a broad band for the other to show through.
+# The curves nearly coincide, so dense is a broad band behind the sparse line.
 _DENSE = {"color": "#a8adb5", "linewidth": 5, "marker": "o", "markersize": 9}
 _SPARSE = {"color": "#0b62d6", "linewidth": 1.8, "marker": "o", "markersize": 4}
 
@@ -62,7 +62,7 @@ def plot_curves(arms: Sequence[Arm], title: str, path: Path) -> None:
 
 
 def _plot_channels(axes: Axes, arms: Sequence[Arm]) -> None:
-    """Each bar lies on a pale one, as long as the same would have been if it were dense."""
+    """Draw the bytes of sync and of patches, each over a pale bar of its dense equivalent."""
     for arm in arms:
         assert arm.rl is not None
         for channel, moved, dense in (
@@ -79,7 +79,7 @@ def _plot_channels(axes: Axes, arms: Sequence[Arm]) -> None:
     axes.margins(x=0.25)
     axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
     axes.xaxis.set_minor_formatter(NullFormatter())
-    axes.set_xlabel("bytes, on those of dense sync or full checkpoints (log scale)")
+    axes.set_xlabel("bytes, over those of dense sync or full checkpoints (log scale)")
 
 
 def _style(arm: Arm) -> dict[str, Any]:

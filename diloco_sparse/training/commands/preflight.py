@@ -28,7 +28,7 @@ from diloco_sparse.training.runtime.torchrun import find_torchrun
 def prepare(
     config: Config, command: str, console: Console
 ) -> tuple[Corpus | Prompts, bytes | None]:
-    """Finds what is wrong before anything is written, with the quick checks first."""
+    """Run all checks, the quick ones first, and print the plan. Returns the data and the key."""
     torchrun = find_torchrun(config)
     check_folder(config, command)
     check_devices(config, torchrun.local_ranks if torchrun else config.ranks)

@@ -1,7 +1,7 @@
 """How two `doctor` commands test the path between their sites.
 
 Each answers HTTP on the ports that its island will use, and on one ephemeral port, as Gloo does.
-It gives out its card and a few megabytes of noise, and takes nothing in.
+It gives out its `SiteInfo` and a few megabytes of noise, and takes nothing in.
 """
 
 import os
@@ -19,11 +19,11 @@ import msgspec
 
 VERSION = 1
 NOISE_BYTES = 16 * 2**20
-_CARD_LIMIT = 2**20
+_PAGE_LIMIT = 2**20
 
 
-class Card(msgspec.Struct):
-    """What a site says about itself. None of it is secret."""
+class SiteInfo(msgspec.Struct):
+    """What a site tells its peers about itself. None of it is secret."""
 
     island: str
     shared: dict[str, str]
@@ -32,17 +32,9 @@ class Card(msgspec.Struct):
     version: int = VERSION
 
 
-class _Server(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-
-    def handle_error(self, request: Any, client_address: Any) -> None:
-        """A peer hangs up once it has timed enough of the noise."""
-
-
 @contextmanager
-def answer_probes(host: str, card: Card) -> Iterator[threading.Semaphore]:
-    """Listens on `card.ports`, and fills in any that is 0. Counts the peers that are done."""
+def answer_probes(host: str, info: SiteInfo) -> Iterator[threading.Semaphore]:
+    """Serve on `info.ports`, filling in any that is 0. The semaphore counts finished peers."""
     done = threading.Semaphore(0)
     noise = os.urandom(NOISE_BYTES)
 
@@ -50,7 +42,7 @@ def answer_probes(host: str, card: Card) -> Iterator[threading.Semaphore]:
         timeout = 30
 
         def do_GET(self) -> None:
-            body = noise if self.path == "/noise" else msgspec.json.encode(card)
+            body = noise if self.path == "/noise" else msgspec.json.encode(info)
             self.send_response(200)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -61,12 +53,16 @@ def answer_probes(host: str, card: Card) -> Iterator[threading.Semaphore]:
         def log_message(self, format: str, *args: Any) -> None:
             """Nothing is logged."""
 
-    class Server(_Server):
+    class Server(socketserver.ThreadingTCPServer):
         address_family = socket.getaddrinfo(host, None)[0][0]
+        allow_reuse_address = daemon_threads = True
+
+        def handle_error(self, request: Any, client_address: Any) -> None:
+            """Ignore errors, as a peer hangs up once it has timed enough of the noise."""
 
     with ExitStack() as stack:
-        servers = [stack.enter_context(Server((host, p), Handler)) for p in card.ports.values()]
-        card.ports = {n: s.server_address[1] for n, s in zip(card.ports, servers, strict=True)}
+        servers = [stack.enter_context(Server((host, p), Handler)) for p in info.ports.values()]
+        info.ports = {n: s.server_address[1] for n, s in zip(info.ports, servers, strict=True)}
         for server in servers:
             threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
             stack.callback(server.shutdown)
@@ -74,9 +70,9 @@ def answer_probes(host: str, card: Card) -> Iterator[threading.Semaphore]:
 
 
 def fetch(host: str, port: int, path: str, timeout: float) -> bytes:
-    """The start of a page. Whatever goes wrong is an `OSError`."""
+    """Fetch the first megabyte of a page. Any failure is an `OSError`."""
     with _get(host, port, path, timeout) as response:
-        return bytes(response.read(_CARD_LIMIT))
+        return bytes(response.read(_PAGE_LIMIT))
 
 
 def round_trip_seconds(host: str, port: int, timeout: float) -> float:
@@ -100,7 +96,7 @@ def bits_per_second(host: str, port: int, timeout: float) -> float:
 
 @contextmanager
 def _get(host: str, port: int, path: str, timeout: float) -> Iterator[Any]:
-    # Not urllib, which would go through any proxy that the environment names. Islands do not.
+    # urllib would use any proxy that the environment names, and islands do not.
     connection = HTTPConnection(host, port, timeout=timeout)
     try:
         connection.request("GET", path)

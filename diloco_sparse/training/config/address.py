@@ -1,4 +1,4 @@
-"""HOST:PORT, as users write it."""
+"""Parses and formats HOST:PORT addresses."""
 
 import ipaddress
 import socket
@@ -10,11 +10,11 @@ LIGHTHOUSE_PORT = 29510
 
 
 def split_address(address: str, default_port: int = LIGHTHOUSE_PORT) -> tuple[str, int]:
-    """Takes `host`, `host:port`, `[::1]:port` or `http://host:port`."""
+    """Parse `host`, `host:port`, `[::1]:port` or `http://host:port`."""
     try:
         parts = urlsplit(address if "//" in address else f"//{address}")
         if parts.hostname and parts.scheme in ("", "http") and parts.path in ("", "/"):
-            parts.hostname.encode("idna")  # As sockets do, whose error is then no OSError.
+            parts.hostname.encode("idna")  # Sockets would raise a UnicodeError for this later.
             return parts.hostname, default_port if parts.port is None else parts.port
     except ValueError:
         pass
@@ -26,7 +26,7 @@ def join_address(host: str, port: int) -> str:
 
 
 def is_loopback(host: str) -> bool:
-    """Whether a name or an address stays on this machine. One that does not resolve does not."""
+    """Whether a host resolves, and only to loopback addresses."""
     try:
         found = socket.getaddrinfo(host, None)
     except (OSError, UnicodeError):

@@ -1,4 +1,4 @@
-"""The ways in which a command ends early. Each message is one line, fit to show as it is."""
+"""The errors that end a command. Each message is one line, which is shown as it is."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ class IslandError(Exception):
 
 
 class RolloutError(DiLoCoError):
-    """Samples could not be had, or scored. The island's state is whole."""
+    """Samples could not be generated or scored. The island's state is still consistent."""
 
 
 class StoppedError(Exception):
@@ -27,8 +27,8 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def named(error: BaseException) -> str:
-    """For an error that was not foreseen, whose message may mean little without its kind."""
+def with_type(error: BaseException) -> str:
+    """An unexpected error's type and message, as the message alone may mean little."""
     return f"{type(error).__name__}: {one_line(error)}" if str(error) else type(error).__name__
 
 
@@ -38,7 +38,7 @@ def describe(error: BaseException) -> str:
         return one_line(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    return named(error)
+    return with_type(error)
 
 
 def system_cause(error: BaseException) -> str:
@@ -53,7 +53,7 @@ def system_cause(error: BaseException) -> str:
 
 @contextmanager
 def writing(path: object) -> Iterator[None]:
-    """A failure in the block becomes a `StoreError` with the path, which a failed write lacks."""
+    """Turn a failure in the block into a `StoreError` that names the path."""
     try:
         yield
     except DiLoCoError:

@@ -10,7 +10,7 @@ from diloco_sparse.wire.keys import KEY_SIZE, key_id, load_key
 
 
 def write_key(path: Path, key: bytes | None = None) -> str:
-    """Writes a key, by default a new one, for its owner alone. Returns its fingerprint."""
+    """Write a key, by default a new one, that only its owner can read. Returns its fingerprint."""
     try:
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
     except FileExistsError:
@@ -26,7 +26,7 @@ def write_key(path: Path, key: bytes | None = None) -> str:
 def read_key(config: Config) -> bytes | None:
     """The key in `key_file`, or else the one that the environment names."""
     path = None if config.key_file is None else Path(config.key_file).expanduser()
-    # The value is not repeated: it may be a key that was given in place of its file.
+    # The message omits the value, which may be a key that was given in place of a path.
     if path is not None and not path.is_file():
         raise InputError("key_file: no such file; `diloco-sparse keygen FILE` makes one")
     return read_key_file(path, or_environment=True)
@@ -40,5 +40,5 @@ def read_key_file(path: Path | None, *, or_environment: bool = False) -> bytes |
 
 
 def fingerprint(key: bytes | None) -> str:
-    """Safe to show, and equal at two sites if their keys are."""
+    """A short digest of a key, which is safe to show and to compare between sites."""
     return "none" if key is None else key_id(key).hex()

@@ -1,7 +1,9 @@
 """Turns a YAML recipe and `key=value` arguments into a checked `Config`.
 
 Every value is read as text, and the schema alone decides its type. So `lr: 1e-6` is a number,
-while `name: 007`, `name: no` and a path with `${...}` in it stay as they were typed.
+while `name: 007`, `name: no` and a path with `${...}` in it stay as they were typed. omegaconf
+converts the text, in any usual spelling such as `.5`, `2_000` or `yes`. It knows no ranges, so one
+call of msgspec checks those.
 """
 
 import difflib
@@ -20,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 from diloco_sparse.training.config.errors import InputError, one_line
 from diloco_sparse.training.config.schema import Config, flatten
 from diloco_sparse.training.config.text import read_text
-from diloco_sparse.training.config.validate import conflicts
+from diloco_sparse.training.config.validate import problems
 
 _DEFAULTS = flatten(Config())
 _SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
@@ -53,7 +55,7 @@ def load_config(arguments: Sequence[str] = ()) -> Config:
     schema = OmegaConf.structured(Config)
     for key, value in settings:
         _assign(schema, key, value)
-    for key in sorted(OmegaConf.missing_keys(schema)):
+    if key := min(OmegaConf.missing_keys(schema), default=""):
         raise InputError(f"the recipe needs a value for {key}: add {key}=...")
     try:
         config = msgspec.convert(OmegaConf.to_container(schema, resolve=True), Config)
@@ -62,8 +64,8 @@ def load_config(arguments: Sequence[str] = ()) -> Config:
         key = re.split(r"[\[`]", where)[0]
         value = OmegaConf.select(schema, key)
         raise InputError(f"{key}={value}: {reason.replace('`', '')}") from None
-    for conflict in conflicts(config):
-        raise InputError(conflict)
+    if problem := next(problems(config), None):
+        raise InputError(problem)
     return config
 
 
@@ -81,7 +83,7 @@ class _TextLoader(yaml.BaseLoader):
         super().__init__(text)
         self._depth = self._repeated = 0
         self._extents: dict[yaml.Node, _Extent] = {}
-        """Of each node that has been read to its end."""
+        """The extent of each node that has been read to its end."""
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         event = self.peek_event()
@@ -170,20 +172,20 @@ def _read_argument(argument: str) -> tuple[str, Any]:
 
 def _assign(schema: DictConfig, key: str, value: Any) -> None:
     if key in _SECTIONS:
-        if not isinstance(value, dict) and value not in _NULLS:
+        if value in _NULLS:
+            return
+        if not isinstance(value, dict):
             example = next(name for name in _DEFAULTS if name.startswith(f"{key}."))
             raise InputError(f"{key}={value}: {key} is a section; set a key in it, like {example}")
-        for name, inner in value.items() if isinstance(value, dict) else ():
+        for name, inner in value.items():
             _assign(schema, f"{key}.{name}", inner)
         return
     if key not in _DEFAULTS:
         close = [name for name in _DEFAULTS if name.endswith(f".{key}")]
         close = close or difflib.get_close_matches(key, _DEFAULTS, n=1)
-        hint = (
-            f"did you mean {' or '.join(close)}?"
-            if close
-            else "docs/reference/config.md lists the keys"
-        )
+        hint = "docs/reference/config.md lists the keys"
+        if close:
+            hint = f"did you mean {' or '.join(close)}?"
         raise InputError(f"unknown key {key}; {hint}")
     try:
         OmegaConf.update(schema, key, _for_omegaconf(key, value), merge=False)

@@ -1,18 +1,19 @@
 """Every setting of `run` and `compare`. docs/reference/config.md lists them for users."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
 from diloco_sparse import Dense, Pulse, TopK, Visible
+from diloco_sparse.defaults import OUTER_SGD
 
 Count = Annotated[int, Meta(ge=1)]
 Natural = Annotated[int, Meta(ge=0)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e9)]
-Share = Annotated[float, Meta(ge=0, le=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
 
 
 @dataclass
@@ -72,9 +73,9 @@ class RlConfig:
     answer_tokens: Count = 256
     """The length at which an answer is cut off."""
     temperature: Positive = 1.0
-    """Of the samples that are trained on. Held-out answers are greedy."""
+    """The sampling temperature for training. Held-out answers are greedy."""
     clip: Positive = 0.2
-    """How far a token's probability may move from the sampler's before it stops being pushed."""
+    """The clip range of the ratio between a token's probability and the sampler's."""
     staleness: Natural = 1
     """By how many rounds the weights that sample lag behind those that train."""
     workers: Count = 1
@@ -95,7 +96,7 @@ class VisibleConfig:
     precision_by_name: dict[str, str] = field(default_factory=dict)
     spacings: float = Visible().spacings
     displacements: float = Visible().displacements
-    max_bytes: float | None = None  # Not an int, so that 2e6 is read.
+    max_bytes: float | None = None  # A float, so that 2e6 can be read.
 
 
 @dataclass
@@ -161,19 +162,19 @@ class Config:
     weight: Literal["equal", "tokens"] = "equal"
     """How the islands' updates are weighted in the average."""
     reject_outliers: bool = True
-    """Whether an update far outside its peers' and its own past sits the round out."""
+    """Whether to exclude an update that is far larger than its peers' and its own past ones."""
     fragments: Count = 1
     """How many parts the model is synced in, one after another."""
     fragment_sync_delay: Natural = 0
     """Inner steps that run while a fragment is on the wire."""
-    fragment_update_alpha: Share = 0.0
+    fragment_update_alpha: Fraction = 0.0
     """The share of its own weights that an island keeps after a round."""
     seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
     """Seeds the data order and dropout."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` deals the GPUs out to the ranks, if there are any."""
+    """`auto` gives each rank a GPU, if there are any."""
     backup_device: Literal["cpu", "cuda"] = "cpu"
-    """Where the shared weights, the outer momentum and the residual lie."""
+    """Where the shared weights, the outer momentum and the residual are kept."""
     compute: Literal["auto", "bf16", "fp32"] = "auto"
     """The forward pass's precision. `auto` is BF16 where the hardware has it."""
     eval_every: Count = 1
@@ -205,17 +206,17 @@ class Config:
 
     @property
     def local_islands(self) -> list[str]:
-        """Those that this machine runs."""
+        """The names of the islands that this machine runs."""
         return self.island_names if self.site.island is None else [self.site.island]
 
     @property
-    def figure(self) -> Literal["loss", "reward"]:
-        """What the run is judged by."""
+    def metric(self) -> Literal["loss", "reward"]:
+        """The held-out metric by which the run is judged."""
         return "loss" if self.rl.reward is None else "reward"
 
     @property
     def min_islands(self) -> int:
-        """Local runs wait for every island, so that they repeat exactly."""
+        """How many islands a round needs. A local run needs all, so that it is reproducible."""
         count = len(self.island_names)
         if self.site.lighthouse is None:
             return count
@@ -223,7 +224,7 @@ class Config:
 
     @property
     def last_round(self) -> int:
-        """As `SparseDiLoCo.round` counts them: once for each fragment."""
+        """The run's last round as `SparseDiLoCo.round` counts: each fragment's sync is one."""
         return self.rounds * self.fragments
 
     def steps_per_round(self, island: int) -> int:
@@ -231,7 +232,9 @@ class Config:
 
     def outer_settings(self) -> dict[str, Any]:
         """The arguments of the outer `torch.optim.SGD`."""
-        lr, momentum = (1.0, 0.0) if self.compressor == "topk" else (0.7, 0.9)
+        lr, momentum = OUTER_SGD["lr"], OUTER_SGD["momentum"]
+        if self.compressor == "topk":
+            lr, momentum = 1.0, 0.0
         if self.outer.momentum is not None:
             momentum = self.outer.momentum
         return {"lr": self.outer.lr or lr, "momentum": momentum, "nesterov": momentum > 0}
@@ -252,7 +255,7 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     """A config, or a section of one, by dotted key."""
     flat: dict[str, Any] = {}
     for key, value in vars(config).items():
-        if hasattr(value, "__dataclass_fields__"):
+        if is_dataclass(value):
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = value

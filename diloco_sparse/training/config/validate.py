@@ -1,4 +1,4 @@
-"""What can be wrong between settings, or in ways that their types cannot say."""
+"""The checks on a `Config` that its types cannot express, such as those between settings."""
 
 import re
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.schema import Config, RlConfig
 
 
-def conflicts(config: Config) -> Iterator[str]:
-    """Only the first is reliable: later checks count on the earlier ones."""
+def problems(config: Config) -> Iterator[str]:
+    """Yield a message for each problem. Use only the first: later checks assume earlier ones."""
     names = config.island_names
     for key, name in [("name", config.name or "run"), *(("islands", name) for name in names)]:
         if not re.fullmatch(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]{0,63}", name):
@@ -41,7 +41,7 @@ def conflicts(config: Config) -> Iterator[str]:
             yield "publish cannot be used with lora.rank: followers expect a plain model's weights"
         if re.match(r"\w+://([^/]*:[^/]*@|.*\?)", config.publish):
             yield "publish: settings are saved and logged, so give credentials in the environment"
-    yield from _rl_conflicts(config)
+    yield from _rl_problems(config)
 
     site = config.site
     if site.lighthouse is None:
@@ -60,7 +60,7 @@ def conflicts(config: Config) -> Iterator[str]:
         yield f"site.min_islands={site.min_islands}: there are only {len(names)} islands"
 
 
-def _rl_conflicts(config: Config) -> Iterator[str]:
+def _rl_problems(config: Config) -> Iterator[str]:
     if config.rl.reward is None:
         if config.rl != RlConfig():
             yield "the rl settings need rl.reward=file.py:function"

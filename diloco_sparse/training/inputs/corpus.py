@@ -1,4 +1,4 @@
-"""Packs examples into sequences, and deals them out to islands.
+"""Packs examples into sequences, and divides them among the islands.
 
 A batch is a pure function of the seed, the step, the island and which others have the same data.
 No loader has state to save, two runs see the same tokens in the same order, and an island that
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
 
 
 class Checksums(NamedTuple):
-    """Of the data as the model sees it, for sites to compare."""
+    """Checksums of the tokenized data, for sites to compare."""
 
     train: str
     held_out: str
@@ -54,7 +54,7 @@ class Checksums(NamedTuple):
         return cls(*(hashlib.sha256(part).hexdigest()[:16] for part in (train, held_out)))
 
 
-class Seat(NamedTuple):
+class DataShare(NamedTuple):
     """An island's share of its data, which is cut into one shard for each of the run's islands.
 
     Shard i holds every `islands`-th item from the i-th on, and belongs to island i. The shards of
@@ -64,7 +64,7 @@ class Seat(NamedTuple):
     island: int
     islands: int
     vacant: tuple[int, ...] = ()
-    """In rising order."""
+    """The islands that have other data, in rising order."""
 
     @property
     def sharers(self) -> list[int]:
@@ -75,7 +75,7 @@ class Seat(NamedTuple):
         return range(self.island, count, self.islands)
 
     def extra(self, count: int) -> range:
-        """Which items of the vacant shards it takes, counting only those shards' items."""
+        """This island's part of the vacant shards, as indices among those shards' items."""
         total = sum(len(range(island, count, self.islands)) for island in self.vacant)
         return range(self.sharers.index(self.island), total, len(self.sharers))
 
@@ -91,8 +91,9 @@ class Corpus:
     seed: int
 
     def batch(self, island: int, islands: int, step: int, vacant: tuple[int, ...] = ()) -> Batch:
-        seat = Seat(island, islands, vacant)
-        return Batch.of(self.train[deal(len(self.train), seat, step, self.batch_size, self.seed)])
+        share = DataShare(island, islands, vacant)
+        indices = batch_indices(len(self.train), share, step, self.batch_size, self.seed)
+        return Batch.of(self.train[indices])
 
     def checksums(self) -> Checksums:
         parts = np.ascontiguousarray(self.train), np.ascontiguousarray(self.held_out)
@@ -105,21 +106,21 @@ class Corpus:
             yield Batch.of(self.held_out[start : start + size])
 
 
-def deal(count: int, seat: Seat, step: int, size: int, seed: int) -> list[int]:
-    """Which `size` of `count` items an island trains on at `step`, which counts from 0.
+def batch_indices(count: int, share: DataShare, step: int, size: int, seed: int) -> list[int]:
+    """The indices of the `size` items, out of `count`, that an island trains on at `step`.
 
     Each pass covers the island's own shard and then its part of the vacant ones, both shuffled
     anew. So its first batches do not depend on which shards turn out to be vacant.
     """
-    shard, extra = seat.shard(count), seat.extra(count)
+    shard, extra = share.shard(count), share.extra(count)
 
     def item(place: int) -> int:
         epoch, at = divmod(place, len(shard) + len(extra))
         if at < len(shard):
-            return int(shard[shuffled(len(shard), seed, seat.island, epoch)[at]])
-        order = shuffled(len(extra), seed, seat.island, epoch, 1)
-        row, column = divmod(extra[order[at - len(shard)]], len(seat.vacant))
-        return int(row * seat.islands + seat.vacant[column])
+            return int(shard[shuffled(len(shard), seed, share.island, epoch)[at]])
+        order = shuffled(len(extra), seed, share.island, epoch, 1)
+        row, column = divmod(extra[order[at - len(shard)]], len(share.vacant))
+        return int(row * share.islands + share.vacant[column])
 
     return [item(place) for place in range(step * size, (step + 1) * size)]
 
@@ -144,7 +145,7 @@ def load_corpus(
 
 
 def _read(path: str | None, config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> Sequences:
-    """A file's sequences, in an order whose first few are a fair sample of it."""
+    """A file's sequences, shuffled so that the first few are a fair sample of it."""
     if path is None:
         examples = [python_reference()]
     else:
@@ -167,7 +168,7 @@ def _read(path: str | None, config: DataConfig, tokenizer: PreTrainedTokenizerBa
 def _tokenize(
     example: Example, tokenizer: PreTrainedTokenizerBase, mask_prompt: bool
 ) -> NDArray[np.int32]:
-    """Shape (2, tokens): the example's tokens, then its labels."""
+    """An example's tokens and their labels, with shape (2, tokens)."""
 
     def encode(text: str) -> list[int]:
         # A tokenizer needs far more memory than its input, so a long text goes in blocks of lines.
@@ -178,7 +179,7 @@ def _tokenize(
     tokens = encode(example.text)
     hidden = 0
     if mask_prompt:
-        # The first token that the prompt alone does not explain belongs to the completion.
+        # The completion starts at the first token that differs from the prompt's own tokens.
         prompt = encode(example.text[: example.prompt_length])
         while hidden < min(len(prompt), len(tokens)) and prompt[hidden] == tokens[hidden]:
             hidden += 1
@@ -191,7 +192,7 @@ def _tokenize(
 
 
 def first_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """What the model expects before any text."""
+    """The BOS token, if the tokenizer puts one before any text."""
     return [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
 
 

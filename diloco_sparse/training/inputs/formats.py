@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _MAX_DEPTH = 100
-"""How many levels a row may have. Templates and pickle recurse into it, with a limited stack."""
+"""How deeply a row may nest. Templates and pickle recurse into it, with a limited stack."""
 _TOO_DEEP = f"the row is nested more than {_MAX_DEPTH} levels deep"
 
 
@@ -29,7 +29,7 @@ class Example(NamedTuple):
 
 
 def python_reference() -> Example:
-    """Real English that every Python has: the language reference behind `help()`."""
+    """The default training text: the language reference behind Python's `help()`."""
     from pydoc_data.topics import topics
 
     paragraphs = (part for topic in topics.values() for part in topic.split("\n\n"))
@@ -38,7 +38,7 @@ def python_reference() -> Example:
 
 
 def read_examples(path: Path, tokenizer: PreTrainedTokenizerBase) -> list[Example]:
-    """A .txt file is one example, and a .jsonl file has one on each line."""
+    """Read a .txt file as one example, or a .jsonl file as one example for each line."""
     suffix = path.suffix.lower()
     if suffix not in (".txt", *JSONL_SUFFIXES):
         raise InputError(f"{path}: expected a .txt or a .jsonl file")
@@ -90,7 +90,7 @@ def _depth(row: dict[str, Any]) -> int:
 
 
 def _encodable(example: Example) -> Example:
-    example.text.encode()  # JSON can spell half of a surrogate pair.
+    example.text.encode()  # Refuse a lone surrogate, which a JSON escape can produce.
     return example
 
 

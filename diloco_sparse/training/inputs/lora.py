@@ -13,7 +13,7 @@ from diloco_sparse.training.config.schema import Config
 
 
 def add_adapters(model: Any, config: Config) -> Any:
-    """Freezes the model. The adapters follow from the seed, so all islands start alike."""
+    """Freeze the model and add adapters. They are seeded, so all islands start alike."""
     if find_spec("peft") is None:
         raise InputError("lora.rank needs peft: pip install peft")
     import peft
@@ -28,7 +28,8 @@ def add_adapters(model: Any, config: Config) -> Any:
     torch.manual_seed(config.seed)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft mends that by itself.
+            # peft corrects that setting itself.
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
             warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # The merge unties them.
             return peft.get_peft_model(model, settings)
     except ValueError as error:
@@ -36,12 +37,12 @@ def add_adapters(model: Any, config: Config) -> Any:
 
 
 def save_adapters(model: Any, folder: Path) -> None:
-    # Left to decide about the embeddings, peft would ask the Hub about the base model.
+    # With its default for the embeddings, peft would ask the Hub about the base model.
     model.save_pretrained(folder, save_embedding_layers=False)
 
 
 def merge_adapters(model: Any) -> Any:
-    """The plain model that computes the same. It uses the model up."""
+    """Merge the adapters into the base model, in place, and return that model."""
     _untie_adapted_weights(model)
     return model.merge_and_unload()
 

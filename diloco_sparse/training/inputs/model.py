@@ -1,6 +1,5 @@
-"""Loads a Hugging Face model, picks where it computes, and cuts it for ranks and fragments."""
+"""Loads a Hugging Face model, picks its device, and splits it into shards and fragments."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -29,17 +28,17 @@ def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
 
 
 def load_model(name: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
-    """By default in FP32: at a fine-tuning rate, most steps would round away in BF16 weights."""
+    """Load a model, by default in FP32: most fine-tuning steps would round away in BF16."""
     return cast(PreTrainedModel, _load(AutoModelForCausalLM, name, dtype=dtype))
 
 
 def build_model(config: Config) -> nn.Module:
-    """What a run starts from, on the host."""
+    """The run's initial model, on the host, with its LoRA adapters if it has any."""
     model: nn.Module = load_model(config.model)
     return model if config.lora.rank is None else add_adapters(model, config)
 
 
-def spread_model(
+def distribute_model(
     model: nn.Module, config: Config, device: torch.device, ranks: dist.ProcessGroup | None
 ) -> nn.Module:
     """Moves the model to the island's devices, and returns what a training step must call."""
@@ -55,7 +54,7 @@ def spread_model(
     kinds = getattr(model, "_no_split_modules", None) or ()
     blocks = [module for module in model.modules() if type(module).__name__ in kinds]
     for module in (*reversed(blocks), model):
-        # The root too, which would keep whole weights after an evaluation.
+        # Reshard the root too, or it would keep its full weights after an evaluation.
         fully_shard(module, mesh=mesh, reshard_after_forward=True)
     return model
 
@@ -97,7 +96,7 @@ def check_devices(config: Config, ranks_here: int) -> None:
 
 
 def _load(auto: Any, name: str, **options: Any) -> Any:
-    """Tries the cache first, so that a cached model needs no network."""
+    """Call `from_pretrained`, on the cache first, so that a cached model needs no network."""
     path = Path(name).expanduser()
     if name.startswith((".", "/", "~")) and not path.is_dir():
         raise InputError(f"model={name}: no such folder")
@@ -107,17 +106,28 @@ def _load(auto: Any, name: str, **options: Any) -> Any:
     source = str(path) if path.is_dir() else name
     options["trust_remote_code"] = False
     transformers.logging.disable_progress_bar()
-    # A cache that lacks a file fails in many ways, and a download mends them all.
-    with suppress(Exception):
-        # By its folder: given a name, even `local_files_only` asks the Hub about adapters.
-        if isinstance(config := try_to_load_from_cache(source, "config.json"), str):
-            return auto.from_pretrained(Path(config).parent, **options)
+    cache_error = ""
+    if (cached := _cached_folder(source)) is not None:
+        try:
+            # Load it by its folder: given a name, even `local_files_only` asks the Hub.
+            return auto.from_pretrained(cached, **options)
+        except Exception as error:  # The cache may lack a file, which a download will add.
+            cache_error = f"; from the cache: {one_line(error)[:300]}"
     if not path.is_dir():
         transformers.logging.enable_progress_bar()
     try:
         return auto.from_pretrained(source, **options)
     except Exception as error:
-        raise InputError(f"model={name} cannot be loaded: {one_line(error)[:300]}") from error
+        reason = one_line(error)[:300] + cache_error
+        raise InputError(f"model={name} cannot be loaded: {reason}") from error
+
+
+def _cached_folder(name: str) -> Path | None:
+    try:
+        config = try_to_load_from_cache(name, "config.json")
+    except ValueError:  # The name is a path, or otherwise none that the Hub allows.
+        return None
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def pick_device(config: Config, slot: int) -> torch.device:
@@ -130,11 +140,11 @@ def pick_device(config: Config, slot: int) -> torch.device:
 
 
 def uses_bf16(config: Config, device: torch.device) -> bool:
-    """Emulated BF16 is many times slower than FP32, so `auto` asks for real instructions."""
+    """Whether to compute in BF16. `auto` needs hardware support, as emulation is very slow."""
     if config.compute != "auto":
         return config.compute == "bf16"
     if device.type == "cuda":
-        with torch.cuda.device(device):  # The question is put to the current GPU.
+        with torch.cuda.device(device):  # torch answers for the current GPU.
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
 
@@ -144,9 +154,10 @@ def autocast(config: Config, device: torch.device) -> torch.autocast:
 
 
 def split_model(model: nn.Module, count: int) -> list[nn.Module]:
-    """`count` runs of consecutive parameters, of similar sizes, that keep the model's names.
+    """Split the parameters into `count` consecutive fragments of similar size.
 
-    The first also holds the buffers.
+    The tensors keep the model's names. The first fragment also holds the buffers and frozen
+    weights.
     """
     if count == 1:
         return [model]
@@ -161,10 +172,11 @@ def split_model(model: nn.Module, count: int) -> list[nn.Module]:
             room -= parameter.numel()
         fragments.append(fragment)
     for name, parameter in model.named_parameters():
-        if not parameter.requires_grad:  # Never sent, but islands must agree on it.
+        # A frozen weight is never sent, but islands must agree on it.
+        if not parameter.requires_grad:
             _attach(fragments[0], name, parameter)
     for (owner, _), name in naming.buffers(model).items():
-        # The table itself is shared, as a module may replace a buffer with another tensor.
+        # Share the dict of buffers itself, as a module may replace a buffer with another tensor.
         twin = _parent(fragments[0], name)
         twin._buffers = owner._buffers
         twin._non_persistent_buffers_set = owner._non_persistent_buffers_set

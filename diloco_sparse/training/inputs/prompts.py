@@ -1,4 +1,4 @@
-"""Reads the prompts, holds some out, and deals the rest to the islands."""
+"""Reads the prompts, holds some out, and divides the rest among the islands."""
 
 import json
 from collections.abc import Iterator
@@ -8,10 +8,16 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from diloco_sparse.training.config.errors import InputError, named
+from diloco_sparse.training.config.errors import InputError, with_type
 from diloco_sparse.training.config.schema import DataConfig
 from diloco_sparse.training.config.text import read_text
-from diloco_sparse.training.inputs.corpus import Checksums, Seat, deal, first_tokens, shuffled
+from diloco_sparse.training.inputs.corpus import (
+    Checksums,
+    DataShare,
+    batch_indices,
+    first_tokens,
+    shuffled,
+)
 from diloco_sparse.training.inputs.formats import JSONL_SUFFIXES, chat_turns, parse_rows, text_in
 from diloco_sparse.training.inputs.user_code import load_function, names_a_function
 
@@ -19,7 +25,7 @@ from diloco_sparse.training.inputs.user_code import load_function, names_a_funct
 class Prompt(NamedTuple):
     tokens: tuple[int, ...]
     row: dict[str, Any]
-    """As the user wrote it, for the reward function."""
+    """The row as the user wrote it, for the reward function."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +38,9 @@ class Prompts:
     def batch(
         self, island: int, islands: int, step: int, vacant: tuple[int, ...] = ()
     ) -> list[Prompt]:
-        seat = Seat(island, islands, vacant)
-        places = deal(len(self.train), seat, step, self.batch_size, self.seed)
-        return [self.train[place] for place in places]
+        share = DataShare(island, islands, vacant)
+        indices = batch_indices(len(self.train), share, step, self.batch_size, self.seed)
+        return [self.train[index] for index in indices]
 
     def checksums(self) -> Checksums:
         parts = self.train, self.held_out
@@ -44,7 +50,10 @@ class Prompts:
 def load_prompts(
     config: DataConfig, tokenizer: PreTrainedTokenizerBase, *, islands: int = 1, seed: int = 0
 ) -> Prompts:
-    """The held-out prompts do not depend on the seed, and no copy of one is trained on."""
+    """Read and split the prompts.
+
+    The held-out ones do not depend on the seed, and no duplicate of one is trained on.
+    """
     assert config.train is not None
     train = held_out = _read("data.train", config.train, config, tokenizer)
     if config.held_out is not None:
@@ -63,7 +72,7 @@ def load_prompts(
 def _read(
     key: str, source: str, config: DataConfig, tokenizer: PreTrainedTokenizerBase
 ) -> list[Prompt]:
-    """In an order whose first few are a fair sample."""
+    """A source's prompts, shuffled so that the first few are a fair sample of it."""
 
     def parse(row: dict[str, Any]) -> Prompt:
         if not (tokens := _tokenize(row, tokenizer)):
@@ -86,12 +95,12 @@ def _read(
 
 
 def _generated(key: str, source: str) -> Iterator[str]:
-    """As lines of JSON, so that the rows are checked as a file's are, and hold only plain data."""
+    """A function's rows as lines of JSON, so that they are plain data and checked like a file's."""
     function = load_function(key, source)
     try:
         yield from map(json.dumps, function())
     except Exception as error:
-        raise InputError(f"{key}={source}: reading its rows raised {named(error)}") from None
+        raise InputError(f"{key}={source}: reading its rows raised {with_type(error)}") from None
 
 
 def _tokenize(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> list[int]:
@@ -115,6 +124,6 @@ def _tokenize(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> list[i
 
 
 def _encode(text: str, tokenizer: PreTrainedTokenizerBase, *, start: bool) -> list[int]:
-    text.encode()  # JSON can spell half of a surrogate pair.
+    text.encode()  # Refuse a lone surrogate, which a JSON escape can produce.
     tokens: list[int] = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
     return first_tokens(tokenizer) + tokens if start and tokens else tokens

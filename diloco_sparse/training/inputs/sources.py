@@ -8,7 +8,7 @@ from diloco_sparse.training.inputs.user_code import names_a_function
 
 
 def find_data(config: Config) -> dict[str, Path]:
-    """By the key that names each. Data that comes from a function has no file."""
+    """The data files, by the setting that names each. Data from a function has no file."""
     files = {}
     for key, name in (("data.train", config.data.train), ("data.held_out", config.data.held_out)):
         if name is not None and not (config.rl.reward and names_a_function(name)):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from diloco_sparse.training.config.errors import InputError, named
+from diloco_sparse.training.config.errors import InputError, with_type
 from diloco_sparse.training.config.load import SHIPPED
 
 
@@ -17,7 +17,7 @@ def names_a_function(source: str) -> bool:
 
 
 def load_function(key: str, source: str) -> Callable[..., Any]:
-    """As Python itself would, it lets a file import its neighbours and finds a module in `.`."""
+    """Import a function. A file may import its neighbours, and a module may be in `.`."""
     if not names_a_function(source):
         raise InputError(f"{key}={source}: expected file.py:function or module:function")
     where, _, name = source.rpartition(":")
@@ -31,7 +31,7 @@ def load_function(key: str, source: str) -> Callable[..., Any]:
     try:
         found = runpy.run_path(str(path)) if path else vars(importlib.import_module(where))
     except (Exception, SystemExit) as error:
-        raise InputError(f"{key}={source}: importing it raised {named(error)}") from None
+        raise InputError(f"{key}={source}: importing it raised {with_type(error)}") from None
     if not callable(function := found.get(name)):
         raise InputError(f"{key}={source}: {where} has no function {name}")
     return function  # type: ignore[no-any-return]

@@ -1,9 +1,9 @@
-"""An island's checkpoints: written whole or not at all, and checked before they are trusted.
+"""An island's checkpoints, which are written atomically and verified before they are loaded.
 
 A checkpoint is a folder named by a rising number. It holds `manifest.json`, with the format's
 version and the XXH3-128 of the other files. With one rank that is `state.pt`, which loads with
-`weights_only=True`. With several they are torch.distributed.checkpoint's. One that did not fit
-lies in the temporary folder, and a symbolic link takes its place.
+`weights_only=True`. With several they are torch.distributed.checkpoint's. A checkpoint for
+which the disk had no room is in the temporary folder, and a symbolic link takes its place.
 """
 
 import logging
@@ -22,14 +22,15 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from diloco_sparse.errors import FormatError, MismatchError, StoreError
+from diloco_sparse import FormatError, MismatchError, StoreError
+from diloco_sparse.atomic import replacing
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.config.errors import system_cause, writing
 
 VERSION = 1
 KEEP = 2
-_ALONE = RankGroup()
-_ELSEWHERE = "diloco-sparse-checkpoint-"
+_ONE_RANK = RankGroup()
+_TEMPORARY_PREFIX = "diloco-sparse-checkpoint-"
 
 logger = logging.getLogger(__name__)
 
@@ -38,67 +39,62 @@ class _Manifest(msgspec.Struct):
     version: int
     xxh3_128: str = ""
     final: bool = False
-    """The islands had finished the last round together, so only the export is left."""
+    """Whether all rounds were finished, so that only the export remains."""
 
 
 def save_checkpoint(
-    folder: Path, state: dict[str, Any], team: RankGroup = _ALONE, *, final: bool = False
+    folder: Path, state: dict[str, Any], ranks: RankGroup = _ONE_RANK, *, final: bool = False
 ) -> Path:
     """Adds a checkpoint, and then drops all but the newest `KEEP`. Every rank calls this.
 
     If it cannot be written, every rank raises `StoreError`, and nothing of it is left.
     """
-    partial = folder / "partial"
+    partial = folder / "partial"  # All ranks write here, so the name is fixed.
 
     def begin() -> None:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
 
     try:
-        _on_first_rank(begin, folder, team)
-        if team.size == 1:
-            # Given a path, torch would write in C++, and lose the reason for a failure.
+        _on_first_rank(begin, folder, ranks)
+        if ranks.size == 1:
+            # Pass a file object: given a path, torch writes in C++ and loses the errno.
             with writing(partial / "state.pt"), (partial / "state.pt").open("wb") as file:
                 torch.save(state, file)
         else:
-            _together(save, state, partial, team)
-        return folder / _on_first_rank(lambda: _seal(partial, final), folder, team)
+            _on_all_ranks(save, state, partial, ranks)
+        return folder / _on_first_rank(lambda: _commit(partial, final), folder, ranks)
     finally:
-        if team.rank == 0:
+        if ranks.rank == 0:
             shutil.rmtree(partial, ignore_errors=True)
 
 
 def save_checkpoint_elsewhere(
-    folder: Path, state: dict[str, Any], team: RankGroup, *, final: bool
+    folder: Path, state: dict[str, Any], ranks: RankGroup, *, final: bool
 ) -> tuple[Path, bool]:
     """Saves `folder`'s next checkpoint in the temporary folder. Every rank calls this.
 
-    Returns where it lies, and whether `folder` had room for a link to it.
+    Returns its path, and whether `folder` had room for a link to it.
     """
-    spare = Path(_on_first_rank(lambda: tempfile.mkdtemp(prefix=_ELSEWHERE), "to $TMPDIR", team))
+    spare = Path(
+        _on_first_rank(lambda: tempfile.mkdtemp(prefix=_TEMPORARY_PREFIX), "to $TMPDIR", ranks)
+    )
     try:
-        first = save_checkpoint(spare, state, team, final=final)
+        first = save_checkpoint(spare, state, ranks, final=final)
     except StoreError:
         shutil.rmtree(spare, ignore_errors=True)
         raise
-    saved = Path(_on_first_rank(lambda: first.rename(spare / _next_name(folder)), spare, team))
+    saved = Path(_on_first_rank(lambda: first.rename(spare / _next_name(folder)), spare, ranks))
     try:
-        _on_first_rank(lambda: (folder / saved.name).symlink_to(saved), folder, team)
+        _on_first_rank(lambda: (folder / saved.name).symlink_to(saved), folder, ranks)
     except StoreError:
         return saved, False
     return saved, True
 
 
-def drop_older_checkpoints(folder: Path, team: RankGroup) -> bool:
+def drop_older_checkpoints(folder: Path, ranks: RankGroup) -> bool:
     """Keeps only the newest, and says whether there were others. Every rank calls this."""
-    older = _newest_first(folder)[1:] if team.rank == 0 else []
-
-    def drop() -> None:
-        for path in older:
-            _remove(path)
-
-    _on_first_rank(drop, folder, team)
-    return any(team.all_gather(bool(older), bool))
+    return int(_on_first_rank(lambda: _keep_newest(folder, 1), folder, ranks)) > 0
 
 
 def remove_checkpoints(folder: Path) -> None:
@@ -108,67 +104,72 @@ def remove_checkpoints(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def newest_is_final(folder: Path, team: RankGroup) -> bool:
+def newest_is_final(folder: Path, ranks: RankGroup) -> bool:
     """Whether the checkpoint that `load_checkpoint` has just read was saved as final."""
-    newest = _newest_first(folder)[:1] if team.rank == 0 else []
-    return any(team.all_gather(any(_manifest(path).final for path in newest), bool))
+    newest = _newest_first(folder)[:1] if ranks.rank == 0 else []
+    return any(ranks.all_gather(any(_manifest(path).final for path in newest), bool))
 
 
 def load_checkpoint(
-    folder: Path, team: RankGroup = _ALONE, template: Callable[[], dict[str, Any]] = dict
+    folder: Path, ranks: RankGroup = _ONE_RANK, template: Callable[[], dict[str, Any]] = dict
 ) -> dict[str, Any] | None:
-    """The newest sound checkpoint, or None if none was ever saved. Every rank calls this.
+    """Load the newest intact checkpoint, or None if none was ever saved. Every rank calls this.
 
     Several ranks read it into what `template` returns, which must be shaped like what they saved.
     """
-    if not (name := team.all_gather(_newest_sound(folder) if team.rank == 0 else "", str)[0]):
+    if not (name := ranks.all_gather(_newest_intact(folder) if ranks.rank == 0 else "", str)[0]):
         return None
     state: dict[str, Any]
-    if team.size == 1:
+    if ranks.size == 1:
         state = torch.load(folder / name / "state.pt", map_location="cpu", weights_only=True)
     else:
-        _together(load, state := template(), folder / name, team)
+        _on_all_ranks(load, state := template(), folder / name, ranks)
     return state
 
 
-def _together(
-    action: Callable[..., object], state: dict[str, Any], path: Path, team: RankGroup
+def _on_all_ranks(
+    action: Callable[..., object], state: dict[str, Any], path: Path, ranks: RankGroup
 ) -> None:
     try:
-        action(state, checkpoint_id=path, process_group=team.backend)
-    except CheckpointException as error:  # It is no Exception, and its text holds tracebacks.
+        action(state, checkpoint_id=path, process_group=ranks.backend)
+    except CheckpointException as error:  # It is a BaseException, and its text holds tracebacks.
         rank, (cause, _) = min(error.failures.items())
         raise StoreError(f"checkpoint {path}, rank {rank}: {system_cause(cause)}") from error
 
 
-def _on_first_rank(action: Callable[[], object], path: object, team: RankGroup) -> str:
-    """Every rank gets the action's result as text, or raises its failure to write `path`."""
+def _on_first_rank(action: Callable[[], object], path: object, ranks: RankGroup) -> str:
+    """Run a write to `path` on rank 0. Every rank returns its result as text, or raises."""
     result = failure = ""
-    if team.rank == 0:
+    if ranks.rank == 0:
         try:
             with writing(path):
                 result = str(action())
         except StoreError as error:
             failure = str(error)
-    result, failure = team.all_gather((result, failure), tuple[str, str])[0]
+    result, failure = ranks.all_gather((result, failure), tuple[str, str])[0]
     if failure:
         raise StoreError(failure)
     return result
 
 
-def _seal(partial: Path, final: bool) -> str:
-    """Puts a checkpoint in force, and returns its name."""
+def _commit(partial: Path, final: bool) -> str:
+    """Add the manifest, make the checkpoint the newest, drop old ones, and return its name."""
     folder = partial.parent
-    earlier = _newest_first(folder)
     manifest = _Manifest(VERSION, _digest(partial), final)
     (partial / "manifest.json").write_bytes(msgspec.json.encode(manifest))
-    for path in (*partial.iterdir(), partial):
-        _flush(path)
-    saved = partial.rename(folder / _next_name(folder))
-    _flush(folder)
-    for path in earlier[KEEP - 1 :]:
-        _remove(path)
+    saved = folder / _next_name(folder)
+    with replacing(saved) as staged:
+        partial.rename(staged)
+    _keep_newest(folder, KEEP)
     return saved.name
+
+
+def _keep_newest(folder: Path, count: int) -> int:
+    """Remove the other checkpoints, and return how many there were."""
+    older = _newest_first(folder)[count:]
+    for path in older:
+        _remove(path)
+    return len(older)
 
 
 def _next_name(folder: Path) -> str:
@@ -180,12 +181,12 @@ def _remove(checkpoint: Path) -> None:
     if not checkpoint.is_symlink():
         shutil.rmtree(checkpoint)
         return
-    if (spare := checkpoint.readlink().parent).name.startswith(_ELSEWHERE):
+    if (spare := checkpoint.readlink().parent).name.startswith(_TEMPORARY_PREFIX):
         shutil.rmtree(spare, ignore_errors=True)
     checkpoint.unlink()
 
 
-def _newest_sound(folder: Path) -> str:
+def _newest_intact(folder: Path) -> str:
     damaged = []
     for path in _newest_first(folder):
         try:
@@ -194,7 +195,7 @@ def _newest_sound(folder: Path) -> str:
             logger.warning("checkpoint %s is damaged (%s); trying the one before", path, error)
             damaged.append(path)
             continue
-        # Left in place, they would push this one out at the next save.
+        # Remove the damaged ones, or the next save would keep one of them and drop this one.
         for newer in damaged:
             _remove(newer)
         return path.name
@@ -211,9 +212,9 @@ def _manifest(path: Path) -> _Manifest:
 
 
 def _verify(path: Path) -> None:
-    # Once the temporary folder has been cleared, anyone can make a folder of that name.
+    # Check the owner: after the temporary folder is cleared, anyone could reuse the name.
     spare = path.readlink().parent if path.is_symlink() else path
-    if spare.name.startswith(_ELSEWHERE) and spare.lstat().st_uid != os.getuid():
+    if spare.name.startswith(_TEMPORARY_PREFIX) and spare.lstat().st_uid != os.getuid():
         raise FormatError(f"{spare} belongs to another user")
     manifest = _manifest(path)
     if manifest.version != VERSION:
@@ -238,11 +239,3 @@ def _digest(checkpoint: Path) -> str:
                 while block := file.read(2**22):
                     digest.update(block)
     return digest.hexdigest()
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -1,4 +1,4 @@
-"""How weights leave a run: published after each round, and saved at the end."""
+"""Publishes a run's weights after each round, and exports the model at the end."""
 
 import shutil
 import tempfile
@@ -11,6 +11,7 @@ import xxhash
 from torch import nn
 
 from diloco_sparse import DiLoCoError, Publication, Publisher, SparseDiLoCo, StoreError, shards
+from diloco_sparse.atomic import replacing
 from diloco_sparse.patches.sync.publications import Store
 from diloco_sparse.training.config.errors import InputError, writing
 from diloco_sparse.training.config.schema import Config
@@ -22,7 +23,7 @@ from diloco_sparse.training.runtime.job import Job
 
 
 def check_store(url: str, key: bytes | None) -> None:
-    """Uploads run behind training, so a store that is out of reach would show only at the end."""
+    """Check that the store can be read now, as background uploads would fail much later."""
     try:
         Store(url, key, None).manifests()
     except DiLoCoError as error:
@@ -30,9 +31,9 @@ def check_store(url: str, key: bytes | None) -> None:
 
 
 class _IslandPublisher(Publisher):
-    """Publishes under the run's lasting id, and leaves any error for the end of the step.
+    """A publisher that uses the run's first id, and defers errors to the end of the step.
 
-    Publishing fails on one rank and within a round, where the others could not learn of it.
+    An upload fails on a single rank in the middle of a round, where the other ranks cannot be told.
     """
 
     def __init__(self, job: Job, diloco: SparseDiLoCo, halt: Halt, files: str) -> None:
@@ -44,7 +45,7 @@ class _IslandPublisher(Publisher):
     def publish(self, weights: Any, step: int | None = None, *, run: str | None = None) -> None:
         run = self._earlier_claim or run or self._diloco.run_id
         with self._halt.deferring():
-            remember_run(self._job, run)  # Before the store can be claimed for it.
+            remember_run(self._job, run)  # Save the id before it claims the store.
         with self._halt.deferring():
             super().publish(weights, step, run=run)
 
@@ -58,7 +59,7 @@ class _IslandPublisher(Publisher):
 def publishing(
     job: Job, diloco: SparseDiLoCo, model: nn.Module, halt: Halt
 ) -> Iterator[Publisher | None]:
-    """Publishes each round in the block, if the run does, and then waits for the uploads."""
+    """Publish each round of the block, if the run has a store, and then wait for the uploads."""
     if job.store is None:
         yield None
         return
@@ -73,7 +74,7 @@ def publishing(
 
 
 def weights_digest(model: nn.Module) -> str:
-    """Every rank calls this."""
+    """The digest of the model's unsharded parameters. Every rank calls this."""
     digest = xxhash.xxh3_64()
     for parameter in model.parameters():
         digest.update(shards.whole(parameter).cpu().contiguous().numpy().data)
@@ -81,12 +82,13 @@ def weights_digest(model: nn.Module) -> str:
 
 
 def export_model(job: Job, model: Any) -> None:
-    """Every rank calls this, and the first writes a Hugging Face folder. It uses the model up.
+    """Write a Hugging Face folder from rank 0. Every rank calls this, and it consumes the model.
 
     If the run's folder cannot take it, it is written to the temporary one, and the error says so.
     """
     if any(map(shards.is_sharded, model.parameters())):
-        sharded, model = model, build_model(job.config) if job.rank == 0 else None
+        sharded = model
+        model = build_model(job.config) if job.rank == 0 else None
         targets = {} if model is None else model.state_dict()
         for name, tensor in sharded.state_dict().items():
             whole = shards.whole(tensor)
@@ -110,26 +112,20 @@ class _Export:
         self._model, self._tokenizer = model, load_tokenizer(config.model)
         self._unmerged = config.lora.rank is not None
         self._adapter_files: dict[str, bytes] = {}
-        """Kept for a second try, since the merge takes the adapters out of the model."""
+        """The adapter's files, kept for a second try because merging removes the adapters."""
 
     def write(self, folder: Path) -> None:
         """Writes the folder whole or not at all."""
-        partial = folder.with_suffix(".partial")
-        try:
-            with writing(folder):
-                # If a file is in the way, transformers only logs that, and saves nothing.
-                partial.mkdir(parents=True, exist_ok=True)
-                self._write_adapters(partial / "adapter")
-                self._model.save_pretrained(partial)
-                self._tokenizer.save_pretrained(partial)
-                # One can be there if this same run was killed after it had exported.
-                shutil.rmtree(folder, ignore_errors=True)
-                partial.rename(folder)
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        with writing(folder), replacing(folder) as partial:
+            partial.mkdir(parents=True)
+            self._write_adapters(partial / "adapter")
+            self._model.save_pretrained(partial)
+            self._tokenizer.save_pretrained(partial)
+            # The folder exists if this same run was killed after it had exported.
+            shutil.rmtree(folder, ignore_errors=True)
 
     def write_to_temporary_folder(self) -> Path | None:
-        """Returns where the model lies, or None if it does not fit there either."""
+        """Write to the temporary folder and return the path, or None if that fails too."""
         with suppress(OSError):
             spare = Path(tempfile.mkdtemp(prefix="diloco-sparse-model-"))
             try:

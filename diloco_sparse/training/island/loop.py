@@ -16,9 +16,9 @@ from diloco_sparse.training.config.errors import describe
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.model import (
     build_model,
+    distribute_model,
     pick_device,
     split_model,
-    spread_model,
     trainable,
 )
 from diloco_sparse.training.island.checkpoints import load_checkpoint, newest_is_final
@@ -26,27 +26,27 @@ from diloco_sparse.training.island.export import export_model, publishing, weigh
 from diloco_sparse.training.island.identity import remember_run
 from diloco_sparse.training.island.rendezvous import connect, form_groups
 from diloco_sparse.training.island.rescue import save_anywhere, save_making_room
-from diloco_sparse.training.island.train_state import Position, State, build_adamw
-from diloco_sparse.training.records.census import Census
-from diloco_sparse.training.records.logger import Journal, open_journal
+from diloco_sparse.training.island.train_state import TrainProgress, TrainState, build_adamw
+from diloco_sparse.training.records.logger import RunLogger, open_run_logger
+from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.rl.task import Grpo
 from diloco_sparse.training.runtime.halt import Halt
 from diloco_sparse.training.runtime.job import Event, Finished, Job, Stepped, Stopped
-from diloco_sparse.training.task import Lesson, NextToken, Task
+from diloco_sparse.training.task import NextToken, StepResult, Task
 
 _AGREEMENT_SECONDS = 20
-"""How long a rank that met an unforeseen error waits for the others to leave the step too."""
+"""How long a rank waits, after an unexpected error, for the other ranks to reach the same point."""
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Rank:
-    """What the loop works with, beside its state."""
+class _Loop:
+    """The parts of the training loop that are not saved in a checkpoint."""
 
     job: Job
     task: Task
-    journal: Journal
+    run_logger: RunLogger
     emit: Callable[[Event], None]
     halt: Halt
 
@@ -58,22 +58,23 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
         torch.cuda.set_device(device)
     groups = form_groups(job, device)
     model = build_model(config).train()
-    forward = spread_model(model, config, device, groups.compute)
+    forward = distribute_model(model, config, device, groups.compute)
     fragments = split_model(forward, config.fragments)
     inner = build_adamw(trainable(model), config.inner)
     outer = [torch.optim.SGD(trainable(part), **config.outer_settings()) for part in fragments]
-    position, halt, census = Position(), Halt(groups.team, job.folder), Census(job, groups.team)
-    if device.type == "cpu":  # Or compiling would count as the first round's sync.
+    progress, halt = TrainProgress(), Halt(groups.ranks, job.folder)
+    site_data = SiteData(job, groups.ranks)
+    if device.type == "cpu":  # Compile now, or it would count as the first round's sync time.
         SparseDiLoCo.warm_up(config.rule(config.compressor))
 
     def on_round(report: RoundReport) -> None:
         if report.committed:
             with halt.deferring():
                 remember_run(job, diloco.run_id)
-        journal.on_round(report)
+        run_logger.on_round(report)
 
     with (
-        open_journal(job, groups.team, census, halt) as journal,
+        open_run_logger(job, groups.ranks, site_data, halt) as run_logger,
         connect(job, groups) as peers,
         SparseDiLoCo(
             peers,
@@ -87,7 +88,7 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
             compressor=config.rule(config.compressor),
             name=job.name,
             on_round=on_round,
-            weight=(lambda: position.tokens) if config.weight == "tokens" else 1.0,
+            weight=(lambda: progress.tokens) if config.weight == "tokens" else 1.0,
             key=job.key,
             max_wait=config.max_wait,
             reject_outliers=config.reject_outliers,
@@ -95,26 +96,27 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
         publishing(job, diloco, model, halt) as publisher,
         ExitStack() as stack,
     ):
-        state = State(model, inner, diloco, position, groups.team)
+        state = TrainState(model, inner, diloco, progress, groups.ranks)
         diloco.require_same({"run's name": str(config.name)})
-        census.post(peers)
+        site_data.post(peers)
         final = _resume(job, state)
-        journal.continue_from(diloco.round)
+        run_logger.continue_from(diloco.round)
         halt.catch_sigterm(diloco.interrupt)
         task: Task
         if config.rl.reward is None:
-            task = NextToken(job, groups.team, census, device, model, forward)
-            # It may have been the last upload that failed.
+            task = NextToken(job, groups.ranks, site_data, device, model, forward)
+            # Publish the final weights again, in case their upload is what failed.
             if final and publisher is not None and (job.rank == 0 or config.parallel == "fsdp"):
                 publisher.publish(model, diloco.round)
                 publisher.flush()
         else:
             assert publisher is not None
-            grpo = Grpo(job, census, model, diloco, publisher, journal, halt.requested)
+            grpo = Grpo(job, site_data, model, diloco, publisher, run_logger, halt.requested)
             task = stack.enter_context(grpo.running())
-        # Other sites have ended by now. Local islands all come back, and must catch up from this.
-        alone = final and config.site.lighthouse is not None
-        return _train_or_save(Rank(job, task, journal, emit, halt), state, finished=alone)
+        # After a final checkpoint, other sites have exited, so skip to the export. Local islands
+        # all restart, and may need this one in order to catch up.
+        finished = final and config.site.lighthouse is not None
+        return _train_or_save(_Loop(job, task, run_logger, emit, halt), state, finished=finished)
 
 
 def learning_rate(config: Config, step: int, steps_per_round: int) -> float:
@@ -127,40 +129,41 @@ def learning_rate(config: Config, step: int, steps_per_round: int) -> float:
     return config.inner.lr * (1 + math.cos(math.pi * done)) / 2
 
 
-def _train_or_save(rank: Rank, state: State, *, finished: bool) -> Finished | Stopped:
-    """Whatever ends the run early, a checkpoint is saved. After a failure this then raises."""
-    job, diloco, halt = rank.job, state.diloco, rank.halt
+def _train_or_save(loop: _Loop, state: TrainState, *, finished: bool) -> Finished | Stopped:
+    """Train and export. On an early end, save a checkpoint, and raise if a failure caused it."""
+    job, diloco, halt = loop.job, state.diloco, loop.halt
 
     def attempt(stage: Callable[[], object]) -> bool:
-        return _attempt(stage, halt, state.team)
+        return _attempt(stage, halt, state.ranks)
 
-    if not finished and attempt(lambda: _train(rank, state)):
+    if not finished and attempt(lambda: _train(loop, state)):
         stopped = halt.reasons().signalled
         finished = diloco.round >= job.config.last_round and not stopped and attempt(diloco.finish)
     if not finished:
-        return _save_and_end(rank, state, state.state_dict, final=False)
+        return _save_and_end(loop, state, state.state_dict, final=False)
 
     # The model is exported even if a record, an upload or the last evaluation has failed.
-    attempt(lambda: _evaluate(rank, state))
+    attempt(lambda: _evaluate(loop, state))
     digest = weights_digest(state.model)  # After `finish`, the model holds the shared weights.
-    saved = state.state_dict()  # The export takes LoRA's adapters out of the model.
+    saved = state.state_dict()  # Take it now: the export removes LoRA's adapters.
     if job.exports:
         attempt(lambda: export_model(job, state.model))
     if not halt.reasons().failure:
         return Finished(digest)
-    return _save_and_end(rank, state, lambda: saved, final=True)
+    return _save_and_end(loop, state, lambda: saved, final=True)
 
 
-def _attempt(stage: Callable[[], object], halt: Halt, team: RankGroup) -> bool:
-    """Whether the stage ran through on every rank. A failure is noted in `halt`."""
+def _attempt(stage: Callable[[], object], halt: Halt, ranks: RankGroup) -> bool:
+    """Run a stage, record any error in `halt`, and return whether it passed on every rank."""
 
     def on_all_ranks(passed: bool) -> bool:
-        # No other gather takes a list of booleans, so a rank that is in one cannot misread this.
-        return all(map(all, team.all_gather([passed], list[bool])))
+        # No other gather carries a list of booleans, so a rank that is in a different gather cannot
+        # mistake this for its own message.
+        return all(map(all, ranks.all_gather([passed], list[bool])))
 
     try:
         stage()
-    except DiLoCoError as error:  # An island's ranks raise these together, or at a stage's end.
+    except DiLoCoError as error:  # All ranks raise these together, or at a stage's end.
         halt.note(error)
         return on_all_ranks(False)
     except Exception as error:
@@ -173,6 +176,7 @@ def _attempt(stage: Callable[[], object], halt: Halt, team: RankGroup) -> bool:
 
 
 def _returns_within(seconds: float, action: Callable[[], object]) -> bool:
+    """Run `action` on a thread, and return whether it succeeded in time."""
     returned = threading.Event()
 
     def run() -> None:
@@ -187,94 +191,100 @@ def _returns_within(seconds: float, action: Callable[[], object]) -> bool:
 
 
 def _save_and_end(
-    rank: Rank, state: State, state_dict: Callable[[], dict[str, Any]], *, final: bool
+    loop: _Loop, state: TrainState, state_dict: Callable[[], dict[str, Any]], *, final: bool
 ) -> Stopped:
-    signalled, failure = rank.halt.reasons()
-    # A signal ends a wait for other islands with an error, which is no failure of the run.
+    """Save a checkpoint. Then raise if something failed, or else report a stop by signal."""
+    signalled, failure = loop.halt.reasons()
+    # A signal interrupts a wait for other islands with an error, which is not a failure.
     causes = [failure] if final or not signalled else []
     try:
-        whereabouts = save_anywhere(rank.job, state_dict(), state.team, final=final)
+        whereabouts = save_anywhere(loop.job, state_dict(), state.ranks, final=final)
     except Exception as error:
-        # The command's last line is about one island alone.
-        logger.warning("%s", loss := f"no checkpoint could be saved: {describe(error)}")
-        raise DiLoCoError("; ".join([*causes, loss])) from error
+        # Log it too, because the command's final error names only one island.
+        unsaved = f"no checkpoint could be saved: {describe(error)}"
+        logger.warning("%s", unsaved)
+        raise DiLoCoError("; ".join([*causes, unsaved])) from error
     notes = [whereabouts] if whereabouts else []
-    logger.warning("%s", "; ".join([f"saved a checkpoint at step {state.position.step}", *notes]))
+    logger.warning("%s", "; ".join([f"saved a checkpoint at step {state.progress.step}", *notes]))
     if causes:
         raise DiLoCoError("; ".join(causes + notes))
     return Stopped()
 
 
-def _train(rank: Rank, state: State) -> None:
-    config, diloco, position = rank.job.config, state.diloco, state.position
-    last_round, period = config.last_round, rank.job.period
-    if position.step == 0:
-        _evaluate(rank, state)
+def _train(loop: _Loop, state: TrainState) -> None:
+    config, diloco, progress = loop.job.config, state.diloco, state.progress
+    last_round, period = config.last_round, loop.job.period
+    if progress.step == 0:
+        _evaluate(loop, state)
 
     # The run ends by round, not by step: an island that catches up skips the rounds it missed.
     while diloco.round < last_round:
-        # Peers may commit a fragment that is in flight, so a stop waits the few steps for it.
-        in_flight = position.step % period >= period - config.fragment_sync_delay
-        if rank.halt.requested() and not in_flight:
+        # Peers may commit a fragment that is in flight, so a stop waits until its round ends.
+        in_flight = progress.step % period >= period - config.fragment_sync_delay
+        if loop.halt.requested() and not in_flight:
             return
         before = diloco.round
-        if position.in_round:
-            position.in_round = False
+        if progress.in_round:
+            progress.in_round = False
             state.inner.step()  # There are no gradients, so this only counts the step.
         elif not diloco.retry_round():
-            figures = _backward(rank, state).figures
-            rank.journal.on_step(figures)
-            rank.emit(Stepped(position.step, figures.get(f"train_{config.figure}")))
+            metrics = _backward(loop, state).metrics
+            loop.run_logger.on_step(metrics)
+            loop.emit(Stepped(progress.step, metrics.get(f"train_{config.metric}")))
             state.inner.step()
         state.inner.zero_grad()
         if diloco.round == before:
             continue
 
-        position.tokens = 0
-        position.step = max(position.step, diloco.round * period)
+        progress.tokens = 0
+        progress.step = max(progress.step, diloco.round * period)
         if diloco.round < last_round:
             if _crossed(before, diloco.round, config.eval_every * config.fragments):
-                _evaluate(rank, state)
+                _evaluate(loop, state)
             if _crossed(before, diloco.round, config.checkpoint_every * config.fragments):
-                save_making_room(rank.job.checkpoints, state.state_dict(), state.team, final=False)
+                save_making_room(loop.job.checkpoints, state.state_dict(), state.ranks, final=False)
 
 
 def _crossed(before: int, after: int, period: int) -> bool:
+    """Whether the round counter has passed a multiple of `period`."""
     return after // period > before // period
 
 
-def _backward(rank: Rank, state: State) -> Lesson:
-    """Readies the gradients and the learning rate for the next step."""
-    job, config, position = rank.job, rank.job.config, state.position
-    draw = position.step * config.ranks + job.rank
-    torch.manual_seed(job.seed(draw))
-    lesson = rank.task.backward(draw)
+def _backward(loop: _Loop, state: TrainState) -> StepResult:
+    """Compute the gradients and set the learning rate for the next step."""
+    job, config, progress = loop.job, loop.job.config, state.progress
+    batch_number = progress.step * config.ranks + job.rank
+    torch.manual_seed(job.seed(batch_number))
+    result = loop.task.backward(batch_number)
     if config.inner.clip is not None:
         torch.nn.utils.clip_grad_norm_(state.model.parameters(), config.inner.clip)
     for group in state.inner.param_groups:
-        group["lr"] = learning_rate(config, position.step, job.steps_per_round)
-    position.step += 1
-    position.tokens += lesson.tokens
-    return lesson
+        group["lr"] = learning_rate(config, progress.step, job.steps_per_round)
+    progress.step += 1
+    progress.tokens += result.tokens
+    return result
 
 
 @torch.no_grad()
-def _evaluate(rank: Rank, state: State) -> None:
-    """In FP32: BF16 would round away a dense run's small updates, and flatter a sparse one."""
-    job, diloco = rank.job, state.diloco
+def _evaluate(loop: _Loop, state: TrainState) -> None:
+    """Evaluate the shared weights in FP32.
+
+    BF16 would round away a dense run's small updates, and so favour a sparse run.
+    """
+    job, diloco = loop.job, state.diloco
     state.model.eval()
     with diloco.shared_weights():
-        figure = rank.task.evaluate()
+        held_out = loop.task.evaluate()
     state.model.train()
     step = min(diloco.round, job.config.last_round) * job.period
-    rank.journal.on_evaluation(diloco.round, step, figure)
+    loop.run_logger.on_evaluation(diloco.round, step, held_out)
 
 
-def _resume(job: Job, state: State) -> bool:
+def _resume(job: Job, state: TrainState) -> bool:
     """Loads the newest checkpoint, if there is one, and says whether it was saved as final."""
-    job.checkpoints.mkdir(exist_ok=True, parents=True)  # A full disk may have no room for it later.
-    saved = load_checkpoint(job.checkpoints, state.team, state.state_dict)
+    job.checkpoints.mkdir(exist_ok=True, parents=True)  # Create it before the disk can fill.
+    saved = load_checkpoint(job.checkpoints, state.ranks, state.state_dict)
     if saved is not None:
         state.load_state_dict(saved)
-        logger.warning("resuming from the checkpoint at step %d", state.position.step)
-    return newest_is_final(job.checkpoints, state.team)
+        logger.warning("resuming from the checkpoint at step %d", state.progress.step)
+    return newest_is_final(job.checkpoints, state.ranks)

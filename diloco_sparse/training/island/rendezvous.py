@@ -1,4 +1,4 @@
-"""How ranks find their island, and islands one another: through a lighthouse, or in one group."""
+"""Connects the ranks of an island, and the islands by a lighthouse or a process group."""
 
 import logging
 import os
@@ -26,17 +26,19 @@ logger = logging.getLogger(__name__)
 
 
 class Groups(NamedTuple):
-    team: RankGroup
-    """The island's ranks, for what they must agree on."""
+    """The process groups that one rank belongs to."""
+
+    ranks: RankGroup
+    """The island's ranks over Gloo, for small control messages."""
     compute: dist.ProcessGroup | None = None
-    """The same, if they are several, for weights and gradients: over NCCL on GPUs."""
+    """The island's ranks, if there are several, for weights and gradients. It is NCCL on GPUs."""
     across: dist.ProcessGroup | None = None
-    """Without a lighthouse, this rank of every island."""
+    """The ranks with this number in every island. It is used only without a lighthouse."""
 
 
 @contextmanager
-def meeting_point(config: Config) -> Iterator[str | None]:
-    """The run's remote lighthouse, or a local one for the block's length, if torchft is here."""
+def lighthouse_url(config: Config) -> Iterator[str | None]:
+    """Yield the remote lighthouse's URL, that of a new local one, or None without torchft."""
     if config.site.lighthouse is not None:
         yield f"http://{join_address(*split_address(config.site.lighthouse))}"
     elif has_torchft():
@@ -47,41 +49,41 @@ def meeting_point(config: Config) -> Iterator[str | None]:
 
 
 def form_groups(job: Job, device: torch.device) -> Groups:
-    """With a lighthouse each island is a world of its own, so that it can fail by itself."""
-    ranks, apart = job.config.ranks, job.lighthouse is not None
+    """Create the groups. With a lighthouse each island is its own world, so it can fail alone."""
+    ranks, own_world = job.config.ranks, job.lighthouse is not None
     if isinstance(job.rendezvous, Path):
-        # All are on this machine. A Manager picks its own address.
+        # All ranks are on this machine, so use loopback. A Manager picks its own address.
         loopback = "lo" if sys.platform == "linux" else "lo0"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    if apart and ranks == 1:
+    if own_world and ranks == 1:
         return Groups(RankGroup())
 
-    islands, index = (1, 0) if apart else (len(job.config.island_names), job.index)
+    islands, index = (1, 0) if own_world else (len(job.config.island_names), job.index)
     store: Store
     if isinstance(job.rendezvous, Path):
-        store = FileStore(str(job.rendezvous / (job.name if apart else "all")), islands * ranks)
+        store = FileStore(str(job.rendezvous / (job.name if own_world else "all")), islands * ranks)
     else:
         store = job.rendezvous.store(TIMEOUT)
-    fast = "nccl" if device.type == "cuda" and ranks > 1 else "gloo"
+    compute_backend = "nccl" if device.type == "cuda" and ranks > 1 else "gloo"
     dist.init_process_group(
-        fast, None, TIMEOUT, islands * ranks, rank=index * ranks + job.rank, store=store
+        compute_backend, None, TIMEOUT, islands * ranks, rank=index * ranks + job.rank, store=store
     )
 
-    def own(members: torch.Tensor, backend: str, timeout: timedelta = TIMEOUT) -> Any:
+    def subgroup(members: torch.Tensor, backend: str, timeout: timedelta = TIMEOUT) -> Any:
         return dist.new_subgroups_by_enumeration(members.tolist(), timeout, backend)[0]
 
     grid = torch.arange(islands * ranks).view(islands, ranks)
-    across = None if apart else own(grid.T, "gloo", timedelta(seconds=job.config.max_wait))
+    across = None if own_world else subgroup(grid.T, "gloo", timedelta(seconds=job.config.max_wait))
     if ranks == 1:
         return Groups(RankGroup(), across=across)
-    return Groups(
-        RankGroup(own(grid, "gloo")), dist.group.WORLD if apart else own(grid, fast), across
-    )
+    island = RankGroup(subgroup(grid, "gloo"))
+    compute = dist.group.WORLD if own_world else subgroup(grid, compute_backend)
+    return Groups(island, compute, across)
 
 
 @contextmanager
 def connect(job: Job, groups: Groups) -> Iterator[Any]:
-    """A rank's torchft Manager, or its process group."""
+    """Yield this rank's torchft Manager, or its process group if there is no lighthouse."""
     config, site = job.config, job.config.site
     if job.lighthouse is None:
         yield groups.across
@@ -94,7 +96,7 @@ def connect(job: Job, groups: Groups) -> Iterator[Any]:
         job.name,
         job.lighthouse,
         min_islands=config.min_islands,
-        island_group=groups.team.backend,
+        island_group=groups.ranks.backend,
         timeout=site.timeout,
         **where,
     )
@@ -105,7 +107,7 @@ def connect(job: Job, groups: Groups) -> Iterator[Any]:
 
 
 def _await_lighthouse(address: str, max_wait: float) -> None:
-    """A Manager cannot be built without its lighthouse, and sites start in any order."""
+    """Wait until the lighthouse listens. A Manager needs it, and sites start in any order."""
     started, notice = time.monotonic(), 0.0
     while True:
         try:

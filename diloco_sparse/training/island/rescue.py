@@ -20,31 +20,31 @@ logger = logging.getLogger(__name__)
 _NO_ROOM = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 
 
-def save_making_room(folder: Path, state: dict[str, Any], team: RankGroup, *, final: bool) -> None:
+def save_making_room(folder: Path, state: dict[str, Any], ranks: RankGroup, *, final: bool) -> None:
     """Saves a checkpoint, if need be in place of all but the newest. Every rank calls this."""
     try:
-        save_checkpoint(folder, state, team, final=final)
+        save_checkpoint(folder, state, ranks, final=final)
     except StoreError as error:
-        # The cause reaches the other ranks as text.
+        # Match on text, because that is how the cause reaches the other ranks.
         full = any(cause in str(error) for cause in _NO_ROOM)
-        if not (full and drop_older_checkpoints(folder, team)):
+        if not (full and drop_older_checkpoints(folder, ranks)):
             raise
         logger.warning("%s; trying again without the older checkpoint", error)
-        save_checkpoint(folder, state, team, final=final)
+        save_checkpoint(folder, state, ranks, final=final)
 
 
-def save_anywhere(job: Job, state: dict[str, Any], team: RankGroup, *, final: bool) -> str:
+def save_anywhere(job: Job, state: dict[str, Any], ranks: RankGroup, *, final: bool) -> str:
     """Saves a checkpoint in the run's folder, or else in the temporary one. Every rank calls this.
 
-    Returns what the user must be told, which is nothing if it lies in its usual place.
+    Returns a note for the user on where it is, or an empty string if it is in the run's folder.
     """
     try:
-        save_making_room(job.checkpoints, state, team, final=final)
+        save_making_room(job.checkpoints, state, ranks, final=final)
     except StoreError as error:
-        if job.spans_machines:  # Each has a temporary folder of its own.
+        if job.spans_machines:  # Each machine has its own temporary folder.
             raise
         try:
-            saved, linked = save_checkpoint_elsewhere(job.checkpoints, state, team, final=final)
+            saved, linked = save_checkpoint_elsewhere(job.checkpoints, state, ranks, final=final)
         except StoreError as second:
             raise StoreError(f"{error}, and {second}") from second
         logger.warning("%s", error)

@@ -1,4 +1,7 @@
-"""All that an island's checkpoint holds. Batches, rates and dropout follow from the position."""
+"""The contents of an island's checkpoint.
+
+Batches, learning rates and dropout are functions of the step, so they have no state to save.
+"""
 
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -12,24 +15,29 @@ from diloco_sparse.training.config.schema import InnerConfig
 
 
 @dataclass
-class Position:
-    """Where the loop stands."""
+class TrainProgress:
+    """How far the training loop has come."""
 
     step: int = 0
-    """How many inner steps lie behind."""
+    """How many inner steps have been taken."""
     tokens: int = 0
-    """What the island has trained on since the last round."""
+    """How many tokens the island has trained on since the last round."""
     in_round: bool = False
-    """Set only in checkpoints of release 1, whose last step began a round and was not counted."""
+    """Whether the last step began a round but is missing from the optimizer's `inner_steps`.
+
+    Only checkpoints of release 1 set this.
+    """
 
 
 @dataclass(frozen=True)
-class State:
+class TrainState:
+    """The objects that are saved and loaded together. Frozen weights are left out."""
+
     model: nn.Module
     inner: torch.optim.Optimizer
     diloco: SparseDiLoCo
-    position: Position
-    team: RankGroup
+    progress: TrainProgress
+    ranks: RankGroup
 
     def state_dict(self) -> dict[str, Any]:
         parameters = self.model.named_parameters(remove_duplicate=False)
@@ -38,18 +46,18 @@ class State:
             "model": {name: t for name, t in self.model.state_dict().items() if name not in frozen},
             "inner": self.inner.state_dict(),
             "diloco": self.diloco.state_dict(),
-            "position": asdict(self.position),
+            "position": asdict(self.progress),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.model.load_state_dict(self.model.state_dict() | saved["model"])
         self.inner.load_state_dict(saved["inner"])
         self.diloco.load_state_dict(saved["diloco"])
-        vars(self.position).update(saved["position"])
+        vars(self.progress).update(saved["position"])
 
 
 def build_adamw(parameters: list[nn.Parameter], config: InnerConfig) -> torch.optim.AdamW:
-    """With its state made at once: torch.distributed.checkpoint fills in only what is there."""
+    """Build AdamW with its state allocated, as a distributed checkpoint loads only in place."""
     adamw = torch.optim.AdamW(parameters, config.lr, weight_decay=config.weight_decay, fused=True)
     for parameter in parameters:
         adamw.state[parameter] = {

@@ -1,4 +1,7 @@
-"""The fork server imports this, to do once what would cost each rank seconds. No thread starts."""
+"""Start-up work that the fork server does once, and that would cost each rank seconds.
+
+Nothing here may start a thread, as the server forks afterwards.
+"""
 
 import gc
 from contextlib import suppress
@@ -10,15 +13,14 @@ for name in (
     "diloco_sparse.training.launch.worker",
     "diloco_sparse.exchange.torchft",
     "transformers.generation.utils",
-    "transformers.masking_utils",
     "transformers.modeling_layers",
 ):
-    with suppress(Exception):  # A rank that needs it will say what is wrong.
+    with suppress(Exception):  # A rank that needs the module will import it again and report.
         import_module(name)
 
-# Each builds large tables when it is first used.
+# numba and transformers each build large tables when they are first used.
 numba.njit(lambda: None)()
 with suppress(ImportError, AttributeError):
     import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 
-gc.freeze()  # Or each rank's collector would walk, and so copy, all of this.
+gc.freeze()  # Otherwise each rank's garbage collector would touch, and so copy, all these objects.

@@ -24,7 +24,7 @@ from diloco_sparse.training.runtime.process import cause_of_death
 GRACE_SECONDS = 600
 """How long an island has to save its state once it is asked to stop."""
 _ORPHAN_SECONDS = 20
-"""How long a rank may outlive another of its island. Under NCCL it would wait for ever."""
+"""How long a rank may outlive a failed rank of its island. Under NCCL it would hang for ever."""
 
 Signals = list[tuple[int, float]]
 """The signals that this process has received, each with its time."""
@@ -32,13 +32,15 @@ Signals = list[tuple[int, float]]
 
 @dataclass
 class _Rank:
+    """The supervisor's handle on one rank's process."""
+
     job: Job
     process: BaseProcess
     pipe: Connection
-    """Open for as long as the process lives."""
+    """The pipe on which the rank sends events. It closes when the process ends."""
     outcome: Outcome | None = None
     deadline: float = math.inf
-    """When it is killed, unless it has ended."""
+    """The time at which the process is killed, if it is still running."""
 
     def send(self, number: signal.Signals) -> None:
         if not self.pipe.closed and self.process.pid is not None:
@@ -46,7 +48,7 @@ class _Rank:
                 os.kill(self.process.pid, number)
 
     def receive(self) -> list[Event]:
-        """All that waits, or a death could be noticed after the failures that it causes."""
+        """Read all pending events, so that a death is noticed before the failures it causes."""
         events = []
         try:
             while self.pipe.poll():
@@ -57,26 +59,26 @@ class _Rank:
             self.pipe.close()
         return events
 
-    def allow(self, seconds: float) -> None:
+    def kill_after(self, seconds: float) -> None:
         self.deadline = min(self.deadline, time.monotonic() + seconds)
 
 
 def run_islands(
     jobs: Sequence[Job], on_event: Callable[[Job, Event], None], signals: Signals
 ) -> list[Finished]:
-    """Returns when all have finished. Raises, once all have ended, if one failed or on a signal."""
+    """Run each job in a process. After a failure or a signal, wait for all to end and raise."""
     context = _process_context()
     ranks: list[_Rank] = []
-    unshown: list[BaseException] = []
+    print_errors: list[BaseException] = []
 
     def show(job: Job, event: Event) -> None:
-        """If the output is a full disk or a closed pipe, the islands must still save."""
+        """Show an event. If printing fails, stop the run in order, so that the islands save."""
         try:
             on_event(job, event)
-        except (Exception, SystemExit) as error:  # rich answers a closed pipe by exiting.
-            if not unshown:
+        except (Exception, SystemExit) as error:  # rich exits if the pipe is closed.
+            if not print_errors:
                 signals.append((signal.SIGTERM, time.monotonic()))
-            unshown.append(error)
+            print_errors.append(error)
 
     try:
         for job in jobs:
@@ -85,7 +87,7 @@ def run_islands(
             process.start()
             theirs.close()
             ranks.append(_Rank(job, process, pipe))
-        first_to_quit = _supervise(ranks, show, signals)
+        culprit = _supervise(ranks, show, signals)
     finally:
         for rank in ranks:
             rank.send(signal.SIGKILL)
@@ -95,27 +97,27 @@ def run_islands(
     finished = [rank.outcome for rank in ranks if isinstance(rank.outcome, Finished)]
     if len(finished) == len(ranks):
         return finished
-    # A signal kills a rank that is still starting up, and its island's others then fail.
+    # A signal kills a rank that is still starting up. The failures that this causes in its island
+    # are not reported.
     cut_short = {rank.job.name for rank in ranks if rank.outcome is None}
-    for rank in [first_to_quit] if first_to_quit else ranks:
+    for rank in [culprit] if culprit else ranks:
         where = f"(its log is {rank.job.log})"
-        if isinstance(rank.outcome, Failed) and (first_to_quit or rank.job.name not in cut_short):
+        if isinstance(rank.outcome, Failed) and (culprit or rank.job.name not in cut_short):
             raise IslandError(f"{rank.job.label}: {rank.outcome.reason} {where}")
         if rank.outcome is None and not signals:
             raise IslandError(f"{rank.job.label} {cause_of_death(rank.process.exitcode)} {where}")
-    if unshown:
-        cause = system_cause(unshown[0])
-        raise IslandError(f"cannot print ({cause}), so the islands saved and stopped") from unshown[
-            0
-        ]
+    if print_errors:
+        error = print_errors[0]
+        message = f"cannot print ({system_cause(error)}), so the islands saved and stopped"
+        raise IslandError(message) from error
     raise StoppedError("stopped")
 
 
 def _supervise(
     ranks: list[_Rank], on_event: Callable[[Job, Event], None], signals: Signals
 ) -> _Rank | None:
-    """Relays events until every rank has ended, and returns the one that ended the run."""
-    quitters: list[_Rank] = []
+    """Relay events until all ranks have ended. Returns the one that ended the run early, if any."""
+    ended_early: list[_Rank] = []
     stopping = False
     while running := [rank for rank in ranks if not rank.pipe.closed]:
         ready = wait([rank.pipe for rank in running], timeout=0.1)
@@ -124,31 +126,31 @@ def _supervise(
                 on_event(rank.job, event)
             if rank.pipe.closed:
                 if not stopping and not isinstance(rank.outcome, Finished):
-                    quitters.append(rank)
+                    ended_early.append(rank)
                 if not isinstance(rank.outcome, Finished | Stopped):
                     for other in (other for other in running if other.job.name == rank.job.name):
-                        other.allow(_ORPHAN_SECONDS)
+                        other.kill_after(_ORPHAN_SECONDS)
 
-        if not stopping and (signals or quitters):
+        if not stopping and (signals or ended_early):
             stopping = True
             for rank in ranks:
-                rank.allow(GRACE_SECONDS)
+                rank.kill_after(GRACE_SECONDS)
                 rank.send(signal.SIGTERM)
-        # Wrappers such as `make` can repeat one Ctrl-C at once. A person takes longer.
+        # A second Ctrl-C kills the ranks, unless it comes at once: `make` repeats the first.
         if any(n == signal.SIGINT and at > signals[0][1] + 0.5 for n, at in signals):
             break
         for rank in (rank for rank in running if time.monotonic() > rank.deadline):
             rank.send(signal.SIGKILL)
-    # Of those that went at once, one that died without a word took the others along.
-    return min(quitters, key=lambda rank: rank.outcome is not None, default=None)
+    # Of ranks that ended together, blame one that died without an outcome.
+    return min(ended_early, key=lambda rank: rank.outcome is not None, default=None)
 
 
 @contextmanager
 def noting_signals() -> Iterator[Signals]:
-    """Within the block, a signal to stop is only noted, for `run_islands` to act on."""
+    """Record stop signals during the block, for `run_islands` to act on."""
     noted: Signals = []
     numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores SIGHUP.
         numbers.append(signal.SIGHUP)
     earlier = [signal.signal(n, lambda n, _: noted.append((n, time.monotonic()))) for n in numbers]
     try:
@@ -159,7 +161,7 @@ def noting_signals() -> Iterator[Signals]:
 
 
 def _process_context() -> ForkServerContext | SpawnContext:
-    """Never a plain fork, which crashes beside a lighthouse's threads."""
+    """The way to start ranks. It is never a plain fork, which crashes beside lighthouse threads."""
     # glibc would hand each step's large buffers back to the kernel, and fault them in again.
     os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**32))
     os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(2**30))
@@ -168,7 +170,7 @@ def _process_context() -> ForkServerContext | SpawnContext:
     # A fork server pays for the slow start once, not once for each island of each arm.
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["diloco_sparse.training.launch.preload"])
-    earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)  # For the server to inherit.
+    earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)  # The server inherits this.
     forkserver.ensure_running()
     signal.signal(signal.SIGINT, earlier)
     return context

@@ -1,4 +1,4 @@
-"""The process around one rank: its signals, its log, and its line to the launcher."""
+"""The entry point of a rank's process: its signals, its log file and its pipe to the launcher."""
 
 import logging
 import os
@@ -12,12 +12,12 @@ import torch
 
 from diloco_sparse.training.config.errors import describe
 from diloco_sparse.training.island.loop import train_island
-from diloco_sparse.training.runtime.job import Event, Failed, Job, Outcome, Said
+from diloco_sparse.training.runtime.job import Event, Failed, Job, LogEvent, Outcome
 from diloco_sparse.training.runtime.process import exit_with_parent
 
 
 def work(job: Job, launcher: Connection) -> None:
-    """Trains, sends its outcome and exits."""
+    """Train, send the outcome to the launcher, and exit."""
     # A terminal signals the whole process group. The launcher answers by sending SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
@@ -38,23 +38,25 @@ def work(job: Job, launcher: Connection) -> None:
         logging.exception("the island failed")
         outcome = Failed(describe(error))
     emit(outcome)
-    # A thread of torchft's may still be waiting for a quorum that will never come.
+    # Exit without joining threads: torchft may be waiting for a quorum that will never come.
     os._exit(0)
 
 
 class _Forwarder(logging.Handler):
+    """Sends log records to the launcher."""
+
     def __init__(self, emit: Callable[[Event], None]) -> None:
         super().__init__()
         self._emit = emit
 
     def emit(self, record: logging.LogRecord) -> None:
-        # The command says how to sync wandb once, for all islands.
+        # The command prints the hint on `wandb sync` itself, once for all islands.
         if not record.name.endswith(".wandb"):
-            self._emit(Said(record.levelno, record.getMessage()))
+            self._emit(LogEvent(record.levelno, record.getMessage()))
 
 
 def _redirect_output(job: Job, emit: Callable[[Event], None]) -> None:
-    """Everything goes to the log file, native libraries included. The first rank's is sent on."""
+    """Send all output to the log file, even native code's, and rank 0's log to the launcher too."""
     job.folder.mkdir(parents=True, exist_ok=True)
     log = job.log.open("a", buffering=1, encoding="utf-8")
     for descriptor in (1, 2):

@@ -1,4 +1,4 @@
-"""Records an island's rounds and figures: in metrics.jsonl, in wandb and in the log."""
+"""Records an island's rounds and metrics: in metrics.jsonl, in wandb and in the log."""
 
 import logging
 import math
@@ -13,63 +13,59 @@ from rich.filesize import decimal
 
 from diloco_sparse import RoundReport
 from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.integrations.byte_totals import byte_totals
 from diloco_sparse.integrations.wandb import WandbCallback, start_run
-from diloco_sparse.training.records.census import Census
 from diloco_sparse.training.records.metrics_file import (
     Entry,
     Evaluation,
     Published,
     Training,
-    append_history,
-    bytes_moved,
-    dense_bytes,
+    append_record,
     patch_totals,
-    read_history,
+    read_records,
 )
+from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.runtime.halt import Halt
 from diloco_sparse.training.runtime.job import Job
 
 logger = logging.getLogger(__name__)
 
 
-class Journal:
-    """Every rank has one, and the first writes for the whole island.
+class RunLogger:
+    """Logs steps, rounds and evaluations. Every rank has one, but only rank 0 writes.
 
     A record that cannot be written ends the run, but only once the step is over.
     """
 
     def __init__(
-        self, job: Job, team: RankGroup, census: Census, halt: Halt, run: wandb.Run
+        self, job: Job, ranks: RankGroup, site_data: SiteData, halt: Halt, run: wandb.Run
     ) -> None:
-        self._job, self._team, self._census, self._halt = job, team, census, halt
+        self._job, self._ranks, self._site_data, self._halt = job, ranks, site_data, halt
         self._uncharted: float | None = None
-        """A held-out figure that waits until it is known whether all sites measure one thing."""
+        """A held-out result that is not charted until it is known whether sites share the data."""
         self._wandb = WandbCallback(run, steps_per_round=job.period)
-        self._figures = defaultdict[str, list[float]](list)
+        self._metrics = defaultdict[str, list[float]](list)
         self._published: dict[int, Published] = {}
 
     def continue_from(self, round: int) -> None:
-        """Takes up the byte totals where the last process left them, checkpoint or not."""
-        history = read_history(self._job.folder)
-        reports, self._published = history.reports, {p.round: p for p in history.publications}
-        moved = sum(map(bytes_moved, reports))
-        dense, failed = sum(map(dense_bytes, reports)), sum(not r.committed for r in reports)
-        totals = {"round": round, "bytes": moved, "dense_bytes": dense, "failed_attempts": failed}
-        self._wandb.load_state_dict(totals)
-        if history.evaluations and round == 0 and not self._census.settled:
-            first = history.evaluations[0]
+        """Restore the byte totals from metrics.jsonl, which may go beyond the checkpoint."""
+        records = read_records(self._job.folder)
+        self._published = {entry.round: entry for entry in records.publications}
+        self._wandb.load_state_dict({"round": round, **byte_totals(records.reports)})
+        if records.evaluations and round == 0 and not self._site_data.settled:
+            first = records.evaluations[0]
             self._uncharted = first.held_out_loss or first.held_out_reward or 0.0
 
-    def on_step(self, figures: dict[str, float]) -> None:
-        for name, value in figures.items():
-            self._figures[name].append(value)
+    def on_step(self, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self._metrics[name].append(value)
         with self._halt.deferring():
             self._wandb.flush()
 
     def on_round(self, report: RoundReport) -> None:
-        report = _merged(self._team.all_gather(report, RoundReport))
+        report = _merged(self._ranks.all_gather(report, RoundReport))
         with self._halt.deferring():
-            self._census.meet(report.contributors)
+            self._site_data.ask_peers(report.contributors)
         with self._halt.deferring():
             self._record_round(report)
 
@@ -79,29 +75,29 @@ class Journal:
         self._wandb(report)
         config = self._job.config
         done, fragment = divmod(report.round, config.fragments)
-        if report.committed and fragment == 0 and self._figures:
-            means = {name: fmean(values) for name, values in self._figures.items()}
-            self._figures.clear()
+        if report.committed and fragment == 0 and self._metrics:
+            means = {name: fmean(values) for name, values in self._metrics.items()}
+            self._metrics.clear()
             self._append(Training(report.round, means))
             self._wandb.log(means)
             logger.info(
                 "round %d of %d: %d of %d islands, train %s %.4f, %s moved so far",
-                *(done, config.rounds, report.islands, len(config.island_names), config.figure),
-                *(means[f"train_{config.figure}"], decimal(self._wandb.state_dict()["bytes"])),
+                *(done, config.rounds, report.islands, len(config.island_names), config.metric),
+                *(means[f"train_{config.metric}"], decimal(self._wandb.state_dict()["bytes"])),
             )
 
     def on_evaluation(self, round: int, step: int, value: float) -> None:
-        figure = self._job.config.figure
-        held_out = {f"held_out_{figure}": value}
+        metric = self._job.config.metric
+        held_out = {f"held_out_{metric}": value}
         self._append(Evaluation(round, step, **held_out))
         self._uncharted = value
         with self._halt.deferring():
             self._chart_held_out()
-        whose = " on this site's own data" if self._census.other_held_out else ""
-        logger.info("step %d: held-out %s %.4f%s", step, figure, value, whose)
+        whose = " on this site's own data" if self._site_data.other_held_out else ""
+        logger.info("step %d: held-out %s %.4f%s", step, metric, value, whose)
 
     def on_publication(self, published: Published) -> None:
-        """A round counts once, however often it is seen or published."""
+        """Record a publication, unless one for its round is already recorded."""
         if published.round not in self._published:
             self._published[published.round] = published
             self._append(published)
@@ -109,20 +105,23 @@ class Journal:
                 self._wandb.log(patch_totals(self._published.values()))
 
     def _chart_held_out(self) -> None:
-        """wandb averages a group's runs, so a figure on a site's own data has a chart to itself."""
-        if self._uncharted is not None and self._census.settled:
-            whose = f"_at_{self._job.name}" if self._census.other_held_out else ""
-            self._wandb.log({f"held_out_{self._job.config.figure}{whose}": self._uncharted})
+        """Chart the pending held-out result.
+
+        wandb averages the runs of a group, so a result on a site's own data gets its own chart.
+        """
+        if self._uncharted is not None and self._site_data.settled:
+            whose = f"_at_{self._job.name}" if self._site_data.other_held_out else ""
+            self._wandb.log({f"held_out_{self._job.config.metric}{whose}": self._uncharted})
             self._uncharted = None
 
     def _append(self, entry: Entry) -> None:
         if self._job.rank == 0:
             with self._halt.deferring():
-                append_history(self._job.folder, entry)
+                append_record(self._job.folder, entry)
 
 
 def _merged(reports: list[RoundReport]) -> RoundReport:
-    """The island's report, from those of its ranks."""
+    """Combine the reports of an island's ranks into one."""
     if len(reports) == 1:
         return reports[0]
     sizes = [report.dense_bytes or 1 for report in reports]
@@ -141,8 +140,10 @@ def _merged(reports: list[RoundReport]) -> RoundReport:
 
 
 @contextmanager
-def open_journal(job: Job, team: RankGroup, census: Census, halt: Halt) -> Iterator[Journal]:
-    """Each process gets a wandb run of its own: offline, wandb cannot append to an earlier one."""
+def open_run_logger(
+    job: Job, ranks: RankGroup, site_data: SiteData, halt: Halt
+) -> Iterator[RunLogger]:
+    """Yield a logger with a new wandb run, as offline wandb cannot append to an earlier one."""
     config = job.config
     mode = config.wandb.mode if job.rank == 0 else "disabled"
     run = start_run(
@@ -157,7 +158,7 @@ def open_journal(job: Job, team: RankGroup, census: Census, halt: Halt) -> Itera
     )
     try:
         with run:
-            yield Journal(job, team, census, halt, run)
+            yield RunLogger(job, ranks, site_data, halt, run)
     finally:
         # A child process skips the exit hook that would end wandb's helper process.
         wandb.teardown()

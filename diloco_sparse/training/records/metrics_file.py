@@ -1,4 +1,4 @@
-"""metrics.jsonl: a line for each attempt at a round and each measurement, across restarts."""
+"""Reads and writes metrics.jsonl, which has a line for each event and outlives restarts."""
 
 import json
 from collections.abc import Collection
@@ -8,16 +8,17 @@ from typing import Any
 
 import msgspec
 
-from diloco_sparse import MismatchError, RoundReport
+from diloco_sparse import RoundReport
 from diloco_sparse.patches.sync.publications import Manifest
 from diloco_sparse.training.config.errors import writing
+from diloco_sparse.training.records.run_dir import require_version
 
 VERSION = 1
 
 
 class Evaluation(msgspec.Struct, frozen=True, omit_defaults=True):
     round: int
-    """As `SparseDiLoCo.round` counts them: once for each fragment."""
+    """The round as `SparseDiLoCo.round` counts: each fragment's sync is one."""
     step: int
     held_out_loss: float | None = None
     held_out_reward: float | None = None
@@ -25,22 +26,25 @@ class Evaluation(msgspec.Struct, frozen=True, omit_defaults=True):
 
 class Training(msgspec.Struct, frozen=True):
     round: int
-    figures: dict[str, float]
+    metrics: dict[str, float] = msgspec.field(name="figures")
     """Means over the steps that led up to the round."""
 
 
 class Published(msgspec.Struct, frozen=True):
     round: int
     patch_bytes: int
-    """What a follower downloads to get here from the round before."""
+    """What a follower downloads to get from the previous round to this one."""
     patch_dense_bytes: int
-    """What it would download without patches."""
+    """What the follower would download without patches."""
     snapshot_bytes: int
-    """What only a follower that starts here downloads."""
+    """The size of the snapshot, which only a follower that starts at this round downloads."""
 
     @classmethod
     def of(cls, manifest: Manifest, dense: int) -> "Published":
-        """The start counts on neither side. A later round with no patch costs its snapshot."""
+        """The cost of a publication.
+
+        Round 0 counts only as a snapshot. A later round without a patch costs its snapshot.
+        """
         sizes = [item.size for item in manifest.items]
         if manifest.step == 0:
             return cls(0, 0, 0, sum(sizes))
@@ -57,14 +61,16 @@ _KINDS: dict[str, type[Entry]] = {
 
 
 @dataclass(frozen=True)
-class History:
+class Records:
+    """The entries of one island's metrics.jsonl, by kind."""
+
     reports: list[RoundReport]
     evaluations: list[Evaluation]
     trainings: list[Training]
     publications: list[Published]
 
 
-def append_history(folder: Path, entry: Entry) -> None:
+def append_record(folder: Path, entry: Entry) -> None:
     kind = next(name for name, form in _KINDS.items() if isinstance(entry, form))
     line = json.dumps({"version": VERSION, "kind": kind, **msgspec.to_builtins(entry)}) + "\n"
     path = folder / "metrics.jsonl"
@@ -76,8 +82,8 @@ def append_history(folder: Path, entry: Entry) -> None:
         file.write(line.encode())
 
 
-def read_history(folder: Path) -> History:
-    """Every whole line, in order. Rounds that were run again after a crash appear twice."""
+def read_records(folder: Path) -> Records:
+    """Read all complete lines, in order. A round that was rerun after a crash appears twice."""
     entries: dict[str, list[Any]] = {kind: [] for kind in _KINDS}
     path = folder / "metrics.jsonl"
     for line in path.read_bytes().splitlines() if path.exists() else ():
@@ -85,21 +91,11 @@ def read_history(folder: Path) -> History:
             row = json.loads(line)
         except ValueError:
             continue
-        if row["version"] != VERSION:
-            raise MismatchError(f"{path} has format {row['version']}; this release reads {VERSION}")
+        require_version(path, row["version"], VERSION)
         entries[row["kind"]].append(msgspec.convert(row, _KINDS[row["kind"]]))
-    return History(*entries.values())
+    return Records(*entries.values())
 
 
 def patch_totals(publications: Collection[Published]) -> dict[str, int]:
     names = "patch_bytes", "patch_dense_bytes", "snapshot_bytes"
     return {name: sum(getattr(entry, name) for entry in publications) for name in names}
-
-
-def bytes_moved(report: RoundReport) -> int:
-    return report.bytes_sent + report.bytes_received
-
-
-def dense_bytes(report: RoundReport) -> int:
-    """What dense DiLoCo would have moved. It is charged nothing for a failed or an empty round."""
-    return report.dense_bytes if report.committed and report.contributors else 0

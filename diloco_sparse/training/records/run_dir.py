@@ -1,23 +1,27 @@
-"""A run's folder: new, or resumed with the same settings, but never overwritten."""
+"""Creates a run's folder, or reopens it for the same settings. It never overwrites a run."""
 
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import msgspec
 import yaml
 from filelock import FileLock, Timeout
 
+from diloco_sparse import MismatchError
+from diloco_sparse.atomic import replacing
 from diloco_sparse.training.config.errors import InputError, writing
 from diloco_sparse.training.config.schema import Config, flatten
 
+T = TypeVar("T")
+
 VERSION = 1
 
-# A resume may change these. Most follow from the machines and the links.
-_FREE = (
+# The settings that a resume may change. Most of them depend on the machines and the links.
+_MAY_CHANGE = (
     "name",  # It differs only if the folder has been moved.
     "reject_outliers",
     "site.",
@@ -39,7 +43,7 @@ _FREE = (
 
 
 class _Manifest(msgspec.Struct):
-    """run.json. Another release's need have nothing in common with it but the version."""
+    """The contents of run.json. Only `version` is certain to exist in other releases."""
 
     version: int
     command: str = ""
@@ -47,7 +51,7 @@ class _Manifest(msgspec.Struct):
 
 
 def run_folder(config: Config) -> Path:
-    """Each site has a folder of its own, so sites can share a file system."""
+    """The run's folder. Each site has its own, so sites can share a file system."""
     return Path("runs", str(config.name), config.site.island or "")
 
 
@@ -70,7 +74,7 @@ def check_folder(config: Config, command: str) -> None:
     defaults = flatten(Config())
     for key, value in flatten(config).items():
         started_with = manifest.settings.get(key, defaults[key])
-        if value != started_with and not key.startswith(_FREE):
+        if value != started_with and not key.startswith(_MAY_CHANGE):
             raise InputError(
                 f"{folder} was started with {key}={started_with}, not {value}; "
                 f"resume it with that value, or {way_out}"
@@ -98,10 +102,20 @@ def claim_folder(config: Config, command: str) -> Iterator[Path]:
 
 
 def write_whole(path: Path, text: str) -> None:
-    partial = path.with_suffix(".partial")
-    with writing(path):
-        try:
-            partial.write_text(text, encoding="utf-8")
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with writing(path), replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def read_versioned(path: Path, kind: type[T], version: int) -> T | None:
+    """Read a JSON file that has a `version`. Returns None if it is missing or damaged."""
+    try:
+        saved: Any = msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, msgspec.DecodeError):
+        return None
+    require_version(path, saved.version, version)
+    return cast(T, saved)
+
+
+def require_version(path: Path, found: int, version: int) -> None:
+    if found != version:
+        raise MismatchError(f"{path} has format {found}; this release reads {version}")

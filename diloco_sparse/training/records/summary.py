@@ -1,4 +1,4 @@
-"""Boils the islands' histories down to one result for each arm, kept in summary.json."""
+"""Summarises the islands' records as one result for each arm, which is kept in summary.json."""
 
 import json
 from collections import defaultdict
@@ -9,21 +9,18 @@ from statistics import fmean, median
 import msgspec
 
 from diloco_sparse import RoundReport
-from diloco_sparse.training.records.census import differing_held_out, read_sites, seat_among
-from diloco_sparse.training.records.metrics_file import (
-    History,
-    bytes_moved,
-    dense_bytes,
-    patch_totals,
-    read_history,
-)
+from diloco_sparse.integrations.byte_totals import byte_totals
+from diloco_sparse.training.records.metrics_file import Records, patch_totals, read_records
 from diloco_sparse.training.records.run_dir import write_whole
+from diloco_sparse.training.records.site_data import differing_held_out, read_sites, share_among
 from diloco_sparse.training.runtime.job import Job
 
 VERSION = 1
 
 
 class Point(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One held-out evaluation, with the bytes that had been moved by then."""
+
     step: int
     bytes_moved: float
     held_out_loss: float | None = None
@@ -38,7 +35,7 @@ class Rl(msgspec.Struct, frozen=True, kw_only=True):
     train_reward: list[tuple[int, float]]
     """The step at which each round ended, and the mean reward of its samples."""
     staleness: float
-    """The most rounds by which a round's samples lagged."""
+    """The largest number of rounds by which any samples lagged."""
     patch_bytes: int
     patch_dense_bytes: int
     snapshot_bytes: int
@@ -49,14 +46,17 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
 
     items: int
     share: int
-    """How many of the items are dealt to this site."""
+    """How many of the items this site trains on."""
     held_out_checksum: str
     other_held_out: list[str]
-    """The sites whose held-out figure is measured on other data."""
+    """The sites whose held-out data differs from this site's."""
 
 
 class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """Bytes are those sent plus those received, as a mean over this machine's islands."""
+    """The result of training with one compressor.
+
+    Bytes are those sent plus those received, as a mean over this machine's islands.
+    """
 
     compressor: str
     compute: str
@@ -67,7 +67,7 @@ class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     sync_seconds: float
     """The median time for which a round, with all its fragments, held training up."""
     digests: dict[str, str]
-    """Of each island's final weights."""
+    """The digest of each island's final weights."""
     rl: Rl | None = None
     site: Site | None = None
 
@@ -92,15 +92,14 @@ class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 def summarise(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
     config = jobs[0].config
-    histories = [read_history(job.folder) for job in jobs]
-    islands = [_without_repeats(history.reports) for history in histories]
+    island_records = [read_records(job.folder) for job in jobs]
+    islands = [_without_repeats(records.reports) for records in island_records]
 
     def moved_by(last_round: float) -> float:
-        return fmean(
-            sum(bytes_moved(r) for r in reports if r.round <= last_round) for reports in islands
-        )
+        so_far = ([r for r in reports if r.round <= last_round] for reports in islands)
+        return fmean(byte_totals(reports)["bytes"] for reports in so_far)
 
-    evaluations = {evaluation.step: evaluation for evaluation in histories[0].evaluations}
+    evaluations = {evaluation.step: evaluation for evaluation in island_records[0].evaluations}
     blocked = [r.blocked_seconds for reports in islands for r in reports if r.contributors]
     return Arm(
         compressor=config.compressor,
@@ -110,10 +109,10 @@ def summarise(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
             for s, e in sorted(evaluations.items())
         ],
         bytes_moved=moved_by(float("inf")),
-        dense_bytes=fmean(sum(map(dense_bytes, reports)) for reports in islands),
+        dense_bytes=fmean(byte_totals(reports)["dense_bytes"] for reports in islands),
         sync_seconds=median(blocked or [0.0]) * config.fragments,
         digests={job.name: digest for job, digest in zip(jobs, digests, strict=True)},
-        rl=_rl(jobs[0], histories) if config.rl.reward else None,
+        rl=_rl(jobs[0], island_records) if config.rl.reward else None,
         site=_site(jobs[0]) if config.site.lighthouse else None,
     )
 
@@ -122,22 +121,22 @@ def _site(job: Job) -> Site:
     own, sites, items = job.corpus.checksums(), read_sites(job.folder), len(job.corpus.train)
     return Site(
         items=items,
-        share=seat_among(job, own, sites).size(items),
+        share=share_among(job, own, sites).size(items),
         held_out_checksum=own.held_out,
         other_held_out=differing_held_out(own, sites),
     )
 
 
-def _rl(job: Job, histories: Sequence[History]) -> Rl:
+def _rl(job: Job, island_records: Sequence[Records]) -> Rl:
     rounds = defaultdict[int, dict[int, dict[str, float]]](dict)
-    for island, history in enumerate(histories):
-        for training in history.trainings:
-            rounds[training.round][island] = training.figures
+    for island, records in enumerate(island_records):
+        for training in records.trainings:
+            rounds[training.round][island] = training.metrics
     # All islands see the same store, but one may have ended before another's last upload.
-    published = {p.round: p for history in histories for p in history.publications}
+    published = {p.round: p for records in island_records for p in records.publications}
     return Rl(
         train_reward=[
-            (round * job.period, fmean(figures["train_reward"] for figures in islands.values()))
+            (round * job.period, fmean(metrics["train_reward"] for metrics in islands.values()))
             for round, islands in sorted(rounds.items())
         ],
         staleness=max((f["staleness"] for r in rounds.values() for f in r.values()), default=0),
@@ -146,7 +145,7 @@ def _rl(job: Job, histories: Sequence[History]) -> Rl:
 
 
 def _without_repeats(reports: list[RoundReport]) -> list[RoundReport]:
-    """A round that a crash made the island run again counts once, as in an unbroken run."""
+    """Drop the earlier reports of rounds that were rerun after a crash."""
     last = {report.round: report for report in reports if report.committed and report.contributors}
     return [r for r in reports if not (r.committed and r.contributors) or last[r.round] is r]
 

@@ -1,4 +1,4 @@
-"""GRPO's loss: an answer is pushed up or down by how it did against others to the same prompt."""
+"""GRPO's loss, in which an answer's advantage is relative to other answers to the same prompt."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -24,16 +24,16 @@ class Group(NamedTuple):
     samples: list[Sample]
 
     @property
-    def teaches(self) -> bool:
-        """If all rewards are equal, every advantage is zero and so is the gradient."""
+    def has_advantage(self) -> bool:
+        """Whether the rewards differ. If they do not, every advantage and the gradient are zero."""
         return len({sample.reward for sample in self.samples}) > 1
 
     def advantages(self) -> list[tuple[Answer, float]]:
-        """Equal samples are merged, with the sum of their advantages."""
+        """Each distinct answer with its standardised reward, times how often it was sampled."""
         rewards = [sample.reward for sample in self.samples]
-        mean, spread = fmean(rewards), pstdev(rewards)
+        mean, std = fmean(rewards), pstdev(rewards)
         return [
-            (answer, count * (reward - mean) / spread)
+            (answer, count * (reward - mean) / std)
             for (answer, reward), count in Counter(self.samples).items()
         ]
 
@@ -41,16 +41,16 @@ class Group(NamedTuple):
 def grpo_loss(
     model: PreTrainedModel, groups: Sequence[Group], *, temperature: float, clip: float
 ) -> Tensor:
-    """The clipped surrogate, summed over the tokens of groups that teach.
+    """The clipped surrogate loss, summed over tokens. Each group must have an advantage.
 
     The ratio is to the sampler's own probabilities. So it corrects both for weights that are some
     rounds old and for their rounding to BF16, and the clip drops what has drifted too far.
     """
     merged = [group.advantages() for group in groups]
     answers = [[answer.tokens for answer, _ in pairs] for pairs in merged]
-    now = log_probs(model, [group.prompt for group in groups], answers, temperature)
-    then, advantage = now.new_tensor(
-        [(old, gain) for pairs in merged for answer, gain in pairs for old in answer.log_probs]
+    current = log_probs(model, [group.prompt for group in groups], answers, temperature)
+    sampled, advantage = current.new_tensor(
+        [(old, a) for pairs in merged for answer, a in pairs for old in answer.log_probs]
     ).T
-    ratio = (now - then).exp()
+    ratio = (current - sampled).exp()
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).sum()

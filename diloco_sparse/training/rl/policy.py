@@ -14,14 +14,14 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 
 Tokens = Sequence[int]
 
-# transformers renamed it, and a model ignores a keyword that it does not know.
+# transformers renamed the cache's keyword, and a model silently ignores one that it does not know.
 _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 
 
 class Answer(NamedTuple):
     tokens: tuple[int, ...]
     log_probs: tuple[float, ...]
-    """Of each token, under the weights that sampled it."""
+    """The log-probability of each token under the weights that sampled it."""
 
 
 @torch.no_grad()
@@ -34,16 +34,16 @@ def sample(
     temperature: float,
     stop: Tokens,
 ) -> list[list[Answer]]:
-    """`count` answers to each prompt. At temperature 0, each token is the likeliest.
+    """Sample `count` answers to each prompt. Temperature 0 is greedy decoding.
 
-    Not `generate`: the top-k and penalties of a model's generation config would make the sampler
-    differ from the policy that is trained.
+    This avoids `generate`, because the top-k and penalties of a model's generation config would
+    make the sampler differ from the policy that is trained.
     """
-    reader = _Reader(model, prompts, [count] * len(prompts))
+    decoder = _Decoder(model, prompts, [count] * len(prompts))
     stops = torch.tensor(stop, dtype=torch.long, device=model.device)
-    tokens, scores = _draw(reader.first, temperature, count)
+    tokens, scores = _draw(decoder.first, temperature, count)
     while tokens.shape[1] < max_tokens and not torch.isin(tokens, stops).any(1).all():
-        token, score = _draw(reader.read(tokens[:, -1:]), temperature, 1)
+        token, score = _draw(decoder.read(tokens[:, -1:]), temperature, 1)
         tokens, scores = torch.cat([tokens, token], 1), torch.cat([scores, score], 1)
 
     answers = []
@@ -59,19 +59,19 @@ def log_probs(
     answers: Sequence[Sequence[Tokens]],
     temperature: float,
 ) -> Tensor:
-    """The log-probability of every token of each prompt's answers, end to end, with gradients."""
+    """The log-probabilities of all the answers' tokens, concatenated, with gradients."""
     rows = [torch.tensor(answer, device=model.device) for group in answers for answer in group]
     tokens = pad_sequence(rows, batch_first=True, padding_value=-1)
-    reader = _Reader(model, prompts, [len(group) for group in answers])
-    logits = reader.first.index_select(0, reader.prompt_of_row)
+    decoder = _Decoder(model, prompts, [len(group) for group in answers])
+    logits = decoder.first.index_select(0, decoder.prompt_of_row)
     if tokens.shape[1] > 1:
-        logits = torch.cat([logits, reader.read(tokens[:, :-1].clamp(min=0))], 1)
+        logits = torch.cat([logits, decoder.read(tokens[:, :-1].clamp(min=0))], 1)
     scores = (logits[tokens >= 0].float() / temperature).log_softmax(-1)
     return scores.gather(1, torch.cat(rows)[:, None])[:, 0]
 
 
 def _draw(logits: Tensor, temperature: float, count: int) -> tuple[Tensor, Tensor]:
-    """Two columns: `count` tokens for each row of logits, and their log-probabilities."""
+    """Draw `count` tokens for each row of logits. Returns them and their log-probabilities."""
     scores = (logits[:, 0].float() / (temperature or 1)).log_softmax(-1)
     if temperature:
         tokens = torch.multinomial(scores.exp(), count, replacement=True)
@@ -80,8 +80,8 @@ def _draw(logits: Tensor, temperature: float, count: int) -> tuple[Tensor, Tenso
     return tokens.reshape(-1, 1), scores.gather(1, tokens).reshape(-1, 1)
 
 
-class _Reader:
-    """Reads the prompts, and then continues the i-th of them in `counts[i]` rows."""
+class _Decoder:
+    """Prefills the KV cache with the prompts, then continues prompt i in `counts[i]` rows."""
 
     def __init__(
         self, model: PreTrainedModel, prompts: Sequence[Tokens], counts: Sequence[int]
@@ -95,8 +95,8 @@ class _Reader:
         """The logits that follow each prompt."""
 
     def read(self, tokens: Tensor) -> Tensor:
-        """The logits that follow each of these tokens."""
-        if not self._branched:  # Left until now: answers of one token never need it.
+        """Append these tokens, and return the logits that follow each."""
+        if not self._branched:  # Copy the cache lazily: one-token answers never need that.
             self._cache.reorder_cache(self.prompt_of_row)
             self._mask, self._branched = self._mask[self.prompt_of_row], True
         self._mask = torch.cat([self._mask, torch.ones_like(tokens)], 1)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from diloco_sparse import DiLoCoError, Follower
-from diloco_sparse.training.config.errors import named, one_line
+from diloco_sparse.training.config.errors import one_line, with_type
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.model import load_model, pick_device, uses_bf16
 from diloco_sparse.training.inputs.prompts import Prompt
@@ -19,6 +19,8 @@ from diloco_sparse.training.runtime.process import exit_with_parent
 
 
 class Setup(NamedTuple):
+    """What a rollout worker's process is started with."""
+
     config: Config
     store: str
     key: bytes | None
@@ -27,7 +29,7 @@ class Setup(NamedTuple):
 
 
 class Request(NamedTuple):
-    """The samples follow from it alone, so any worker can make up for one that is lost."""
+    """A request for samples. It determines them fully, so any worker can repeat a lost one."""
 
     publication: int
     prompts: Sequence[Prompt]
@@ -48,7 +50,7 @@ class _Policy:
         dtype = torch.bfloat16 if uses_bf16(setup.config, device) else torch.float32
         model = load_model(setup.config.model, dtype).to(device).eval()
         weights, self._sampler = model.state_dict(), Sampler(setup.config, model)
-        # By way of the follower's own copy, since the model need not have the published dtype.
+        # The follower patches its own copy, because the model may have another dtype.
         self._follower = Follower(
             setup.store,
             lambda changes: [weights[name].copy_(tensor) for name, tensor, _ in changes],
@@ -65,8 +67,8 @@ class _Policy:
 
 
 def serve(setup: Setup, island: Connection) -> None:
-    """Answers each request with a rollout, or with what went wrong, until it is killed."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # An island that is stopping may still need it.
+    """Answer each request with a rollout or an error message, until the process is killed."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A stopping island may still need rollouts.
     exit_with_parent()
     torch.set_num_threads(setup.threads)
     policy = None
@@ -77,4 +79,4 @@ def serve(setup: Setup, island: Connection) -> None:
         except Exception as error:
             logging.exception("the rollout failed")  # Unlike a print, it survives a full disk.
             ours = isinstance(error, DiLoCoError)
-            island.send(one_line(error) if ours else f"a rollout worker raised {named(error)}")
+            island.send(one_line(error) if ours else f"a rollout worker raised {with_type(error)}")

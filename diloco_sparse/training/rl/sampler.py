@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from transformers import PreTrainedModel
 
-from diloco_sparse.training.config.errors import RolloutError, named
+from diloco_sparse.training.config.errors import RolloutError, with_type
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.model import load_tokenizer
 from diloco_sparse.training.inputs.prompts import Prompt
@@ -41,17 +41,17 @@ class Sampler:
     def _score(self, prompt: Prompt, answer: Answer) -> float:
         text = self._tokenizer.decode([t for t in answer.tokens if t not in self._stop])
 
-        def refusal(what: str) -> RolloutError:
+        def bad_reward(what: str) -> RolloutError:
             case = f"the answer {text!r:.80} to {prompt.row!r:.160}"
             return RolloutError(f"rl.reward={self._settings.reward} {what}, for {case}")
 
         try:
             reward = self._reward(text, dict(prompt.row))
         except (Exception, SystemExit) as error:
-            raise refusal(f"raised {named(error):.200}") from error
+            raise bad_reward(f"raised {with_type(error):.200}") from error
         try:
             if math.isfinite(reward):
                 return float(reward)
         except (TypeError, ValueError, OverflowError):
             pass
-        raise refusal(f"returned {reward!r:.40}, which is not a finite number")
+        raise bad_reward(f"returned {reward!r:.40}, which is not a finite number")

@@ -1,4 +1,4 @@
-"""GRPO as an island's task: ask the workers for samples ahead, and learn from them in order."""
+"""GRPO as an island's task. It requests samples ahead of time, and trains on them in order."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -10,41 +10,41 @@ from typing import Any, TypeVar
 from diloco_sparse import Publisher, SparseDiLoCo, WaitTimeoutError
 from diloco_sparse.training.inputs.model import autocast
 from diloco_sparse.training.inputs.prompts import Prompt, Prompts
-from diloco_sparse.training.records.census import Census
-from diloco_sparse.training.records.logger import Journal
+from diloco_sparse.training.records.logger import RunLogger
 from diloco_sparse.training.records.metrics_file import Published
+from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.rl.grpo import grpo_loss
 from diloco_sparse.training.rl.rollout import Request, Rollout, Setup
 from diloco_sparse.training.rl.sampler import Sampler
 from diloco_sparse.training.rl.versions import Versions
 from diloco_sparse.training.rl.workers import Workers
 from diloco_sparse.training.runtime.job import Job
-from diloco_sparse.training.task import Lesson
+from diloco_sparse.training.task import StepResult
 
 T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 
 class Grpo:
-    """A step of round r learns from samples of version r - `rl.staleness`.
+    """The GRPO objective. A step of round r trains on samples of version r - `rl.staleness`.
 
-    A later one, up to r, stands in only if the store lacks that. So the workers sample for the
-    next rounds while the island trains, and yet no result depends on which of them is faster.
+    A later version, up to r, is used only if the store lacks that one. So the workers sample for
+    the next rounds while the island trains, and yet no result depends on which of them is faster.
     """
 
     def __init__(
         self,
         job: Job,
-        census: Census,
+        site_data: SiteData,
         model: Any,
         diloco: SparseDiLoCo,
         publisher: Publisher,
-        journal: Journal,
+        run_logger: RunLogger,
         stop_requested: Callable[[], bool],
     ) -> None:
         assert isinstance(job.corpus, Prompts) and job.store is not None
-        self._job, self._model, self._diloco, self._journal = job, model, diloco, journal
-        self._prompts, self._census, self._settings = job.corpus, census, job.config.rl
+        self._job, self._model, self._diloco, self._run_logger = job, model, diloco, run_logger
+        self._prompts, self._site_data, self._settings = job.corpus, site_data, job.config.rl
         self._publisher, self._stop_requested = publisher, stop_requested
         self._first_round = diloco.round
         self._sampler, self._versions = Sampler(job.config, model), Versions(job.store, job.key)
@@ -53,14 +53,14 @@ class Grpo:
         threads = max(job.threads // count, 1)
         self._workers = Workers([Setup(job.config, job.store, job.key, s, threads) for s in slots])
         self._threads = ThreadPoolExecutor(count)
-        self._asked: dict[tuple[int, int], list[Future[Rollout | None]]] = {}
-        """By step, and the round that the step will belong to."""
+        self._requested: dict[tuple[int, int], list[Future[Rollout | None]]] = {}
+        """The pending rollouts, by step and by the round that the step will belong to."""
 
     @contextmanager
     def running(self) -> Iterator["Grpo"]:
-        """Publishes the weights that the workers start from, and at the end lets them go."""
+        """Publish the weights that the workers start from, and stop the workers after the block."""
         try:
-            # A site that is behind will catch up, and must not take the others' workers back.
+            # A site that is behind does not publish: that would rewind other sites' workers.
             if self._job.config.site.island is None or self._newest() <= self._first_round:
                 self._publish()
             yield self
@@ -69,49 +69,49 @@ class Grpo:
             self._workers.close()
             self._threads.shutdown(cancel_futures=True)
 
-    def backward(self, draw: int) -> Lesson:
+    def backward(self, step: int) -> StepResult:
         now, settings = self._diloco.round, self._settings
-        self._ask_ahead(draw, now)
-        rollouts = self._await(self._asked[draw, now])
+        self._request_ahead(step, now)
+        rollouts = self._await(self._requested[step, now])
         self._count_patches()
         if not rollouts:
-            logger.warning("step %d is skipped: the store no longer has round %d", draw, now)
-            return Lesson(0, {})
+            logger.warning("step %d is skipped: the store no longer has round %d", step, now)
+            return StepResult(0, {})
 
         groups = [group for rollout in rollouts for group in rollout.groups]
         samples = [sample for group in groups for sample in group.samples]
         tokens = sum(len(sample.answer.tokens) for sample in samples)
-        teaching = [group for group in groups if group.teaches]
+        informative = [group for group in groups if group.has_advantage]
         self._model.eval()  # Dropout would make the policy differ from the one that sampled.
-        for part in _parts(teaching, settings.train_prompts):
+        for part in _batched(informative, settings.train_prompts):
             with autocast(self._job.config, self._model.device):
                 loss = grpo_loss(
                     self._model, part, temperature=settings.temperature, clip=settings.clip
                 )
             (loss / tokens).backward()
         oldest = min(rollout.version for rollout in rollouts)
-        figures = {
+        metrics = {
             "train_reward": fmean(sample.reward for sample in samples),
-            "teaching_groups": len(teaching) / len(groups),
+            "teaching_groups": len(informative) / len(groups),
             "staleness": (now - oldest) / self._job.config.fragments,
         }
-        return Lesson(tokens, figures)
+        return StepResult(tokens, metrics)
 
     def evaluate(self) -> float:
-        """The mean reward of the likeliest answers."""
-        parts = _parts(self._prompts.held_out, self._settings.rollout_prompts)
+        """The mean reward of greedy answers to the held-out prompts."""
+        parts = _batched(self._prompts.held_out, self._settings.rollout_prompts)
         groups = (group for part in parts for group in self._sampler.groups(part, greedy=True))
         return fmean(group.samples[0].reward for group in groups)
 
-    def _await(self, asked: list[Future[Rollout | None]]) -> list[Rollout]:
-        for future in asked:
+    def _await(self, futures: list[Future[Rollout | None]]) -> list[Rollout]:
+        for future in futures:
             while not wait([future], timeout=1).done:
                 if self._stop_requested():  # The step is taken again after a resume.
                     raise WaitTimeoutError("stopped while waiting for samples")
-                # An island with an older checkpoint has published its start after this one's.
+                # Publish again if an island with an older checkpoint has rewound the store.
                 if self._diloco.round == self._first_round > self._newest():
                     self._publish()
-        return [rollout for future in asked if (rollout := future.result())]
+        return [rollout for future in futures if (rollout := future.result())]
 
     def _newest(self) -> int:
         return max((manifest.step for manifest in self._versions.lineage()), default=-1)
@@ -121,20 +121,20 @@ class Grpo:
             self._publisher.publish(self._model, self._diloco.round)
         self._publisher.flush()
 
-    def _ask_ahead(self, step: int, now: int) -> None:
-        """Asks for every step whose version exists by now, and forgets those that lie behind."""
-        job, config, seat = self._job, self._job.config, self._census.seat
+    def _request_ahead(self, step: int, now: int) -> None:
+        """Request samples for every step whose version exists by now, and drop earlier requests."""
+        job, config, share = self._job, self._job.config, self._site_data.share
         period, lag = job.period, config.rl.staleness * config.fragments
-        earlier, self._asked = self._asked, {}
+        earlier, self._requested = self._requested, {}
         for ahead in range(step, (step // period + lag + 1) * period):
             round = now + ahead // period - step // period
             if round >= config.last_round:
                 break
             allowed = range(max(round - lag, 0), round + 1)
-            batch = self._prompts.batch(seat.island, seat.islands, ahead, seat.vacant)
-            self._asked[ahead, round] = earlier.pop((ahead, round), []) or [
+            batch = self._prompts.batch(share.island, share.islands, ahead, share.vacant)
+            self._requested[ahead, round] = earlier.pop((ahead, round), []) or [
                 self._threads.submit(self._roll_out, allowed, part, job.seed(f"{ahead}/{index}"))
-                for index, part in enumerate(_parts(batch, config.rl.rollout_prompts))
+                for index, part in enumerate(_batched(batch, config.rl.rollout_prompts))
             ]
         for futures in earlier.values():
             for future in futures:
@@ -152,8 +152,8 @@ class Grpo:
         dense = 2 * sum(parameter.numel() for parameter in self._model.parameters())
         for manifest in self._versions.lineage():
             if manifest.step <= self._diloco.round:
-                self._journal.on_publication(Published.of(manifest, dense))
+                self._run_logger.on_publication(Published.of(manifest, dense))
 
 
-def _parts(items: Sequence[T], size: int) -> list[Sequence[T]]:
+def _batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,4 +1,4 @@
-"""The store as an island sees it: which rounds can be followed, and what they cost."""
+"""Finds the published rounds that rollout workers can sample from."""
 
 import threading
 import time
@@ -9,13 +9,13 @@ from diloco_sparse.patches.sync.publications import Manifest, Store
 
 
 class Versions:
-    """A version is the number of the round whose shared weights it holds."""
+    """The versions in a store. A version is the round whose shared weights it holds."""
 
     def __init__(self, url: str, key: bytes | None) -> None:
         self._store, self._lock = Store(url, key, None), threading.Lock()
 
     def lineage(self) -> list[Manifest]:
-        """By rising version, without those that a trainer has since gone back on."""
+        """The manifests by rising version, without those that a resumed trainer has superseded."""
         with self._lock:
             listed = self._store.manifests().values()
         found: list[Manifest] = []
@@ -27,7 +27,7 @@ class Versions:
     def first_of(
         self, allowed: range, seconds: float, give_up: Callable[[], bool]
     ) -> Publication | None:
-        """Waits for one of these versions. None if the store has gone past them all."""
+        """Wait for the earliest allowed version. Returns None if the store is past them all."""
         deadline, pause = time.monotonic() + seconds, 0.02
         while not (later := [m for m in self.lineage() if m.step >= allowed.start]):
             if give_up() or time.monotonic() > deadline:
@@ -35,5 +35,6 @@ class Versions:
                     f"round {allowed.start} was not published to {self._store.name} within "
                     f"rl.timeout={seconds:g} s; all islands must publish to the same store"
                 )
-            time.sleep(pause := min(pause * 1.2, 1))
+            pause = min(pause * 1.2, 1)
+            time.sleep(pause)
         return later[0].publication if later[0].step in allowed else None

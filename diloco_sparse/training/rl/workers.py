@@ -1,4 +1,4 @@
-"""An island's rollout workers, which may die or freeze at any time."""
+"""A pool of rollout workers, which replaces any that dies or freezes."""
 
 import logging
 import multiprocessing
@@ -13,11 +13,11 @@ from diloco_sparse.training.runtime.process import cause_of_death
 logger = logging.getLogger(__name__)
 
 _TRIES = 3
-"""A request over which so many workers were lost will not fare better with the next."""
+"""How many workers may be lost on one request before it is given up."""
 
 
 class _Lost(Exception):
-    """Says how."""
+    """A worker died or froze. The message gives the cause."""
 
 
 class _Worker:
@@ -26,7 +26,8 @@ class _Worker:
         self.start()
 
     def start(self) -> None:
-        context = multiprocessing.get_context("spawn")  # The island has threads, and maybe CUDA.
+        # Forking is unsafe: the island has threads, and maybe CUDA.
+        context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=serve, args=(self._setup, theirs))
         self._process.start()
@@ -43,7 +44,7 @@ class _Worker:
             late.set()
             self._process.kill()
 
-        # A timer and not a poll: a frozen worker can also hold up a request, or half a reply.
+        # Use a timer, not `poll`: a frozen worker can also block `send`, or stop in mid-reply.
         watchdog = threading.Timer(seconds, give_up)
         watchdog.start()
         try:
@@ -62,7 +63,7 @@ class _Worker:
 
 
 class Workers:
-    """Several threads may call `roll_out` at once."""
+    """The pool. Several threads may call `roll_out` at once."""
 
     def __init__(self, setups: Sequence[Setup]) -> None:
         self._all, self._idle = [_Worker(setup) for setup in setups], SimpleQueue[_Worker]()
@@ -71,22 +72,22 @@ class Workers:
             self._idle.put(worker)
 
     def roll_out(self, request: Request) -> Rollout:
-        """A worker that is lost is replaced, and its request goes to the next that is free."""
+        """Run a request on an idle worker. If that one is lost, replace it and try again."""
         for tries_left in reversed(range(_TRIES)):
             worker = self._idle.get()
             try:
                 return worker.ask(request)
             except _Lost as lost:
-                how = str(lost)
+                cause = str(lost)
                 with self._lock:
                     if self.closed or not tries_left:
                         break
-                    logger.warning("a rollout worker %s; starting another", how)
+                    logger.warning("a rollout worker %s; starting another", cause)
                     worker.start()
             finally:
                 self._idle.put(worker)
         raise RolloutError(
-            f"{_TRIES} rollout workers in a row were lost over the same prompts; the last {how}"
+            f"{_TRIES} rollout workers in a row were lost over the same prompts; the last {cause}"
         )
 
     def close(self) -> None:

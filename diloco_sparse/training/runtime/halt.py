@@ -1,4 +1,4 @@
-"""The reasons to end a run early. They are noted where they arise, and acted on between steps."""
+"""Collects the reasons to end a run early, for the loop to act on between steps."""
 
 import errno
 import logging
@@ -13,27 +13,27 @@ from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.config.errors import describe
 
 _NEARLY_FULL = 2**24
-"""With fewer free bytes, the island's own disk is taken to be the one that filled."""
+"""With fewer free bytes than this, an ENOSPC without a path is blamed on the island's disk."""
 
 
 class Reasons(NamedTuple):
     signalled: bool
     failure: str
-    """The first that occurred, or nothing."""
+    """The message of the first failure, or an empty string."""
 
 
 class Halt:
-    """One rank's reasons to stop.
+    """Records one rank's stop signal and first failure.
 
-    Raising at once could tear a commit, or leave the island's other ranks in a collective.
+    Raising at once could interrupt a commit, or leave the island's other ranks in a collective.
     """
 
-    def __init__(self, team: RankGroup, folder: Path) -> None:
-        self._team, self._folder = team, folder
+    def __init__(self, ranks: RankGroup, folder: Path) -> None:
+        self._ranks, self._folder = ranks, folder
         self._signalled, self._failure = False, ""
 
     def catch_sigterm(self, interrupt: Callable[[], None]) -> None:
-        """From now on SIGTERM is noted, and calls `interrupt` to end any wait for other islands."""
+        """Record SIGTERM from now on, and call `interrupt` to end any wait for other islands."""
 
         def take_note(*_: object) -> None:
             self._signalled = True
@@ -47,7 +47,7 @@ class Halt:
         self._failure = self._failure or self._describe(error)
 
     def _describe(self, error: Exception) -> str:
-        """A failed write to the log, or one of wandb's, comes without its path."""
+        """Describe an error, adding the folder if a write by logging or wandb gave no path."""
         if isinstance(error, OSError) and error.errno == errno.ENOSPC and not error.filename:
             with suppress(OSError):
                 if shutil.disk_usage(self._folder).free < _NEARLY_FULL:
@@ -56,17 +56,17 @@ class Halt:
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
-        """An error in the block is noted, and not raised."""
+        """Record an error in the block, and do not raise it."""
         try:
             yield
         except Exception as error:
             self.note(error)
 
     def reasons(self) -> Reasons:
-        """Those of the whole island. All its ranks call this together."""
-        ranks = self._team.all_gather(Reasons(self._signalled, self._failure), Reasons)
-        failures = (rank.failure for rank in ranks if rank.failure)
-        return Reasons(any(rank.signalled for rank in ranks), next(failures, ""))
+        """Combine the reasons of all the island's ranks. All ranks call this together."""
+        gathered = self._ranks.all_gather(Reasons(self._signalled, self._failure), Reasons)
+        failures = (rank.failure for rank in gathered if rank.failure)
+        return Reasons(any(rank.signalled for rank in gathered), next(failures, ""))
 
     def requested(self) -> bool:
         """Whether any rank has a reason to stop. All ranks call this together."""

@@ -1,4 +1,4 @@
-"""What a rank's process is given, and what it tells the process that started it."""
+"""The `Job` that a rank's process is given, and the events that it sends back."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,17 +13,19 @@ from diloco_sparse.training.runtime.torchrun import Torchrun
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
+    """Everything that one rank's process needs in order to train."""
+
     config: Config
     corpus: Corpus | Prompts
     index: int
-    """The island's place in `config.islands`, which picks its shard of the data."""
+    """The island's index in `config.islands`, which picks its shard of the data."""
     rank: int
-    """The process's place in the island. The first keeps the island's records."""
+    """The process's rank within the island. Rank 0 writes the island's records."""
     slot: int
-    """Its place among this machine's processes, which picks its GPU."""
+    """The process's index on this machine, which picks its GPU."""
     threads: int
     lighthouse: str | None
-    """Its URL. Without torchft there is none, and all islands are in one process group."""
+    """The lighthouse's URL. Without torchft it is None, and all islands share a process group."""
     rendezvous: Path | Torchrun
     """Where process groups form: in a temporary folder, or at torchrun's store."""
     run_folder: Path
@@ -81,12 +83,16 @@ class Job:
 
 @dataclass(frozen=True)
 class Stepped:
+    """The rank has computed a step's gradients, with this training loss or reward."""
+
     step: int
-    figure: float | None
+    metric: float | None
 
 
 @dataclass(frozen=True)
-class Said:
+class LogEvent:
+    """A log message for the launcher to print."""
+
     level: int
     text: str
 
@@ -94,7 +100,7 @@ class Said:
 @dataclass(frozen=True)
 class Finished:
     digest: str
-    """Of the final weights. It is the same on every island."""
+    """The digest of the final weights, which is the same on every island."""
 
 
 @dataclass(frozen=True)
@@ -108,4 +114,4 @@ class Failed:
 
 
 Outcome = Finished | Stopped | Failed
-Event = Stepped | Said | Outcome
+Event = Stepped | LogEvent | Outcome

@@ -39,7 +39,7 @@ def serve_lighthouse(
     except RuntimeError as error:
         raise InputError(f"cannot listen on {address}: {one_line(error)}") from None
     try:
-        # address() names the host, whatever the server is bound to.
+        # `address()` gives the machine's name, not the bound address, so use only its port.
         yield f"http://{join_address(host, split_address(server.address())[1])}"
     finally:
         server.shutdown()

@@ -1,4 +1,4 @@
-"""What islands and rollout workers share as child processes."""
+"""Helpers for child processes, which both ranks and rollout workers are."""
 
 import multiprocessing
 import os
@@ -7,7 +7,7 @@ import threading
 
 
 def exit_with_parent() -> None:
-    """From now on this process ends when its parent does, however that ends."""
+    """Make this process exit when its parent does, even if the parent is killed."""
     parent = multiprocessing.parent_process()
     assert parent is not None
 

@@ -1,6 +1,6 @@
-"""`run` under torchrun, which starts the command once for each of an island's ranks.
+"""Support for torchrun, which starts the `run` command once for each of an island's ranks.
 
-Each then launches its one rank. The first also keeps the folder, and prints.
+Each command launches one rank. That of rank 0 also manages the run's folder, and prints.
 """
 
 import os
@@ -10,29 +10,29 @@ from datetime import timedelta
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from diloco_sparse.training.config.address import join_address, split_address
 from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.schema import Config
 
 
 @dataclass(frozen=True)
 class Torchrun:
+    """What torchrun's environment variables say about this process."""
+
     rank: int
     local_rank: int
     local_ranks: int
     """How many ranks this machine has."""
-    address: str
-    """Of torchrun's store."""
+    store_address: tuple[str, int]
     attempt: str
-    """The store outlives a restart, so each attempt has keys of its own."""
+    """The restart count. It prefixes the keys, because the store outlives a restart."""
 
     def store(self, timeout: timedelta) -> Store:
-        store = TCPStore(*split_address(self.address), is_master=False, timeout=timeout)
+        store = TCPStore(*self.store_address, is_master=False, timeout=timeout)
         return PrefixStore(f"diloco_sparse/{self.attempt}", store)
 
 
 def find_torchrun(config: Config) -> Torchrun | None:
-    """None unless torchrun started this command."""
+    """Read torchrun's environment, or return None if torchrun did not start this command."""
     if not dist.is_torchelastic_launched():
         return None
     if config.site.lighthouse is None:
@@ -48,6 +48,6 @@ def find_torchrun(config: Config) -> Torchrun | None:
         rank=int(os.environ["RANK"]),
         local_rank=int(os.environ["LOCAL_RANK"]),
         local_ranks=int(os.environ["LOCAL_WORLD_SIZE"]),
-        address=join_address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])),
+        store_address=(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])),
         attempt=os.environ["TORCHELASTIC_RESTART_COUNT"],
     )

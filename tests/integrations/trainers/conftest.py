@@ -48,7 +48,8 @@ def _isolate(home):
     )
 
 
-@pytest.fixture(scope="session")
+# Not for the whole session: other tests assert that they leave no child process.
+@pytest.fixture(scope="package")
 def processes(tmp_path_factory):
     """`processes(job, folder, *options)` calls a function of jobs.py once for each, at once."""
     pytest.importorskip("torchft")
@@ -59,7 +60,7 @@ def processes(tmp_path_factory):
         ).result()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def tiny(processes, tmp_path_factory):
     """The folder of a small language model and its tokenizer."""
     folder = tmp_path_factory.mktemp("tiny")
@@ -67,7 +68,7 @@ def tiny(processes, tmp_path_factory):
     return str(folder)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def islands(processes, tiny):
     """Runs two trainers, east and west, around a lighthouse of their own."""
 

@@ -10,6 +10,8 @@ from diloco_sparse import MismatchError
 from tests.support.islands import cluster
 from tests.training.outputs import free_port, wandb_rows
 
+pytestmark = pytest.mark.process
+
 NAMES = "east", "west"
 
 

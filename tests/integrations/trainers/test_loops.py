@@ -13,6 +13,7 @@ RECIPES = Path(__file__).parents[3] / "recipes/trainers"
 SCRIPTS = sorted(set(RECIPES.glob("with_*.py")) - {RECIPES / "with_grpo.py"})  # See test_grpo.py.
 
 
+@pytest.mark.process
 def test_a_framework_changes_no_bit_of_a_plain_loop(processes, tmp_path):
     frameworks = ({"framework": name} for name in (None, "accelerate", "lightning"))
     ((rounds, _),) = set(processes("loop", tmp_path, *frameworks))
@@ -30,6 +31,7 @@ def test_a_wrapper_that_hides_its_steps_is_refused():
 
 
 @pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.process
 def test_a_recipe_trains_by_the_commands_in_its_header(path, processes, tiny, tmp_path):
     source = path.read_text()
     commands = re.findall(rf"^python {path.name} \S+ ([^&\n]*)", source, re.M)

@@ -32,6 +32,7 @@ def run(processes, tiny, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.process
 def test_the_debug_model_trains_sparse_and_resumes(run):
     first, second = run(OWN, STOCK)
     assert first.weights == second.weights
