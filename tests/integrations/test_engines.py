@@ -17,7 +17,7 @@ from diloco_sparse import Follower, Publisher
 from diloco_sparse.integrations import sglang, vllm
 from tests.support.engines import llama, train
 from tests.support.islands import same_bits
-from tests.training.outputs import identical
+from tests.support.patches import identical
 
 UP = "model.layers.0.mlp.up_proj.weight"
 

@@ -10,8 +10,16 @@ import torch
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.ownership import Ownership
 from tests.support import rank_worker
-from tests.support.islands import cluster, exit_codes, flat, in_group, mlp, same_bits, together
-from tests.training.outputs import free_port
+from tests.support.islands import (
+    cluster,
+    exit_codes,
+    flat,
+    free_port,
+    in_group,
+    mlp,
+    same_bits,
+    together,
+)
 
 
 @pytest.mark.process

@@ -1,5 +1,6 @@
 """Islands for tests: threads on real Gloo sockets, with or without a real lighthouse."""
 
+import socket
 import threading
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import contextmanager
@@ -40,6 +41,11 @@ def exit_codes(processes):
         if process.exitcode is None:
             break
     return [process.exitcode for process in processes]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def gloo(store, rank, size, timeout=60):

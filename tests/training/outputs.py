@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import socket
 import struct
 import time
 from collections.abc import Callable
@@ -10,8 +9,6 @@ from pathlib import Path
 
 import psutil
 from wandb.proto.wandb_internal_pb2 import Record
-
-from tests.support.islands import same_bits
 
 
 def arms(folder: str = "runs/test") -> list[dict]:
@@ -22,15 +19,6 @@ def digest(folder: str = "runs/test") -> str:
     """Of the last arm's final weights, which must be the same on every island."""
     (only,) = set(arms(folder)[-1]["digests"].values())
     return only
-
-
-def contents(folder: Path) -> dict[str, bytes]:
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
-
-
-def identical(first: dict, second: dict) -> bool:
-    """Whether two state dicts have the same names and bits."""
-    return first.keys() == second.keys() and all(same_bits(first[k], second[k]) for k in first)
 
 
 def read_until(process: psutil.Popen, text: str) -> str:
@@ -63,11 +51,6 @@ def kill(name: str) -> None:
     for process in multiprocessing.active_children():
         if process.name == name:
             process.kill()
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def wandb_records(path: Path) -> list[Record]:

@@ -10,7 +10,7 @@ from diloco_sparse.training.commands.doctor import Finding, examine
 from diloco_sparse.training.config.keyfile import write_key
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
-from tests.training.outputs import free_port
+from tests.support.islands import free_port
 from tests.training.runs import needs_torchft
 
 pytestmark = needs_torchft

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from diloco_sparse import Publisher
 from diloco_sparse.patches.codec import container
-from tests.training.outputs import contents, identical
+from tests.support.patches import contents, identical
 
 
 @pytest.fixture

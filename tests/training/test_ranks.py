@@ -13,7 +13,8 @@ from diloco_sparse.training.inputs.corpus import Batch, load_corpus
 from diloco_sparse.training.island import rendezvous
 from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
-from tests.training.outputs import arms, digest, free_port, wandb_rows
+from tests.support.islands import free_port
+from tests.training.outputs import arms, digest, wandb_rows
 from tests.training.runs import needs_torchft, site
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
-from tests.training.outputs import free_port
+from tests.support.islands import free_port
 from tests.training.runs import needs_torchft
 
 RECIPES = Path(__file__).parents[2] / "recipes"

@@ -17,7 +17,8 @@ from diloco_sparse.training.island.checkpoints import load_checkpoint
 from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.records.run_dir import claim_folder
 from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
-from tests.training.outputs import arms, digest, free_port, kill, wait_for, wandb_rows
+from tests.support.islands import free_port
+from tests.training.outputs import arms, digest, kill, wait_for, wandb_rows
 from tests.training.runs import needs_torchft, site
 
 pytestmark = needs_torchft

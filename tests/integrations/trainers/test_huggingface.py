@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from diloco_sparse import MismatchError
-from tests.support.islands import cluster
-from tests.training.outputs import free_port, wandb_rows
+from tests.support.islands import cluster, free_port
+from tests.training.outputs import wandb_rows
 
 pytestmark = pytest.mark.process
 
