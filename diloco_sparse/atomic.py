@@ -5,20 +5,22 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, sole_writer: bool = True) -> Iterator[Path]:
     """Yield an unused path beside `path`, at which the block creates a file or a folder.
 
     If the block succeeds, that is flushed to disk and renamed to `path`. Otherwise it is removed.
     The rename replaces an existing file, but not a folder that has contents.
+    A `sole_writer` first removes what an earlier writer left when it was killed.
     """
     prefix = f".{path.name}.partial-"
-    for leftover in path.parent.glob(f"{glob.escape(prefix)}*"):  # From a writer that was killed.
-        _remove(leftover)
+    if sole_writer:
+        for leftover in path.parent.glob(f"{glob.escape(prefix)}*"):
+            _remove(leftover)
     partial = path.with_name(prefix + secrets.token_hex(4))
     try:
         yield partial
@@ -31,11 +33,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _fsync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    """Flush a file, or a folder if its mount allows that: some network mounts do not."""
+    with suppress(OSError) if path.is_dir() else nullcontext():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def _remove(path: Path) -> None:

@@ -1,3 +1,7 @@
+import errno
+import os
+import stat
+
 import pytest
 
 from diloco_sparse.atomic import replacing
@@ -38,3 +42,22 @@ def test_what_a_killed_writer_left_is_removed_by_the_next(tmp_path):
         write_folder(partial)
     assert list(tmp_path.iterdir()) == [path]
     assert (path / "inner" / "file").read_text() == "new"
+
+
+def test_writers_that_share_a_path_leave_each_other_alone(tmp_path):
+    with replacing(tmp_path / "result", sole_writer=False) as first:
+        first.write_text("first")
+        with replacing(tmp_path / "result", sole_writer=False) as second:
+            second.write_text("second")
+    assert (tmp_path / "result").read_text() == "first"
+
+
+def test_a_mount_that_cannot_flush_folders_is_written_to(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    with replacing(tmp_path / "result") as partial:
+        write_folder(partial)
+    assert (tmp_path / "result" / "inner" / "file").read_text() == "new"

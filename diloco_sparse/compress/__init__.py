@@ -17,6 +17,6 @@ def resolve(compressor: str | Compressor) -> Compressor:
         if compressor == kind.__name__.lower():
             return kind()
     raise ValueError(
-        'compressor must be "visible", "pulse", "dense", "topk", or an instance of Visible, '
-        f"Pulse, Dense or TopK, not {compressor!r}"
+        'compressor must be "visible", "pulse", "dense", "topk", or an instance of a compressor, '
+        f"such as Visible(), not {compressor!r}"
     )

@@ -35,6 +35,12 @@ class Assignment(NamedTuple):
     """The limit on the size of the coded update."""
 
 
+def select_all(chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
+    """Select the whole surplus: `values` has every weight's, and `positions` is empty."""
+    surplus = terms.surplus()
+    return selection_to_host(surplus, surplus[:0], surplus)
+
+
 class Request(NamedTuple):
     """What an encoder is asked to compress."""
 
@@ -45,6 +51,14 @@ class Request(NamedTuple):
     """How many rounds the fragment has taken."""
     size_of: Callable[[Mapping[Chunk, Block]], int]
     """Gives the size in bytes of an update with these blocks."""
+
+    def compress(
+        self,
+        to_block: Callable[[Chunk, Selection], Block],
+        select: Callable[[Chunk, Terms], Pending[Selection | None]] = select_all,
+    ) -> dict[Chunk, Block]:
+        """A block for each chunk: see `StatelessCompressor` for the two functions."""
+        return self.surplus.compress(self.chunks, select, to_block)
 
 
 class Encoding(NamedTuple):
@@ -79,7 +93,10 @@ class Encoder(ABC):
         return
 
     def state_dict(self) -> dict[str, Any]:
-        """The entries that this encoder adds to the island's `state_dict`."""
+        """The entries that this encoder adds to the island's `state_dict`.
+
+        What varies in structure must be a tuple, which torch.distributed.checkpoint loads whole.
+        """
         return {}
 
     def check(self, saved: Mapping[str, Any]) -> None:
@@ -87,6 +104,7 @@ class Encoder(ABC):
         return
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Take this encoder's entries from the island's `state_dict`."""
         return
 
 
@@ -133,19 +151,15 @@ class Compressor(ABC):
 
     def count(self, chunk: Chunk, block: Block) -> int:
         """For how many weights a block has a value."""
-        return len(block.keys) or len(block.floats)
+        return max(len(block.keys), len(block.floats))
 
 
 class StatelessCompressor(Compressor):
     """A rule that compresses each chunk by itself, and remembers nothing but the residual."""
 
     def select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
-        """Choose what to copy from the weights' device to the host.
-
-        By default that is the whole surplus: `values` has every weight's, and `positions` is empty.
-        """
-        surplus = terms.surplus()
-        return selection_to_host(surplus, surplus[:0], surplus)
+        """Choose what to copy from the weights' device to the host. By default that is all."""
+        return select_all(chunk, terms)
 
     @abstractmethod
     def to_block(self, chunk: Chunk, selection: Selection) -> Block:
@@ -156,9 +170,8 @@ class StatelessCompressor(Compressor):
 
 
 class _StatelessEncoder(Encoder):
-    def __init__(self, rule: StatelessCompressor) -> None:
-        self._rule = rule
+    def __init__(self, compressor: StatelessCompressor) -> None:
+        self._compressor = compressor
 
     def encode(self, request: Request) -> Encoding:
-        rule = self._rule
-        return Encoding(request.surplus.compress(request.chunks, rule.select, rule.to_block))
+        return Encoding(request.compress(self._compressor.to_block, self._compressor.select))

@@ -63,15 +63,19 @@ class ErrorFeedback:
 
     def accept(self, chunk: Chunk, local: Tensor, transfer: Transfer) -> None:
         """Keep what the accepted update left out of a chunk. The anchor must not have moved yet."""
-        with self.lend(chunk, local.device, transfer) as residual:
+        with self.accepting(chunk, local.device, transfer) as residual:
             kernels_for(local).carry(chunk.anchor, local, residual, self.decay)
 
     @contextmanager
-    def lend(self, chunk: Chunk, where: torch.device, transfer: Transfer) -> Iterator[Tensor]:
-        """Like `accept`, for a kernel that adds the movement to the residual during other work."""
-        storage = device.upload(self._views[chunk], where)
-        yield storage
-        surplus = add(storage, transfer.absorbed)
+    def accepting(self, chunk: Chunk, where: torch.device, transfer: Transfer) -> Iterator[Tensor]:
+        """Set a chunk's residual to `surplus - sent`, in place.
+
+        This yields the old residual. The caller's kernel must turn it into the surplus,
+        `(anchor - local) + decay * residual`, which it can do in one pass with the outer step.
+        """
+        surplus = device.upload(self._views[chunk], where)
+        yield surplus
+        surplus = add(surplus, transfer.absorbed)
         residual = subtract(surplus, transfer.sent)
         device.write_back(self._views[chunk], residual)
         self._squares[chunk] = kernels_for(residual).sum_of_squares(residual)

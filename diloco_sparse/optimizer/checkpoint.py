@@ -30,7 +30,7 @@ def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
     snapshot: tuple[Any, ...] = ()
     if in_flight is not None and (local := in_flight.local) is not None:
         snapshot = dict(local.tensors), dict(local.buffers), in_flight.weight
-    return {
+    state = {
         "version": VERSION,
         "name": private.name,
         **shared,
@@ -38,13 +38,17 @@ def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
         "ledger": (shared["ledger"], private.run.hex()),
         "missed": (private.missed, tuple(private.usual)),
         "residual": dict(private.feedback.residuals),
-        # Every state has the default encoder's keys, so that a run can change to that compressor.
-        **{"steps": (), "budgeted": (), "marks": {}} | private.encoder.state_dict(),
         "begun": private.progress.begun,
         "inner_steps": private.progress.steps,
         "unsent": tuple(sorted(private.progress.unsent)),
         "in_flight": snapshot,
     }
+    encoder = private.encoder.state_dict()
+    if taken := sorted(state.keys() & encoder.keys()):
+        kind = type(private.encoder).__name__
+        raise ValueError(f"{kind} saves the key {taken[0]!r}, which the island's state has already")
+    # Every state has the default encoder's keys, so that a run can change to that compressor.
+    return state | {"steps": (), "budgeted": (), "marks": {}} | encoder
 
 
 def load(island: Island, saved: Mapping[str, Any], *, own: bool) -> OwnUpdate | None:

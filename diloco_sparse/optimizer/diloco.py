@@ -68,7 +68,7 @@ class SparseDiLoCo:
         fragment_sync_delay: How many steps early a fragment is sent, so that coding and the
             exchange run behind training.
         fragment_update_alpha: The share of the local weights that is kept after a round.
-        compressor: "visible", "pulse", "dense", "topk", or an instance of their classes.
+        compressor: "visible", "pulse", "dense", "topk", or an instance of a compressor.
         name: The island's lasting name. By default the Manager's `replica_id`, or the rank.
         on_round: Called on the training thread after each attempt at a round.
         weight: This island's weight in the mean, or a function that gives it once a round.
@@ -340,7 +340,8 @@ class SparseDiLoCo:
         current.deadline.interrupted |= self._interrupted
         try:
             for attempt in current.attempts(alpha):
-                if committed := attempt.committed:
+                committed = attempt.committed
+                if committed:  # Before the announcement, as `on_round` may save the state.
                     self._round = None
                 self._announce(attempt, current.own)
         except WaitTimeoutError:
@@ -349,7 +350,7 @@ class SparseDiLoCo:
         finally:
             if (unfinished := self._round) is not None:
                 unfinished.pause()
-                # Without a snapshot it is made anew, from the weights as they will be by then.
+                # A round without a snapshot is dropped, and opened again from newer weights.
                 self._round = unfinished if unfinished.in_flight else None
         return committed
 

@@ -39,7 +39,7 @@ def create_file(old: Path, new: Path, output: Path, key: bytes | None) -> list[s
             for name, data in ours.items()
         }
         _require_unused(output)
-        with replacing(output) as partial, partial.open("wb") as file:
+        with replacing(output, sole_writer=False) as partial, partial.open("wb") as file:
             create.write(before.weights, after.weights, file.write, key=key, files=files)
     return skipped
 
@@ -48,7 +48,7 @@ def apply_file(old: Path, patch_path: Path, output: Path, key: bytes | None) -> 
     """Write the result of a patch: a folder if `old` is one, and else a file."""
     patch = open_patch(patch_path, key)
     _require_unused(output)
-    with replacing(output) as partial, ExitStack() as stack:
+    with replacing(output, sole_writer=False) as partial, ExitStack() as stack:
         base = safetensors_file.read(old, stack)
         require_same(schema_of(base.weights), patch.schema, str(old), "the patch")
         own = _contents(old, base)[0]

@@ -37,6 +37,19 @@ class Block(NamedTuple):
     def is_empty(self) -> bool:
         return not len(self.keys) and not len(self.floats)
 
+    def flaw(self, key_limit: int) -> str | None:
+        """What keeps this block from being coded, if anything does."""
+        for name, dtype in ("keys", "int32"), ("levels", "int32"), ("floats", "float32"):
+            array = getattr(self, name)
+            if not isinstance(array, np.ndarray) or array.dtype != dtype or array.ndim != 1:
+                return f"{name} must be a flat numpy array of {dtype}"
+        if (np.diff(self.keys, prepend=-1, append=key_limit) <= 0).any():
+            return f"keys must rise, from 0 to below {key_limit}"
+        sizes = np.abs(self.levels)
+        if len(sizes) != len(self.keys) or not ((sizes > 0) & (sizes <= 2**16)).all():
+            return "each key needs one non-zero level, within 2^16"
+        return None
+
 
 EMPTY = Block()
 

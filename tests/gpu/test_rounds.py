@@ -1,5 +1,8 @@
 """Whole rounds through the Triton kernels end with the bits of rounds on the host."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -7,7 +10,7 @@ from torch import nn
 from diloco_sparse import SparseDiLoCo
 from diloco_sparse.compress import chunks, surplus
 from diloco_sparse.kernels import device, dispatch
-from tests.support.islands import COMPRESSORS, alone, flat, nesterov, noise, same_bits
+from tests.support.islands import COMPRESSORS, Pushed, alone, flat, nesterov, noise, same_bits
 
 SHAPES = [(128, 64), (67, 65), (100,), (0, 4)]
 
@@ -96,3 +99,19 @@ def test_no_operation_waits_for_the_gpu_unasked(backup_device):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert len(caught) <= 6
+
+
+def test_no_copy_of_the_anchor_stays_on_the_gpu(gpu, monkeypatch):
+    copies, near = [], chunks.Chunk.near
+
+    def watched(chunk, tensor):
+        copy = near(chunk, tensor)
+        copies.append(weakref.ref(copy.anchor))
+        return copy
+
+    monkeypatch.setattr(chunks.Chunk, "near", watched)
+    site = Pushed(alone(), noise(0, 0.05, (64, 64)).to(gpu.device))
+    site.push(noise(1, 1e-3, (64, 64)).to(gpu.device))
+    gc.collect()
+    assert site.diloco.round == 1 and copies
+    assert all(copy() is None for copy in copies)

@@ -1,4 +1,4 @@
-"""The default rule. Read `spec.py` first: the other files compute its bits quickly."""
+"""The default compressor. Read `spec.py` first: the other files compute its bits quickly."""
 
 from diloco_sparse.compress.visible.rule import Visible
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from diloco_sparse.compress import Compressor
 from diloco_sparse.compress.base import Assignment, Encoder, Encoding, Request
 from diloco_sparse.compress.chunks import Chunk
 from diloco_sparse.compress.delta import WeightedDeltas
@@ -46,6 +47,7 @@ class Proposer:
     def __init__(self, feedback: ErrorFeedback, encoder: Encoder) -> None:
         self._feedback, self._encoder = feedback, encoder
         self._counts: dict[Chunk, int] = {}
+        self._checked = False
 
     def propose(
         self,
@@ -62,6 +64,9 @@ class Proposer:
             size_of = partial(_size_of, fragment, buffers)
             request = Request(surplus, fragment.chunks, assignment, turn, size_of)
             encoding = self._encoder.encode(request)
+            if not self._checked:
+                _check_blocks(fragment.compressor, encoding.blocks)
+                self._checked = True
             moved = movement.measure(surplus.samples, surplus.peak_movements())
         with clock("encode"):
             sent = fragment.payload(encoding.blocks, buffers)
@@ -94,6 +99,17 @@ class Proposer:
                 broadcast=broadcast,
                 body=fragment.encode(broadcast),
                 absorbed=absorbed,
+            )
+
+
+def _check_blocks(compressor: Compressor, blocks: Mapping[Chunk, Block]) -> None:
+    """Refuse a compressor's malformed blocks here. To a peer they would look like damage."""
+    for chunk, block in blocks.items():
+        flaw = block.flaw(compressor.key_limit(chunk))
+        if flaw or not (block.is_empty or compressor.accepts(chunk, block)):
+            raise ValueError(
+                f"{type(compressor).__name__} made a bad block for {chunk.name!r}: "
+                f"{flaw or 'its own `accepts` refuses it'}"
             )
 
 

@@ -1,1 +1,1 @@
-"""One round among the islands: the handshake, the heal, the all-reduce and the vote."""
+"""One round among the islands: the handshake, the heal, the exchange and the vote."""

@@ -20,7 +20,7 @@ class Background:
         self._future: Future[Attempt] | None = None
 
     def start(self, work: Callable[[], Attempt]) -> None:
-        """Start `work`, unless an attempt is running or waits to be taken."""
+        """Start `work`, unless an attempt is running or has a result waiting."""
         if self._future is not None:
             return
         future = self._future = Future[Attempt]()
@@ -36,7 +36,7 @@ class Background:
 
         threading.Thread(target=run, name="diloco-sparse-round", daemon=True).start()
 
-    def take(self) -> Attempt | None:
+    def result(self) -> Attempt | None:
         """Wait for the attempt, if one was started."""
         attempt = None if self._future is None else self._future.result()
         self._future = None

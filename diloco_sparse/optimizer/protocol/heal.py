@@ -116,7 +116,7 @@ class Heal:
             }
         else:
             state = shared.state_dict()
-            if receiver.hello.constants != self._me.hello.constants:
+            if receiver.hello.constants_digest != self._me.hello.constants_digest:
                 state["fixed"] = self._constants()
         skeleton, tensors = pytree.flatten(state, "shared")
         users, user_tensors = self._users.flatten(only_settings=replay)

@@ -49,7 +49,7 @@ class OwnUpdate:
             self.withdraw(nonfinite_tensor=str(error)[:1024])
 
     def withdraw(self, *, nonfinite_tensor: str = "", outlier_cause: str = "") -> None:
-        """Sit this round out. With a cause, the next `recover` resets the model."""
+        """Sit this round out. With a cause, `reset_model_if_bad` will act."""
         self.local = self.proposal = None
         self.nonfinite_tensor = nonfinite_tensor or self.nonfinite_tensor
         self.outlier_cause = outlier_cause or self.outlier_cause
@@ -59,7 +59,7 @@ class OwnUpdate:
         self.withdraw()
         self.sent, self.model_was_reset = {}, True
 
-    def recover(self) -> None:
+    def reset_model_if_bad(self) -> None:
         """Reset a model whose update was bad. Call this only between inner steps."""
         if self._recovered or not (self.nonfinite_tensor or self.outlier_cause):
             return

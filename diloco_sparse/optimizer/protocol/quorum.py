@@ -51,7 +51,7 @@ class Hello(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=
     """The name of a tensor in which it found non-finite values, if there is one."""
     missed: int = 0
     """How many rounds went by without it."""
-    constants: bytes = b""
+    constants_digest: bytes = b""
     """The digest of its frozen parameters and initial buffers."""
     state_of_ranks: tuple[int, bytes] | None = None
     """If it has several ranks: their lowest round, and the digest of all their states."""
@@ -81,7 +81,7 @@ class Member(NamedTuple):
 
     @property
     def seniority(self) -> int:
-        """It travels outside the seal, so that an island with another key can read it too."""
+        """The `Seniority`. It travels as the unsealed `part`, readable even with another key."""
         return self.message_id.part
 
     @property
@@ -139,6 +139,7 @@ def canonical(members: list[Member]) -> list[Member]:
     groups: dict[tuple[int, bytes], list[Member]] = {}
     for member in members:
         groups.setdefault(member.state_id, []).append(member)
+    # Members are in the order of their names, and `max` returns the first of equals.
     return max(groups.values(), key=lambda g: (g[0].seniority > 0, g[0].state_id[0], len(g)))
 
 

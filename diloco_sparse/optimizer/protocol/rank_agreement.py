@@ -66,7 +66,7 @@ def agree_on_hello(island: Island, own: OwnUpdate, stage: Stage, overlapping: bo
         overlapping=overlapping,
         nonfinite_tensor=tensor,
         missed=private.missed,
-        constants=shared.constants[:8],
+        constants_digest=shared.constants_digest[:8],
         state_of_ranks=state_of_ranks if len(ranks) > 1 else None,
         run=run or ranks[0].proposed_run,
         joined=bool(run),
@@ -77,7 +77,7 @@ def agree_on_hello(island: Island, own: OwnUpdate, stage: Stage, overlapping: bo
 
 def agree_on_outcome(island: Island, own: OwnUpdate, attempt: Attempt) -> None:
     """Make an attempt that failed on one rank fail on all, and finish any reset of the model."""
-    own.recover()
+    own.reset_model_if_bad()
     error, is_mismatch = attempt.error, isinstance(attempt.error, MismatchError)
     outcome = _Outcome(
         str(error or ""), is_mismatch, attempt.all_done, own.model_was_reset, own.outlier_cause
@@ -85,7 +85,7 @@ def agree_on_outcome(island: Island, own: OwnUpdate, attempt: Attempt) -> None:
     ranks = island.transport.ranks.all_gather(outcome, _Outcome)
     if cause := max(rank.outlier_cause for rank in ranks):  # A rank may have missed the handshake.
         own.withdraw(outlier_cause=cause)
-        own.recover()
+        own.reset_model_if_bad()
     own.model_was_reset = False
     if any(rank.model_was_reset for rank in ranks):
         island.model.finish_restart(frozen=True)

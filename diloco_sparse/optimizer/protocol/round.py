@@ -1,9 +1,9 @@
 """One round, tried until it commits.
 
-    propose -> join -> handshake -> (heal) -> all-reduce -> vote -> commit
+    propose -> join -> handshake -> (heal) -> exchange -> vote -> commit
 
-Up to the vote, only a heal changes the anchor or the residual. So that part can run behind the
-inner steps, and an attempt that fails is simply made again.
+Up to the vote, only a heal changes the anchor or the residual, and the model changes only if its
+update was bad. So that part can run behind the inner steps, and a failed attempt is made again.
 """
 
 import logging
@@ -16,9 +16,9 @@ from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.optimizer.fragment import movement
 from diloco_sparse.optimizer.protocol.admission import Conflict
-from diloco_sparse.optimizer.protocol.allreduce import all_reduce
 from diloco_sparse.optimizer.protocol.attempt import Attempt
 from diloco_sparse.optimizer.protocol.background import Background
+from diloco_sparse.optimizer.protocol.exchange import exchange_updates
 from diloco_sparse.optimizer.protocol.handshake import handshake, outlier_cause
 from diloco_sparse.optimizer.protocol.heal import Heal, HealDeferred
 from diloco_sparse.optimizer.protocol.island import Island
@@ -47,7 +47,7 @@ class Round:
         self.deadline.start()
         while True:
             started = time.perf_counter()
-            attempt = self._background.take() or self._attempt(SharedConfig.of(self._island))
+            attempt = self._background.result() or self._attempt(SharedConfig.of(self._island))
             attempt.blocked_since = started
             agree_on_outcome(self._island, self.own, attempt)
             if attempt.all_done and attempt.peers is not None:
@@ -66,7 +66,7 @@ class Round:
         own.propose(attempt.clock)  # First, because the others' timeouts run once this one joins.
         hello = agree_on_hello(island, own, self._stage, overlapping)
         if not overlapping:
-            own.recover()
+            own.reset_model_if_bad()
         try:
             with attempt.clock("join"):
                 peers = attempt.peers = island.transport.join(island.shared.round, self.deadline)
@@ -79,7 +79,7 @@ class Round:
                     attempt.healed = self._heal(peers, quorum)
             attempt.all_done = quorum.all_done
             if not attempt.all_done:
-                all_reduce(island, peers, quorum, own, attempt)
+                exchange_updates(island, peers, quorum, own, attempt)
         except Conflict as conflict:
             attempt.error = self._part_ways(peers, conflict)
         except (ExchangeError, FormatError, MismatchError, WaitTimeoutError) as error:
@@ -117,9 +117,10 @@ class Round:
         self._background.pause(self.deadline)
 
     def _heal(self, peers: Communicator, quorum: Quorum) -> HealKind | None:
+        heal = Heal(self._island, quorum)  # In the background, this raises `HealDeferred`.
         self.healing = True
         try:
-            return Heal(self._island, quorum).run(peers, self.own)
+            return heal.run(peers, self.own)
         finally:
             self.healing = False
 
@@ -144,8 +145,8 @@ class Round:
     def _wait_to_retry(self, error: Exception) -> None:
         """Raise if the error is final, or if the deadline has passed."""
         island, transport = self._island, self._island.transport
-        passing = ExchangeError | FormatError if transport.survives_faults else HealDeferred
-        if not isinstance(error, passing):
+        retryable = ExchangeError | FormatError if transport.survives_faults else HealDeferred
+        if not isinstance(error, retryable):
             raise error
         logger.warning("round %d failed on %r: %s", island.shared.round + 1, island.name, error)
         with transport.ranks.giving_up_together():

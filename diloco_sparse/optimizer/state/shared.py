@@ -30,10 +30,11 @@ class SharedState:
         self.outers = list(dict.fromkeys(fragment.outer for fragment in self.fragments))
         self.size = sum(fragment.size for fragment in self.fragments)
         self.replay_log = ReplayLog(self.size)
+        """The last rounds that this island took. Only this may differ between islands."""
         self.round = 0
         """How many rounds the shared weights have taken."""
         self.ledger: Ledger = {}
-        self.constants = b""
+        self.constants_digest = b""
         """The digest of the frozen parameters and the buffers as they were at the start."""
         self.reloaded = False
         """Whether weights have been loaded as a new start since the last round."""
@@ -55,7 +56,7 @@ class SharedState:
     def digest(self) -> bytes:
         """A hash of this state. Outer momentum shows in it one round later, through the anchor."""
         return digest(
-            pack([self.round, sorted(self.ledger.items()), self.constants]),
+            pack([self.round, sorted(self.ledger.items()), self.constants_digest]),
             *(fragment.digest for fragment in self.fragments),
             *(buffer.digest for buffer in self.buffers.values()),
         )
@@ -93,7 +94,7 @@ class SharedState:
     def capture(self, round: int) -> None:
         """Take the model's weights as the start."""
         self.round = round
-        self.constants = digest(
+        self.constants_digest = digest(
             *(digest(tensor_bytes(shards.local(parameter))) for parameter in self.frozen.values()),
             *(buffer.digest for buffer in self.buffers.values()),
         )
@@ -120,7 +121,7 @@ class SharedState:
             "outer": tuple(outer.state_dict() for outer in self.outers),
             "buffers": tuple((name, b.digest.hex(), b.shared) for name, b in self.buffers.items()),
             "ledger": pack(self.ledger).hex(),
-            "constants": self.constants.hex(),
+            "constants": self.constants_digest.hex(),
         }
 
     def check(self, saved: Mapping[str, Any]) -> Ledger:
@@ -142,7 +143,7 @@ class SharedState:
     def load(self, saved: Mapping[str, Any], ledger: Ledger) -> None:
         """Load a state that has passed `check`. The model is left as it is."""
         self.round, self.ledger = saved["round"], ledger
-        self.constants = bytes.fromhex(saved["constants"])
+        self.constants_digest = bytes.fromhex(saved["constants"])
         for name, param in self.params.items():
             param.anchor.copy_(saved["anchor"][name])
         for name, text, value in saved["buffers"]:

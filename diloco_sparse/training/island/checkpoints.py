@@ -52,7 +52,8 @@ def save_checkpoint(
     partial = folder / "partial"  # All ranks write here, so the name is fixed.
 
     def begin() -> None:
-        shutil.rmtree(partial, ignore_errors=True)
+        for unfinished in (partial, *folder.glob(".*.partial-*")):  # From a save that was killed.
+            shutil.rmtree(unfinished, ignore_errors=True)
         partial.mkdir(parents=True)
 
     try:

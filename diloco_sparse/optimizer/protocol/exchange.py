@@ -17,7 +17,7 @@ from diloco_sparse.wire import envelope
 from diloco_sparse.wire.byte_arrays import Bytes, as_bytes
 
 
-def all_reduce(
+def exchange_updates(
     island: Island, peers: Communicator, quorum: Quorum, own: OwnUpdate, attempt: Attempt
 ) -> None:
     """Give `attempt` every contributor's update. Members that send nothing take part too."""
