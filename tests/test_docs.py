@@ -11,9 +11,11 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+import torch
 from markdown_it import MarkdownIt
 
 import diloco_sparse
+from tests.support.islands import Site, in_group, same_bits
 
 ROOT = Path(__file__).resolve().parents[1]
 QUICKSTART = ROOT / "docs" / "quickstart.md"
@@ -82,6 +84,25 @@ def test_the_reference_names_all_that_is_public():
 def test_the_quickstart_shows_the_shipped_program():
     program = (ROOT / "recipes" / "minimal.py").read_text(encoding="utf-8")
     assert code_blocks(QUICKSTART, "python")[0] == program
+
+
+def test_the_checkpoint_guide_resumes_with_an_unbroken_runs_bits(tmp_path):
+    code = code_blocks(ROOT / "docs" / "guides" / "checkpoints.md", "python")[0]
+
+    def train_until(step):
+        def island(group, rank):
+            site = Site(group, rank)
+            guide = {"torch": torch, "folder": tmp_path, **vars(site)}
+            exec(code, guide)
+            site.steps = guide["resume"]()
+            guide["save"](site.train(step - site.steps).steps)
+            return site.weights()
+
+        return in_group(2, island)[0]
+
+    train_until(4)
+    unbroken, _ = in_group(2, lambda group, rank: Site(group, rank).train(10).weights())
+    assert same_bits(train_until(10), unbroken)
 
 
 @pytest.mark.process

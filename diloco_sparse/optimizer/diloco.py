@@ -255,7 +255,7 @@ class SparseDiLoCo:
     def state_dict(self) -> dict[str, Any]:
         """This island's state, at any step. As with a module, its tensors are not copies.
 
-        Save the model, the inner optimizer and the Manager beside it.
+        Save the model and the inner optimizer beside it.
         """
         current = self._round
         if current is not None and current.healing:
@@ -282,6 +282,8 @@ class SparseDiLoCo:
         self._loads.note_resume()
         if own:
             self._private.name = str(owner)
+        else:
+            logger.warning("%r loaded the state of %r, and so has no residual", self.name, owner)
         self._round = None if in_flight is None else Round(self._island, in_flight, Stage.TRAINING)
         return own
 
