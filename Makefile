@@ -10,7 +10,7 @@ demo: $(INSTALLED)
 	$(BIN)/diloco-sparse compare
 
 quick: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 -m "not process"
+	$(BIN)/pytest -q -n 2 -m "not process and not lighthouse" --ignore tests/gpu
 
 test: $(INSTALLED) $(AZURITE) $(TITAN)
 	$(BIN)/pytest -q -n 2

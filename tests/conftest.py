@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before torchft or Gloo is loaded.
@@ -17,3 +18,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every collection would walk all that the test modules have imported.

@@ -51,6 +51,7 @@ def heavy_ball(parameters):
         (1, 0, 0.0, adam),
     ],
 )
+@pytest.mark.lighthouse
 def test_dense_matches_stock_torchft(fragments, delay, alpha, outer):
     options = {"fragment_sync_delay": delay, "fragment_update_alpha": alpha}
     options |= {"fragments": fragments, "outer": outer}

@@ -126,6 +126,7 @@ def test_stand_ins_do_not_make_a_majority():
     assert not Roster(["a", "b", "c", *roster.next_notices()]).valid  # Now "new" is needed too.
 
 
+@pytest.mark.lighthouse
 def test_connecting_ends_with_the_timeout_and_the_round_is_tried_again():
     release = threading.Event()
     with cluster(2) as made:
@@ -170,6 +171,7 @@ def test_a_wrapped_group_outlives_a_failed_vote(wrap):
     ("backend", "delay", "message"),
     [("torchft-nccl", 1, "can deadlock"), ("torchcomms:mccl", 0, "unequal sizes")],
 )
+@pytest.mark.lighthouse
 def test_a_backend_that_cannot_work_is_refused(backend, delay, message):
     with cluster(1) as made:
         manager = made.manager("a")

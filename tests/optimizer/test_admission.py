@@ -30,6 +30,8 @@ from tests.support.islands import (
     together,
 )
 
+pytestmark = pytest.mark.lighthouse
+
 KEY = bytes(range(32))
 Applicant = namedtuple("Applicant", "rank name seniority round")
 

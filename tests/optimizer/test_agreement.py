@@ -45,6 +45,7 @@ def test_different_initial_weights_are_made_equal_once_frozen_ones_too(delay):
     assert sites[0].committed()[0].contributors == ("1", "2")
 
 
+@pytest.mark.lighthouse
 def test_equal_initial_weights_cost_no_transfer_even_with_init_sync():
     with cluster(2) as made:
         sites = [Site(m, i) for i, m in enumerate(made.managers("ab", init_sync=True))]
@@ -53,6 +54,7 @@ def test_equal_initial_weights_cost_no_transfer_even_with_init_sync():
         assert report.contributors == ("a", "b") and report.bytes_received < 3000
 
 
+@pytest.mark.lighthouse
 def test_an_island_that_runs_out_of_data_holds_nobody_up():
     with cluster(2) as made:
         a, b = (Site(m, i) for i, m in enumerate(made.managers("ab")))
@@ -125,6 +127,7 @@ def test_a_difference_is_refused_on_every_island_and_named(odd, cause):
     ("names", "keys", "cause"),
     [("aa", [KEY, KEY], "the name 'a'"), ("ab", [KEY, bytes(32)], "key")],
 )
+@pytest.mark.lighthouse
 def test_a_manager_does_not_retry_a_mismatch(names, keys, cause):
     def island(manager, key):
         with pytest.raises(MismatchError, match=cause):

@@ -29,6 +29,8 @@ from tests.support.islands import (
     together,
 )
 
+pytestmark = pytest.mark.lighthouse
+
 ZEROS = torch.zeros(128, 128)
 
 

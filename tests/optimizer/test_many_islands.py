@@ -90,6 +90,7 @@ def test_pieces_are_dealt_evenly_and_mostly_stay_when_an_island_leaves():
 
 
 @pytest.mark.parametrize("nth", [1, 2, 3, 4])
+@pytest.mark.lighthouse
 def test_an_exchange_that_fails_at_any_stage_is_retried(nth):
     expected, *_ = in_group(4, lambda g, r: Pushed(g, ZEROS).push(*walk(r, 3)))
     with cluster(4) as made:
@@ -101,6 +102,7 @@ def test_an_exchange_that_fails_at_any_stage_is_retried(nth):
 
 
 @pytest.mark.parametrize("kind", ["replay", "copy"])
+@pytest.mark.lighthouse
 def test_an_owner_that_misses_a_commit_keeps_what_it_absorbed(kind, monkeypatch):
     monkeypatch.setattr(replay_log, "_MAX_ROUNDS", 64 if kind == "replay" else 0)
     pushes = [walk(rank, 4) for rank in range(4)]
@@ -120,6 +122,7 @@ def test_an_owner_that_misses_a_commit_keeps_what_it_absorbed(kind, monkeypatch)
     assert_all_is_kept(sites, sum(map(sum, pushes)))
 
 
+@pytest.mark.lighthouse
 def test_an_owner_that_commits_alone_takes_back_what_it_absorbed():
     with cluster(3, join_timeout=1.5) as made:
         a, *others = sites = [Pushed(manager, ZEROS) for manager in made.managers("abcd")]
@@ -136,6 +139,7 @@ def test_an_owner_that_commits_alone_takes_back_what_it_absorbed():
     torch.testing.assert_close(a.residual, before + walk(0, 2)[1], rtol=0, atol=1e-7)
 
 
+@pytest.mark.lighthouse
 def test_a_split_round_is_settled_after_the_others_have_tried_again_without_the_committer():
     with cluster(4, join_timeout=1) as made:
         a, *others = sites = [Pushed(manager, ZEROS) for manager in made.managers("abcde")]

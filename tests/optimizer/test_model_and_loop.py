@@ -365,6 +365,7 @@ def test_shared_weights_are_shown_and_training_goes_on_untouched(delay):
     torch.testing.assert_close(watched.train(4).model.state_dict(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.lighthouse
 def test_reports_come_on_the_training_thread_and_add_up():
     def island(manager, index):
         seen = []

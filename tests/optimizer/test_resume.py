@@ -86,6 +86,7 @@ def test_torch_save(stop, options, dtype):
 
 
 @pytest.mark.parametrize("options", [{}, OVERLAP])
+@pytest.mark.lighthouse
 def test_all_islands_stop_and_resume_under_a_new_lighthouse(options):
     def run(work):
         with cluster(2) as made:

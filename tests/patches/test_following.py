@@ -339,6 +339,7 @@ def test_a_store_of_version_1(tmp_path):
     assert identical(load_file(tmp_path / "served/model.safetensors"), golden_pair()[1])
 
 
+@pytest.mark.lighthouse
 def test_one_island_publishes_each_round_and_another_takes_over(url):
     served, options = mlp().bfloat16(), {"fragments": 3, "fragment_update_alpha": 0.5}
     with cluster(2) as made:

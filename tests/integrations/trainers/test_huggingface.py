@@ -127,6 +127,7 @@ def test_bad_options_are_refused_at_once(processes, tmp_path):
     assert "compresor" in keyword and "must be a function" in outer
 
 
+@pytest.mark.lighthouse
 def test_ranks_of_one_model_cannot_pass_for_islands(processes, tiny, tmp_path):
     with cluster(2) as made:
         common = {"lighthouse": f"127.0.0.1:{made.port}", "model": tiny, "port": free_port()}
@@ -136,6 +137,7 @@ def test_ranks_of_one_model_cannot_pass_for_islands(processes, tiny, tmp_path):
         assert all("world_size=2" in refusal for refusal in refusals)
 
 
+@pytest.mark.lighthouse
 def test_islands_of_two_ddp_ranks_end_identical_and_resume(processes, tiny, tmp_path):
     def run(**options):
         with cluster(2) as made:
