@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 # Before torchft or Gloo is loaded.
 os.environ.setdefault("RUST_LOG", "error")
@@ -8,6 +9,7 @@ os.environ.pop("DILOCO_SPARSE_KEY", None)
 os.environ.pop("DILOCO_SPARSE_KEY_FILE", None)
 
 import hypothesis
+import pytest
 import torch
 
 if not torch.cuda.is_available():
@@ -22,3 +24,16 @@ torch.set_num_threads(1)
 
 def pytest_collection_finish():
     gc.freeze()  # Or every collection would walk all that the test modules have imported.
+
+
+@pytest.fixture(autouse=True)
+def one_core(request):
+    """Islands on threads pass the GIL back and forth, which is much cheaper within one core."""
+    worker = os.environ.get("PYTEST_XDIST_WORKER")
+    if not worker or sys.platform != "linux" or request.node.get_closest_marker("process"):
+        yield
+        return
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
+    yield
+    os.sched_setaffinity(0, cores)

@@ -61,6 +61,8 @@ def adam(parameters):
     return torch.optim.Adam(parameters, lr=0.01)
 
 
+UNBROKEN = {}
+"""The results of runs that were not stopped, which several tests compare with."""
 OVERLAP = {"fragments": 3, "fragment_sync_delay": 2, "fragment_update_alpha": 0.5}
 
 
@@ -78,11 +80,12 @@ def test_torch_save(stop, options, dtype):
     def site(group, rank):
         return Scheduled(group, rank, dtype=dtype, **options)
 
-    unbroken = in_group(2, lambda g, r: site(g, r).train(16).finish())
+    if (key := repr((options, dtype))) not in UNBROKEN:
+        UNBROKEN[key] = in_group(2, lambda g, r: site(g, r).train(16).finish().everything())
     saved = in_group(2, lambda g, r: site(g, r).train(stop).save())
     resumed = in_group(2, lambda g, r: site(g, r).load(saved[r]).train(16 - stop).finish())
-    for before, after in zip(unbroken, resumed, strict=True):
-        assert same_bits(before.everything(), after.everything())
+    for before, after in zip(UNBROKEN[key], resumed, strict=True):
+        assert same_bits(before, after.everything())
 
 
 @pytest.mark.parametrize("options", [{}, OVERLAP])
