@@ -1,0 +1,104 @@
+"""The released default rule, and the changes to it that are being tried."""
+
+from dataclasses import dataclass
+
+import torch
+
+BF16_SPACING = 2.0**-7
+VECTOR_BITS = 2.2
+"""What the product spends on a weight of a vector. Here vectors are sent exactly."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """With no argument, this is `Visible()` without its row and column scales."""
+
+    displacements: float = 24.0
+    spacings: float = 8.0
+    hold: float = 1.0
+    """A step size is kept until its aim is this many octaves away."""
+    shrink: bool = False
+    """Whether the residual shrinks with the step size.
+
+    Training has made up for most of the rounding noise that a residual stands for. Sent in a burst
+    when the step size falls, it is a new error.
+    """
+    hysteresis: float = 0.0
+    """A weight that was sent must come back this many RMS movements before it is sent again.
+
+    Only the residual's part in the decision is scaled down for that, so new movement has no lag.
+    """
+    sensitivity: float = 0.0
+    """A tensor's step size falls with this power of what its rounding noise costs in loss."""
+    growth: float = 0.0
+    """`displacements` grows with this power of the weights' size over four times their movement."""
+    threshold: bool = False
+    """Whether to round toward zero, with no dither."""
+    view: bool = False
+    """Whether an island starts its next round from `anchor - residual`."""
+
+
+class Compressor:
+    """All islands' state under a rule. Every tensor has the islands as its first dimension."""
+
+    def __init__(self, rule, shapes, islands):
+        self.rule, self.bits, self.steps = rule, 0.0, {}
+        matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
+        self.residuals = {name: torch.zeros(islands, *shape) for name, shape in matrices.items()}
+        shifts = torch.tensor([int(f"{slot:08b}"[::-1], 2) / 256 for slot in range(islands)])
+        generator = torch.Generator().manual_seed(5)
+        self.dithers = {
+            name: (torch.rand(shape, generator=generator) + shifts[:, None, None]) % 1
+            for name, shape in matrices.items()
+        }
+
+    def send(self, anchors, movements, squared_gradients):
+        """What the islands send of each tensor."""
+        costs = self._relative_costs(movements, squared_gradients)
+        sent = dict(movements)
+        for name, movement in movements.items():
+            if name in self.residuals:
+                sent[name] = self._quantize(name, anchors[name], movement, costs[name])
+            else:
+                self.bits += VECTOR_BITS * movement.numel()
+        return sent
+
+    def _quantize(self, name, anchor, movement, cost):
+        rule, residual = self.rule, self.residuals[name]
+        size, moved = rms(anchor), rms(movement)
+        displacements = rule.displacements * (size / moved / 4).clamp(min=1) ** rule.growth
+        aim = torch.maximum(displacements * moved, rule.spacings * BF16_SPACING * size)
+        aim = aim * cost**-rule.sensitivity
+        step = 2 ** aim.log2().round()
+        if (held := self.steps.get(name)) is not None:
+            step = torch.where((aim / held).log2().abs() <= rule.hold, held, step)
+            if rule.shrink:
+                residual = residual * (step / held).clamp(max=1)
+        feedback = (1 - rule.hysteresis * moved / step).clamp(min=0.5)
+        steps = (movement + feedback * residual) / step
+        levels = steps.trunc() if rule.threshold else (steps + self.dithers[name]).floor()
+        self.bits += sum(map(entropy, levels))
+        self.steps[name], self.residuals[name] = step, movement + residual - levels * step
+        return levels * step
+
+    def _relative_costs(self, movements, squared_gradients):
+        """The loss that noise of one RMS movement adds for each weight, over its geometric mean."""
+        costs = {
+            name: squared_gradients[name].mean((1, 2), keepdim=True) * rms(movements[name]) ** 2
+            for name in self.residuals
+        }
+        sizes = {name: residual[0].numel() for name, residual in self.residuals.items()}
+        typical = sum(sizes[name] * cost.log() for name, cost in costs.items()) / sum(
+            sizes.values()
+        )
+        return {name: cost / typical.exp() for name, cost in costs.items()}
+
+
+def rms(matrices):
+    return matrices.square().mean((1, 2), keepdim=True).sqrt()
+
+
+def entropy(levels):
+    """The bits that an ideal coder with no context takes."""
+    counts = levels.unique(return_counts=True)[1].double()
+    return float(-(counts * (counts / counts.sum()).log2()).sum())
