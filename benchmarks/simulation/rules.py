@@ -32,6 +32,8 @@ class Rule:
     """A tensor's step size falls with this power of what its rounding noise costs in loss."""
     growth: float = 0.0
     """`displacements` grows with this power of the weights' size over four times their movement."""
+    ramp: float = 0.0
+    """From round 20 on, `displacements` grows with this power of the number of rounds."""
     threshold: bool = False
     """Whether to round toward zero, with no dither."""
     view: bool = False
@@ -42,7 +44,7 @@ class Compressor:
     """All islands' state under a rule. Every tensor has the islands as its first dimension."""
 
     def __init__(self, rule, shapes, islands):
-        self.rule, self.bits, self.steps = rule, 0.0, {}
+        self.rule, self.round, self.bits, self.steps = rule, 0, 0.0, {}
         matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
         self.residuals = {name: torch.zeros(islands, *shape) for name, shape in matrices.items()}
         shifts = torch.tensor([int(f"{slot:08b}"[::-1], 2) / 256 for slot in range(islands)])
@@ -61,12 +63,14 @@ class Compressor:
                 sent[name] = self._quantize(name, anchors[name], movement, costs[name])
             else:
                 self.bits += VECTOR_BITS * movement.numel()
+        self.round += 1
         return sent
 
     def _quantize(self, name, anchor, movement, cost):
         rule, residual = self.rule, self.residuals[name]
         size, moved = rms(anchor), rms(movement)
         displacements = rule.displacements * (size / moved / 4).clamp(min=1) ** rule.growth
+        displacements = displacements * max(self.round / 20, 1) ** rule.ramp
         aim = torch.maximum(displacements * moved, rule.spacings * BF16_SPACING * size)
         aim = aim * cost**-rule.sensitivity
         step = 2 ** aim.log2().round()
