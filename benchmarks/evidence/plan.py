@@ -38,6 +38,8 @@ class Regime:
     """The inner and the outer rate, and the momentum: as `topk` is tuned, so may `visible` be."""
     budget: int | None = None
     """A `max_bytes` that holds those runs to the default's bytes, as higher rates send more."""
+    adaptive: bool = False
+    """Whether the adaptive rule runs."""
     peers: bool = True
     """Whether `pulse` and `topk` run."""
     topk_rates: tuple[tuple[float, float], ...] = ((3e-5, 3), (1e-4, 3), (3e-4, 3), (1e-3, 3))
@@ -102,6 +104,24 @@ REGIMES = [
         steps=(0.5, 2),
         topk_rates=((1e-3, 1), (3e-3, 1), (3e-3, 2)),
     ),
+    *(
+        Regime(
+            f"pretrain-{rounds}x{steps}",
+            Llama(width=96, layers=2),  # 0.24M weights.
+            2e-3,
+            f"{data} {DECAY} rounds={rounds} sync_every={steps} outer.momentum={momentum} "
+            f"inner.warmup_rounds={rounds // 20} eval_every={rounds // 4} compute=fp32 "
+            "data.seq_len=64 data.batch_size=8 data.held_out_sequences=512",
+            steps=(),
+            peers=False,
+            adaptive=True,
+        )
+        for rounds, steps, momentum, data in (
+            (20, 100, 0.9, SHAKESPEARE),
+            (60, 30, 0.6, GSM8K),
+            (300, 8, 0.6, SHAKESPEARE),
+        )
+    ),
     Regime("grpo", SMOL, 1e-6, "grpo", seeds=3, topk_rates=((3e-6, 3), (3e-5, 3))),
     *(
         Regime(
@@ -140,6 +160,8 @@ def rivals(regime: Regime, default_share: float | None) -> Iterator[Arm]:
         step = f"visible.spacings={times * default.spacings}"
         step += f" visible.displacements={times * default.displacements}"
         yield Arm(f"visible-x{times:g}", f"{DEFAULT.settings} {step}")
+    if regime.adaptive:
+        yield Arm("visible-adaptive", f"{DEFAULT.settings} visible.adaptive=true")
     capped = f"visible.max_bytes={regime.budget or 'null'}"
     for inner, outer, momentum in regime.visible_rates:
         settings = f"{capped} inner.lr={inner} outer.lr={outer} outer.momentum={momentum}"

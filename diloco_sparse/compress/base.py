@@ -7,7 +7,7 @@ makes one rank's blocks, and owns whatever private state that takes.
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor, nn
@@ -67,6 +67,8 @@ class Encoding(NamedTuple):
     blocks: Mapping[Chunk, Block]
     choices: Any = None
     """What the encoder wants to remember, should the update be accepted."""
+    shrinkage: Mapping[Chunk, float] = {}
+    """Factors on the old residual of some chunks, should the update be accepted."""
 
 
 class Encoder(ABC):
@@ -128,6 +130,10 @@ class Compressor(ABC):
     def byte_limit(self) -> int | None:
         """The most bytes that an island may send in a round."""
         return None
+
+    def settings(self) -> dict[str, Any]:
+        """The fields that islands compare."""
+        return asdict(self)
 
     def precisions(self, tensors: Sequence[Sequence[str]]) -> list[str]:
         """The precision of each tensor, given all the names that it goes by."""

@@ -47,6 +47,7 @@ class ErrorFeedback:
         }
         self._squares: dict[Chunk, Pending[float]] = {}
         self._last_transfers: dict[Chunk, Transfer] = {}
+        self._shrinkage: Mapping[Chunk, float] = {}
 
     @property
     def norm(self) -> float:
@@ -57,14 +58,18 @@ class ErrorFeedback:
         """A chunk's residual, which the caller must not change."""
         return self._views.get(chunk)
 
-    def begin_update(self) -> None:
+    def begin_update(self, shrinkage: Mapping[Chunk, float]) -> None:
         """Start on an accepted update. From now on, the one before it cannot be undone."""
-        self._last_transfers = {}
+        self._last_transfers, self._shrinkage = {}, shrinkage
+
+    def decay_of(self, chunk: Chunk) -> float:
+        """The factor on a chunk's old residual in the update that is being accepted."""
+        return self.decay * self._shrinkage.get(chunk, 1.0)
 
     def accept(self, chunk: Chunk, local: Tensor, transfer: Transfer) -> None:
         """Keep what the accepted update left out of a chunk. The anchor must not have moved yet."""
         with self.accepting(chunk, local.device, transfer) as residual:
-            kernels_for(local).carry(chunk.anchor, local, residual, self.decay)
+            kernels_for(local).carry(chunk.anchor, local, residual, self.decay_of(chunk))
 
     @contextmanager
     def accepting(self, chunk: Chunk, where: torch.device, transfer: Transfer) -> Iterator[Tensor]:

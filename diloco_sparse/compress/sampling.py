@@ -30,7 +30,9 @@ def sample(
 ) -> dict[Param, Sample]:
     """Sample each parameter, or all of a small one. By default `weights` are the live weights."""
     weights = weights or {param.name: param.local for param in params}
-    runs = device.fetch([_runs(t) for param in params for t in (param.anchor, weights[param.name])])
+    runs = device.fetch(
+        [runs_of(t) for param in params for t in (param.anchor, weights[param.name])]
+    )
     samples = {}
     for param, anchor, local in zip(params, runs[::2], runs[1::2], strict=True):
         start = anchor.to(param.parameter.dtype).float()
@@ -38,7 +40,7 @@ def sample(
     return samples
 
 
-def _runs(tensor: Tensor) -> Tensor:
+def runs_of(tensor: Tensor) -> Tensor:
     """Runs of one cache line, an odd stride apart so that they visit every column."""
     flat = tensor.detach().reshape(-1)
     stride = min(flat.numel() // _FEWEST_RUNS | 1, _LONGEST_STRIDE)

@@ -71,13 +71,17 @@ class Surplus:
         chunks: Sequence[Chunk],
         select: Callable[[Chunk, Terms], Pending[Selection | None]],
         to_block: Callable[[Chunk, Selection], Block],
+        factors: Mapping[Chunk, float] = {},
     ) -> dict[Chunk, Block]:
-        """Run `select` on each chunk where its weights are, and then `to_block` on the host."""
+        """Run `select` on each chunk where its weights are, and then `to_block` on the host.
+
+        `factors` scale the residual of some chunks, for this selection only.
+        """
         blocks: dict[Chunk, Block] = {}
 
         def start(chunk: Chunk) -> Pending[Selection | None]:
             chunk = chunk.near(self.weights[chunk.name])
-            return select(chunk, self._terms(chunk))
+            return select(chunk, self._terms(chunk, factors.get(chunk, 1.0)))
 
         def finish(started: tuple[Chunk, Pending[Selection | None]]) -> None:
             chunk, pending = started
@@ -107,14 +111,16 @@ class Surplus:
             for anchor, local in zip(ends[::2], ends[1::2], strict=True)
         ]
 
-    def _terms(self, chunk: Chunk) -> Terms:
+    def _terms(self, chunk: Chunk, factor: float) -> Terms:
         local, residual = chunk.read(self.weights[chunk.name]), self.feedback.read(chunk)
         residual = local[:0] if residual is None else device.upload(residual, local.device)
-        if absorbed := self.absorbed(chunk):
-            residual = add(residual.clone() if len(residual) else torch.zeros_like(local), absorbed)
+        decay = self.feedback.decay * factor
+        if absorbed := self.absorbed(chunk):  # Like the movement, this enters whole.
+            kept = residual * decay if len(residual) else torch.zeros_like(local)
+            residual, decay = add(kept, absorbed), 1.0
         expected = self.counts.get(chunk, chunk.size // 64)
         capacity = min(2 * expected + _SPARE_CAPACITY, chunk.size)
-        return Terms(chunk.anchor, local, residual, self.feedback.decay, capacity)
+        return Terms(chunk.anchor, local, residual, decay, capacity)
 
 
 def _peak(selection: Selection) -> int:

@@ -36,11 +36,17 @@ _DITHER_STRIDES = (np.arange(GROUP) * STRIDE << 24).astype(int32)
 
 
 def quantize(
-    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, capacity: int
+    anchor: Tensor,
+    local: Tensor,
+    residual: Tensor,
+    phases: Tensor,
+    grid: Grid,
+    capacity: int,
+    decay: float = 1.0,
 ) -> Pending[Selection | None]:
     arrays = anchor.numpy(), local.numpy(), residual.numpy(), phases.numpy()
     inverses = None if grid.scales is None else 1 / grid.scales.numpy()
-    return _selection(*_quantize(*arrays, *_grid_arguments(grid), inverses))
+    return _selection(*_quantize(*arrays, float32(decay), *_grid_arguments(grid), inverses))
 
 
 def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) -> Tensor:
@@ -157,6 +163,7 @@ def _flag_candidates(
     local: Floats,
     residual: Floats,
     phases: Ints,
+    decay: float32,
     step: float32,
     inverses: Floats | None,
     width: int,
@@ -179,7 +186,7 @@ def _flag_candidates(
         for k in range(run):
             i = uint64(start + k)  # Unsigned, or numba would test for a negative index.
             own = inverse if inverses is None else inverse * inverses[uint64(first + k)]
-            steps = ((anchor[i] - local[i]) + residual[i]) * own
+            steps = ((anchor[i] - local[i]) + residual[i] * decay) * own
             steps += _dither(phase + _DITHER_STRIDES[uint64(lane + k)])
             rounds_to_zero = (steps >= 0) & (steps < 1)
             flags[uint64(start - tile + k)] = not rounds_to_zero
@@ -192,6 +199,7 @@ def _quantize(
     local: Floats,
     residual: Floats,
     phases: Ints,
+    decay: float32,
     step: float32,
     spacing: float32,
     scales: Floats | None,
@@ -201,10 +209,10 @@ def _quantize(
     positions, levels = np.empty(len(anchor), int32), np.empty(len(anchor), int32)
     flags, count, nonfinite = np.zeros(_TILE, np.uint8), 0, False
     for tile in range(0, len(anchor), _TILE):
-        _flag_candidates(anchor, local, residual, phases, step, inverses, width, tile, flags)
+        _flag_candidates(anchor, local, residual, phases, decay, step, inverses, width, tile, flags)
         for entry in range(count, _collect(flags, tile, positions, count)):
             i = positions[entry]
-            surplus = (anchor[i] - local[i]) + residual[i]
+            surplus = (anchor[i] - local[i]) + residual[i] * decay
             nonfinite |= not abs(surplus) <= float32(MAX_VALUE)
             steps = surplus / (_step(anchor[i], step, spacing) * _scale(scales, width, i))
             level = np.floor(steps + _dither(phases[i // GROUP] + _DITHER_STRIDES[i % GROUP]))

@@ -28,10 +28,17 @@ _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, reference.MIXERS)
 
 
 def quantize(
-    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, capacity: int
+    anchor: Tensor,
+    local: Tensor,
+    residual: Tensor,
+    phases: Tensor,
+    grid: Grid,
+    capacity: int,
+    decay: float = 1.0,
 ) -> Pending[Selection | None]:
     found = anchor.new_zeros(_HEADER.value + capacity, dtype=torch.int64)
-    _launch(_quantize, anchor, local, residual, phases, *_grid_arguments(grid), found, capacity)
+    terms = anchor, local, residual, float(decay)
+    _launch(_quantize, *terms, phases, *_grid_arguments(grid), found, capacity)
     return _read_later(found, torch.int32)
 
 
@@ -117,11 +124,12 @@ def _indices(size: Value) -> tuple[Value, Value]:
 
 @triton.jit
 def _surplus(
-    anchor: Value, local: Value, residual: Value, i: Value, inside: Value
+    anchor: Value, local: Value, residual: Value, decay: Value, i: Value, inside: Value
 ) -> tuple[Value, Value]:
     """Load the anchor and the surplus. Both are zero past the end, so nothing is chosen there."""
     old = tl.load(anchor + i, inside, 0.0)
-    return old, (old - tl.load(local + i, inside, 0.0)) + tl.load(residual + i, inside, 0.0)
+    movement = old - tl.load(local + i, inside, 0.0)
+    return old, movement + tl.load(residual + i, inside, 0.0) * decay
 
 
 @triton.jit
@@ -173,6 +181,7 @@ def _quantize(
     anchor: Value,
     local: Value,
     residual: Value,
+    decay: Value,
     phases: Value,
     step: Value,
     spacing: Value,
@@ -183,7 +192,7 @@ def _quantize(
     capacity: Value,
 ) -> None:
     i, inside = _indices(size)
-    old, surplus = _surplus(anchor, local, residual, i, inside)
+    old, surplus = _surplus(anchor, local, residual, decay, i, inside)
     fraction = (tl.load(phases + i // _GROUP, inside, 0) + ((i * _STRIDE) << 24)) & 0xFFFFFFFF
     dither = (fraction >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
     steps = _divide(surplus, _step(old, i, inside, step, spacing, rows, columns, width)) + dither
@@ -237,7 +246,7 @@ def _gate(
     capacity: Value,
 ) -> None:
     i, inside = _indices(size)
-    old, surplus = _surplus(anchor, local, residual, i, inside)
+    old, surplus = _surplus(anchor, local, residual, 1.0, i, inside)
     new = _round(old - surplus, dropped, smallest, shift)
     changed = _round(old, dropped, smallest, shift) != new
     _append(found, capacity, i, surplus.to(tl.int32, bitcast=True), changed, surplus)

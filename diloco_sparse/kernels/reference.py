@@ -65,13 +65,19 @@ class SgdParams(NamedTuple):
 
 
 def quantize(
-    anchor: Tensor, local: Tensor, residual: Tensor, phases: Tensor, grid: Grid, capacity: int
+    anchor: Tensor,
+    local: Tensor,
+    residual: Tensor,
+    phases: Tensor,
+    grid: Grid,
+    capacity: int,
+    decay: float = 1.0,
 ) -> Pending[Selection | None]:
     """Select the non-zero levels, `floor(surplus / step + dither)`.
 
-    The result is None if a surplus is not finite.
+    The residual enters the surplus times `decay`. The result is None if a surplus is not finite.
     """
-    surplus = (anchor - local) + residual
+    surplus = (anchor - local) + residual * decay
     everywhere = torch.arange(len(anchor), device=anchor.device)
     levels = (surplus / _steps(anchor, everywhere, grid) + dither(phases, len(anchor))).floor()
     positions = levels.nonzero()[:, 0]

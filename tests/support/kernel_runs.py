@@ -37,13 +37,13 @@ def arrived(pending, where):
 
 
 def quantize(kernels, where, tensors, seed, step, spacing, width=None):
-    size, grid = len(tensors[0]), Grid(step, spacing)
+    size, grid, decay = len(tensors[0]), Grid(step, spacing), 0.7 if seed % 2 else 1.0
     if width:
         generator = torch.Generator().manual_seed(seed)
         halvings = torch.randint(5, (-(-size // width) + width,), generator=generator)
         grid = Grid(step, spacing, (0.5**halvings).to(where), width)
     anchor, *others = (tensor.to(where) for tensor in (*tensors, phases_of(size, seed)))
-    if (found := arrived(kernels.quantize(anchor, *others, grid, size), where)) is None:
+    if (found := arrived(kernels.quantize(anchor, *others, grid, size, decay), where)) is None:
         return None
     entries = (tensor.to(where) for tensor in found[:2])
     return [*found[:2], kernels.dequantize(anchor, *entries, grid).cpu()]

@@ -9,7 +9,6 @@ import numpy as np
 
 from diloco_sparse.compress.base import Encoder, Encoding, Request, SquaredGradients
 from diloco_sparse.compress.chunks import Chunk, Param
-from diloco_sparse.compress.sampling import Sample
 from diloco_sparse.compress.visible import quantizer
 from diloco_sparse.compress.visible.rate_control import Exponents, RateController
 from diloco_sparse.compress.visible.sensitivity import Scales
@@ -22,19 +21,30 @@ _IDLE_STEP = 2.0**-20
 """The least first step of a tensor that has not been seen to move."""
 
 
+class Sizes(NamedTuple):
+    """The RMS of a tensor's anchor, and of its movement in this round."""
+
+    anchor: float
+    movement: float
+
+
 class _Choices(NamedTuple):
     wanted: dict[str, int]
     """The exponent that the rule asks for, by the tensor's name."""
     used: Exponents
     """The exponent that each chunk was given. It is larger where `max_bytes` called for that."""
+    movements: dict[str, float]
 
 
 class VisibleEncoder(Encoder):
     """Chooses a step size for each tensor, and quantizes the surplus with it."""
 
+    hold = 1.0
+    """A step size is kept until its aim is more than this many octaves away."""
+
     def __init__(self, params: Sequence[Param], spacings: float, displacements: float) -> None:
         self._names = [param.name for param in params]
-        self._spacings, self._displacements = spacings, displacements
+        self.spacings, self.displacements = spacings, displacements
         self._scales = Scales(params)
         self._exponents: dict[str, int] = {}
         """The exponent in each tensor's last accepted update."""
@@ -45,34 +55,41 @@ class VisibleEncoder(Encoder):
         self._scales.update(params, turn, squares, sent=self._exponents)
 
     def encode(self, request: Request) -> Encoding:
-        by_name = {
-            param.name: self._exponent(param.chunks[0], sample)
+        sizes = {
+            param: Sizes(_rms(sample.anchor), _rms(sample.movement))
             for param, sample in request.surplus.samples.items()
             if param.chunks
         }
+        movements = {param.name: each.movement for param, each in sizes.items()}
+        by_name = {
+            param.name: self._exponent(param.name, aim, movements[param.name])
+            for param, aim in self.aims(sizes, request.turn).items()
+        }
         wanted = {chunk: by_name[chunk.name] for chunk in request.chunks}
-        if request.assignment.max_bytes is None:
-            return Encoding(self._quantize(request, wanted), _Choices(by_name, wanted))
+        quantize, limit = partial(self._quantize, request, movements), request.assignment.max_bytes
+        if limit is None:
+            return Encoding(quantize(wanted), _Choices(by_name, wanted, movements))
         held = {
             chunk: max(exponent, self._overrides.get(chunk.name, {}).get(chunk.index, exponent))
             for chunk, exponent in wanted.items()
         }
-        control = self._rate_controller(request, held, wanted)
+        control = RateController(held, quantize(held), wanted, limit, quantize, request.size_of)
         control.refine(request.turn)
         control.coarsen()
-        return Encoding(control.blocks, _Choices(by_name, control.exponents))
+        return Encoding(control.blocks, _Choices(by_name, control.exponents, movements))
 
     def relay(self, request: Request, first: Encoding) -> Mapping[Chunk, Block]:
-        exponents = {chunk: first.choices.used[chunk] for chunk in request.chunks}
-        if request.assignment.max_bytes is None:
-            return self._quantize(request, exponents)
+        used = {chunk: first.choices.used[chunk] for chunk in request.chunks}
+        quantize = partial(self._quantize, request, first.choices.movements)
+        if (limit := request.assignment.max_bytes) is None:
+            return quantize(used)
         # These steps are not held for the next round, as they depend on what the others sent.
-        control = self._rate_controller(request, dict(exponents), exponents)
+        control = RateController(dict(used), quantize(used), used, limit, quantize, request.size_of)
         control.coarsen()
         return control.blocks
 
     def accept(self, encoding: Encoding) -> None:
-        wanted, used = encoding.choices
+        wanted, used, _ = encoding.choices
         self._exponents |= wanted
         self._overrides |= {name: {} for name in wanted}
         for chunk, exponent in used.items():
@@ -107,31 +124,39 @@ class VisibleEncoder(Encoder):
             for name, halvings in self._scales.halvings.items():
                 halvings.copy_(marks[name].clamp(0, MAX_HALVINGS))
 
-    def _exponent(self, chunk: Chunk, sample: Sample) -> int:
-        """The base-2 logarithm of the step size for the tensor that `chunk` belongs to."""
-        size, movement = _rms(sample.anchor), _rms(sample.movement)
-        aim = max(self._spacings * quantizer.spacing(chunk) * size, self._displacements * movement)
-        if quantizer.is_small(chunk.shape):
-            aim = movement
-        held = self._exponents.get(chunk.name)
+    def aims(self, sizes: Mapping[Param, Sizes], turn: int) -> dict[Param, float]:
+        """The ideal step size of each tensor in a fragment."""
+        return {param: self.aim(param, each, self.displacements) for param, each in sizes.items()}
+
+    def aim(self, param: Param, sizes: Sizes, displacements: float) -> float:
+        if quantizer.is_small(param.anchor.shape):
+            return sizes.movement
+        visible = self.spacings * quantizer.spacing(param.chunks[0]) * sizes.anchor
+        return max(visible, displacements * sizes.movement)
+
+    def feedback(self, chunk: Chunk, exponent: int, movement: float) -> float:
+        """The factor on the residual in the surplus that is quantized."""
+        return 1.0
+
+    def held(self, chunk: Chunk) -> int | None:
+        """The exponent that a chunk had in its last accepted update."""
+        return self._overrides.get(chunk.name, {}).get(chunk.index, self._exponents.get(chunk.name))
+
+    def _exponent(self, name: str, aim: float, movement: float) -> int:
+        """The base-2 logarithm of a tensor's step size."""
+        held = self._exponents.get(name)
         if not (0 < movement < math.inf and 0 < aim < math.inf):
             if held is not None:
                 return held
             aim = aim if _IDLE_STEP < aim < math.inf else _IDLE_STEP
         # A new step moves every threshold and sets off a burst of sends, so a near one is held.
-        if held is not None and abs(math.log2(aim) - held) <= 1:
+        if held is not None and abs(math.log2(aim) - held) <= self.hold:
             return held
         return min(max(round(math.log2(aim)), MIN_EXPONENT), MAX_EXPONENT)
 
-    def _rate_controller(
-        self, request: Request, exponents: Exponents, wanted: Exponents
-    ) -> RateController:
-        quantize, limit = partial(self._quantize, request), request.assignment.max_bytes
-        assert limit is not None
-        blocks = quantize(exponents)
-        return RateController(exponents, blocks, wanted, limit, quantize, request.size_of)
-
-    def _quantize(self, request: Request, exponents: Exponents) -> dict[Chunk, Block]:
+    def _quantize(
+        self, request: Request, movements: Mapping[str, float], exponents: Exponents
+    ) -> dict[Chunk, Block]:
         slot, owned, shift, _ = request.assignment
 
         def options(chunk: Chunk) -> quantizer.Options:
@@ -143,11 +168,12 @@ class VisibleEncoder(Encoder):
             list(chosen),
             lambda chunk, terms: quantizer.quantize(chunk, terms, chosen[chunk]),
             lambda chunk, selection: quantizer.to_block(chunk, selection, chosen[chunk]),
+            {c: self.feedback(c, exponents[c], movements[c.name]) for c in chosen},
         )
 
 
 def _read_exponents(saved: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, dict[int, int]]]:
-    exponents = {name: exponent for name, exponent in saved["steps"] if exponent is not None}
+    exponents = {name: exponent for name, exponent, *_ in saved["steps"] if exponent is not None}
     return exponents, {name: dict(pairs) for name, pairs in saved.get("budgeted", ())}
 
 

@@ -66,7 +66,7 @@ def quantize(chunk: Chunk, terms: Terms, options: Options) -> Pending[Selection 
     factors = None if halvings is None else scales.to_factors(*halvings)
     phases, grid = chunk.to_device(dither_phases(chunk, slot)), _grid(chunk, exponent, factors)
     selection: Pending[Selection | None] = kernels_for(terms.anchor).quantize(
-        terms.anchor, terms.local, terms.residual, phases, grid, terms.capacity
+        terms.anchor, terms.local, terms.residual, phases, grid, terms.capacity, terms.decay
     )
     return selection
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from diloco_sparse.compress.chunks import Chunk, Param
 from diloco_sparse.compress.delta import Delta
 from diloco_sparse.compress.settings import PrecisionAware, require_number
 from diloco_sparse.compress.visible import quantizer
+from diloco_sparse.compress.visible.adaptive import AdaptiveEncoder
 from diloco_sparse.compress.visible.encoder import VisibleEncoder
 from diloco_sparse.kernels.scales import MAX_HALVINGS
 from diloco_sparse.wire.payload import Block
@@ -35,11 +36,14 @@ class Visible(PrecisionAware):
         displacements: The step in typical movements of a round. In pre-training this one is.
         max_bytes: The most that an island sends in a round, to all its peers together. Steps are
             made larger as far as that takes.
+        adaptive: Whether to follow dense's loss more closely in pre-training, on about twice the
+            bytes. Steps then start at 3/16 of `displacements`, and follow each tensor's gradients.
     """
 
     spacings: float = 8.0
     displacements: float = 24.0
     max_bytes: int | None = None
+    adaptive: bool = False
     relayed_from: ClassVar[float] = 4
 
     def __post_init__(self) -> None:
@@ -47,6 +51,8 @@ class Visible(PrecisionAware):
         for name in ("spacings", "displacements"):
             require_number(name, getattr(self, name), 0)
             object.__setattr__(self, name, float(getattr(self, name)))
+        if not isinstance(self.adaptive, bool):
+            raise ValueError(f"adaptive must be True or False, not {self.adaptive!r}")
         if self.max_bytes is not None:
             require_number("max_bytes", self.max_bytes, 1)
             object.__setattr__(self, "max_bytes", int(self.max_bytes))
@@ -55,8 +61,13 @@ class Visible(PrecisionAware):
     def byte_limit(self) -> int | None:
         return self.max_bytes
 
+    def settings(self) -> dict[str, Any]:
+        """Without `adaptive`, these are the settings that islands which do not know of it send."""
+        return {k: value for k, value in super().settings().items() if k != "adaptive" or value}
+
     def encoder(self, params: Sequence[Param]) -> Encoder:
-        return VisibleEncoder(params, self.spacings, self.displacements)
+        kind = AdaptiveEncoder if self.adaptive else VisibleEncoder
+        return kind(params, self.spacings, self.displacements)
 
     def accepts(self, chunk: Chunk, block: Block) -> bool:
         halvings = block.levels[self.count(chunk, block) :].tolist()

@@ -73,7 +73,6 @@ class Commit:
         """Plain SGD: one kernel does everything to a chunk while it is in cache, or on the GPU."""
         outer, chunks, feedback = self._fragment.outer, self._fragment.chunks, self._feedback
         steps = {p.name: outer.sgd(p, self._total_weight) for p in self._fragment.params}
-        decay = feedback.decay if feedback else 0.0
         # Python runs several times slower after a kernel has swept the caches, so this comes first.
         on_host = [chunk for chunk in chunks if self._live[chunk.name].is_cpu]
         decoded = dict(zip(on_host, parallel_map(self._decode, on_host), strict=True))
@@ -90,6 +89,7 @@ class Commit:
             local = chunk.read(self._local[chunk.name])
             # The residual remembers its chunk, which must not be a copy that holds GPU memory.
             update = feedback.accepting(home, where, transfer) if feedback else nullcontext()
+            decay = feedback.decay_of(home) if feedback else 0.0
             with update as residual:
                 checksum: Pending[int] = kernels_for(anchor).commit(
                     anchor, local, residual, momentum, total, decay, sgd

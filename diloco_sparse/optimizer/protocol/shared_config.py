@@ -1,6 +1,5 @@
 """The settings that islands compare in the handshake. The labels cross the wire as text."""
 
-import dataclasses
 from collections.abc import Mapping
 
 import msgspec
@@ -37,7 +36,7 @@ def fixed_config(
 ) -> dict[str, str]:
     """Describe all that would make two islands' rounds differ."""
     config = {"compressor": type(compressor).__name__.lower()}
-    for field, value in dataclasses.asdict(compressor).items():
+    for field, value in compressor.settings().items():
         config[f"compressor's {field}"] = repr(value)
     config["number of ranks"] = str(ranks)
     config["number of fragments"] = str(len(shared.fragments))

@@ -57,7 +57,7 @@ class PrivateState:
     def accept(self, proposal: Proposal, ledger: Ledger) -> Accepted:
         """Learn that a round takes this island's update. Its commit then updates the residual."""
         self.encoder.accept(proposal.encoding)
-        self.feedback.begin_update()
+        self.feedback.begin_update(proposal.encoding.shrinkage)
         self.undo_to = last_update(ledger, self.name)
         return Accepted(proposal, self.feedback)
 

@@ -97,6 +97,7 @@ class VisibleConfig:
     spacings: float = Visible().spacings
     displacements: float = Visible().displacements
     max_bytes: float | None = None  # A float, so that 2e6 can be read.
+    adaptive: bool = Visible().adaptive
 
 
 @dataclass
