@@ -52,6 +52,7 @@ def test_compare_trains_both_arms_and_reports_what_happened(cli, tiny):
     assert str(odd) in output
     assert "FP32 on the CPU" in output
     assert "wandb sync" in output
+    assert "verdict  visible " in output
     assert imread("runs/test/loss.png").std() > 0
 
     # The exported folder is the model whose loss was reported.

@@ -16,6 +16,7 @@ from diloco_sparse.exchange.rank_group import TIMEOUT
 from diloco_sparse.training.commands.display import results_tables, show_progress
 from diloco_sparse.training.commands.plot import plot_curves
 from diloco_sparse.training.commands.preflight import describe_compute, load_data, prepare
+from diloco_sparse.training.commands.verdict import verdict
 from diloco_sparse.training.config.errors import InputError, StoppedError
 from diloco_sparse.training.config.keyfile import read_key
 from diloco_sparse.training.config.schema import Config
@@ -169,3 +170,5 @@ def _report(config: Config, arms: list[Arm], folder: Path, model: Path, console:
         command = f"wandb login && wandb sync {shlex.quote(str(folder))}/{offline}"
         console.print(f"wandb    offline; to upload: {command}")
     console.print(f"digest   {', '.join(sorted(set(arms[-1].digests.values())))}")
+    if len(arms) > 1:
+        console.print(f"verdict  {verdict(arms[0], arms[1], config)}")

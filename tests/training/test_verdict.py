@@ -1,0 +1,42 @@
+import pytest
+
+from diloco_sparse.training.commands.verdict import verdict
+from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.records.summary import Arm, Point
+
+
+def arm(compressor, start, end):
+    curve = [Point(0, 0, start), Point(8, 10, end)]
+    return Arm(
+        compressor=compressor,
+        compute="fp32",
+        curve=curve,
+        bytes_moved=10,
+        dense_bytes=5000,
+        sync_seconds=1,
+        digests={},
+    )
+
+
+@pytest.mark.parametrize(
+    ("start", "dense", "sparse", "settings", "expected"),
+    [
+        (3.0, 2.8, 2.801, [], "visible holds dense's loss with this seed, on 500x fewer bytes"),
+        (
+            3.0,
+            2.8,
+            2.82,
+            [],
+            "90.0% of dense's gain. Try visible.spacings=4 visible.displacements=12",
+        ),
+        (5.5, 1.7, 1.75, [], "its loss is 2.9% higher. Try visible.adaptive=true"),
+        (5.5, 1.7, 1.75, ["visible.adaptive=true"], "visible.displacements=12"),
+        (5.5, 1.7, 1.75, ["visible.max_bytes=2e6"], "Try visible.max_bytes=4000000"),
+        (5.5, 1.7, 1.75, ["compressor=pulse"], "Try compressor=visible"),
+        (3.0, 3.1, 2.9, [], "dense's loss did not improve"),
+    ],
+)
+def test_the_verdict_names_the_gap_and_a_setting_to_try(start, dense, sparse, settings, expected):
+    config = load_config(settings)
+    arms = arm("dense", start, dense), arm(config.compressor, start, sparse)
+    assert expected in verdict(*arms, config)
