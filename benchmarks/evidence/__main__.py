@@ -8,11 +8,14 @@ from pathlib import Path
 
 from benchmarks import evidence
 from benchmarks.evidence.plan import REGIMES, Regime
-from benchmarks.evidence.report import best_rows, plot, table
+from benchmarks.evidence.plot import plot
+from benchmarks.evidence.report import best_rows, table
+from benchmarks.evidence.results import append_result, read_results
 from benchmarks.evidence.runs import RunError, planned
 from diloco_sparse.training.config.errors import InputError
 
 PLOT = Path(__file__).parents[2] / "docs" / "evidence.png"
+RESULTS = Path(__file__).with_name("results.jsonl")
 
 
 def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -30,6 +33,7 @@ def parse(arguments: Sequence[str] | None) -> argparse.Namespace:
     add("--seed", nargs="+", type=int, help="run only these of the planned seeds")
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="for every run, as in a trial")
     add("--report", action="store_true", help="run nothing, and write the table and the plot")
+    add("--results", type=Path, default=RESULTS, metavar="FILE", help="by default the one here")
     add("--plot", type=Path, default=PLOT, metavar="FILE", help="by default docs/evidence.png")
     return parser.parse_args(arguments)
 
@@ -48,11 +52,10 @@ def copy_data(args: argparse.Namespace) -> None:
 
 def check_data(output: Path, regime: Regime) -> None:
     """Now, and not hours from now."""
+    needed = f"{regime.settings} {regime.other_text}"
     for file, option in (("shakespeare.txt", "--shakespeare"), ("test.jsonl", "--gsm8k")):
-        if f"data/{file}" in regime.settings and not (output / "data" / file).exists():
+        if f"data/{file}" in needed and not (output / "data" / file).exists():
             raise InputError(f"{regime.name} needs {option}")
-    if isinstance(regime.model, Regime):
-        check_data(output, regime.model)
 
 
 def run_all(args: argparse.Namespace) -> list[str]:
@@ -65,7 +68,8 @@ def run_all(args: argparse.Namespace) -> list[str]:
         if matches(run.arm.name, args.arm) and (args.seed is None or run.seed in args.seed):
             chosen += 1
             try:
-                run.execute()
+                if run.name not in read_results(args.results):
+                    append_result(args.results, run.execute())
             except RunError as error:
                 failures.append(str(error))
     if not chosen:
@@ -76,14 +80,14 @@ def run_all(args: argparse.Namespace) -> list[str]:
 
 def report(args: argparse.Namespace) -> None:
     """Of every regime that has begun, whatever the filters."""
-    begun = {folder.name.partition("_")[0] for folder in args.output.glob("runs/*")}
+    results = read_results(args.results)
     regimes = {
-        regime.name: rows
+        regime: rows
         for regime in REGIMES
-        if regime.name in begun and (rows := best_rows(planned(args.output, regime, args.set)))
+        if (rows := best_rows(planned(args.output, regime, args.set), results))
     }
     if not regimes:
-        raise InputError(f"{args.output} holds no finished run with these settings")
+        raise InputError(f"{args.results} holds no run with these settings and data")
     (args.output / "table.md").write_text(text := table(regimes), encoding="utf-8")
     plot(regimes, args.plot)
     print(f"\n{text}\nwrote {args.output / 'table.md'} and {args.plot}")

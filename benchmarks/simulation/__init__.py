@@ -1,7 +1,7 @@
 """DiLoCo pre-training in one process, for trying compression rules. From the repository's root:
 
     python -m benchmarks.simulation TEXT
-    python -m benchmarks.simulation TEXT --regime 20x80 --arm released 'displacements=5,shrink=1'
+    python -m benchmarks.simulation TEXT --regime 20x80 --arm fixed adaptive,shrink=0
 
 A run trains a GPT of 0.1M weights on the characters of TEXT, in about half a minute on one core.
 Its figures are added to results.csv, and a run that is there already is not made again.

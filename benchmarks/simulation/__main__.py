@@ -1,11 +1,12 @@
 import argparse
 import csv
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from benchmarks import simulation
-from benchmarks.simulation.rules import Rule
+from benchmarks.simulation.rules import RULES
 from benchmarks.simulation.train import Regime, train
 
 RESULTS = Path(__file__).with_name("results.csv")
@@ -13,14 +14,16 @@ REGIMES = {
     "20x80": Regime(rounds=20, steps=80, momentum=0.9, lr=5e-3, batch=12),
     "60x25": Regime(rounds=60, steps=25, momentum=0.6, lr=8e-3, batch=12),
     "300x8": Regime(rounds=300, steps=8, momentum=0.6, lr=6e-3, batch=8),
+    "300x25": Regime(rounds=300, steps=25, momentum=0.6, lr=5e-3, batch=8),
     "40x20-8-islands": Regime(rounds=40, steps=20, momentum=0.6, lr=8e-3, batch=4, islands=8),
 }
 
 
 def parse_arm(arm):
-    if arm in ("dense", "released"):
-        return Rule() if arm == "released" else None
-    return Rule(**{key: float(value) for key, value in (s.split("=") for s in arm.split(","))})
+    """A rule by its name, with changes to its fields after it, as in `adaptive,shrink=0`."""
+    name, *changes = arm.split(",")
+    fields = {key: float(value) for key, value in (change.split("=") for change in changes)}
+    return None if name == "dense" else replace(RULES[name], **fields)
 
 
 def result(text, regime, arm, seed):
@@ -42,7 +45,7 @@ def main():
     )
     parser.add_argument("text", type=Path)
     parser.add_argument("--regime", nargs="+", choices=REGIMES, default=list(REGIMES))
-    parser.add_argument("--arm", nargs="+", default=["released"], help="fields of `Rule`")
+    parser.add_argument("--arm", nargs="+", default=list(RULES), help=parse_arm.__doc__)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""The released default rule, and the changes to it that are being tried."""
+"""The two forms of `Visible`, and other rules of their kind."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ VECTOR_BITS = 2.2
 
 @dataclass(frozen=True)
 class Rule:
-    """With no argument, this is `Visible()` without its row and column scales."""
+    """With no argument, this is the fixed rule without its row and column scales."""
 
     displacements: float = 24.0
     spacings: float = 8.0
@@ -29,15 +29,19 @@ class Rule:
     Only the residual's part in the decision is scaled down for that, so new movement has no lag.
     """
     sensitivity: float = 0.0
-    """A tensor's step size falls with this power of what its rounding noise costs in loss."""
-    growth: float = 0.0
-    """`displacements` grows with this power of the weights' size over four times their movement."""
+    """A tensor's step size falls with this power of its RMS movement times its RMS gradient."""
     ramp: float = 0.0
-    """From round 20 on, `displacements` grows with this power of the number of rounds."""
+    """From round 40 on, `displacements` and `hysteresis` grow with this power, up to 3.5 times."""
     threshold: bool = False
     """Whether to round toward zero, with no dither."""
     view: bool = False
     """Whether an island starts its next round from `anchor - residual`."""
+
+
+RULES = {
+    "fixed": Rule(),
+    "adaptive": Rule(4.5, hold=0.7, shrink=True, hysteresis=0.9, sensitivity=0.5, ramp=0.75),
+}
 
 
 class Compressor:
@@ -56,46 +60,44 @@ class Compressor:
 
     def send(self, anchors, movements, squared_gradients):
         """What the islands send of each tensor."""
-        costs = self._relative_costs(movements, squared_gradients)
+        rule = self.rule
+        growth = min(max(self.round / 40, 1) ** rule.ramp, 3.5)
+        effects = self._relative_effects(movements, squared_gradients)
         sent = dict(movements)
         for name, movement in movements.items():
             if name in self.residuals:
-                sent[name] = self._quantize(name, anchors[name], movement, costs[name])
+                displacements = growth * rule.displacements * effects[name] ** -rule.sensitivity
+                visible = rule.spacings * BF16_SPACING * rms(anchors[name])
+                aim = torch.maximum(displacements * rms(movement), visible)
+                sent[name] = self._quantize(name, movement, aim, growth * rule.hysteresis)
             else:
                 self.bits += VECTOR_BITS * movement.numel()
         self.round += 1
         return sent
 
-    def _quantize(self, name, anchor, movement, cost):
+    def _quantize(self, name, movement, aim, hysteresis):
         rule, residual = self.rule, self.residuals[name]
-        size, moved = rms(anchor), rms(movement)
-        displacements = rule.displacements * (size / moved / 4).clamp(min=1) ** rule.growth
-        displacements = displacements * max(self.round / 20, 1) ** rule.ramp
-        aim = torch.maximum(displacements * moved, rule.spacings * BF16_SPACING * size)
-        aim = aim * cost**-rule.sensitivity
         step = 2 ** aim.log2().round()
         if (held := self.steps.get(name)) is not None:
             step = torch.where((aim / held).log2().abs() <= rule.hold, held, step)
             if rule.shrink:
                 residual = residual * (step / held).clamp(max=1)
-        feedback = (1 - rule.hysteresis * moved / step).clamp(min=0.5)
+        feedback = (1 - hysteresis * rms(movement) / step).clamp(min=0.5)
         steps = (movement + feedback * residual) / step
         levels = steps.trunc() if rule.threshold else (steps + self.dithers[name]).floor()
         self.bits += sum(map(entropy, levels))
         self.steps[name], self.residuals[name] = step, movement + residual - levels * step
         return levels * step
 
-    def _relative_costs(self, movements, squared_gradients):
-        """The loss that noise of one RMS movement adds for each weight, over its geometric mean."""
-        costs = {
-            name: squared_gradients[name].mean((1, 2), keepdim=True) * rms(movements[name]) ** 2
+    def _relative_effects(self, movements, squared_gradients):
+        """Each matrix's RMS movement times its RMS gradient, over the geometric mean of those."""
+        logs = {
+            name: (rms(movements[name]) * rms(squared_gradients[name].sqrt())).log()
             for name in self.residuals
         }
         sizes = {name: residual[0].numel() for name, residual in self.residuals.items()}
-        typical = sum(sizes[name] * cost.log() for name, cost in costs.items()) / sum(
-            sizes.values()
-        )
-        return {name: cost / typical.exp() for name, cost in costs.items()}
+        typical = sum(sizes[name] * logs[name] for name in logs) / sum(sizes.values())
+        return {name: (log - typical).exp() for name, log in logs.items()}
 
 
 def rms(matrices):

@@ -52,7 +52,11 @@ class ErrorFeedback:
     @property
     def norm(self) -> float:
         """The L2 norm of all that is held back."""
-        return math.sqrt(sum(squares() for squares in self._squares.values()))
+        return self.norm_of(self._squares)
+
+    def norm_of(self, chunks: Iterable[Chunk]) -> float:
+        """The L2 norm of what is held back for these chunks."""
+        return math.sqrt(sum(self._squares[chunk]() for chunk in chunks if chunk in self._squares))
 
     def read(self, chunk: Chunk) -> Tensor | None:
         """A chunk's residual, which the caller must not change."""

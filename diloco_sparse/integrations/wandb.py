@@ -87,6 +87,8 @@ class WandbCallback:
             "density": report.density,
             "payload_bytes": report.payload_bytes,
             "residual_norm": report.residual_norm,
+            "error_to_movement": report.error_to_movement,
+            "error_to_weights": report.error_to_weights,
             "blocked_seconds": report.blocked_seconds,
             **{f"seconds_{phase}": seconds for phase, seconds in report.seconds.items()},
         }

@@ -36,6 +36,11 @@ class RoundReport:
     """What a dense ring all-reduce would have sent plus received on this island."""
     residual_norm: float
     """The L2 norm of what this island still holds back, over all fragments."""
+    error_to_movement: float = 0.0
+    """The compression's error beside the round's progress: the norm of the fragment's residual,
+    over that of this island's pseudo-gradient. It is 0 if the island did not contribute."""
+    error_to_weights: float = 0.0
+    """The same error, over the norm of the fragment's weights."""
     seconds: Mapping[str, float]
     """Wall time by phase: join, heal, propose, encode, exchange, decode, vote and commit."""
     blocked_seconds: float

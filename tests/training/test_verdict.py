@@ -22,15 +22,9 @@ def arm(compressor, start, end):
     ("start", "dense", "sparse", "settings", "expected"),
     [
         (3.0, 2.8, 2.801, [], "visible holds dense's loss with this seed, on 500x fewer bytes"),
-        (
-            3.0,
-            2.8,
-            2.82,
-            [],
-            "90.0% of dense's gain. Try visible.spacings=4 visible.displacements=12",
-        ),
-        (5.5, 1.7, 1.75, [], "its loss is 2.9% higher. Try visible.adaptive=true"),
-        (5.5, 1.7, 1.75, ["visible.adaptive=true"], "visible.displacements=12"),
+        (3.0, 2.8, 2.82, [], "90.0% of dense's gain. Try visible.step_scale=0.5"),
+        (5.5, 1.7, 1.75, ["visible.spacings=8"], "its loss is 2.9% higher. Try the default rule"),
+        (5.5, 1.7, 1.75, ["visible.step_scale=0.5"], "Try visible.step_scale=0.25"),
         (5.5, 1.7, 1.75, ["visible.max_bytes=2e6"], "Try visible.max_bytes=4000000"),
         (5.5, 1.7, 1.75, ["compressor=pulse"], "Try compressor=visible"),
         (3.0, 3.1, 2.9, [], "dense's loss did not improve"),

@@ -1,6 +1,6 @@
-"""The encoder of `Visible(adaptive=True)`, which spends its bytes where training needs them.
+"""The adaptive rule, which spends its bytes where training needs them.
 
-It differs from `VisibleEncoder` in four ways. Only the sender knows of them, so blocks are decoded
+It differs from the fixed rule in four ways. Only the sender knows of them, so blocks are decoded
 alike. benchmarks/simulation measures what each is worth.
 
 - A run starts with fine steps, and they grow as it proves to be long.
@@ -14,23 +14,26 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
-from diloco_sparse.compress.base import Encoding, Request, SquaredGradients
+from diloco_sparse.compress.base import SquaredGradients
 from diloco_sparse.compress.chunks import Chunk, Param
 from diloco_sparse.compress.sampling import runs_of
 from diloco_sparse.compress.visible import quantizer
 from diloco_sparse.compress.visible.encoder import Sizes, VisibleEncoder
-from diloco_sparse.compress.visible.rate_control import Exponents
 from diloco_sparse.kernels import device
 
-_FIRST_SHARE, _FIRST_ROUNDS, _GROWTH = 3 / 16, 20, 0.35
-"""The share of `displacements` in a run's first rounds, and the power by which it then grows."""
-_SENSITIVITY, _MAX_FACTOR = 0.25, 4.0
-"""A step size falls with this power of its noise's cost in loss, and by at most this factor."""
-_HYSTERESIS, _LEAST_FEEDBACK = 1.5, 0.5
-"""How many RMS movements a weight must come back, and the least factor on the residual for that."""
+FIRST_DISPLACEMENTS = 4.5
+"""The step size in a run's first rounds, in RMS movements of a round."""
+_FIRST_ROUNDS, _GROWTH_POWER, _MOST_GROWTH = 40, 0.75, 3.5
+"""After these rounds the step size grows with this power of the round, up to this factor."""
+_SENSITIVITY, _MAX_FACTOR = 0.5, 4.0
+"""A step size falls with this power of its effect on the loss, and by at most this factor."""
+_HYSTERESIS = 0.2
+"""The share of `displacements` that a weight must come back."""
 
 
 class AdaptiveEncoder(VisibleEncoder):
+    """The encoder of `Visible()`. Its `displacements` is that of the first rounds."""
+
     hold = 0.7
 
     def __init__(self, params: Sequence[Param], spacings: float, displacements: float) -> None:
@@ -50,16 +53,6 @@ class AdaptiveEncoder(VisibleEncoder):
         sizes = device.fetch(list(sampled.values()))
         self._gradients |= dict(zip(sampled, map(float, sizes), strict=True))
 
-    def encode(self, request: Request) -> Encoding:
-        """Shrink the residual where the step size has fallen.
-
-        The residual is rounding noise with a mean of zero, and training has made up for it since.
-        Sent in a burst, it would cost a bit for each weight and be a new error.
-        """
-        encoding = super().encode(request)
-        used: Exponents = encoding.choices.used
-        return encoding._replace(shrinkage={c: self._shrinkage(c, used[c]) for c in used})
-
     def reset(self, params: Iterable[Param]) -> None:
         super().reset(params := list(params))
         for param in params:
@@ -76,26 +69,34 @@ class AdaptiveEncoder(VisibleEncoder):
         self._gradients = {name: more[0] for name, _, *more in saved["steps"] if more and more[0]}
 
     def aims(self, sizes: Mapping[Param, Sizes], turn: int) -> dict[Param, float]:
-        share = min(_FIRST_SHARE * max(turn / _FIRST_ROUNDS, 1) ** _GROWTH, 1)
-        aims = {p: self.aim(p, each, share * self.displacements) for p, each in sizes.items()}
-        # Noise of one RMS movement adds this to the loss, for each weight and up to a constant.
-        costs = {p: (self._gradients.get(p.name, 0) * sizes[p].movement) ** 2 for p in sizes}
-        logs = {param: math.log(cost) for param, cost in costs.items() if 0 < cost < math.inf}
-        typical = fmean(logs.values(), [param.anchor.numel() for param in logs]) if logs else 0.0
-        for param, log in logs.items():
-            factor = math.exp(_SENSITIVITY * (typical - log))
-            aims[param] *= min(max(factor, 1 / _MAX_FACTOR), _MAX_FACTOR)
-        return aims
+        displacements, factors = self._displacements(turn), self._factors(sizes)
+        return {
+            p: self.aim(p, each, displacements * factors.get(p, 1)) for p, each in sizes.items()
+        }
 
-    def feedback(self, chunk: Chunk, exponent: int, movement: float) -> float:
-        """Leaving out a little of the residual gives hysteresis, and new movement has no lag."""
+    def hysteresis(self, param: Param, sizes: Sizes, turn: int) -> float:
+        if quantizer.is_small(param.anchor.shape):
+            return 0.0
+        return _HYSTERESIS * self._displacements(turn) * sizes.movement
+
+    def shrinkage(self, chunk: Chunk, exponent: int) -> float:
+        """The residual shrinks with the step size.
+
+        It is rounding noise with a mean of zero, and training has made up for it since. Sent in a
+        burst, it would be a new error, and cost a bit for each weight: more than a budget allows.
+        """
         if quantizer.is_small(chunk.shape):
             return 1.0
-        hysteresis = _HYSTERESIS * movement / 2.0**exponent
-        return self._shrinkage(chunk, exponent) * max(_LEAST_FEEDBACK, 1 - hysteresis)
+        return 2.0 ** min(exponent - self.last_exponent(chunk, default=exponent), 0)
 
-    def _shrinkage(self, chunk: Chunk, exponent: int) -> float:
-        held = self.held(chunk)
-        if held is None or quantizer.is_small(chunk.shape):
-            return 1.0
-        return 2.0 ** min(exponent - held, 0)
+    def _factors(self, sizes: Mapping[Param, Sizes]) -> dict[Param, float]:
+        """Factors on `displacements`, which are below 1 where a movement changes the loss most."""
+        effects = {p: each.movement * self._gradients.get(p.name, 0) for p, each in sizes.items()}
+        logs = {p: math.log(effect) for p, effect in effects.items() if 0 < effect < math.inf}
+        typical = fmean(logs.values(), [param.anchor.numel() for param in logs]) if logs else 0.0
+        factors = {param: math.exp(_SENSITIVITY * (typical - log)) for param, log in logs.items()}
+        return {p: min(max(factor, 1 / _MAX_FACTOR), _MAX_FACTOR) for p, factor in factors.items()}
+
+    def _displacements(self, turn: int) -> float:
+        growth = max(turn / _FIRST_ROUNDS, 1) ** _GROWTH_POWER
+        return self.displacements * min(growth, _MOST_GROWTH)

@@ -19,6 +19,8 @@ from diloco_sparse.wire.pytree import check_tensors
 
 _IDLE_STEP = 2.0**-20
 """The least first step of a tensor that has not been seen to move."""
+_LEAST_FEEDBACK = 0.5
+"""With this factor on the residual, the hysteresis is a whole step."""
 
 
 class Sizes(NamedTuple):
@@ -33,11 +35,11 @@ class _Choices(NamedTuple):
     """The exponent that the rule asks for, by the tensor's name."""
     used: Exponents
     """The exponent that each chunk was given. It is larger where `max_bytes` called for that."""
-    movements: dict[str, float]
+    hysteresis: dict[str, float]
 
 
 class VisibleEncoder(Encoder):
-    """Chooses a step size for each tensor, and quantizes the surplus with it."""
+    """The fixed rule: chooses a step size for each tensor, and quantizes the surplus with it."""
 
     hold = 1.0
     """A step size is kept until its aim is more than this many octaves away."""
@@ -60,27 +62,27 @@ class VisibleEncoder(Encoder):
             for param, sample in request.surplus.samples.items()
             if param.chunks
         }
-        movements = {param.name: each.movement for param, each in sizes.items()}
+        hysteresis = {p.name: self.hysteresis(p, each, request.turn) for p, each in sizes.items()}
         by_name = {
-            param.name: self._exponent(param.name, aim, movements[param.name])
+            param.name: self._exponent(param.name, aim, sizes[param].movement)
             for param, aim in self.aims(sizes, request.turn).items()
         }
         wanted = {chunk: by_name[chunk.name] for chunk in request.chunks}
-        quantize, limit = partial(self._quantize, request, movements), request.assignment.max_bytes
-        if limit is None:
-            return Encoding(quantize(wanted), _Choices(by_name, wanted, movements))
-        held = {
-            chunk: max(exponent, self._overrides.get(chunk.name, {}).get(chunk.index, exponent))
-            for chunk, exponent in wanted.items()
-        }
-        control = RateController(held, quantize(held), wanted, limit, quantize, request.size_of)
-        control.refine(request.turn)
-        control.coarsen()
-        return Encoding(control.blocks, _Choices(by_name, control.exponents, movements))
+        quantize = partial(self._quantize, request, hysteresis)
+        if (limit := request.assignment.max_bytes) is None:
+            used, blocks = wanted, quantize(wanted)
+        else:
+            held = {c: max(e, self._override(c, default=e)) for c, e in wanted.items()}
+            control = RateController(held, quantize(held), wanted, limit, quantize, request.size_of)
+            control.refine(request.turn)
+            control.coarsen()
+            used, blocks = control.exponents, control.blocks
+        shrinkage = {chunk: self.shrinkage(chunk, exponent) for chunk, exponent in used.items()}
+        return Encoding(blocks, _Choices(by_name, used, hysteresis), shrinkage)
 
     def relay(self, request: Request, first: Encoding) -> Mapping[Chunk, Block]:
         used = {chunk: first.choices.used[chunk] for chunk in request.chunks}
-        quantize = partial(self._quantize, request, first.choices.movements)
+        quantize = partial(self._quantize, request, first.choices.hysteresis)
         if (limit := request.assignment.max_bytes) is None:
             return quantize(used)
         # These steps are not held for the next round, as they depend on what the others sent.
@@ -134,13 +136,20 @@ class VisibleEncoder(Encoder):
         visible = self.spacings * quantizer.spacing(param.chunks[0]) * sizes.anchor
         return max(visible, displacements * sizes.movement)
 
-    def feedback(self, chunk: Chunk, exponent: int, movement: float) -> float:
-        """The factor on the residual in the surplus that is quantized."""
+    def hysteresis(self, param: Param, sizes: Sizes, turn: int) -> float:
+        """How far a weight that was just sent must come back before it is sent again."""
+        return 0.0
+
+    def shrinkage(self, chunk: Chunk, exponent: int) -> float:
+        """The share of a chunk's old residual that is kept, if it is sent with this exponent."""
         return 1.0
 
-    def held(self, chunk: Chunk) -> int | None:
+    def last_exponent(self, chunk: Chunk, default: int) -> int:
         """The exponent that a chunk had in its last accepted update."""
-        return self._overrides.get(chunk.name, {}).get(chunk.index, self._exponents.get(chunk.name))
+        return self._override(chunk, self._exponents.get(chunk.name, default))
+
+    def _override(self, chunk: Chunk, default: int) -> int:
+        return self._overrides.get(chunk.name, {}).get(chunk.index, default)
 
     def _exponent(self, name: str, aim: float, movement: float) -> int:
         """The base-2 logarithm of a tensor's step size."""
@@ -155,7 +164,7 @@ class VisibleEncoder(Encoder):
         return min(max(round(math.log2(aim)), MIN_EXPONENT), MAX_EXPONENT)
 
     def _quantize(
-        self, request: Request, movements: Mapping[str, float], exponents: Exponents
+        self, request: Request, hysteresis: Mapping[str, float], exponents: Exponents
     ) -> dict[Chunk, Block]:
         slot, owned, shift, _ = request.assignment
 
@@ -163,12 +172,18 @@ class VisibleEncoder(Encoder):
             exponent = exponents[chunk] + (shift if chunk.index in owned else 0)
             return quantizer.Options(min(exponent, MAX_EXPONENT), self._scales.of(chunk), slot)
 
+        def feedback(chunk: Chunk) -> float:
+            """Leaving out a little of the residual gives hysteresis. New movement has no lag."""
+            exponent = exponents[chunk]
+            factor = max(1 - hysteresis[chunk.name] / 2.0**exponent, _LEAST_FEEDBACK)
+            return factor * self.shrinkage(chunk, exponent)
+
         chosen = {chunk: options(chunk) for chunk in exponents}
         return request.surplus.compress(
             list(chosen),
             lambda chunk, terms: quantizer.quantize(chunk, terms, chosen[chunk]),
             lambda chunk, selection: quantizer.to_block(chunk, selection, chosen[chunk]),
-            {c: self.feedback(c, exponents[c], movements[c.name]) for c in chosen},
+            {chunk: feedback(chunk) for chunk in chosen},
         )
 
 

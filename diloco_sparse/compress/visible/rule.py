@@ -11,10 +11,14 @@ from diloco_sparse.compress.chunks import Chunk, Param
 from diloco_sparse.compress.delta import Delta
 from diloco_sparse.compress.settings import PrecisionAware, require_number
 from diloco_sparse.compress.visible import quantizer
-from diloco_sparse.compress.visible.adaptive import AdaptiveEncoder
+from diloco_sparse.compress.visible.adaptive import FIRST_DISPLACEMENTS, AdaptiveEncoder
 from diloco_sparse.compress.visible.encoder import VisibleEncoder
 from diloco_sparse.kernels.scales import MAX_HALVINGS
 from diloco_sparse.wire.payload import Block
+
+
+class _Unset(float):
+    """A default value. Unlike the same number from a caller, it leaves the rule adaptive."""
 
 
 @dataclass(frozen=True)
@@ -22,52 +26,56 @@ class Visible(PrecisionAware):
     """Dithered quantization with error feedback: send `floor(surplus / step + dither) * step`.
 
     The dither, in [0, 1), is fixed for each weight and island, which makes the rounding unbiased
-    from the first round. The step size is a power of two for each tensor, near
+    from the first round. A larger step size sends fewer bytes and more noise.
+
+    By default the rule is adaptive: it chooses each tensor's step size so as to hold dense's loss.
+    Giving `spacings` or `displacements` selects the fixed rule, whose step size is near
 
         max(spacings * spacing(RMS(anchor)), displacements * RMS(anchor - local))
-
-    and for a single weight never below its own spacing. Larger values send fewer bytes and more
-    noise. In the few rows and columns with outsized gradients, the step is halved up to four times.
 
     Attributes:
         precision: The format that the forward pass reads: "bf16", "fp16", "fp8" or "fp32".
         precision_by_name: Other precisions by glob pattern; the first that matches wins.
-        spacings: The step in spacings of a typical weight. In fine-tuning this term is the larger.
-        displacements: The step in typical movements of a round. In pre-training this one is.
+        spacings: The fixed rule's step in spacings of a typical weight. It decides in fine-tuning.
+        displacements: Its step in typical movements of a round. This decides in pre-training.
         max_bytes: The most that an island sends in a round, to all its peers together. Steps are
             made larger as far as that takes.
-        adaptive: Whether to follow dense's loss more closely in pre-training, on about twice the
-            bytes. Steps then start at 3/16 of `displacements`, and follow each tensor's gradients.
+        step_scale: A factor on the step sizes of either rule. Halve it if the loss is behind dense.
     """
 
-    spacings: float = 8.0
-    displacements: float = 24.0
+    spacings: float = _Unset(8)
+    displacements: float = _Unset(24)
     max_bytes: int | None = None
-    adaptive: bool = False
+    step_scale: float = 1.0
     relayed_from: ClassVar[float] = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in ("spacings", "displacements"):
-            require_number(name, getattr(self, name), 0)
-            object.__setattr__(self, name, float(getattr(self, name)))
-        if not isinstance(self.adaptive, bool):
-            raise ValueError(f"adaptive must be True or False, not {self.adaptive!r}")
+        for name in ("spacings", "displacements", "step_scale"):
+            if not isinstance(value := getattr(self, name), _Unset):
+                require_number(name, value, 0)
+                object.__setattr__(self, name, float(value))
         if self.max_bytes is not None:
             require_number("max_bytes", self.max_bytes, 1)
             object.__setattr__(self, "max_bytes", int(self.max_bytes))
+
+    @property
+    def adaptive(self) -> bool:
+        """Whether the rule chooses its own step sizes."""
+        return isinstance(self.spacings, _Unset) and isinstance(self.displacements, _Unset)
 
     @property
     def byte_limit(self) -> int | None:
         return self.max_bytes
 
     def settings(self) -> dict[str, Any]:
-        """Without `adaptive`, these are the settings that islands which do not know of it send."""
-        return {k: value for k, value in super().settings().items() if k != "adaptive" or value}
+        return super().settings() | {"adaptive": self.adaptive}
 
     def encoder(self, params: Sequence[Param]) -> Encoder:
-        kind = AdaptiveEncoder if self.adaptive else VisibleEncoder
-        return kind(params, self.spacings, self.displacements)
+        scale = self.step_scale
+        if self.adaptive:
+            return AdaptiveEncoder(params, scale * self.spacings, scale * FIRST_DISPLACEMENTS)
+        return VisibleEncoder(params, scale * self.spacings, scale * self.displacements)
 
     def accepts(self, chunk: Chunk, block: Block) -> bool:
         halvings = block.levels[self.count(chunk, block) :].tolist()

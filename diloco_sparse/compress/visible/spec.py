@@ -1,8 +1,9 @@
 """The default rule in plain torch: dithered quantization with error feedback.
 
-A test holds the product to these bits. The product adds three refinements: it keeps a step size
-while that stays near its aim, it halves the step in sensitive rows and columns, and it doubles the
-step to meet `max_bytes`.
+A test holds the product to these bits. The product only refines the choice of the step size. It
+keeps one that is near its aim, makes it finer where gradients are large, lets `displacements` grow
+in a long run, and doubles the step to meet `max_bytes`. When a step size falls, the product also
+shrinks the residual with it.
 """
 
 import torch
@@ -18,20 +19,25 @@ def visible(
     residual: Tensor,
     dither: Tensor,
     spacings: float = 8.0,
-    displacements: float = 24.0,
+    displacements: float = 4.5,
+    hysteresis: float = 0.9,
 ) -> tuple[Tensor, Tensor]:
     """What an island sends of a matrix in one round, and the residual that it keeps.
 
-    `dither` lies in [0, 1), and is fixed for each weight and island.
+    `dither` lies in [0, 1), and is fixed for each weight and island. The fixed rule has no
+    hysteresis.
     """
     movement = anchor - local
     aim = max(spacings * BF16_SPACING * rms(anchor), displacements * rms(movement))
     step = 2 ** aim.log2().round()
+    # With a little of the residual left out, a weight that was just sent must come back
+    # `hysteresis` typical movements before it is sent again.
+    feedback = max(1 - hysteresis * rms(movement).item() / step.item(), 0.5)
     # A step below a weight's own spacing would be invisible to the forward pass.
     step = torch.maximum(step, BF16_SPACING * 2 ** anchor.abs().log2().floor())
 
+    sent = torch.floor((movement + feedback * residual) / step + dither) * step
     surplus = movement + residual
-    sent = torch.floor(surplus / step + dither) * step
     residual = surplus - sent
     return sent, residual
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from diloco_sparse.exchange.communicator import Communicator, Traffic
 from diloco_sparse.optimizer.fragment.contribution import Contribution
+from diloco_sparse.optimizer.fragment.movement import Movement
 from diloco_sparse.optimizer.fragment.propose import Proposal
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
@@ -47,6 +48,8 @@ class Attempt:
         sat_out = own.outlier_cause or None
         if own.nonfinite_tensor:
             sat_out = f"non-finite values in {own.nonfinite_tensor!r}"
+        moved = proposal.movement if proposal and self.committed else Movement()
+        held_back = island.private.feedback.norm_of(fragment.chunks)
         return RoundReport(
             round=number,
             fragment=index,
@@ -59,6 +62,8 @@ class Attempt:
             bytes_received=self.traffic.received,
             dense_bytes=4 * dense * (islands - 1) // islands if islands else 0,
             residual_norm=island.private.feedback.norm,
+            error_to_movement=held_back / moved.norm if moved.norm else 0.0,
+            error_to_weights=held_back / moved.weights_norm if moved.weights_norm else 0.0,
             seconds=self.clock.seconds,
             blocked_seconds=time.perf_counter() - self.blocked_since,
             healed=self.healed,

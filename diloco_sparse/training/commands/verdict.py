@@ -22,18 +22,15 @@ def verdict(dense: Arm, sparse: Arm, config: Config) -> str:
     gap = f"it keeps {kept:.1%} of dense's gain"
     if excess > _LOSS_MARGIN:
         gap = f"its loss is {excess:.1%} higher"
-    return f"{name} is behind dense with this seed: {gap}. Try {_remedy(config, excess)}"
+    return f"{name} is behind dense with this seed: {gap}. Try {_remedy(config)}"
 
 
-def _remedy(config: Config, excess: float) -> str:
+def _remedy(config: Config) -> str:
     visible = config.visible
     if config.compressor != "visible":
         return "compressor=visible"
     if visible.max_bytes is not None:
         return f"visible.max_bytes={2 * visible.max_bytes:.0f}"
-    if excess > _LOSS_MARGIN and not visible.adaptive:
-        return "visible.adaptive=true"
-    return (
-        f"visible.spacings={visible.spacings / 2:g} "
-        f"visible.displacements={visible.displacements / 2:g}"
-    )
+    if (visible.spacings, visible.displacements) != (None, None):
+        return "the default rule, without visible.spacings and visible.displacements"
+    return f"visible.step_scale={visible.step_scale / 2:g}"

@@ -35,15 +35,17 @@ class DataConfig:
 @dataclass
 class InnerConfig:
     lr: Positive = 1e-5
-    """AdamW's peak learning rate."""
+    """The peak learning rate."""
     weight_decay: NonNegative = 0.0
-    """AdamW's weight decay."""
+    """The decoupled weight decay."""
     clip: Positive | None = 1.0
     """The largest gradient norm."""
     warmup_rounds: Natural = 0
     """Rounds over which the learning rate rises to its peak."""
     schedule: Literal["constant", "cosine"] = "constant"
     """What the learning rate does after the warm-up."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """`muon` trains the hidden matrices with Muon, and the rest with AdamW."""
 
 
 @dataclass
@@ -94,10 +96,10 @@ class VisibleConfig:
 
     precision: str = Visible().precision
     precision_by_name: dict[str, str] = field(default_factory=dict)
-    spacings: float = Visible().spacings
-    displacements: float = Visible().displacements
+    spacings: float | None = None
+    displacements: float | None = None
     max_bytes: float | None = None  # A float, so that 2e6 can be read.
-    adaptive: bool = Visible().adaptive
+    step_scale: float = Visible().step_scale
 
 
 @dataclass
@@ -244,7 +246,7 @@ class Config:
         """The compressor of that name, with its section's settings."""
         match name:
             case "visible":
-                return Visible(**vars(self.visible))
+                return Visible(**{k: v for k, v in vars(self.visible).items() if v is not None})
             case "pulse":
                 return Pulse(**vars(self.pulse))
             case "topk":

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterator
 
+import torch
+
 from diloco_sparse.training.config.address import split_address
 from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.schema import Config, RlConfig
@@ -34,6 +36,8 @@ def problems(config: Config) -> Iterator[str]:
         except ValueError as error:
             yield f"{section}: {error}"
 
+    if config.inner.optimizer == "muon" and not hasattr(torch.optim, "Muon"):
+        yield "inner.optimizer=muon needs torch 2.9 or later"
     if config.lora.rank is None and (config.lora.alpha or config.lora.targets):
         yield "lora.alpha and lora.targets need lora.rank"
     if config.publish is not None:

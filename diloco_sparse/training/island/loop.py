@@ -24,9 +24,10 @@ from diloco_sparse.training.inputs.model import (
 from diloco_sparse.training.island.checkpoints import load_checkpoint, newest_is_final
 from diloco_sparse.training.island.export import export_model, publishing, weights_digest
 from diloco_sparse.training.island.identity import remember_run
+from diloco_sparse.training.island.inner import build_inner
 from diloco_sparse.training.island.rendezvous import connect, form_groups
 from diloco_sparse.training.island.rescue import save_anywhere, save_making_room
-from diloco_sparse.training.island.train_state import TrainProgress, TrainState, build_adamw
+from diloco_sparse.training.island.train_state import TrainProgress, TrainState
 from diloco_sparse.training.records.logger import RunLogger, open_run_logger
 from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.rl.task import Grpo
@@ -60,7 +61,7 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
     model = build_model(config).train()
     forward = distribute_model(model, config, device, groups.compute)
     fragments = split_model(forward, config.fragments)
-    inner = build_adamw(trainable(model), config.inner)
+    inner = build_inner(model, config.inner)
     outer = [torch.optim.SGD(trainable(part), **config.outer_settings()) for part in fragments]
     progress, halt = TrainProgress(), Halt(groups.ranks, job.folder)
     site_data = SiteData(job, groups.ranks)
@@ -79,7 +80,7 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
         SparseDiLoCo(
             peers,
             fragments,
-            inner,
+            list(inner.values()),
             outer,
             job.steps_per_round,
             backup_device=device if config.backup_device == "cuda" else None,
@@ -226,13 +227,13 @@ def _train(loop: _Loop, state: TrainState) -> None:
         before = diloco.round
         if progress.in_round:
             progress.in_round = False
-            state.inner.step()  # There are no gradients, so this only counts the step.
+            _step(state)  # There are no gradients, so this only counts the step.
         elif not diloco.retry_round():
             metrics = _backward(loop, state).metrics
             loop.run_logger.on_step(metrics)
             loop.emit(Stepped(progress.step, metrics.get(f"train_{config.metric}")))
-            state.inner.step()
-        state.inner.zero_grad()
+            _step(state)
+        state.model.zero_grad()
         if diloco.round == before:
             continue
 
@@ -243,6 +244,11 @@ def _train(loop: _Loop, state: TrainState) -> None:
                 _evaluate(loop, state)
             if _crossed(before, diloco.round, config.checkpoint_every * config.fragments):
                 save_making_room(loop.job.checkpoints, state.state_dict(), state.ranks, final=False)
+
+
+def _step(state: TrainState) -> None:
+    for optimizer in state.inner.values():
+        optimizer.step()
 
 
 def _crossed(before: int, after: int, period: int) -> bool:
@@ -258,7 +264,7 @@ def _backward(loop: _Loop, state: TrainState) -> StepResult:
     result = loop.task.backward(batch_number)
     if config.inner.clip is not None:
         torch.nn.utils.clip_grad_norm_(state.model.parameters(), config.inner.clip)
-    for group in state.inner.param_groups:
+    for group in (group for inner in state.inner.values() for group in inner.param_groups):
         group["lr"] = learning_rate(config, progress.step, job.steps_per_round)
     progress.step += 1
     progress.tokens += result.tokens

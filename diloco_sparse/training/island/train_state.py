@@ -11,7 +11,6 @@ from torch import nn
 
 from diloco_sparse import SparseDiLoCo
 from diloco_sparse.exchange.rank_group import RankGroup
-from diloco_sparse.training.config.schema import InnerConfig
 
 
 @dataclass
@@ -34,7 +33,8 @@ class TrainState:
     """The objects that are saved and loaded together. Frozen weights are left out."""
 
     model: nn.Module
-    inner: torch.optim.Optimizer
+    inner: dict[str, torch.optim.Optimizer]
+    """The inner optimizers, by their keys in the state."""
     diloco: SparseDiLoCo
     progress: TrainProgress
     ranks: RankGroup
@@ -44,25 +44,14 @@ class TrainState:
         frozen = {name for name, parameter in parameters if not parameter.requires_grad}
         return {
             "model": {name: t for name, t in self.model.state_dict().items() if name not in frozen},
-            "inner": self.inner.state_dict(),
+            **{key: optimizer.state_dict() for key, optimizer in self.inner.items()},
             "diloco": self.diloco.state_dict(),
             "position": asdict(self.progress),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.model.load_state_dict(self.model.state_dict() | saved["model"])
-        self.inner.load_state_dict(saved["inner"])
+        for key, optimizer in self.inner.items():
+            optimizer.load_state_dict(saved[key])
         self.diloco.load_state_dict(saved["diloco"])
         vars(self.progress).update(saved["position"])
-
-
-def build_adamw(parameters: list[nn.Parameter], config: InnerConfig) -> torch.optim.AdamW:
-    """Build AdamW with its state allocated, as a distributed checkpoint loads only in place."""
-    adamw = torch.optim.AdamW(parameters, config.lr, weight_decay=config.weight_decay, fused=True)
-    for parameter in parameters:
-        adamw.state[parameter] = {
-            "step": torch.zeros((), device=parameter.device),
-            "exp_avg": torch.zeros_like(parameter),
-            "exp_avg_sq": torch.zeros_like(parameter),
-        }
-    return adamw

@@ -133,6 +133,8 @@ def _merged(reports: list[RoundReport]) -> RoundReport:
         bytes_received=sum(report.bytes_received for report in reports),
         dense_bytes=sum(report.dense_bytes for report in reports),
         residual_norm=math.hypot(*(report.residual_norm for report in reports)),
+        error_to_movement=fmean([report.error_to_movement for report in reports], sizes),
+        error_to_weights=fmean([report.error_to_weights for report in reports], sizes),
         seconds={phase: max(r.seconds[phase] for r in reports) for phase in reports[0].seconds},
         blocked_seconds=max(report.blocked_seconds for report in reports),
         healed=next((report.healed for report in reports if report.healed), None),

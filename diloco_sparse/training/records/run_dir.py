@@ -42,6 +42,9 @@ _MAY_CHANGE = (
 )
 
 
+_DEFAULTS_OF_RELEASE_1 = ("visible.spacings", 8.0), ("visible.displacements", 24.0)
+
+
 class _Manifest(msgspec.Struct):
     """The contents of run.json. Only `version` is certain to exist in other releases."""
 
@@ -74,11 +77,19 @@ def check_folder(config: Config, command: str) -> None:
     defaults = flatten(Config())
     for key, value in flatten(config).items():
         started_with = manifest.settings.get(key, defaults[key])
+        if value is None and _was_unset(manifest, key):
+            continue
         if value != started_with and not key.startswith(_MAY_CHANGE):
             raise InputError(
                 f"{folder} was started with {key}={started_with}, not {value}; "
                 f"resume it with that value, or {way_out}"
             )
+
+
+def _was_unset(manifest: _Manifest, key: str) -> bool:
+    """Whether release 1 made the folder, and wrote a default where there is now none."""
+    is_release_1 = "visible.step_scale" not in manifest.settings
+    return is_release_1 and (key, manifest.settings.get(key)) in _DEFAULTS_OF_RELEASE_1
 
 
 @contextmanager
