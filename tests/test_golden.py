@@ -20,7 +20,7 @@ from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.wire import envelope, payload
 from diloco_sparse.wire.byte_arrays import concatenate
 from tests.support.golden import GOLDEN, KEY, MOVE, SHAPE, SIZE, START
-from tests.support.islands import COMPRESSORS, Pushed, alone, nesterov, same_bits
+from tests.support.islands import COMPRESSORS, FIXED, RELEASED, Pushed, alone, nesterov, same_bits
 
 LOUD = MOVE.clone()
 LOUD[:, 9] *= 16  # The first row and this column get scales.
@@ -110,7 +110,7 @@ def values(compressor, keys, levels, floats, exponent):
 )
 def test_an_update_of_version_1(compressor, key, monkeypatch):
     golden = (GOLDEN / f"update-v1-{compressor}{'-sealed' * bool(key)}.bin").read_bytes()
-    site, _, today = sent_today(compressor, monkeypatch, key)
+    site, _, today = sent_today(RELEASED[compressor], monkeypatch, key)
     (place, body), size = unwrap(golden, key), KEYS.get(compressor, SIZE)
     assert place[:4] == ["update", 0, 0, "paris"]
     assert same_bits(START - values(compressor, *decode(body, size)), site.anchor)
@@ -133,8 +133,8 @@ def test_a_greeting_of_version_2(monkeypatch):
 
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_state_dict_resumes(version):
-    unbroken = Pushed(alone(), START, nesterov, name="paris").push(LOUD, 2 * LOUD)
-    resumed = Pushed(alone(), unbroken.anchor, nesterov, name="paris")
+    unbroken = Pushed(alone(), START, nesterov, name="paris", compressor=FIXED).push(LOUD, 2 * LOUD)
+    resumed = Pushed(alone(), unbroken.anchor, nesterov, name="paris", compressor=FIXED)
     resumed.diloco.load_state_dict(torch.load(GOLDEN / f"state-v{version}.pt", weights_only=True))
     for site in (unbroken, resumed):
         site.push(-MOVE)

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from diloco_sparse.compress.visible.policy import adaptive
+
 BF16_SPACING = 2.0**-7
 VECTOR_BITS = 2.2
 """What the product spends on a weight of a vector. Here vectors are sent exactly."""
@@ -28,10 +30,8 @@ class Rule:
 
     Only the residual's part in the decision is scaled down for that, so new movement has no lag.
     """
-    sensitivity: float = 0.0
-    """A tensor's step size falls with this power of its RMS movement times its RMS gradient."""
-    ramp: float = 0.0
-    """From round 40 on, `displacements` and `hysteresis` grow with this power, up to 3.5 times."""
+    short_rounds: bool = False
+    """Whether `displacements` and `hysteresis` grow in short rounds, as the product's do."""
     threshold: bool = False
     """Whether to round toward zero, with no dither."""
     view: bool = False
@@ -40,15 +40,16 @@ class Rule:
 
 RULES = {
     "fixed": Rule(),
-    "adaptive": Rule(4.5, hold=0.7, shrink=True, hysteresis=0.9, sensitivity=0.5, ramp=0.75),
+    "adaptive": Rule(4.5, hold=0.7, shrink=True, hysteresis=0.9, short_rounds=True),
 }
 
 
 class Compressor:
     """All islands' state under a rule. Every tensor has the islands as its first dimension."""
 
-    def __init__(self, rule, shapes, islands):
-        self.rule, self.round, self.bits, self.steps = rule, 0, 0.0, {}
+    def __init__(self, rule, shapes, islands, sync_every):
+        self.rule, self.bits, self.steps = rule, 0.0, {}
+        self.growth = adaptive(0, sync_every, 1).displacements / 4.5 if rule.short_rounds else 1
         matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
         self.residuals = {name: torch.zeros(islands, *shape) for name, shape in matrices.items()}
         shifts = torch.tensor([int(f"{slot:08b}"[::-1], 2) / 256 for slot in range(islands)])
@@ -58,46 +59,31 @@ class Compressor:
             for name, shape in matrices.items()
         }
 
-    def send(self, anchors, movements, squared_gradients):
+    def send(self, anchors, movements):
         """What the islands send of each tensor."""
-        rule = self.rule
-        growth = min(max(self.round / 40, 1) ** rule.ramp, 3.5)
-        effects = self._relative_effects(movements, squared_gradients)
         sent = dict(movements)
         for name, movement in movements.items():
             if name in self.residuals:
-                displacements = growth * rule.displacements * effects[name] ** -rule.sensitivity
-                visible = rule.spacings * BF16_SPACING * rms(anchors[name])
-                aim = torch.maximum(displacements * rms(movement), visible)
-                sent[name] = self._quantize(name, movement, aim, growth * rule.hysteresis)
+                sent[name] = self._quantize(name, anchors[name], movement)
             else:
                 self.bits += VECTOR_BITS * movement.numel()
-        self.round += 1
         return sent
 
-    def _quantize(self, name, movement, aim, hysteresis):
+    def _quantize(self, name, anchor, movement):
         rule, residual = self.rule, self.residuals[name]
+        moved = self.growth * rms(movement)
+        aim = torch.maximum(rule.displacements * moved, rule.spacings * BF16_SPACING * rms(anchor))
         step = 2 ** aim.log2().round()
         if (held := self.steps.get(name)) is not None:
             step = torch.where((aim / held).log2().abs() <= rule.hold, held, step)
             if rule.shrink:
                 residual = residual * (step / held).clamp(max=1)
-        feedback = (1 - hysteresis * rms(movement) / step).clamp(min=0.5)
+        feedback = (1 - rule.hysteresis * moved / step).clamp(min=0.5)
         steps = (movement + feedback * residual) / step
         levels = steps.trunc() if rule.threshold else (steps + self.dithers[name]).floor()
         self.bits += sum(map(entropy, levels))
         self.steps[name], self.residuals[name] = step, movement + residual - levels * step
         return levels * step
-
-    def _relative_effects(self, movements, squared_gradients):
-        """Each matrix's RMS movement times its RMS gradient, over the geometric mean of those."""
-        logs = {
-            name: (rms(movements[name]) * rms(squared_gradients[name].sqrt())).log()
-            for name in self.residuals
-        }
-        sizes = {name: residual[0].numel() for name, residual in self.residuals.items()}
-        typical = sum(sizes[name] * logs[name] for name in logs) / sum(sizes.values())
-        return {name: (log - typical).exp() for name, log in logs.items()}
 
 
 def rms(matrices):

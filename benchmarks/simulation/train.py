@@ -29,7 +29,7 @@ def train(text, regime, rule, seed):
     momentum = torch.zeros_like(anchor)
     weights = anchor.repeat(regime.islands, 1).requires_grad_()
     inner = torch.optim.AdamW([weights], betas=(0.9, 0.99), fused=True)
-    compressor = rule and Compressor(rule, model.shapes, regime.islands)
+    compressor = rule and Compressor(rule, model.shapes, regime.islands, regime.steps)
 
     for round in range(regime.rounds):
         start = weights.detach().clone()
@@ -45,7 +45,7 @@ def train(text, regime, rule, seed):
         with torch.no_grad():
             sent = start - weights
             if compressor:
-                parts = map(model.split, (anchor, sent, inner.state[weights]["exp_avg_sq"]))
+                parts = map(model.split, (anchor, sent))
                 sent = torch.cat([each.flatten(1) for each in compressor.send(*parts).values()], 1)
             momentum = regime.momentum * momentum + sent.mean(0)
             anchor = anchor - OUTER_LR * (sent.mean(0) + regime.momentum * momentum)

@@ -140,8 +140,8 @@ class Compressor(ABC):
         return ["fp32"] * len(tensors)
 
     @abstractmethod
-    def encoder(self, params: Sequence[Param]) -> Encoder:
-        """A new encoder for one rank's parameters."""
+    def encoder(self, params: Sequence[Param], sync_every: int) -> Encoder:
+        """A new encoder for one rank's parameters, which are synced every so many inner steps."""
 
     @abstractmethod
     def accepts(self, chunk: Chunk, block: Block) -> bool:
@@ -171,7 +171,7 @@ class StatelessCompressor(Compressor):
     def to_block(self, chunk: Chunk, selection: Selection) -> Block:
         """Turn what `select` chose into the block that is sent."""
 
-    def encoder(self, params: Sequence[Param]) -> Encoder:
+    def encoder(self, params: Sequence[Param], sync_every: int) -> Encoder:
         return _StatelessEncoder(self)
 
 

@@ -63,8 +63,10 @@ class Chunk:
 
     def read(self, tensor: Tensor) -> Tensor:
         """The chunk's part of the local weights, as flat FP32. It is a view where possible."""
+        if is_plain(tensor) and self.anchor.is_cpu:
+            return self._view(tensor)
         if tensor.is_contiguous():
-            flat = tensor.view(-1)[self.span]
+            flat = self._view(tensor)
         else:
             flat = tensor.take(self._positions(tensor))
         local = device.upload(flat, self.anchor.device).float()
@@ -77,8 +79,11 @@ class Chunk:
         """Store values in the chunk's part of a tensor, unless they are a view of it."""
         if not tensor.is_contiguous():
             tensor[torch.unravel_index(self._positions(tensor), tensor.shape)] = values.to(tensor)
-        elif (flat := tensor.view(-1)[self.span]).data_ptr() != values.data_ptr():
-            flat.copy_(values)
+        elif tensor.data_ptr() + self.span.start * tensor.element_size() != values.data_ptr():
+            self._view(tensor).copy_(values)
+
+    def _view(self, tensor: Tensor) -> Tensor:
+        return tensor.as_strided((self.size,), (1,), tensor.storage_offset() + self.span.start)
 
     def _positions(self, tensor: Tensor) -> Tensor:
         return torch.arange(self.span.start, self.span.stop, device=tensor.device)
@@ -119,6 +124,11 @@ class Param:
     def local(self) -> Tensor:
         """The live weights, which the inner optimizer trains."""
         return shards.local(self.parameter)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor is contiguous FP32 on the host, so that numba can work on it in place."""
+    return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
 
 
 def sweep(

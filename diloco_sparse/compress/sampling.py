@@ -4,13 +4,14 @@ Step sizes and outlier checks need only estimates. A sample saves a pass over me
 same result on every device.
 """
 
+import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
-from diloco_sparse.compress.chunks import Param
-from diloco_sparse.kernels import device
+from diloco_sparse.compress.chunks import Param, is_plain
+from diloco_sparse.kernels import device, moments
 from diloco_sparse.kernels.arrays import Floats
 
 _LINE = 16
@@ -23,6 +24,17 @@ class Sample(NamedTuple):
 
     anchor: Floats
     movement: Floats
+    anchor_rms: float
+    movement_rms: float
+    mean_product: float
+    """The mean of the anchor times the movement."""
+
+    @classmethod
+    def of(cls, anchor: Floats, movement: Floats) -> Self:
+        anchors, movements, mixed = moments.products(anchor, movement)
+        size = max(len(anchor), 1)
+        rms = math.sqrt(anchors / size), math.sqrt(movements / size)
+        return cls(anchor, movement, *rms, mixed / size)
 
 
 def sample(
@@ -30,18 +42,36 @@ def sample(
 ) -> dict[Param, Sample]:
     """Sample each parameter, or all of a small one. By default `weights` are the live weights."""
     weights = weights or {param.name: param.local for param in params}
-    runs = device.fetch(
-        [runs_of(t) for param in params for t in (param.anchor, weights[param.name])]
-    )
-    samples = {}
-    for param, anchor, local in zip(params, runs[::2], runs[1::2], strict=True):
+    samples = {
+        param: _in_place(param.anchor.numpy().ravel(), local.numpy().ravel())
+        for param in params
+        if is_plain(local := weights[param.name]) and param.anchor.is_cpu
+    }
+    others = [param for param in params if param not in samples]
+    runs = device.fetch([runs_of(t) for p in others for t in (p.anchor, weights[p.name])])
+    for param, anchor, local in zip(others, runs[::2], runs[1::2], strict=True):
         start = anchor.to(param.parameter.dtype).float()
-        samples[param] = Sample(anchor.numpy(), (start - local.float()).numpy())
-    return samples
+        samples[param] = Sample.of(anchor.numpy(), (start - local.float()).numpy())
+    return {param: samples[param] for param in params}
 
 
 def runs_of(tensor: Tensor) -> Tensor:
-    """Runs of one cache line, an odd stride apart so that they visit every column."""
+    """The sample of one tensor, on its own device."""
     flat = tensor.detach().reshape(-1)
-    stride = min(flat.numel() // _FEWEST_RUNS | 1, _LONGEST_STRIDE)
-    return flat if stride <= _LINE + 1 else flat.unfold(0, _LINE, stride).flatten()
+    stride = _stride(len(flat))
+    return flat.unfold(0, _LINE, stride).flatten() if stride else flat
+
+
+def _stride(size: int) -> int:
+    """The distance between runs of one cache line, or 0 if the whole tensor is taken.
+
+    It is odd, so that the runs visit every column.
+    """
+    stride = min(size // _FEWEST_RUNS | 1, _LONGEST_STRIDE)
+    return stride if stride > _LINE + 1 else 0
+
+
+def _in_place(anchor: Floats, local: Floats) -> Sample:
+    if stride := _stride(len(anchor)):
+        return Sample.of(*moments.gather(anchor, local, _LINE, stride))
+    return Sample.of(*moments.gather(anchor, local, len(anchor), 1))

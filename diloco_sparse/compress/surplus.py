@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diloco_sparse.compress.chunks import Chunk, Param, sweep
+from diloco_sparse.compress.chunks import Chunk, Param, is_plain, sweep
 from diloco_sparse.compress.delta import WeightedDeltas, add
 from diloco_sparse.compress.feedback import ErrorFeedback
 from diloco_sparse.compress.sampling import Sample, sample
@@ -87,7 +87,7 @@ class Surplus:
             chunk, pending = started
             if (selection := pending()) is None:
                 raise NonFinite(chunk.name)
-            self.counts[chunk] = len(selection.values) + selection.missed
+            self.counts[chunk] = selection.values.numel() + selection.missed
             if not selection.missed:
                 self._peaks[chunk] = _peak(selection)
                 blocks[chunk] = to_block(chunk, selection)
@@ -100,16 +100,17 @@ class Surplus:
 
     def peak_movements(self) -> list[float]:
         """How far the island moved the weight with the largest selected entry of each chunk."""
-        ends = []
+        movements, ends = [], []
         for chunk in (chunk for param in self.params for chunk in param.chunks):
-            peak = self._peaks.get(chunk, 0)
-            local = self.weights[chunk.name].reshape(-1)
-            ends += [chunk.anchor[peak], local[chunk.span.start + peak]]
+            peak, weights = self._peaks.get(chunk, 0), self.weights[chunk.name]
+            if is_plain(weights) and chunk.anchor.is_cpu:
+                local = weights.numpy().item(chunk.span.start + peak)
+                movements.append(chunk.anchor.numpy().item(peak) - local)
+            else:
+                ends += [chunk.anchor[peak], weights.reshape(-1)[chunk.span.start + peak]]
         ends = device.fetch(ends)
-        return [
-            anchor.to(local.dtype).item() - local.item()
-            for anchor, local in zip(ends[::2], ends[1::2], strict=True)
-        ]
+        pairs = zip(ends[::2], ends[1::2], strict=True)
+        return movements + [anchor.to(local.dtype).item() - local.item() for anchor, local in pairs]
 
     def _terms(self, chunk: Chunk, factor: float) -> Terms:
         local, residual = chunk.read(self.weights[chunk.name]), self.feedback.read(chunk)
@@ -127,5 +128,6 @@ def _peak(selection: Selection) -> int:
     """The position of the largest entry, or any position if there is none."""
     if not len(values := selection.values.numpy()):
         return 0
-    entry = max(values.argmax(), values.argmin(), key=lambda entry: abs(values[entry]))
-    return int(selection.positions[entry] if len(selection.positions) else entry)
+    entry = max(values.argmax(), values.argmin(), key=lambda entry: abs(values.item(entry)))
+    positions = selection.positions.numpy()
+    return int(positions[entry] if len(positions) else entry)

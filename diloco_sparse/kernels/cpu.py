@@ -45,8 +45,7 @@ def quantize(
     decay: float = 1.0,
 ) -> Pending[Selection | None]:
     arrays = anchor.numpy(), local.numpy(), residual.numpy(), phases.numpy()
-    inverses = None if grid.scales is None else 1 / grid.scales.numpy()
-    return _selection(*_quantize(*arrays, float32(decay), *_grid_arguments(grid), inverses))
+    return _selection(*_quantize(*arrays, float32(decay), *_grid_arguments(grid)))
 
 
 def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) -> Tensor:
@@ -137,10 +136,16 @@ def _scale(scales: Floats | None, width: int, position: int) -> float32:
 
 
 @kernel
+def _new_flags(size: int) -> NDArray[np.uint8]:
+    """Flags for one tile of a chunk of this size, in whole blocks of 64."""
+    return np.zeros(min(size + -size % 64, _TILE), np.uint8)
+
+
+@kernel
 def _collect(flags: NDArray[np.uint8], start: int, positions: Ints, count: int) -> int:
     """Append the positions of a tile's set flags, and clear them. Returns the new count."""
     words = flags.view(np.int64)
-    for block in range(_TILE // 64):
+    for block in range(len(flags) // 64):
         mask = 0
         for word in range(8):
             mask |= words[8 * block + word]
@@ -164,33 +169,42 @@ def _flag_candidates(
     residual: Floats,
     phases: Ints,
     decay: float32,
-    step: float32,
-    inverses: Floats | None,
-    width: int,
+    rows: Floats,
+    columns: Floats,
     tile: int,
     flags: NDArray[np.uint8],
 ) -> None:
     """Flag the weights of a tile that are not finite, or that would send at the smallest step.
 
-    A weight's spacing can only raise its step, so `_quantize` need look at no others.
+    A weight's spacing can only raise its step, so `_quantize` need look at no others. `rows` and
+    `columns` are the factors of one over the step, as `_inverses` makes them.
     """
-    start, stop = tile, min(tile + _TILE, len(anchor))
-    row, column = divmod(start, width)
-    while start < stop:  # A run lies within one group, and one row.
-        lane, phase, inverse = start % GROUP, phases[start // GROUP], float32(1) / step
-        run = min(stop - start, GROUP - lane)
-        if inverses is not None:
-            run, first = min(run, width - column), len(inverses) - width + column
-            inverse *= inverses[row]
-            row, column = (row, column + run) if column + run < width else (row + 1, 0)
+    width = len(columns) - GROUP
+    for start in range(tile, min(tile + _TILE, len(anchor)), GROUP):
+        run, phase = min(GROUP, len(anchor) - start), phases[start // GROUP]
+        first_row, column = divmod(uint32(start), uint32(width))
+        inverse = rows[first_row]
+        for row in range(first_row + 1, uint32(start + run - 1) // uint32(width) + 1):
+            inverse = max(inverse, rows[row])
         for k in range(run):
             i = uint64(start + k)  # Unsigned, or numba would test for a negative index.
-            own = inverse if inverses is None else inverse * inverses[uint64(first + k)]
-            steps = ((anchor[i] - local[i]) + residual[i] * decay) * own
-            steps += _dither(phase + _DITHER_STRIDES[uint64(lane + k)])
+            steps = (anchor[i] - local[i]) + residual[i] * decay
+            steps = steps * (inverse * columns[uint64(column + k)])
+            steps += _dither(phase + _DITHER_STRIDES[uint64(k)])
             rounds_to_zero = (steps >= 0) & (steps < 1)
             flags[uint64(start - tile + k)] = not rounds_to_zero
-        start += run
+
+
+@kernel
+def _inverses(step: float32, scales: Floats | None, width: int, size: int) -> tuple[Floats, Floats]:
+    """One over each row's step, and over each column's scale. The columns go on for a group."""
+    if scales is None:
+        return np.full(size // GROUP + 1, 1 / step, float32), np.ones(2 * GROUP, float32)
+    columns = np.empty(width + GROUP, float32)
+    columns[:width] = float32(1) / scales[-width:]
+    for column in range(width, len(columns)):
+        columns[column] = columns[column - width]
+    return float32(1) / (step * scales[:-width]), columns
 
 
 @kernel
@@ -204,12 +218,12 @@ def _quantize(
     spacing: float32,
     scales: Floats | None,
     width: int,
-    inverses: Floats | None,
 ) -> tuple[bool, Ints, Ints]:
     positions, levels = np.empty(len(anchor), int32), np.empty(len(anchor), int32)
-    flags, count, nonfinite = np.zeros(_TILE, np.uint8), 0, False
+    flags, count, nonfinite = _new_flags(len(anchor)), 0, False
+    rows, columns = _inverses(step, scales, width, len(anchor))
     for tile in range(0, len(anchor), _TILE):
-        _flag_candidates(anchor, local, residual, phases, decay, step, inverses, width, tile, flags)
+        _flag_candidates(anchor, local, residual, phases, decay, rows, columns, tile, flags)
         for entry in range(count, _collect(flags, tile, positions, count)):
             i = positions[entry]
             surplus = (anchor[i] - local[i]) + residual[i] * decay
@@ -253,7 +267,7 @@ def _gate(
     anchor: Floats, local: Floats, residual: Floats, dropped: int, smallest: float32
 ) -> tuple[bool, Ints, Floats]:
     positions, values = np.empty(len(anchor), int32), np.empty(len(anchor), float32)
-    flags, count, nonfinite = np.zeros(_TILE, np.uint8), 0, False
+    flags, count, nonfinite = _new_flags(len(anchor)), 0, False
     shift = float32(1.5 * smallest * (1 << dropped))
     for tile in range(0, len(anchor), _TILE):
         for k in range(min(_TILE, len(anchor) - tile)):

@@ -126,7 +126,7 @@ class SparseDiLoCo:
         if name is None:
             name = transport.name or uuid.uuid4().hex[:12]
         first_ranks_name = ranks.all_gather(arguments.name(name), str)[0]
-        self._private = PrivateState(first_ranks_name, self._shared, rule, storage)
+        self._private = PrivateState(first_ranks_name, self._shared, rule, storage, sync_every)
         self._model = LiveModel(modules, Inner(inners), ownership, self._shared, self._private)
         self._island = island = Island(
             shared=self._shared,

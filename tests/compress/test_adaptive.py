@@ -1,15 +1,17 @@
-"""`Visible(adaptive=True)`, against the plain rule."""
+"""The adaptive rule, which is the default, against the fixed one."""
 
 import copy
+import pickle
+from dataclasses import asdict, replace
 
 import pytest
 import torch
 from torch import nn
 
 from diloco_sparse import SparseDiLoCo, Visible
-from tests.support.islands import Pushed, Site, alone, in_group, noise, plain_mean, same_bits
+from tests.support.islands import FIXED, Pushed, Site, alone, in_group, noise, plain_mean, same_bits
 
-ADAPTIVE, START = Visible(adaptive=True), noise(0, 0.05, (256, 256))
+ADAPTIVE, START = Visible(), noise(0, 0.05, (256, 256))
 
 
 def walk(seed, *paces):
@@ -20,6 +22,49 @@ def exponent(site):
     state = site.diloco.state_dict()
     raised = [held for _, chunks in state["budgeted"] for _, held in chunks]
     return max([state["steps"][0][1], *raised])
+
+
+def test_only_a_step_size_from_the_caller_selects_the_fixed_rule():
+    copies = replace(ADAPTIVE, max_bytes=10**6), Visible(**asdict(ADAPTIVE)), Visible(step_scale=2)
+    assert all(rule.adaptive for rule in (*copies, pickle.loads(pickle.dumps(ADAPTIVE))))
+    assert not any(rule.adaptive for rule in (FIXED, replace(ADAPTIVE, spacings=8)))
+    assert (ADAPTIVE.spacings, ADAPTIVE.displacements) == (8, 24)
+
+
+@pytest.mark.parametrize("pace", [1e-5, 2e-3], ids=["fine-tuning", "pre-training"])
+@pytest.mark.parametrize("rule", [ADAPTIVE, FIXED])
+def test_step_scale_multiplies_the_step_size(rule, pace):
+    usual, halved = (
+        exponent(Pushed(alone(), START, compressor=each).push(*walk(0, pace)))
+        for each in (rule, replace(rule, step_scale=0.5))
+    )
+    assert halved == usual - 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "expected"), [(1, 10), (8, 10), (16, 6.8), (32, 4.5), (500, 4.5)]
+)
+def test_a_step_spans_more_movements_in_a_shorter_round(steps, expected):
+    def exponent_after(movement):
+        model = nn.ParameterList([torch.zeros(64, 64)])
+        inner, outer = plain_mean(model.parameters()), plain_mean(model.parameters())
+        model[0].grad = torch.full((64, 64), movement / steps)
+        with SparseDiLoCo(alone(), [model], inner, outer, steps) as diloco:
+            for _ in range(steps):
+                inner.step()
+        return diloco.state_dict()["steps"][0][1]
+
+    boundary = 2**-6.5 / expected
+    assert [exponent_after(factor * boundary) for factor in (0.98, 1.02)] == [-7, -6]
+
+
+def test_hysteresis_keeps_a_weight_from_being_sent_back_and_forth():
+    move = noise(1, 1e-3, START.shape)
+    plain, adaptive = (
+        Pushed(alone(), START, compressor=rule).push(*3 * [move, -move]).reports[-1].density
+        for rule in (Visible(displacements=10), ADAPTIVE)
+    )
+    assert plain > 0.05 and adaptive < plain / 4
 
 
 @pytest.mark.parametrize("islands", [2, 5])
@@ -37,7 +82,7 @@ def test_a_falling_step_size_sets_off_no_burst_and_drops_only_noise():
     moves = [move + drift for move in walk(0, *6 * [2e-2], *3 * [3e-3])]
     plain, adaptive = (
         Pushed(alone(), START, compressor=rule).push(*moves)
-        for rule in (Visible(displacements=4.5), ADAPTIVE)
+        for rule in (Visible(displacements=10), ADAPTIVE)
     )
     assert plain.reports[6].payload_bytes > 2.5 * plain.reports[5].payload_bytes
     assert adaptive.reports[6].payload_bytes < 1.5 * adaptive.reports[5].payload_bytes
@@ -47,22 +92,11 @@ def test_a_falling_step_size_sets_off_no_burst_and_drops_only_noise():
 
 
 def test_the_step_size_comes_back_after_a_spike_under_a_budget():
-    site = Pushed(alone(), START, compressor=Visible(max_bytes=2500, adaptive=True))
+    site = Pushed(alone(), START, compressor=Visible(max_bytes=2500))
     usual = exponent(site.push(*walk(0, *3 * [1e-5])))
     assert exponent(site.push(*walk(1, 3e-3))) >= usual + 4
     assert exponent(site.push(*walk(2, *12 * [1e-5]))) <= usual + 1
     assert max(report.payload_bytes for report in site.reports) <= 2500
-
-
-def test_a_tensor_with_larger_gradients_gets_a_finer_step():
-    model = nn.ParameterList([START.clone(), START.clone()])
-    inner = torch.optim.Adam(model.parameters(), 2e-3)
-    outer = plain_mean(model.parameters())
-    with SparseDiLoCo(alone(), [model], inner, outer, 1, compressor=ADAPTIVE) as diloco:
-        model[0].grad, model[1].grad = noise(1, 1.0, START.shape), noise(2, 1 / 16, START.shape)
-        inner.step()
-    (_, loud, _), (_, quiet, _) = diloco.state_dict()["steps"]
-    assert quiet - loud == 2
 
 
 @pytest.mark.parametrize("stop", [6, 8], ids=["after a round", "in flight"])
@@ -75,7 +109,7 @@ def test_a_resumed_run_has_the_bits_of_an_unbroken_one(stop):
     assert same_bits(unbroken.train(7).weights(), resumed.train(7).weights())
 
 
-@pytest.mark.parametrize(("first", "second"), [("visible", ADAPTIVE), (ADAPTIVE, "visible")])
+@pytest.mark.parametrize(("first", "second"), [(FIXED, ADAPTIVE), (ADAPTIVE, FIXED)])
 def test_a_checkpoint_goes_on_under_the_other_rule(first, second):
     before = Pushed(alone(), START, compressor=first).push(*walk(0, 1e-5, 1e-5))
     after = Pushed(alone(), before.anchor, compressor=second)

@@ -1,6 +1,7 @@
 """`Visible(max_bytes=...)` is a ceiling on what an island sends in a round."""
 
 import copy
+from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 from torch import nn
 
 from diloco_sparse import MismatchError, SparseDiLoCo, Visible
-from tests.support.islands import alone, flat, in_group, noise, plain_mean, same_bits
+from tests.support.islands import FIXED, alone, flat, in_group, noise, plain_mean, same_bits
 
 
 class Walker:
@@ -47,9 +48,11 @@ class Walker:
 
 
 @pytest.mark.parametrize(("islands", "max_bytes"), [(2, 5000), (3, 10_000), (5, 24_000)])
-def test_the_ceiling_holds_in_every_round_and_nothing_is_lost(islands, max_bytes):
+@pytest.mark.parametrize("fixed", [True, False], ids=["fixed", "adaptive"])
+def test_the_ceiling_holds_in_every_round_and_nothing_is_lost(islands, max_bytes, fixed):
     def island(group, rank):
-        walker = Walker(group, rank, max_bytes, key=bytes(32), name=f"{rank}" + 100 * "é")
+        rule = replace(FIXED if fixed else Visible(), max_bytes=max_bytes)
+        walker = Walker(group, rank, None, rule, key=bytes(32), name=f"{rank}" + 100 * "é")
         return walker.walk(*6 * [1e-4], 1e-2, *3 * [1e-4])
 
     walkers = in_group(islands, island)
@@ -57,7 +60,10 @@ def test_the_ceiling_holds_in_every_round_and_nothing_is_lost(islands, max_bytes
     held = sum(flat(walker.diloco.state_dict()["residual"].values()) for walker in walkers)
     taken = flat(Walker(alone(), 0, None).model) - flat(walkers[0].model)
     moved = sum(walker.moved for walker in walkers)
-    torch.testing.assert_close(held + islands * taken, moved, rtol=0, atol=2e-5)
+    if fixed:
+        torch.testing.assert_close(held + islands * taken, moved, rtol=0, atol=2e-5)
+    else:  # The spike's rounding noise has been dropped, and its movement has not.
+        assert (held + islands * taken) @ moved / (moved @ moved) == pytest.approx(1, abs=0.15)
 
 
 def test_steps_settle_and_the_budget_is_used():

@@ -12,6 +12,7 @@ from diloco_sparse.compress import chunks
 from diloco_sparse.kernels import dispatch, reference
 from tests.support.islands import (
     COMPRESSORS,
+    FIXED,
     Pushed,
     Site,
     alone,
@@ -134,7 +135,7 @@ def test_all_that_visible_sends_is_visible_and_sparse():
 
 
 def test_the_step_is_held_until_it_is_off_by_a_factor_of_two():
-    site, exponents = Pushed(alone(), torch.zeros(128, 128)), []
+    site, exponents = Pushed(alone(), torch.zeros(128, 128), compressor=FIXED), []
     for seed, aim in enumerate([1, 1.9, 0.55, 0, 4.2, 0.9]):
         site.push(noise(seed, aim * 2**-10 / 24))
         exponents.append(site.diloco.state_dict()["steps"][0][1])

@@ -3,12 +3,15 @@
 import pytest
 import torch
 
+from diloco_sparse import Visible
 from diloco_sparse.compress.visible import quantizer, spec
 from diloco_sparse.kernels import reference
-from tests.support.islands import Pushed, in_group, noise, same_bits
+from tests.support.islands import FIXED, Pushed, in_group, noise, same_bits
 
-SHAPE = (1024, 60)
-"""Rows this short take no scales."""
+SHAPE = (72, 60)
+"""Rows this short take no scales, and a tensor this small is its own sample."""
+RULES = {"adaptive": (Visible(), (8, 10, 2)), "fixed": (FIXED, (8, 24, 0))}
+"""Each rule's spacings, displacements and hysteresis, in rounds of one step."""
 
 
 def dither_of(site, slot):
@@ -17,19 +20,25 @@ def dither_of(site, slot):
     return reference.dither(phases, chunk.size).view(SHAPE)
 
 
-@pytest.mark.parametrize("pace", [2e-5, 6e-4], ids=["fine-tuning", "pre-training"])
-def test_two_islands_follow_the_specification(pace):
+@pytest.mark.parametrize("pace", [2e-5, 1.4e-3], ids=["fine-tuning", "pre-training"])
+@pytest.mark.parametrize("name", RULES)
+def test_two_islands_follow_the_specification(name, pace):
+    rule, numbers = RULES[name]
     start = noise(0, 0.03, SHAPE)
-    start[1, :8] = 2.0  # Their own spacing is at least as large as the tensor's step.
+    start[1, 0] = 2.0  # Its own spacing is larger than the tensor's step.
     moves = [[noise(10 * step + rank + 1, pace, SHAPE) for step in range(6)] for rank in range(2)]
-    sites = in_group(2, lambda group, rank: Pushed(group, start).push(*moves[rank]))
+    sites = in_group(
+        2, lambda group, rank: Pushed(group, start, compressor=rule).push(*moves[rank])
+    )
 
     anchor, residuals = start.clone(), [torch.zeros(SHAPE)] * 2
     for step in range(6):
         sent = [torch.empty(0)] * 2
         for rank, site in enumerate(sites):
             local, dither = anchor - moves[rank][step], dither_of(site, slot=rank)
-            sent[rank], residuals[rank] = spec.visible(anchor, local, residuals[rank], dither)
+            sent[rank], residuals[rank] = spec.visible(
+                anchor, local, residuals[rank], dither, *numbers
+            )
         anchor = anchor - (sent[0] + sent[1]) / 2
 
     assert not same_bits(anchor, start)

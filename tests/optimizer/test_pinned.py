@@ -1,6 +1,7 @@
 """The results of short runs, pinned. A change that is not meant to alter results must keep them."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,15 +9,17 @@ import torch
 
 from diloco_sparse import Visible
 from tests.support import pinned_runs
-from tests.support.islands import COMPRESSORS, exit_codes, in_group
+from tests.support.islands import FIXED, RELEASED, exit_codes, in_group
 from tests.support.pinned_runs import RANK_RUNS, build_model, combined, train
 
 PINNED = json.loads((Path(__file__).parents[1] / "golden/digests.json").read_text())
 RUNS = {
-    **{rule: {"compressor": rule} for rule in COMPRESSORS},
-    **{f"{rule}, 5 islands": {"compressor": rule, "islands": 5} for rule in COMPRESSORS},
-    "budget": {"compressor": Visible(max_bytes=2500)},
-    "budget, 5 islands": {"compressor": Visible(max_bytes=22_000), "islands": 5},
+    **{name: {"compressor": rule} for name, rule in RELEASED.items()},
+    **{f"{name}, 5 islands": {"compressor": rule, "islands": 5} for name, rule in RELEASED.items()},
+    "budget": {"compressor": replace(FIXED, max_bytes=2500)},
+    "budget, 5 islands": {"compressor": replace(FIXED, max_bytes=22_000), "islands": 5},
+    "adaptive": {"compressor": Visible(), "steps": 101},
+    "adaptive, budget, 5 islands": {"compressor": Visible(max_bytes=22_000), "islands": 5},
     "overlap": {"fragment_sync_delay": 1, "fragment_update_alpha": 0.5},
     "overlap, fragments, 4 islands": {"fragment_sync_delay": 1, "split": True, "islands": 4},
     "fp16 precision": {"compressor": Visible("fp16", {"*1.a": "fp8"}, 4, 6)},
@@ -32,6 +35,7 @@ RUNS = {
 
 def run(islands=2, split=False, dtype=torch.float32, weighted=False, unequal=False, **options):
     shapes = options.pop("shapes", pinned_runs.SHAPES)
+    options.setdefault("compressor", FIXED)
 
     def island(group, rank):
         model = build_model("other" if unequal and rank == 0 else "start", shapes).to(dtype)

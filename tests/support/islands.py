@@ -11,9 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from diloco_sparse import SparseDiLoCo
+from diloco_sparse import SparseDiLoCo, Visible
 
 COMPRESSORS = ["visible", "pulse", "dense", "topk"]
+FIXED = Visible(spacings=8, displacements=24)
+RELEASED = {name: FIXED if name == "visible" else name for name in COMPRESSORS}
+"""What each compressor's name stood for in release 1."""
 _seeding = threading.Lock()
 
 

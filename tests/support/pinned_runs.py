@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
 
-from diloco_sparse import SparseDiLoCo, Visible, shards
-from tests.support.islands import nesterov
+from diloco_sparse import SparseDiLoCo, shards
+from tests.support.islands import FIXED, nesterov
 
 SHAPES = [(300, 128), (65, 67), (100,), (96, 64), (7,), (128, 80)]
 RANK_RUNS = [("fsdp", None), ("fsdp", 4000), ("hsdp", None), ("ddp", None)]
@@ -86,7 +87,7 @@ def with_ranks(index, folder):
             )
         else:
             fully_shard(model, mesh=mesh["ranks"] if layout == "fsdp" else mesh["ranks", "one"])
-        rule = Visible(max_bytes=max_bytes)
+        rule = replace(FIXED, max_bytes=max_bytes)
         digests.append(
             train(mesh.get_group("islands"), index // 2, model, [model], compressor=rule)
         )

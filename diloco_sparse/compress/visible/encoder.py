@@ -5,14 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from diloco_sparse.compress.base import Encoder, Encoding, Request, SquaredGradients
 from diloco_sparse.compress.chunks import Chunk, Param
+from diloco_sparse.compress.sampling import Sample
 from diloco_sparse.compress.visible import quantizer
+from diloco_sparse.compress.visible.policy import Policy
 from diloco_sparse.compress.visible.rate_control import Exponents, RateController
 from diloco_sparse.compress.visible.sensitivity import Scales
-from diloco_sparse.kernels.arrays import Floats
 from diloco_sparse.kernels.scales import MAX_HALVINGS
 from diloco_sparse.wire.payload import MAX_EXPONENT, MIN_EXPONENT, Block
 from diloco_sparse.wire.pytree import check_tensors
@@ -23,30 +22,19 @@ _LEAST_FEEDBACK = 0.5
 """With this factor on the residual, the hysteresis is a whole step."""
 
 
-class Sizes(NamedTuple):
-    """The RMS of a tensor's anchor, and of its movement in this round."""
-
-    anchor: float
-    movement: float
-
-
 class _Choices(NamedTuple):
     wanted: dict[str, int]
     """The exponent that the rule asks for, by the tensor's name."""
     used: Exponents
     """The exponent that each chunk was given. It is larger where `max_bytes` called for that."""
-    hysteresis: dict[str, float]
+    movements: dict[str, float]
 
 
 class VisibleEncoder(Encoder):
-    """The fixed rule: chooses a step size for each tensor, and quantizes the surplus with it."""
+    """Chooses a step size for each tensor, and quantizes the surplus with it."""
 
-    hold = 1.0
-    """A step size is kept until its aim is more than this many octaves away."""
-
-    def __init__(self, params: Sequence[Param], spacings: float, displacements: float) -> None:
-        self._names = [param.name for param in params]
-        self.spacings, self.displacements = spacings, displacements
+    def __init__(self, params: Sequence[Param], policy: Policy) -> None:
+        self._names, self._policy = [param.name for param in params], policy
         self._scales = Scales(params)
         self._exponents: dict[str, int] = {}
         """The exponent in each tensor's last accepted update."""
@@ -57,18 +45,11 @@ class VisibleEncoder(Encoder):
         self._scales.update(params, turn, squares, sent=self._exponents)
 
     def encode(self, request: Request) -> Encoding:
-        sizes = {
-            param: Sizes(_rms(sample.anchor), _rms(sample.movement))
-            for param, sample in request.surplus.samples.items()
-            if param.chunks
-        }
-        hysteresis = {p.name: self.hysteresis(p, each, request.turn) for p, each in sizes.items()}
-        by_name = {
-            param.name: self._exponent(param.name, aim, sizes[param].movement)
-            for param, aim in self.aims(sizes, request.turn).items()
-        }
+        samples = {p: sample for p, sample in request.surplus.samples.items() if p.chunks}
+        by_name = {param.name: self._exponent(param, sample) for param, sample in samples.items()}
+        movements = {param.name: sample.movement_rms for param, sample in samples.items()}
         wanted = {chunk: by_name[chunk.name] for chunk in request.chunks}
-        quantize = partial(self._quantize, request, hysteresis)
+        quantize = partial(self._quantize, request, movements)
         if (limit := request.assignment.max_bytes) is None:
             used, blocks = wanted, quantize(wanted)
         else:
@@ -77,12 +58,12 @@ class VisibleEncoder(Encoder):
             control.refine(request.turn)
             control.coarsen()
             used, blocks = control.exponents, control.blocks
-        shrinkage = {chunk: self.shrinkage(chunk, exponent) for chunk, exponent in used.items()}
-        return Encoding(blocks, _Choices(by_name, used, hysteresis), shrinkage)
+        shrinkage = {chunk: self._shrinkage(chunk, exponent) for chunk, exponent in used.items()}
+        return Encoding(blocks, _Choices(by_name, used, movements), shrinkage)
 
     def relay(self, request: Request, first: Encoding) -> Mapping[Chunk, Block]:
         used = {chunk: first.choices.used[chunk] for chunk in request.chunks}
-        quantize = partial(self._quantize, request, first.choices.hysteresis)
+        quantize = partial(self._quantize, request, first.choices.movements)
         if (limit := request.assignment.max_bytes) is None:
             return quantize(used)
         # These steps are not held for the next round, as they depend on what the others sent.
@@ -126,45 +107,47 @@ class VisibleEncoder(Encoder):
             for name, halvings in self._scales.halvings.items():
                 halvings.copy_(marks[name].clamp(0, MAX_HALVINGS))
 
-    def aims(self, sizes: Mapping[Param, Sizes], turn: int) -> dict[Param, float]:
-        """The ideal step size of each tensor in a fragment."""
-        return {param: self.aim(param, each, self.displacements) for param, each in sizes.items()}
-
-    def aim(self, param: Param, sizes: Sizes, displacements: float) -> float:
+    def _aim(self, param: Param, sample: Sample) -> float:
+        """A tensor's ideal step size."""
         if quantizer.is_small(param.anchor.shape):
-            return sizes.movement
-        visible = self.spacings * quantizer.spacing(param.chunks[0]) * sizes.anchor
-        return max(visible, displacements * sizes.movement)
+            return sample.movement_rms
+        visible = self._policy.spacings * quantizer.spacing(param.chunks[0]) * sample.anchor_rms
+        return max(visible, self._policy.displacements * sample.movement_rms)
 
-    def hysteresis(self, param: Param, sizes: Sizes, turn: int) -> float:
-        """How far a weight that was just sent must come back before it is sent again."""
-        return 0.0
-
-    def shrinkage(self, chunk: Chunk, exponent: int) -> float:
-        """The share of a chunk's old residual that is kept, if it is sent with this exponent."""
-        return 1.0
-
-    def last_exponent(self, chunk: Chunk, default: int) -> int:
-        """The exponent that a chunk had in its last accepted update."""
-        return self._override(chunk, self._exponents.get(chunk.name, default))
-
-    def _override(self, chunk: Chunk, default: int) -> int:
-        return self._overrides.get(chunk.name, {}).get(chunk.index, default)
-
-    def _exponent(self, name: str, aim: float, movement: float) -> int:
+    def _exponent(self, param: Param, sample: Sample) -> int:
         """The base-2 logarithm of a tensor's step size."""
-        held = self._exponents.get(name)
-        if not (0 < movement < math.inf and 0 < aim < math.inf):
+        aim, held = self._aim(param, sample), self._exponents.get(param.name)
+        if not (0 < sample.movement_rms < math.inf and 0 < aim < math.inf):
             if held is not None:
                 return held
             aim = aim if _IDLE_STEP < aim < math.inf else _IDLE_STEP
         # A new step moves every threshold and sets off a burst of sends, so a near one is held.
-        if held is not None and abs(math.log2(aim) - held) <= self.hold:
+        if held is not None and abs(math.log2(aim) - held) <= self._policy.hold:
             return held
         return min(max(round(math.log2(aim)), MIN_EXPONENT), MAX_EXPONENT)
 
+    def _override(self, chunk: Chunk, default: int) -> int:
+        return self._overrides.get(chunk.name, {}).get(chunk.index, default)
+
+    def _shrinkage(self, chunk: Chunk, exponent: int) -> float:
+        """The share of a chunk's old residual that is kept, if it is sent with this exponent."""
+        if not self._policy.shrinks or quantizer.is_small(chunk.shape):
+            return 1.0
+        last = self._override(chunk, default=self._exponents.get(chunk.name, exponent))
+        return 2.0 ** min(exponent - last, 0)
+
+    def _feedback(self, chunk: Chunk, exponent: int, movement: float) -> float:
+        """The factor on the residual in the surplus that is quantized.
+
+        Leaving out a little of the residual gives hysteresis, and new movement has no lag.
+        """
+        if not self._policy.hysteresis or quantizer.is_small(chunk.shape):
+            return self._shrinkage(chunk, exponent)
+        factor = max(_LEAST_FEEDBACK, 1 - self._policy.hysteresis * movement / 2.0**exponent)
+        return factor * self._shrinkage(chunk, exponent)
+
     def _quantize(
-        self, request: Request, hysteresis: Mapping[str, float], exponents: Exponents
+        self, request: Request, movements: Mapping[str, float], exponents: Exponents
     ) -> dict[Chunk, Block]:
         slot, owned, shift, _ = request.assignment
 
@@ -172,25 +155,15 @@ class VisibleEncoder(Encoder):
             exponent = exponents[chunk] + (shift if chunk.index in owned else 0)
             return quantizer.Options(min(exponent, MAX_EXPONENT), self._scales.of(chunk), slot)
 
-        def feedback(chunk: Chunk) -> float:
-            """Leaving out a little of the residual gives hysteresis. New movement has no lag."""
-            exponent = exponents[chunk]
-            factor = max(1 - hysteresis[chunk.name] / 2.0**exponent, _LEAST_FEEDBACK)
-            return factor * self.shrinkage(chunk, exponent)
-
         chosen = {chunk: options(chunk) for chunk in exponents}
         return request.surplus.compress(
             list(chosen),
             lambda chunk, terms: quantizer.quantize(chunk, terms, chosen[chunk]),
             lambda chunk, selection: quantizer.to_block(chunk, selection, chosen[chunk]),
-            {chunk: feedback(chunk) for chunk in chosen},
+            {c: self._feedback(c, exponents[c], movements[c.name]) for c in chosen},
         )
 
 
 def _read_exponents(saved: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, dict[int, int]]]:
-    exponents = {name: exponent for name, exponent, *_ in saved["steps"] if exponent is not None}
+    exponents = {name: exponent for name, exponent in saved["steps"] if exponent is not None}
     return exponents, {name: dict(pairs) for name, pairs in saved.get("budgeted", ())}
-
-
-def _rms(values: Floats) -> float:
-    return math.sqrt(np.square(values, dtype=np.float64).sum() / max(values.size, 1))

@@ -1,5 +1,6 @@
 """Quantizes one chunk with a given step size, and decodes the result."""
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -54,10 +55,17 @@ def spacing(chunk: Chunk) -> float:
 
 def dither_phases(chunk: Chunk, slot: int) -> Ints:
     """The phases of the dither that the island in `slot` adds to a chunk."""
-    # Reversed bits shift slots 0, 1, 2, 3 by 0, 1/2, 1/4, 3/4 of a step. When islands move a weight
-    # alike, their thresholds interleave, and the mean is rounded to a fraction of the step.
-    shift = int(f"{slot:032b}"[::-1], 2)
-    return dither.phases(chunk.size, chunk.seed, shift)
+    return dither.phases(chunk.size, chunk.seed, _shift(slot))
+
+
+@cache
+def _shift(slot: int) -> int:
+    """Reversed bits shift slots 0, 1, 2, 3 by 0, 1/2, 1/4, 3/4 of a step.
+
+    When islands move a weight alike, their thresholds interleave, and the mean is rounded to a
+    fraction of the step.
+    """
+    return int(f"{slot:032b}"[::-1], 2)
 
 
 def quantize(chunk: Chunk, terms: Terms, options: Options) -> Pending[Selection | None]:

@@ -11,8 +11,8 @@ from diloco_sparse.compress.chunks import Chunk, Param
 from diloco_sparse.compress.delta import Delta
 from diloco_sparse.compress.settings import PrecisionAware, require_number
 from diloco_sparse.compress.visible import quantizer
-from diloco_sparse.compress.visible.adaptive import FIRST_DISPLACEMENTS, AdaptiveEncoder
 from diloco_sparse.compress.visible.encoder import VisibleEncoder
+from diloco_sparse.compress.visible.policy import Policy, adaptive
 from diloco_sparse.kernels.scales import MAX_HALVINGS
 from diloco_sparse.wire.payload import Block
 
@@ -28,7 +28,8 @@ class Visible(PrecisionAware):
     The dither, in [0, 1), is fixed for each weight and island, which makes the rounding unbiased
     from the first round. A larger step size sends fewer bytes and more noise.
 
-    By default the rule is adaptive: it chooses each tensor's step size so as to hold dense's loss.
+    By default the rule is adaptive: it suits its step sizes to the length of a round, so as to hold
+    dense's loss.
     Giving `spacings` or `displacements` selects the fixed rule, whose step size is near
 
         max(spacings * spacing(RMS(anchor)), displacements * RMS(anchor - local))
@@ -71,11 +72,11 @@ class Visible(PrecisionAware):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"adaptive": self.adaptive}
 
-    def encoder(self, params: Sequence[Param]) -> Encoder:
+    def encoder(self, params: Sequence[Param], sync_every: int) -> Encoder:
         scale = self.step_scale
         if self.adaptive:
-            return AdaptiveEncoder(params, scale * self.spacings, scale * FIRST_DISPLACEMENTS)
-        return VisibleEncoder(params, scale * self.spacings, scale * self.displacements)
+            return VisibleEncoder(params, adaptive(self.spacings, sync_every, scale))
+        return VisibleEncoder(params, Policy(scale * self.spacings, scale * self.displacements))
 
     def accepts(self, chunk: Chunk, block: Block) -> bool:
         halvings = block.levels[self.count(chunk, block) :].tolist()

@@ -1,9 +1,8 @@
 """The default rule in plain torch: dithered quantization with error feedback.
 
 A test holds the product to these bits. The product only refines the choice of the step size. It
-keeps one that is near its aim, makes it finer where gradients are large, lets `displacements` grow
-in a long run, and doubles the step to meet `max_bytes`. When a step size falls, the product also
-shrinks the residual with it.
+keeps one that is near its aim, halves it in sensitive rows and columns, and doubles it to meet
+`max_bytes`. When a step size falls, the product also shrinks the residual with it.
 """
 
 import torch
@@ -24,8 +23,8 @@ def visible(
 ) -> tuple[Tensor, Tensor]:
     """What an island sends of a matrix in one round, and the residual that it keeps.
 
-    `dither` lies in [0, 1), and is fixed for each weight and island. The fixed rule has no
-    hysteresis.
+    `dither` lies in [0, 1), and is fixed for each weight and island. The defaults are those for
+    rounds of 32 inner steps or more.
     """
     movement = anchor - local
     aim = max(spacings * BF16_SPACING * rms(anchor), displacements * rms(movement))

@@ -14,6 +14,7 @@ import numpy as np
 
 from diloco_sparse.compress.chunks import Param
 from diloco_sparse.compress.sampling import Sample
+from diloco_sparse.kernels import moments
 
 OUTLIER_FACTOR = 20.0
 """An outlier is this many times larger than what is usual.
@@ -75,15 +76,12 @@ def measure(samples: Mapping[Param, Sample], peaks: Iterable[float] = ()) -> Mov
     weights = decayed = 0.0
     sums = np.zeros(_DIRECTION_BITS)
     for param, sample in samples.items():
-        anchor, movement = (values.astype(np.float64) for values in sample)
-        scale = param.anchor.numel() / max(len(anchor), 1)
-        anchor_squares = np.square(anchor).sum()
-        moved += scale * np.square(movement).sum()
-        weights += scale * anchor_squares
-        if anchor_squares:  # Weight decay moves a tensor along itself.
-            decayed += scale * (movement * anchor).sum() ** 2 / anchor_squares
-        whole = len(movement) - len(movement) % _DIRECTION_BITS
-        sums += movement[:whole].reshape(-1, _DIRECTION_BITS).sum(axis=0)
+        size = param.anchor.numel()
+        moved += size * sample.movement_rms**2
+        weights += size * sample.anchor_rms**2
+        if sample.anchor_rms:  # Weight decay moves a tensor along itself.
+            decayed += size * (sample.mean_product / sample.anchor_rms) ** 2
+        moments.fold(sample.movement, sums)
     direction = int.from_bytes(np.packbits(sums > 0).tobytes())
     return Movement(math.sqrt(moved), math.sqrt(weights), bool(decayed < 0.75 * moved), direction)
 

@@ -33,11 +33,16 @@ class PrivateState:
     """One island's residual, its encoder's state, and what it remembers of the run."""
 
     def __init__(
-        self, name: str, shared: SharedState, compressor: Compressor, storage: Storage
+        self,
+        name: str,
+        shared: SharedState,
+        compressor: Compressor,
+        storage: Storage,
+        sync_every: int,
     ) -> None:
         self.name, self._params = name, list(shared.params.values())
         self.feedback = ErrorFeedback(self._params, compressor.error_decay, storage.zeros)
-        self.encoder = compressor.encoder(self._params)
+        self.encoder = compressor.encoder(self._params, sync_every)
         self.proposer = Proposer(self.feedback, self.encoder)
         self.progress = Progress()
         self.run = b""

@@ -1,0 +1,44 @@
+"""The numbers by which `Visible` chooses its step sizes, under the adaptive and the fixed rule.
+
+Only the sender knows them, so all blocks are decoded alike. benchmarks/simulation measures what
+each is worth.
+"""
+
+from typing import NamedTuple
+
+_FINEST, _COARSEST = 4.5, 10.0
+"""The range of the adaptive rule's `displacements`."""
+_LONG_ROUND, _POWER = 32, 0.6
+"""In rounds of fewer inner steps than this, `displacements` grows with this power."""
+_HYSTERESIS = 0.2
+"""The adaptive rule's hysteresis, as a share of its `displacements`."""
+
+
+class Policy(NamedTuple):
+    """With only `spacings` and `displacements`, this is the fixed rule."""
+
+    spacings: float
+    """The least step size, in spacings of a tensor's typical weight."""
+    displacements: float
+    """The least step size, in RMS movements of a round."""
+    hysteresis: float = 0.0
+    """A weight that was just sent must come back this many RMS movements to be sent again."""
+    hold: float = 1.0
+    """A step size is kept until its aim is more than this many octaves away."""
+    shrinks: bool = False
+    """Whether the residual shrinks with a falling step size.
+
+    The residual is rounding noise with a mean of zero, and training has made up for it since. Sent
+    in a burst it would be a new error, and cost a bit for each weight: too much for a budget.
+    """
+
+
+def adaptive(spacings: float, sync_every: int, scale: float) -> Policy:
+    """The default policy, for rounds of `sync_every` inner steps.
+
+    The loss that noise adds grows with the step size itself. Weights move less in a short round, so
+    there a step may span more movements.
+    """
+    displacements = _FINEST * max(_LONG_ROUND / sync_every, 1) ** _POWER
+    displacements = scale * min(displacements, _COARSEST)
+    return Policy(scale * spacings, displacements, _HYSTERESIS * displacements, 0.7, shrinks=True)
