@@ -116,3 +116,12 @@ def test_a_checkpoint_goes_on_under_the_other_rule(first, second):
     after.diloco.load_state_dict(before.diloco.state_dict())
     assert same_bits(after.residual, before.residual)
     assert exponent(after.push(*walk(1, 1e-5))) == exponent(before)
+
+
+def test_a_round_reports_its_error_beside_the_movement_and_the_weights():
+    start = START[:64, :64]
+    site = Pushed(alone(), start).push(move := noise(1, 1e-3, start.shape))
+    report, error = site.reports[-1], site.residual.norm().item()
+    assert report.error_to_movement == pytest.approx(error / move.norm().item(), rel=1e-3)
+    assert report.error_to_weights == pytest.approx(error / start.norm().item(), rel=1e-3)
+    assert Pushed(alone(), start, compressor="dense").push(move).reports[-1].error_to_weights == 0

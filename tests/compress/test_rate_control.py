@@ -74,7 +74,7 @@ def test_steps_settle_and_the_budget_is_used():
 
 
 def test_steps_come_back_down_after_a_spike():
-    walker = Walker(alone(), 0, 40_000).walk(1e-5, 1e-5, 3e-4, *12 * [1e-5])
+    walker = Walker(alone(), 0, 40_000).walk(1e-5, 1e-5, 1e-3, *12 * [1e-5])
     assert sum(walker.steps[2]) > sum(walker.steps[-1]) + 6
 
 

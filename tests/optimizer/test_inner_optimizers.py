@@ -6,7 +6,7 @@ from schedulefree import AdamWScheduleFree, AdamWScheduleFreeReference
 from torchao.optim import AdamW4bit, AdamW8bit
 
 from diloco_sparse import SparseDiLoCo
-from tests.support.islands import alone, flat, in_group, loss_on, mlp, nesterov, same_bits
+from tests.support.islands import FIXED, alone, flat, in_group, loss_on, mlp, nesterov, same_bits
 
 
 def wrap(model, inner, sync_every, group=None, **options):
@@ -107,7 +107,7 @@ def test_quantized_state_trains_and_recovers_from_nan(kind, monkeypatch):
 def train_schedule_free(group, rank, evaluate=None, poisoned=None, kind=AdamWScheduleFree):
     model = mlp()
     inner = kind(model.parameters(), 3e-3)
-    with wrap(model, inner, 4, group) as diloco:
+    with wrap(model, inner, 4, group, compressor=FIXED) as diloco:
         for step in range(30):
             inner.train()
             inner.zero_grad()

@@ -1,3 +1,4 @@
+import json
 import shutil
 from fractions import Fraction
 from pathlib import Path
@@ -9,7 +10,10 @@ import torch
 
 from diloco_sparse import DiLoCoError, FormatError, MismatchError, WaitTimeoutError
 from diloco_sparse.optimizer.protocol.round import Round
+from diloco_sparse.training.config.errors import InputError
+from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.island.checkpoints import load_checkpoint, save_checkpoint
+from diloco_sparse.training.records.run_dir import check_folder, claim_folder
 from tests.training.runs import train_here
 
 FOLDER = Path("checkpoints")
@@ -84,12 +88,28 @@ def test_a_run_saved_in_format_1_still_resumes(cli):
     assert "round 2 of 2" in output
 
 
-@pytest.mark.parametrize("release_1", [False, True])
+def test_a_folder_of_release_1_goes_on_under_the_default_rule(tiny):
+    config = load_config(tiny)
+    with claim_folder(config, "run") as folder:
+        manifest = json.loads((folder / "run.json").read_text())
+    manifest["settings"] |= {"visible.spacings": 8.0, "visible.displacements": 24.0}
+    (folder / "run.json").write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match=r"started with visible\.spacings=8"):
+        check_folder(config, "run")  # In this release, those values ask for the fixed rule.
+    del manifest["settings"]["visible.step_scale"], manifest["settings"]["inner.optimizer"]
+    (folder / "run.json").write_text(json.dumps(manifest))
+    check_folder(config, "run")
+
+
+@pytest.mark.parametrize(
+    ("release_1", "optimizer"), [(False, "adamw"), (True, "adamw"), (False, "muon")]
+)
 def test_a_checkpoint_from_inside_a_round_resumes_to_the_unbroken_runs_bits(
-    tiny, in_process, monkeypatch, release_1
+    tiny, in_process, monkeypatch, release_1, optimizer
 ):
     """Release 1 marked such a checkpoint `in_round`, and did not count its last inner step."""
-    settings, real = [*tiny, "islands=1", "rounds=3"], Round.attempts
+    settings = [*tiny, "islands=1", "rounds=3", f"inner.optimizer={optimizer}"]
+    real = Round.attempts
     rounds = iter([real, mock.Mock(side_effect=WaitTimeoutError("no quorum"))])
     with monkeypatch.context() as patch, pytest.raises(DiLoCoError, match="no quorum"):
         patch.setattr(Round, "attempts", lambda *arguments: next(rounds)(*arguments))
@@ -98,6 +118,7 @@ def test_a_checkpoint_from_inside_a_round_resumes_to_the_unbroken_runs_bits(
     folder = Path("broken/islands/island-0/checkpoints")
     saved = load_checkpoint(folder)
     assert (saved["position"]["step"], saved["diloco"]["inner_steps"]) == (8, 4)
+    assert ("muon" in saved) == (optimizer == "muon")
     if release_1:
         saved["position"]["in_round"] = True
         saved["diloco"]["inner_steps"] = 3

@@ -25,6 +25,7 @@ from diloco_sparse.training.inputs.model import (
     uses_bf16,
 )
 from diloco_sparse.training.island import rendezvous
+from diloco_sparse.training.island.inner import build_inner
 from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.records.run_dir import claim_folder
 from tests.training.outputs import arms, digest, wandb_records, wandb_rows
@@ -124,6 +125,19 @@ def test_one_island_trains_on_chats(cli, tiny):
     cli("run", *tiny, "islands=1", "data.train=chats.jsonl", "data.mask_prompts=true")
     first, *_, last = arms()[0]["curve"]
     assert last["held_out_loss"] < first["held_out_loss"] - 1
+
+
+@pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(tiny, lora):
+    config = load_config([*tiny, *lora, "inner.optimizer=muon"])
+    model = build_model(config)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    held = {
+        key: {names[parameter] for parameter in optimizer.param_groups[0]["params"]}
+        for key, optimizer in build_inner(model, config.inner).items()
+    }
+    assert held["muon"] == {names[p] for p in trainable(model) if ".h." in names[p] and p.ndim == 2}
+    assert held.get("inner", set()) == {names[p] for p in trainable(model)} - held["muon"]
 
 
 def test_output_is_never_overwritten(cli, tiny):

@@ -22,6 +22,8 @@ REPORT = RoundReport(
     bytes_received=60,
     dense_bytes=8000,
     residual_norm=0.5,
+    error_to_movement=3.0,
+    error_to_weights=0.1,
     seconds={"exchange": 0.25},
     blocked_seconds=0.5,
 )
@@ -48,6 +50,7 @@ def test_with_no_login_it_runs_offline_and_says_how_to_sync(caplog):
     assert (empty["diloco/bytes"], empty["diloco/dense_bytes"]) == (200, 8000)
     assert (row["diloco/step"], row["diloco/bytes"], row["diloco/dense_bytes"]) == (8, 100, 8000)
     assert (row["diloco/density"], row["diloco/seconds_exchange"]) == (0.01, 0.25)
+    assert (row["diloco/error_to_movement"], row["diloco/error_to_weights"]) == (3.0, 0.1)
     metrics = [record.metric for record in wandb_records(run_file(run))]
     axes = {metric.glob_name: metric.step_metric for metric in metrics}
     assert (axes["by_step/*"], axes["by_bytes/*"]) == ("diloco/step", "diloco/bytes")
