@@ -90,6 +90,10 @@ class Encoder(ABC):
         """Learn that the shared weights have taken an update."""
         return
 
+    def undo(self) -> None:
+        """Learn that the last accepted update has been put back into the residual."""
+        return
+
     def reset(self, params: Iterable[Param]) -> None:
         """Forget all about these parameters."""
         return

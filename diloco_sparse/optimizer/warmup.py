@@ -26,4 +26,4 @@ def warm_up_kernels(compressor: Compressor) -> None:
     local = fragment.local_weights()
     proposal = private.proposer.propose(fragment, local, Assignment(slot=0), 0, Stopwatch())
     updates = [Update("", 1.0, proposal.body.data)]
-    shared.commit(updates, shared.decode(updates, known={}), private.accept(proposal, {}))
+    shared.commit(updates, shared.decode(updates, known={}), private.prepare_commit(proposal, {}))

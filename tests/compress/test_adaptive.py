@@ -1,11 +1,11 @@
 """The adaptive rule, which is the default, against the fixed one."""
 
 import copy
-import pickle
 from dataclasses import asdict, replace
 
 import pytest
 import torch
+import yaml
 from torch import nn
 
 from diloco_sparse import SparseDiLoCo, Visible
@@ -25,10 +25,11 @@ def exponent(site):
 
 
 def test_only_a_step_size_from_the_caller_selects_the_fixed_rule():
-    copies = replace(ADAPTIVE, max_bytes=10**6), Visible(**asdict(ADAPTIVE)), Visible(step_scale=2)
-    assert all(rule.adaptive for rule in (*copies, pickle.loads(pickle.dumps(ADAPTIVE))))
-    assert not any(rule.adaptive for rule in (FIXED, replace(ADAPTIVE, spacings=8)))
-    assert (ADAPTIVE.spacings, ADAPTIVE.displacements) == (8, 24)
+    saved = yaml.safe_load(yaml.safe_dump(asdict(ADAPTIVE)))
+    assert Visible(**saved) == ADAPTIVE != FIXED
+    assert replace(ADAPTIVE, max_bytes=10**6).adaptive and Visible(step_scale=2).adaptive
+    assert replace(ADAPTIVE, spacings=4) == Visible(spacings=4) == replace(FIXED, spacings=4)
+    assert (ADAPTIVE.spacings, ADAPTIVE.displacements, FIXED.adaptive) == (8, 24, False)
 
 
 @pytest.mark.parametrize("pace", [1e-5, 2e-3], ids=["fine-tuning", "pre-training"])
@@ -97,6 +98,23 @@ def test_the_step_size_comes_back_after_a_spike_under_a_budget():
     assert exponent(site.push(*walk(1, 3e-3))) >= usual + 4
     assert exponent(site.push(*walk(2, *12 * [1e-5]))) <= usual + 1
     assert max(report.payload_bytes for report in site.reports) <= 2500
+
+
+@pytest.mark.parametrize("max_bytes", [1400, 1500, 1900, 2100])
+def test_under_a_budget_a_steady_drift_arrives_whole(max_bytes):
+    drift = noise(9, 1e-4, START.shape)
+    moves = [move + drift for move in walk(0, *60 * [1e-4])]
+    site = Pushed(alone(), START, compressor=Visible(max_bytes=max_bytes)).push(*moves)
+    torch.testing.assert_close(START - site.anchor + site.residual, sum(moves), rtol=0, atol=1e-5)
+
+
+def test_an_update_that_is_undone_does_not_shrink():
+    large, small = walk(0, 2e-3, 4e-4)
+    site = Pushed(alone(), START).push(large)
+    before, private = site.anchor.clone(), site.diloco._private
+    private.reconcile(site.diloco._shared, ledger={}, sent=[])  # A history without that round.
+    kept = before - site.push(small).anchor + site.residual
+    torch.testing.assert_close(kept, large + small, rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("stop", [6, 8], ids=["after a round", "in flight"])

@@ -225,6 +225,7 @@ def test_settings_are_frozen_and_hashable():
     [
         (lambda: Visible(precision="int8"), "precision must be one of bf16"),
         (lambda: Pulse(precision_by_name={"a": "half"}), "not 'half'"),
+        (lambda: Visible(step_scale=0), "step_scale must be"),
         (lambda: Visible(spacings=-1), "spacings must be"),
         (lambda: Visible(displacements=float("nan")), "displacements must be"),
         (lambda: TopK(k=5000), "k must be"),

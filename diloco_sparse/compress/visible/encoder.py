@@ -55,7 +55,7 @@ class VisibleEncoder(Encoder):
         else:
             held = {c: max(e, self._override(c, default=e)) for c, e in wanted.items()}
             control = RateController(held, quantize(held), wanted, limit, quantize, request.size_of)
-            control.refine(request.turn)
+            control.refine(request.turn, movements if self._policy.shrinks else None)
             control.coarsen()
             used, blocks = control.exponents, control.blocks
         shrinkage = {chunk: self._shrinkage(chunk, exponent) for chunk, exponent in used.items()}
@@ -78,6 +78,10 @@ class VisibleEncoder(Encoder):
         for chunk, exponent in used.items():
             if exponent > wanted[chunk.name]:
                 self._overrides[chunk.name][chunk.index] = exponent
+
+    def undo(self) -> None:
+        if self._policy.shrinks:  # The residual now holds real movement, which must not shrink.
+            self._exponents, self._overrides = {}, {}
 
     def reset(self, params: Iterable[Param]) -> None:
         for param in params:

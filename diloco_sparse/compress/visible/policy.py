@@ -28,8 +28,8 @@ class Policy(NamedTuple):
     shrinks: bool = False
     """Whether the residual shrinks with a falling step size.
 
-    The residual is rounding noise with a mean of zero, and training has made up for it since. Sent
-    in a burst it would be a new error, and cost a bit for each weight: too much for a budget.
+    The residual is mostly rounding noise, which the inner steps have already corrected. Sent in a
+    burst it would be a new error, and cost a bit for each weight: too much for a budget.
     """
 
 

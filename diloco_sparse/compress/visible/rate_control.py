@@ -8,6 +8,7 @@ two thirds of its limit, and the burst fits. Between the two nothing changes.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import starmap
 
 from diloco_sparse.compress.chunks import Chunk
 from diloco_sparse.wire.payload import MAX_EXPONENT, Block
@@ -16,6 +17,8 @@ _AIM, _CALM = 0.9, 2 / 3
 """The share of the limit that a change aims at, and the one below which steps may be halved."""
 _TRIAL = 16
 """For each spare byte, this many weights are tried with a finer step."""
+_MEAN_OVER_RMS = 0.8
+"""The mean magnitude of a normal variable, over its RMS."""
 
 Exponents = dict[Chunk, int]
 """The base-2 logarithm of each chunk's step size."""
@@ -33,8 +36,12 @@ class RateController:
     quantize: Callable[[Exponents], dict[Chunk, Block]]
     size_of: Callable[[Mapping[Chunk, Block]], int]
 
-    def refine(self, turn: int) -> None:
-        """Halve the steps that are larger than wanted, as far as their bursts fit."""
+    def refine(self, turn: int, movements: Mapping[str, float] | None) -> None:
+        """Halve the steps that are larger than wanted, as far as their bursts fit.
+
+        Where halving causes no burst, pass each tensor's RMS movement. A step is then halved only
+        if it can stay so: just after a doubling, the blocks are smaller than they will be.
+        """
         coarse = [chunk for chunk in self.wanted if self._doublings(chunk) > 0]
         if not coarse or (size := self.size_of(self.blocks)) > _CALM * self.limit:
             return
@@ -47,7 +54,7 @@ class RateController:
             if tried <= _TRIAL * spare:
                 trial[chunk] = self.exponents[chunk] - 1
                 tried += chunk.size
-        for chunk, block in self.quantize(trial).items():
+        for chunk, block in self.quantize(self._lasting(trial, movements)).items():
             if (extra := _cost(chunk, block) - _cost(chunk, self.blocks[chunk])) <= spare:
                 self.exponents[chunk], self.blocks[chunk] = trial[chunk], block
                 spare -= extra
@@ -70,11 +77,30 @@ class RateController:
             self.exponents |= doubled
             self.blocks |= self.quantize(doubled)
 
+    def _lasting(self, trial: Exponents, movements: Mapping[str, float] | None) -> Exponents:
+        """The part of a trial that keeps the update calm, if the movements go on as they are."""
+        if movements is None:
+            return trial
+
+        def steady(chunk: Chunk, exponent: int) -> float:
+            density = min(_MEAN_OVER_RMS * movements[chunk.name] / 2.0**exponent, 1)
+            return _cost_of_entries(chunk, density * chunk.size)
+
+        room = _CALM * self.limit - sum(starmap(steady, self.exponents.items()))
+        lasting = {}
+        for chunk, exponent in trial.items():
+            if (extra := steady(chunk, exponent) - steady(chunk, exponent + 1)) <= room:
+                lasting[chunk], room = exponent, room - extra
+        return lasting
+
     def _doublings(self, chunk: Chunk) -> int:
         return self.exponents[chunk] - self.wanted[chunk]
 
 
 def _cost(chunk: Chunk, block: Block) -> float:
+    return _cost_of_entries(chunk, len(block.keys))
+
+
+def _cost_of_entries(chunk: Chunk, entries: float) -> float:
     """About how many bytes a block takes: a gap and a sign for each entry."""
-    entries = len(block.keys)
     return entries * (math.log2(chunk.size / max(entries, 1)) + 2.5) / 8

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
@@ -41,36 +41,37 @@ class Visible(PrecisionAware):
         displacements: Its step in typical movements of a round. This decides in pre-training.
         max_bytes: The most that an island sends in a round, to all its peers together. Steps are
             made larger as far as that takes.
-        step_scale: A factor on the step sizes of either rule. Halve it if the loss is behind dense.
+        step_scale: A factor on the matrices' step sizes. Halve it if the loss is behind dense.
+        adaptive: Which rule was selected. The constructor sets it, and copies carry it.
     """
 
     spacings: float = _Unset(8)
     displacements: float = _Unset(24)
     max_bytes: int | None = None
     step_scale: float = 1.0
+    adaptive: bool | None = None
     relayed_from: ClassVar[float] = 4
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        unset = isinstance(self.spacings, _Unset) and isinstance(self.displacements, _Unset)
+        for name in ("spacings", "displacements"):
+            require_number(name, getattr(self, name), 0)
+        require_number("step_scale", self.step_scale, 0.001, 1000)
         for name in ("spacings", "displacements", "step_scale"):
-            if not isinstance(value := getattr(self, name), _Unset):
-                require_number(name, value, 0)
-                object.__setattr__(self, name, float(value))
+            object.__setattr__(self, name, float(getattr(self, name)))
+        # A copy passes every field. It is adaptive as its original was, unless a step was changed.
+        unchanged = (self.spacings, self.displacements) == (Visible.spacings, Visible.displacements)
+        object.__setattr__(
+            self, "adaptive", unset if self.adaptive is None else bool(self.adaptive) and unchanged
+        )
         if self.max_bytes is not None:
             require_number("max_bytes", self.max_bytes, 1)
             object.__setattr__(self, "max_bytes", int(self.max_bytes))
 
     @property
-    def adaptive(self) -> bool:
-        """Whether the rule chooses its own step sizes."""
-        return isinstance(self.spacings, _Unset) and isinstance(self.displacements, _Unset)
-
-    @property
     def byte_limit(self) -> int | None:
         return self.max_bytes
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"adaptive": self.adaptive}
 
     def encoder(self, params: Sequence[Param], sync_every: int) -> Encoder:
         scale = self.step_scale

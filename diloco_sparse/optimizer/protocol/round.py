@@ -3,7 +3,8 @@
     propose -> join -> handshake -> (heal) -> exchange -> vote -> commit
 
 Up to the vote, only a heal changes the anchor or the residual, and the model changes only if its
-update was bad. So that part can run behind the inner steps, and a failed attempt is made again.
+update was bad. So that part can run behind the inner steps, and a failed attempt is made again
+if the transport survives faults.
 """
 
 import logging
@@ -93,7 +94,7 @@ class Round:
         index, outer, accepted = shared.fragment_index, shared.fragment.outer, None
         with attempt.clock("commit"), island.guard.changing():
             if attempt.proposal is not None:
-                accepted = private.accept(attempt.proposal, shared.ledger)
+                accepted = private.prepare_commit(attempt.proposal, shared.ledger)
                 private.usual[index] = movement.remember(private.usual[index], self.own.movement)
             with island.model.committing(index), outer.using(attempt.quorum.outer_settings):
                 shared.commit(attempt.updates, attempt.contributions, accepted, alpha)

@@ -59,7 +59,7 @@ class PrivateState:
         self.undo_to: bytes | None = None
         """The id of the update before this island's last one, while the last can be undone."""
 
-    def accept(self, proposal: Proposal, ledger: Ledger) -> Accepted:
+    def prepare_commit(self, proposal: Proposal, ledger: Ledger) -> Accepted:
         """Learn that a round takes this island's update. Its commit then updates the residual."""
         self.encoder.accept(proposal.encoding)
         self.feedback.begin_update(proposal.encoding.shrinkage)
@@ -77,10 +77,11 @@ class PrivateState:
             return
         pending = {update_id(shared.digest(), proposal.body): proposal for proposal in sent}
         if taken in pending:  # A split round: only the others committed this island's update.
-            accepted = self.accept(pending[taken], shared.ledger)
+            accepted = self.prepare_commit(pending[taken], shared.ledger)
             Commit(shared.fragment, [], accepted).update_residual()
         elif taken == self.undo_to:  # A fork: only this island committed its last update.
             self.feedback.undo()
+            self.encoder.undo()
         else:  # An old checkpoint, whose residual has been sent since, or a long fork.
             self.reset()
         self.undo_to = None

@@ -23,11 +23,15 @@ def build_inner(model: nn.Module, config: InnerConfig) -> dict[str, Optimizer]:
 
 
 def _hidden_matrices(model: nn.Module) -> list[nn.Parameter]:
-    """What Muon is meant for: every matrix but the embeddings and the head."""
+    """What Muon is meant for: every matrix but the embeddings and the head.
+
+    A single row or column is a vector, and torch's Muon fails on one that is sharded.
+    """
     ends = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     ends.append(cast(Any, model).get_output_embeddings())
     excluded = {parameter for module in ends if module for parameter in module.parameters()}
-    return [p for p in trainable(model) if p.ndim == 2 and p not in excluded]
+    matrices = [p for p in trainable(model) if p.ndim == 2 and min(p.shape) > 1]
+    return [matrix for matrix in matrices if matrix not in excluded]
 
 
 def _adamw(parameters: list[nn.Parameter], config: InnerConfig) -> Optimizer:
