@@ -16,6 +16,7 @@ REGIMES = {
     "300x8": Regime(rounds=300, steps=8, momentum=0.6, lr=6e-3, batch=8),
     "300x25": Regime(rounds=300, steps=25, momentum=0.6, lr=5e-3, batch=8),
     "40x20-8-islands": Regime(rounds=40, steps=20, momentum=0.6, lr=8e-3, batch=4, islands=8),
+    "40x25-muon": Regime(rounds=40, steps=25, momentum=0.6, lr=8e-3, batch=12, muon=True),
 }
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from benchmarks.simulation.model import CONTEXT, Gpt
+from benchmarks.simulation.muon import Muon
 from benchmarks.simulation.rules import Compressor
 
 HELD_OUT, OUTER_LR = 60_000, 0.7
@@ -18,6 +19,7 @@ class Regime(NamedTuple):
     lr: float
     batch: int
     islands: int = 2
+    muon: bool = False
 
 
 def train(text, regime, rule, seed):
@@ -29,6 +31,7 @@ def train(text, regime, rule, seed):
     momentum = torch.zeros_like(anchor)
     weights = anchor.repeat(regime.islands, 1).requires_grad_()
     inner = torch.optim.AdamW([weights], betas=(0.9, 0.99), fused=True)
+    muon = regime.muon and Muon(model, weights)
     compressor = rule and Compressor(rule, model.shapes, regime.islands, regime.steps)
 
     for round in range(regime.rounds):
@@ -41,6 +44,8 @@ def train(text, regime, rule, seed):
             inner.zero_grad()
             model.loss(weights, windows[chosen]).backward()
             weights.grad /= weights.grad.norm(dim=1, keepdim=True).clamp(min=1)
+            if muon:
+                muon.step(inner.param_groups[0]["lr"])
             inner.step()
         with torch.no_grad():
             sent = start - weights

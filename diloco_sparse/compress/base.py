@@ -6,7 +6,7 @@ makes one rank's blocks, and owns whatever private state that takes.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, NamedTuple
 
@@ -20,6 +20,14 @@ from diloco_sparse.wire.payload import Block
 
 SquaredGradients = Callable[[nn.Parameter], Tensor | None]
 """Gives a parameter's mean squared gradient, if that is known."""
+
+
+class InnerLoop(NamedTuple):
+    """How an island trains between rounds."""
+
+    sync_every: int
+    muon: Set[nn.Parameter] = frozenset()
+    """The parameters that Muon trains."""
 
 
 class Assignment(NamedTuple):
@@ -144,8 +152,8 @@ class Compressor(ABC):
         return ["fp32"] * len(tensors)
 
     @abstractmethod
-    def encoder(self, params: Sequence[Param], sync_every: int) -> Encoder:
-        """A new encoder for one rank's parameters, which are synced every so many inner steps."""
+    def encoder(self, params: Sequence[Param], loop: InnerLoop) -> Encoder:
+        """A new encoder for one rank's parameters."""
 
     @abstractmethod
     def accepts(self, chunk: Chunk, block: Block) -> bool:
@@ -175,7 +183,7 @@ class StatelessCompressor(Compressor):
     def to_block(self, chunk: Chunk, selection: Selection) -> Block:
         """Turn what `select` chose into the block that is sent."""
 
-    def encoder(self, params: Sequence[Param], sync_every: int) -> Encoder:
+    def encoder(self, params: Sequence[Param], loop: InnerLoop) -> Encoder:
         return _StatelessEncoder(self)
 
 

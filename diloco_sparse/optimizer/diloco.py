@@ -12,6 +12,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from diloco_sparse import compress, shards
+from diloco_sparse.compress.base import InnerLoop
 from diloco_sparse.compress.settings import require_number
 from diloco_sparse.errors import WaitTimeoutError
 from diloco_sparse.optimizer import arguments, checkpoint
@@ -126,8 +127,10 @@ class SparseDiLoCo:
         if name is None:
             name = transport.name or uuid.uuid4().hex[:12]
         first_ranks_name = ranks.all_gather(arguments.name(name), str)[0]
-        self._private = PrivateState(first_ranks_name, self._shared, rule, storage, sync_every)
-        self._model = LiveModel(modules, Inner(inners), ownership, self._shared, self._private)
+        inner = Inner(inners)
+        loop = InnerLoop(sync_every, inner.muon_parameters())
+        self._private = PrivateState(first_ranks_name, self._shared, rule, storage, loop)
+        self._model = LiveModel(modules, inner, ownership, self._shared, self._private)
         self._island = island = Island(
             shared=self._shared,
             private=self._private,

@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from diloco_sparse.compress import Compressor
+from diloco_sparse.compress.base import InnerLoop
 from diloco_sparse.compress.base import Assignment
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.build import build_fragments
@@ -21,7 +22,7 @@ def warm_up_kernels(compressor: Compressor) -> None:
     outer = torch.optim.SGD([{"params": matrix, "momentum": 0.9}, {"params": vector}])
     storage, ownership = Storage(torch.device("cpu"), pinned=False), Ownership(RankGroup(), [model])
     shared = SharedState(build_fragments([model], [outer], compressor, storage, ownership))
-    private, fragment = PrivateState("", shared, compressor, storage, 1), shared.fragment
+    private, fragment = PrivateState("", shared, compressor, storage, InnerLoop(1)), shared.fragment
     fragment.update_digest()
     local = fragment.local_weights()
     proposal = private.proposer.propose(fragment, local, Assignment(slot=0), 0, Stopwatch())

@@ -59,6 +59,24 @@ def test_a_step_spans_more_movements_in_a_shorter_round(steps, expected):
     assert [exponent_after(factor * boundary) for factor in (0.98, 1.02)] == [-7, -6]
 
 
+@pytest.mark.parametrize(("rule", "halvings"), [(ADAPTIVE, 1), (FIXED, 0)])
+def test_what_muon_trains_has_half_the_step_size_under_the_adaptive_rule(rule, halvings):
+    model = nn.ParameterList(torch.zeros(64, 64) for _ in range(3))
+    inners = [
+        torch.optim.AdamW([model[0]]),
+        torch.optim.Muon([model[1]]),
+        torch.optim.SGD([{"params": [model[2]], "use_muon": True}]),
+    ]
+    outer = plain_mean(model.parameters())
+    with SparseDiLoCo(alone(), [model], inners, outer, 2, compressor=rule) as diloco:
+        for inner in 2 * inners:  # With no gradients, only this loop moves the weights.
+            inner.step()
+            for parameter in model:
+                parameter.data += noise(1, 1e-4, parameter.shape)
+    adamw, muon, marked = (exponent for _, exponent in diloco.state_dict()["steps"])
+    assert muon == marked == adamw - halvings
+
+
 def test_hysteresis_keeps_a_weight_from_being_sent_back_and_forth():
     move = noise(1, 1e-3, START.shape)
     plain, adaptive = (

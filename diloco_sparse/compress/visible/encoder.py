@@ -1,9 +1,11 @@
 """The private state of `Visible`: each tensor's step size, its scales, and the rate control."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 from typing import Any, NamedTuple
+
+from torch import nn
 
 from diloco_sparse.compress.base import Encoder, Encoding, Request, SquaredGradients
 from diloco_sparse.compress.chunks import Chunk, Param
@@ -33,8 +35,14 @@ class _Choices(NamedTuple):
 class VisibleEncoder(Encoder):
     """Chooses a step size for each tensor, and quantizes the surplus with it."""
 
-    def __init__(self, params: Sequence[Param], policy: Policy) -> None:
-        self._names, self._policy = [param.name for param in params], policy
+    def __init__(
+        self, params: Sequence[Param], policy: Policy, muon: Set[nn.Parameter] = frozenset()
+    ) -> None:
+        self._shrinks = policy.shrinks
+        self._policies = {
+            param.name: policy.under_muon() if param.parameter in muon else policy
+            for param in params
+        }
         self._scales = Scales(params)
         self._exponents: dict[str, int] = {}
         """The exponent in each tensor's last accepted update."""
@@ -55,7 +63,7 @@ class VisibleEncoder(Encoder):
         else:
             held = {c: max(e, self._override(c, default=e)) for c, e in wanted.items()}
             control = RateController(held, quantize(held), wanted, limit, quantize, request.size_of)
-            control.refine(request.turn, movements if self._policy.shrinks else None)
+            control.refine(request.turn, movements if self._shrinks else None)
             control.coarsen()
             used, blocks = control.exponents, control.blocks
         shrinkage = {chunk: self._shrinkage(chunk, exponent) for chunk, exponent in used.items()}
@@ -80,7 +88,7 @@ class VisibleEncoder(Encoder):
                 self._overrides[chunk.name][chunk.index] = exponent
 
     def undo(self) -> None:
-        if self._policy.shrinks:  # The residual now holds real movement, which must not shrink.
+        if self._shrinks:  # The residual now holds real movement, which must not shrink.
             self._exponents, self._overrides = {}, {}
 
     def reset(self, params: Iterable[Param]) -> None:
@@ -91,9 +99,9 @@ class VisibleEncoder(Encoder):
                 self._scales.halvings[param.name].zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        overrides = ((name, self._overrides.get(name)) for name in self._names)
+        overrides = ((name, self._overrides.get(name)) for name in self._policies)
         return {
-            "steps": tuple((name, self._exponents.get(name)) for name in self._names),
+            "steps": tuple((name, self._exponents.get(name)) for name in self._policies),
             "budgeted": tuple((name, tuple(held.items())) for name, held in overrides if held),
             "marks": dict(self._scales.halvings),
         }
@@ -115,8 +123,9 @@ class VisibleEncoder(Encoder):
         """A tensor's ideal step size."""
         if quantizer.is_small(param.anchor.shape):
             return sample.movement_rms
-        visible = self._policy.spacings * quantizer.spacing(param.chunks[0]) * sample.anchor_rms
-        return max(visible, self._policy.displacements * sample.movement_rms)
+        policy = self._policies[param.name]
+        visible = policy.spacings * quantizer.spacing(param.chunks[0]) * sample.anchor_rms
+        return max(visible, policy.displacements * sample.movement_rms)
 
     def _exponent(self, param: Param, sample: Sample) -> int:
         """The base-2 logarithm of a tensor's step size."""
@@ -126,7 +135,7 @@ class VisibleEncoder(Encoder):
                 return held
             aim = aim if _IDLE_STEP < aim < math.inf else _IDLE_STEP
         # A new step moves every threshold and sets off a burst of sends, so a near one is held.
-        if held is not None and abs(math.log2(aim) - held) <= self._policy.hold:
+        if held is not None and abs(math.log2(aim) - held) <= self._policies[param.name].hold:
             return held
         return min(max(round(math.log2(aim)), MIN_EXPONENT), MAX_EXPONENT)
 
@@ -135,7 +144,7 @@ class VisibleEncoder(Encoder):
 
     def _shrinkage(self, chunk: Chunk, exponent: int) -> float:
         """The share of a chunk's old residual that is kept, if it is sent with this exponent."""
-        if not self._policy.shrinks or quantizer.is_small(chunk.shape):
+        if not self._shrinks or quantizer.is_small(chunk.shape):
             return 1.0
         last = self._override(chunk, default=self._exponents.get(chunk.name, exponent))
         return 2.0 ** min(exponent - last, 0)
@@ -145,9 +154,10 @@ class VisibleEncoder(Encoder):
 
         Leaving out a little of the residual gives hysteresis, and new movement has no lag.
         """
-        if not self._policy.hysteresis or quantizer.is_small(chunk.shape):
+        hysteresis = self._policies[chunk.name].hysteresis
+        if not hysteresis or quantizer.is_small(chunk.shape):
             return self._shrinkage(chunk, exponent)
-        factor = max(_LEAST_FEEDBACK, 1 - self._policy.hysteresis * movement / 2.0**exponent)
+        factor = max(_LEAST_FEEDBACK, 1 - hysteresis * movement / 2.0**exponent)
         return factor * self._shrinkage(chunk, exponent)
 
     def _quantize(

@@ -32,6 +32,10 @@ class Policy(NamedTuple):
     burst it would be a new error, and cost a bit for each weight: too much for a budget.
     """
 
+    def under_muon(self) -> "Policy":
+        """The policy for a matrix that Muon trains, where the same noise costs more loss."""
+        return self._replace(displacements=self.displacements / 2, hysteresis=self.hysteresis / 2)
+
 
 def adaptive(spacings: float, sync_every: int, scale: float) -> Policy:
     """The default policy, for rounds of `sync_every` inner steps.

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from diloco_sparse.compress.base import Encoder
+from diloco_sparse.compress.base import Encoder, InnerLoop
 from diloco_sparse.compress.chunks import Chunk, Param
 from diloco_sparse.compress.delta import Delta
 from diloco_sparse.compress.settings import PrecisionAware, require_number
@@ -73,10 +73,11 @@ class Visible(PrecisionAware):
     def byte_limit(self) -> int | None:
         return self.max_bytes
 
-    def encoder(self, params: Sequence[Param], sync_every: int) -> Encoder:
+    def encoder(self, params: Sequence[Param], loop: InnerLoop) -> Encoder:
         scale = self.step_scale
         if self.adaptive:
-            return VisibleEncoder(params, adaptive(self.spacings, sync_every, scale))
+            policy = adaptive(self.spacings, loop.sync_every, scale)
+            return VisibleEncoder(params, policy, loop.muon)
         return VisibleEncoder(params, Policy(scale * self.spacings, scale * self.displacements))
 
     def accepts(self, chunk: Chunk, block: Block) -> bool:

@@ -89,6 +89,16 @@ class Inner:
             None if gradient is None or gradient.is_sparse else shards.local(gradient).float() ** 2
         )
 
+    def muon_parameters(self) -> set[nn.Parameter]:
+        """What Muon trains. Optimizers that join it to Adam mark their groups with `use_muon`."""
+        return {
+            parameter
+            for optimizer in self._optimizers
+            for group in optimizer.param_groups
+            if group.get("use_muon", "muon" in type(optimizer).__name__.lower())
+            for parameter in group["params"]
+        }
+
     def rebase(self) -> None:
         """Start the optimizers' copies of the weights again from the model's."""
         for parameter, copy in self._weight_copies():

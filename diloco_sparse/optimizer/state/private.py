@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from diloco_sparse.compress import Compressor
+from diloco_sparse.compress.base import InnerLoop
 from diloco_sparse.compress.chunks import Param
 from diloco_sparse.compress.feedback import ErrorFeedback
 from diloco_sparse.optimizer.fragment.commit import Accepted, Commit
@@ -38,11 +39,11 @@ class PrivateState:
         shared: SharedState,
         compressor: Compressor,
         storage: Storage,
-        sync_every: int,
+        loop: InnerLoop,
     ) -> None:
         self.name, self._params = name, list(shared.params.values())
         self.feedback = ErrorFeedback(self._params, compressor.error_decay, storage.zeros)
-        self.encoder = compressor.encoder(self._params, sync_every)
+        self.encoder = compressor.encoder(self._params, loop)
         self.proposer = Proposer(self.feedback, self.encoder)
         self.progress = Progress()
         self.run = b""
