@@ -361,14 +361,16 @@ class SparseDiLoCo:
 
     def _announce(self, attempt: Attempt, own: OwnUpdate) -> None:
         """Publish a committed round, and report any attempt."""
+        quorum = attempt.quorum if attempt.committed else None
         try:
-            if attempt.committed and attempt.quorum is not None:
-                self._advice.consider(self._island, attempt.quorum)
-                if attempt.quorum.members[0].name == self.name:
-                    self._publish()
+            if quorum is not None and quorum.members[0].name == self.name:
+                self._publish()
         finally:  # The round stands even if it cannot be published.
+            report = attempt.report(self._island, own)
+            if quorum is not None:
+                self._advice.consider(self._island, quorum, report)
             if self._on_round is not None:
-                self._on_round(attempt.report(self._island, own))
+                self._on_round(report)
 
     def _publish(self) -> None:
         for publisher, model in self._publishers:

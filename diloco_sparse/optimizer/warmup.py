@@ -4,8 +4,7 @@ import torch
 from torch import nn
 
 from diloco_sparse.compress import Compressor
-from diloco_sparse.compress.base import InnerLoop
-from diloco_sparse.compress.base import Assignment
+from diloco_sparse.compress.base import Assignment, InnerLoop
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.build import build_fragments
 from diloco_sparse.optimizer.fragment.ownership import Ownership

@@ -161,3 +161,23 @@ def test_a_round_reports_its_error_beside_the_movement_and_the_weights():
     assert report.error_to_movement == pytest.approx(error / move.norm().item(), rel=1e-3)
     assert report.error_to_weights == pytest.approx(error / start.norm().item(), rel=1e-3)
     assert Pushed(alone(), start, compressor="dense").push(move).reports[-1].error_to_weights == 0
+
+
+@pytest.mark.parametrize(
+    ("rule", "pace", "remedy"),
+    [
+        (FIXED, 5e-3, "the default rule"),
+        (Visible(step_scale=4), 5e-3, "step_scale=2"),
+        (Visible(max_bytes=3000), 5e-3, "max_bytes=6000"),
+        (ADAPTIVE, 5e-3, None),
+        (ADAPTIVE, 1e-5, None),
+        ("topk", 5e-3, None),
+    ],
+)
+def test_an_error_that_is_large_beside_both_movement_and_weights_is_warned_of(
+    rule, pace, remedy, caplog
+):
+    site = Pushed(alone(), START, compressor=rule).push(*4 * walk(0, pace))
+    assert not caplog.messages
+    site.push(*12 * walk(0, pace))
+    assert [remedy in message for message in caplog.messages] == [True] * bool(remedy)

@@ -2,11 +2,16 @@
 
 import logging
 
+from diloco_sparse.compress import Visible
 from diloco_sparse.optimizer.fragment import movement
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.quorum import Quorum, Stage
+from diloco_sparse.optimizer.report import RoundReport
 
 logger = logging.getLogger("diloco_sparse")
+
+_ERROR_TO_MOVEMENT, _ERROR_TO_WEIGHTS, _NOISY_ROUNDS = 8, 0.25, 5
+"""The runs in docs/results.md that were past both limits ended behind dense."""
 
 
 class Advice:
@@ -15,12 +20,13 @@ class Advice:
     def __init__(self) -> None:
         self._twins: set[str] = set()
         """The islands that moved as this one did in the last round."""
-        self._rounds_alone = 0
+        self._rounds_alone = self._noisy_rounds = 0
         self._given: set[str] = set()
 
-    def consider(self, island: Island, quorum: Quorum) -> None:
+    def consider(self, island: Island, quorum: Quorum, report: RoundReport) -> None:
         self._check_batches(island, quorum)
         self._check_schedule(island, quorum)
+        self._check_error(island, report)
 
     def _check_batches(self, island: Island, quorum: Quorum) -> None:
         claims = {member.name: member.claim for member in quorum.contributors}
@@ -49,7 +55,35 @@ class Advice:
                 island.private.missed,
             )
 
+    def _check_error(self, island: Island, report: RoundReport) -> None:
+        """Warn of rounding noise that costs loss. Other rules' residuals are not noise."""
+        rule = island.shared.fragment.compressor
+        if not isinstance(rule, Visible) or island.name not in report.contributors:
+            return
+        noisy = (
+            report.error_to_movement > _ERROR_TO_MOVEMENT
+            and report.error_to_weights > _ERROR_TO_WEIGHTS
+        )
+        self._noisy_rounds = self._noisy_rounds + 1 if noisy else 0
+        if self._noisy_rounds == _NOISY_ROUNDS:
+            self._warn(
+                "%r rounds its updates coarsely: the error is %.0f times a round's movement, and "
+                "%.0f%% of the weights' size. Expect a higher loss than dense's. Try %s",
+                island.name,
+                report.error_to_movement,
+                100 * report.error_to_weights,
+                _remedy(rule),
+            )
+
     def _warn(self, message: str, *values: object) -> None:
         if message not in self._given:
             self._given.add(message)
             logger.warning(message, *values)
+
+
+def _remedy(rule: Visible) -> str:
+    if rule.max_bytes is not None:
+        return f"max_bytes={2 * rule.max_bytes}"
+    if not rule.adaptive:
+        return "the default rule, without `spacings` and `displacements`"
+    return f"step_scale={rule.step_scale / 2:g}"
