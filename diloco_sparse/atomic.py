@@ -25,14 +25,14 @@ def replacing(path: Path, *, sole_writer: bool = True) -> Iterator[Path]:
     try:
         yield partial
         for written in (*partial.rglob("*"), partial):
-            _fsync(written)
+            fsync(written)
         partial.replace(path)
-        _fsync(path.parent)
+        fsync(path.parent)
     finally:
         _remove(partial)
 
 
-def _fsync(path: Path) -> None:
+def fsync(path: Path) -> None:
     """Flush a file, or a folder if its mount allows that: some network mounts do not."""
     with suppress(OSError) if path.is_dir() else nullcontext():
         descriptor = os.open(path, os.O_RDONLY)

@@ -12,6 +12,8 @@ import hypothesis
 import pytest
 import torch
 
+pytest_plugins = ["tests.support.clouds"]
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports Triton, as transformers does.
 

@@ -10,7 +10,7 @@ from diloco_sparse.optimizer.report import RoundReport
 
 logger = logging.getLogger("diloco_sparse")
 
-_ERROR_TO_MOVEMENT, _ERROR_TO_WEIGHTS, _NOISY_ROUNDS = 8, 0.25, 5
+_ERROR_TO_MOVEMENT, _ERROR_TO_WEIGHTS, _NOISY_ROUNDS = 8, 0.2, 5
 """The runs in docs/results.md that were past both limits ended behind dense."""
 
 

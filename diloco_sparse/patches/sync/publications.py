@@ -9,22 +9,20 @@ import os
 import re
 import secrets
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-import obstore
-from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
-from obstore.store import LocalStore, from_url
 
 from diloco_sparse.errors import FormatError, StoreError
 from diloco_sparse.patches.codec import container
 from diloco_sparse.patches.codec.container import Patch
 from diloco_sparse.patches.files import open_patch
 from diloco_sparse.patches.sync.disk import writing_temporary_files
+from diloco_sparse.store.objects import ObjectStore
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.byte_arrays import Bytes, concatenate
 from diloco_sparse.wire.envelope import MessageId
@@ -79,7 +77,7 @@ class _Owner(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields
 
 
 class Store:
-    """Reads and writes the objects of one store through obstore."""
+    """Reads and writes the publications of one store."""
 
     def __init__(
         self,
@@ -87,18 +85,9 @@ class Store:
         key: bytes | None,
         options: Mapping[str, Any] | None,
     ) -> None:
-        location = os.fspath(url)
-        # A URL may carry credentials, which no message should repeat.
-        self.name, self._key = re.sub(r"(?<=://)[^/@]*@|\?.*", "", location), key
-        if not location or re.match(r"\w{2,}:/(?!/)", location):
-            raise StoreError("a store is a folder, or a URL with two slashes as in s3://bucket/run")
+        self._objects, self._key = ObjectStore(url, options), key
+        self.name = self._objects.name
         self._cache: dict[tuple[object, ...], Manifest] = {}
-        with self._errors():
-            if "://" in location:
-                mkdir: Any = {"mkdir": True} if location.startswith("file://") else {}
-                self._store: Any = from_url(location, **mkdir | dict(options or {}))
-            else:
-                self._store = LocalStore(Path(location).expanduser(), mkdir=True)
 
     def manifests(self) -> dict[int, Manifest | FormatError]:
         """Every manifest by rising number, with an error in place of one that is damaged."""
@@ -139,10 +128,7 @@ class Store:
 
     def upload(self, number: int, file: Path, base: bytes | None) -> Item:
         item = Item(f"data/{number:012d}-{secrets.token_hex(8)}", file.stat().st_size, base)
-        # A multipart upload has at most 10,000 parts.
-        part = max(item.size // 9000, 2**23)
-        with self._errors():
-            obstore.put(self._store, item.path, file, chunk_size=part, max_concurrency=4)
+        self._objects.upload(item.path, file)
         return item
 
     def claim(self, manifest: Manifest) -> bool:
@@ -154,17 +140,19 @@ class Store:
 
     def download(self, item: Item) -> Patch:
         """Download a patch or a snapshot. Raises `FileNotFoundError` if it has been pruned."""
-        with self._errors():
-            response = obstore.get(self._store, item.path)
-            if (size := response.meta["size"]) != item.size:
-                raise FormatError(f"it has {size} bytes, and its manifest says {item.size}")
-            if size <= _MAX_IN_MEMORY:  # A long chain of mapped files would use up the descriptors.
-                return Patch(concatenate([memoryview(response.bytes())]), self._key)
-        with writing_temporary_files(), tempfile.TemporaryFile() as file:
-            for piece in self._stream(response):
-                file.write(piece)
+        pieces = self._objects.download(item.path, item.size)
+        # A long chain of mapped files would use up the descriptors.
+        if item.size <= _MAX_IN_MEMORY:
+            return Patch(concatenate(list(pieces)), self._key)
+        with (
+            writing_temporary_files(),
+            tempfile.TemporaryFile() as file,
+            suppress(FileNotFoundError),  # That is no failure of the disk.
+        ):
+            file.writelines(pieces)
             file.flush()
             return open_patch(file, self._key)
+        raise FileNotFoundError(item.path)
 
     def prune(self, before: int) -> None:
         """Delete the manifests below this number, and then all data below it, orphans too."""
@@ -174,28 +162,15 @@ class Store:
                     self.delete(meta["path"])
 
     def delete(self, path: str) -> None:
-        with suppress(FileNotFoundError), self._errors():
-            obstore.delete(self._store, path)
-
-    def _stream(self, response: Any) -> Iterator[Any]:
-        """The pieces of a download. Only a failure to fetch one is blamed on the store."""
-        with self._errors():
-            yield from response.stream()
+        self._objects.delete(path)
 
     def _create_record(self, path: str, message_id: MessageId, record: object) -> bool:
         """Write a manifest or the owner, and return False if the path is taken."""
         message = envelope.wrap(pack(record), message_id, self._key).tobytes()
-        with self._errors(), suppress(AlreadyExistsError, PreconditionError):
-            obstore.put(self._store, path, message, mode="create")
-            return True
-        return False
+        return self._objects.create(path, message)
 
     def _read_record(self, path: str, message_id: MessageId) -> Bytes:
-        with self._errors():
-            response = obstore.get(self._store, path)
-            if response.meta["size"] > _MAX_RECORD:
-                raise FormatError(f"it is past the limit, {_MAX_RECORD} bytes")
-            message = concatenate([memoryview(response.bytes())])
+        message = concatenate([self._objects.read(path, _MAX_RECORD)])
         return container.unwrap(message, message_id, self._key)[0]
 
     def _read_manifest(self, number: int) -> Manifest:
@@ -206,29 +181,8 @@ class Store:
         return manifest
 
     def _list(self, prefix: str, pattern: re.Pattern[str]) -> list[tuple[int, Any]]:
-        with self._errors():
-            listed: Any = obstore.list(self._store, prefix).collect()
+        listed = self._objects.listing(prefix)
         return [(int(match[1]), m) for m in listed if (match := pattern.fullmatch(m["path"]))]
-
-    @contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError:
-            raise
-        except (BaseError, OSError, ValueError) as error:
-            raise StoreError(f"{self.name}: {_one_line(str(error))}") from None
-
-
-def _one_line(message: str) -> str:
-    """Shorten obstore's message to one line, without the server's XML or a URL's signature.
-
-    Its errors have no fields, and only their debug text gives a cause such as a refused connection.
-    """
-    summary, _, dump = message.partition("Debug source")
-    summary = re.sub(r"(?s)<\?xml.*<Message>([^<\n]*).*", r"\1", summary)
-    causes = re.findall(r'message: "([^"]*)"', dump)[-1:]
-    return " ".join(re.sub(r"\?\S+", "", ": ".join([summary.strip(), *causes])).split())
 
 
 def _manifest_path(number: int) -> str:

@@ -1,0 +1,1 @@
+"""Objects in a folder or a bucket: transfers, credentials, and errors that say what to set."""

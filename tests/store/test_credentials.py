@@ -1,0 +1,120 @@
+"""Credentials as AWS's and Azure's own commands take them."""
+
+import json
+import shlex
+
+import pytest
+
+from diloco_sparse import StoreError
+from diloco_sparse.store.credentials import discover
+from diloco_sparse.store.objects import ObjectStore
+from tests.support.clouds import ACCOUNT, ONE_TRY, SECRET
+
+on_s3 = pytest.mark.parametrize("cloud", ["s3"], indirect=True)
+on_azure = pytest.mark.parametrize(
+    "cloud", [pytest.param("azure", marks=pytest.mark.process)], indirect=True
+)
+
+
+@pytest.fixture
+def unset(cloud, bucket_url, monkeypatch):
+    """Takes away the variables that name the account and its key, and sets others."""
+
+    def change(**variables):
+        for name in cloud.environment():
+            if "KEY" in name or "ACCOUNT" in name or "REGION" in name:
+                monkeypatch.delenv(name, raising=False)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, str(value))
+
+    return change
+
+
+def works(url):
+    store = ObjectStore(url, ONE_TRY)
+    return store.create("small", b"one") and store.read("small", limit=3) == b"one"
+
+
+@on_s3
+@pytest.mark.parametrize("source", ["file", "process"])
+def test_an_aws_profile_gives_the_key_the_region_and_the_endpoint(
+    cloud, bucket_url, unset, source, tmp_path, monkeypatch
+):
+    answer = json.dumps({"Version": 1, "AccessKeyId": "paris", "SecretAccessKey": SECRET})
+    key = {
+        "file": f"aws_access_key_id = paris\naws_secret_access_key = {SECRET}",
+        "process": f"credential_process = echo {shlex.quote(answer)}",
+    }[source]
+    endpoint = cloud.environment()["AWS_ENDPOINT_URL"]
+    (config := tmp_path / "config").write_text(
+        f"[profile paris]\nregion = eu-west-3\nendpoint_url = {endpoint}\n{key}\n"
+    )
+    unset(AWS_CONFIG_FILE=config, AWS_PROFILE="paris")
+    with monkeypatch.context() as patch:
+        patch.delenv("AWS_ENDPOINT_URL")
+        found = discover(bucket_url)
+    assert (found["region"], found["endpoint"]) == ("eu-west-3", endpoint)
+    assert found["credential_provider"]()["access_key_id"] == "paris"
+    assert works(bucket_url)
+
+
+@on_s3
+def test_the_environment_goes_before_the_profile(cloud, bucket_url, tmp_path, monkeypatch):
+    (config := tmp_path / "config").write_text(
+        "[default]\nregion = eu-west-3\nendpoint_url = http://127.0.0.1:1\n"
+        "aws_access_key_id = other\naws_secret_access_key = other\n"
+    )
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
+    assert discover(bucket_url) == {} and works(bucket_url)
+
+
+@on_s3
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [({}, "Set AWS_ACCESS_KEY_ID"), ({"AWS_PROFILE": "absent"}, r"profile \(absent\)")],
+)
+def test_missing_aws_credentials(bucket_url, unset, variables, message):
+    unset(**variables)
+    with pytest.raises(StoreError, match=message):
+        works(bucket_url)
+
+
+@on_azure
+def test_the_variables_of_the_az_command(bucket_url, unset):
+    unset()
+    with pytest.raises(StoreError, match="Set AZURE_STORAGE_CONNECTION_STRING"):
+        works(bucket_url)
+    unset(AZURE_STORAGE_ACCOUNT=ACCOUNT)
+    with pytest.raises(StoreError, match="AZURE_USE_AZURE_CLI=true"):
+        works(bucket_url)
+    unset(AZURE_STORAGE_KEY=SECRET)
+    assert works(bucket_url)
+
+
+@on_azure
+def test_a_connection_string(cloud, bucket_url, unset):
+    endpoint = cloud.environment()["AZURE_STORAGE_ENDPOINT"]
+    fields = f"AccountName={ACCOUNT};AccountKey={SECRET};BlobEndpoint={endpoint};"
+    unset(AZURE_STORAGE_CONNECTION_STRING=f"DefaultEndpointsProtocol=http;{fields}")
+    assert works(bucket_url)
+
+
+@pytest.mark.parametrize(
+    ("text", "endpoint", "key"),
+    [
+        (
+            "AccountName=lab;AccountKey=a2V5==;EndpointSuffix=core.example",
+            "https://lab.blob.core.example",
+            {"account_key": "a2V5=="},
+        ),
+        (
+            "BlobEndpoint=https://lab.blob.example;SharedAccessSignature=sv=1&sig=x%3D",
+            "https://lab.blob.example",
+            {"sas_key": "sv=1&sig=x%3D"},
+        ),
+    ],
+)
+def test_the_forms_of_a_connection_string(text, endpoint, key, monkeypatch):
+    monkeypatch.delenv("AZURE_STORAGE_ACCOUNT_NAME", raising=False)
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
+    assert discover("az://bucket/run") == {"account_name": "lab", "endpoint": endpoint, **key}
