@@ -78,7 +78,8 @@ class Compressor:
             step = torch.where((aim / held).log2().abs() <= rule.hold, held, step)
             if rule.shrink:
                 residual = residual * (step / held).clamp(max=1)
-        feedback = (1 - rule.hysteresis * moved / step).clamp(min=0.5)
+        fade = rule.displacements * moved / aim
+        feedback = (1 - fade * rule.hysteresis * moved / step).clamp(min=0.5)
         steps = (movement + feedback * residual) / step
         levels = steps.trunc() if rule.threshold else (steps + self.dithers[name]).floor()
         self.bits += sum(map(entropy, levels))

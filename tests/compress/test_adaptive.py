@@ -86,6 +86,12 @@ def test_hysteresis_keeps_a_weight_from_being_sent_back_and_forth():
     assert plain > 0.05 and adaptive < plain / 4
 
 
+def test_in_fine_tuning_a_movement_that_is_taken_back_is_sent_back():
+    move = noise(1, 1e-5, START.shape)
+    there, back = Pushed(alone(), START, compressor=ADAPTIVE).push(move, -move).reports
+    assert back.density > 0.8 * there.density > 0
+
+
 @pytest.mark.parametrize("islands", [2, 5])
 def test_nothing_is_lost_while_the_step_size_holds_or_grows(islands):
     moves = [walk(rank, *4 * [2e-3], *3 * [8e-3]) for rank in range(islands)]

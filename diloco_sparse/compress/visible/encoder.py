@@ -29,7 +29,7 @@ class _Choices(NamedTuple):
     """The exponent that the rule asks for, by the tensor's name."""
     used: Exponents
     """The exponent that each chunk was given. It is larger where `max_bytes` called for that."""
-    movements: dict[str, float]
+    hysteresis: dict[str, float]
 
 
 class VisibleEncoder(Encoder):
@@ -55,23 +55,24 @@ class VisibleEncoder(Encoder):
     def encode(self, request: Request) -> Encoding:
         samples = {p: sample for p, sample in request.surplus.samples.items() if p.chunks}
         by_name = {param.name: self._exponent(param, sample) for param, sample in samples.items()}
-        movements = {param.name: sample.movement_rms for param, sample in samples.items()}
+        hysteresis = {p.name: self._hysteresis(p, sample) for p, sample in samples.items()}
         wanted = {chunk: by_name[chunk.name] for chunk in request.chunks}
-        quantize = partial(self._quantize, request, movements)
+        quantize = partial(self._quantize, request, hysteresis)
         if (limit := request.assignment.max_bytes) is None:
             used, blocks = wanted, quantize(wanted)
         else:
             held = {c: max(e, self._override(c, default=e)) for c, e in wanted.items()}
             control = RateController(held, quantize(held), wanted, limit, quantize, request.size_of)
+            movements = {param.name: sample.movement_rms for param, sample in samples.items()}
             control.refine(request.turn, movements if self._shrinks else None)
             control.coarsen()
             used, blocks = control.exponents, control.blocks
         shrinkage = {chunk: self._shrinkage(chunk, exponent) for chunk, exponent in used.items()}
-        return Encoding(blocks, _Choices(by_name, used, movements), shrinkage)
+        return Encoding(blocks, _Choices(by_name, used, hysteresis), shrinkage)
 
     def relay(self, request: Request, first: Encoding) -> Mapping[Chunk, Block]:
         used = {chunk: first.choices.used[chunk] for chunk in request.chunks}
-        quantize = partial(self._quantize, request, first.choices.movements)
+        quantize = partial(self._quantize, request, first.choices.hysteresis)
         if (limit := request.assignment.max_bytes) is None:
             return quantize(used)
         # These steps are not held for the next round, as they depend on what the others sent.
@@ -139,6 +140,18 @@ class VisibleEncoder(Encoder):
             return held
         return min(max(round(math.log2(aim)), MIN_EXPONENT), MAX_EXPONENT)
 
+    def _hysteresis(self, param: Param, sample: Sample) -> float:
+        """How far a weight that was just sent must come back to be sent again.
+
+        It fades where the spacing sets the step size. There it would save few bytes, and would keep
+        the weights from coming back after the outer momentum has carried them too far.
+        """
+        policy, aim = self._policies[param.name], self._aim(param, sample)
+        if quantizer.is_small(param.anchor.shape) or not 0 < aim < math.inf:
+            return 0.0
+        fade = policy.displacements * sample.movement_rms / aim
+        return fade * policy.hysteresis * sample.movement_rms
+
     def _override(self, chunk: Chunk, default: int) -> int:
         return self._overrides.get(chunk.name, {}).get(chunk.index, default)
 
@@ -149,19 +162,16 @@ class VisibleEncoder(Encoder):
         last = self._override(chunk, default=self._exponents.get(chunk.name, exponent))
         return 2.0 ** min(exponent - last, 0)
 
-    def _feedback(self, chunk: Chunk, exponent: int, movement: float) -> float:
+    def _feedback(self, chunk: Chunk, exponent: int, hysteresis: float) -> float:
         """The factor on the residual in the surplus that is quantized.
 
         Leaving out a little of the residual gives hysteresis, and new movement has no lag.
         """
-        hysteresis = self._policies[chunk.name].hysteresis
-        if not hysteresis or quantizer.is_small(chunk.shape):
-            return self._shrinkage(chunk, exponent)
-        factor = max(_LEAST_FEEDBACK, 1 - hysteresis * movement / 2.0**exponent)
+        factor = max(_LEAST_FEEDBACK, 1 - hysteresis / 2.0**exponent)
         return factor * self._shrinkage(chunk, exponent)
 
     def _quantize(
-        self, request: Request, movements: Mapping[str, float], exponents: Exponents
+        self, request: Request, hysteresis: Mapping[str, float], exponents: Exponents
     ) -> dict[Chunk, Block]:
         slot, owned, shift, _ = request.assignment
 
@@ -174,7 +184,7 @@ class VisibleEncoder(Encoder):
             list(chosen),
             lambda chunk, terms: quantizer.quantize(chunk, terms, chosen[chunk]),
             lambda chunk, selection: quantizer.to_block(chunk, selection, chosen[chunk]),
-            {c: self._feedback(c, exponents[c], movements[c.name]) for c in chosen},
+            {c: self._feedback(c, exponents[c], hysteresis[c.name]) for c in chosen},
         )
 
 
