@@ -18,7 +18,7 @@ _CONNECTION_STRING = {
 
 
 def discover(url: str) -> dict[str, Any]:
-    """Keywords for `from_url`. They never override a variable that obstore reads itself."""
+    """Keywords for `from_url`, unless obstore's own variables say which account to use."""
     parts = urlsplit(url)
     if parts.scheme in ("s3", "s3a") and find_spec("boto3"):
         return _from_aws_profile()
@@ -30,6 +30,9 @@ def discover(url: str) -> dict[str, Any]:
 
 def _from_aws_profile() -> dict[str, Any]:
     """What `~/.aws` says for the current profile: keys, SSO, a role, the region, the endpoint."""
+    unsigned = os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true", "on", "yes", "y")
+    if unsigned or _is_set("AWS_ACCESS_KEY_ID"):
+        return {}
     from botocore.exceptions import BotoCoreError
     from botocore.session import Session
     from obstore.auth.boto3 import Boto3CredentialProvider
@@ -41,17 +44,16 @@ def _from_aws_profile() -> dict[str, Any]:
             found["region"] = profile["region"]
         if "endpoint_url" in profile and not _is_set("AWS_ENDPOINT", "AWS_ENDPOINT_URL"):
             found["endpoint"] = profile["endpoint_url"]
-        needs_key = not _is_set("AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE")
-        if profile and needs_key and session.get_credentials():
+        if profile and session.get_credentials():
             found["credential_provider"] = Boto3CredentialProvider(session, ttl=_REFRESH)
-    except BotoCoreError as error:
+    except (BotoCoreError, ValueError) as error:
         raise ValueError(f"the AWS profile cannot be used: {error}") from None
     return found
 
 
 def _from_azure_variables() -> dict[str, Any]:
     """What the variables of the `az` command say."""
-    if _is_set("AZURE_STORAGE_ACCOUNT_NAME"):
+    if _is_set("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_USE_EMULATOR"):
         return {}
     if text := os.environ.get("AZURE_STORAGE_CONNECTION_STRING"):
         return _from_connection_string(text)

@@ -173,7 +173,7 @@ def test_a_round_reports_its_error_beside_the_movement_and_the_weights():
     ("rule", "pace", "remedy"),
     [
         (FIXED, 5e-3, "the default rule"),
-        (Visible(step_scale=4), 5e-3, "step_scale=2"),
+        (Visible(step_scale=4, max_bytes=10**9), 5e-3, "step_scale=2"),
         (Visible(max_bytes=3000), 5e-3, "max_bytes=6000"),
         (ADAPTIVE, 5e-3, None),
         (ADAPTIVE, 1e-5, None),

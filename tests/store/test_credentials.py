@@ -65,7 +65,11 @@ def test_the_environment_goes_before_the_profile(cloud, bucket_url, tmp_path, mo
         "aws_access_key_id = other\naws_secret_access_key = other\n"
     )
     monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
-    assert discover(bucket_url) == {} and works(bucket_url)
+    monkeypatch.delenv("AWS_REGION")
+    for profile in ("default", "absent"):
+        monkeypatch.setenv("AWS_PROFILE", profile)
+        assert discover(bucket_url) == {}
+    assert works(bucket_url)
 
 
 @on_s3

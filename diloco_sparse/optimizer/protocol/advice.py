@@ -1,6 +1,7 @@
 """Warns of mistakes that let a run go on, but waste it."""
 
 import logging
+from collections import Counter
 
 from diloco_sparse.compress import Visible
 from diloco_sparse.optimizer.fragment import movement
@@ -20,7 +21,9 @@ class Advice:
     def __init__(self) -> None:
         self._twins: set[str] = set()
         """The islands that moved as this one did in the last round."""
-        self._rounds_alone = self._noisy_rounds = 0
+        self._rounds_alone = 0
+        self._noisy_rounds: Counter[int] = Counter()
+        """For each fragment, in how many rounds in a row the error was large."""
         self._given: set[str] = set()
 
     def consider(self, island: Island, quorum: Quorum, report: RoundReport) -> None:
@@ -64,15 +67,16 @@ class Advice:
             report.error_to_movement > _ERROR_TO_MOVEMENT
             and report.error_to_weights > _ERROR_TO_WEIGHTS
         )
-        self._noisy_rounds = self._noisy_rounds + 1 if noisy else 0
-        if self._noisy_rounds == _NOISY_ROUNDS:
+        streak = self._noisy_rounds[report.fragment] + 1 if noisy else 0
+        self._noisy_rounds[report.fragment] = streak
+        if streak == _NOISY_ROUNDS:
             self._warn(
                 "%r rounds its updates coarsely: the error is %.0f times a round's movement, and "
                 "%.0f%% of the weights' size. Expect a higher loss than dense's. Try %s",
                 island.name,
                 report.error_to_movement,
                 100 * report.error_to_weights,
-                _remedy(rule),
+                _remedy(rule, report),
             )
 
     def _warn(self, message: str, *values: object) -> None:
@@ -81,8 +85,9 @@ class Advice:
             logger.warning(message, *values)
 
 
-def _remedy(rule: Visible) -> str:
-    if rule.max_bytes is not None:
+def _remedy(rule: Visible, report: RoundReport) -> str:
+    # Rate control keeps updates near their limit, so a budget that is far off is not the cause.
+    if rule.max_bytes is not None and report.payload_bytes > rule.max_bytes / 4 / report.islands:
         return f"max_bytes={2 * rule.max_bytes}"
     if not rule.adaptive:
         return "the default rule, without `spacings` and `displacements`"
