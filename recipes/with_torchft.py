@@ -46,7 +46,7 @@ def main() -> None:
         return nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1])
 
     inner = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.9, nesterov=True)
+    outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.6, nesterov=True)
     majority = args.islands // 2 + 1
     manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=majority)
 
