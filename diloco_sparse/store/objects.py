@@ -111,8 +111,8 @@ class ObjectStore:
         """Make an object in a folder survive a loss of power, as one in a bucket does."""
         if isinstance(self._client, LocalStore):
             with suppress(FileNotFoundError):  # Another writer has pruned it already.
-                for written in (path, *Path(path).parents):
-                    fsync(Path(str(self._client.prefix or "/"), written))
+                for written in (Path(path), *Path(path).parents):
+                    fsync((self._client.prefix or Path("/")) / written)
 
     @contextmanager
     def _errors(self) -> Iterator[None]:
