@@ -28,7 +28,7 @@ class Rule:
     hysteresis: float = 0.0
     """A weight that was sent must come back this many RMS movements before it is sent again.
 
-    Only the residual's part in the decision is scaled down for that, so new movement has no lag.
+    Only the residual's part in the decision is scaled down for that. New movement counts in full.
     """
     short_rounds: bool = False
     """Whether `displacements` and `hysteresis` grow in short rounds, as the product's do."""

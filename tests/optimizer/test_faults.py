@@ -18,6 +18,7 @@ from diloco_sparse.optimizer.state import replay_log
 from diloco_sparse.wire import pytree
 from tests.support.faults import after_requests, break_collective, lose_vote, once, train_all
 from tests.support.islands import (
+    FIXED,
     Pushed,
     Site,
     alone,
@@ -95,7 +96,8 @@ def test_a_fork_goes_to_the_larger_side_and_the_loser_keeps_its_update():
     """`a` commits a round that `b` and `c` fail, and freezes. They commit their own."""
     pushes = [moves(index, 4) for index in range(3)]
     with cluster(2, join_timeout=1.5) as made:
-        a, b, c = (Pushed(manager, ZEROS) for manager in made.managers("abc"))
+        # Without hysteresis, an island that has not moved sends nothing.
+        a, b, c = (Pushed(manager, ZEROS, compressor=FIXED) for manager in made.managers("abc"))
         together(*(lambda s=s, p=p: s.push(p[0]) for s, p in zip((a, b, c), pushes, strict=True)))
         before = a.residual
         lose_vote(b.manager, 1)

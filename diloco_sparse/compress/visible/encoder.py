@@ -165,7 +165,7 @@ class VisibleEncoder(Encoder):
     def _feedback(self, chunk: Chunk, exponent: int, hysteresis: float) -> float:
         """The factor on the residual in the surplus that is quantized.
 
-        Leaving out a little of the residual gives hysteresis, and new movement has no lag.
+        Leaving out a little of the residual gives hysteresis. New movement counts in full.
         """
         factor = max(_LEAST_FEEDBACK, 1 - hysteresis / 2.0**exponent)
         return factor * self._shrinkage(chunk, exponent)

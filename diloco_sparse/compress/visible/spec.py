@@ -30,8 +30,9 @@ def visible(
     aim = max(spacings * BF16_SPACING * rms(anchor), displacements * rms(movement))
     step = 2 ** aim.log2().round()
     # With a little of the residual left out, a weight that was just sent must come back
-    # `hysteresis` typical movements before it is sent again.
-    feedback = max(1 - hysteresis * rms(movement).item() / step.item(), 0.5)
+    # `hysteresis` typical movements before it is sent again. In fine-tuning that fades away.
+    fade = (displacements * rms(movement) / aim).item()
+    feedback = max(1 - fade * hysteresis * rms(movement).item() / step.item(), 0.5)
     # A step below a weight's own spacing would be invisible to the forward pass.
     step = torch.maximum(step, BF16_SPACING * 2 ** anchor.abs().log2().floor())
 
