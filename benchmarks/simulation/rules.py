@@ -49,7 +49,8 @@ class Compressor:
 
     def __init__(self, rule, shapes, islands, sync_every):
         self.rule, self.bits, self.steps = rule, 0.0, {}
-        self.growth = adaptive(0, sync_every, 1).displacements / 4.5 if rule.short_rounds else 1
+        product = adaptive(0, sync_every if rule.short_rounds else 32, 1)
+        self.growth, self.ramp, self.turn = product.displacements / 4.5, product.ramp, 0
         matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
         self.residuals = {name: torch.zeros(islands, *shape) for name, shape in matrices.items()}
         shifts = torch.tensor([int(f"{slot:08b}"[::-1], 2) / 256 for slot in range(islands)])
@@ -67,6 +68,7 @@ class Compressor:
                 sent[name] = self._quantize(name, anchors[name], movement)
             else:
                 self.bits += VECTOR_BITS * movement.numel()
+        self.turn += 1
         return sent
 
     def _quantize(self, name, anchor, movement):
@@ -78,7 +80,7 @@ class Compressor:
             step = torch.where((aim / held).log2().abs() <= rule.hold, held, step)
             if rule.shrink:
                 residual = residual * (step / held).clamp(max=1)
-        fade = rule.displacements * moved / aim
+        fade = rule.displacements * moved / aim * min(self.turn / max(self.ramp, 1), 1)
         feedback = (1 - fade * rule.hysteresis * moved / step).clamp(min=0.5)
         steps = (movement + feedback * residual) / step
         levels = steps.trunc() if rule.threshold else (steps + self.dithers[name]).floor()

@@ -80,10 +80,16 @@ def test_what_muon_trains_has_half_the_step_size_under_the_adaptive_rule(rule, h
 def test_hysteresis_keeps_a_weight_from_being_sent_back_and_forth():
     move = noise(1, 1e-3, START.shape)
     plain, adaptive = (
-        Pushed(alone(), START, compressor=rule).push(*3 * [move, -move]).reports[-1].density
+        Pushed(alone(), START, compressor=rule).push(*30 * [move, -move]).reports[-1].density
         for rule in (Visible(displacements=10), ADAPTIVE)
     )
     assert plain > 0.05 and adaptive < plain / 4
+
+
+def test_the_first_short_rounds_of_a_steady_movement_do_not_lag():
+    site = Pushed(alone(), START, compressor=ADAPTIVE).push(*8 * [move := walk(0, 2e-3)[0]])
+    share = ((START - site.anchor) * move).sum() / (8 * move.square().sum())
+    assert share == pytest.approx(1, abs=0.04)
 
 
 def test_in_fine_tuning_a_movement_that_is_taken_back_is_sent_back():

@@ -11,7 +11,10 @@ from tests.support.islands import FIXED, Pushed, in_group, noise, same_bits
 SHAPE = (72, 60)
 """Rows this short take no scales, and a tensor this small is its own sample."""
 RULES = {"adaptive": (Visible(), (8, 10, 2)), "fixed": (FIXED, (8, 24, 0))}
-"""Each rule's spacings, displacements and hysteresis, in rounds of one step."""
+"""Each rule's spacings, displacements and hysteresis, in rounds of one step.
+
+The hysteresis then takes 55 rounds to set in.
+"""
 
 
 def dither_of(site, slot):
@@ -23,7 +26,7 @@ def dither_of(site, slot):
 @pytest.mark.parametrize("pace", [2e-5, 1.4e-3], ids=["fine-tuning", "pre-training"])
 @pytest.mark.parametrize("name", RULES)
 def test_two_islands_follow_the_specification(name, pace):
-    rule, numbers = RULES[name]
+    rule, (spacings, displacements, hysteresis) = RULES[name]
     start = noise(0, 0.03, SHAPE)
     start[1, 0] = 2.0  # Its own spacing is larger than the tensor's step.
     moves = [[noise(10 * step + rank + 1, pace, SHAPE) for step in range(6)] for rank in range(2)]
@@ -37,7 +40,13 @@ def test_two_islands_follow_the_specification(name, pace):
         for rank, site in enumerate(sites):
             local, dither = anchor - moves[rank][step], dither_of(site, slot=rank)
             sent[rank], residuals[rank] = spec.visible(
-                anchor, local, residuals[rank], dither, *numbers
+                anchor,
+                local,
+                residuals[rank],
+                dither,
+                spacings,
+                displacements,
+                hysteresis * (step / 55),
             )
         anchor = anchor - (sent[0] + sent[1]) / 2
 

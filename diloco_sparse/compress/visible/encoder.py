@@ -55,7 +55,7 @@ class VisibleEncoder(Encoder):
     def encode(self, request: Request) -> Encoding:
         samples = {p: sample for p, sample in request.surplus.samples.items() if p.chunks}
         by_name = {param.name: self._exponent(param, sample) for param, sample in samples.items()}
-        hysteresis = {p.name: self._hysteresis(p, sample) for p, sample in samples.items()}
+        hysteresis = {p.name: self._hysteresis(p, s, request.turn) for p, s in samples.items()}
         wanted = {chunk: by_name[chunk.name] for chunk in request.chunks}
         quantize = partial(self._quantize, request, hysteresis)
         if (limit := request.assignment.max_bytes) is None:
@@ -140,7 +140,7 @@ class VisibleEncoder(Encoder):
             return held
         return min(max(round(math.log2(aim)), MIN_EXPONENT), MAX_EXPONENT)
 
-    def _hysteresis(self, param: Param, sample: Sample) -> float:
+    def _hysteresis(self, param: Param, sample: Sample, turn: int) -> float:
         """How far a weight that was just sent must come back to be sent again.
 
         It fades where the spacing sets the step size. There it would save few bytes, and would keep
@@ -150,7 +150,7 @@ class VisibleEncoder(Encoder):
         if quantizer.is_small(param.anchor.shape) or not 0 < aim < math.inf:
             return 0.0
         fade = policy.displacements * sample.movement_rms / aim
-        return fade * policy.hysteresis * sample.movement_rms
+        return fade * policy.hysteresis_at(turn) * sample.movement_rms
 
     def _override(self, chunk: Chunk, default: int) -> int:
         return self._overrides.get(chunk.name, {}).get(chunk.index, default)

@@ -12,6 +12,8 @@ _LONG_ROUND, _POWER = 32, 0.6
 """In rounds of fewer inner steps than this, `displacements` grows with this power."""
 _HYSTERESIS = 0.2
 """The adaptive rule's hysteresis, as a share of its `displacements`."""
+_RAMP = 10
+"""The rounds over which hysteresis sets in, for each displacement beyond the finest."""
 
 
 class Policy(NamedTuple):
@@ -31,6 +33,15 @@ class Policy(NamedTuple):
     The residual is mostly rounding noise, which the inner steps have already corrected. Sent in a
     burst it would be a new error, and cost a bit for each weight: too much for a budget.
     """
+    ramp: int = 0
+    """The hysteresis rises from zero over this many rounds.
+
+    It delays a weight that moves steadily. In short rounds that lag is a round or two, which would
+    be much of a short run's progress.
+    """
+
+    def hysteresis_at(self, turn: int) -> float:
+        return self.hysteresis * (turn / self.ramp if turn < self.ramp else 1)
 
     def under_muon(self) -> "Policy":
         """The policy for a matrix that Muon trains, where the same noise costs more loss."""
@@ -43,6 +54,7 @@ def adaptive(spacings: float, sync_every: int, scale: float) -> Policy:
     The loss that noise adds grows with the step size itself. Weights move less in a short round, so
     there a step may span more movements.
     """
-    displacements = _FINEST * max(_LONG_ROUND / sync_every, 1) ** _POWER
-    displacements = scale * min(displacements, _COARSEST)
-    return Policy(scale * spacings, displacements, _HYSTERESIS * displacements, 0.7, shrinks=True)
+    unscaled = min(_FINEST * max(_LONG_ROUND / sync_every, 1) ** _POWER, _COARSEST)
+    displacements, ramp = scale * unscaled, int(_RAMP * (unscaled - _FINEST))
+    hysteresis = _HYSTERESIS * displacements
+    return Policy(scale * spacings, displacements, hysteresis, hold=0.7, shrinks=True, ramp=ramp)

@@ -2,7 +2,8 @@
 
 A test holds the product to these bits. The product only refines the choice of the step size. It
 keeps one that is near its aim, halves it in sensitive rows and columns, and doubles it to meet
-`max_bytes`. When a step size falls, the product also shrinks the residual with it.
+`max_bytes`. When a step size falls, the product also shrinks the residual with it. In short rounds
+it raises `hysteresis` from zero as the run goes on.
 """
 
 import torch
