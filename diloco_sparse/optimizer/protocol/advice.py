@@ -24,6 +24,8 @@ class Advice:
         self._rounds_alone = 0
         self._noisy_rounds: Counter[int] = Counter()
         """For each fragment, in how many rounds in a row the error was large."""
+        self._most_sent = 0
+        """The most bytes that a round's update took, to all peers together."""
         self._given: set[str] = set()
 
     def consider(self, island: Island, quorum: Quorum, report: RoundReport) -> None:
@@ -63,6 +65,7 @@ class Advice:
         rule = island.shared.fragment.compressor
         if not isinstance(rule, Visible) or island.name not in report.contributors:
             return
+        self._most_sent = max(self._most_sent, report.payload_bytes * max(report.islands - 1, 1))
         noisy = (
             report.error_to_movement > _ERROR_TO_MOVEMENT
             and report.error_to_weights > _ERROR_TO_WEIGHTS
@@ -76,7 +79,7 @@ class Advice:
                 island.name,
                 report.error_to_movement,
                 100 * report.error_to_weights,
-                _remedy(rule, report),
+                _remedy(rule, self._most_sent),
             )
 
     def _warn(self, message: str, *values: object) -> None:
@@ -85,9 +88,9 @@ class Advice:
             logger.warning(message, *values)
 
 
-def _remedy(rule: Visible, report: RoundReport) -> str:
+def _remedy(rule: Visible, most_sent: int) -> str:
     # Rate control keeps updates near their limit, so a budget that is far off is not the cause.
-    if rule.max_bytes is not None and report.payload_bytes > rule.max_bytes / 4 / report.islands:
+    if rule.max_bytes is not None and most_sent > rule.max_bytes / 4:
         return f"max_bytes={2 * rule.max_bytes}"
     if not rule.adaptive:
         return "the default rule, without `spacings` and `displacements`"
