@@ -20,7 +20,8 @@ _STYLES = {
 
 
 def plot(regimes: Mapping[Regime, list[Row]], path: Path) -> None:
-    panels = {regime: rows for regime, rows in regimes.items() if regime.title} or regimes
+    compared = {regime: rows for regime, rows in regimes.items() if len(rows) > 1}
+    panels = {regime: rows for regime, rows in compared.items() if regime.title} or regimes
     columns = min(len(panels), 2)
     lines = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(4.8 * columns, 3.0 * lines + 0.7), dpi=110, layout="constrained")
