@@ -82,7 +82,10 @@ def test_steps_follow_a_decaying_learning_rate_down():
     paces = [1e-2 * 0.93 ** min(round, 40) for round in range(60)]
     free, capped = (Walker(alone(), 0, budget).walk(*paces) for budget in (None, 16_000))
     assert max(report.payload_bytes for report in capped.reports) < 16_000
-    assert capped.reports[-1].residual_norm < 2 * free.reports[-1].residual_norm
+    # The budget binds, and holds the steps up to two doublings above the free ones throughout.
+    for round in (19, 59):
+        assert 1 < capped.reports[round].residual_norm / free.reports[round].residual_norm < 4
+    assert capped.reports[59].residual_norm < capped.reports[19].residual_norm / 3
 
 
 def test_a_budget_too_small_for_so_many_islands_stops_them_all():

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from diloco_sparse import FormatError, MismatchError
+from diloco_sparse.compress.visible import policy
 from tests.support.islands import COMPRESSORS, Site, alone, in_group, mlp, same_bits
 
 
@@ -32,7 +33,9 @@ def overwrite(model):
 @pytest.mark.parametrize(
     ("finish", "change"), [(True, load), (True, overwrite), (False, load), (False, load_in_place)]
 )
-def test_weights_loaded_between_stages_are_a_new_start(finish, change, compressor):
+def test_weights_loaded_between_stages_are_a_new_start(finish, change, compressor, monkeypatch):
+    monkeypatch.setattr(policy, "_RAMP", 0)  # The ramp counts the run's rounds, and goes on.
+
     def island(group, rank, first_stage):
         site = Site(group, rank, compressor=compressor).train(first_stage)
         if finish and first_stage:
