@@ -5,6 +5,8 @@ from dataclasses import dataclass
 GSM8K = "data.train=data/train.jsonl data.held_out=data/test.jsonl"
 SHAKESPEARE = "data.train=data/shakespeare.txt"
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+UNSEEN = "openai-community/gpt2"
+"""It had no part in the choice of the default, and nor had any regime with "unseen" in its name."""
 
 
 @dataclass(frozen=True)
@@ -79,17 +81,18 @@ class Regime:
 
 
 def pretrain(rounds, steps, momentum, data, *rivals, suffix="", more="", **options) -> Regime:
+    model = options.pop("model", Llama(width=96, layers=2))
     settings = (
         f"{data} compute=fp32 rounds={rounds} sync_every={steps} outer.momentum={momentum} "
         f"inner.lr=2e-3 inner.schedule=cosine inner.warmup_rounds={rounds // 20} "
         f"data.seq_len=64 data.batch_size=8 data.held_out_sequences=512 eval_every={rounds // 10} "
     )
     name = f"pretrain-{rounds}x{steps}-m{momentum}{suffix}"
-    return Regime(name, Llama(width=96, layers=2), settings + more, rivals, **options)
+    return Regime(name, model, settings + more, rivals, **options)
 
 
 def finetune(name, model, rounds, steps, *rivals, more="", **options) -> Regime:
-    data, other = (GSM8K, SHAKESPEARE) if model == SMOL else (SHAKESPEARE, GSM8K)
+    data, other = (SHAKESPEARE, GSM8K) if model == GPT2 else (GSM8K, SHAKESPEARE)
     settings = (
         f"{data} compute=fp32 rounds={rounds} sync_every={steps} inner.lr=1e-5 "
         f"data.seq_len=64 data.held_out_sequences=48 eval_every={rounds} "
@@ -115,10 +118,13 @@ REGIMES = [
     pretrain(300, 8, 0.6, GSM8K, FIXED, seeds=3, title="Pre-training, 300 rounds of 8 steps"),
     pretrain(40, 30, 0.6, SHAKESPEARE, suffix="-8-islands", more="islands=8 data.batch_size=4"),
     pretrain(40, 30, 0.6, SHAKESPEARE, suffix="-muon", more="inner.optimizer=muon"),
+    pretrain(30, 50, 0.6, GSM8K, suffix="-unseen", model=Llama(width=64, layers=4)),
     finetune("smollm2", SMOL, 12, 8),
     finetune("gpt2", GPT2, 12, 8, FIXED, PULSE, synchronous(2), *topk(8, (1e-4, 3), (3e-4, 3))),
     finetune("gpt2", GPT2, 60, 8, more="eval_every=15", title="Fine-tuning, 60 rounds of 8 steps"),
     finetune("gpt2", GPT2, 12, 32, scaled(2.5), title="Fine-tuning, 12 rounds of 32 steps"),
     finetune("lora", GPT2, 12, 8, more="inner.lr=2e-4 lora.rank=16"),
+    finetune("unseen", UNSEEN, 12, 8),
+    finetune("unseen-lora", UNSEEN, 12, 8, more="inner.lr=2e-4 lora.rank=8"),
     Regime("grpo", SMOL, "grpo compute=fp32", title="GRPO, 20 rounds of 4 steps"),
 ]

@@ -8,5 +8,5 @@ Its figures are added to results.csv, and a run that is there already is not mad
 
 Bytes are the order-0 entropy of the levels. There are no row and column scales, relays or headers,
 so confirm on the product whatever looks good here. The product's rule under Muon is the arm
-`adaptive,displacements=2.25,hysteresis=0.45`.
+`adaptive,displacements=2.25`.
 """

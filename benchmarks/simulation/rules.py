@@ -26,12 +26,12 @@ class Rule:
     when the step size falls, it is a new error.
     """
     hysteresis: float = 0.0
-    """A weight that was sent must come back this many RMS movements before it is sent again.
+    """A weight that was sent must come back this share of `displacements` to be sent again.
 
     Only the residual's part in the decision is scaled down for that. New movement counts in full.
     """
     short_rounds: bool = False
-    """Whether `displacements` and `hysteresis` grow in short rounds, as the product's do."""
+    """Whether `displacements` grows in short rounds, as the product's does."""
     threshold: bool = False
     """Whether to round toward zero, with no dither."""
     view: bool = False
@@ -40,7 +40,7 @@ class Rule:
 
 RULES = {
     "fixed": Rule(),
-    "adaptive": Rule(4.5, hold=0.7, shrink=True, hysteresis=0.9, short_rounds=True),
+    "adaptive": Rule(4.5, hold=0.7, shrink=True, hysteresis=0.2, short_rounds=True),
 }
 
 
@@ -49,8 +49,7 @@ class Compressor:
 
     def __init__(self, rule, shapes, islands, sync_every):
         self.rule, self.bits, self.steps = rule, 0.0, {}
-        product = adaptive(0, sync_every if rule.short_rounds else 32, 1)
-        self.growth, self.ramp, self.turn = product.displacements / 4.5, product.ramp, 0
+        self.sync_every, self.turn = sync_every if rule.short_rounds else 32, 0
         matrices = {name: shape for name, shape in shapes.items() if len(shape) == 2}
         self.residuals = {name: torch.zeros(islands, *shape) for name, shape in matrices.items()}
         shifts = torch.tensor([int(f"{slot:08b}"[::-1], 2) / 256 for slot in range(islands)])
@@ -73,15 +72,16 @@ class Compressor:
 
     def _quantize(self, name, anchor, movement):
         rule, residual = self.rule, self.residuals[name]
-        moved = self.growth * rms(movement)
-        aim = torch.maximum(rule.displacements * moved, rule.spacings * BF16_SPACING * rms(anchor))
+        growth = adaptive(0, self.sync_every, self.turn).displacements / 4.5
+        by_movement = growth * rule.displacements * rms(movement)
+        aim = torch.maximum(by_movement, rule.spacings * BF16_SPACING * rms(anchor))
         step = 2 ** aim.log2().round()
         if (held := self.steps.get(name)) is not None:
             step = torch.where((aim / held).log2().abs() <= rule.hold, held, step)
             if rule.shrink:
                 residual = residual * (step / held).clamp(max=1)
-        fade = rule.displacements * moved / aim * min(self.turn / max(self.ramp, 1), 1)
-        feedback = (1 - fade * rule.hysteresis * moved / step).clamp(min=0.5)
+        fade = by_movement / aim
+        feedback = (1 - fade * rule.hysteresis * by_movement / step).clamp(min=0.5)
         steps = (movement + feedback * residual) / step
         levels = steps.trunc() if rule.threshold else (steps + self.dithers[name]).floor()
         self.bits += sum(map(entropy, levels))

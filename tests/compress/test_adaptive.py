@@ -9,6 +9,7 @@ import yaml
 from torch import nn
 
 from diloco_sparse import SparseDiLoCo, Visible
+from diloco_sparse.compress.visible import policy
 from tests.support.islands import FIXED, Pushed, Site, alone, in_group, noise, plain_mean, same_bits
 
 ADAPTIVE, START = Visible(), noise(0, 0.05, (256, 256))
@@ -45,7 +46,9 @@ def test_step_scale_multiplies_the_step_size(rule, pace):
 @pytest.mark.parametrize(
     ("steps", "expected"), [(1, 10), (8, 10), (16, 6.8), (32, 4.5), (500, 4.5)]
 )
-def test_a_step_spans_more_movements_in_a_shorter_round(steps, expected):
+def test_a_step_comes_to_span_more_movements_in_a_shorter_round(steps, expected, monkeypatch):
+    monkeypatch.setattr(policy, "_AT_FIRST", 100)  # As if the run were far along.
+
     def exponent_after(movement):
         model = nn.ParameterList([torch.zeros(64, 64)])
         inner, outer = plain_mean(model.parameters()), plain_mean(model.parameters())
@@ -75,6 +78,18 @@ def test_what_muon_trains_has_half_the_step_size_under_the_adaptive_rule(rule, h
                 parameter.data += noise(1, 1e-4, parameter.shape)
     adamw, muon, marked = (exponent for _, exponent in diloco.state_dict()["steps"])
     assert muon == marked == adamw - halvings
+
+
+@pytest.mark.parametrize(("rule", "halvings"), [(ADAPTIVE, 2), (FIXED, 0)])
+def test_an_adapter_has_a_quarter_of_the_step_size_under_the_adaptive_rule(rule, halvings):
+    model = nn.ParameterDict({name: torch.zeros(64, 64) for name in ("full", "lora_A")})
+    inner, outer = plain_mean(model.parameters()), plain_mean(model.parameters())
+    for parameter in model.values():
+        parameter.grad = noise(1, 1e-4, parameter.shape)
+    with SparseDiLoCo(alone(), [model], inner, outer, 1, compressor=rule) as diloco:
+        inner.step()
+    full, adapter = (exponent for _, exponent in diloco.state_dict()["steps"])
+    assert adapter == full - halvings
 
 
 def test_hysteresis_keeps_a_weight_from_being_sent_back_and_forth():

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from diloco_sparse import MismatchError, SparseDiLoCo, Visible
+from diloco_sparse.compress.visible import policy
 from tests.support.islands import FIXED, alone, flat, in_group, noise, plain_mean, same_bits
 
 
@@ -73,11 +74,19 @@ def test_steps_settle_and_the_budget_is_used():
     assert all(3000 < sent <= 6000 for sent in walker.sent)
 
 
+@pytest.fixture
+def far_along(monkeypatch):
+    """The step size has stopped growing with the rounds, which would blur what the budget does."""
+    monkeypatch.setattr(policy, "_AT_FIRST", 100)
+
+
+@pytest.mark.usefixtures("far_along")
 def test_steps_come_back_down_after_a_spike():
     walker = Walker(alone(), 0, 40_000).walk(1e-5, 1e-5, 1e-3, *12 * [1e-5])
     assert sum(walker.steps[2]) > sum(walker.steps[-1]) + 6
 
 
+@pytest.mark.usefixtures("far_along")
 def test_steps_follow_a_decaying_learning_rate_down():
     paces = [1e-2 * 0.93 ** min(round, 40) for round in range(60)]
     free, capped = (Walker(alone(), 0, budget).walk(*paces) for budget in (None, 16_000))

@@ -10,11 +10,8 @@ from tests.support.islands import FIXED, Pushed, in_group, noise, same_bits
 
 SHAPE = (72, 60)
 """Rows this short take no scales, and a tensor this small is its own sample."""
-RULES = {"adaptive": (Visible(), (8, 10, 2)), "fixed": (FIXED, (8, 24, 0))}
-"""Each rule's spacings, displacements and hysteresis, in rounds of one step.
-
-The hysteresis then takes 55 rounds to set in.
-"""
+RULES = {"adaptive": (Visible(), (5, 0.1, 0.2)), "fixed": (FIXED, (24, 0, 0))}
+"""Each rule's first displacements, their growth in a round of one step, and its hysteresis."""
 
 
 def dither_of(site, slot):
@@ -26,7 +23,7 @@ def dither_of(site, slot):
 @pytest.mark.parametrize("pace", [2e-5, 1.4e-3], ids=["fine-tuning", "pre-training"])
 @pytest.mark.parametrize("name", RULES)
 def test_two_islands_follow_the_specification(name, pace):
-    rule, (spacings, displacements, hysteresis) = RULES[name]
+    rule, (displacements, growth, hysteresis) = RULES[name]
     start = noise(0, 0.03, SHAPE)
     start[1, 0] = 2.0  # Its own spacing is larger than the tensor's step.
     moves = [[noise(10 * step + rank + 1, pace, SHAPE) for step in range(6)] for rank in range(2)]
@@ -40,13 +37,7 @@ def test_two_islands_follow_the_specification(name, pace):
         for rank, site in enumerate(sites):
             local, dither = anchor - moves[rank][step], dither_of(site, slot=rank)
             sent[rank], residuals[rank] = spec.visible(
-                anchor,
-                local,
-                residuals[rank],
-                dither,
-                spacings,
-                displacements,
-                hysteresis * (step / 55),
+                anchor, local, residuals[rank], dither, 8, displacements + growth * step, hysteresis
             )
         anchor = anchor - (sent[0] + sent[1]) / 2
 

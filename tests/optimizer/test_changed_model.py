@@ -34,7 +34,7 @@ def overwrite(model):
     ("finish", "change"), [(True, load), (True, overwrite), (False, load), (False, load_in_place)]
 )
 def test_weights_loaded_between_stages_are_a_new_start(finish, change, compressor, monkeypatch):
-    monkeypatch.setattr(policy, "_RAMP", 0)  # The ramp counts the run's rounds, and goes on.
+    monkeypatch.setattr(policy, "_GROWTH", 0)  # The growth counts the run's rounds, and goes on.
 
     def island(group, rank, first_stage):
         site = Site(group, rank, compressor=compressor).train(first_stage)

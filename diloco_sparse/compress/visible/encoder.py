@@ -1,11 +1,9 @@
 """The private state of `Visible`: each tensor's step size, its scales, and the rate control."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
-
-from torch import nn
 
 from diloco_sparse.compress.base import Encoder, Encoding, Request, SquaredGradients
 from diloco_sparse.compress.chunks import Chunk, Param
@@ -36,13 +34,16 @@ class VisibleEncoder(Encoder):
     """Chooses a step size for each tensor, and quantizes the surplus with it."""
 
     def __init__(
-        self, params: Sequence[Param], policy: Policy, muon: Set[nn.Parameter] = frozenset()
+        self, params: Sequence[Param], policy: Callable[[Param, int], Policy], shrinks: bool
     ) -> None:
-        self._shrinks = policy.shrinks
-        self._policies = {
-            param.name: policy.under_muon() if param.parameter in muon else policy
-            for param in params
-        }
+        """`policy` gives a tensor's policy for a round.
+
+        `shrinks` says whether the residual shrinks with a falling step size. The residual is mostly
+        rounding noise, which the inner steps have already corrected. Sent in a burst it would be a
+        new error, and cost a bit for each weight: too much for a budget.
+        """
+        self._names = [param.name for param in params]
+        self._policy, self._shrinks = policy, shrinks
         self._scales = Scales(params)
         self._exponents: dict[str, int] = {}
         """The exponent in each tensor's last accepted update."""
@@ -54,8 +55,11 @@ class VisibleEncoder(Encoder):
 
     def encode(self, request: Request) -> Encoding:
         samples = {p: sample for p, sample in request.surplus.samples.items() if p.chunks}
-        by_name = {param.name: self._exponent(param, sample) for param, sample in samples.items()}
-        hysteresis = {p.name: self._hysteresis(p, s, request.turn) for p, s in samples.items()}
+        by_name, hysteresis = {}, {}
+        for param, sample in samples.items():
+            policy = self._policy(param, request.turn)
+            aim, hysteresis[param.name] = _aim_and_hysteresis(param, sample, policy)
+            by_name[param.name] = self._exponent(param, sample, aim, policy.hold)
         wanted = {chunk: by_name[chunk.name] for chunk in request.chunks}
         quantize = partial(self._quantize, request, hysteresis)
         if (limit := request.assignment.max_bytes) is None:
@@ -100,9 +104,9 @@ class VisibleEncoder(Encoder):
                 self._scales.halvings[param.name].zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        overrides = ((name, self._overrides.get(name)) for name in self._policies)
+        overrides = ((name, self._overrides.get(name)) for name in self._names)
         return {
-            "steps": tuple((name, self._exponents.get(name)) for name in self._policies),
+            "steps": tuple((name, self._exponents.get(name)) for name in self._names),
             "budgeted": tuple((name, tuple(held.items())) for name, held in overrides if held),
             "marks": dict(self._scales.halvings),
         }
@@ -120,37 +124,17 @@ class VisibleEncoder(Encoder):
             for name, halvings in self._scales.halvings.items():
                 halvings.copy_(marks[name].clamp(0, MAX_HALVINGS))
 
-    def _aim(self, param: Param, sample: Sample) -> float:
-        """A tensor's ideal step size."""
-        if quantizer.is_small(param.anchor.shape):
-            return sample.movement_rms
-        policy = self._policies[param.name]
-        visible = policy.spacings * quantizer.spacing(param.chunks[0]) * sample.anchor_rms
-        return max(visible, policy.displacements * sample.movement_rms)
-
-    def _exponent(self, param: Param, sample: Sample) -> int:
+    def _exponent(self, param: Param, sample: Sample, aim: float, hold: float) -> int:
         """The base-2 logarithm of a tensor's step size."""
-        aim, held = self._aim(param, sample), self._exponents.get(param.name)
+        held = self._exponents.get(param.name)
         if not (0 < sample.movement_rms < math.inf and 0 < aim < math.inf):
             if held is not None:
                 return held
             aim = aim if _IDLE_STEP < aim < math.inf else _IDLE_STEP
         # A new step moves every threshold and sets off a burst of sends, so a near one is held.
-        if held is not None and abs(math.log2(aim) - held) <= self._policies[param.name].hold:
+        if held is not None and abs(math.log2(aim) - held) <= hold:
             return held
         return min(max(round(math.log2(aim)), MIN_EXPONENT), MAX_EXPONENT)
-
-    def _hysteresis(self, param: Param, sample: Sample, turn: int) -> float:
-        """How far a weight that was just sent must come back to be sent again.
-
-        It fades where the spacing sets the step size. There it would save few bytes, and would keep
-        the weights from coming back after the outer momentum has carried them too far.
-        """
-        policy, aim = self._policies[param.name], self._aim(param, sample)
-        if quantizer.is_small(param.anchor.shape) or not 0 < aim < math.inf:
-            return 0.0
-        fade = policy.displacements * sample.movement_rms / aim
-        return fade * policy.hysteresis_at(turn) * sample.movement_rms
 
     def _override(self, chunk: Chunk, default: int) -> int:
         return self._overrides.get(chunk.name, {}).get(chunk.index, default)
@@ -186,6 +170,21 @@ class VisibleEncoder(Encoder):
             lambda chunk, selection: quantizer.to_block(chunk, selection, chosen[chunk]),
             {c: self._feedback(c, exponents[c], hysteresis[c.name]) for c in chosen},
         )
+
+
+def _aim_and_hysteresis(param: Param, sample: Sample, policy: Policy) -> tuple[float, float]:
+    """A tensor's ideal step size, and how far a weight must come back to be sent again.
+
+    Hysteresis fades where the spacing sets the step size. There it would save few bytes, and would
+    keep the weights from coming back after the outer momentum has carried them too far.
+    """
+    if quantizer.is_small(param.anchor.shape):
+        return sample.movement_rms, 0.0
+    visible = policy.spacings * quantizer.spacing(param.chunks[0]) * sample.anchor_rms
+    by_movement = policy.displacements * sample.movement_rms
+    aim = max(visible, by_movement)
+    fade = by_movement / aim if 0 < aim < math.inf else 0.0
+    return aim, fade * policy.hysteresis * by_movement if fade else 0.0
 
 
 def _read_exponents(saved: Mapping[str, Any]) -> tuple[dict[str, int], dict[str, dict[int, int]]]:

@@ -74,11 +74,15 @@ class Visible(PrecisionAware):
         return self.max_bytes
 
     def encoder(self, params: Sequence[Param], loop: InnerLoop) -> Encoder:
-        scale = self.step_scale
-        if self.adaptive:
-            policy = adaptive(self.spacings, loop.sync_every, scale)
-            return VisibleEncoder(params, policy, loop.muon)
-        return VisibleEncoder(params, Policy(scale * self.spacings, scale * self.displacements))
+        def policy(param: Param, turn: int) -> Policy:
+            if not self.adaptive:
+                return Policy(self.spacings, self.displacements).scaled(self.step_scale)
+            chosen = adaptive(self.spacings, loop.sync_every, turn).scaled(self.step_scale)
+            if "lora_" in param.name.lower():
+                return chosen.for_adapter()
+            return chosen.under_muon() if param.parameter in loop.muon else chosen
+
+        return VisibleEncoder(params, policy, shrinks=bool(self.adaptive))
 
     def accepts(self, chunk: Chunk, block: Block) -> bool:
         halvings = block.levels[self.count(chunk, block) :].tolist()
