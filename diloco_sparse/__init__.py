@@ -13,6 +13,7 @@ from diloco_sparse.errors import (
 )
 
 if TYPE_CHECKING:
+    from diloco_sparse.bucket.settings import Bucket
     from diloco_sparse.compress import Dense, Pulse, TopK, Visible
     from diloco_sparse.exchange.manager import build_manager
     from diloco_sparse.optimizer.diloco import SparseDiLoCo
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from diloco_sparse.patches import Follower, Publication, Publisher, apply_patch, create_patch
 
 __all__ = [
+    "Bucket",
     "Dense",
     "DiLoCoError",
     "ExchangeError",
@@ -42,6 +44,7 @@ __all__ = [
 
 # Names are imported on first use, because numba keeps some engines' workers from starting.
 _MODULES = {
+    "bucket.settings": ["Bucket"],
     "compress": ["Dense", "Pulse", "TopK", "Visible"],
     "exchange.manager": ["build_manager"],
     "optimizer.diloco": ["SparseDiLoCo"],

@@ -1,4 +1,4 @@
-"""A transport over a plain torch.distributed process group."""
+"""A coordinator over a plain torch.distributed process group."""
 
 from collections.abc import Sequence
 from datetime import timedelta
@@ -9,25 +9,23 @@ import torch
 import torch.distributed as dist
 
 from diloco_sparse.exchange.communicator import Communicator
+from diloco_sparse.exchange.coordinator import Coordinator
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.rank_group import TIMEOUT, RankGroup
 from diloco_sparse.exchange.roll_call import RollCall, close_connections
-from diloco_sparse.exchange.transport import Transport
 
 _MIN_SILENCE = 60.0
 """A peer may be silent in an exchange this long even if `max_wait` is less: giving up is final."""
 
 
-class ProcessGroupTransport(Transport):
+class ProcessGroupCoordinator(Coordinator):
     """Islands in a process group. Its members never change, so a failed exchange is final."""
 
     def __init__(self, backend: dist.ProcessGroup, island: Sequence[int]) -> None:
         """`island` lists the global ranks that make up this island, if it has several."""
-        self.ranks = RankGroup()
-        if len(island) > 1:
-            if len({*island} & {*dist.get_process_group_ranks(backend)}) > 1:
-                raise ValueError("the process group must hold one rank of each island, not several")
-            self.ranks = RankGroup(_gloo_group_of(island))
+        if len(island) > 1 and len({*island} & {*dist.get_process_group_ranks(backend)}) > 1:
+            raise ValueError("the process group must hold one rank of each island, not several")
+        self.ranks = rank_group_of(island)
         self.name = str(backend.rank())
         if not is_gloo(backend):
             # NCCL needs one order of collectives across all groups, which overlap would break.
@@ -48,6 +46,11 @@ class ProcessGroupTransport(Transport):
 
     def vote(self, error: Exception | None) -> bool:
         return error is None
+
+
+def rank_group_of(island: Sequence[int]) -> RankGroup:
+    """A new group for the global ranks of an island. All of them make this call."""
+    return RankGroup(_gloo_group_of(island)) if len(island) > 1 else RankGroup()
 
 
 def is_gloo(group: dist.ProcessGroup) -> bool:

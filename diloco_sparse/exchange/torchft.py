@@ -1,4 +1,4 @@
-"""A transport over the user's torchft `Manager`.
+"""A coordinator over the user's torchft `Manager`.
 
 Only this file and `torchft_groups.py` touch torchft's private attributes.
 
@@ -24,11 +24,11 @@ from torchft.manager import REPLICA_ID_KEY
 from diloco_sparse.errors import DiLoCoError, MismatchError, WaitTimeoutError
 from diloco_sparse.exchange import torchft_groups
 from diloco_sparse.exchange.communicator import Communicator
+from diloco_sparse.exchange.coordinator import Coordinator
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.departures import Roster, StandIns
 from diloco_sparse.exchange.rank_group import TIMEOUT, RankGroup, gloo_group
 from diloco_sparse.exchange.torchft_groups import start_daemon
-from diloco_sparse.exchange.transport import Transport
 from diloco_sparse.wire.byte_arrays import digest
 from diloco_sparse.wire.headers import pack
 
@@ -54,7 +54,7 @@ def require_supported_torchft() -> None:
         raise DiLoCoError(f"torchft {version} is not supported: install 'torchft>=0.2,<0.3'")
 
 
-class ManagerTransport(Transport):
+class ManagerCoordinator(Coordinator):
     """Islands found by a lighthouse. They come and go, and a failed attempt can be made again."""
 
     survives_faults = True

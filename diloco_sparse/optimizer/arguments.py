@@ -12,13 +12,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from diloco_sparse.bucket.settings import Bucket
 from diloco_sparse.compress.chunks import Param
 from diloco_sparse.compress.sampling import sample
 from diloco_sparse.compress.settings import require_number
-from diloco_sparse.exchange.process_group import ProcessGroupTransport, is_gloo
-from diloco_sparse.exchange.transport import Transport
+from diloco_sparse.exchange.process_group import ProcessGroupCoordinator, is_gloo, rank_group_of
+from diloco_sparse.optimizer.bucket.transport import BucketTransport
+from diloco_sparse.optimizer.collective.transport import CollectiveTransport
 from diloco_sparse.optimizer.fragment.ownership import island_ranks
 from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT
+from diloco_sparse.optimizer.protocol.transport import Transport
 
 _MAX_NAME = 128
 
@@ -119,15 +122,27 @@ def warn_if_steps_round_away(params: Sequence[Param]) -> None:
         )
 
 
+def max_staleness(given: Any, transport: Transport) -> int:
+    if given is None:
+        return transport.max_staleness
+    if not isinstance(given, Integral) or int(given) < 0:
+        raise ValueError(f"max_staleness must be a whole number of at least 0, not {given!r}")
+    return int(given)
+
+
 def transport(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Transport:
     torchft = sys.modules.get("torchft")  # Whoever has a Manager has imported it.
     if torchft is not None and isinstance(manager, torchft.Manager):
-        from diloco_sparse.exchange.torchft import ManagerTransport
+        from diloco_sparse.exchange.torchft import ManagerCoordinator
 
-        return ManagerTransport(manager, overlap=delay > 0)
+        return CollectiveTransport(ManagerCoordinator(manager, overlap=delay > 0))
     if isinstance(manager, dist.ProcessGroup):
-        return ProcessGroupTransport(manager, island_ranks(fragments))
+        return CollectiveTransport(ProcessGroupCoordinator(manager, island_ranks(fragments)))
+    if isinstance(manager, Bucket):
+        group = manager.island_group
+        ranks = island_ranks(fragments) if group is None else dist.get_process_group_ranks(group)
+        return BucketTransport(manager, rank_group_of(ranks))
     raise ValueError(
-        "manager must be a torchft Manager or a process group such as "
+        "manager must be a Bucket, a torchft Manager or a process group such as "
         f"torch.distributed.group.WORLD, not {type(manager).__name__}"
     )

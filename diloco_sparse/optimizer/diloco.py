@@ -12,21 +12,25 @@ from torch import nn
 from torch.optim import Optimizer
 
 from diloco_sparse import compress, shards
+from diloco_sparse.bucket.settings import Bucket
 from diloco_sparse.compress.base import InnerLoop
 from diloco_sparse.compress.settings import require_number
 from diloco_sparse.errors import WaitTimeoutError
+from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.optimizer import arguments, checkpoint
 from diloco_sparse.optimizer.fragment.build import build_fragments
 from diloco_sparse.optimizer.fragment.ownership import Ownership
 from diloco_sparse.optimizer.fragment.storage import Storage
+from diloco_sparse.optimizer.loop.balance import Balance
 from diloco_sparse.optimizer.loop.inner import Inner
+from diloco_sparse.optimizer.loop.late_work import LateWork
 from diloco_sparse.optimizer.loop.live_model import LiveModel
 from diloco_sparse.optimizer.loop.loads import Loads
 from diloco_sparse.optimizer.protocol.advice import Advice
 from diloco_sparse.optimizer.protocol.attempt import Attempt
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
-from diloco_sparse.optimizer.protocol.quorum import Stage
+from diloco_sparse.optimizer.protocol.quorum import MIN_WEIGHT, Stage
 from diloco_sparse.optimizer.protocol.round import Round
 from diloco_sparse.optimizer.protocol.shared_config import fixed_config
 from diloco_sparse.optimizer.report import RoundReport
@@ -50,12 +54,12 @@ class SparseDiLoCo:
     """DiLoCo that sends only what the forward pass can see, and keeps the rest as error feedback.
 
     A drop-in for `torchft.local_sgd.DiLoCo`. Inside the `with` block, rounds run within
-    `inner_optimizer.step()`. With a Manager, a round that fails is tried again there, and an
-    island that is behind catches up there.
+    `inner_optimizer.step()`. With a Bucket or a Manager, a round that fails is tried again there,
+    and an island that is behind catches up there.
 
     Args:
-        manager: A torchft `Manager` with `use_async_quorum=False`, or a process group with one
-            rank for each island. A process group has no fault tolerance.
+        manager: A `Bucket`, a torchft `Manager` with `use_async_quorum=False`, or a process group
+            with one rank for each island. A process group has no fault tolerance.
         model_fragments: The modules to sync. Each round syncs one, in turn.
         inner_optimizer: The optimizer whose steps are counted, or a list that steps together.
         outer_optimizer: One for all fragments, or a list with one for each. It steps the shared
@@ -71,6 +75,7 @@ class SparseDiLoCo:
         fragment_update_alpha: The share of the local weights that is kept after a round.
         compressor: "visible", "pulse", "dense", "topk", or an instance of a compressor.
         name: The island's lasting name. By default the Manager's `replica_id`, or the rank.
+            A `Bucket` needs one.
         on_round: Called on the training thread after each attempt at a round.
         weight: This island's weight in the mean, or a function that gives it once a round.
         key: The shared key, as 32 bytes or the path of a key file. By default it is read from
@@ -78,11 +83,17 @@ class SparseDiLoCo:
         max_wait: Seconds after which a round stops waiting and raises `WaitTimeoutError`.
         reject_outliers: Whether an update that is far larger than both its peers' and the island's
             own past ones sits the round out. All islands must choose alike.
+        balance_steps: Whether a slow island takes fewer inner steps, so that it reaches each round
+            with the fastest. A `weight` that is a number is scaled to the steps taken. All islands
+            must choose alike.
+        max_staleness: How many syncs of the whole model an island's steps may miss and still
+            count. Above 0, the steps taken during an overlap count too. By default it is 4 with a
+            `Bucket`, and otherwise 0, as in torchft.
     """
 
     def __init__(
         self,
-        manager: "Manager | dist.ProcessGroup",
+        manager: "Bucket | Manager | dist.ProcessGroup",
         model_fragments: Sequence[nn.Module],
         inner_optimizer: Optimizer | Sequence[Optimizer],
         outer_optimizer: Optimizer | Sequence[Optimizer],
@@ -102,6 +113,8 @@ class SparseDiLoCo:
         key: KeySource = None,
         max_wait: float = 3600.0,
         reject_outliers: bool = True,
+        balance_steps: bool = False,
+        max_staleness: int | None = None,
     ) -> None:
         modules = arguments.modules(model_fragments)
         self._period = arguments.period(sync_every, len(modules), fragment_sync_delay)
@@ -117,8 +130,12 @@ class SparseDiLoCo:
         device = arguments.backup_device(backup_device)
         self._storage = storage = Storage.for_model(modules, device, pin=pin_memory)
 
+        if isinstance(manager, Bucket) and name is None:
+            raise ValueError("with a Bucket, give each island a lasting name, as in name='paris'")
+
         shards.reshard(modules)
-        transport = arguments.transport(manager, modules, fragment_sync_delay)
+        self._transport = transport = arguments.transport(manager, modules, fragment_sync_delay)
+        staleness = arguments.max_staleness(max_staleness, transport)
         self._ranks = ranks = transport.ranks
         ownership = Ownership(ranks, modules)
         self._shared = SharedState(build_fragments(modules, outers, rule, storage, ownership))
@@ -135,9 +152,13 @@ class SparseDiLoCo:
             shared=self._shared,
             private=self._private,
             model=self._model,
-            transport=transport,
+            late_work=LateWork(self._shared, self._private, self._model, staleness),
+            balance=Balance(balance_steps, self._period, self._delay),
+            ranks=ranks,
             key=secret,
-            fixed_config=fixed_config(self._shared, rule, ranks.size, bool(reject_outliers)),
+            fixed_config=fixed_config(
+                self._shared, rule, ranks.size, bool(reject_outliers), balance_steps
+            ),
             period=self._period,
             max_wait=max_wait,
             reject_outliers=reject_outliers,
@@ -148,17 +169,21 @@ class SparseDiLoCo:
         self._round: Round | None = None
         """The round under way. Between steps there is one only with overlap."""
         self._entered = self._checked_rounding = self._interrupted = False
+        self._inside = self._caught_up = False
+        self._deadline: Deadline | None = None
 
     def __enter__(self) -> Self:
         self._model.inner.attach(self._before_step, self._after_step)
-        self._entered = True
+        self._entered = self._inside = True
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Stop counting steps. This starts no communication; `finish` does."""
+        """Stop counting steps. This starts no round; `finish` does."""
         self._model.inner.detach()
         if self._round is not None:
             self._round.pause()
+        self._inside = self._caught_up = False
+        self._transport.leave()
 
     @property
     def name(self) -> str:
@@ -174,6 +199,11 @@ class SparseDiLoCo:
     def round(self) -> int:
         """How many rounds the shared weights have taken."""
         return self._shared.round
+
+    @property
+    def inner_steps(self) -> int:
+        """The inner steps since the last round. With `balance_steps`, a slow one counts as more."""
+        return self._private.progress.steps
 
     @property
     def run_id(self) -> str | None:
@@ -207,13 +237,26 @@ class SparseDiLoCo:
         while True:
             sends = self._shared.fragment_index in progress.unsent
             self._open(Stage.FINISHING if progress.unsent else Stage.DONE, sends=sends)
-            if not self._complete(alpha=0.0):
+            if self._complete(alpha=0.0).all_done:
                 break
         progress.steps = 0
         self._model.restart()
         self._model.watch.mark()
         for publisher, _ in self._publishers:
             publisher.flush()
+        with self._waiting() as deadline:
+            self._transport.flush(deadline)
+        if not self._inside:
+            self._transport.leave()
+
+    def catch_up(self) -> None:
+        """Take the rounds that a bucket holds beyond this island's, and give the model the result.
+
+        The first inner step does so too. Call this to have `round` and the weights before that.
+        Without a `Bucket`, and while a round is due or under way, it does nothing.
+        """
+        self._caught_up = False
+        self._before_step()
 
     def retry_round(self) -> bool:
         """Run the round that is due, if an error cut it short, and return whether there was one.
@@ -242,8 +285,9 @@ class SparseDiLoCo:
         It is safe to call from a signal handler or another thread.
         """
         self._interrupted = True
-        if (current := self._round) is not None:
-            current.deadline.interrupted = True
+        current = self._round
+        if (deadline := current.deadline if current else self._deadline) is not None:
+            deadline.interrupted = True
 
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
@@ -261,10 +305,10 @@ class SparseDiLoCo:
         Save the model and the inner optimizer beside it.
         """
         current = self._round
-        if current is not None and current.healing:
+        if self._transport.healing:
             return {}  # The user registered this with the Manager, but no residual may travel.
         if not self._private.progress.begun:
-            self._shared.capture(self._island.transport.first_round())
+            self._shared.capture(self._transport.first_round())
         in_flight = current.own if current is not None and current.in_flight else None
         return checkpoint.nest(checkpoint.save(self._island, in_flight), self._ranks)
 
@@ -274,9 +318,9 @@ class SparseDiLoCo:
         Returns whether the state is this island's own. From another island's state, the residual
         is left out: only its owner may send it.
         """
+        if self._transport.healing:
+            return False  # See `state_dict`.
         if self._round is not None:
-            if self._round.healing:
-                return False  # See `state_dict`.
             self._round.pause()
         state_dict = checkpoint.unnest(state_dict, self._ranks)
         owner = state_dict.get("name")
@@ -287,7 +331,11 @@ class SparseDiLoCo:
             self._private.name = str(owner)
         else:
             logger.warning("%r loaded the state of %r, and so has no residual", self.name, owner)
-        self._round = None if in_flight is None else Round(self._island, in_flight, Stage.TRAINING)
+        self._round = None
+        if in_flight is not None:
+            self._round = Round(self._island, self._transport, in_flight, Stage.TRAINING)
+        self._caught_up = False
+        self._island.late_work.discard()
         return own
 
     def _before_step(self) -> None:
@@ -296,34 +344,57 @@ class SparseDiLoCo:
         if self._private.progress.begun:
             self._loads.check(in_round=self._round is not None)
         else:
-            self._loads.begin(self._island.transport.first_round())
+            self._loads.begin(self._transport.first_round())
+        # An update that is due comes first: the round may have taken it before a restart.
+        if not self._caught_up and self._round is None and self.inner_steps < self._period:
+            with self._waiting() as deadline:
+                self._transport.catch_up(self._island, None, deadline)
+            self._caught_up = True
+            self._island.balance.resume()
+
+    @contextmanager
+    def _waiting(self, deadline: Deadline | None = None) -> Iterator[Deadline]:
+        """A wait that `max_wait` or `interrupt` ends, even an `interrupt` from before it."""
+        deadline = deadline or Deadline(self.name, self.round + 1, self._island.max_wait)
+        deadline.start()
+        self._deadline = deadline
+        deadline.interrupted |= self._interrupted
+        try:
+            yield deadline
+        except WaitTimeoutError:
+            self._interrupted = False
+            raise
 
     def _after_step(self, steps: int) -> None:
         progress = self._private.progress
-        progress.steps += steps
+        progress.steps += self._island.balance.count(steps, progress.steps)
         progress.unsent.update(range(len(self._shared.fragments)))
         self._model.watch.note_versions()
         if steps and progress.steps >= self._period - self._delay:
             self._advance()
+        self._island.balance.resume()
 
     def _advance(self) -> None:
         """Run the round if it is due. With overlap, start it in the background before that."""
         due = self._private.progress.steps >= self._period
         try:
             current = self._round or self._open(Stage.TRAINING, sends=True, snapshot=not due)
-            if due:
-                self._complete(self._alpha)
-            else:
+            if not due:
                 current.start_in_background()
+            # The steps that missed one round, if they were kept, go into the next.
+            while due and self._complete(self._alpha).missed and self._private.progress.unsent:
+                self._open(Stage.TRAINING, sends=True, weight=current.own.weight)
         finally:
             self._model.watch.note_versions()
 
-    def _open(self, stage: Stage, *, sends: bool, snapshot: bool = False) -> Round:
+    def _open(
+        self, stage: Stage, *, sends: bool, snapshot: bool = False, weight: float | None = None
+    ) -> Round:
         """Begin a round with the weights as they are now."""
         fragment, inner, local = self._shared.fragment, self._model.inner, None
         self._model.watch.require_same_parameters()
-        weight = self._weight if sends else 0.0
-        weight = arguments.weight(weight()) if callable(weight) else weight
+        if weight is None:
+            weight = self._next_weight() if sends else 0.0
         if sends and not self._checked_rounding:
             self._checked_rounding = True
             arguments.warn_if_steps_round_away(fragment.params)
@@ -335,29 +406,32 @@ class SparseDiLoCo:
                 fragment.params, self._shared.turn, inner.squared_gradient
             )
             local = fragment.local_weights(self._storage if snapshot else None)
-        self._round = Round(self._island, OwnUpdate(self._island, local, weight), stage)
+        own = OwnUpdate(self._island, local, weight)
+        self._round = Round(self._island, self._transport, own, stage)
         return self._round
 
-    def _complete(self, alpha: float) -> bool:
-        """Run the open round to its end. Returns False if there was none, as all had finished."""
-        current, committed = self._round, False
+    def _next_weight(self) -> float:
+        """The island's weight in the mean. A function is taken to measure the work itself."""
+        if callable(self._weight):
+            return arguments.weight(self._weight())
+        return self._weight and max(self._weight * self._island.balance.share, MIN_WEIGHT)
+
+    def _complete(self, alpha: float) -> Round:
+        """Run the open round to its end, and return it."""
+        current = self._round
         assert current is not None
-        current.deadline.interrupted |= self._interrupted
         try:
-            for attempt in current.attempts(alpha):
-                committed = attempt.committed
-                if committed:  # Before the announcement, as `on_round` may save the state.
-                    self._round = None
-                self._announce(attempt, current.own)
-        except WaitTimeoutError:
-            self._interrupted = False
-            raise
+            with self._waiting(current.deadline):
+                for attempt in current.attempts(alpha):
+                    if attempt.committed:  # Before the announcement: `on_round` may save the state.
+                        self._round = None
+                    self._announce(attempt, current.own)
         finally:
             if (unfinished := self._round) is not None:
                 unfinished.pause()
                 # A round without a snapshot is dropped, and opened again from newer weights.
                 self._round = unfinished if unfinished.in_flight else None
-        return committed
+        return current
 
     def _announce(self, attempt: Attempt, own: OwnUpdate) -> None:
         """Publish a committed round, and report any attempt."""

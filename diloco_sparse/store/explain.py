@@ -5,6 +5,8 @@ They have no fields. Only their debug text gives a cause, such as a refused conn
 
 import re
 
+from obstore import exceptions
+
 _NO_AZURE_ACCOUNT = (
     "Set AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT with AZURE_STORAGE_KEY, "
     "AZURE_STORAGE_SAS_TOKEN or, after `az login`, AZURE_USE_AZURE_CLI=true"
@@ -34,11 +36,28 @@ _REMEDIES = {
 """What to do, by a pattern in the error's text."""
 
 
+_REFUSALS = (
+    *(exceptions.PermissionDeniedError, exceptions.UnauthenticatedError),
+    *(exceptions.NotSupportedError, exceptions.UnknownConfigurationKeyError),
+    *(PermissionError, ValueError, NotImplementedError),
+)
+
+
+def needs_setup(error: Exception) -> bool:
+    """Whether the cause is in the user's settings or rights, and not in the store's health."""
+    return isinstance(error, _REFUSALS) or _remedy(str(error)) is not None
+
+
 def explain(error: Exception) -> str:
     """The error on one line, without the server's XML or a URL's signature."""
-    summary, _, dump = (text := str(error)).partition("Debug source")
+    summary, _, dump = str(error).partition("Debug source")
     summary = re.sub(r"(?s)<\?xml.*<Message>([^<\n]*).*", r"\1", summary)
     causes = re.findall(r'message: "([^"]*)"', dump)[-1:]
     line = " ".join(re.sub(r"\?\S+", "", ": ".join([summary.strip(), *causes])).split())
-    remedies = (remedy for pattern, remedy in _REMEDIES.items() if re.search(pattern, text, re.S))
-    return f"{line.rstrip('.')}. {remedy}" if (remedy := next(remedies, None)) else line
+    return f"{line.rstrip('.')}. {remedy}" if (remedy := _remedy(str(error))) else line
+
+
+def _remedy(text: str) -> str | None:
+    return next(
+        (cure for pattern, cure in _REMEDIES.items() if re.search(pattern, text, re.S)), None
+    )

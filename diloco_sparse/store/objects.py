@@ -16,7 +16,7 @@ from obstore.store import AzureStore, GCSStore, LocalStore, S3Store, from_url
 from diloco_sparse.atomic import fsync
 from diloco_sparse.errors import FormatError, StoreError
 from diloco_sparse.store import credentials
-from diloco_sparse.store.explain import explain
+from diloco_sparse.store.explain import explain, needs_setup
 
 _RANGE, _PART, _AT_ONCE = 2**22, 2**23, 4
 """The bytes in one request of a download and of an upload, and how many requests run together.
@@ -34,6 +34,10 @@ _CLIENT_OPTIONS = (
 )
 
 
+class SetupError(StoreError):
+    """A store's error that waiting would not mend, such as a wrong key."""
+
+
 class ObjectStore:
     """A folder or a bucket. A missing object raises `FileNotFoundError`, and all else `StoreError`.
 
@@ -47,7 +51,7 @@ class ObjectStore:
         self.name = re.sub(r"(?<=://)[^/@]*@|\?.*", "", location)
         """The URL without the credentials that it may carry, for messages."""
         if not location or re.match(r"\w{2,}:/(?!/)", location):
-            raise StoreError("a store is a folder, or a URL with two slashes as in s3://bucket/run")
+            raise SetupError("a store is a folder, or a URL with two slashes as in s3://bucket/run")
         with self._errors():
             self._client, self._patient_client = _connect(location, dict(options or {}))
 
@@ -63,6 +67,18 @@ class ObjectStore:
             if response.meta["size"] > limit:
                 raise FormatError(f"it is past the limit, {limit} bytes")
             return memoryview(response.bytes())
+
+    def size(self, path: str) -> int:
+        with self._errors():
+            return obstore.head(self._client, path)["size"]
+
+    def fetch(self, path: str, limit: int) -> memoryview:
+        """An object of any size up to `limit` bytes, in memory."""
+        if limit <= _RANGE:
+            return self.read(path, limit)
+        if (size := self.size(path)) > limit:
+            raise FormatError(f"it is past the limit, {limit} bytes")
+        return memoryview(b"".join(self.download(path, size)))
 
     def download(self, path: str, size: int) -> Iterator[memoryview]:
         """The pieces of an object of a known size, in order. A failure repeats only one piece."""
@@ -86,9 +102,9 @@ class ObjectStore:
                         yield running.popleft().result()
                 yield from (future.result() for future in running)
 
-    def upload(self, path: str, file: Path) -> None:
-        """Store a file's contents. The object appears whole or not at all."""
-        size = file.stat().st_size
+    def upload(self, path: str, file: Path | memoryview) -> None:
+        """Store a file's contents, or bytes. The object appears whole or not at all."""
+        size = file.stat().st_size if isinstance(file, Path) else file.nbytes
         client = self._patient_client if size >= _LARGE_UPLOAD else self._client
         part = max(size // _MAX_PARTS, _PART)
         with self._errors():
@@ -121,7 +137,8 @@ class ObjectStore:
         except FileNotFoundError:
             raise
         except (BaseError, OSError, ValueError, NotImplementedError) as error:
-            raise StoreError(f"{self.name}: {explain(error)}") from None
+            kind = SetupError if needs_setup(error) else StoreError
+            raise kind(f"{self.name}: {explain(error)}") from None
 
 
 def _connect(location: str, options: dict[str, Any]) -> tuple[Any, Any]:

@@ -86,7 +86,7 @@ def test_a_peer_that_falls_silent_in_an_exchange_is_given_up_on(monkeypatch):
     monkeypatch.setattr(process_group, "_MIN_SILENCE", 0.5)
     store = dist.HashStore()
     groups = together(*(lambda rank=rank: gloo(store, rank, 2, timeout=3600) for rank in range(2)))
-    transports = [process_group.ProcessGroupTransport(group, []) for group in groups]
+    transports = [process_group.ProcessGroupCoordinator(group, []) for group in groups]
     mine, _ = together(*(lambda k=k: k.join(0, deadline.Deadline("", 1, 2)) for k in transports))
     with pytest.raises(ExchangeError, match="silent for 2 s"):
         together(lambda: mine.all_to_all({}, 0))

@@ -19,7 +19,7 @@ from torchft import process_group  # noqa: E402
 from torchft.coordination import LighthouseServer  # noqa: E402
 
 from diloco_sparse.exchange.departures import Roster  # noqa: E402
-from diloco_sparse.exchange.torchft import ManagerTransport  # noqa: E402
+from diloco_sparse.exchange.torchft import ManagerCoordinator  # noqa: E402
 
 HOUR_MS = 3_600_000
 
@@ -103,7 +103,7 @@ def test_nobody_waits_for_a_dismissed_member():
         return transport.vote(ExchangeError("refused"))
 
     with patient_lighthouse(2) as made:
-        a, *others = transports = [ManagerTransport(manager) for manager in present(made, "abc")]
+        a, *others = transports = [ManagerCoordinator(manager) for manager in present(made, "abc")]
         join_all(transports)
         assert not any(
             together(
@@ -159,7 +159,7 @@ def test_a_wrapped_group_outlives_a_failed_vote(wrap):
         transports = []
         for manager in made.managers("ab"):
             manager._pg = wrap(manager._pg)
-            transports.append(ManagerTransport(manager))
+            transports.append(ManagerCoordinator(manager))
         join_all(transports)
         assert not any(transport.vote(ExchangeError("scripted")) for transport in transports)
         groups = join_all(transports)

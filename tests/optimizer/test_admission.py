@@ -12,9 +12,9 @@ import torch.distributed.checkpoint as dcp
 from diloco_sparse import MismatchError, Visible
 from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.deadline import Deadline
-from diloco_sparse.exchange.torchft import ManagerTransport
+from diloco_sparse.exchange.torchft import ManagerCoordinator
+from diloco_sparse.optimizer.collective.handshake import HELLO_VERSION
 from diloco_sparse.optimizer.protocol.admission import losers
-from diloco_sparse.optimizer.protocol.handshake import HELLO_VERSION
 from diloco_sparse.optimizer.protocol.quorum import Seniority
 from diloco_sparse.wire.byte_arrays import as_bytes
 from tests.support.faults import after_requests, lose_vote, train_all
@@ -122,7 +122,7 @@ def test_an_island_of_the_first_release_is_refused_alone():
 
     with cluster(2) as made:
         veterans = train_all([Site(m, i) for i, m in enumerate(made.managers("bc"))], 6)
-        link = ManagerTransport(manager := made.manager("paris"))
+        link = ManagerCoordinator(manager := made.manager("paris"))
         trainings = (lambda site=site: after_requests(site).train(6) for site in veterans)
         together(lambda: old_release(link), *trainings)
     assert same_bits(undisturbed(), *(site.weights() for site in veterans))

@@ -7,7 +7,7 @@ from torch import nn
 from diloco_sparse import MismatchError, Visible
 from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.deadline import Deadline
-from diloco_sparse.exchange.process_group import ProcessGroupTransport
+from diloco_sparse.exchange.process_group import ProcessGroupCoordinator
 from diloco_sparse.wire import envelope
 from tests.support.islands import (
     COMPRESSORS,
@@ -142,7 +142,7 @@ def test_another_format_version_is_refused():
 
     def island(group, rank):
         if rank:
-            newer = ProcessGroupTransport(group, []).join(0, Deadline("new", 1, 60))
+            newer = ProcessGroupCoordinator(group, []).join(0, Deadline("new", 1, 60))
             return newer.all_gather(greeting, 2**13), newer.barrier()
         with pytest.raises(MismatchError, match="format version differs: 9 there, 2 here"):
             return Site(group, rank).train(3)

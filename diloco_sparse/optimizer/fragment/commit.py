@@ -25,6 +25,8 @@ class Accepted(NamedTuple):
 
     proposal: Proposal
     feedback: ErrorFeedback
+    keeps_overlap: bool = False
+    """Whether the model keeps how far it has moved since the proposal's snapshot."""
 
 
 class Commit:
@@ -41,6 +43,7 @@ class Commit:
         self._total_weight = sum(contribution.weight for contribution in contributions)
         self._live = {param.name: param.local for param in fragment.params}
         self._local = own.proposal.local.tensors if own else self._live
+        self._keeps_overlap = own is not None and own.keeps_overlap
         self._feedback: ErrorFeedback | None = None
         self._absorbed: Sequence[Contribution] = ()
         self._sent: Sequence[Contribution] = ()
@@ -87,6 +90,7 @@ class Commit:
             total = add(self._zeros_like(anchor), deltas)
             trained = chunk.read(live).clone() if alpha else None
             local = chunk.read(self._local[chunk.name])
+            ahead = chunk.read(live).to(local) - local if self._keeps_overlap else None
             # The residual remembers its chunk, which must not be a copy that holds GPU memory.
             update = feedback.accepting(home, where, transfer) if feedback else nullcontext()
             decay = feedback.decay_of(home) if feedback else 0.0
@@ -95,6 +99,8 @@ class Commit:
                     anchor, local, residual, momentum, total, decay, sgd
                 )
             # The kernel has left the new anchor in `local`.
+            if ahead is not None:
+                local = local + ahead
             chunk.write(live, local if trained is None else local.lerp_(trained, alpha))
             device.write_back(home.anchor, anchor)
             device.write_back(stored_momentum, momentum)
@@ -115,6 +121,8 @@ class Commit:
         self._fragment.outer.step({param: gradients[param.name] for param in params})
         for param in params:
             live, shared = param.local, param.anchor
+            if self._keeps_overlap:
+                shared = shared + (live.to(shared) - self._local[param.name].to(shared))
             live.copy_(shared.lerp(live.to(shared), alpha) if alpha else shared)
 
     def _sweep_with_residual(self, use: Callable[[Chunk, WeightedDeltas], None]) -> None:

@@ -53,7 +53,7 @@ class Claim(NamedTuple):
     typical: float = 0.0
     """The norm that peers may take as normal: this round's or the usual one, if that is larger."""
     steps: int = 1
-    """The island's `sync_every`."""
+    """The inner steps in which the island syncs every fragment once."""
     direction: int = 0
     """`Movement.direction`, or 0 if gradients did not cause the movement."""
 

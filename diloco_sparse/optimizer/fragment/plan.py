@@ -29,6 +29,8 @@ class Participants(NamedTuple):
     """Each contributor's weight in the mean, by name."""
     members: int
     """The number of islands, counting those that send nothing."""
+    connected: bool = True
+    """Whether they can send to one another, as relaying needs."""
 
 
 class Plan:
@@ -43,9 +45,8 @@ class Plan:
     ) -> None:
         self.participants, self.slots, self._sizes = participants, slots, sizes
         weights = participants.weights.values()
-        self.relayed = len(weights) >= relayed_from and (
-            max(weights) <= _MAX_IMBALANCE * min(weights)
-        )
+        many = participants.connected and len(weights) >= relayed_from
+        self.relayed = many and max(weights) <= _MAX_IMBALANCE * min(weights)
         # The sum of R updates in steps of R / 2 rounds the mean as finely as two islands do.
         self.step_shift = max(len(weights).bit_length() - 2, 0) if self.relayed else 0
 

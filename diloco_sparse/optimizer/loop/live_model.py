@@ -57,8 +57,11 @@ class LiveModel:
         self.copy_anchors()
 
     @contextmanager
-    def committing(self, fragment: int) -> Iterator[None]:
-        """Pass what a commit in this block writes on to every other copy of those weights."""
+    def committing(self, fragment: int | None) -> Iterator[None]:
+        """Pass what a commit in this block writes on to every other copy of those weights.
+
+        A `fragment` of None stands for all.
+        """
         with self.inner.following():
             yield
             self.ownership.refresh(fragment)

@@ -78,13 +78,17 @@ def require_same(members: list[Member], fields: Mapping[str, Mapping[str, str]])
     first = compared[0].name
     other = next(member.name for member in compared if fields[member.name] != fields[first])
     ours, theirs = fields[first], fields[other]
-    differing = [field for field in {**ours, **theirs} if ours.get(field) != theirs.get(field)]
-    field = min(differing, key=lambda field: field.endswith("(digest)"))  # Digests say the least.
+    field = first_difference(ours, theirs)
     raise Conflict(
         f"the islands differ in the {field}: {ours.get(field, 'absent')} on {first!r}, "
         f"{theirs.get(field, 'absent')} on {other!r}",
         members if len(refused) == len(compared) else refused,
     )
+
+
+def first_difference(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
+    differing = [field for field in {**ours, **theirs} if ours.get(field) != theirs.get(field)]
+    return min(differing, key=lambda field: field.endswith("(digest)"))  # Digests say the least.
 
 
 def require_budget(quorum: Quorum, fragments: Sequence[Fragment]) -> None:

@@ -3,7 +3,7 @@
 import time
 from dataclasses import dataclass, field
 
-from diloco_sparse.exchange.communicator import Communicator, Traffic
+from diloco_sparse.exchange.communicator import Traffic
 from diloco_sparse.optimizer.fragment.contribution import Contribution
 from diloco_sparse.optimizer.fragment.movement import Movement
 from diloco_sparse.optimizer.fragment.propose import Proposal
@@ -20,11 +20,14 @@ class Attempt:
 
     clock: Stopwatch = field(default_factory=Stopwatch)
     traffic: Traffic = field(default_factory=Traffic)
-    peers: Communicator | None = None
+    met: bool = False
+    """Whether it got as far as the other islands, who may then commit the round."""
     quorum: Quorum | None = None
     healed: HealKind | None = None
     all_done: bool = False
     """Whether every island has finished, so that there is no round to take."""
+    missed: bool = False
+    """Whether the round has closed without this island, which has to catch up."""
     proposal: Proposal | None = None
     """This island's update, if it is among `updates`."""
     updates: list[Update] = field(default_factory=list)

@@ -50,6 +50,6 @@ class Background:
         if (future := self._future) is not None:
             deadline.interrupted = True
             ended = bool(wait([future], _GRACE).done)
-            if ended and (future.exception() or future.result().peers is None):
+            if ended and (future.exception() or not future.result().met):
                 self._future = None
         deadline.interrupted = False

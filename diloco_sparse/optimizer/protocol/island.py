@@ -2,8 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from diloco_sparse.exchange.transport import Transport
+from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.optimizer.loop.balance import Balance
+from diloco_sparse.optimizer.loop.late_work import LateWork
 from diloco_sparse.optimizer.loop.live_model import LiveModel
+from diloco_sparse.optimizer.protocol.quorum import Seniority
 from diloco_sparse.optimizer.state.guard import Guard
 from diloco_sparse.optimizer.state.private import PrivateState
 from diloco_sparse.optimizer.state.shared import SharedState
@@ -17,7 +20,9 @@ class Island:
     shared: SharedState
     private: PrivateState
     model: LiveModel
-    transport: Transport
+    late_work: LateWork
+    balance: Balance
+    ranks: RankGroup
     guard: Guard = field(default_factory=Guard)
     key: bytes | None
     fixed_config: dict[str, str]
@@ -30,6 +35,12 @@ class Island:
     @property
     def name(self) -> str:
         return self.private.name
+
+    @property
+    def seniority(self) -> Seniority:
+        if not self.shared.ledger:
+            return Seniority.FRESH
+        return Seniority.ACTIVE if self.private.active else Seniority.RESTORED
 
     def message_id(self, purpose: str, part: int = 0) -> MessageId:
         """The id of a message from this island, which binds it to this round and this state."""

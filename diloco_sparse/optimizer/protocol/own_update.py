@@ -6,6 +6,7 @@ from diloco_sparse.optimizer.fragment.movement import Movement
 from diloco_sparse.optimizer.fragment.plan import Participants
 from diloco_sparse.optimizer.fragment.propose import Proposal
 from diloco_sparse.optimizer.protocol.island import Island
+from diloco_sparse.optimizer.protocol.quorum import Quorum, describe_outlier
 from diloco_sparse.optimizer.report import Stopwatch
 
 
@@ -17,6 +18,7 @@ class OwnUpdate:
 
     def __init__(self, island: Island, local: LocalWeights | None, weight: float) -> None:
         self._island, self.local, self.weight = island, local, weight
+        self.pace = island.balance.pace()
         self.proposal: Proposal | None = None
         self.sent: dict[tuple[str, ...], Proposal] = {}
         """What went out to each set of contributors. Some of them may have committed it."""
@@ -53,6 +55,18 @@ class OwnUpdate:
         self.local = self.proposal = None
         self.nonfinite_tensor = nonfinite_tensor or self.nonfinite_tensor
         self.outlier_cause = outlier_cause or self.outlier_cause
+
+    def withdraw_if_outlier(self, quorum: Quorum) -> None:
+        if (ratio := quorum.outliers.get(self._island.name)) is not None:
+            self.withdraw(outlier_cause=describe_outlier(ratio))
+
+    @property
+    def may_be_taken(self) -> list[Proposal]:
+        """The proposals that other islands may have committed.
+
+        After a restart, the one that was made again may be the one that went out before.
+        """
+        return [*self.sent.values(), *([self.proposal] if self.proposal else [])]
 
     def drop_for_heal(self) -> None:
         """Drop the update, because a heal is replacing the weights that it was made against."""

@@ -1,15 +1,21 @@
 """The islands in one attempt at a round, and what each says of itself in the handshake."""
 
+import logging
 from enum import IntEnum
 from typing import Annotated, NamedTuple
 
 import msgspec
 
+from diloco_sparse.errors import FormatError
 from diloco_sparse.optimizer.fragment.movement import CLAIM_SIZE, Claim
 from diloco_sparse.optimizer.fragment.outer import Settings
 from diloco_sparse.optimizer.fragment.plan import Participants
 from diloco_sparse.optimizer.state.private import RUN_ID_SIZE
+from diloco_sparse.wire.byte_arrays import BytesLike
 from diloco_sparse.wire.envelope import MessageId
+from diloco_sparse.wire.headers import pack, unpack
+
+logger = logging.getLogger("diloco_sparse")
 
 MIN_WEIGHT, MAX_WEIGHT = 2.0**-30, 2.0**40
 
@@ -65,13 +71,27 @@ class Hello(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=
     """How far it moved."""
     config_digest: bytes = b""
     """The digest of its `SharedConfig`. The configs themselves travel only if these differ."""
+    pace: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
+    """With `balance_steps`: the seconds that all of a round's steps would take it."""
+
+    def pack(self) -> bytes:
+        """The hello as it travels. Without a pace, that field is left out."""
+        fields = msgspec.structs.astuple(self)
+        return pack(fields if self.pace else fields[:-1])
+
+    @classmethod
+    def unpack(cls, body: BytesLike, sender: str) -> "Hello":
+        hello = unpack(body, cls, "hello")
+        if 0 < hello.weight < MIN_WEIGHT:
+            raise FormatError(f"{sender!r} claims a weight of {hello.weight}")
+        return hello
 
 
 class Member(NamedTuple):
     """One island in a quorum."""
 
     rank: int
-    """Its rank in the communicator."""
+    """Its rank in the communicator, or its seat in the bucket."""
     message_id: MessageId
     hello: Hello
 
@@ -129,6 +149,24 @@ class Quorum(NamedTuple):
     def all_done(self) -> bool:
         """Whether every island has finished, so that there is no round to take."""
         return all(member.hello.stage is Stage.DONE for member in self.members)
+
+    @property
+    def paces(self) -> dict[str, float]:
+        return {member.name: member.hello.pace for member in self.members if member.hello.pace}
+
+    def log_who_sits_out(self) -> None:
+        for member in self.members:
+            if tensor := member.hello.nonfinite_tensor:
+                cause = f"it has non-finite values in {tensor!r}"
+            elif member.name in self.outliers:
+                cause = describe_outlier(self.outliers[member.name])
+            else:
+                continue
+            logger.warning("%r sits out round %d: %s", member.name, member.round + 1, cause)
+
+
+def describe_outlier(ratio: float) -> str:
+    return f"its update is an outlier, {ratio:.3g} times the size of its peers'"
 
 
 def canonical(members: list[Member]) -> list[Member]:

@@ -28,6 +28,7 @@ class _Status(NamedTuple):
     run: bytes
     proposed_run: bytes
     reloaded: bool
+    pace: float
 
 
 class _Outcome(NamedTuple):
@@ -52,8 +53,9 @@ def agree_on_hello(island: Island, own: OwnUpdate, stage: Stage, overlapping: bo
         run=private.run,
         proposed_run=private.proposed_run,
         reloaded=shared.reloaded,
+        pace=own.pace,
     )
-    ranks = island.transport.ranks.all_gather(status, _Status)
+    ranks = island.ranks.all_gather(status, _Status)
     if tensor := max(rank.nonfinite_tensor for rank in ranks):
         own.withdraw(nonfinite_tensor=tensor)
     sends = all(rank.weight for rank in ranks)
@@ -72,6 +74,7 @@ def agree_on_hello(island: Island, own: OwnUpdate, stage: Stage, overlapping: bo
         joined=bool(run),
         reloaded=any(rank.reloaded for rank in ranks),
         claim=_claim(island, own.movement).pack(),
+        pace=max(rank.pace for rank in ranks) if sends else 0.0,
     )
 
 
@@ -82,7 +85,7 @@ def agree_on_outcome(island: Island, own: OwnUpdate, attempt: Attempt) -> None:
     outcome = _Outcome(
         str(error or ""), is_mismatch, attempt.all_done, own.model_was_reset, own.outlier_cause
     )
-    ranks = island.transport.ranks.all_gather(outcome, _Outcome)
+    ranks = island.ranks.all_gather(outcome, _Outcome)
     if cause := max(rank.outlier_cause for rank in ranks):  # A rank may have missed the handshake.
         own.withdraw(outlier_cause=cause)
         own.reset_model_if_bad()
@@ -100,9 +103,6 @@ def agree_on_outcome(island: Island, own: OwnUpdate, attempt: Attempt) -> None:
 
 def _claim(island: Island, moved: Movement) -> Claim:
     shared = island.shared
-    usual, steps = (
-        island.private.usual[shared.fragment_index],
-        island.period * len(shared.fragments),
-    )
-    claim = movement.claim(moved, usual, steps)
+    steps = round(island.balance.share * island.period * len(shared.fragments))
+    claim = movement.claim(moved, island.private.usual[shared.fragment_index], steps)
     return claim if island.reject_outliers else claim._replace(tolerance=math.inf)

@@ -1,6 +1,6 @@
 """One round, tried until it commits.
 
-    propose -> join -> handshake -> (heal) -> exchange -> vote -> commit
+    propose -> exchange -> vote -> commit
 
 Up to the vote, only a heal changes the anchor or the residual, and the model changes only if its
 update was bad. So that part can run behind the inner steps, and a failed attempt is made again
@@ -13,21 +13,16 @@ from collections.abc import Iterator
 from functools import partial
 
 from diloco_sparse.errors import ExchangeError, FormatError, MismatchError, WaitTimeoutError
-from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.optimizer.fragment import movement
-from diloco_sparse.optimizer.protocol.admission import Conflict
 from diloco_sparse.optimizer.protocol.attempt import Attempt
 from diloco_sparse.optimizer.protocol.background import Background
-from diloco_sparse.optimizer.protocol.exchange import exchange_updates
-from diloco_sparse.optimizer.protocol.handshake import handshake, outlier_cause
-from diloco_sparse.optimizer.protocol.heal import Heal, HealDeferred
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
-from diloco_sparse.optimizer.protocol.quorum import Quorum, Stage
+from diloco_sparse.optimizer.protocol.quorum import Stage
 from diloco_sparse.optimizer.protocol.rank_agreement import agree_on_hello, agree_on_outcome
 from diloco_sparse.optimizer.protocol.shared_config import SharedConfig
-from diloco_sparse.optimizer.report import HealKind
+from diloco_sparse.optimizer.protocol.transport import Bid, Transport
 
 logger = logging.getLogger("diloco_sparse")
 
@@ -37,24 +32,28 @@ _BETWEEN_ATTEMPTS = 0.05
 class Round:
     """This island's part in the next round."""
 
-    def __init__(self, island: Island, own: OwnUpdate, stage: Stage) -> None:
-        self._island, self.own, self._stage = island, own, stage
+    def __init__(self, island: Island, transport: Transport, own: OwnUpdate, stage: Stage) -> None:
+        self._island, self._transport, self.own, self._stage = island, transport, own, stage
         self.deadline = Deadline(island.name, island.shared.round + 1, island.max_wait)
-        self.healing = False
+        self.all_done = self.missed = False
+        """Why there was nothing to commit: all had finished, or it closed without this island."""
         self._background = Background()
 
     def attempts(self, alpha: float) -> Iterator[Attempt]:
-        """Try until the round commits or every island is done, and yield each attempt."""
-        self.deadline.start()
+        """Try until the round commits, is missed or is not needed, and yield each attempt."""
         while True:
             started = time.perf_counter()
             attempt = self._background.result() or self._attempt(SharedConfig.of(self._island))
             attempt.blocked_since = started
             agree_on_outcome(self._island, self.own, attempt)
-            if attempt.all_done and attempt.peers is not None:
-                attempt.peers.barrier()
+            if attempt.missed:
+                self._transport.catch_up(self._island, self.own, self.deadline)
+            with attempt.clock("vote"):
+                self._transport.vote(attempt)
+            self.all_done, self.missed = attempt.all_done, attempt.missed
+            if self.all_done or self.missed:
                 return
-            if self._vote(attempt):
+            if attempt.error is None:
                 self._commit(attempt, alpha)
             yield attempt
             if attempt.error is None:
@@ -69,20 +68,7 @@ class Round:
         if not overlapping:
             own.reset_model_if_bad()
         try:
-            with attempt.clock("join"):
-                peers = attempt.peers = island.transport.join(island.shared.round, self.deadline)
-                peers.traffic = attempt.traffic
-                quorum = attempt.quorum = handshake(island, peers, hello, config)
-            if island.name in quorum.outliers:
-                own.withdraw(outlier_cause=outlier_cause(quorum.outliers[island.name]))
-            if quorum.behind:
-                with attempt.clock("heal"):
-                    attempt.healed = self._heal(peers, quorum)
-            attempt.all_done = quorum.all_done
-            if not attempt.all_done:
-                exchange_updates(island, peers, quorum, own, attempt)
-        except Conflict as conflict:
-            attempt.error = self._part_ways(peers, conflict)
+            self._transport.exchange(island, Bid(own, hello, config), self.deadline, attempt)
         except (ExchangeError, FormatError, MismatchError, WaitTimeoutError) as error:
             attempt.error = error
         return attempt
@@ -93,13 +79,20 @@ class Round:
         assert attempt.quorum is not None
         index, outer, accepted = shared.fragment_index, shared.fragment.outer, None
         with attempt.clock("commit"), island.guard.changing():
+            keeps_overlap = False
             if attempt.proposal is not None:
+                keeps_overlap = self.in_flight and island.late_work.max_staleness > 0
                 accepted = private.prepare_commit(attempt.proposal, shared.ledger)
+                accepted = accepted._replace(keeps_overlap=keeps_overlap)
                 private.usual[index] = movement.remember(private.usual[index], self.own.movement)
+                island.late_work.note_taken()
             with island.model.committing(index), outer.using(attempt.quorum.outer_settings):
                 shared.commit(attempt.updates, attempt.contributions, accepted, alpha)
             private.progress.steps %= island.period
-            private.progress.unsent.discard(index)
+            if not keeps_overlap:
+                private.progress.unsent.discard(index)
+            island.late_work.restore()
+            island.balance.follow(island.name, attempt.quorum.paces)
             private.active = attempt.committed = True
             self.own.local = None
 
@@ -117,39 +110,12 @@ class Round:
         """Stop waiting for islands in the background. `attempts` takes the round up again."""
         self._background.pause(self.deadline)
 
-    def _heal(self, peers: Communicator, quorum: Quorum) -> HealKind | None:
-        heal = Heal(self._island, quorum)  # In the background, this raises `HealDeferred`.
-        self.healing = True
-        try:
-            return heal.run(peers, self.own)
-        finally:
-            self.healing = False
-
-    def _vote(self, attempt: Attempt) -> bool:
-        if attempt.peers is not None:
-            with attempt.clock("vote"):
-                passed = self._island.transport.vote(attempt.error)
-            if not passed and attempt.error is None:
-                attempt.error = ExchangeError("the Manager voted against the round")
-        return attempt.error is None
-
-    def _part_ways(self, peers: Communicator, conflict: Conflict) -> Exception:
-        """This island's error: a final one if it has to leave, or else one to retry after."""
-        transport = self._island.transport
-        peers.barrier()
-        transport.dismiss(conflict.refused)
-        if peers.rank in conflict.refused or not transport.survives_faults:
-            return MismatchError(str(conflict))
-        names = ", ".join(map(repr, sorted(conflict.refused.values())))
-        return ExchangeError(f"the run goes on without {names}, because {conflict}")
-
     def _wait_to_retry(self, error: Exception) -> None:
         """Raise if the error is final, or if the deadline has passed."""
-        island, transport = self._island, self._island.transport
-        retryable = ExchangeError | FormatError if transport.survives_faults else HealDeferred
-        if not isinstance(error, retryable):
+        island = self._island
+        if not self._transport.can_retry(error):
             raise error
         logger.warning("round %d failed on %r: %s", island.shared.round + 1, island.name, error)
-        with transport.ranks.giving_up_together():
+        with island.ranks.giving_up_together():
             self.deadline.check(f"an attempt that works; the last ended with: {error}")
         time.sleep(_BETWEEN_ATTEMPTS)

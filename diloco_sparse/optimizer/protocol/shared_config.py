@@ -32,7 +32,7 @@ class SharedConfig(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_
 
 
 def fixed_config(
-    shared: SharedState, compressor: Compressor, ranks: int, reject_outliers: bool
+    shared: SharedState, compressor: Compressor, ranks: int, reject_outliers: bool, balance: bool
 ) -> dict[str, str]:
     """Describe all that would make two islands' rounds differ."""
     config = {"compressor": type(compressor).__name__.lower()}
@@ -52,6 +52,8 @@ def fixed_config(
         config |= {f"{label} {key}": value for key, value in outer.describe().items()}
         config[f"{label} grouping (digest)"] = digest(pack(list(outer.group_of.values()))).hex()
     config["setting reject_outliers"] = str(reject_outliers)
+    if balance:
+        config["setting balance_steps"] = "True"
     return config
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from diloco_sparse import shards
 from diloco_sparse.errors import FormatError
+from diloco_sparse.exchange.coordinator import Coordinator
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.wire import pytree
 
@@ -23,8 +24,8 @@ class UserState:
     learning rate, and the receiver keeps its own larger tensors.
     """
 
-    def __init__(self, island: Island) -> None:
-        self._island, shared = island, island.shared
+    def __init__(self, island: Island, coordinator: Coordinator) -> None:
+        self._island, self._coordinator, shared = island, coordinator, island.shared
         parameters: list[Tensor] = [param.parameter for param in shared.params.values()]
         parameters += [*shared.frozen.values(), *shared.borrowed.values()]
         self._sharded = list(filter(shards.is_sharded, parameters))
@@ -33,7 +34,7 @@ class UserState:
         """This island's skeletons by key, and their tensors by path."""
         skeletons: dict[str, bytes] = {}
         tensors: dict[str, Tensor] = {}
-        for key, state in self._island.transport.user_state().items():
+        for key, state in self._coordinator.user_state().items():
             try:
                 skeletons[key], found = pytree.flatten(state, f"state {key!r}")
             except TypeError as error:
@@ -65,7 +66,7 @@ class UserState:
             # An outer optimizer that is registered too would cast its state as it loads.
             for outer in self._island.shared.outers:
                 stack.enter_context(outer.protected())
-            self._island.transport.load_user_state(states)
+            self._coordinator.load_user_state(states)
 
 
 def _is_setting(path: str, tensor: Tensor) -> bool:

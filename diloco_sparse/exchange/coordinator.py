@@ -1,4 +1,4 @@
-"""The interface through which a round reaches the other islands."""
+"""The interface to what connects islands for collectives: torchft, or a process group."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
@@ -9,11 +9,11 @@ from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.rank_group import RankGroup
 
 
-class Transport(ABC):
+class Coordinator(ABC):
     """Finds the islands for each attempt at a round, and decides whether the attempt commits."""
 
     name: str | None
-    """The island's name, if the transport knows one."""
+    """The island's name, if the coordinator knows one."""
     ranks: RankGroup
     """The ranks of this island."""
     survives_faults = False

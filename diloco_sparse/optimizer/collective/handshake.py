@@ -1,30 +1,20 @@
 """The handshake that opens a round: who is here, whose state is canonical, and who must leave."""
 
-import logging
-
 from msgspec.structs import replace
 
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.exchange.communicator import Communicator
+from diloco_sparse.exchange.coordinator import Coordinator
 from diloco_sparse.optimizer.fragment import movement
 from diloco_sparse.optimizer.protocol import admission, shared_config
 from diloco_sparse.optimizer.protocol.admission import Conflict
 from diloco_sparse.optimizer.protocol.island import Island
-from diloco_sparse.optimizer.protocol.quorum import (
-    MIN_WEIGHT,
-    Hello,
-    Member,
-    Quorum,
-    Seniority,
-    Stage,
-    canonical,
-)
+from diloco_sparse.optimizer.protocol.quorum import Hello, Member, Quorum, Stage, canonical
 from diloco_sparse.optimizer.protocol.shared_config import SharedConfig
+from diloco_sparse.optimizer.protocol.transport import Bid
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.byte_arrays import Bytes, digest
 from diloco_sparse.wire.headers import pack, unpack
-
-logger = logging.getLogger("diloco_sparse")
 
 HELLO_VERSION = 2
 _HELLO, _CONFIG = "greeting", "terms"
@@ -32,12 +22,13 @@ _HELLO, _CONFIG = "greeting", "terms"
 _MAX_HELLO, _MAX_CONFIG = 2**13, 2**24
 
 
-def handshake(island: Island, peers: Communicator, hello: Hello, config: SharedConfig) -> Quorum:
+def handshake(island: Island, coordinator: Coordinator, peers: Communicator, bid: Bid) -> Quorum:
     """Exchange hellos. Every island sees the same ones, so all of them decide alike.
 
     Islands that cannot train together all raise `Conflict`, which says who has to leave.
     """
-    weight = 0.0 if island.transport.spare else hello.weight
+    _, hello, config = bid
+    weight = 0.0 if coordinator.spare else hello.weight
     hello = replace(hello, weight=weight, config_digest=digest(pack(config))[:8])
     members = _gather_hellos(island, peers, hello)
     admission.require_unique_names(members)
@@ -53,25 +44,15 @@ def handshake(island: Island, peers: Communicator, hello: Hello, config: SharedC
     quorum = Quorum(members, up_to_date, outer_settings, outliers)
     admission.require_budget(quorum, island.shared.fragments)
     island.private.run = _run_of(members)
-    island.transport.note_members([member.name for member in members])
-    _log_who_sits_out(quorum)
+    coordinator.note_members([member.name for member in members])
+    quorum.log_who_sits_out()
     return quorum
-
-
-def outlier_cause(ratio: float) -> str:
-    return f"its update is an outlier, {ratio:.3g} times the size of its peers'"
-
-
-def _seniority(island: Island) -> Seniority:
-    if not island.shared.ledger:
-        return Seniority.FRESH
-    return Seniority.ACTIVE if island.private.active else Seniority.RESTORED
 
 
 def _gather_hellos(island: Island, peers: Communicator, hello: Hello) -> list[Member]:
     """Every island's hello, in the order of their names."""
-    message_id = island.message_id(_HELLO, part=_seniority(island).value)
-    message = envelope.wrap(pack(hello), message_id, island.key, HELLO_VERSION)
+    message_id = island.message_id(_HELLO, part=island.seniority.value)
+    message = envelope.wrap(hello.pack(), message_id, island.key, HELLO_VERSION)
     messages = peers.all_gather(message, _MAX_HELLO)
     try:
         members = [_read_hello(rank, each, island.key) for rank, each in enumerate(messages)]
@@ -84,10 +65,7 @@ def _read_hello(rank: int, message: Bytes, key: bytes | None) -> Member:
     message_id, body = envelope.unwrap(message, key, HELLO_VERSION)
     if message_id.purpose != _HELLO:
         raise FormatError(f"a message is out of place: its purpose is {message_id.purpose!r}")
-    hello = unpack(body, Hello, "hello")
-    if 0 < hello.weight < MIN_WEIGHT:
-        raise FormatError(f"{message_id.sender!r} claims a weight of {hello.weight}")
-    return Member(rank, message_id, hello)
+    return Member(rank, message_id, Hello.unpack(body, message_id.sender))
 
 
 def _losers_by_header(messages: list[Bytes]) -> list[Member]:
@@ -118,14 +96,3 @@ def _run_of(members: list[Member]) -> bytes:
     The id is agreed on before the first commit, so that both sides of an early fork have it.
     """
     return max(members, key=lambda member: (member.seniority, member.hello.joined)).hello.run
-
-
-def _log_who_sits_out(quorum: Quorum) -> None:
-    for member in quorum.members:
-        if tensor := member.hello.nonfinite_tensor:
-            cause = f"it has non-finite values in {tensor!r}"
-        elif member.name in quorum.outliers:
-            cause = outlier_cause(quorum.outliers[member.name])
-        else:
-            continue
-        logger.warning("%r sits out round %d: %s", member.name, member.round + 1, cause)

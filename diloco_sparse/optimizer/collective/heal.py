@@ -16,6 +16,7 @@ from torch import Tensor
 from diloco_sparse import shards
 from diloco_sparse.errors import DiLoCoError, ExchangeError, FormatError
 from diloco_sparse.exchange.communicator import Communicator
+from diloco_sparse.optimizer.collective.user_state import UserState
 from diloco_sparse.optimizer.fragment.outer import Settings
 from diloco_sparse.optimizer.protocol import state_transfer
 from diloco_sparse.optimizer.protocol.island import Island
@@ -23,7 +24,6 @@ from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
 from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT, Member, Quorum, names
 from diloco_sparse.optimizer.protocol.shared_config import read_settings
 from diloco_sparse.optimizer.protocol.state_transfer import Package
-from diloco_sparse.optimizer.protocol.user_state import UserState
 from diloco_sparse.optimizer.report import HealKind
 from diloco_sparse.optimizer.state.ledger import Ledger
 from diloco_sparse.optimizer.state.replay_log import Record
@@ -58,11 +58,11 @@ class _Contents(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
 class Heal:
     """One island's part in a heal, as a donor, a receiver or a bystander."""
 
-    def __init__(self, island: Island, quorum: Quorum) -> None:
+    def __init__(self, island: Island, quorum: Quorum, users: UserState) -> None:
         if any(member.hello.overlapping for member in quorum.members):
             behind = names(quorum.behind)
             raise HealDeferred(f"{behind} must be healed first, which waits for the inner steps")
-        self._island, self._shared, self._users = island, island.shared, UserState(island)
+        self._island, self._shared, self._users = island, island.shared, users
         # The live model of an island that has just sat out may not be fit to copy.
         sound = [
             member
@@ -132,8 +132,9 @@ class Heal:
         with _blaming(donor):
             ledger, install = self._check_replay(state) if replay else self._check_copy(state)
         copied = None if replay else self._users.unflatten(contents.users, package.tensors)
-        # After a restart, the proposal that was made again may be the one that went out before.
-        sent = [*own.sent.values(), *([own.proposal] if own.proposal else [])]
+        sent = own.may_be_taken
+        if replay or shared.ledger:  # Otherwise it has trained from other weights than the run's.
+            island.late_work.set_aside()
         with island.guard.changing():
             own.drop_for_heal()
             island.private.reconcile(shared, ledger, sent)

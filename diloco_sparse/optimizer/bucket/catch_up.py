@@ -1,0 +1,161 @@
+"""Brings an island to the end of the bucket's log, by its records and its snapshots."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from diloco_sparse.bucket.formats import Record, Snapshot
+from diloco_sparse.errors import FormatError, MismatchError, WaitTimeoutError
+from diloco_sparse.optimizer.bucket import snapshots
+from diloco_sparse.optimizer.bucket.lockstep import Lockstep
+from diloco_sparse.optimizer.bucket.session import Session
+from diloco_sparse.optimizer.bucket.updates import Updates
+from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
+from diloco_sparse.optimizer.report import HealKind
+from diloco_sparse.optimizer.state.ledger import Entry, Ledger
+
+logger = logging.getLogger("diloco_sparse")
+
+_LONGEST_REPLAY = 64
+"""An island that is further behind a snapshot loads that, even if the log would do."""
+
+
+class CatchUp:
+    """One catch-up, which all ranks of the island run together. No other island waits for it."""
+
+    def __init__(self, session: Session, steps: Lockstep, own: OwnUpdate | None) -> None:
+        self._session, self._steps, self._own = session, steps, own
+        self._island, self._shared = session.island, session.island.shared
+        self._start = self._shared.round
+        self._refused: dict[str, int] = {}
+        """The rounds of the snapshots that could not be loaded, by token."""
+        self.kind: HealKind | None = None
+
+    def run(self) -> None:
+        try:
+            self._follow_log()
+        except (MismatchError, FormatError, WaitTimeoutError):  # All ranks raise these together.
+            self._resume_training()
+            raise
+        self._resume_training()
+
+    def _follow_log(self) -> None:
+        session, steps = self._session, self._steps
+        obstacle = None
+        while True:
+            try:
+                sitting, record = steps.first(self._next_record, tuple[int, Record | None])
+                if record is None:
+                    break
+                if self.kind is not None or not self._load_snapshot(_LONGEST_REPLAY):
+                    self._replay(record)
+                steps.note_progress()
+            except FormatError as error:
+                if not self._load_snapshot(0):
+                    self._wait_for_snapshot(str(error), repeated=obstacle == str(error))
+                obstacle = str(error)
+        if sitting:
+            self._island.late_work.discard()  # The others have finished, so it has no round.
+        session.roster.say(round=self._shared.round, urgent=self.kind is not None)
+
+    def _next_record(self) -> tuple[int, Record | None]:
+        if (round := self._shared.round) < self._session.first_round:
+            raise FormatError(f"the log begins after round {self._session.first_round}")
+        return self._session.objects.record(round)
+
+    def _replay(self, record: Record) -> None:
+        """Take a record's round, or raise `FormatError` and change nothing."""
+        island, shared, session = self._island, self._shared, self._session
+        if record.base != session.state_digest():
+            if any(island.ranks.all_gather(shared.reloaded, bool)):
+                raise MismatchError(
+                    f"{island.name!r} loaded weights after round {shared.round} that the other "
+                    "islands do not have; load the same weights on every island"
+                )
+            raise FormatError(f"round {shared.round + 1} builds on other weights than these")
+        source = Updates(session)
+        quorum = source.quorum(record)
+        for flaws in self._steps.each(lambda: source.fetch(record.taken), dict[str, str]):
+            if flaws:
+                raise FormatError("; ".join(flaws.values()))
+        updates, contributions = source.terms(record, quorum)
+        taken = {o.name: Entry(o.slot, o.parts[island.ranks.rank].id) for o in record.taken}
+        with island.guard.changing():
+            self._prepare("replay", shared.ledger | taken)
+            assert quorum.outer_settings is not None
+            shared.fragment.outer.adopt(quorum.outer_settings)
+            shared.commit(updates, contributions)
+        session.advance(record, shared.round)
+
+    def _load_snapshot(self, ahead: int) -> bool:
+        """Load the newest sound snapshot that is over `ahead` rounds ahead, if there is one."""
+        session, shared, steps = self._session, self._shared, self._steps
+        for snapshot in steps.first(lambda: snapshots.read_index(session.objects), list[Snapshot]):
+            if snapshot.round <= shared.round + ahead or snapshot.token in self._refused:
+                continue
+            try:
+                state, ledger = self._checked(snapshot)
+            except FormatError as error:
+                session.objects.warn(f"the snapshot of round {snapshot.round} is not used: {error}")
+                self._refused[snapshot.token] = snapshot.round
+                continue
+            with self._island.guard.changing():
+                self._prepare("copy", ledger)
+                shared.load(state, ledger)
+                self._island.private.undo_to = None
+            session.find_place(steps)
+            return True
+        return False
+
+    def _checked(self, snapshot: Snapshot) -> tuple[Mapping[str, Any], Ledger]:
+        """Download a snapshot, and raise `FormatError` on all ranks if any cannot use it."""
+        found = []
+
+        def download() -> None:
+            state = snapshots.download(self._session, snapshot, self._steps)
+            try:
+                found.append((state, self._shared.check(state)))
+                if state["round"] != snapshot.round:
+                    raise ValueError(f"it holds round {state['round']}")
+            except (AttributeError, LookupError, MismatchError, TypeError, ValueError) as error:
+                raise FormatError(f"it is malformed: {error!r}") from None
+
+        self._steps.each(download, None)
+        return found[0]
+
+    def _wait_for_snapshot(self, obstacle: str, *, repeated: bool) -> None:
+        """Ask the others for a snapshot. An object that only lags is there at the second look."""
+        session = self._session
+        if session.bucket.read_only and repeated:
+            raise FormatError(f"{obstacle}, and no snapshot leads past that")
+        newest = max(reversed(self._refused), key=self._refused.__getitem__, default="")
+        session.roster.say(
+            round=self._shared.round, needs_snapshot=True, refused=newest, urgent=True
+        )
+        self._steps.wait(f"a snapshot from another island, because {obstacle}")
+
+    def _prepare(self, kind: HealKind, ledger: Ledger) -> None:
+        """Make the private state ready for a move to the shared state that has this ledger."""
+        island, sent = self._island, []
+        if self.kind is None:
+            if kind == "replay" or self._shared.ledger:  # Else it trained from other weights.
+                island.late_work.set_aside()
+            if self._own is not None:
+                sent = self._own.may_be_taken
+                self._own.withdraw()
+        island.private.reconcile(self._shared, ledger, sent)
+        self.kind = "copy" if "copy" in (kind, self.kind) else "replay"
+
+    def _resume_training(self) -> None:
+        """Give the model the newest shared weights, and on top of them its own late steps."""
+        if self.kind is None:
+            return
+        island, behind = self._island, self._shared.round - self._start
+        with island.guard.changing():
+            island.model.restart()
+            island.late_work.restore()
+            island.private.missed += behind
+            if not island.private.progress.unsent:
+                island.private.progress.steps = 0
+        island.model.watch.note_versions()
+        logger.warning("%r was %d rounds behind: it took a %s", island.name, behind, self.kind)

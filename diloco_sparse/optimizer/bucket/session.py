@@ -1,0 +1,130 @@
+"""An island's connection to its run's bucket, from its admission on."""
+
+import time
+import weakref
+
+from diloco_sparse.bucket import formats
+from diloco_sparse.bucket.formats import Manifest, Record
+from diloco_sparse.bucket.objects import RunObjects
+from diloco_sparse.bucket.roster import Roster
+from diloco_sparse.bucket.settings import Bucket
+from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.optimizer.bucket.lockstep import Lockstep
+from diloco_sparse.optimizer.protocol import admission
+from diloco_sparse.optimizer.protocol.island import Island
+from diloco_sparse.store.objects import SetupError
+from diloco_sparse.wire.byte_arrays import digest
+from diloco_sparse.wire.headers import pack
+
+
+class Session:
+    """The run's objects, who is there, and where this island stands in the log.
+
+    Only the first rank uses the roster, and reads and writes the small objects.
+    """
+
+    def __init__(self, bucket: Bucket, island: Island) -> None:
+        self.bucket, self.island = bucket, island
+        self.objects = RunObjects(bucket.url, island.key, bucket.store_options, island.name)
+        self.roster = Roster(self.objects, island.name, bucket.lease, bucket._notes)
+        weakref.finalize(self, self.roster.leave, wait=False)
+        self._manifest: Manifest | None = None
+        self._round: int | None = None
+        """The round to which the next two belong."""
+        self.previous: Record | None = None
+        """The record that led to it."""
+        self.sitting = 0
+        """How often all islands are known to have finished there."""
+
+    @property
+    def first_round(self) -> int:
+        assert self._manifest is not None
+        return self._manifest.first_round
+
+    def enter(self, steps: Lockstep) -> None:
+        """Join the run, or check that this island still belongs to it, as after a load."""
+        island, first_contact = self.island, steps.refusing_bad_setups()
+        if self._manifest is None:
+            self._manifest = self._admit(first_contact)
+        if island.shared.ledger and island.private.run != self._manifest.run:
+            raise MismatchError(
+                f"{island.name!r} has trained in run {island.private.run.hex()}, and "
+                f"{self.objects.store.name} holds run {self._manifest.run.hex()}. Give each run a "
+                "path of its own, or start this island again with no state"
+            )
+        island.private.run = self._manifest.run
+        if self._round != island.shared.round:
+            self.find_place(steps)
+        while not (self.bucket.read_only or steps.first(self.roster.sit, bool)):
+            steps.wait("a seat in the bucket")
+
+    def advance(self, record: Record, round: int) -> None:
+        """Learn that the island has taken this record, and so has come to `round`."""
+        self._round, self.previous, self.sitting = round, record, 0
+        self.roster.say(round=round)
+
+    def find_place(self, steps: Lockstep) -> None:
+        """Find the record that led to the island's round, which it came to by a load."""
+        round, previous = self.island.shared.round, None
+        patient_until = time.monotonic() + self.bucket.lease  # A read may lag behind a write.
+
+        def look() -> Record | None:
+            record = self.objects.record(round - 1)[1]
+            if record is None and time.monotonic() > patient_until:
+                raise MismatchError(
+                    f"{self.island.name!r} has taken round {round}, which "
+                    f"{self.objects.store.name} has no record of. To go on from this state, give "
+                    "all islands a new path"
+                )
+            return record
+
+        try:
+            while round > self.first_round and not (previous := steps.first(look, Record | None)):
+                steps.wait(f"the record of round {round}")
+        except FormatError as error:
+            self.objects.warn(f"{error}; this island is past it")
+        self._round, self.previous, self.sitting = round, previous, 0
+        self.roster.say(round=round)
+
+    def state_digest(self) -> bytes:
+        """The digest of the shared state over all ranks."""
+        return digest(*self.island.ranks.all_gather(self.island.shared.digest(), bytes))
+
+    def _admit(self, steps: Lockstep) -> Manifest:
+        """Read the run's manifest, or write it as the first island, and compare the settings."""
+        island, objects, private = self.island, self.objects, self.island.private
+        # Unlike a heal, a snapshot does not carry these.
+        constants = {"frozen parameters and buffers (digest)": island.shared.constants_digest.hex()}
+        settings = island.fixed_config | constants
+        digests = tuple(island.ranks.all_gather(digest(pack(sorted(settings.items()))), bytes))
+        if self.bucket.read_only:
+            if not all(manifests := steps.each(objects.manifest, Manifest | None)):
+                raise SetupError(f"{objects.store.name} holds no run")
+        else:
+            steps.first(objects.require_create_only_puts, None)
+            run = private.run or private.proposed_run
+            proposed = Manifest(formats.VERSION, run, island.shared.round, digests)
+            while not all(manifests := steps.each(objects.manifest, Manifest | None)):
+                steps.first(lambda: objects.create(formats.MANIFEST, proposed), bool)
+                steps.wait("the run's manifest")
+        manifest = manifests[0]
+        assert manifest is not None
+        if manifest.settings != digests:
+            steps.each(lambda: self._name_difference(manifest, settings), None)
+            raise MismatchError(f"the settings differ from those of {objects.store.name}")
+        if not self.bucket.read_only:  # For later islands, to name what they have set otherwise.
+            path = formats.settings_path(digests[island.ranks.rank])
+            steps.each(lambda: objects.create(path, settings), bool)
+        return manifest
+
+    def _name_difference(self, manifest: Manifest, own: dict[str, str]) -> None:
+        rank = self.island.ranks.rank if len(manifest.settings) == self.island.ranks.size else 0
+        paths = map(formats.settings_path, manifest.settings[rank : rank + 1])
+        for theirs in self.objects.read_sound(paths, dict[str, str]):
+            if theirs and theirs != own:
+                field = admission.first_difference(own, theirs)
+                raise MismatchError(
+                    f"the islands differ in the {field}: {own.get(field, 'absent')} on "
+                    f"{self.island.name!r}, {theirs.get(field, 'absent')} in the run at "
+                    f"{self.objects.store.name}. A run with other settings needs a path of its own"
+                )

@@ -1,0 +1,1 @@
+"""Rounds over collectives: through a torchft Manager, or a plain process group."""

@@ -1,0 +1,296 @@
+"""What only a bucket does: catching up from its log, snapshots, and a store that misbehaves."""
+
+import copy
+import shutil
+import threading
+import time
+from contextlib import ExitStack
+
+import pytest
+import torch
+
+from benchmarks.flaky_s3 import Faults, FlakyS3
+from diloco_sparse import Bucket, FormatError, MismatchError, StoreError, WaitTimeoutError
+from tests.support.faults import train_all
+from tests.support.islands import Pushed, Site, in_group, mlp, noise, same_bits, together
+
+ZEROS = torch.zeros(128, 128)
+BUCKET_OPTIONS = {"min_islands", "grace", "lease", "snapshot_every", "read_only", "store_options"}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def island(folder):
+    """Makes a `Site`, or with `start` a `Pushed`. By default a round waits for nobody."""
+
+    def make(name, start=None, url=folder, **options):
+        chosen = {key: options.pop(key) for key in BUCKET_OPTIONS & options.keys()}
+        bucket = Bucket(url, **{"grace": 0, "lease": 1} | chosen)
+        options |= {"name": name, "max_wait": options.get("max_wait", 60)}
+        if start is None:
+            made = Site(bucket, ord(name) - ord("a"), **options)
+        else:
+            made = Pushed(bucket, start, **options)
+        stack.callback(made.diloco.__exit__)
+        return made
+
+    with ExitStack() as stack:
+        yield make
+
+
+@pytest.fixture
+def server():
+    with FlakyS3() as running:
+        yield running
+
+
+def on(server):
+    return {"url": "s3://bucket/run", "store_options": server.options()}
+
+
+def leave(*sites):
+    for site in sites:
+        site.diloco.__exit__()
+
+
+def pair(island, steps, **options):
+    """Two islands that have trained together and left, so that no snapshot was needed."""
+    sites = train_all([island(name, min_islands=2, grace=30, **options) for name in "ab"], steps)
+    together(*(site.finish for site in sites))
+    leave(*sites)
+    return sites
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[-20] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_newcomer_replays_the_log_when_every_machine_is_gone(island, folder):
+    a, _ = pair(island, 12)
+    assert not (folder / "snapshots").exists()
+    c = island("c")
+    c.diloco.catch_up()
+    assert c.diloco.round == 4 and same_bits(c.weights(), a.weights())
+    (report,) = c.train(3).reports
+    assert (report.round, report.healed, report.contributors) == (5, "replay", ("c",))
+
+
+def test_a_run_that_one_island_began_survives_with_nothing_but_the_bucket(island):
+    leave(a := island("a").train(9).finish())
+    again = island("a", model=mlp(seed=5))
+    again.diloco.catch_up()
+    assert same_bits(again.weights(), a.weights()) and again.diloco.run_id == a.diloco.run_id
+
+
+def test_snapshots_bound_the_storage(island, folder):
+    a = island("a", snapshot_every=3)
+    for _ in range(6):
+        a.train(9).finish()
+    leave(a)
+    assert len(list(folder.glob("snapshots/*"))) == 2 * 2
+    assert len(list(folder.glob("updates/*"))) <= 9 and len(list(folder.glob("offers/*"))) <= 12
+    b = island("b")
+    b.diloco.catch_up()
+    assert same_bits(b.weights(), a.weights()) and b.train(3).reports[0].healed == "copy"
+
+
+@pytest.mark.parametrize(("missed", "kept"), [(1, True), (2, True), (3, False)])
+def test_late_steps_count_within_the_bound(island, missed, kept):
+    a, b = (island(name, ZEROS, compressor="dense", max_staleness=2) for name in "ab")
+    b.diloco.catch_up()
+    a.push(*missed * [noise(0, 1.0)])
+    leave(a)
+    b.push(noise(1, 1.0))
+    assert b.diloco.round == missed + kept
+    torch.testing.assert_close(b.anchor, -missed * noise(0, 1.0) - kept * noise(1, 1.0))
+    assert same_bits(b.model["w"], b.anchor)
+
+
+def test_an_update_that_was_taken_while_its_island_was_down_counts_once(island):
+    moves = [noise(seed, 1e-2) for seed in range(2)]
+    a, b = (island(name, ZEROS, min_islands=2) for name in "ab")
+    together(lambda: a.push(ZEROS), lambda: b.push(ZEROS))
+    threading.Timer(0.5, a.diloco.interrupt).start()
+    with pytest.raises(WaitTimeoutError, match="interrupted while waiting for 'b'"):
+        a.push(moves[0])
+    saved = copy.deepcopy((a.model.state_dict(), a.diloco.state_dict()))
+    b.push(moves[1])
+    leave(a)
+    again = island("a", ZEROS, min_islands=2)
+    again.model.load_state_dict(saved[0])
+    again.diloco.load_state_dict(saved[1])
+    assert again.diloco.retry_round() and again.reports[-1].contributors == ("a", "b")
+    total = again.residual + b.residual - 2 * again.anchor
+    torch.testing.assert_close(total, moves[0] + moves[1])
+
+
+def test_an_old_checkpoint_does_not_send_its_steps_again(island):
+    a = island("a").train(5)
+    saved = copy.deepcopy((a.model.state_dict(), a.diloco.state_dict()))
+    leave(a.train(4))
+    again = island("a")
+    again.model.load_state_dict(saved[0])
+    again.diloco.load_state_dict(saved[1])
+    again.diloco.catch_up()
+    assert same_bits(again.weights(), a.weights()) and not again.saved("residual").any()
+    assert again.diloco.inner_steps == 0
+
+
+def test_a_round_waits_for_a_live_island_and_not_for_a_dead_one(island):
+    a, b = (island(name, grace=600, lease=0.5) for name in "ab")
+    for site in (a, b):
+        site.diloco.catch_up()
+    together(lambda: a.train(3), lambda: time.sleep(1.5) or b.train(3))
+    b.diloco._transport._session.roster._beat = lambda: None
+    assert [report.contributors for report in a.train(3).reports] == [("a", "b"), ("a",)]
+
+
+def test_a_late_island_does_not_close_the_next_round_by_itself(island):
+    a, b = (island(name, ZEROS, compressor="dense") for name in "ab")
+    b.diloco.catch_up()
+    a.push(noise(0, 1.0))
+    together(lambda: b.push(noise(1, 1.0)), lambda: time.sleep(1) or a.push(noise(2, 1.0)))
+    assert [report.contributors for report in a.reports] == [("a",), ("a", "b")]
+
+
+def test_a_store_that_misbehaves_costs_no_work(island, server):
+    expected = in_group(3, lambda group, rank: Site(group, rank).train(18).finish())[0]
+    sites = [island(name, min_islands=3, grace=30, **on(server)) for name in "abc"]
+    server.faults = Faults(throttled=0.15, lost_answers=0.15, lag=0.1)
+    train_all(sites, 9)
+    server.faults.down = True
+    threading.Timer(1.5, setattr, [server.faults, "down", False]).start()
+    together(*(lambda site=site: site.train(9).finish() for site in sites))
+    assert same_bits(expected.weights(), *(site.weights() for site in sites))
+
+
+def test_an_outage_that_outlasts_max_wait_names_the_store(island, server):
+    a = island("a", max_wait=0.5, **on(server)).train(3)
+    server.faults.down = True
+    with pytest.raises(WaitTimeoutError, match="waiting for the store: s3://bucket/run"):
+        a.train(3)
+    server.faults.down = False
+    assert a.diloco.retry_round() and a.diloco.round == 2
+
+
+def test_a_store_without_create_only_puts_is_refused(island, server):
+    server.faults.ignores_conditions = True
+    with pytest.raises(StoreError, match="create-only"):
+        island("a", **on(server)).train(1)
+    assert list(server.objects) == ["run/probe"]
+
+
+def test_a_missing_bucket_and_a_plain_endpoint_are_refused_at_once(island, cloud, monkeypatch):
+    with pytest.raises(StoreError, match="no such bucket"):
+        island("a", url=f"{cloud.scheme}://missing/run").train(1)
+    for name in ("AWS_ALLOW_HTTP", "AZURE_ALLOW_HTTP"):
+        monkeypatch.delenv(name, raising=False)
+    with pytest.raises(StoreError, match="ALLOW_HTTP=true"):
+        island("a", url=f"{cloud.scheme}://missing/run").train(1)
+
+
+@pytest.mark.parametrize("harm", ["damaged", "foreign", "moved"])
+@pytest.mark.parametrize("pattern", ["updates/000000000001-*", "log/000000000001-0"])
+def test_a_bad_object_is_named_and_a_snapshot_leads_past_it(island, folder, pattern, harm, caplog):
+    a, _ = pair(island, 9)
+    path = next(folder.glob(pattern))
+    if harm == "damaged":
+        flip_a_bit(path)
+    elif harm == "moved":
+        shutil.copy(next(folder.glob(pattern.replace("1-", "2-"))), path)
+    else:
+        island("a", url=folder.with_name("other")).train(6)
+        shutil.copy(next(folder.with_name("other").glob(pattern)), path)
+    with pytest.raises(FormatError, match=f"{path.name} is damaged or foreign"):
+        island("r", read_only=True).diloco.catch_up()
+    c, caught_up = island("c"), threading.Event()
+
+    def go_on():
+        a.diloco.__enter__()
+        while not caught_up.wait(0.05):
+            a.train(3)
+        a.finish()
+
+    together(go_on, lambda: (c.diloco.catch_up(), caught_up.set(), c.finish()))
+    assert same_bits(a.weights(), c.weights()) and path.name in caplog.text
+
+
+def test_a_damaged_snapshot_is_passed_over(island, folder, caplog):
+    a = island("a", snapshot_every=2)
+    for _ in range(4):
+        a.train(6).finish()
+    flip_a_bit(newest := max(folder.glob("snapshots/*")))
+    reader = island("r", model=mlp(3), read_only=True)
+    reader.diloco.catch_up()
+    assert same_bits(reader.weights(), a.weights()) and newest.name in caplog.text
+
+
+def test_a_reader_writes_nothing(island, folder):
+    with pytest.raises(StoreError, match="holds no run"):
+        island("r", read_only=True).diloco.catch_up()
+    pair(island, 3)
+    before = {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    with pytest.raises(RuntimeError, match="read_only"):
+        island("r", read_only=True).train(3)
+    assert before == {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_another_run_and_a_bucket_that_has_lost_rounds_are_refused(island, folder):
+    saved = island("a", url=folder.with_name("other")).train(6).diloco.state_dict()
+    leave(own := island("a").train(6))
+    (b := island("a")).diloco.load_state_dict(saved)
+    with pytest.raises(MismatchError, match="has trained in run"), pytest.warns(UserWarning):
+        b.train(1)
+    (folder / "log/000000000001-0").unlink()
+    (b := island("a", model=own.model)).diloco.load_state_dict(own.diloco.state_dict())
+    with pytest.raises(MismatchError, match="has no record of"):
+        b.train(1)
+
+
+def test_a_run_moves_to_a_bucket_from_its_checkpoints(island):
+    first, _ = in_group(2, lambda group, rank: Site(group, rank, name="ab"[rank]).train(6))
+    (a := island("a", model=copy.deepcopy(first.model), min_islands=2)).diloco.load_state_dict(
+        first.diloco.state_dict()
+    )
+    a.diloco.catch_up()
+    b = island("b", min_islands=2)  # It has lost its checkpoint, and the log begins later.
+    train_all([a, b], 3)
+    assert a.reports[-1].contributors == ("a", "b") and b.diloco.round == 3
+    assert same_bits(a.weights(), b.weights())
+
+
+def test_the_later_of_two_islands_with_one_name_is_refused(island):
+    first = island("a", min_islands=2, lease=0.2)
+    first.diloco.catch_up()
+    with pytest.raises(MismatchError, match="another running island has the name 'a'"):
+        island("a", min_islands=2, lease=0.3).train(3)
+    train_all([first, island("b", min_islands=2)], 3)
+    assert first.diloco.round == 1
+
+
+def test_other_frozen_weights_are_refused(island):
+    models = [mlp(seed) for seed in range(2)]
+    for model in models:
+        model[0].requires_grad_(False)
+    island("a", model=models[0]).train(1)
+    with pytest.raises(MismatchError, match="frozen parameters"):
+        island("b", model=models[1]).train(1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"min_islands": 0}, {"grace": -1}, {"lease": 0}, {"snapshot_every": 1.5}]
+)
+def test_bad_settings_are_named(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        Bucket("run", **options)
+
+
+def test_an_island_needs_a_name(folder):
+    with pytest.raises(ValueError, match="lasting name"):
+        Site(Bucket(folder), 0)
