@@ -1,9 +1,10 @@
 """Trains islands through a seeded schedule of faults, with no operator but a restart loop.
 
-Each island is a process in its own network namespace, on a stock Manager. A round needs a
-majority. An arm is `torchft`, or a compressor with any of `+overlap` and `+fragments`. With `+calm`
-no fault strikes it, which gives the loss to compare with. The exit status is 1 if one of ours
-hangs, crashes, ends diverged or non-finite, counts an update twice, or admits an intruder.
+Each island is a process in its own network namespace, and a round needs a majority. An arm is
+`torchft`, or a compressor with any of `+overlap`, `+fragments` and `+bucket`, which puts an S3
+server in place of the lighthouse. With `+calm` no fault strikes it, which gives the loss to compare
+with. The exit status is 1 if one of ours hangs, crashes, ends diverged or non-finite, counts an
+update twice, or admits an intruder.
 """
 
 import argparse
@@ -28,6 +29,7 @@ from typing import NamedTuple
 
 import chaos_island
 import testbed
+from flaky_s3 import Faults, FlakyS3
 from testbed import shell
 from torchft.coordination import LighthouseServer
 
@@ -37,6 +39,12 @@ INTRUDERS = ["foreign island", "wrong newcomer"]
 """One more island, which must be refused. Stock torchft has nothing to refuse it by."""
 KINDS = ["kill -9", "SIGSTOP", "partition", "lighthouse restart", "rejoin from nothing"]
 KINDS += ["NaN", "garbage", *INTRUDERS]
+STORE_FAULTS = {
+    "store outage": Faults(down=True),
+    "lost answers": Faults(lost_answers=0.3),
+    "throttling and lag": Faults(throttled=0.3, lag=0.2),
+}
+BUCKET_KINDS = [kind for kind in KINDS if "lighthouse" not in kind] + [*STORE_FAULTS, "all killed"]
 HANG_SECONDS = 90
 NEW_NET, NEW_UTS = 0x40000000, 0x04000000
 
@@ -50,9 +58,9 @@ class Fault(NamedTuple):
     seconds: float
 
 
-def schedule(seed, rounds, count, islands):
+def schedule(seed, rounds, count, islands, possible):
     rng = random.Random(seed)
-    kinds = [KINDS[i % len(KINDS)] for i in range(count)]
+    kinds = [possible[i % len(possible)] for i in range(count)]
     rng.shuffle(kinds)
     return [
         Fault(
@@ -122,12 +130,19 @@ class Run:
         self.context = multiprocessing.get_context("forkserver")
         self.context.set_forkserver_preload(["chaos_island", "torch._dynamo"])
         self.periods = self.context.RawArray("i", len(holders))
+        self.settled = self.context.RawArray("i", len(holders))
         self.islands, self.crashes, self.rows = {}, 0, []
         self.mends = {}
-        """For each island, or the lighthouse, that is under a fault: when and how that ends."""
+        """For each island, or the server, that is under a fault: when and how that ends."""
         self.logs = [(folder / f"{name}.jsonl").open("w+") for name in self.names]
         self.unread = dict.fromkeys(self.names, "")
-        self.start_lighthouse()
+        self.store = self.lighthouse = None
+        if "+bucket" in arm:
+            self.store = FlakyS3(HUB).__enter__()
+            self.meeting = self.store.options()
+        else:
+            self.start_lighthouse()
+            self.meeting = f"http://{HUB}:29510"
         for index in range(len(holders)):
             self.start(index)
 
@@ -137,8 +152,8 @@ class Run:
         self.lighthouse.start()
 
     def start(self, index):
-        island = index, NAMES[index], host(index), f"http://{HUB}:29510", self.folder
-        arguments = chaos_island.main, *island, self.periods, self.arm
+        island = index, NAMES[index], host(index), self.meeting, self.folder
+        arguments = chaos_island.main, *island, self.periods, self.settled, self.arm
         self.islands[index] = self.spawn(self.holders[index], NAMES[index], *arguments)
 
     def spawn(self, holder, name, *arguments):
@@ -152,7 +167,7 @@ class Run:
         if any(process.is_alive() for process in self.intruders):
             return False
         count, variant = len(self.names), len(self.intruders)
-        where = "intruder", host(count), f"http://{HUB}:29510"
+        where = "intruder", host(count), self.meeting
         arguments = chaos_island.intrude, kind, *where, count, self.arm, variant
         self.intruders.append(self.spawn(self.spare_holder, "intruder", *arguments))
         return True
@@ -161,8 +176,10 @@ class Run:
         """Begin a fault, unless its target is still under another."""
         if fault.kind in INTRUDERS:
             return self.intrude(fault.kind)
+        if fault.kind == "all killed":
+            return self.kill_all(fault)
         index, name = fault.island, NAMES[fault.island]
-        target = "lighthouse" if fault.kind == "lighthouse restart" else index
+        target = "server" if fault.kind in ("lighthouse restart", *STORE_FAULTS) else index
         process = self.islands[index]
         if target in self.mends or not process.is_alive():
             return False
@@ -176,6 +193,9 @@ class Run:
         elif fault.kind == "partition":
             shell(f"ip link set port{index} nomaster")
             mend = shell, f"ip link set port{index} master hub"
+        elif fault.kind in STORE_FAULTS:
+            self.store.faults = STORE_FAULTS[fault.kind]
+            mend = setattr, self.store, "faults", Faults()
         elif fault.kind == "lighthouse restart":
             self.lighthouse.kill()
             self.lighthouse.join()
@@ -187,6 +207,20 @@ class Run:
                 (self.folder / f"{name}.pt").unlink(missing_ok=True)
             mend = self.start, index
         self.mends[target] = time.time() + fault.seconds, mend
+        return True
+
+    def kill_all(self, fault):
+        """Kill every island at once. Half of the time, all their disks are lost too."""
+        if self.mends.keys() & self.islands.keys():
+            return False
+        time.sleep(fault.offset)
+        for process in self.islands.values():
+            process.kill()
+        for index, process in self.islands.items():
+            process.join()
+            if fault.island % 2:
+                (self.folder / f"{NAMES[index]}.pt").unlink(missing_ok=True)
+            self.mends[index] = time.time() + fault.seconds, (self.start, index)
         return True
 
     def tend(self):
@@ -205,9 +239,11 @@ class Run:
             self.rows += [json.loads(line[line.rindex("{") :]) | {"name": name} for line in lines]
 
     def close(self):
-        for process in (*self.islands.values(), *self.intruders, self.lighthouse):
+        for process in filter(None, (*self.islands.values(), *self.intruders, self.lighthouse)):
             process.kill()
-        self.lighthouse.join()
+            process.join()
+        if self.store:
+            self.store.__exit__()
         for index in self.islands:
             shell(f"ip link set port{index} master hub")
 
@@ -251,6 +287,13 @@ def judge(run, struck, hung):
     last_losses = [row["loss"] for row in rows if row["round"] > max(first_seen) - 20]
     heals = Counter(row.get("healed") for row in rows)
 
+    count = len(run.names)
+    begun = {
+        chaos_island.cell(p + 1, i, count) for i in range(count) for p in range(run.periods[i])
+    }
+    counted = set(finals[0]["counted"] if finals else ())
+    sound = begun - {cell for row in rows for cell in row.get("spoilt", [])}
+
     # A fault's stall is the longest time without a new round that ends before the next fault.
     gaps = [(end, end - start) for start, end in pairwise(sorted(first_seen.values()))]
     stalls = defaultdict(list)
@@ -266,9 +309,8 @@ def judge(run, struck, hung):
         "Final weights identical": identical,
         "Longest fork, in rounds": longest_fork,
         "Updates counted twice": twice,
-        "Periods of inner steps kept": f"{finals[0]['counted'] / sum(run.periods):.1%}"
-        if finals
-        else "",
+        "Periods of inner steps kept": f"{len(counted) / len(begun):.1%}",
+        "Of those that were not killed or poisoned": f"{len(counted & sound) / len(sound):.1%}",
         "Shared weights non-finite from round": poisoned or "never",
         "Held-out loss": f"{rows[0]['loss']:.3f} to {statistics.mean(last_losses):.4f}",
         "Intruders refused": f"{refused} of {len(run.intruders)}",
@@ -278,9 +320,10 @@ def judge(run, struck, hung):
         else f"{heals['replay']}, {heals['copy']}",
     } | {
         f"Stall after {kind}, median and worst, s": (
-            f"{statistics.median(stalls[kind] or [0]):.1f}, {max(stalls[kind], default=0):.1f}"
+            f"{statistics.median(stalls[kind]):.1f}, {max(stalls[kind]):.1f}"
         )
-        for kind in KINDS
+        for kind in dict.fromkeys(KINDS + BUCKET_KINDS)
+        if stalls[kind]
     }
     admitted = len(run.intruders) - refused
     return figures, identical and not (hung or run.crashes or twice or poisoned or admitted)
@@ -305,15 +348,18 @@ def main():
             (root / arm).mkdir(parents=True)
             run = Run(arm, holders, root / arm)
             try:
-                faults = schedule(options.seed, options.rounds, options.faults, options.islands)
-                spared = KINDS if "+calm" in arm else INTRUDERS if arm == "torchft" else []
+                kinds = BUCKET_KINDS if "+bucket" in arm else KINDS
+                sizes = options.rounds, options.faults, options.islands
+                faults = schedule(options.seed, *sizes, kinds)
+                spared = kinds if "+calm" in arm else INTRUDERS if arm == "torchft" else []
                 faults = [fault for fault in faults if fault.kind not in spared]
                 figures, passed = judge(run, *endure(run, faults, options.rounds))
             finally:
                 run.close()
             columns.append(figures)
             failed |= not passed and arm != "torchft"
-    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    labels = dict.fromkeys(label for column in columns for label in column)
+    rows = [[label, *(column.get(label, "") for column in columns)] for label in labels]
     testbed.print_table(["", *(f"`{arm}`" for arm in options.arms)], rows)
     sys.exit(int(failed))
 

@@ -20,7 +20,7 @@ import torch.distributed as dist
 from torch import nn
 from torchft.local_sgd import DiLoCo
 
-from diloco_sparse import MismatchError, SparseDiLoCo, Visible
+from diloco_sparse import Bucket, MismatchError, SparseDiLoCo, Visible
 
 STEPS, STEP_SECONDS, SAVE_EVERY = 4, 0.02, 10
 REFUSED = 3
@@ -58,10 +58,14 @@ class Island:
         self.fragments = [net[0], net[2], self.model.audit] if split else [self.model]
         self.host, self.reports = host, []
 
-    def join(self, name, lighthouse, islands):
+    def join(self, name, meeting, islands):
+        """`meeting` is the lighthouse's URL, or the store's options."""
+        if "bucket" in self.options:
+            waits = {"min_islands": majority(islands), "grace": 2, "lease": 1}
+            return Bucket("s3://bucket/run", snapshot_every=50, store_options=meeting, **waits)
         return testbed.stock_manager(
             name,
-            lighthouse,
+            meeting,
             self.host,
             TIMEOUT,
             state_dict=self.save,
@@ -98,17 +102,26 @@ def majority(islands):
     return islands // 2 + 1
 
 
-def main(index, name, host, lighthouse, folder, periods, arm):
-    """`periods` counts each island's periods in memory that outlives the process."""
+def cell(period, index, islands):
+    return period * islands + index
+
+
+def main(index, name, host, meeting, folder, periods, settled, arm):
+    """`periods` counts each island's periods, in memory that outlives the process.
+
+    `settled` says up to which a round has taken them, or a fault has spoilt them.
+    """
     island, folder = Island(arm, host), Path(folder)
     model, stock = island.model, island.compressor == "torchft"
-    manager = island.join(name, lighthouse, len(periods))
+    manager = island.join(name, meeting, len(periods))
     checkpoint = folder / f"{name}.pt"
     saved = torch.load(checkpoint, weights_only=True) if checkpoint.exists() else None
     if saved:
         island.load(saved)
-    diloco = island.wrap(manager)
-    parts = {"manager": manager} | ({"outer": island.outer} if stock else {"diloco": diloco})
+    diloco, on_bucket = island.wrap(manager, name=name), isinstance(manager, Bucket)
+    parts = {} if on_bucket else {"manager": manager}
+    parts |= {"outer": island.outer} if stock else {"diloco": diloco}
+    current_round = (lambda: diloco.round) if on_bucket else lambda: manager.current_step()
     for key, part in parts.items() if saved else ():
         part.load_state_dict(saved[key])
     shared_weights = nullcontext if stock else diloco.shared_weights
@@ -123,7 +136,7 @@ def main(index, name, host, lighthouse, folder, periods, arm):
             fields["loss"] = model.loss(island.held_out).item()
         fields |= {
             "time": time.time(),
-            "round": manager.current_step(),
+            "round": current_round(),
             "weights": hashlib.sha256(weights).hexdigest()[:16],
         }
         with (folder / f"{name}.jsonl").open("a") as file:
@@ -134,11 +147,19 @@ def main(index, name, host, lighthouse, folder, periods, arm):
             order.unlink()
         return struck
 
+    def settle():
+        """The cells of the periods since the last call."""
+        first, settled[index] = settled[index], periods[index]
+        return [cell(period + 1, index, len(periods)) for period in range(first, periods[index])]
+
+    spoilt = settle()  # An earlier process was killed with these.
     last = folder / "last-round"
     counted = MARK / len(periods) / 2  # Half of the least that an update adds to the mean.
     with diloco:
-        while not last.exists() or manager.current_step() < int(last.read_text()):
-            before, tally = manager.current_step(), shared_tally()
+        if on_bucket:
+            diloco.catch_up()
+        while not last.exists() or current_round() < int(last.read_text()):
+            before, tally = current_round(), shared_tally()
             island.reports.clear()
             for step in range(STEPS):
                 island.backward()
@@ -148,31 +169,38 @@ def main(index, name, host, lighthouse, folder, periods, arm):
                     model.net[0].weight.data *= 1000
                 if step == 1:
                     periods[index] += 1
-                    island.tally.data[periods[index] * len(periods) + index] += MARK
+                    island.tally.data[cell(periods[index], index, len(periods))] += MARK
                 time.sleep(STEP_SECONDS)
                 island.inner.step()
-            if manager.current_step() == before:
+            for report in island.reports:
+                if "outlier" in (report.error or "") or "non-finite" in (report.error or ""):
+                    spoilt += settle()
+                elif name in report.contributors and report.fragment == len(island.fragments) - 1:
+                    settle()
+            if current_round() == before:
                 continue
             healed = next((report.healed for report in island.reports if report.healed), None)
             # After a heal the two tallies are of different histories, so the donor does the audit.
-            audited = manager.current_step() == before + 1 and not healed
+            audited = current_round() == before + 1 and not healed
             twice = (tally > counted) & (shared_tally() - tally > counted)
             log(
                 twice=twice.nonzero()[:, 0].tolist() if audited else [],
                 healed=healed,
+                spoilt=spoilt,
                 outlier=any("outlier" in (report.error or "") for report in island.reports),
             )
-            if manager.current_step() % SAVE_EVERY == 0:
+            spoilt = []
+            if current_round() % SAVE_EVERY == 0:
                 state = island.save() | {key: part.state_dict() for key, part in parts.items()}
                 torch.save(state, draft := checkpoint.with_suffix(".draft"))
                 draft.replace(checkpoint)
         if not stock:
             diloco.finish()
-    log(final=True, counted=int((island.tally > counted).sum()))
+    log(final=True, counted=(island.tally > counted).nonzero()[:, 0].tolist())
     os._exit(0)
 
 
-def intrude(kind, name, host, lighthouse, islands, arm, variant):
+def intrude(kind, name, host, meeting, islands, arm, variant):
     """An island that must be refused: one from another run, or one with a wrong key or setting."""
     island, changes, saved = Island(arm, host), {}, None
     if kind == "foreign island":  # It has learnt the opposite task, and claims many more rounds.
@@ -185,8 +213,8 @@ def intrude(kind, name, host, lighthouse, islands, arm, variant):
         island.reports.clear()
     else:
         changes = [{"key": bytes(range(32))}, {"compressor": Visible(max_bytes=10**6)}][variant % 2]
-    manager = island.join(name, lighthouse, islands)
-    with island.wrap(manager, **changes) as diloco:
+    manager = island.join(name, meeting, islands)
+    with island.wrap(manager, name=name, **changes) as diloco:
         if saved:
             diloco.load_state_dict(saved)
         try:
@@ -194,6 +222,7 @@ def intrude(kind, name, host, lighthouse, islands, arm, variant):
                 island.backward(sign=-1)
                 island.inner.step()
         except MismatchError:
-            manager.shutdown(wait=False)
+            if not isinstance(manager, Bucket):
+                manager.shutdown(wait=False)
             os._exit(REFUSED)
     os._exit(0)

@@ -56,6 +56,11 @@ class FlakyS3(ThreadingHTTPServer):
             "client_options": {"allow_http": True, "timeout": "3s", "connect_timeout": "1s"},
         }
 
+    def environment(self):
+        """The variables that lead a command here."""
+        options = self.options() | {"allow_http": "true"}
+        return {f"AWS_{key.upper()}": text for key, text in options.items() if type(text) is str}
+
     def visible(self, key):
         return key in self.objects and self.visible_from[key] <= time.monotonic()
 

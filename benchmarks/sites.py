@@ -1,12 +1,17 @@
-"""Runs the commands of docs/guides/sites.md, as written, with each site in a network namespace.
+"""Runs the commands of a guide to several sites, as written, with each in a network namespace.
 
-    sudo .venv/bin/python benchmarks/sites.py [KEY=VALUE ...]
+    sudo .venv/bin/python benchmarks/sites.py [--vpn] [KEY=VALUE ...]
 
-It needs Linux, root, iproute2, Debian's vde-switch and vde-wirefilter, and the model in the cache:
-the namespaces reach nothing but one another. Any settings are added to `doctor` and `run`.
+By default the sites follow docs/guides/sites.md. They reach moto's S3 server and not one another,
+and their Python has no torchft. The same run is then made through torchft, to compare the weights.
+With --vpn they follow docs/guides/vpn.md.
+
+It needs Linux, root, iproute2, Debian's vde-switch and vde-wirefilter, and the model in the cache.
+Any settings are added to the lines that take them.
 """
 
 import argparse
+import itertools
 import json
 import os
 import re
@@ -14,16 +19,28 @@ import shlex
 import shutil
 import subprocess
 import sys
+import sysconfig
 import tempfile
 import time
+import venv
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-GUIDE = Path(__file__).parents[1] / "docs" / "guides" / "sites.md"
+GUIDES = Path(__file__).parents[1] / "docs" / "guides"
+STORE = "10.0.0.1"
+LOGIN = {
+    "AWS_ENDPOINT_URL": f"http://{STORE}:5000",
+    "AWS_ALLOW_HTTP": "true",
+    "AWS_ACCESS_KEY_ID": "dummy",
+    "AWS_SECRET_ACCESS_KEY": "dummy",
+    "AWS_REGION": "us-east-1",
+    "NO_PROXY": "*",
+    "no_proxy": "*",
+}
 SITES = {"aws-east": "10.0.1.10", "aws-west": "10.0.2.10", "azure": "10.0.3.10"}
-LIMIT_SECONDS = 1800
+LIMIT_SECONDS, BIN = 1800, Path(sys.executable).parent
 
 
 @dataclass(frozen=True)
@@ -32,16 +49,21 @@ class Site:
     namespace: str
     folder: Path
 
-    def start(self, stack: ExitStack, command: str) -> subprocess.Popen:
+    def start(self, stack: ExitStack, command: str, programs: Path = BIN) -> subprocess.Popen:
         """Runs a line of the guide here, with its output in <command>.log."""
         peers = " ".join(f"--peer {ip}" for name, ip in SITES.items() if name != self.name)
-        environment = os.environ | {
-            "ISLAND": self.name,
-            "PEERS": peers,
-            "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-            "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // len(SITES), 1)),
-            "WANDB_MODE": "offline",
-        }
+        environment = (
+            os.environ
+            | LOGIN
+            | {
+                "ISLAND": self.name,
+                "PEERS": peers,
+                "PATH": f"{programs}:{os.environ['PATH']}",
+                "OMP_NUM_THREADS": str(max(len(os.sched_getaffinity(0)) // len(SITES), 1)),
+                "WANDB_MODE": "offline",
+                "HF_HUB_OFFLINE": "1",
+            }
+        )
         with self.log(command).open("w") as log:
             options = {"cwd": self.folder, "env": environment, "stdout": log, "stderr": log}
             return spawn(stack, self.namespace, "sh", "-c", f"exec {command}", **options)
@@ -76,7 +98,7 @@ def add_namespace(stack: ExitStack, role: str) -> str:
 
 
 @contextmanager
-def network(folder: Path, mbit: float, delay_ms: float) -> Iterator[list[Site]]:
+def network(folder: Path, mbit: float, delay_ms: float, vpn: bool) -> Iterator[list[Site]]:
     """Each site's link: eth0 - tbf - bridge - tap - wirefilter - tap - the shared bridge."""
     with ExitStack() as stack:
         hub = add_namespace(stack, "hub")
@@ -97,6 +119,8 @@ def network(folder: Path, mbit: float, delay_ms: float) -> Iterator[list[Site]]:
             for tap, bridge in ((f"near{i}", f"site{i}"), (f"far{i}", "wan")):
                 call(f"ip -n {hub} tuntap add {tap} mode tap")
                 call(f"ip -n {hub} link set {tap} master {bridge} txqueuelen 10000 up")
+            if not vpn:  # Isolated ports reach only the bridge's own address.
+                call(f"ip -n {hub} link set far{i} type bridge_slave isolated on")
             switch = sockets / name
             spawn(stack, hub, "vde_switch", "--hub", "--tap", f"near{i}", "--sock", str(switch))
             deadline = time.monotonic() + 30
@@ -109,12 +133,48 @@ def network(folder: Path, mbit: float, delay_ms: float) -> Iterator[list[Site]]:
             spawn(stack, hub, "wirefilter", *wire, stderr=subprocess.DEVNULL)
             (folder / name).mkdir(parents=True)
             sites.append(Site(name, site, folder / name))
+        if not vpn:
+            serve_bucket(stack, hub)
         yield sites
 
 
-def everywhere(stack: ExitStack, sites: list[Site], command: str) -> None:
+def serve_bucket(stack: ExitStack, hub: str) -> None:
+    call(f"ip -n {hub} address add {STORE}/16 dev wan")
+    spawn(stack, hub, str(BIN / "moto_server"), "-H", STORE, stderr=subprocess.DEVNULL)
+    create = f"import http.client as h; c = h.HTTPConnection('{STORE}', 5000); "
+    create += "c.request('PUT', '/bucket'); assert c.getresponse().status == 200"
+    for _ in range(60):
+        if not spawn(stack, hub, sys.executable, "-c", create, stderr=subprocess.DEVNULL).wait():
+            return
+        time.sleep(1)
+    sys.exit("moto did not start")
+
+
+def require_isolation(stack: ExitStack, sites: list[Site]) -> None:
+    """A closed port of a site that can be reached would refuse the connection at once."""
+    for site, other in itertools.permutations(sites, 2):
+        probe = "import errno, socket; s = socket.socket(); s.settimeout(1); "
+        probe += f"exit(s.connect_ex(('{SITES[other.name]}', 1)) == errno.ECONNREFUSED)"
+        if spawn(stack, site.namespace, sys.executable, "-c", probe).wait():
+            sys.exit(f"{site.name} can reach {other.name}")
+
+
+def install_without_torchft(folder: Path) -> Path:
+    """Make an environment that links to all of this one's packages but torchft."""
+    venv.create(folder, symlinks=True)
+    (packages,) = folder.glob("lib/python*/site-packages")
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if not package.name.startswith("torchft"):
+            (packages / package.name).symlink_to(package)
+    command = folder / "bin" / "diloco-sparse"
+    command.write_text(f'#!/bin/sh\nexec {folder}/bin/python -m diloco_sparse "$@"\n')
+    command.chmod(0o755)
+    return command.parent
+
+
+def everywhere(stack: ExitStack, sites: list[Site], command: str, programs: Path = BIN) -> None:
     print(f"\n$ {command}", flush=True)
-    processes = [site.start(stack, command) for site in sites]
+    processes = [site.start(stack, command, programs) for site in sites]
     codes = [process.wait(LIMIT_SECONDS) for process in processes]
     for site, code in zip(sites, codes, strict=True):
         if code or site is sites[-1]:
@@ -126,32 +186,44 @@ def everywhere(stack: ExitStack, sites: list[Site], command: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--vpn", action="store_true")
     parser.add_argument("--mbit", type=float, default=50, help="each link's rate, each way")
-    parser.add_argument("--delay-ms", type=float, default=80, help="one way, between two sites")
+    parser.add_argument("--delay-ms", type=float, default=80, help="a round trip to the store")
     args = parser.parse_args()
     if os.geteuid() != 0 or not all(map(shutil.which, ("ip", "tc", "vde_switch", "wirefilter"))):
         sys.exit("this needs root, and: apt-get install iproute2 vde-switch vde-wirefilter")
 
-    keygen, lighthouse, doctor, run = re.findall(r"^ *(diloco-sparse .*)", GUIDE.read_text(), re.M)
+    guide = (GUIDES / ("vpn.md" if args.vpn else "sites.md")).read_text()
+    steps = guide.partition("## Steps")[2].partition("\n## ")[0]
+    lines = {line.split()[1]: line for line in re.findall(r"^diloco-sparse .*", steps, re.M)}
     extra = f" {shlex.join(args.settings)}".rstrip()
     folder = Path("runs", time.strftime("sites-%Y%m%d-%H%M%S")).absolute()
-    with network(folder, args.mbit, args.delay_ms) as sites, ExitStack() as stack:
+    with network(folder, args.mbit, args.delay_ms, args.vpn) as sites, ExitStack() as stack:
         first, *others = sites
-        everywhere(stack, [first], keygen)
+        programs = BIN if args.vpn else install_without_torchft(folder / "python")
+        everywhere(stack, [first], lines["keygen"], programs)
         for site in others:
             shutil.copy(first.folder / "run.key", site.folder)
-        print(f"$ {lighthouse}")
-        server = first.start(stack, lighthouse)
-        while server.poll() is None and not first.log(lighthouse).read_text():
-            time.sleep(0.1)
-        everywhere(stack, sites, doctor + extra)
+        if args.vpn:
+            server = first.start(stack, lines["lighthouse"])
+            while server.poll() is None and not first.log(lines["lighthouse"]).read_text():
+                time.sleep(0.1)
+        else:
+            require_isolation(stack, sites)
+        everywhere(stack, sites, lines["doctor"] + extra, programs)
         before, started = [site.bytes_on_the_wire() for site in sites], time.monotonic()
-        everywhere(stack, sites, run + extra)
+        everywhere(stack, sites, lines["run"] + extra, programs)
         seconds = time.monotonic() - started
         counted = [site.bytes_on_the_wire() - b for site, b in zip(sites, before, strict=True)]
+        if not args.vpn:
+            everywhere(stack, [first], lines["status"], programs)
+            everywhere(stack, [first], lines["export"] + extra, programs)
+            local = " site.bucket=null site.island=null name=torchft eval_every=1000"
+            everywhere(stack, [first], lines["run"] + extra + local)
 
     print(f"{'site':<10}{'loss':>18}{'reported':>12}{'kernel':>12}{'dense':>12}{'sync':>8}  digest")
-    digests = set()
+    logs = (log.read_text() for log in first.folder.glob("*.log"))
+    digests = {digest for log in logs for digest in re.findall(r"^digest +(\w+)", log, re.M)}
     for site, kernel in zip(sites, counted, strict=True):
         (summary,) = site.folder.glob("runs/*/*/summary.json")
         (arm,) = json.loads(summary.read_text())["arms"]
@@ -162,7 +234,9 @@ def main() -> None:
         print(f"{site.name:<10}{loss:>18}{megabytes}{arm['sync_seconds']:>6.1f} s  {digest}")
     print(f"{seconds:.0f} s in all; the output is in {folder}")
     if len(digests) > 1:
-        sys.exit("the sites ended with different weights")
+        sys.exit(f"the weights differ: {digests}")
+    if not args.vpn:
+        print("the export, and the run through torchft, have the same digest")
 
 
 if __name__ == "__main__":

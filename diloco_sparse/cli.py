@@ -106,6 +106,27 @@ def run(settings: Settings = None) -> None:
 
 
 @app.command()
+def status(
+    url: Annotated[str, typer.Argument(help="The run's site.bucket.")], key: Key = None
+) -> None:
+    """Show a run's round, its sites and the time left, from its bucket."""
+    from diloco_sparse.training.commands.status import show_status
+
+    with _one_line_errors():
+        show_status(url, read_key_file(key, or_environment=True), _console())
+
+
+@app.command()
+def export(output: Output, settings: Settings = None) -> None:
+    """Write the newest weights in a run's bucket as a model. Give it the settings of `run`."""
+    with _one_line_errors():
+        config = load_config(settings or (), any_island=True)
+        from diloco_sparse.training.commands import export
+
+        export.export(config, output, _console())
+
+
+@app.command()
 def lighthouse(
     address: Annotated[str, typer.Argument(help="HOST:PORT to listen on. Use a private address.")],
     min_islands: Annotated[int, typer.Option(min=1, help="How many islands a round needs.")],
@@ -116,7 +137,7 @@ def lighthouse(
         float, typer.Option(min=0.2, help="Seconds of silence after which an island is gone.")
     ] = HEARTBEAT_TIMEOUT,
 ) -> None:
-    """Start the lighthouse through which islands at several sites find one another."""
+    """Start the lighthouse through which sites on one private network find one another."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         _one_line_errors(),

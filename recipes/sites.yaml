@@ -1,6 +1,6 @@
 # Three sites that go on while any two are up. Each runs this recipe, as docs/guides/sites.md shows:
 #
-#   diloco-sparse run sites site.lighthouse=10.0.1.10:29510 site.island=aws-east
+#   diloco-sparse run sites site.bucket=s3://bucket/run site.island=aws-east
 name: sites
 islands: [aws-east, aws-west, azure]  # An island's place in this list picks its shard of the data.
 rounds: 100
@@ -9,6 +9,5 @@ eval_every: 10
 checkpoint_every: 10
 key_file: run.key
 site:
-  lighthouse: ???
   island: ???
   min_islands: 2

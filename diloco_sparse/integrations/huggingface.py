@@ -1,7 +1,7 @@
 """Makes a Hugging Face `Trainer`, or one of TRL's, an island.
 
-manager = build_manager("paris", "10.0.0.1:29510", min_islands=2)
-Trainer(..., callbacks=[SparseDiLoCoCallback(manager, sync_every=8)]).train()
+bucket = Bucket("s3://bucket/run", min_islands=2)
+Trainer(..., callbacks=[SparseDiLoCoCallback(bucket, sync_every=8, name="paris")]).train()
 """
 
 import inspect
@@ -27,7 +27,7 @@ except ModuleNotFoundError as error:
     message = "the Trainer callback needs transformers and accelerate: pip install both"
     raise ModuleNotFoundError(message, name=error.name) from error
 
-from diloco_sparse import MismatchError, RoundReport, SparseDiLoCo, naming, shards
+from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, naming, shards
 from diloco_sparse.atomic import replacing
 from diloco_sparse.defaults import OUTER_SGD
 
@@ -47,11 +47,11 @@ class SparseDiLoCoCallback(TrainerCallback):
     Whatever the Trainer evaluates or saves holds the shared weights.
 
     Args:
-        manager: A torchft `Manager`, or a process group with one rank for each island.
+        manager: A `Bucket`, a torchft `Manager`, or a process group with one rank for each island.
         sync_every: Optimizer steps from one round to the next.
         outer_optimizer: Builds the outer optimizer from the trainable parameters. By default it
             is Nesterov SGD with a learning rate of 0.7 and a momentum of 0.9.
-        **options: Any other keyword of `SparseDiLoCo`.
+        **options: Any other keyword of `SparseDiLoCo`, except `balance_steps`.
     """
 
     diloco: SparseDiLoCo
@@ -59,7 +59,7 @@ class SparseDiLoCoCallback(TrainerCallback):
 
     def __init__(
         self,
-        manager: "Manager | dist.ProcessGroup",
+        manager: "Bucket | Manager | dist.ProcessGroup",
         *,
         sync_every: int,
         outer_optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
@@ -70,6 +70,11 @@ class SparseDiLoCoCallback(TrainerCallback):
             raise ValueError("outer_optimizer must be a function from parameters to an optimizer")
         # Refuse an unknown keyword now, and not once training begins.
         inspect.signature(SparseDiLoCo).bind(manager, [], None, None, sync_every, **options)
+        if options.get("balance_steps"):
+            raise ValueError(
+                "balance_steps needs a loop that ends by round, and a Trainer ends by step: give a "
+                "slow island a smaller sync_every and max_steps"
+            )
         self._manager, self._sync_every, self._outer = manager, sync_every, outer_optimizer
         self._on_round, self._options = options.pop("on_round", None), options
         self._attached, self._showing_shared = ExitStack(), ExitStack()
@@ -101,6 +106,8 @@ class SparseDiLoCoCallback(TrainerCallback):
             self._resume(_state_file(args, _resumed_from() or _checkpoint(args, state)), model)
         _reseed_sampler(parts["train_dataloader"], self.diloco.name)
         self._attached.enter_context(self.diloco)
+        if isinstance(self._manager, Bucket):
+            self.diloco.catch_up()
         self._training = True
         if args.eval_on_start:
             self._show_shared()
@@ -142,6 +149,8 @@ class SparseDiLoCoCallback(TrainerCallback):
             torch.save(saved, temporary)
 
     def on_log(self, *_: Any, **parts: Any) -> None:
+        if isinstance(self._manager, Bucket) and "loss" in parts["logs"]:
+            self._manager.note(loss=float(parts["logs"]["loss"]))
         # After an early stop, the summary is the last event before the best model is loaded.
         if "train_runtime" in parts["logs"]:
             self._finish()
@@ -200,7 +209,7 @@ def _require_one_island(ranks: int, args: TrainingArguments) -> None:
         raise ValueError(
             f"{size} ranks train this model together, so they are one island: give each a torchft "
             f"Manager with its rank, world_size={size} and the island's replica_id, as "
-            "build_manager does when it is given island_group"
+            "build_manager does when it is given island_group, or give the Bucket an island_group"
         )
 
 

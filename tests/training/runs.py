@@ -10,11 +10,12 @@ import pytest
 import torch
 
 from diloco_sparse.cli import app
-from diloco_sparse.training.commands import experiment, preflight
+from diloco_sparse.training.commands import preflight
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.island import rendezvous
 from diloco_sparse.training.island.loop import train_island
 from diloco_sparse.training.launch import supervisor
+from diloco_sparse.training.launch.jobs import local_jobs
 from diloco_sparse.training.runtime.lighthouse import has_torchft
 from tests.training.outputs import wait_for
 
@@ -30,7 +31,7 @@ def site(lighthouse, island):
 def train_here(settings, folder, emit=lambda event: None):
     """Start or resume a lone island in this process. Use it with the `in_process` fixture."""
     config = load_config(settings)
-    with experiment._jobs(config, preflight.load_data(config), None, Path(folder)) as (job,):
+    with local_jobs(config, preflight.load_data(config), None, Path(folder)) as (job,):
         job.folder.mkdir(parents=True, exist_ok=True)
         return train_island(job, emit)
 
@@ -65,7 +66,9 @@ def _run_command(arguments, log):
     for descriptor in (1, 2):
         os.dup2(sys.stdout.fileno(), descriptor)
     torch.set_num_threads(1)
-    # Plain forks spare a second fork server. They are safe without a local lighthouse's threads.
+    # Plain forks spare a second fork server. They are safe without the threads of a local
+    # lighthouse, and without those that obstore starts at its first request.
+    preflight._check_bucket = lambda *_: None
     rendezvous.has_torchft = lambda: False
     supervisor._process_context = lambda: multiprocessing.get_context("fork")
     app(list(arguments))

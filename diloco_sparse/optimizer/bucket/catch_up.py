@@ -61,7 +61,11 @@ class CatchUp:
     def _next_record(self) -> tuple[int, Record | None]:
         if (round := self._shared.round) < self._session.first_round:
             raise FormatError(f"the log begins after round {self._session.first_round}")
-        return self._session.objects.record(round)
+        try:
+            return self._session.objects.record(round)
+        except FormatError as error:
+            self._session.objects.warn(f"{error}; it is not applied")
+            raise
 
     def _replay(self, record: Record) -> None:
         """Take a record's round, or raise `FormatError` and change nothing."""

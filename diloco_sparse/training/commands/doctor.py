@@ -7,7 +7,6 @@ import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
@@ -16,6 +15,8 @@ import msgspec
 
 from diloco_sparse.exchange.manager import address_facing
 from diloco_sparse.training.commands import probe
+from diloco_sparse.training.commands.doctor_bucket import check_bucket
+from diloco_sparse.training.commands.finding import Finding
 from diloco_sparse.training.config.address import is_loopback, join_address, split_address
 from diloco_sparse.training.config.errors import InputError, one_line
 from diloco_sparse.training.config.keyfile import fingerprint, read_key
@@ -30,27 +31,29 @@ _DATA = "the data's checksum"
 _SHARED_SETTINGS = (
     *("islands", "ranks", "parallel", "rounds", "compressor", "weight", "lora.rank", "lora.alpha"),
     *("lora.targets", "fragments", "fragment_sync_delay", "name", "reject_outliers"),
+    "balance_steps",
 )
 
 
-@dataclass(frozen=True)
-class Finding:
-    verdict: Literal["ok", "warn", "FAIL"]
-    topic: str
-    text: str
-    cure: str = ""
-
-
 def examine(config: Config, peers: Sequence[str], wait: float) -> Iterator[Finding]:
-    """Checks this site, and the path to each of `peers`, where `doctor` runs at the same time."""
+    """Check this site, and its bucket or the path to each of `peers`, where `doctor` also runs."""
     site = config.site
-    if site.lighthouse is None or site.island is None:
-        raise InputError("doctor checks a site: give it the site's recipe, with site.lighthouse")
+    if site.island is None:
+        raise InputError(
+            "doctor checks a site: give it the site's recipe, with site.bucket or site.lighthouse"
+        )
+    if site.bucket is not None and peers:
+        raise InputError("--peer: sites that meet in a bucket need no link to one another")
     addresses = [split_address(peer, site.port) for peer in peers]
     shared = _shared_settings(config)
-    yield _check_versions(shared)
-    yield _check_key(config, shared)
+    if site.bucket is None:
+        yield _check_versions(shared)
+    yield (key := _check_key(config, shared))
     yield _check_data(config, shared)
+    if site.lighthouse is None:
+        if key.verdict != "FAIL":
+            yield from check_bucket(str(site.bucket), site.island, read_key(config))
+        return
     lighthouse = split_address(site.lighthouse)
     yield _check_lighthouse(*lighthouse)
     if 2 * config.min_islands <= len(config.island_names):

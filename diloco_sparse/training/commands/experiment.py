@@ -1,14 +1,12 @@
 """`run` and `compare`: check everything, train each arm, and report."""
 
 import shlex
-import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-import torch
 from rich.console import Console
 
 from diloco_sparse import StoreError
@@ -24,19 +22,18 @@ from diloco_sparse.training.inputs.corpus import Corpus
 from diloco_sparse.training.inputs.model import check_devices
 from diloco_sparse.training.inputs.prompts import Prompts
 from diloco_sparse.training.island.checkpoints import remove_checkpoints
-from diloco_sparse.training.island.rendezvous import lighthouse_url
+from diloco_sparse.training.launch.jobs import local_jobs
 from diloco_sparse.training.launch.supervisor import Signals, noting_signals, run_islands
 from diloco_sparse.training.records.run_dir import claim_folder, run_folder
 from diloco_sparse.training.records.site_data import held_out_warning
 from diloco_sparse.training.records.summary import Arm, read_summary, summarise, write_summary
-from diloco_sparse.training.runtime.job import Job
 from diloco_sparse.training.runtime.torchrun import Torchrun, find_torchrun
 
 _CLAIMED = "the folder is claimed"
 
 
 def run(config: Config, console: Console) -> None:
-    """Train one arm: all its islands, or with `site.lighthouse` only this machine's."""
+    """Train one arm: all its islands, or between sites only this machine's."""
     config, torchrun = _named(config, "run"), find_torchrun(config)
     if torchrun is not None and torchrun.rank > 0:
         _follow_first_rank(config, torchrun)
@@ -58,7 +55,7 @@ def _follow_first_rank(config: Config, torchrun: Torchrun) -> None:
     torchrun.store(TIMEOUT).wait([_CLAIMED])
     check_devices(config, torchrun.local_ranks)
     corpus, key = load_data(config), read_key(config)
-    with noting_signals() as signals, _jobs(config, corpus, key, run_folder(config)) as jobs:
+    with noting_signals() as signals, local_jobs(config, corpus, key, run_folder(config)) as jobs:
         run_islands(jobs, lambda *_: None, signals)
 
 
@@ -66,8 +63,9 @@ def compare(config: Config, console: Console) -> None:
     """Trains dense DiLoCo and then `config.compressor`, from one start and on one data order."""
     if config.compressor == "dense":
         raise InputError("compressor=dense: that is the baseline; choose visible, pulse or topk")
-    if config.site.lighthouse is not None:
-        raise InputError("site.lighthouse: compare trains on this machine; use run between sites")
+    if config.between_sites:
+        setting = "site.lighthouse" if config.site.bucket is None else "site.bucket"
+        raise InputError(f"{setting}: compare trains on this machine; use run between sites")
     config = _named(config, "compare")
     corpus, key = prepare(config, "compare", console)
     with claim_folder(config, "compare") as folder, noting_signals() as signals:
@@ -98,7 +96,7 @@ def _train_arm(
     signals: Signals,
 ) -> Arm:
     console.print(f"\n{config.compressor}", style="bold")
-    with _jobs(config, corpus, key, folder) as jobs, show_progress(console, jobs) as on_event:
+    with local_jobs(config, corpus, key, folder) as jobs, show_progress(console, jobs) as on_event:
         try:
             results = run_islands(jobs, on_event, signals)
         except StoppedError:
@@ -122,32 +120,6 @@ def _pointing_to(model: Path) -> Iterator[None]:
         yield
     except StoreError as error:
         raise StoreError(f"{error}; the trained model is in {model}") from error
-
-
-@contextmanager
-def _jobs(
-    config: Config, corpus: Corpus | Prompts, key: bytes | None, folder: Path
-) -> Iterator[list[Job]]:
-    """Yield a job for each rank that this command starts, while their rendezvous exists."""
-    names, torchrun = config.island_names, find_torchrun(config)
-    ranks = [torchrun.rank] if torchrun else range(config.ranks)
-    here = [(names.index(name), rank) for name in config.local_islands for rank in ranks]
-    with lighthouse_url(config) as lighthouse, tempfile.TemporaryDirectory() as stores:
-        yield [
-            Job(
-                config=config,
-                corpus=corpus,
-                index=index,
-                rank=rank,
-                slot=torchrun.local_rank if torchrun else slot,
-                threads=max(torch.get_num_threads() // len(here), 1),
-                lighthouse=lighthouse,
-                rendezvous=torchrun or Path(stores),
-                run_folder=folder,
-                key=key,
-            )
-            for slot, (index, rank) in enumerate(here)
-        ]
 
 
 def _report(config: Config, arms: list[Arm], folder: Path, model: Path, console: Console) -> None:

@@ -3,6 +3,9 @@
 import torch
 from rich.console import Console
 
+from diloco_sparse import FormatError, MismatchError, StoreError
+from diloco_sparse.bucket.objects import RunObjects
+from diloco_sparse.store.objects import SetupError
 from diloco_sparse.training.commands.disk_space import check_room
 from diloco_sparse.training.config.address import is_loopback, split_address
 from diloco_sparse.training.config.errors import InputError
@@ -32,19 +35,20 @@ def prepare(
     torchrun = find_torchrun(config)
     check_folder(config, command)
     check_devices(config, torchrun.local_ranks if torchrun else config.ranks)
-    if config.ranks > 1 and config.parallel == "ddp" and config.fragments > 1 and not has_torchft():
+    on_process_group = config.site.bucket is None and not has_torchft()
+    if config.ranks > 1 and config.parallel == "ddp" and config.fragments > 1 and on_process_group:
         raise InputError(f"parallel=ddp with several fragments needs torchft, and {NO_TORCHFT}")
     key = read_key(config)
-    if (lighthouse := config.site.lighthouse) is not None:
-        if not has_torchft():
-            raise InputError(NO_TORCHFT)
-        hosts = {split_address(lighthouse)[0], config.site.host or "localhost"}
-        if key is None and not all(map(is_loopback, hosts)):
-            console.print(
-                "warning: with no key, anyone on the path between sites can read or change the "
-                "weights. Make one with `diloco-sparse keygen`, and set key_file at every site",
-                style="yellow",
-            )
+    if config.site.lighthouse is not None and not has_torchft():
+        raise InputError(NO_TORCHFT)
+    if key is None and (others := _who_sees_updates(config)):
+        console.print(
+            f"warning: with no key, anyone {others} can read or change the weights. "
+            "Make one with `diloco-sparse keygen`, and set key_file at every site",
+            style="yellow",
+        )
+    if config.site.bucket is not None:
+        _check_bucket(config.site.bucket, key)
     find_data(config)
     if config.rl.reward is not None:
         load_function("rl.reward", config.rl.reward)
@@ -56,6 +60,26 @@ def prepare(
         check_store(config.publish, key)
     _print_plan(config, corpus, console)
     return corpus, key
+
+
+def _who_sees_updates(config: Config) -> str | None:
+    site = config.site
+    if site.lighthouse is not None:
+        hosts = {split_address(site.lighthouse)[0], site.host or "localhost"}
+        return None if all(map(is_loopback, hosts)) else "on the path between sites"
+    return "with access to the bucket" if "://" in (site.bucket or "") else None
+
+
+def _check_bucket(url: str, key: bytes | None) -> None:
+    """Refuse a wrong URL, login or key now. A store that is only down is waited for later."""
+    try:
+        objects = RunObjects(url, key)
+        objects.require_create_only_puts()
+        objects.manifest()
+    except (SetupError, FormatError, MismatchError) as error:
+        raise InputError(f"site.bucket: {error}") from None
+    except StoreError:
+        pass
 
 
 def load_data(config: Config) -> Corpus | Prompts:
@@ -80,7 +104,7 @@ def _print_plan(config: Config, corpus: Corpus | Prompts, console: Console) -> N
         f"data     {config.data.train or 'the Python language reference'}: {len(corpus.train):,} "
         f"{items}, and {len(corpus.held_out):,} held out"
     )
-    if config.site.lighthouse is not None:
+    if config.between_sites:
         console.print("share    all of it, divided only with sites that have the same")
     elif (count := len(config.island_names)) > 1:
         console.print(f"share    1/{count} of it for each island")
@@ -91,6 +115,8 @@ def _print_plan(config: Config, corpus: Corpus | Prompts, console: Console) -> N
         islands += f" of {config.ranks} {config.parallel.upper()} ranks"
     console.print(f"plan     {islands}, {config.rounds} rounds of {config.sync_every} steps")
     console.print(f"compute  {describe_compute(config)}")
-    if not has_torchft():
+    if config.site.bucket is not None:
+        console.print(f"bucket   {config.site.bucket}")
+    elif not has_torchft():
         console.print("network  a Gloo process group, since torchft is not installed")
     console.print(f"output   {run_folder(config)}")

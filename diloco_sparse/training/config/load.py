@@ -43,14 +43,18 @@ _PACKAGE = Path(__file__).parents[2]
 SHIPPED = (_PACKAGE / "recipes", _PACKAGE.parent / "recipes")
 
 
-def load_config(arguments: Sequence[str] = ()) -> Config:
-    """Reads `[recipe.yaml] key=value ...`, or raises an `InputError` that names the bad key."""
+def load_config(arguments: Sequence[str] = (), *, any_island: bool = False) -> Config:
+    """Read `[recipe.yaml] key=value ...`, or raise an `InputError` that names the bad key.
+
+    With `any_island`, for a command that only reads a run, `site.island` need not be given.
+    """
     settings: list[tuple[str, Any]] = []
     # `Path.is_file` would raise for a setting that is too long to be a file's name.
     if arguments and ("=" not in arguments[0] or os.path.isfile(arguments[0])):  # noqa: PTH113
         settings += _read_recipe(_find_recipe(arguments[0]))
         arguments = arguments[1:]
     settings += map(_read_argument, arguments)
+    settings += [("site.island", "")] if any_island else []
 
     schema = OmegaConf.structured(Config)
     for key, value in settings:
@@ -64,6 +68,8 @@ def load_config(arguments: Sequence[str] = ()) -> Config:
         key = re.split(r"[\[`]", where)[0]
         value = OmegaConf.select(schema, key)
         raise InputError(f"{key}={value}: {reason.replace('`', '')}") from None
+    if any_island and config.between_sites:
+        config.site.island = next(iter(config.island_names), None)
     if problem := next(problems(config), None):
         raise InputError(problem)
     return config

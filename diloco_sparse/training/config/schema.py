@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from diloco_sparse import Dense, Pulse, TopK, Visible
+from diloco_sparse import Bucket, Dense, Pulse, TopK, Visible
 from diloco_sparse.defaults import OUTER_SGD
 
 Count = Annotated[int, Meta(ge=1)]
@@ -120,12 +120,20 @@ class TopKConfig:
 
 @dataclass
 class SiteConfig:
+    bucket: str | None = None
+    """A store's URL or a shared folder. With it, this machine runs one island of `islands`."""
     lighthouse: str | None = None
-    """A lighthouse's HOST:PORT. With it, this machine runs one island of `islands`."""
+    """A lighthouse's HOST:PORT, in place of a bucket, for sites on one private network."""
     island: str | None = None
     """Which of `islands` this machine is."""
     min_islands: Count | None = None
     """How many islands a round needs. By default, a majority."""
+    grace: NonNegative = Bucket.grace
+    """Seconds for which a round in a bucket waits for a live but late island."""
+    lease: Annotated[float, Meta(ge=0.1, le=1e6)] = Bucket.lease
+    """Seconds without a heartbeat in the bucket after which an island counts as gone."""
+    snapshot_every: Count = Bucket.snapshot_every
+    """The most syncs between two copies of the shared state in the bucket."""
     host: str | None = None
     """The address at which peers reach this machine. By default, the one facing the lighthouse."""
     port: Port = 29511
@@ -164,6 +172,10 @@ class Config:
     """The rule that picks what to send. The section of the same name has its settings."""
     weight: Literal["equal", "tokens"] = "equal"
     """How the islands' updates are weighted in the average."""
+    balance_steps: bool = False
+    """Whether a slow island takes fewer steps, so that it reaches each round with the fastest."""
+    max_staleness: Natural | None = None
+    """How many rounds an island's steps may miss and still count: 4 with a bucket, or else 0."""
     reject_outliers: bool = True
     """Whether to exclude an update that is far larger than its peers' and its own past ones."""
     fragments: Count = 1
@@ -208,6 +220,11 @@ class Config:
         return self.islands
 
     @property
+    def between_sites(self) -> bool:
+        """Whether this machine is one site of several."""
+        return self.site.bucket is not None or self.site.lighthouse is not None
+
+    @property
     def local_islands(self) -> list[str]:
         """The names of the islands that this machine runs."""
         return self.island_names if self.site.island is None else [self.site.island]
@@ -221,7 +238,7 @@ class Config:
     def min_islands(self) -> int:
         """How many islands a round needs. A local run needs all, so that it is reproducible."""
         count = len(self.island_names)
-        if self.site.lighthouse is None:
+        if not self.between_sites:
             return count
         return self.site.min_islands or count // 2 + 1
 

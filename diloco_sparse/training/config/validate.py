@@ -40,22 +40,28 @@ def problems(config: Config) -> Iterator[str]:
         yield "inner.optimizer=muon needs torch 2.9 or later"
     if config.lora.rank is None and (config.lora.alpha or config.lora.targets):
         yield "lora.alpha and lora.targets need lora.rank"
-    if config.publish is not None:
-        if config.lora.rank is not None:
-            yield "publish cannot be used with lora.rank: followers expect a plain model's weights"
-        if re.match(r"\w+://([^/]*:[^/]*@|.*\?)", config.publish):
-            yield "publish: settings are saved and logged, so give credentials in the environment"
+    if config.publish is not None and config.lora.rank is not None:
+        yield "publish cannot be used with lora.rank: followers expect a plain model's weights"
+    for key, url in (("publish", config.publish), ("site.bucket", config.site.bucket)):
+        if url is not None and re.match(r"\w+://([^/]*:[^/]*@|.*\?)", url):
+            yield f"{key}: settings are saved and logged, so give credentials in the environment"
     yield from _rl_problems(config)
+    yield from _site_problems(config)
 
-    site = config.site
-    if site.lighthouse is None:
+
+def _site_problems(config: Config) -> Iterator[str]:
+    site, names = config.site, config.island_names
+    if not config.between_sites:
         if site.island is not None:
-            yield "site.island needs site.lighthouse=HOST:PORT, where the islands meet"
+            yield "site.island needs site.bucket=URL or site.lighthouse=HOST:PORT, to meet at"
         return
-    try:
-        split_address(site.lighthouse)
-    except InputError as error:
-        yield f"site.lighthouse={error}"
+    if site.lighthouse is not None:
+        if site.bucket is not None:
+            yield "sites meet at site.bucket or at site.lighthouse: give only one"
+        try:
+            split_address(site.lighthouse)
+        except InputError as error:
+            yield f"site.lighthouse={error}"
     if site.island not in names:
         yield f"site.island must say which island this is: one of {', '.join(names)}"
     if config.name is None:
@@ -75,5 +81,7 @@ def _rl_problems(config: Config) -> Iterator[str]:
         yield f"ranks={config.ranks}: with rl.reward an island has one rank; use more islands"
     if config.lora.rank is not None:
         yield "lora.rank cannot be used with rl.reward: workers follow a plain model's weights"
-    if config.site.lighthouse is not None and config.publish is None:
+    if config.balance_steps:
+        yield "balance_steps cannot be used with rl.reward: workers sample for every step ahead"
+    if config.between_sites and config.publish is None:
         yield "rl.reward between sites needs publish=URL, a store that every site's workers follow"

@@ -106,6 +106,9 @@ class Corpus:
             yield Batch.of(self.held_out[start : start + size])
 
 
+NO_DATA = Corpus(np.empty((0, 2, 0), np.int32), np.empty((0, 2, 0), np.int32), 1, 0)
+
+
 def batch_indices(count: int, share: DataShare, step: int, size: int, seed: int) -> list[int]:
     """The indices of the `size` items, out of `count`, that an island trains on at `step`.
 

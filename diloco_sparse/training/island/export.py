@@ -81,10 +81,10 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def export_model(job: Job, model: Any) -> None:
+def export_model(job: Job, model: Any, folder: Path) -> None:
     """Write a Hugging Face folder from rank 0. Every rank calls this, and it consumes the model.
 
-    If the run's folder cannot take it, it is written to the temporary one, and the error says so.
+    If it cannot be written there, it is written to the temporary one, and the error says so.
     """
     if any(map(shards.is_sharded, model.parameters())):
         sharded = model
@@ -98,7 +98,7 @@ def export_model(job: Job, model: Any) -> None:
         return
     export = _Export(job.config, model)
     try:
-        export.write(job.run_folder / "model")
+        export.write(folder)
     except StoreError as error:
         if (spare := export.write_to_temporary_folder()) is None:
             raise

@@ -18,8 +18,6 @@ from diloco_sparse.training.inputs.model import (
     build_model,
     distribute_model,
     pick_device,
-    split_model,
-    trainable,
 )
 from diloco_sparse.training.island.checkpoints import load_checkpoint, newest_is_final
 from diloco_sparse.training.island.export import export_model, publishing, weights_digest
@@ -27,6 +25,7 @@ from diloco_sparse.training.island.identity import remember_run
 from diloco_sparse.training.island.inner import build_inner
 from diloco_sparse.training.island.rendezvous import connect, form_groups
 from diloco_sparse.training.island.rescue import save_anywhere, save_making_room
+from diloco_sparse.training.island.sync import build_diloco
 from diloco_sparse.training.island.train_state import TrainProgress, TrainState
 from diloco_sparse.training.records.logger import RunLogger, open_run_logger
 from diloco_sparse.training.records.site_data import SiteData
@@ -60,9 +59,7 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
     groups = form_groups(job, device)
     model = build_model(config).train()
     forward = distribute_model(model, config, device, groups.compute)
-    fragments = split_model(forward, config.fragments)
     inner = build_inner(model, config.inner)
-    outer = [torch.optim.SGD(trainable(part), **config.outer_settings()) for part in fragments]
     progress, halt = TrainProgress(), Halt(groups.ranks, job.folder)
     site_data = SiteData(job, groups.ranks)
     if device.type == "cpu":  # Compile now, or it would count as the first round's sync time.
@@ -75,32 +72,25 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
         run_logger.on_round(report)
 
     with (
-        open_run_logger(job, groups.ranks, site_data, halt) as run_logger,
         connect(job, groups) as peers,
-        SparseDiLoCo(
+        open_run_logger(job, groups.ranks, site_data, halt, peers) as run_logger,
+        build_diloco(
+            job,
             peers,
-            fragments,
-            list(inner.values()),
-            outer,
-            job.steps_per_round,
+            forward,
+            inner.values(),
             backup_device=device if config.backup_device == "cuda" else None,
-            fragment_sync_delay=config.fragment_sync_delay,
-            fragment_update_alpha=config.fragment_update_alpha,
-            compressor=config.rule(config.compressor),
-            name=job.name,
             on_round=on_round,
             weight=(lambda: progress.tokens) if config.weight == "tokens" else 1.0,
-            key=job.key,
-            max_wait=config.max_wait,
-            reject_outliers=config.reject_outliers,
         ) as diloco,
         publishing(job, diloco, model, halt) as publisher,
         ExitStack() as stack,
     ):
         state = TrainState(model, inner, diloco, progress, groups.ranks)
-        diloco.require_same({"run's name": str(config.name)})
         site_data.post(peers)
         final = _resume(job, state)
+        if config.site.bucket is not None and not final:
+            diloco.catch_up()
         run_logger.continue_from(diloco.round)
         halt.catch_sigterm(diloco.interrupt)
         task: Task
@@ -116,7 +106,7 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
             task = stack.enter_context(grpo.running())
         # After a final checkpoint, other sites have exited, so skip to the export. Local islands
         # all restart, and may need this one in order to catch up.
-        finished = final and config.site.lighthouse is not None
+        finished = final and config.between_sites
         return _train_or_save(_Loop(job, task, run_logger, emit, halt), state, finished=finished)
 
 
@@ -148,7 +138,7 @@ def _train_or_save(loop: _Loop, state: TrainState, *, finished: bool) -> Finishe
     digest = weights_digest(state.model)  # After `finish`, the model holds the shared weights.
     saved = state.state_dict()  # Take it now: the export removes LoRA's adapters.
     if job.exports:
-        attempt(lambda: export_model(job, state.model))
+        attempt(lambda: export_model(job, state.model, job.run_folder / "model"))
     if not halt.reasons().failure:
         return Finished(digest)
     return _save_and_end(loop, state, lambda: saved, final=True)
@@ -220,8 +210,10 @@ def _train(loop: _Loop, state: TrainState) -> None:
 
     # The run ends by round, not by step: an island that catches up skips the rounds it missed.
     while diloco.round < last_round:
+        # A schedule follows the run's steps, of which a slow or late island takes only some.
+        progress.step = max(progress.step, diloco.round * period + diloco.inner_steps)
         # Peers may commit a fragment that is in flight, so a stop waits until its round ends.
-        in_flight = progress.step % period >= period - config.fragment_sync_delay
+        in_flight = period - config.fragment_sync_delay <= diloco.inner_steps < period
         if loop.halt.requested() and not in_flight:
             return
         before = diloco.round
@@ -229,16 +221,15 @@ def _train(loop: _Loop, state: TrainState) -> None:
             progress.in_round = False
             _step(state)  # There are no gradients, so this only counts the step.
         elif not diloco.retry_round():
-            metrics = _backward(loop, state).metrics
-            loop.run_logger.on_step(metrics)
-            loop.emit(Stepped(progress.step, metrics.get(f"train_{config.metric}")))
+            result = _backward(loop, state)
+            loop.run_logger.on_step(result.metrics, result.tokens)
+            loop.emit(Stepped(progress.step, result.metrics.get(f"train_{config.metric}")))
             _step(state)
         state.model.zero_grad()
         if diloco.round == before:
             continue
 
         progress.tokens = 0
-        progress.step = max(progress.step, diloco.round * period)
         if diloco.round < last_round:
             if _crossed(before, diloco.round, config.eval_every * config.fragments):
                 _evaluate(loop, state)

@@ -1,4 +1,4 @@
-"""Connects the ranks of an island, and the islands by a lighthouse or a process group."""
+"""Connects the ranks of an island, and the islands by a bucket, a lighthouse or a process group."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import FileStore, Store
 
-from diloco_sparse import WaitTimeoutError, build_manager
+from diloco_sparse import Bucket, WaitTimeoutError, build_manager
 from diloco_sparse.exchange.rank_group import TIMEOUT, RankGroup
 from diloco_sparse.training.config.address import join_address, split_address
 from diloco_sparse.training.config.schema import Config
@@ -33,15 +33,15 @@ class Groups(NamedTuple):
     compute: dist.ProcessGroup | None = None
     """The island's ranks, if there are several, for weights and gradients. It is NCCL on GPUs."""
     across: dist.ProcessGroup | None = None
-    """The ranks with this number in every island. It is used only without a lighthouse."""
+    """The ranks with this number in every island. Only local islands without torchft use it."""
 
 
 @contextmanager
 def lighthouse_url(config: Config) -> Iterator[str | None]:
-    """Yield the remote lighthouse's URL, that of a new local one, or None without torchft."""
+    """Yield the remote lighthouse's URL, that of a new local one, or None if there is none."""
     if config.site.lighthouse is not None:
         yield f"http://{join_address(*split_address(config.site.lighthouse))}"
-    elif has_torchft():
+    elif config.site.bucket is None and has_torchft():
         with serve_lighthouse("127.0.0.1:0", config.min_islands) as url:
             yield url
     else:
@@ -49,8 +49,8 @@ def lighthouse_url(config: Config) -> Iterator[str | None]:
 
 
 def form_groups(job: Job, device: torch.device) -> Groups:
-    """Create the groups. With a lighthouse each island is its own world, so it can fail alone."""
-    ranks, own_world = job.config.ranks, job.lighthouse is not None
+    """Create the groups. An island that may fail alone is a world of its own."""
+    ranks, own_world = job.config.ranks, job.lighthouse is not None or job.config.between_sites
     if isinstance(job.rendezvous, Path):
         # All ranks are on this machine, so use loopback. A Manager picks its own address.
         loopback = "lo" if sys.platform == "linux" else "lo0"
@@ -83,8 +83,20 @@ def form_groups(job: Job, device: torch.device) -> Groups:
 
 @contextmanager
 def connect(job: Job, groups: Groups) -> Iterator[Any]:
-    """Yield this rank's torchft Manager, or its process group if there is no lighthouse."""
+    """Yield this rank's Bucket or torchft Manager, or else its process group."""
     config, site = job.config, job.config.site
+    if site.bucket is not None:
+        bucket = Bucket(
+            site.bucket,
+            min_islands=config.min_islands,
+            grace=site.grace,
+            lease=site.lease,
+            snapshot_every=site.snapshot_every,
+            island_group=groups.ranks.backend,
+        )
+        bucket.note(rounds=config.rounds, fragments=config.fragments)
+        yield bucket
+        return
     if job.lighthouse is None:
         yield groups.across
         return

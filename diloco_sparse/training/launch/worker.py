@@ -33,7 +33,7 @@ def work(job: Job, launcher: Connection) -> None:
     outcome: Outcome
     try:
         _redirect_output(job, emit)
-        outcome = train_island(job, emit)
+        outcome = (job.main or train_island)(job, emit)
     except Exception as error:
         logging.exception("the island failed")
         outcome = Failed(describe(error))

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from statistics import fmean
 import wandb
 from rich.filesize import decimal
 
-from diloco_sparse import RoundReport
+from diloco_sparse import Bucket, RoundReport
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.integrations.byte_totals import byte_totals
 from diloco_sparse.integrations.wandb import WandbCallback, start_run
@@ -38,7 +39,13 @@ class RunLogger:
     """
 
     def __init__(
-        self, job: Job, ranks: RankGroup, site_data: SiteData, halt: Halt, run: wandb.Run
+        self,
+        job: Job,
+        ranks: RankGroup,
+        site_data: SiteData,
+        halt: Halt,
+        run: wandb.Run,
+        peers: object,
     ) -> None:
         self._job, self._ranks, self._site_data, self._halt = job, ranks, site_data, halt
         self._uncharted: float | None = None
@@ -46,17 +53,22 @@ class RunLogger:
         self._wandb = WandbCallback(run, steps_per_round=job.period)
         self._metrics = defaultdict[str, list[float]](list)
         self._published: dict[int, Published] = {}
+        self._peers = peers
+        self._tokens, self._since = 0, time.monotonic()
+        """The tokens since the last round, and when that was."""
 
     def continue_from(self, round: int) -> None:
         """Restore the byte totals from metrics.jsonl, which may go beyond the checkpoint."""
         records = read_records(self._job.folder)
+        self._since = time.monotonic()
         self._published = {entry.round: entry for entry in records.publications}
         self._wandb.load_state_dict({"round": round, **byte_totals(records.reports)})
         if records.evaluations and round == 0 and not self._site_data.settled:
             first = records.evaluations[0]
             self._uncharted = first.held_out_loss or first.held_out_reward or 0.0
 
-    def on_step(self, metrics: dict[str, float]) -> None:
+    def on_step(self, metrics: dict[str, float], tokens: int) -> None:
+        self._tokens += tokens
         for name, value in metrics.items():
             self._metrics[name].append(value)
         with self._halt.deferring():
@@ -77,7 +89,12 @@ class RunLogger:
         done, fragment = divmod(report.round, config.fragments)
         if report.committed and fragment == 0 and self._metrics:
             means = {name: fmean(values) for name, values in self._metrics.items()}
+            speed = self._tokens / (time.monotonic() - self._since)
             self._metrics.clear()
+            self._tokens, self._since = 0, time.monotonic()
+            if isinstance(self._peers, Bucket):
+                latest = {config.metric: means[f"train_{config.metric}"]}
+                self._peers.note(tokens_per_second=speed, **latest)
             self._append(Training(report.round, means))
             self._wandb.log(means)
             logger.info(
@@ -143,7 +160,7 @@ def _merged(reports: list[RoundReport]) -> RoundReport:
 
 @contextmanager
 def open_run_logger(
-    job: Job, ranks: RankGroup, site_data: SiteData, halt: Halt
+    job: Job, ranks: RankGroup, site_data: SiteData, halt: Halt, peers: object
 ) -> Iterator[RunLogger]:
     """Yield a logger with a new wandb run, as offline wandb cannot append to an earlier one."""
     config = job.config
@@ -160,7 +177,7 @@ def open_run_logger(
     )
     try:
         with run:
-            yield RunLogger(job, ranks, site_data, halt, run)
+            yield RunLogger(job, ranks, site_data, halt, run, peers)
     finally:
         # A child process skips the exit hook that would end wandb's helper process.
         wandb.teardown()

@@ -24,6 +24,7 @@ VERSION = 1
 _MAY_CHANGE = (
     "name",  # It differs only if the folder has been moved.
     "reject_outliers",
+    "max_staleness",
     "site.",
     "wandb.",
     "device",
@@ -79,11 +80,22 @@ def check_folder(config: Config, command: str) -> None:
         started_with = manifest.settings.get(key, defaults[key])
         if value is None and _was_unset(manifest, key):
             continue
+        if config.between_sites and _adds_sites(key, started_with, value):
+            continue
         if value != started_with and not key.startswith(_MAY_CHANGE):
             raise InputError(
                 f"{folder} was started with {key}={started_with}, not {value}; "
                 f"resume it with that value, or {way_out}"
             )
+
+
+def _adds_sites(key: str, before: Any, now: Any) -> bool:
+    """Whether a setting that has an entry for each island has only gained further ones."""
+    if key not in ("islands", "sync_every") or type(before) is not type(now):
+        return False
+    if isinstance(now, list):
+        return bool(now[: len(before)] == before)
+    return key == "islands" and now > before
 
 
 def _was_unset(manifest: _Manifest, key: str) -> bool:

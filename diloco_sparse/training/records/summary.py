@@ -113,7 +113,7 @@ def summarise(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
         sync_seconds=median(blocked or [0.0]) * config.fragments,
         digests={job.name: digest for job, digest in zip(jobs, digests, strict=True)},
         rl=_rl(jobs[0], island_records) if config.rl.reward else None,
-        site=_site(jobs[0]) if config.site.lighthouse else None,
+        site=_site(jobs[0]) if config.between_sites else None,
     )
 
 

@@ -1,5 +1,6 @@
 """The `Job` that a rank's process is given, and the events that it sends back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -25,11 +26,13 @@ class Job:
     """The process's index on this machine, which picks its GPU."""
     threads: int
     lighthouse: str | None
-    """The lighthouse's URL. Without torchft it is None, and all islands share a process group."""
+    """The lighthouse's URL. Local islands without one share a process group."""
     rendezvous: Path | Torchrun
     """Where process groups form: in a temporary folder, or at torchrun's store."""
     run_folder: Path
     key: bytes | None = field(repr=False)
+    main: "Callable[[Job, Callable[[Event], None]], Outcome] | None" = None
+    """What the process does, if it is not to train."""
 
     @property
     def name(self) -> str:

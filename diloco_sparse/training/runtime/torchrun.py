@@ -35,10 +35,10 @@ def find_torchrun(config: Config) -> Torchrun | None:
     """Read torchrun's environment, or return None if torchrun did not start this command."""
     if not dist.is_torchelastic_launched():
         return None
-    if config.site.lighthouse is None:
+    if not config.between_sites:
         raise InputError(
-            "torchrun starts one site's island, with `run`, site.lighthouse and site.island; "
-            "local islands start their own ranks, with ranks=N"
+            "torchrun starts one site's island, with `run`, site.island and site.bucket or "
+            "site.lighthouse; local islands start their own ranks, with ranks=N"
         )
     if (started := int(os.environ["WORLD_SIZE"])) != config.ranks:
         raise InputError(f"ranks={config.ranks}, but torchrun started {started}; make them equal")
