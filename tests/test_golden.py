@@ -4,6 +4,7 @@
 """
 
 import secrets
+import shutil
 import struct
 
 import msgspec
@@ -16,6 +17,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from diloco_sparse import Bucket
 from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.wire import envelope, payload
 from diloco_sparse.wire.byte_arrays import concatenate
@@ -129,6 +131,18 @@ def test_a_greeting_of_version_2(monkeypatch):
     norm, tolerance, _, steps, _ = struct.unpack("<fffII", claim)
     assert (run, joined, steps) == (bytes(range(8)), False, 1)
     assert norm == pytest.approx(LOUD.norm().item(), rel=0.3) and tolerance == np.inf
+
+
+@pytest.mark.parametrize("start", [START, -START], ids=["by its log", "by its snapshot"])
+def test_a_bucket_of_version_1_opens_and_goes_on(start, tmp_path):
+    """It holds three rounds of one island, and a snapshot of the first."""
+    unbroken = Pushed(alone(), START, nesterov, compressor=FIXED).push(LOUD, 2 * LOUD, -MOVE)
+    bucket = Bucket(shutil.copytree(GOLDEN / "bucket-v1", tmp_path / "run"))
+    site = Pushed(bucket, start, nesterov, name="rome", compressor=FIXED, key=KEY)
+    site.diloco.catch_up()
+    assert same_bits(site.anchor, unbroken.anchor)
+    site.push(MOVE).diloco.__exit__()
+    assert site.reports[0].round == 4
 
 
 @pytest.mark.parametrize("version", [1, 2])

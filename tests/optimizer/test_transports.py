@@ -28,6 +28,7 @@ from tests.support.islands import (
     same_bits,
     together,
 )
+from tests.training.outputs import wait_for
 
 KEY, ZEROS = bytes(range(32)), torch.zeros(128, 128)
 KINDS = [
@@ -174,6 +175,33 @@ def test_the_steps_of_an_overlap_count_if_they_may_be_stale(run, max_staleness):
     site = island("a", fragment_sync_delay=1, **options).train(6).finish()
     plain = Site(alone(), 0, **options).train(6)
     assert torch.allclose(site.weights(), plain.weights(), atol=1e-6) == bool(max_staleness)
+
+
+@pytest.mark.parametrize("max_staleness", [0, 1000])
+def test_an_island_that_misses_rounds_keeps_its_work_if_it_may(run, max_staleness):
+    island, move = run(1, grace=0.2), noise(0, 1e-2)
+    options = {"build": Pushed, "compressor": "dense", "reject_outliers": False}
+    a, b = (island(name, ZEROS, max_staleness=max_staleness, **options) for name in "ab")
+    a.push(ZEROS)
+    back = threading.Event()
+
+    def go_on():
+        while not back.is_set():
+            a.push(ZEROS)
+        a.diloco.finish()
+
+    def come_late():
+        b.diloco.catch_up()
+        late_by = a.diloco.round + 2
+        wait_for(lambda: a.diloco.round >= late_by)
+        b.push(move)
+        back.set()
+        b.diloco.finish()
+
+    together(go_on, come_late)
+    assert same_bits(a.anchor, b.anchor)
+    shares = [0.5, 1] if max_staleness else [0]  # By whether `a` contributed to the same round.
+    assert any(torch.allclose(a.anchor, -share * move) for share in shares)
 
 
 def test_a_slow_island_takes_fewer_steps_and_weighs_less(run, monkeypatch):

@@ -52,7 +52,8 @@ class Ownership:
             raise ValueError(
                 f"{len(together)} ranks train this model together, so they are one island: give "
                 f"each a torchft Manager with its rank, world_size={len(together)} and the "
-                "island's replica_id, as build_manager does when it is given island_group"
+                "island's replica_id, as build_manager does when it is given island_group, or give "
+                "the Bucket an island_group that has them all"
             )
         self.ranks, self._modules = ranks, modules
         self._fsdp = shards.fsdp_modules(modules)

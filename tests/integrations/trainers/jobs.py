@@ -31,7 +31,7 @@ from transformers import (
 )
 from trl import SFTConfig, SFTTrainer
 
-from diloco_sparse import SparseDiLoCo, build_manager
+from diloco_sparse import Bucket, SparseDiLoCo, build_manager
 from diloco_sparse.integrations.huggingface import SparseDiLoCoCallback
 from tests.integrations.trainers import titan
 from tests.integrations.trainers.launch import join
@@ -86,6 +86,7 @@ def train(
     diloco=None,
     rank=None,
     port=None,
+    bucket=False,
     **settings,
 ):
     """30 steps of two batches: seven rounds of four steps, and two steps left over."""
@@ -112,9 +113,10 @@ def train(
         _store = join(lighthouse, rank, 2, port)
         # West's group takes no CPU tensors, as one of NCCL's does not.
         group = dist.new_group(backend="cuda:gloo") if name == "west" else dist.group.WORLD
-    manager = build_manager(name, lighthouse, min_islands=2, island_group=group)
-    reports = []
-    callback = SparseDiLoCoCallback(manager, sync_every=4, on_round=reports.append, **diloco or {})
+    peers, reports = {"min_islands": 2, "island_group": group}, []
+    manager = Bucket("bucket", **peers) if bucket else build_manager(name, lighthouse, **peers)
+    options = {"sync_every": 4, "name": name, "on_round": reports.append}
+    callback = SparseDiLoCoCallback(manager, **options | (diloco or {}))
     parts = {
         "model": LlamaForCausalLM.from_pretrained(model),
         "train_dataset": Dataset.from_list(rows[32:192]),  # An epoch has 20 steps.
@@ -142,7 +144,8 @@ def train(
         trainer.train(resume)
     trainer.save_model(f"{trainer.args.output_dir}/final")
     trainer.accelerator.wait_for_everyone()
-    manager.shutdown()
+    if not bucket:
+        manager.shutdown()
     wandb.teardown()
     log = trainer.state.log_history
     return SimpleNamespace(
@@ -158,7 +161,8 @@ def train(
 
 def refusals():
     found = []
-    for options in ({"compresor": "dense"}, {"outer_optimizer": nesterov(mlp().parameters())}):
+    outer = nesterov(mlp().parameters())
+    for options in ({"compresor": "dense"}, {"outer_optimizer": outer}, {"balance_steps": True}):
         try:
             SparseDiLoCoCallback(alone(), sync_every=4, **options)
         except (TypeError, ValueError) as error:

@@ -81,6 +81,13 @@ def test_a_checkpoint_without_our_state_makes_a_newcomer(unbroken, islands, tmp_
     assert east.weights == west.weights
 
 
+def test_a_bucket_gives_the_same_bits(unbroken, islands, tmp_path):
+    east, west = islands(
+        tmp_path, lora=unbroken.lora, bucket=True, save_strategy="no", eval_steps=30
+    )
+    assert east.weights == west.weights == unbroken.east.weights
+
+
 def test_a_stopped_run_goes_on_with_overlap_bf16_and_wandb(islands, tmp_path):
     options = {"max_steps": 14, "bf16": True, "diloco": {"fragment_sync_delay": 2}}
     whole, _ = islands(tmp_path, save_strategy="no", **options)
@@ -123,8 +130,8 @@ def test_uneven_islands_end_identical(islands, tmp_path):
 
 
 def test_bad_options_are_refused_at_once(processes, tmp_path):
-    ((keyword, outer),) = processes("refusals", tmp_path, {})
-    assert "compresor" in keyword and "must be a function" in outer
+    ((keyword, outer, balance),) = processes("refusals", tmp_path, {})
+    assert "compresor" in keyword and "must be a function" in outer and "ends by step" in balance
 
 
 @pytest.mark.lighthouse
