@@ -15,7 +15,7 @@ import torch
 from benchmarks.simulation.model import CONTEXT, Gpt
 from benchmarks.simulation.train import HELD_OUT, OUTER_LR, schedule
 
-ISLANDS, ROUNDS, STEPS, BATCH, LR, MOMENTUM = 4, 40, 20, 4, 8e-3, 0.6
+ISLANDS, ROUNDS, STEPS, BATCH, MOMENTUM = 4, 40, 20, 4, 0.6
 CASES = {
     "1 round late": {"late": 1},
     "4 rounds late": {"late": 4},
@@ -25,7 +25,7 @@ CASES = {
 }
 
 
-def train(text, seed, keep, late=0, overlap=0):
+def train(text, lr, seed, keep, late=0, overlap=0):
     vocabulary, tokens = torch.tensor(list(text)).unique(return_inverse=True)
     windows = tokens[:-HELD_OUT].unfold(0, CONTEXT + 1, 1)
     model, generator = Gpt(len(vocabulary)), torch.Generator().manual_seed(seed)
@@ -36,7 +36,7 @@ def train(text, seed, keep, late=0, overlap=0):
 
     for round in range(ROUNDS):
         for step in range(STEPS):
-            inner.param_groups[0]["lr"] = LR * schedule(round * STEPS + step, ROUNDS * STEPS)
+            inner.param_groups[0]["lr"] = lr * schedule(round * STEPS + step, ROUNDS * STEPS)
             chosen = torch.randint(len(windows), (ISLANDS, BATCH), generator=generator)
             inner.zero_grad()
             model.loss(weights, windows[chosen]).backward()
@@ -64,17 +64,18 @@ def main():
     )
     parser.add_argument("text", type=Path)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--lr", type=float, default=8e-3, help="the inner learning rate")
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)
-    text, seeds = args.text.read_bytes(), range(args.seeds)
+    text, lr, seeds = args.text.read_bytes(), args.lr, range(args.seeds)
 
     print("| Case | Dropped | Kept | Kept against dropped, by seed |\n|---|---|---|---|")
     absent = None  # Once its work is dropped, it does not matter how late an island was.
     for label, case in CASES.items():
-        dropped = ("late" in case and absent) or [train(text, s, False, **case) for s in seeds]
+        dropped = ("late" in case and absent) or [train(text, lr, s, False, **case) for s in seeds]
         absent = dropped if "late" in case else absent
-        kept = [train(text, seed, True, **case) for seed in seeds]
+        kept = [train(text, lr, seed, True, **case) for seed in seeds]
         gaps = ", ".join(f"{a / b - 1:+.1%}" for a, b in zip(kept, dropped, strict=True))
         print(f"| {label} | {fmean(dropped):.4f} | {fmean(kept):.4f} | {gaps} |", flush=True)
 
