@@ -1,9 +1,10 @@
-"""The command line. Each command imports transformers only if it trains."""
+"""The command line. `follow`, `patch` and the other light commands need no extra."""
 
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
@@ -11,12 +12,20 @@ import typer
 from rich.console import Console
 
 from diloco_sparse import DiLoCoError, Follower, StoreError
+from diloco_sparse.extras import how_to_install
 from diloco_sparse.patches import files
 from diloco_sparse.patches.codec.container import followers_key
 from diloco_sparse.training.commands.follow import describe_publication, keep_following
-from diloco_sparse.training.config.errors import InputError, IslandError, StoppedError, describe
+from diloco_sparse.training.config.errors import (
+    InputError,
+    IslandError,
+    StoppedError,
+    describe,
+    one_line,
+)
 from diloco_sparse.training.config.keyfile import read_key_file, write_key
-from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.config.keys import describe_keys
+from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.runtime.lighthouse import (
     HEARTBEAT_TIMEOUT,
     JOIN_TIMEOUT,
@@ -33,6 +42,8 @@ app = typer.Typer(
 patch = typer.Typer(help="Bit-exact patches between checkpoints.", no_args_is_help=True)
 app.add_typer(patch, name="patch")
 
+_RECIPES = "datasets", "jinja2", "matplotlib", "transformers", "wandb", "yaml"
+
 Weights = Annotated[Path, typer.Argument(help="A safetensors file or a Hugging Face folder.")]
 PatchFile = Annotated[Path, typer.Argument(metavar="PATCH")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="It must not exist yet.")]
@@ -42,7 +53,8 @@ Settings = Annotated[
     typer.Argument(
         metavar="SETTINGS",
         help="A YAML recipe if you have one, then KEY=VALUE pairs, such as "
-        "model=distilbert/distilgpt2 data.train=notes.txt islands=3 rounds=20",
+        "model=distilbert/distilgpt2 data.train=notes.txt islands=3 rounds=20. "
+        "`diloco-sparse keys` lists them all.",
     ),
 ]
 
@@ -63,6 +75,18 @@ def _one_line_errors() -> Iterator[None]:
         text = describe(error) if isinstance(error, OSError) and error.filename else str(error)
         _console(stderr=True).print("error:", *text.splitlines(), style="red")
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+
+
+def _require_extra() -> None:
+    if missing := [name for name in _RECIPES if find_spec(name) is None]:
+        raise InputError(f"this command needs {', '.join(missing)}: {how_to_install('recipes')}")
+
+
+def _load(settings: list[str] | None, *, any_island: bool = False) -> Config:
+    _require_extra()
+    from diloco_sparse.training.config.load import load_config
+
+    return load_config(settings or (), any_island=any_island)
 
 
 def _followers_key(key_file: Path | None) -> bytes | None:
@@ -87,9 +111,9 @@ def _options(
 
 @app.command()
 def compare(settings: Settings = None) -> None:
-    """Train a model twice, dense and sparse, and compare: on text, or by GRPO."""
+    """Train a model dense and sparse, with one seed or several, and compare."""
     with _one_line_errors():
-        config = load_config(settings or ())
+        config = _load(settings)
         from diloco_sparse.training.commands import experiment
 
         experiment.compare(config, _console())
@@ -99,10 +123,67 @@ def compare(settings: Settings = None) -> None:
 def run(settings: Settings = None) -> None:
     """Train once: on local islands, or as one site of several."""
     with _one_line_errors():
-        config = load_config(settings or ())
+        config = _load(settings)
         from diloco_sparse.training.commands import experiment
 
         experiment.run(config, _console())
+
+
+@app.command()
+def estimate(
+    settings: Settings = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How many rounds to train.")] = 10,
+    price: Annotated[float, typer.Option(min=0, help="Dollars for a GB of egress.")] = 0.09,
+    step_seconds: Annotated[
+        float | None, typer.Option(min=1e-6, help="The time of an inner step at your sites.")
+    ] = None,
+) -> None:
+    """Train a few rounds of a recipe here, and estimate the real run's traffic, link and cost."""
+    with _one_line_errors():
+        config = _load(settings, any_island=True)
+        from diloco_sparse.training.commands import estimate
+
+        estimate.estimate(config, rounds, price, step_seconds, _console())
+
+
+@app.command()
+def report(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="Such as runs/NAME.")],
+    output: Annotated[Path, typer.Option("--output", "-o")] = Path("report.html"),
+) -> None:
+    """Make the table, the plot and an HTML page for finished or running runs."""
+    with _one_line_errors():
+        _require_extra()
+        from diloco_sparse.training.commands import report
+
+        report.report(runs, output, _console())
+
+
+@app.command()
+def keys() -> None:
+    """List the settings that `run` and `compare` take, with their defaults."""
+    console = _console()
+    for key, default, meaning in describe_keys():
+        console.print(f"{key}={default}", style="bold")
+        console.print(f"    {meaning}")
+
+
+@app.command("wandb-view")
+def wandb_view(
+    entity: Annotated[str, typer.Argument(help="Your wandb user or team.")],
+    project: Annotated[str, typer.Argument()] = "diloco-sparse",
+    reward: Annotated[bool, typer.Option("--reward", help="For RL, in place of the loss.")] = False,
+) -> None:
+    """Save a view in a wandb project that puts dense and sparse runs side by side."""
+    with _one_line_errors():
+        _require_extra()
+        from diloco_sparse.integrations.wandb_view import dense_against_sparse
+
+        try:
+            view = dense_against_sparse(entity, project, "reward" if reward else "loss").save()
+        except Exception as error:
+            raise StoreError(f"wandb did not save the view: {one_line(error)}") from None
+        _console().print(f"view     {view.url}")
 
 
 @app.command()
@@ -120,7 +201,7 @@ def status(
 def export(output: Output, settings: Settings = None) -> None:
     """Write the newest weights in a run's bucket as a model. Give it the settings of `run`."""
     with _one_line_errors():
-        config = load_config(settings or (), any_island=True)
+        config = _load(settings, any_island=True)
         from diloco_sparse.training.commands import export
 
         export.export(config, output, _console())
@@ -161,11 +242,12 @@ def doctor(
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the peers.")] = 120,
 ) -> None:
     """Check a site before a long run. Give it the settings of `run`."""
-    from diloco_sparse.training.commands.doctor import examine
-
     console, failed = _console(), False
     with _one_line_errors():
-        for finding in examine(load_config(settings or ()), peer or (), wait):
+        config = _load(settings)
+        from diloco_sparse.training.commands.doctor import examine
+
+        for finding in examine(config, peer or (), wait):
             style = {"ok": None, "warn": "yellow", "FAIL": "red"}[finding.verdict]
             console.print(f"{finding.verdict:<5} {finding.topic:<11} {finding.text}", style=style)
             if finding.cure:

@@ -1,12 +1,15 @@
 import gc
 import os
 import sys
+import tempfile
 
 # Before torchft or Gloo is loaded.
 os.environ.setdefault("RUST_LOG", "error")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if os.uname().sysname == "Darwin" else "lo")
 os.environ.pop("DILOCO_SPARSE_KEY", None)
 os.environ.pop("DILOCO_SPARSE_KEY_FILE", None)
+# Tokenized corpora stay out of the user's cache.
+os.environ["HF_ASSETS_CACHE"] = (_cache := tempfile.TemporaryDirectory()).name
 
 import hypothesis
 import pytest

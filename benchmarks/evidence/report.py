@@ -7,6 +7,7 @@ from statistics import fmean
 from benchmarks.evidence.plan import DENSE, Arm, Regime
 from benchmarks.evidence.results import Result
 from benchmarks.evidence.runs import Run
+from diloco_sparse.training.records.comparison import Group, gap
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,11 @@ class Row:
     @property
     def first(self) -> Result:
         return self.seeds[min(self.seeds)]
+
+    @property
+    def group(self) -> Group:
+        """The runs as `diloco-sparse compare` and `report` judge them."""
+        return Group(self.arm.name, {seed: result.arm for seed, result in self.seeds.items()})
 
     @property
     def range(self) -> tuple[float, float]:
@@ -79,12 +85,9 @@ def _times(ratio: float) -> str:
 
 def _comparison(row: Row, dense: Row | None) -> tuple[str, str]:
     """How far the arm ends from dense, and the share of dense's gain that it kept."""
-    if dense is None or row is dense or not (seeds := row.seeds.keys() & dense.seeds.keys()):
+    if dense is None or row is dense or not (found := gap(row.group, dense.group)):
         return "", ""
-    ours, theirs = (Row(each.arm, {s: each.seeds[s] for s in seeds}) for each in (row, dense))
-    gain, dense_gain = (each.mean("end") - each.mean("start") for each in (ours, theirs))
-    improved = dense_gain > 0 if dense.first.measure == "reward" else dense_gain < 0
     (low, high), (dense_low, dense_high) = row.range, dense.range
+    margin = "" if found.margin is None else f" ± {found.margin:.1%}"
     alike = " ≈" if len(dense.seeds) > 1 and low <= dense_high and dense_low <= high else ""
-    apart = f"{ours.mean('end') / theirs.mean('end') - 1:+.2%}" if theirs.mean("end") else ""
-    return apart + alike, f"{gain / dense_gain:.1%}" if improved else ""
+    return f"{found.excess:+.2%}{margin}{alike}", "" if found.kept is None else f"{found.kept:.1%}"

@@ -8,7 +8,7 @@ import msgspec
 
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.records.metrics_file import read_records
-from diloco_sparse.training.records.summary import read_summary
+from diloco_sparse.training.records.summary import Arm, Point, read_summary
 
 
 class Result(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -39,6 +39,17 @@ class Result(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def end(self) -> float:
         return self.curve[-1][1]
+
+    @property
+    def arm(self) -> Arm:
+        """The run's start and end, in the form of a run's summary."""
+        ends = [
+            Point(index, moved, **{f"held_out_{self.measure}": figure})
+            for index, (moved, figure) in enumerate((self.curve[0], self.curve[-1]))
+        ]
+        moved = ends[-1].bytes_moved
+        sizes = {"bytes_moved": moved, "dense_bytes": moved * self.saving, "sync_seconds": 0}
+        return Arm(compressor=self.run, compute="fp32", curve=ends, digests={}, **sizes)
 
     @property
     def merit(self) -> float:

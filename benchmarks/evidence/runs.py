@@ -20,9 +20,10 @@ from benchmarks.evidence.results import Result, measure
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.config.schema import Config, flatten
 
-_FRUGAL = "wandb.mode=disabled checkpoint_every=1000000"
+_FRUGAL = "wandb.mode=disabled checkpoint_every=1000000 keep_checkpoint=false"
 # These do not change a result, or count in another form.
 _UNKEYED = ("site.", "wandb.", "max_wait", "backup_device", "visible.", "pulse.", "topk.", "rl.")
+_UNKEYED += ("keep_checkpoint",)
 
 
 class RunError(Exception):

@@ -24,7 +24,7 @@ try:
     from accelerate.utils import gather_object
     from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 except ModuleNotFoundError as error:
-    message = "the Trainer callback needs transformers and accelerate: pip install both"
+    message = "the Trainer callback needs two packages: pip install transformers accelerate"
     raise ModuleNotFoundError(message, name=error.name) from error
 
 from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, naming, shards
@@ -102,6 +102,8 @@ class SparseDiLoCoCallback(TrainerCallback):
         )
         _require_one_island(self.diloco.ranks, args)
         self._wandb = _join_wandb(self._sync_every) if state.is_world_process_zero else None
+        if self._wandb is not None:
+            self._wandb.configure(self.diloco.settings)
         if state.global_step:
             self._resume(_state_file(args, _resumed_from() or _checkpoint(args, state)), model)
         _reseed_sampler(parts["train_dataloader"], self.diloco.name)

@@ -13,13 +13,14 @@ from __future__ import annotations
 import inspect
 import logging
 import os
+import time
 from collections.abc import Mapping
 from typing import Any
 
 try:
     import wandb
 except ModuleNotFoundError as error:
-    message = "the wandb callback needs wandb: pip install 'diloco-sparse[recipes]'"
+    message = "the wandb callback needs wandb: pip install wandb"
     raise ModuleNotFoundError(message, name=error.name) from error
 
 from diloco_sparse import RoundReport
@@ -69,17 +70,26 @@ class WandbCallback:
         self._steps_per_round = steps_per_round
         self._totals = {"round": 0, **byte_totals([])}
         self._open_row: int | None = None
+        self._last_round, self._blocked = time.monotonic(), 0.0
         run.define_metric("diloco/*", step_metric="diloco/step")
         run.define_metric("by_step/*", step_metric="diloco/step")
         run.define_metric("by_bytes/*", step_metric="diloco/bytes")
 
+    def configure(self, settings: Mapping[str, object]) -> None:
+        """Record `SparseDiLoCo.settings` in the run's config. As `on_round`, this is called."""
+        self._run.config.update({"diloco": dict(settings)}, allow_val_change=True)
+        self._last_round = time.monotonic()
+
     def __call__(self, report: RoundReport) -> None:
+        self._blocked += report.blocked_seconds
         for key, amount in byte_totals([report]).items():
             self._totals[key] += amount
         if not report.committed:
             return
         self.flush()
         self._totals["round"] = report.round
+        elapsed, self._last_round = time.monotonic() - self._last_round, time.monotonic()
+        sync_share, self._blocked = self._blocked / max(elapsed, self._blocked, 1e-9), 0.0
         row = {
             "fragment": report.fragment,
             "islands": report.islands,
@@ -90,6 +100,7 @@ class WandbCallback:
             "error_to_movement": report.error_to_movement,
             "error_to_weights": report.error_to_weights,
             "blocked_seconds": report.blocked_seconds,
+            "sync_share": sync_share,
             **{f"seconds_{phase}": seconds for phase, seconds in report.seconds.items()},
         }
         self._write({f"diloco/{key}": value for key, value in row.items()})

@@ -76,7 +76,8 @@ class SparseDiLoCo:
         compressor: "visible", "pulse", "dense", "topk", or an instance of a compressor.
         name: The island's lasting name. By default the Manager's `replica_id`, or the rank.
             A `Bucket` needs one.
-        on_round: Called on the training thread after each attempt at a round.
+        on_round: Called on the training thread after each attempt at a round. If it has a method
+            `configure`, that is first given `settings`.
         weight: This island's weight in the mean, or a function that gives it once a round.
         key: The shared key, as 32 bytes or the path of a key file. By default it is read from
             `$DILOCO_SPARSE_KEY` or `$DILOCO_SPARSE_KEY_FILE`. Without one, nothing is sealed.
@@ -171,6 +172,20 @@ class SparseDiLoCo:
         self._entered = self._checked_rounding = self._interrupted = False
         self._inside = self._caught_up = False
         self._deadline: Deadline | None = None
+        self.settings: Mapping[str, object] = {
+            "compressor": type(rule).__name__.lower(),
+            "compressor_settings": rule.settings(),
+            "sync_every": sync_every,
+            "fragments": len(modules),
+            "fragment_sync_delay": fragment_sync_delay,
+            "fragment_update_alpha": self._alpha,
+            "balance_steps": balance_steps,
+            "max_staleness": staleness,
+            "outer": self._shared.outers[0].describe(),
+        }
+        """The compressor and the schedule, as plain values for a logger."""
+        if callable(configure := getattr(on_round, "configure", None)):
+            configure(self.settings)
 
     def __enter__(self) -> Self:
         self._model.inner.attach(self._before_step, self._after_step)

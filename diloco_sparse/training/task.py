@@ -1,14 +1,17 @@
 """The interface between the training loop and an objective, and the next-token objective."""
 
+from contextlib import nullcontext
 from statistics import fmean
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.inputs.corpus import Batch, Corpus
 from diloco_sparse.training.inputs.model import autocast
+from diloco_sparse.training.inputs.stream import Cursor, Reader
 from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.runtime.job import Job
 
@@ -45,20 +48,37 @@ class NextToken:
         device: torch.device,
         model: nn.Module,
         wrapped: nn.Module,
+        cursor: Cursor | None,
     ) -> None:
         assert isinstance(job.corpus, Corpus)
         self._job, self._corpus, self._ranks, self._device = job, job.corpus, ranks, device
         self._site_data, self._model, self._wrapped = site_data, model, wrapped
+        self._cursor = cursor
 
     def backward(self, batch_number: int) -> StepResult:
-        share = self._site_data.share
-        batch = self._corpus.batch(share.island, share.islands, batch_number, share.vacant)
-        with autocast(self._job.config, self._device):
-            loss = self._forward(self._wrapped, batch)
-        loss.backward()
-        gathered = self._ranks.all_gather((loss.item(), batch.targets), tuple[float, int])
+        """Each batch counts by its tokens, so the gradients are those of one large batch."""
+        count = self._job.config.data.accumulate
+        batches = [self._batch(batch_number * count + index) for index in range(count)]
+        targets, mean = sum(batch.targets for batch in batches), 0.0
+        for batch in batches:
+            # DDP need only average the sum. FSDP2 would hold whole gradients until then.
+            later = isinstance(self._wrapped, DistributedDataParallel) and batch is not batches[-1]
+            with cast(Any, self._wrapped).no_sync() if later else nullcontext():
+                with autocast(self._job.config, self._device):
+                    loss = self._forward(self._wrapped, batch) * (batch.targets / targets)
+                loss.backward()
+            mean += loss.item()
+        gathered = self._ranks.all_gather((mean, targets), tuple[float, int])
         losses, counts = zip(*gathered, strict=True)
         return StepResult(sum(counts), {"train_loss": fmean(losses)})
+
+    def _batch(self, number: int) -> Batch:
+        share, ranks = self._site_data.share, self._ranks
+        if self._cursor is None:
+            return self._corpus.batch(share.island, share.islands, number, share.vacant)
+        place = share.sharers.index(share.island)
+        reader = Reader(place * ranks.size + ranks.rank, len(share.sharers) * ranks.size)
+        return Batch.of(self._cursor.take(self._corpus.batch_size, reader))
 
     def evaluate(self) -> float:
         """The loss on the whole held-out set, so that it does not change when an island leaves."""

@@ -72,12 +72,19 @@ def test_text_stays_text(text):
         ("fragments=3", "must be a multiple of fragments=3"),
         ("fragments=2 fragment_sync_delay=4", "fragment_sync_delay=4: must be below"),
         ("ranks=0", "ranks=0"),
+        ("inner.betas=[0.9]", "inner.betas=[0.9]: Expected array of length >= 2"),
+        ("data.streaming=maybe", "expected true or false"),
+        ("data.streaming=true", "data.train is missing"),
+        ("data.columns={'body':'x'}", "data.columns: body is none of text"),
+        ("seeds=[0,1]", "seeds is for compare"),
+        ("seeds=[0,0]", "give each only once"),
+        ("from_scratch=yes lora.rank=8", "adapters need a trained model"),
         ("seed=5000000000", "seed=5000000000"),
         ("lora.targets=q_proj,v_proj", "expected a list such as [q_proj,v_proj]"),
         ("lora.alpha=8", "need lora.rank"),
         ("lora.rank=8 publish=store", "cannot be used with lora.rank"),
         ("publish=az://box/run?sig=secret", "publish: settings are saved and logged"),
-        ("site.island=east", "needs site.lighthouse"),
+        ("site.island=east", "needs site.bucket=URL or site.lighthouse"),
         ("site.lighthouse=host:http", "expected HOST:PORT"),
         ("site.lighthouse=10.0..4:29510", "site.lighthouse=10.0..4:29510: expected HOST:PORT"),
         ("site.lighthouse=host site.island=mars", "one of island-0, island-1"),
@@ -190,6 +197,13 @@ def test_the_rate_warms_up_and_decays_by_rounds():
     rates = [learning_rate(config, step, 4) for step in (0, 7, 8, 16, 24, 30)]
     assert rates == pytest.approx([1 / 8, 1, 1, 0.5, 0, 0])
     assert learning_rate(config, 32, 8) == pytest.approx(0.5)
+
+
+def test_help_leads_to_the_keys_and_each_has_a_meaning(cli):
+    assert "diloco-sparse keys" in " ".join(cli("run", "--help").output.split())
+    lines = cli("keys").output.splitlines()
+    assert load_config(lines[::2]) == Config() and len(lines) == 2 * len(flatten(Config()))
+    assert all(len(meaning.strip()) > 10 for meaning in lines[1::2])
 
 
 def test_the_manual_lists_every_key():

@@ -1,5 +1,6 @@
 import codecs
 import copy
+import gzip
 import json
 import re
 from dataclasses import replace
@@ -7,20 +8,27 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.schema import DataConfig
-from diloco_sparse.training.inputs.corpus import (
-    IGNORED,
-    Corpus,
-    DataShare,
-    batch_indices,
-    load_corpus,
-)
-from diloco_sparse.training.inputs.formats import Example, read_examples
+from diloco_sparse.training.inputs import formats
+from diloco_sparse.training.inputs.corpus import Corpus, DataShare, batch_indices, load_corpus
+from diloco_sparse.training.inputs.formats import BLOCKS, Example, python_reference
+from diloco_sparse.training.inputs.model import load_tokenizer
+from diloco_sparse.training.inputs.tokens import IGNORED, tokenize
 
+RELEASED = {
+    ("text.txt", False): ("87ead7eeb44c87ab", "db80ff77d077b462"),
+    ("rows.jsonl", False): ("ede07847f649b345", "7febd9b64f25f6ab"),
+    ("rows.jsonl", True): ("7dac36a5567ccfa4", "e2216eda17aa5db6"),
+}
 USER, ASSISTANT = {"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "four"}
 CHAT = Example("<user>2+2?<eos><assistant>four<eos>", len("<user>2+2?<eos><assistant>"), True)
+
+
+def read_examples(path, tokenizer, **columns):
+    return list(formats.read_examples(path, tokenizer, columns))
 
 
 def write(rows: list, name: str = "d.jsonl") -> Path:
@@ -37,6 +45,17 @@ def write(rows: list, name: str = "d.jsonl") -> Path:
         ({"text": "a", "messages": None}, Example("a")),
         ({"messages": [USER, ASSISTANT]}, CHAT),
         ({"prompt": [USER], "completion": [ASSISTANT]}, CHAT),
+        ({"instruction": "2+2?", "input": "", "output": "four"}, CHAT),
+        (
+            {
+                "conversations": [
+                    {"from": "human", "value": "2+2?"},
+                    {"from": "gpt", "value": "four"},
+                ]
+            },
+            CHAT,
+        ),
+        ({"messages": [USER, ASSISTANT | {"content": [{"type": "text", "text": "four"}]}]}, CHAT),
     ],
 )
 def test_each_kind_of_row(tokenizer, row, example):
@@ -67,8 +86,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tokenizer, save, suffix):
     ("name", "content", "message"),
     [
         ("d.jsonl", b'{"text": "a"}\n\n{"text": ', "d.jsonl, line 3: not JSON"),
-        ("d.jsonl", b'[{"text": "a"}]', "holds a JSON array"),
-        ("d.jsonl", b'"a"', "line 1: each line must hold one object"),
+        ("d.json", b'[{"text": "a"},\n3]', "d.json, row 2: each row must be one object"),
+        ("d.jsonl", b'"a"', "line 1: each row must be one object"),
         ("d.jsonl", b'{"body": "a"}', "or messages; found body"),
         ("d.jsonl", b'{"question": "a", "answer": null}', "found question, answer (null)"),
         ("d.jsonl", b'{"text": ["a"]}', 'text must be text, not ["a"]'),
@@ -80,7 +99,17 @@ def test_a_file_reads_the_same_however_it_was_saved(tokenizer, save, suffix):
         ("d.txt", b" \n", "holds no text"),
         ("d.txt", b"a few words", "too short"),
         ("d.txt", b"word " * 200, "lower data.seq_len or data.held_out_sequences"),
-        ("d.csv", b"a,b", "expected a .txt or a .jsonl file"),
+        ("d.xlsx", b"a,b", "expected a file that ends in one of .txt .jsonl"),
+        ("d.csv", b"a,b\n1,2", "found no header with known columns, and it begins with 'a,b'"),
+        ("d.csv", b"text\nfine\nwell, no", "line 3: has 2 cells, and the header has 1"),
+        ("d.csv", b'text\n"open\nmore', "line 2: not CSV"),
+        ("d.parquet", b"PAR1 cut short", "d.parquet cannot be read"),
+        ("d.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "d.jsonl.gz cannot be read"),
+        (
+            "d.jsonl",
+            b'{"messages": [{"role": "assistant", "tool_calls": [{"name": "add"}]}]}',
+            "chat template leaves tool calls out",
+        ),
     ],
 )
 def test_bad_data_names_the_cause(tokenizer, name, content, message):
@@ -94,6 +123,57 @@ def test_a_row_that_is_nested_too_deeply_is_named(tokenizer, levels):
     Path("d.jsonl").write_text('{"text": "a", "more": ' + "[" * levels + "]" * levels + "}")
     with pytest.raises(InputError, match="line 1: the row is nested more than 100 levels deep"):
         read_examples(Path("d.jsonl"), tokenizer)
+
+
+@pytest.mark.parametrize("content", [{}, {"content": None}, {"content": [{"text": "Wait."}]}])
+def test_tools_are_rendered_as_the_template_does(tokenizer, content):
+    able = copy.deepcopy(tokenizer)
+    able.chat_template = (
+        "{{ tools|tojson }}{% for m in messages %}<{{ m.role }}>"
+        "{{ m.content if m.content is string else m.content[0].text if m.content }}"
+        "{{ m.tool_calls|tojson if m.tool_calls }}{% endfor %}"
+    )
+    call = {"function": {"name": "add", "arguments": {"to": 2}}}
+    messages = [USER, {"role": "assistant", "tool_calls": [call]} | content]
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    (example,) = read_examples(write([{"messages": messages, "tools": tools}]), able)
+    assert example.text == able.apply_chat_template(messages, tools=tools, tokenize=False)
+
+
+def test_a_key_names_the_columns(tokenizer):
+    path = write([{"Query": "2+2=", "reply": "4", "text": "other"}])
+    assert read_examples(path, tokenizer, prompt="Query", completion="reply") == [
+        Example("2+2=4", 4)
+    ]
+    with pytest.raises(InputError, match=r"data\.columns names body; found Query, reply, text"):
+        read_examples(path, tokenizer, text="body")
+
+
+def test_text_gets_no_second_start_or_end_token(tokenizer):
+    marked = copy.deepcopy(tokenizer)
+    marked.add_special_tokens({"bos_token": "<s>"})
+    start = [("<s>", marked.bos_token_id)]
+    marked.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=start)
+    texts = "a b", "<s>a b", "a b<eos>", "<s>a b<eos>"
+    (tokens,) = {tuple(each) for each in tokenize(list(map(Example, texts)), marked, False)}
+    assert (tokens[0], tokens[-1]) == (~marked.bos_token_id, marked.eos_token_id)
+
+
+def test_a_long_text_is_cut_as_if_it_were_read_whole(tokenizer):
+    text = "\n\n" + 3 * (python_reference().text + "x" * 150_000 + "\n" * 70_000)
+    Path("long.txt").write_text(text, encoding="utf-8")
+    *blocks, last = read_examples(Path("long.txt"), tokenizer)
+    assert blocks[0].first and not any(block.last for block in blocks)
+    assert [b.text for b in blocks] + BLOCKS.findall(last.text) == BLOCKS.findall(text.strip())
+
+
+@pytest.mark.parametrize(("name", "masked"), RELEASED)
+def test_files_give_the_sequences_of_the_first_release(name, masked):
+    """The checksums are those that release 1 gave."""
+    released = Path(__file__).parent / "golden-data"
+    config = DataConfig(str(released / name), seq_len=16, mask_prompts=masked)
+    tokenizer = load_tokenizer(str(released), "tokenizer")
+    assert load_corpus(config, tokenizer).checksums() == RELEASED[name, masked]
 
 
 def test_chats_need_a_template(tokenizer):

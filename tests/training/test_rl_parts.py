@@ -128,8 +128,11 @@ def test_bad_prompts_are_refused(tokenizer, text, message):
         ("rl.reward=mine.py:g", "mine.py has no function g"),
         ("rl.reward=broken.py:f", "importing it raised ZeroDivisionError"),
         ("rl.reward=no_such_module:f", "importing it raised ModuleNotFoundError"),
-        ("rl.reward=mine.py:f", "prompts come from a .jsonl file"),
-        ("rl.reward=mine.py:f data.train=mine.py:f", "reading its rows raised TypeError"),
+        ("rl.reward=mine.py:f rl.answer_tokens=8", "prompts come from rows"),
+        (
+            "rl.reward=mine.py:f data.train=mine.py:f rl.answer_tokens=8",
+            "reading its rows raised TypeError",
+        ),
         ("rl.reward=mine.py:f data.train=null", "needs prompts"),
         ("rl.reward=mine.py:f data.train=tasks/last_digit.py:prompts", "at most 64 tokens in all"),
         ("rl.reward=mine.py:f ranks=2", "an island has one rank"),

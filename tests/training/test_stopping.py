@@ -56,7 +56,7 @@ def test_a_run_stopped_mid_round_ends_with_the_unbroken_runs_bits(cli, tiny, at_
         assert all("lora_" in name for name in saved["model"])
     assert "resuming from the checkpoint" in cli("run", *settings).output
     assert digest() == digest("runs/unbroken")
-    assert not list(Path("runs/test").glob("islands/*/checkpoints"))
+    assert len(list(Path("runs/test").glob("islands/*/checkpoints/*"))) == 2
 
 
 def test_after_kill_9_and_a_torn_checkpoint_too(cli, tiny, at_step):

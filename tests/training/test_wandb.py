@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 from dataclasses import replace
@@ -8,6 +9,8 @@ import wandb
 
 from diloco_sparse import RoundReport
 from diloco_sparse.integrations.wandb import WandbCallback, start_run
+from diloco_sparse.integrations.wandb_view import dense_against_sparse
+from tests.support.islands import Site, alone
 from tests.training.outputs import wandb_records, wandb_rows
 
 REPORT = RoundReport(
@@ -88,11 +91,57 @@ def test_the_callback_needs_a_run(monkeypatch):
 
 
 @pytest.mark.process
-def test_without_the_extra_the_command_names_it():
-    hide = "import sys; sys.modules['typer'] = None"
-    script = f"{hide}; from diloco_sparse.__main__ import main; main()"
+def test_patches_need_no_extra_and_training_names_it():
+    hide = "datasets", "jinja2", "matplotlib", "transformers", "wandb", "yaml", "torchft"
+    script = f"""
+import sys
+sys.modules.update(dict.fromkeys({hide}))
+from diloco_sparse.cli import app
+for command in ("patch inspect absent", "follow store served --once", "run"):
+    app(command.split(), standalone_mode=False)
+"""
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    (line,) = result.stderr.splitlines()
-    assert result.returncode == 1
-    assert "need typer" in line
-    assert "pip install 'diloco-sparse[recipes]'" in line
+    patch, follow, run = result.stderr.splitlines()
+    assert "absent: No such file" in patch and "nothing is published" in follow
+    assert "needs datasets, " in run and "in a clone of the repository, run pip install '.[" in run
+
+
+@pytest.mark.process
+def test_the_callback_records_the_compressor_and_the_schedule():
+    with start_run(project="p") as run:
+        Site(alone(), 0, compressor="topk", sync_every=2, on_round=WandbCallback()).train(2)
+        recorded = run.config["diloco"]
+    assert (recorded["compressor"], recorded["sync_every"]) == ("topk", 2)
+    assert recorded["compressor_settings"]["k"] == 128 and recorded["outer"]["lr"] == "0.7"
+    assert 0 < wandb_rows(run_file(run))[0]["diloco/sync_share"] <= 1
+
+
+@pytest.mark.process
+def test_in_a_sweep_one_island_is_the_trials_run_and_has_all_that_the_view_shows(start, tiny):
+    """The variables and the file are those that `wandb agent` gives to its command."""
+    Path("trial.yaml").write_text("wandb_version: 1\ninner.lr: {value: 0.002}\nrounds: {value: 2}")
+    trial = {"SWEEP_ID": "sweep1", "RUN_ID": "trial1", "SWEEP_PARAM_PATH": "trial.yaml"}
+    settings = [*tiny, "name=null", "wandb.mode=offline", "inner.lr=0.002", "rounds=2"]
+    settings += ["wandb.tags=[a,b]", "wandb.entity=team", "wandb.group=g", "keep_checkpoint=False"]
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in trial.items():
+            patch.setenv(f"WANDB_{name}", value)
+        command = start("-m", "diloco_sparse", "run", *settings)
+    output = command.communicate()[0]
+    assert command.returncode == 0, output
+
+    files = sorted(Path("runs/run-trial1").glob("islands/*/wandb/offline*/*.wandb"))
+    first, second = (next(r.run for r in wandb_records(f) if r.HasField("run")) for f in files)
+    assert (first.run_id, first.sweep_id) == ("trial1", "sweep1")
+    assert second.run_id != "trial1" and not second.sweep_id
+    assert (second.entity, second.run_group, list(second.tags)) == ("team", "g", ["a", "b"])
+    config = {item.key: json.loads(item.value_json) for item in second.config.update}
+    assert config["outer"] == {"lr": 0.7, "momentum": 0.9}
+
+    logged = {key: value for row in wandb_rows(files[0]) for key, value in row.items()}
+    assert logged["by_step/tokens"] == 2 * 4 * 2 * 31 and logged["by_step/learning_rate"] == 0.002
+    assert logged["by_step/gradient_norm"] > 0
+    view = dense_against_sparse("team", "project")
+    plots = [plot for section in view.sections for plot in section.panels]
+    assert {name for plot in plots for name in (plot.x, *plot.y)} <= logged.keys()
+    assert "diloco.value.compressor" in view._to_model().model_dump_json()

@@ -60,7 +60,7 @@ def _needs(config: Config, model: ModelSize, arms: int) -> Iterator[_Need]:
     if periodic:  # A checkpoint is deleted only once the next is whole.
         yield _Need(folder, min(periodic, 2) * each - held, "checkpoints")
     if periodic < 2:
-        yield _Need(folder, each, "a checkpoint if the run is stopped", certain=False)
+        yield _Need(folder, each, "a checkpoint at a stop or at the end", certain=False)
 
     if config.publish is not None or config.rl.reward is not None:
         snapshot = _BF16 * model.weights

@@ -14,6 +14,7 @@ from typing import Literal
 import msgspec
 
 from diloco_sparse.exchange.manager import address_facing
+from diloco_sparse.extras import how_to_install
 from diloco_sparse.training.commands import probe
 from diloco_sparse.training.commands.doctor_bucket import check_bucket
 from diloco_sparse.training.commands.finding import Finding
@@ -109,7 +110,7 @@ def _check_versions(shared: dict[str, str]) -> Finding:
     try:
         import torchft  # noqa: F401
     except ImportError as error:
-        cure = "pip install 'diloco-sparse[torchft]', which picks versions that work together"
+        cure = f"{how_to_install('torchft')}, which picks versions that work together"
         return Finding("FAIL", "versions", f"torchft does not import: {one_line(error)}", cure)
     # Gloo's handshake changes between releases of torch, but not between its CPU and GPU builds.
     torch = ".".join(version("torch").split(".")[:2])
@@ -136,18 +137,21 @@ def _check_key(config: Config, shared: dict[str, str]) -> Finding:
 
 def _check_data(config: Config, shared: dict[str, str]) -> Finding:
     try:
-        files = find_data(config)
+        files = [source.files for source in find_data(config)]
     except InputError as error:
         return Finding(
             "FAIL", "data", str(error), "copy the data to this site, or correct the path"
         )
     checksums = []
-    for path in files.values():
-        with path.open("rb") as file:
-            checksums.append(hashlib.file_digest(file, "sha256").hexdigest()[:12])
+    for paths in filter(None, files):
+        digest = hashlib.sha256()
+        for path in paths:
+            with path.open("rb") as file:
+                hashlib.file_digest(file, lambda digest=digest: digest)  # type: ignore[misc]
+        checksums.append(digest.hexdigest()[:12])
     shared |= {_DATA: " and ".join(checksums) or "none", "seed": str(config.seed)}
     return Finding(
-        "ok", "data", f"SHA-256 begins {shared[_DATA]}" if files else "no file is needed"
+        "ok", "data", f"SHA-256 begins {shared[_DATA]}" if checksums else "no file is needed"
     )
 
 

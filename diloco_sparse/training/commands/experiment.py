@@ -1,5 +1,6 @@
 """`run` and `compare`: check everything, train each arm, and report."""
 
+import os
 import shlex
 import time
 from collections.abc import Iterator
@@ -11,10 +12,9 @@ from rich.console import Console
 
 from diloco_sparse import StoreError
 from diloco_sparse.exchange.rank_group import TIMEOUT
-from diloco_sparse.training.commands.display import results_tables, show_progress
-from diloco_sparse.training.commands.plot import plot_curves
+from diloco_sparse.training.commands.display import show_progress
 from diloco_sparse.training.commands.preflight import describe_compute, load_data, prepare
-from diloco_sparse.training.commands.verdict import verdict
+from diloco_sparse.training.commands.report import Run, write_report
 from diloco_sparse.training.config.errors import InputError, StoppedError
 from diloco_sparse.training.config.keyfile import read_key
 from diloco_sparse.training.config.schema import Config
@@ -24,9 +24,9 @@ from diloco_sparse.training.inputs.prompts import Prompts
 from diloco_sparse.training.island.checkpoints import remove_checkpoints
 from diloco_sparse.training.launch.jobs import local_jobs
 from diloco_sparse.training.launch.supervisor import Signals, noting_signals, run_islands
-from diloco_sparse.training.records.run_dir import claim_folder, run_folder
+from diloco_sparse.training.records.run_dir import arm_folders, claim_folder, run_folder
 from diloco_sparse.training.records.site_data import held_out_warning
-from diloco_sparse.training.records.summary import Arm, read_summary, summarise, write_summary
+from diloco_sparse.training.records.summary import Arm, finished, read_summary, write_summary
 from diloco_sparse.training.runtime.torchrun import Torchrun, find_torchrun
 
 _CLAIMED = "the folder is claimed"
@@ -34,6 +34,9 @@ _CLAIMED = "the folder is claimed"
 
 def run(config: Config, console: Console) -> None:
     """Train one arm: all its islands, or between sites only this machine's."""
+    for setting, one in (("seeds", "seed"), ("compressors", "compressor")):
+        if getattr(config, setting):
+            raise InputError(f"{setting} is for compare; run takes one {one}")
     config, torchrun = _named(config, "run"), find_torchrun(config)
     if torchrun is not None and torchrun.rank > 0:
         _follow_first_rank(config, torchrun)
@@ -42,7 +45,7 @@ def run(config: Config, console: Console) -> None:
     with claim_folder(config, "run") as folder, noting_signals() as signals:
         if torchrun is not None:
             torchrun.store(TIMEOUT).set(_CLAIMED, "")
-        arms = [_train_arm(config, corpus, key, folder, console, signals)]
+        arms = [train_arm(config, corpus, key, folder, console, signals)]
         _report(config, arms, folder, folder / "model", console)
 
 
@@ -60,8 +63,8 @@ def _follow_first_rank(config: Config, torchrun: Torchrun) -> None:
 
 
 def compare(config: Config, console: Console) -> None:
-    """Trains dense DiLoCo and then `config.compressor`, from one start and on one data order."""
-    if config.compressor == "dense":
+    """Train dense DiLoCo and then each compressor, from one start and on one data order."""
+    if set(config.compressors or [config.compressor]) == {"dense"}:
         raise InputError("compressor=dense: that is the baseline; choose visible, pulse or topk")
     if config.between_sites:
         setting = "site.lighthouse" if config.site.bucket is None else "site.bucket"
@@ -70,45 +73,50 @@ def compare(config: Config, console: Console) -> None:
     corpus, key = prepare(config, "compare", console)
     with claim_folder(config, "compare") as folder, noting_signals() as signals:
         arms = []
-        for compressor in ("dense", config.compressor):
-            if (folder / compressor / "summary.json").exists():
-                console.print(f"\n{compressor}: already trained", style="bold")
-                arms += read_summary(folder / compressor)
+        for settings, place in arm_folders(config, folder):
+            if (place / "summary.json").exists():
+                console.print(f"\n{_arm_name(settings)}: already trained", style="bold")
+                arms += read_summary(place)
             else:
-                publish = None if compressor == "dense" else config.publish
-                settings = replace(config, compressor=compressor, publish=publish)
-                arms.append(
-                    _train_arm(settings, corpus, key, folder / compressor, console, signals)
-                )
-        _report(config, arms, folder, folder / config.compressor / "model", console)
+                seeded = corpus.reseeded(settings.seed)
+                arms.append(train_arm(settings, seeded, key, place, console, signals))
+        _report(config, arms, folder, place / "model", console)
 
 
 def _named(config: Config, command: str) -> Config:
-    return replace(config, name=config.name or time.strftime(f"{command}-%Y%m%d-%H%M%S"))
+    """The agents of a wandb sweep may start their runs in the same second."""
+    trial = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
+    name = config.name or f"{command}-{trial or time.strftime('%Y%m%d-%H%M%S')}"
+    return replace(config, name=name)
 
 
-def _train_arm(
+def _arm_name(config: Config) -> str:
+    return config.compressor + (f", seed {config.seed}" if config.seeds else "")
+
+
+def train_arm(
     config: Config,
     corpus: Corpus | Prompts,
     key: bytes | None,
     folder: Path,
     console: Console,
     signals: Signals,
+    *,
+    resumable: bool = True,
 ) -> Arm:
-    console.print(f"\n{config.compressor}", style="bold")
+    console.print(f"\n{_arm_name(config)}", style="bold")
     with local_jobs(config, corpus, key, folder) as jobs, show_progress(console, jobs) as on_event:
         try:
             results = run_islands(jobs, on_event, signals)
         except StoppedError:
-            raise StoppedError(
-                f"stopped; to resume, run the same command with name={config.name}"
-            ) from None
+            how = f"; to resume, run the same command with name={config.name}"
+            raise StoppedError("stopped" + how * resumable) from None
     first_ranks = [job for job in jobs if job.rank == 0]
     digests = [result.digest for job, result in zip(jobs, results, strict=True) if job.rank == 0]
-    arm = summarise(first_ranks, digests, describe_compute(config))
+    arm = finished(first_ranks, digests, describe_compute(config))
     with _pointing_to(folder / "model"):
         write_summary(folder, [arm])
-    for job in first_ranks:
+    for job in () if config.keep_checkpoint else first_ranks:
         remove_checkpoints(job.checkpoints)
     return arm
 
@@ -123,24 +131,23 @@ def _pointing_to(model: Path) -> Iterator[None]:
 
 
 def _report(config: Config, arms: list[Arm], folder: Path, model: Path, console: Console) -> None:
-    data = Path(config.data.train).name if config.data.train else "the Python language reference"
-    title = f"{Path(config.model).name} on {data}, {len(config.island_names)} islands"
-    plot = folder / f"{config.metric}.png"
+    plot, page = folder / f"{config.metric}.png", folder / "report.html"
     with _pointing_to(model):
-        plot_curves(arms, title, plot)
+        verdicts = write_report([Run(str(config.name), config, arms)], page, plot, console)
         write_summary(folder, arms)
-    console.print(*results_tables(arms))
     if (site := arms[0].site) is not None:
         items = "prompts" if config.rl.reward else "sequences"
-        console.print(f"share    {site.share:,} of this site's {site.items:,} {items}")
+        if site.items:
+            console.print(f"share    {site.share:,} of this site's {site.items:,} {items}")
         if site.other_held_out:
             console.print(f"note     {held_out_warning(site.other_held_out)}", style="yellow")
     console.print(f"plot     {plot}")
+    console.print(f"page     {page}")
     console.print(f"model    {model}")
     offline = ("*/" if len(arms) > 1 else "") + "islands/*/wandb/offline-run-*"
     if any(folder.glob(offline)):
         command = f"wandb login && wandb sync {shlex.quote(str(folder))}/{offline}"
         console.print(f"wandb    offline; to upload: {command}")
     console.print(f"digest   {', '.join(sorted(set(arms[-1].digests.values())))}")
-    if len(arms) > 1:
-        console.print(f"verdict  {verdict(arms[0], arms[1], config)}")
+    for verdict in verdicts:
+        console.print(f"verdict  {verdict}")

@@ -1,7 +1,10 @@
 """Plots the held-out metric against steps and bytes, and for RL the bytes of sync and patches."""
 
+import itertools
+import textwrap
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -9,31 +12,35 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 from rich.filesize import decimal
 
-from diloco_sparse.training.config.errors import writing
-from diloco_sparse.training.records.summary import Arm
+from diloco_sparse.training.records.comparison import Group, gap
 
-# The curves nearly coincide, so dense is a broad band behind the sparse line.
-_DENSE = {"color": "#a8adb5", "linewidth": 5, "marker": "o", "markersize": 9}
-_SPARSE = {"color": "#0b62d6", "linewidth": 1.8, "marker": "o", "markersize": 4}
+# The curves nearly coincide, so dense is a broad band behind the sparse lines.
+_DENSE = {"linewidth": 5, "marker": "o", "markersize": 9, "zorder": 1.9}
+_SPARSE = {"linewidth": 1.8, "marker": "o", "markersize": 4}
+_GREYS = "#a8adb5", "#d1c4b2", "#b5c9c3"
+_COLOURS = "#0b62d6", "#d9730d", "#0f8a5f", "#a23bb0", "#c22f3d", "#6b5b00"
 
 
-def plot_curves(arms: Sequence[Arm], title: str, path: Path) -> None:
+def plot_curves(groups: Sequence[Group], title: str, path: Path) -> None:
+    """Each seed has its own line, in its arm's colour."""
+    arms = [arm for group in groups for arm in group.arms.values()]
     figure = Figure(figsize=(15 if arms[0].rl else 11, 4.4), dpi=130, layout="constrained")
-    figure.suptitle(title, parse_math=False)
+    figure.suptitle(textwrap.shorten(title, 120), parse_math=False)
     by_step, by_bytes, *more = figure.subplots(1, 3 if arms[0].rl else 2)
     by_bytes.sharey(by_step)
-    for arm in arms:
-        style = _style(arm)
-        label = f"{arm.compressor}: {decimal(round(arm.bytes_moved))}"
-        steps, values = zip(*((p.step, p.held_out) for p in arm.curve), strict=True)
-        by_step.plot(steps, values, label=label, **style)
-        if arm.rl and arm.rl.train_reward:
-            label = f"{arm.compressor}: training"
-            training = zip(*arm.rl.train_reward, strict=True)
-            by_step.plot(*training, ":", color=style["color"], label=label)
-        # The start has moved nothing, and a logarithmic axis has no zero.
-        moved = [point for point in arm.curve if point.bytes_moved > 0]
-        by_bytes.plot([p.bytes_moved for p in moved], [p.held_out for p in moved], **style)
+    styles, legend = _styles(groups), {}
+    for group, style in zip(groups, styles, strict=True):
+        for arm in group.arms.values():
+            steps, values = zip(*((p.step, p.held_out) for p in arm.curve), strict=True)
+            label = f"{group.label}: {decimal(round(group.mean('bytes_moved')))}"
+            (legend[label],) = by_step.plot(steps, values, **style)
+            if arm.rl and arm.rl.train_reward:
+                training = zip(*arm.rl.train_reward, strict=True)
+                lines = by_step.plot(*training, ":", color=style["color"])
+                legend[f"{group.label}: training"] = lines[0]
+            # The start has moved nothing, and a logarithmic axis has no zero.
+            moved = [point for point in arm.curve if point.bytes_moved > 0]
+            by_bytes.plot([p.bytes_moved for p in moved], [p.held_out for p in moved], **style)
 
     name = "reward" if arms[0].rl else "loss"
     by_step.set(
@@ -41,38 +48,40 @@ def plot_curves(arms: Sequence[Arm], title: str, path: Path) -> None:
     )
     by_step.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8, 10]))
     by_step.ticklabel_format(axis="y", useOffset=False)
-    by_step.legend(frameon=False)
+    for text in by_step.legend(legend.values(), legend, frameon=False).get_texts():
+        text.set_parse_math(False)
     by_bytes.set_xlabel("bytes sent and received by one island (log scale)")
     if totals := [p.bytes_moved for arm in arms for p in arm.curve if p.bytes_moved > 0]:
         by_bytes.set(xscale="log", xlim=(min(totals) / 4, max(totals) * 4))
         by_bytes.xaxis.set_major_formatter(EngFormatter(unit="B"))
         by_bytes.xaxis.set_minor_formatter(NullFormatter())
-        if len(arms) == 2:
-            _mark_saving(by_bytes, *arms)
+        compared = len(groups) == 2 and groups[0].first.compressor == "dense"
+        if compared and gap(groups[1], groups[0]):
+            _mark_saving(by_bytes, *groups)
     else:
         by_bytes.set_xticks([])
         by_bytes.text(0.5, 0.5, "no bytes moved", ha="center", transform=by_bytes.transAxes)
     for axes in more:
-        _plot_channels(axes, arms)
+        _plot_channels(axes, groups)
     for axes in (by_step, by_bytes, *more):
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
-    with writing(path):
-        figure.savefig(path)
+    figure.savefig(path)
 
 
-def _plot_channels(axes: Axes, arms: Sequence[Arm]) -> None:
+def _plot_channels(axes: Axes, groups: Sequence[Group]) -> None:
     """Draw the bytes of sync and of patches, each over a pale bar of its dense equivalent."""
-    for arm in arms:
+    for group, style in zip(groups, _styles(groups), strict=True):
+        arm = group.first
         assert arm.rl is not None
         for channel, moved, dense in (
             ("sync", arm.bytes_moved, arm.dense_bytes),
             ("patches", arm.rl.patch_bytes, arm.rl.patch_dense_bytes),
         ):
             if moved and dense:
-                label = f"{arm.compressor}: {channel}"
+                label = f"{group.label}: {channel}".replace("$", r"\$")
                 pale = axes.barh(label, dense, color="#e4e6ea", log=True)
-                axes.barh(label, moved, color=_style(arm)["color"], log=True)
+                axes.barh(label, moved, color=style["color"], log=True)
                 text = f"{moved / dense:.2%} of\n{decimal(round(dense))}"
                 axes.bar_label(pale, [text], padding=4)
     axes.invert_yaxis()
@@ -82,12 +91,14 @@ def _plot_channels(axes: Axes, arms: Sequence[Arm]) -> None:
     axes.set_xlabel("bytes, over those of dense sync or full checkpoints (log scale)")
 
 
-def _style(arm: Arm) -> dict[str, Any]:
-    return _DENSE if arm.compressor == "dense" else _SPARSE
+def _styles(groups: Sequence[Group]) -> list[dict[str, Any]]:
+    dense = (_DENSE | {"color": colour} for colour in itertools.cycle(_GREYS))
+    sparse = (_SPARSE | {"color": colour} for colour in itertools.cycle(_COLOURS))
+    return [next(dense if group.first.compressor == "dense" else sparse) for group in groups]
 
 
-def _mark_saving(axes: Axes, dense: Arm, sparse: Arm) -> None:
-    start, end = ((arm.bytes_moved, arm.curve[-1].held_out) for arm in (dense, sparse))
+def _mark_saving(axes: Axes, dense: Group, sparse: Group) -> None:
+    start, end = ((group.mean("bytes_moved"), fmean(group.ends)) for group in (dense, sparse))
     axes.annotate("", end, start, arrowprops={"arrowstyle": "->", "shrinkA": 9, "shrinkB": 6})
     middle = ((start[0] * end[0]) ** 0.5, (start[1] + end[1]) / 2)
     text = f"{sparse.saving} fewer bytes"

@@ -1,5 +1,7 @@
 """Checks all that a run needs before it writes anything, and says what it will do."""
 
+from pathlib import Path
+
 import torch
 from rich.console import Console
 
@@ -13,9 +15,9 @@ from diloco_sparse.training.config.keyfile import read_key
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.corpus import Corpus, load_corpus
 from diloco_sparse.training.inputs.model import (
+    build_tokenizer,
     check_devices,
     check_model,
-    load_tokenizer,
     pick_device,
     uses_bf16,
 )
@@ -23,7 +25,7 @@ from diloco_sparse.training.inputs.prompts import Prompts, load_prompts
 from diloco_sparse.training.inputs.sources import find_data
 from diloco_sparse.training.inputs.user_code import load_function
 from diloco_sparse.training.island.export import check_store
-from diloco_sparse.training.records.run_dir import check_folder, run_folder
+from diloco_sparse.training.records.run_dir import arm_folders, check_folder, run_folder
 from diloco_sparse.training.runtime.lighthouse import NO_TORCHFT, has_torchft
 from diloco_sparse.training.runtime.torchrun import find_torchrun
 
@@ -53,11 +55,13 @@ def prepare(
     if config.rl.reward is not None:
         load_function("rl.reward", config.rl.reward)
 
-    corpus = load_data(config)
-    for warning in check_room(config, check_model(config), arms=2 if command == "compare" else 1):
-        console.print(f"warning: {warning}", style="yellow")
+    size = check_model(config)
+    arms = len(arm_folders(config, Path())) if command == "compare" else 1
     if config.publish is not None:
         check_store(config.publish, key)
+    corpus = load_data(config)
+    for warning in check_room(config, size, arms):
+        console.print(f"warning: {warning}", style="yellow")
     _print_plan(config, corpus, console)
     return corpus, key
 
@@ -83,7 +87,7 @@ def _check_bucket(url: str, key: bytes | None) -> None:
 
 
 def load_data(config: Config) -> Corpus | Prompts:
-    tokenizer, islands = load_tokenizer(config.model), len(config.island_names)
+    tokenizer, islands = build_tokenizer(config), len(config.island_names)
     load = load_prompts if config.rl.reward else load_corpus
     return load(config.data, tokenizer, islands=islands, seed=config.seed)
 
@@ -98,11 +102,12 @@ def describe_compute(config: Config) -> str:
 
 
 def _print_plan(config: Config, corpus: Corpus | Prompts, console: Console) -> None:
-    console.print(f"model    {config.model}")
+    console.print(f"model    {config.model}" + ", with random weights" * config.from_scratch)
     items = "prompts" if config.rl.reward else f"sequences of {config.data.seq_len} tokens"
+    size = "a stream of" if corpus.count is None else f"{corpus.count:,}"
     console.print(
-        f"data     {config.data.train or 'the Python language reference'}: {len(corpus.train):,} "
-        f"{items}, and {len(corpus.held_out):,} held out"
+        f"data     {config.data.train or 'the Python language reference'}: {size} {items}, "
+        f"and {len(corpus.held_out):,} held out"
     )
     if config.between_sites:
         console.print("share    all of it, divided only with sites that have the same")

@@ -1,7 +1,7 @@
 """Says in words how a sparse run did beside dense, and what to try if it is behind."""
 
 from diloco_sparse.training.config.schema import Config
-from diloco_sparse.training.records.summary import Arm
+from diloco_sparse.training.records.comparison import Gap, Group, gap
 
 _LOSS_MARGIN, _GAIN_KEPT = 0.01, 0.98
 """To hold dense's result, a run must end within this margin and keep this share of its gain.
@@ -10,24 +10,40 @@ The first is the stricter test in pre-training, and the second in fine-tuning.
 """
 
 
-def verdict(dense: Arm, sparse: Arm, config: Config) -> str:
-    """One or two sentences for the end of `compare`."""
-    name, metric = sparse.compressor, config.metric
-    if dense.gain <= 0:
+def verdict(dense: Group, sparse: Group, config: Config) -> str:
+    """A few sentences for the end of `compare` and `report`."""
+    name, metric = sparse.label, config.metric
+    if (found := gap(sparse, dense)) is None:
+        return (
+            f"{name} and {dense.label} differ in their start or their steps, and are not compared"
+        )
+    if found.kept is None:
         return f"dense's {metric} did not improve, so this says nothing of {name}. Check inner.lr"
-    kept = sparse.gain / dense.gain
-    excess = 0.0 if sparse.rl else sparse.curve[-1].held_out / dense.curve[-1].held_out - 1
-    if kept >= _GAIN_KEPT and excess <= _LOSS_MARGIN:
-        return f"{name} holds dense's {metric} with this seed, on {sparse.saving} fewer bytes"
-    gap = f"it keeps {kept:.1%} of dense's gain"
+    over = "with this seed" if found.seeds == 1 else f"over {found.seeds} seeds"
+    excess = 0.0 if sparse.first.rl else found.excess
+    if found.kept >= _GAIN_KEPT and excess <= _LOSS_MARGIN:
+        holds = f"{name} holds dense's {metric} {over}, on {sparse.saving} fewer bytes"
+        return holds + _seeds_say(found, metric)
+    size = f"it keeps {found.kept:.1%} of dense's gain"
     if excess > _LOSS_MARGIN:
-        gap = f"its loss is {excess:.1%} higher"
-    return f"{name} is behind dense with this seed: {gap}. Try {_remedy(config)}"
+        size = f"its loss is {excess:.1%} higher"
+    remedy = _remedy(config, sparse.first.compressor)
+    if found.margin is not None and not found.is_significant:
+        remedy = f"more seeds, or {remedy}"
+    return f"{name} is behind dense {over}: {size}{_seeds_say(found, metric)}. Try {remedy}"
 
 
-def _remedy(config: Config) -> str:
+def _seeds_say(found: Gap, metric: str) -> str:
+    if found.margin is None:
+        return ""
+    tell = "tell" if found.is_significant else "do not tell"
+    interval = f"{found.excess:+.2%} ± {found.margin:.2%}"
+    return f". The seeds {tell} them apart: its {metric} differs by {interval} (95% interval)"
+
+
+def _remedy(config: Config, compressor: str) -> str:
     visible = config.visible
-    if config.compressor != "visible":
+    if compressor != "visible":
         return "compressor=visible"
     if visible.max_bytes is not None:
         return f"visible.max_bytes={2 * visible.max_bytes:.0f}"

@@ -1,9 +1,8 @@
 """Turns a YAML recipe and `key=value` arguments into a checked `Config`.
 
 Every value is read as text, and the schema alone decides its type. So `lr: 1e-6` is a number,
-while `name: 007`, `name: no` and a path with `${...}` in it stay as they were typed. omegaconf
-converts the text, in any usual spelling such as `.5`, `2_000` or `yes`. It knows no ranges, so one
-call of msgspec checks those.
+while `name: 007`, `name: no` and a path with `${...}` in it stay as they were typed. Once the text
+is converted, one call of msgspec checks the ranges.
 """
 
 import difflib
@@ -16,22 +15,24 @@ from typing import Any, NamedTuple
 
 import msgspec
 import yaml
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
+from diloco_sparse.training.config.convert import NULLS, convert, types_by_key
 from diloco_sparse.training.config.errors import InputError, one_line
 from diloco_sparse.training.config.schema import Config, flatten
 from diloco_sparse.training.config.text import read_text
 from diloco_sparse.training.config.validate import problems
 
-_DEFAULTS = flatten(Config())
+_DEFAULTS, _TYPES = flatten(Config()), types_by_key(Config)
 _SECTIONS = {key.partition(".")[0] for key in _DEFAULTS if "." in key}
-_NULLS = ("", "~", "null", "Null", "NULL")
+_MISSING = "???"
 _FORMS = {
     "islands": "a whole number, or a list such as [east,west]",
     "sync_every": "a whole number, or a list such as [8,4]",
     "targets": "a list such as [q_proj,v_proj]",
     "precision_by_name": "a mapping such as {'*.router.*': fp32}",
+    "columns": "a mapping such as '{prompt: query, completion: reply}'",
+    "betas": "two numbers, such as [0.9,0.95]",
+    "seeds": "a list such as [0,1,2]",
     "max_bytes": "a number of bytes, such as 2e6",
 }
 _MAX_DEPTH = 16
@@ -56,18 +57,21 @@ def load_config(arguments: Sequence[str] = (), *, any_island: bool = False) -> C
     settings += map(_read_argument, arguments)
     settings += [("site.island", "")] if any_island else []
 
-    schema = OmegaConf.structured(Config)
+    values: dict[str, Any] = {}
     for key, value in settings:
-        _assign(schema, key, value)
-    if key := min(OmegaConf.missing_keys(schema), default=""):
+        _assign(values, key, value)
+    if key := min((key for key, value in values.items() if value == _MISSING), default=""):
         raise InputError(f"the recipe needs a value for {key}: add {key}=...")
+    nested: dict[str, Any] = {section: {} for section in _SECTIONS}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (nested[section] if section else nested)[name] = value
     try:
-        config = msgspec.convert(OmegaConf.to_container(schema, resolve=True), Config)
+        config = msgspec.convert(nested, Config)
     except msgspec.ValidationError as error:
         reason, _, where = str(error).partition(" - at `$.")
         key = re.split(r"[\[`]", where)[0]
-        value = OmegaConf.select(schema, key)
-        raise InputError(f"{key}={value}: {reason.replace('`', '')}") from None
+        raise InputError(f"{key}={values[key]}: {reason.replace('`', '')}") from None
     if any_island and config.between_sites:
         config.site.island = next(iter(config.island_names), None)
     if problem := next(problems(config), None):
@@ -171,51 +175,33 @@ def _read_argument(argument: str) -> tuple[str, Any]:
     if not equals:
         raise InputError(f"{argument}: expected key=value (a recipe file must come first)")
     takes_text = isinstance(_DEFAULTS.get(key), str | None)
+    if key in ("data.train", "data.held_out") and re.fullmatch(r"\[.*[,./].*\]", value):
+        return key, [name.strip().strip("'\"") for name in value[1:-1].split(",")]
     if value.startswith(("[", "{")) and (key in _SECTIONS or not takes_text):
         return key, _parse_yaml(value, key)
     return key, value
 
 
-def _assign(schema: DictConfig, key: str, value: Any) -> None:
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
     if key in _SECTIONS:
-        if value in _NULLS:
+        if value in NULLS:
             return
         if not isinstance(value, dict):
             example = next(name for name in _DEFAULTS if name.startswith(f"{key}."))
             raise InputError(f"{key}={value}: {key} is a section; set a key in it, like {example}")
         for name, inner in value.items():
-            _assign(schema, f"{key}.{name}", inner)
+            _assign(values, f"{key}.{name}", inner)
         return
     if key not in _DEFAULTS:
         close = [name for name in _DEFAULTS if name.endswith(f".{key}")]
         close = close or difflib.get_close_matches(key, _DEFAULTS, n=1)
-        hint = "docs/reference/config.md lists the keys"
+        hint = "`diloco-sparse keys` lists them"
         if close:
             hint = f"did you mean {' or '.join(close)}?"
         raise InputError(f"unknown key {key}; {hint}")
     try:
-        OmegaConf.update(schema, key, _for_omegaconf(key, value), merge=False)
-    except (OmegaConfBaseException, ValueError, TypeError) as error:
+        if value != _MISSING or key not in values:
+            values[key] = value if value == _MISSING else convert(value, _TYPES[key])
+    except ValueError as error:
         form = _FORMS.get(key.rpartition(".")[2])
-        reason = f"expected {form}" if form else str(error).splitlines()[0]
-        raise InputError(f"{key}={value}: {reason}") from None
-
-
-def _for_omegaconf(key: str, value: Any) -> Any:
-    if value in _NULLS:
-        return None
-    # omegaconf converts text to a field's type, except where that is a union.
-    if key == "sync_every":
-        return [int(item) for item in value] if isinstance(value, list) else int(value)
-    if key == "islands" and not isinstance(value, list):
-        return int(value)
-    return _escaped(value)
-
-
-def _escaped(value: Any) -> Any:
-    """Keeps omegaconf from reading `${` as a reference."""
-    if isinstance(value, list):
-        return [_escaped(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+        raise InputError(f"{key}={value}: {f'expected {form}' if form else error}") from None

@@ -1,6 +1,6 @@
 """Every setting of `run` and `compare`. docs/reference/config.md lists them for users."""
 
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import asdict, dataclass, field, is_dataclass
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -13,15 +13,18 @@ Natural = Annotated[int, Meta(ge=0)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e9)]
+Momentum = Annotated[float, Meta(ge=0, lt=1)]
+Seed = Annotated[int, Meta(ge=0, lt=2**32)]
+Compressor = Literal["visible", "pulse", "dense", "topk"]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 
 
 @dataclass
 class DataConfig:
-    train: str | None = None
-    """A .txt or .jsonl file. By default, the Python language reference."""
-    held_out: str | None = None
-    """A file to measure the loss on. By default, a part of `train` that is never trained on."""
+    train: str | list[str] | None = None
+    """Files, globs, folders or a dataset on the Hub. By default, the Python language reference."""
+    held_out: str | list[str] | None = None
+    """Data to measure the loss on. By default, a part of `train` that is never trained on."""
     held_out_sequences: Count = 8
     """How many sequences the loss is measured on."""
     seq_len: Annotated[int, Meta(ge=2)] = 128
@@ -30,6 +33,18 @@ class DataConfig:
     """Sequences in one rank's step."""
     mask_prompts: bool = False
     """Leave prompts, questions and all but a chat's last message out of the loss."""
+    accumulate: Count = 1
+    """Batches whose gradients add up to one step."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """The columns to read, by their parts in a row, as in {prompt: query, completion: reply}."""
+    config: str | None = None
+    """The configuration of a dataset on the Hub."""
+    split: str | None = None
+    """The split of a dataset or a folder to train on. By default, `train`."""
+    held_out_split: str | None = None
+    """The split to measure the loss on: of `held_out`, or without that of `train`."""
+    streaming: bool = False
+    """Read and tokenize while training, and keep nothing on disk."""
 
 
 @dataclass
@@ -46,13 +61,17 @@ class InnerConfig:
     """What the learning rate does after the warm-up."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """`muon` trains the hidden matrices with Muon, and the rest with AdamW."""
+    betas: Annotated[list[Momentum], Meta(min_length=2, max_length=2)] = field(
+        default_factory=lambda: [0.9, 0.999]
+    )
+    """AdamW's betas."""
 
 
 @dataclass
 class OuterConfig:
     lr: Positive | None = None
     """SGD's learning rate: by default 0.7, or 1 under `topk`."""
-    momentum: Annotated[float, Meta(ge=0, lt=1)] | None = None
+    momentum: Momentum | None = None
     """Nesterov momentum: by default 0.9, or none under `topk`, whose residual plays that part."""
 
 
@@ -150,14 +169,26 @@ class WandbConfig:
     """The project to log to."""
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """`auto` follows WANDB_MODE, and without it is online if you are logged in."""
+    entity: str | None = None
+    """The user or the team that owns the project."""
+    group: str | None = None
+    """The group of the islands' runs. By default, `name`."""
+    tags: list[str] = field(default_factory=list)
+    """Tags for each island's run."""
 
 
 @dataclass
 class Config:
     name: str | None = None
-    """The folder under ./runs and the wandb group; sites must agree on it."""
+    """The run's folder under `output`, and its wandb group; sites must agree on it."""
+    output: str = "runs"
+    """The folder that holds the runs."""
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     """A causal language model: its name on the Hugging Face Hub, or its folder."""
+    from_scratch: bool = False
+    """Start from random weights. Then `model` needs only a config, and may be its JSON file."""
+    tokenizer: str | None = None
+    """A tokenizer's name or folder. By default, the model's."""
     islands: Count | list[str] = 2
     """How many islands there are, or their names."""
     ranks: Count = 1
@@ -168,8 +199,10 @@ class Config:
     """How many times the whole model is synced."""
     sync_every: Count | list[Count] = 8
     """Inner steps in a round: one number, or one for each island."""
-    compressor: Literal["visible", "pulse", "dense", "topk"] = "visible"
+    compressor: Compressor = "visible"
     """The rule that picks what to send. The section of the same name has its settings."""
+    compressors: list[Compressor] = field(default_factory=list)
+    """For `compare`: several rules to compare with dense, in place of `compressor`."""
     weight: Literal["equal", "tokens"] = "equal"
     """How the islands' updates are weighted in the average."""
     balance_steps: bool = False
@@ -184,18 +217,24 @@ class Config:
     """Inner steps that run while a fragment is on the wire."""
     fragment_update_alpha: Fraction = 0.0
     """The share of its own weights that an island keeps after a round."""
-    seed: Annotated[int, Meta(ge=0, lt=2**32)] = 0
+    seed: Seed = 0
     """Seeds the data order and dropout."""
+    seeds: list[Seed] = field(default_factory=list)
+    """For `compare`: several seeds for each arm, in place of `seed`."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` gives each rank a GPU, if there are any."""
     backup_device: Literal["cpu", "cuda"] = "cpu"
     """Where the shared weights, the outer momentum and the residual are kept."""
     compute: Literal["auto", "bf16", "fp32"] = "auto"
     """The forward pass's precision. `auto` is BF16 where the hardware has it."""
+    activation_checkpointing: bool = False
+    """Compute each block's activations again in the backward pass, to save memory."""
     eval_every: Count = 1
     """Rounds between measurements of the held-out loss."""
     checkpoint_every: Count = 50
     """Rounds between checkpoints. A stop by a signal always saves one."""
+    keep_checkpoint: bool = True
+    """Whether `run` keeps a checkpoint at its end, from which more `rounds` can follow."""
     max_wait: Positive = 3600.0
     """Seconds that an island waits for a round before it saves its state and gives up."""
     key_file: str | None = None
@@ -258,6 +297,17 @@ class Config:
         if self.outer.momentum is not None:
             momentum = self.outer.momentum
         return {"lr": self.outer.lr or lr, "momentum": momentum, "nesterov": momentum > 0}
+
+    def resolved(self) -> dict[str, Any]:
+        """The settings as nested dicts, with the values that defaults of None stand for."""
+        settings = asdict(self)
+        outer = self.outer_settings()
+        settings["outer"] = {"lr": outer["lr"], "momentum": outer["momentum"]}
+        settings["site"]["min_islands"] = self.min_islands
+        settings["tokenizer"] = self.tokenizer or self.model
+        if self.lora.rank is not None:
+            settings["lora"]["alpha"] = self.lora.alpha or 2 * self.lora.rank
+        return settings
 
     def rule(self, name: str) -> Visible | Pulse | Dense | TopK:
         """The compressor of that name, with its section's settings."""

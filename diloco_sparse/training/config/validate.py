@@ -7,7 +7,12 @@ import torch
 
 from diloco_sparse.training.config.address import split_address
 from diloco_sparse.training.config.errors import InputError
-from diloco_sparse.training.config.schema import Config, RlConfig
+from diloco_sparse.training.config.schema import Config, DataConfig, RlConfig
+
+_COLUMNS = (
+    *("text", "prompt", "completion", "question", "answer", "messages", "tools"),
+    *("instruction", "input", "output", "conversations", "system"),
+)
 
 
 def problems(config: Config) -> Iterator[str]:
@@ -36,6 +41,12 @@ def problems(config: Config) -> Iterator[str]:
         except ValueError as error:
             yield f"{section}: {error}"
 
+    for key, listed in (("seeds", config.seeds), ("compressors", config.compressors)):
+        if len(set(listed)) < len(listed):
+            yield f"{key}={listed}: give each only once"
+    yield from _data_problems(config.data)
+    if config.from_scratch and config.lora.rank is not None:
+        yield "lora.rank cannot be used with from_scratch: adapters need a trained model"
     if config.inner.optimizer == "muon" and not hasattr(torch.optim, "Muon"):
         yield "inner.optimizer=muon needs torch 2.9 or later"
     if config.lora.rank is None and (config.lora.alpha or config.lora.targets):
@@ -47,6 +58,15 @@ def problems(config: Config) -> Iterator[str]:
             yield f"{key}: settings are saved and logged, so give credentials in the environment"
     yield from _rl_problems(config)
     yield from _site_problems(config)
+
+
+def _data_problems(data: DataConfig) -> Iterator[str]:
+    if unknown := data.columns.keys() - set(_COLUMNS):
+        yield f"data.columns: {min(unknown)} is none of {', '.join(_COLUMNS)}"
+    if not data.train and (data.streaming or data.split or data.config or data.train == []):
+        yield "data.train is missing: name files, a folder, or a dataset on the Hub"
+    if data.held_out_split and not (data.held_out or data.train):
+        yield "data.held_out_split needs data.train or data.held_out"
 
 
 def _site_problems(config: Config) -> Iterator[str]:
@@ -81,7 +101,14 @@ def _rl_problems(config: Config) -> Iterator[str]:
         yield f"ranks={config.ranks}: with rl.reward an island has one rank; use more islands"
     if config.lora.rank is not None:
         yield "lora.rank cannot be used with rl.reward: workers follow a plain model's weights"
-    if config.balance_steps:
-        yield "balance_steps cannot be used with rl.reward: workers sample for every step ahead"
+    for key, is_set, reason in (
+        ("balance_steps", config.balance_steps, "workers sample for every step ahead"),
+        ("from_scratch", config.from_scratch, "workers load a trained model"),
+        ("data.streaming", config.data.streaming, "prompts are held in memory"),
+        ("data.accumulate", config.data.accumulate > 1, "rl.train_prompts splits its steps"),
+        ("activation_checkpointing", config.activation_checkpointing, "lower rl.train_prompts"),
+    ):
+        if is_set:
+            yield f"{key} cannot be used with rl.reward: {reason}"
     if config.between_sites and config.publish is None:
         yield "rl.reward between sites needs publish=URL, a store that every site's workers follow"

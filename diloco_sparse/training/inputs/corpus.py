@@ -1,32 +1,25 @@
-"""Packs examples into sequences, and divides them among the islands.
+"""A run's sequences, and how they are divided among the islands.
 
-A batch is a pure function of the seed, the step, the island and which others have the same data.
-No loader has state to save, two runs see the same tokens in the same order, and an island that
-skips ahead stays in its own share.
+Unless the corpus is streamed, a batch is a pure function of the seed, the step, the island and
+which others have the same data. No loader has state to save, two runs see the same tokens in the
+same order, and an island that skips ahead stays in its own share.
 """
 
 import hashlib
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.schema import DataConfig
-from diloco_sparse.training.inputs.formats import Example, python_reference, read_examples
-
-IGNORED = -100
-"""The label that Hugging Face models leave out of the loss."""
-
-Sequences = NDArray[np.int32]
-"""Shape (sequences, 2, seq_len): the tokens of each, then its labels."""
+from diloco_sparse.training.inputs.packed import Packed, pack, shuffled
+from diloco_sparse.training.inputs.sources import find_source
+from diloco_sparse.training.inputs.stream import Stream
+from diloco_sparse.training.inputs.tokens import IGNORED, Sequences
 
 
 class Batch(NamedTuple):
@@ -49,9 +42,9 @@ class Checksums(NamedTuple):
     train: str
     held_out: str
 
-    @classmethod
-    def of(cls, train: bytes | memoryview, held_out: bytes | memoryview) -> "Checksums":
-        return cls(*(hashlib.sha256(part).hexdigest()[:16] for part in (train, held_out)))
+
+def checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
 
 
 class DataShare(NamedTuple):
@@ -85,19 +78,29 @@ class DataShare(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
-    train: Sequences
+    train: Packed | Stream | Sequences
     held_out: Sequences
     batch_size: int
     seed: int
 
     def batch(self, island: int, islands: int, step: int, vacant: tuple[int, ...] = ()) -> Batch:
+        assert not isinstance(self.train, Stream)
         share = DataShare(island, islands, vacant)
         indices = batch_indices(len(self.train), share, step, self.batch_size, self.seed)
         return Batch.of(self.train[indices])
 
     def checksums(self) -> Checksums:
-        parts = np.ascontiguousarray(self.train), np.ascontiguousarray(self.held_out)
-        return Checksums.of(*(part.data for part in parts))
+        assert not isinstance(self.train, np.ndarray)
+        return Checksums(self.train.checksum()[:16], checksum(self.held_out.tobytes()))
+
+    def reseeded(self, seed: int) -> "Corpus":
+        train = replace(self.train, seed=seed) if isinstance(self.train, Stream) else self.train
+        return replace(self, train=train, seed=seed)
+
+    @property
+    def count(self) -> int | None:
+        """How many sequences there are to train on, unless they are streamed."""
+        return None if isinstance(self.train, Stream) else len(self.train)
 
     def held_out_batches(self) -> Iterator[Batch]:
         # Without activations to keep, several sequences fit where one training sequence did.
@@ -131,75 +134,21 @@ def batch_indices(count: int, share: DataShare, step: int, size: int, seed: int)
 def load_corpus(
     config: DataConfig, tokenizer: PreTrainedTokenizerBase, *, islands: int = 1, seed: int = 0
 ) -> Corpus:
-    """Reads and tokenizes the data. The held-out part does not depend on the seed."""
-    train = _read(config.train, config, tokenizer)
+    """Read and tokenize the data. The held-out part does not depend on the seed."""
+    source, other = find_source(config), find_source(config, held_out=True)
     count = config.held_out_sequences
-    if config.held_out is None:
-        train, held_out = train[count:], train[:count]
-    else:
-        held_out = _read(config.held_out, config, tokenizer)[:count]
+    if config.streaming:
+        assert source is not None
+        held_out, end = Stream(other or source, config, tokenizer, seed).head(count)
+        stream = Stream(source, config, tokenizer, seed, (0, 0) if other else end)
+        return Corpus(stream, held_out, config.batch_size, seed)
+    train = pack(source, config, tokenizer)
+    held_out = (pack(other, config, tokenizer) if other else train)[:count]
+    train = train if other else replace(train, skipped=count)
     if len(train) < islands:
         raise InputError(
-            f"{config.train or 'the default text'}: too short; after the held-out part it has "
-            f"{len(train)} sequences of {config.seq_len} tokens for {islands} islands. "
+            f"{source.label if source else 'the default text'}: too short; after the held-out part "
+            f"it has {len(train)} sequences of {config.seq_len} tokens for {islands} islands. "
             "Add text, or lower data.seq_len or data.held_out_sequences"
         )
     return Corpus(train, held_out, config.batch_size, seed)
-
-
-def _read(path: str | None, config: DataConfig, tokenizer: PreTrainedTokenizerBase) -> Sequences:
-    """A file's sequences, shuffled so that the first few are a fair sample of it."""
-    if path is None:
-        examples = [python_reference()]
-    else:
-        examples = read_examples(Path(path).expanduser(), tokenizer)
-    # Rows are shuffled before packing, so that a held-out row is held out whole.
-    examples = [examples[index] for index in shuffled(len(examples))]
-    stream = np.concatenate([_tokenize(e, tokenizer, config.mask_prompts) for e in examples], 1)
-    length = stream.shape[1] // config.seq_len * config.seq_len
-    sequences = stream[:, :length].reshape(2, -1, config.seq_len).swapaxes(0, 1)
-    sequences = sequences[(sequences[:, 1, 1:] != IGNORED).any(axis=1)]
-    if not len(sequences):
-        raise InputError(
-            f"{path or 'the default text'}: too short; its {stream.shape[1]} tokens fill no "
-            f"sequence of data.seq_len={config.seq_len} that has something to predict"
-        )
-    order = shuffled(len(sequences)) if len(examples) == 1 else slice(None)
-    return np.asarray(sequences[order], dtype=np.int32)
-
-
-def _tokenize(
-    example: Example, tokenizer: PreTrainedTokenizerBase, mask_prompt: bool
-) -> NDArray[np.int32]:
-    """An example's tokens and their labels, with shape (2, tokens)."""
-
-    def encode(text: str) -> list[int]:
-        # A tokenizer needs far more memory than its input, so a long text goes in blocks of lines.
-        blocks = re.findall(r"(?s).{1,65536}(?:\n|\Z)|.{1,65536}", text)
-        options = {"add_special_tokens": False, "verbose": False}
-        return [token for block in blocks for token in tokenizer(block, **options).input_ids]
-
-    tokens = encode(example.text)
-    hidden = 0
-    if mask_prompt:
-        # The completion starts at the first token that differs from the prompt's own tokens.
-        prompt = encode(example.text[: example.prompt_length])
-        while hidden < min(len(prompt), len(tokens)) and prompt[hidden] == tokens[hidden]:
-            hidden += 1
-    if not example.templated:
-        eos = tokenizer.eos_token_id
-        start = first_tokens(tokenizer)
-        tokens = start + tokens + ([] if eos is None else [eos])
-        hidden += len(start)
-    return np.array([tokens, [IGNORED] * hidden + tokens[hidden:]], dtype=np.int32)
-
-
-def first_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    """The BOS token, if the tokenizer puts one before any text."""
-    return [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
-
-
-@lru_cache(maxsize=4)
-def shuffled(count: int, *seeds: int) -> NDArray[np.int64]:
-    # RandomState's stream is frozen, so sites with different NumPy versions cut the same shards.
-    return np.random.RandomState([0, *seeds]).permutation(count)

@@ -1,8 +1,8 @@
-"""Reads a user's .txt or .jsonl file as examples."""
+"""Turns rows, whatever file they came from, into the examples that are trained on."""
 
-import json
-import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,22 +10,30 @@ from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
 from diloco_sparse.training.config.errors import InputError, one_line
-from diloco_sparse.training.config.text import read_text
+from diloco_sparse.training.inputs.chats import read_turns, render, text_in
+from diloco_sparse.training.inputs.containers import Row, is_plain_text, read_lines, read_rows
 
 T = TypeVar("T")
 
-JSONL_SUFFIXES = (".jsonl", ".ndjson", ".json")
-_MAX_DEPTH = 100
-"""How deeply a row may nest. Templates and pickle recurse into it, with a limited stack."""
-_TOO_DEEP = f"the row is nested more than {_MAX_DEPTH} levels deep"
+_FORMS = (
+    *({"messages"}, {"prompt", "completion"}, {"question", "answer"}, {"text"}),
+    *({"conversations"}, {"instruction", "output"}),
+)
+_BLOCK = 2**16
+BLOCKS = re.compile(rf"(?s).{{1,{_BLOCK}}}(?:\n|\Z)|.{{1,{_BLOCK}}}")
+"""A tokenizer needs far more memory than its input, so a long text goes in blocks of lines."""
 
 
 class Example(NamedTuple):
+    """A text to train on, or one block of a text that is too long to hold."""
+
     text: str
     prompt_length: int = 0
     """How many of its first characters are the prompt."""
     templated: bool = False
     """Whether a chat template has already put in the special tokens."""
+    first: bool = True
+    last: bool = True
 
 
 def python_reference() -> Example:
@@ -37,56 +45,63 @@ def python_reference() -> Example:
     return Example("\n\n".join(dict.fromkeys(part.strip("\n") for part in paragraphs)))
 
 
-def read_examples(path: Path, tokenizer: PreTrainedTokenizerBase) -> list[Example]:
-    """Read a .txt file as one example, or a .jsonl file as one example for each line."""
-    suffix = path.suffix.lower()
-    if suffix not in (".txt", *JSONL_SUFFIXES):
-        raise InputError(f"{path}: expected a .txt or a .jsonl file")
-    text = read_text(path)
-    if suffix == ".txt":
-        examples = [Example(text.strip())]
-    else:
-        examples = list(parse_rows(path, text, lambda row: _encodable(_example(row, tokenizer))))
-    examples = [example for example in examples if example.text.strip()]
-    if not examples:
-        raise InputError(f"{path}: holds no text")
-    return examples
+def read_examples(
+    part: Any, tokenizer: PreTrainedTokenizerBase, columns: Mapping[str, str] = {}
+) -> Iterator[Example]:
+    """The examples in a part of a `Source`: one for each row, or a .txt file in blocks."""
+    if is_plain_text(part):
+        return _text_blocks(part)
+    rows = read_rows(part, partial(has_form, _FORMS, columns))
+    examples = parse_rows(rows, columns, lambda row: _encodable(_example(row, tokenizer)))
+    return (example for example in examples if example.text.strip())
 
 
-def parse_rows(path: object, text: str, parse: Callable[[dict[str, Any]], T]) -> Iterator[T]:
-    """Parses each object of a .jsonl text. A `ValueError` is reported with its line."""
-    if text.lstrip().startswith("["):
-        raise InputError(f"{path}: holds a JSON array; write one object on each line instead")
-    # Not splitlines(), which also splits at characters that a JSON string may hold.
-    for number, line in enumerate(text.split("\n"), start=1):
-        if not line.strip():
-            continue
+def has_form(forms: Iterable[set[str]], columns: Mapping[str, str], names: list[str]) -> bool:
+    """Whether a table with these names has the named columns, or else those of one of the forms."""
+    forms = [set(map(_key, columns.values()))] if columns else forms
+    return any(form <= set(map(_key, names)) for form in forms)
+
+
+def parse_rows(
+    rows: Iterable[Row], columns: Mapping[str, str], parse: Callable[[dict[str, Any]], T]
+) -> Iterator[T]:
+    """Parse each row by the usual names of its columns. An error is reported with its place."""
+    for place, values in rows:
         try:
-            if not isinstance(row := json.loads(line, strict=False), dict):
-                raise ValueError("each line must hold one object, in curly brackets")
-            if _depth(row) > _MAX_DEPTH:
-                raise ValueError(_TOO_DEEP)
-            parsed = parse(row)
-        except RecursionError:
-            raise InputError(f"{path}, line {number}: {_TOO_DEEP}") from None
-        except json.JSONDecodeError as error:
-            raise InputError(
-                f"{path}, line {number}: not JSON ({error.msg}, column {error.colno}); "
-                "each line must hold one whole object"
-            ) from None
+            parsed = parse(named(values, columns))
         except (ValueError, TemplateError) as error:
-            raise InputError(f"{path}, line {number}: {one_line(error)}") from None
+            raise InputError(f"{place}: {one_line(error)}") from None
         yield parsed
 
 
-def _depth(row: dict[str, Any]) -> int:
-    depth = 0
-    level: list[Any] = [row]
-    while level:
-        depth += 1
-        values = (v for item in level for v in (item.values() if type(item) is dict else item))
-        level = [value for value in values if isinstance(value, dict | list)]
-    return depth
+def named(values: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
+    """A row with its names in lower case, or only the columns that `data.columns` names."""
+    row = {_key(name): value for name, value in values.items()} | values
+    if columns and not any(_key(name) in row for name in columns.values()):
+        wanted, found = ", ".join(columns.values()), ", ".join(values) or "no keys"
+        raise ValueError(f"data.columns names {wanted}; found {found}")
+    return {role: row.get(name, row.get(_key(name))) for role, name in columns.items()} or row
+
+
+def _key(name: str) -> str:
+    return name.strip().lower()
+
+
+def _text_blocks(path: Path) -> Iterator[Example]:
+    """The blocks that `BLOCKS` would find in the whole text, without white space at its ends."""
+    lines, size, first = list[str](), 0, True
+    for line in read_lines(path):
+        lines.append(line)
+        if (size := size + len(line)) < 16 * _BLOCK or line.isspace():
+            continue
+        text, at = "".join(lines).lstrip() if first else "".join(lines), 0
+        settled = len(text.rstrip()) - _BLOCK - 2  # What follows cannot move a cut before this.
+        while at < settled and (block := BLOCKS.match(text, at)):
+            yield Example(block[0], first=first, last=False)
+            at, first = block.end(), False
+        lines, size = [text[at:]], len(text) - at
+    if rest := "".join(lines).strip() if first else "".join(lines).rstrip():
+        yield Example(rest, first=first)
 
 
 def _encodable(example: Example) -> Example:
@@ -95,51 +110,48 @@ def _encodable(example: Example) -> Example:
 
 
 def _example(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> Example:
+    chat = partial(_chat, tools=row.get("tools"), tokenizer=tokenizer)
     # Exported tables give every row every column, with null where it has no value.
-    match {key: value for key, value in row.items() if value is not None}:
+    match given := {key: value for key, value in row.items() if value is not None}:
         case {"messages": messages}:
-            return _chat(messages, tokenizer)
+            return chat(messages)
         case {"prompt": list(asked), "completion": list(answered)}:
-            return _chat(asked + answered, tokenizer)
-        case {"prompt": _, "completion": _}:
-            prompt = text_in(row, "prompt")
+            return chat(asked + answered)
+        case {"completion": _} if "prompt" in given or ("prompt" in row and "text" not in given):
+            prompt = text_in({"prompt": ""} | given, "prompt")
             return Example(prompt + text_in(row, "completion"), len(prompt))
         case {"question": _, "answer": _}:
             question = text_in(row, "question") + "\n"
             return Example(question + text_in(row, "answer"), len(question))
         case {"text": _}:
             return Example(text_in(row, "text"))
-    found = ", ".join(key if value is not None else f"{key} (null)" for key, value in row.items())
+        case {"conversations": messages}:
+            return chat(_system(given) + read_turns(messages, tokenizer))
+        case {"instruction": _, "output": _}:
+            parts = (text_in(row, key) for key in ("instruction", "input") if key in given)
+            task, answer = "\n\n".join(filter(None, parts)), text_in(row, "output")
+            if not tokenizer.chat_template:
+                return Example(f"{task}\n{answer}", len(task) + 1)
+            turns = [{"role": "user", "content": task}, {"role": "assistant", "content": answer}]
+            return chat(_system(given) + turns)
+    if row.keys() - given.keys() == {"text"}:
+        return Example("")  # An empty cell in a table of texts.
+    found = ", ".join(key if key in given else f"{key} (null)" for key in row)
     raise ValueError(
-        "expected text, or prompt and completion, or question and answer, or messages; "
-        f"found {found or 'no keys'}"
+        "expected text, prompt and completion, question and answer, instruction and output, "
+        f"conversations or messages; found {found or 'no keys'}. data.columns names others"
     )
 
 
-def text_in(row: dict[str, Any], key: str) -> str:
-    value = row.get(key)
-    # NaN is how Python's json writes a table's empty cell.
-    if type(value) not in (str, int, float) or (type(value) is float and math.isnan(value)):
-        raise ValueError(f"{key} must be text, not {json.dumps(value)[:40]}")
-    return str(value)
+def _system(row: dict[str, Any]) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": row["system"]}] if row.get("system") else []
 
 
-def chat_turns(messages: Any, tokenizer: PreTrainedTokenizerBase) -> list[dict[str, Any]]:
-    if not (isinstance(messages, list) and messages and all(type(m) is dict for m in messages)):
-        raise ValueError('messages must be a list of {"role": ..., "content": ...}')
-    if not tokenizer.chat_template:
-        raise ValueError("the model has no chat template; give the prompt as plain text")
-    return [m | {"role": text_in(m, "role"), "content": text_in(m, "content")} for m in messages]
-
-
-def _chat(messages: Any, tokenizer: PreTrainedTokenizerBase) -> Example:
-    turns = chat_turns(messages, tokenizer)
-    text = str(tokenizer.apply_chat_template(turns, tokenize=False))
-    prompt = ""
-    if len(turns) > 1:
-        prompt = str(
-            tokenizer.apply_chat_template(turns[:-1], tokenize=False, add_generation_prompt=True)
-        )
-    # A template may write earlier turns differently once another follows them.
-    shared = next((i for i, (a, b) in enumerate(zip(prompt, text, strict=False)) if a != b), None)
-    return Example(text, len(prompt) if shared is None else shared, templated=True)
+def _chat(messages: Any, tools: Any, tokenizer: PreTrainedTokenizerBase) -> Example:
+    turns = read_turns(messages, tokenizer)
+    text = render(turns, tools, tokenizer)
+    prompt = render(turns[:-1], tools, tokenizer, to_answer=True) if len(turns) > 1 else ""
+    shared = len(prompt)
+    while not text.startswith(prompt[:shared]):  # A template may rewrite the earlier turns.
+        shared -= 1
+    return Example(text, shared, templated=True)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from transformers import (
+    AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
     PreTrainedModel,
@@ -23,8 +24,17 @@ from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.lora import add_adapters
 
 
-def load_tokenizer(name: str) -> PreTrainedTokenizerBase:
-    return cast(PreTrainedTokenizerBase, _load(AutoTokenizer, name))
+def load_tokenizer(name: str, key: str = "model") -> PreTrainedTokenizerBase:
+    tokenizer = _load(AutoTokenizer, name, key)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one.
+        raise InputError(f"{key}={name} has no tokenizer; name one with tokenizer=...")
+    return cast(PreTrainedTokenizerBase, tokenizer)
+
+
+def build_tokenizer(config: Config) -> PreTrainedTokenizerBase:
+    if config.tokenizer is None:
+        return load_tokenizer(config.model)
+    return load_tokenizer(config.tokenizer, "tokenizer")
 
 
 def load_model(name: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
@@ -34,8 +44,20 @@ def load_model(name: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel
 
 def build_model(config: Config) -> nn.Module:
     """The run's initial model, on the host, with its LoRA adapters if it has any."""
-    model: nn.Module = load_model(config.model)
-    return model if config.lora.rank is None else add_adapters(model, config)
+    model = _random_model(config) if config.from_scratch else load_model(config.model)
+    if config.activation_checkpointing:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return cast(nn.Module, model if config.lora.rank is None else add_adapters(model, config))
+
+
+def _random_model(config: Config) -> Any:
+    """The model's architecture with new weights. They are seeded, so all islands start alike."""
+    architecture = _load(AutoConfig, config.model)
+    torch.manual_seed(config.seed)
+    try:
+        return AutoModelForCausalLM.from_config(architecture, dtype=torch.float32)
+    except Exception as error:
+        raise InputError(f"model={config.model} cannot be built: {one_line(error)[:300]}") from None
 
 
 def distribute_model(
@@ -70,7 +92,17 @@ class ModelSize(NamedTuple):
 
 def check_model(config: Config) -> ModelSize:
     """Downloads the model once for all islands, and refuses settings that it cannot meet."""
-    model = _load(AutoModelForCausalLM, config.model, dtype="auto")
+    if config.from_scratch:
+        with torch.device("meta"):
+            model = _random_model(config)
+    else:
+        model = _load(AutoModelForCausalLM, config.model, dtype="auto")
+    if config.activation_checkpointing and not model.supports_gradient_checkpointing:
+        raise InputError(f"activation_checkpointing: {type(model).__name__} does not support it")
+    if config.from_scratch or config.tokenizer:
+        tokens, rows = len(build_tokenizer(config)), model.get_input_embeddings().num_embeddings
+        if tokens > rows:
+            raise InputError(f"the tokenizer has {tokens} tokens, and the model only {rows}")
     limit = getattr(model.config, "max_position_embeddings", None)
     if limit and config.data.seq_len > limit:
         raise InputError(f"data.seq_len={config.data.seq_len}: the model takes at most {limit}")
@@ -95,12 +127,16 @@ def check_devices(config: Config, ranks_here: int) -> None:
         raise InputError(f"ranks={config.ranks}: each needs a GPU, and torch sees {count} here")
 
 
-def _load(auto: Any, name: str, **options: Any) -> Any:
+def _load(auto: Any, name: str, key: str = "model", **options: Any) -> Any:
     """Call `from_pretrained`, on the cache first, so that a cached model needs no network."""
     path = Path(name).expanduser()
-    if name.startswith((".", "/", "~")) and not path.is_dir():
-        raise InputError(f"model={name}: no such folder")
-    if path.is_dir() and not (path / "config.json").exists():
+    if auto is AutoConfig and path.is_file():
+        name = str(path)
+    elif auto is AutoTokenizer and path.is_file():
+        raise InputError(f"{key}={name} has no tokenizer; name one with tokenizer=...")
+    elif name.startswith((".", "/", "~")) and not path.is_dir():
+        raise InputError(f"{key}={name}: no such folder")
+    if key == "model" and path.is_dir() and not (path / "config.json").exists():
         hint = f"; did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
         raise InputError(f"model={name}: the folder has no config.json{hint}")
     source = str(path) if path.is_dir() else name
@@ -119,7 +155,7 @@ def _load(auto: Any, name: str, **options: Any) -> Any:
         return auto.from_pretrained(source, **options)
     except Exception as error:
         reason = one_line(error)[:300] + cache_error
-        raise InputError(f"model={name} cannot be loaded: {reason}") from error
+        raise InputError(f"{key}={name} cannot be loaded: {reason}") from error
 
 
 def _cached_folder(name: str) -> Path | None:

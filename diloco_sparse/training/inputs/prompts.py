@@ -2,24 +2,24 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
 from diloco_sparse.training.config.errors import InputError, with_type
 from diloco_sparse.training.config.schema import DataConfig
-from diloco_sparse.training.config.text import read_text
-from diloco_sparse.training.inputs.corpus import (
-    Checksums,
-    DataShare,
-    batch_indices,
-    first_tokens,
-    shuffled,
-)
-from diloco_sparse.training.inputs.formats import JSONL_SUFFIXES, chat_turns, parse_rows, text_in
+from diloco_sparse.training.inputs.chats import read_turns, render, text_in
+from diloco_sparse.training.inputs.containers import Row, is_plain_text, json_rows, read_rows
+from diloco_sparse.training.inputs.corpus import Checksums, DataShare, batch_indices, checksum
+from diloco_sparse.training.inputs.formats import has_form, parse_rows
+from diloco_sparse.training.inputs.packed import shuffled
+from diloco_sparse.training.inputs.sources import find_source
+from diloco_sparse.training.inputs.tokens import first_tokens
 from diloco_sparse.training.inputs.user_code import load_function, names_a_function
+
+_FORMS = {"prompt"}, {"question"}, {"messages"}
 
 
 class Prompt(NamedTuple):
@@ -43,8 +43,15 @@ class Prompts:
         return [self.train[index] for index in indices]
 
     def checksums(self) -> Checksums:
-        parts = self.train, self.held_out
-        return Checksums.of(*(json.dumps(part, sort_keys=True).encode() for part in parts))
+        texts = (json.dumps(p, sort_keys=True, default=str) for p in (self.train, self.held_out))
+        return Checksums(*(checksum(text.encode()) for text in texts))
+
+    def reseeded(self, seed: int) -> "Prompts":
+        return replace(self, seed=seed)
+
+    @property
+    def count(self) -> int:
+        return len(self.train)
 
 
 def load_prompts(
@@ -54,10 +61,9 @@ def load_prompts(
 
     The held-out ones do not depend on the seed, and no duplicate of one is trained on.
     """
-    assert config.train is not None
-    train = held_out = _read("data.train", config.train, config, tokenizer)
-    if config.held_out is not None:
-        held_out = _read("data.held_out", config.held_out, config, tokenizer)
+    train = held_out = _read(config, tokenizer, held_out=False)
+    if config.held_out or config.held_out_split:
+        held_out = _read(config, tokenizer, held_out=True)
     held_out = held_out[: config.held_out_sequences]
     taken = {prompt.tokens for prompt in held_out}
     train = [prompt for prompt in train if prompt.tokens not in taken]
@@ -70,27 +76,34 @@ def load_prompts(
 
 
 def _read(
-    key: str, source: str, config: DataConfig, tokenizer: PreTrainedTokenizerBase
+    config: DataConfig, tokenizer: PreTrainedTokenizerBase, *, held_out: bool
 ) -> list[Prompt]:
     """A source's prompts, shuffled so that the first few are a fair sample of it."""
 
-    def parse(row: dict[str, Any]) -> Prompt:
+    def parse(row: dict[str, Any]) -> tuple[int, ...]:
         if not (tokens := _tokenize(row, tokenizer)):
             raise ValueError("the prompt is empty")
         if len(tokens) > config.seq_len:
             raise ValueError(
                 f"the prompt has {len(tokens)} tokens, more than data.seq_len={config.seq_len}"
             )
-        return Prompt(tuple(tokens), row)
+        return tuple(tokens)
 
-    if names_a_function(source):
-        text = "\n".join(_generated(key, source))
-    elif (path := Path(source).expanduser()).suffix.lower() in JSONL_SUFFIXES:
-        text = read_text(path)
+    key, given = ("data.held_out", config.held_out) if held_out else ("data.train", config.train)
+    rows: list[Row]
+    if isinstance(given, str) and names_a_function(given):
+        rows = list(json_rows(given, _generated(key, given)))
     else:
-        raise InputError(f"{key}={source}: prompts come from a .jsonl file, or file.py:function")
-    if not (prompts := list(parse_rows(source, text, parse))):
-        raise InputError(f"{source}: holds no prompts")
+        source = find_source(config, held_out=held_out)
+        assert source is not None
+        if any(map(is_plain_text, source.parts)):
+            raise InputError(f"{key}={given}: prompts come from rows, as in a .jsonl file")
+        is_header = partial(has_form, _FORMS, config.columns)
+        rows = [row for part in source.parts for row in read_rows(part, is_header)]
+    if not rows:
+        raise InputError(f"{given or config.train}: holds no prompts")
+    tokens = parse_rows(rows, config.columns, parse)
+    prompts = list(map(Prompt, tokens, (row.values for row in rows)))
     return [prompts[place] for place in shuffled(len(prompts))]
 
 
@@ -106,7 +119,7 @@ def _generated(key: str, source: str) -> Iterator[str]:
 def _tokenize(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> list[int]:
     match {key: value for key, value in row.items() if value is not None}:
         case {"prompt": list(messages)} | {"messages": messages}:
-            turns = chat_turns(messages, tokenizer)
+            turns = read_turns(messages, tokenizer)
             if turns[-1]["role"] == "assistant":
                 raise ValueError("the messages end with the answer; leave that to the model")
         case {"prompt": _}:
@@ -119,11 +132,12 @@ def _tokenize(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> list[i
             raise ValueError(
                 f"expected prompt, question or messages; found {', '.join(found) or 'no values'}"
             )
-    chat = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-    return _encode(str(chat), tokenizer, start=False)
+    chat = render(turns, row.get("tools"), tokenizer, to_answer=True)
+    return _encode(chat, tokenizer, start=False)
 
 
 def _encode(text: str, tokenizer: PreTrainedTokenizerBase, *, start: bool) -> list[int]:
     text.encode()  # Refuse a lone surrogate, which a JSON escape can produce.
     tokens: list[int] = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-    return first_tokens(tokenizer) + tokens if start and tokens else tokens
+    first = first_tokens(tokenizer)
+    return first + tokens if start and tokens and tokens[:1] != first else tokens

@@ -16,7 +16,7 @@ from diloco_sparse.patches.sync.publications import Store
 from diloco_sparse.training.config.errors import InputError, writing
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.lora import merge_adapters, save_adapters
-from diloco_sparse.training.inputs.model import build_model, load_tokenizer
+from diloco_sparse.training.inputs.model import build_model, build_tokenizer
 from diloco_sparse.training.island.identity import earlier_claim, remember_run
 from diloco_sparse.training.runtime.halt import Halt
 from diloco_sparse.training.runtime.job import Job
@@ -64,7 +64,7 @@ def publishing(
         yield None
         return
     with tempfile.TemporaryDirectory() as files:
-        tokenizer = load_tokenizer(job.config.model)
+        tokenizer = build_tokenizer(job.config)
         with writing(files):
             tokenizer.save_pretrained(files)
         publisher = _IslandPublisher(job, diloco, halt, files)
@@ -109,7 +109,7 @@ class _Export:
     """A model that can be written to a second folder if the first fails."""
 
     def __init__(self, config: Config, model: Any) -> None:
-        self._model, self._tokenizer = model, load_tokenizer(config.model)
+        self._model, self._tokenizer = model, build_tokenizer(config)
         self._unmerged = config.lora.rank is not None
         self._adapter_files: dict[str, bytes] = {}
         """The adapter's files, kept for a second try because merging removes the adapters."""

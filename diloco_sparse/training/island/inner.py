@@ -35,7 +35,10 @@ def _hidden_matrices(model: nn.Module) -> list[nn.Parameter]:
 
 
 def _adamw(parameters: list[nn.Parameter], config: InnerConfig) -> Optimizer:
-    adamw = torch.optim.AdamW(parameters, config.lr, weight_decay=config.weight_decay, fused=True)
+    first, second = config.betas
+    adamw = torch.optim.AdamW(
+        parameters, config.lr, (first, second), weight_decay=config.weight_decay, fused=True
+    )
     for parameter in parameters:
         adamw.state[parameter] = {
             "step": torch.zeros((), device=parameter.device),

@@ -2,29 +2,28 @@
 
 import logging
 import math
-import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
 
 import torch
 
-from diloco_sparse import DiLoCoError, RoundReport, SparseDiLoCo
-from diloco_sparse.exchange.rank_group import RankGroup
-from diloco_sparse.training.config.errors import describe
+from diloco_sparse import RoundReport, SparseDiLoCo, shards
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.model import (
     build_model,
     distribute_model,
     pick_device,
 )
+from diloco_sparse.training.inputs.stream import Cursor, Stream
+from diloco_sparse.training.island import ending
 from diloco_sparse.training.island.checkpoints import load_checkpoint, newest_is_final
 from diloco_sparse.training.island.export import export_model, publishing, weights_digest
 from diloco_sparse.training.island.identity import remember_run
 from diloco_sparse.training.island.inner import build_inner
 from diloco_sparse.training.island.rendezvous import connect, form_groups
-from diloco_sparse.training.island.rescue import save_anywhere, save_making_room
+from diloco_sparse.training.island.rescue import save_making_room
 from diloco_sparse.training.island.sync import build_diloco
 from diloco_sparse.training.island.train_state import TrainProgress, TrainState
 from diloco_sparse.training.records.logger import RunLogger, open_run_logger
@@ -33,9 +32,6 @@ from diloco_sparse.training.rl.task import Grpo
 from diloco_sparse.training.runtime.halt import Halt
 from diloco_sparse.training.runtime.job import Event, Finished, Job, Stepped, Stopped
 from diloco_sparse.training.task import NextToken, StepResult, Task
-
-_AGREEMENT_SECONDS = 20
-"""How long a rank waits, after an unexpected error, for the other ranks to reach the same point."""
 
 logger = logging.getLogger(__name__)
 
@@ -86,16 +82,18 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
         publishing(job, diloco, model, halt) as publisher,
         ExitStack() as stack,
     ):
-        state = TrainState(model, inner, diloco, progress, groups.ranks)
+        cursor = Cursor(job.corpus.train) if isinstance(job.corpus.train, Stream) else None
+        state = TrainState(model, inner, diloco, progress, groups.ranks, cursor)
         site_data.post(peers)
         final = _resume(job, state)
         if config.site.bucket is not None and not final:
             diloco.catch_up()
+        run_logger.configure(diloco.settings)
         run_logger.continue_from(diloco.round)
         halt.catch_sigterm(diloco.interrupt)
         task: Task
         if config.rl.reward is None:
-            task = NextToken(job, groups.ranks, site_data, device, model, forward)
+            task = NextToken(job, groups.ranks, site_data, device, model, forward, cursor)
             # Publish the final weights again, in case their upload is what failed.
             if final and publisher is not None and (job.rank == 0 or config.parallel == "fsdp"):
                 publisher.publish(model, diloco.round)
@@ -124,14 +122,13 @@ def _train_or_save(loop: _Loop, state: TrainState, *, finished: bool) -> Finishe
     """Train and export. On an early end, save a checkpoint, and raise if a failure caused it."""
     job, diloco, halt = loop.job, state.diloco, loop.halt
 
-    def attempt(stage: Callable[[], object]) -> bool:
-        return _attempt(stage, halt, state.ranks)
+    attempt = partial(ending.attempt, halt=halt, ranks=state.ranks)
 
     if not finished and attempt(lambda: _train(loop, state)):
         stopped = halt.reasons().signalled
         finished = diloco.round >= job.config.last_round and not stopped and attempt(diloco.finish)
     if not finished:
-        return _save_and_end(loop, state, state.state_dict, final=False)
+        return ending.save_and_end(job, halt, state)
 
     # The model is exported even if a record, an upload or the last evaluation has failed.
     attempt(lambda: _evaluate(loop, state))
@@ -139,67 +136,11 @@ def _train_or_save(loop: _Loop, state: TrainState, *, finished: bool) -> Finishe
     saved = state.state_dict()  # Take it now: the export removes LoRA's adapters.
     if job.exports:
         attempt(lambda: export_model(job, state.model, job.run_folder / "model"))
-    if not halt.reasons().failure:
-        return Finished(digest)
-    return _save_and_end(loop, state, lambda: saved, final=True)
-
-
-def _attempt(stage: Callable[[], object], halt: Halt, ranks: RankGroup) -> bool:
-    """Run a stage, record any error in `halt`, and return whether it passed on every rank."""
-
-    def on_all_ranks(passed: bool) -> bool:
-        # No other gather carries a list of booleans, so a rank that is in a different gather cannot
-        # mistake this for its own message.
-        return all(map(all, ranks.all_gather([passed], list[bool])))
-
-    try:
-        stage()
-    except DiLoCoError as error:  # All ranks raise these together, or at a stage's end.
-        halt.note(error)
-        return on_all_ranks(False)
-    except Exception as error:
-        halt.note(error)
-        # The other ranks may be in a collective that only this process's exit will end.
-        if not _returns_within(_AGREEMENT_SECONDS, lambda: on_all_ranks(False)):
-            raise
-        return False
-    return on_all_ranks(True)
-
-
-def _returns_within(seconds: float, action: Callable[[], object]) -> bool:
-    """Run `action` on a thread, and return whether it succeeded in time."""
-    returned = threading.Event()
-
-    def run() -> None:
-        with suppress(DiLoCoError):
-            action()
-            returned.set()
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return returned.is_set()
-
-
-def _save_and_end(
-    loop: _Loop, state: TrainState, state_dict: Callable[[], dict[str, Any]], *, final: bool
-) -> Stopped:
-    """Save a checkpoint. Then raise if something failed, or else report a stop by signal."""
-    signalled, failure = loop.halt.reasons()
-    # A signal interrupts a wait for other islands with an error, which is not a failure.
-    causes = [failure] if final or not signalled else []
-    try:
-        whereabouts = save_anywhere(loop.job, state_dict(), state.ranks, final=final)
-    except Exception as error:
-        # Log it too, because the command's final error names only one island.
-        unsaved = f"no checkpoint could be saved: {describe(error)}"
-        logger.warning("%s", unsaved)
-        raise DiLoCoError("; ".join([*causes, unsaved])) from error
-    notes = [whereabouts] if whereabouts else []
-    logger.warning("%s", "; ".join([f"saved a checkpoint at step {state.progress.step}", *notes]))
-    if causes:
-        raise DiLoCoError("; ".join(causes + notes))
-    return Stopped()
+    if halt.reasons().failure:
+        return ending.save_and_end(job, halt, state, saved)
+    if job.config.keep_checkpoint:
+        ending.keep_for_later(job, saved, state.ranks)
+    return Finished(digest)
 
 
 def _train(loop: _Loop, state: TrainState) -> None:
@@ -253,12 +194,16 @@ def _backward(loop: _Loop, state: TrainState) -> StepResult:
     batch_number = progress.step * config.ranks + job.rank
     torch.manual_seed(job.seed(batch_number))
     result = loop.task.backward(batch_number)
+    gradients = [p.grad for p in state.model.parameters() if p.grad is not None]
+    norm = torch.nn.utils.get_total_norm(gradients)
     if config.inner.clip is not None:
-        torch.nn.utils.clip_grad_norm_(state.model.parameters(), config.inner.clip)
+        torch.nn.utils.clip_grads_with_norm_(state.model.parameters(), config.inner.clip, norm)
+    rate = learning_rate(config, progress.step, job.steps_per_round)
     for group in (group for inner in state.inner.values() for group in inner.param_groups):
-        group["lr"] = learning_rate(config, progress.step, job.steps_per_round)
+        group["lr"] = rate
     progress.step += 1
     progress.tokens += result.tokens
+    result.metrics.update(learning_rate=rate, gradient_norm=float(shards.whole(norm)))
     return result
 
 
@@ -278,10 +223,11 @@ def _evaluate(loop: _Loop, state: TrainState) -> None:
 
 
 def _resume(job: Job, state: TrainState) -> bool:
-    """Loads the newest checkpoint, if there is one, and says whether it was saved as final."""
+    """Loads the newest checkpoint, if there is one, and says whether the run has ended there."""
     job.checkpoints.mkdir(exist_ok=True, parents=True)  # Create it before the disk can fill.
     saved = load_checkpoint(job.checkpoints, state.ranks, state.state_dict)
     if saved is not None:
         state.load_state_dict(saved)
         logger.warning("resuming from the checkpoint at step %d", state.progress.step)
-    return newest_is_final(job.checkpoints, state.ranks)
+    final = newest_is_final(job.checkpoints, state.ranks)
+    return final and state.diloco.round >= job.config.last_round

@@ -1,6 +1,6 @@
 """The contents of an island's checkpoint.
 
-Batches, learning rates and dropout are functions of the step, so they have no state to save.
+Learning rates, dropout and batches are functions of the step, unless the data is streamed.
 """
 
 from dataclasses import asdict, dataclass
@@ -11,6 +11,7 @@ from torch import nn
 
 from diloco_sparse import SparseDiLoCo
 from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.training.inputs.stream import Cursor
 
 
 @dataclass
@@ -38,6 +39,7 @@ class TrainState:
     diloco: SparseDiLoCo
     progress: TrainProgress
     ranks: RankGroup
+    cursor: Cursor | None = None
 
     def state_dict(self) -> dict[str, Any]:
         parameters = self.model.named_parameters(remove_duplicate=False)
@@ -47,6 +49,7 @@ class TrainState:
             **{key: optimizer.state_dict() for key, optimizer in self.inner.items()},
             "diloco": self.diloco.state_dict(),
             "position": asdict(self.progress),
+            **({self._cursor_key: self.cursor.state_dict()} if self.cursor else {}),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -55,3 +58,10 @@ class TrainState:
             optimizer.load_state_dict(saved[key])
         self.diloco.load_state_dict(saved["diloco"])
         vars(self.progress).update(saved["position"])
+        if self.cursor is not None:
+            self.cursor.load_state_dict(saved[self._cursor_key])
+
+    @property
+    def _cursor_key(self) -> str:
+        """Of the values that ranks save under one key, a distributed checkpoint keeps one."""
+        return f"stream of rank {self.ranks.rank}"

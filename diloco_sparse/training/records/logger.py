@@ -2,11 +2,12 @@
 
 import logging
 import math
+import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from statistics import fmean
 
 import wandb
@@ -28,6 +29,9 @@ from diloco_sparse.training.records.metrics_file import (
 from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.runtime.halt import Halt
 from diloco_sparse.training.runtime.job import Job
+
+_SWEEP_VARIABLES = "WANDB_SWEEP_ID", "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH"
+"""A sweep's agent sets these for one run. Islands that shared it would overwrite one another."""
 
 logger = logging.getLogger(__name__)
 
@@ -54,13 +58,19 @@ class RunLogger:
         self._metrics = defaultdict[str, list[float]](list)
         self._published: dict[int, Published] = {}
         self._peers = peers
-        self._tokens, self._since = 0, time.monotonic()
-        """The tokens since the last round, and when that was."""
+        self._since, self._tokens, self._blocked = time.monotonic(), 0, 0.0
+        """When the last round ended, and the tokens and the seconds of sync since then."""
+        self._earlier_tokens = 0.0
+
+    def configure(self, settings: Mapping[str, object]) -> None:
+        self._wandb.configure(settings)
 
     def continue_from(self, round: int) -> None:
         """Restore the byte totals from metrics.jsonl, which may go beyond the checkpoint."""
         records = read_records(self._job.folder)
         self._since = time.monotonic()
+        totals = (t.metrics.get("tokens", 0) for t in records.trainings[::-1] if t.round <= round)
+        self._earlier_tokens = next(totals, 0)
         self._published = {entry.round: entry for entry in records.publications}
         self._wandb.load_state_dict({"round": round, **byte_totals(records.reports)})
         if records.evaluations and round == 0 and not self._site_data.settled:
@@ -87,21 +97,34 @@ class RunLogger:
         self._wandb(report)
         config = self._job.config
         done, fragment = divmod(report.round, config.fragments)
-        if report.committed and fragment == 0 and self._metrics:
-            means = {name: fmean(values) for name, values in self._metrics.items()}
-            speed = self._tokens / (time.monotonic() - self._since)
-            self._metrics.clear()
-            self._tokens, self._since = 0, time.monotonic()
-            if isinstance(self._peers, Bucket):
-                latest = {config.metric: means[f"train_{config.metric}"]}
-                self._peers.note(tokens_per_second=speed, **latest)
+        self._blocked += report.blocked_seconds
+        if report.committed and fragment == 0 and f"train_{config.metric}" in self._metrics:
+            means = self._round_figures()
             self._append(Training(report.round, means))
             self._wandb.log(means)
+            if isinstance(self._peers, Bucket):
+                latest = {config.metric: means[f"train_{config.metric}"]}
+                self._peers.note(tokens_per_second=means["tokens_per_second"], **latest)
             logger.info(
                 "round %d of %d: %d of %d islands, train %s %.4f, %s moved so far",
                 *(done, config.rounds, report.islands, len(config.island_names), config.metric),
                 *(means[f"train_{config.metric}"], decimal(self._wandb.state_dict()["bytes"])),
             )
+
+    def _round_figures(self) -> dict[str, float]:
+        """The means over the steps since the last call, and their speed."""
+        figures = {name: fmean(values) for name, values in self._metrics.items()}
+        seconds = time.monotonic() - self._since
+        self._earlier_tokens += self._tokens
+        figures |= {
+            "tokens": self._earlier_tokens,
+            "tokens_per_second": self._tokens / seconds,
+            "round_seconds": seconds,
+            "sync_share": self._blocked / seconds,
+        }
+        self._metrics.clear()
+        self._since, self._tokens, self._blocked = time.monotonic(), 0, 0.0
+        return figures
 
     def on_evaluation(self, round: int, step: int, value: float) -> None:
         metric = self._job.config.metric
@@ -165,12 +188,18 @@ def open_run_logger(
     """Yield a logger with a new wandb run, as offline wandb cannot append to an earlier one."""
     config = job.config
     mode = config.wandb.mode if job.rank == 0 else "disabled"
+    if not job.reports_to_sweep:
+        for name in _SWEEP_VARIABLES:
+            os.environ.pop(name, None)
+    seed = f"/seed-{config.seed}" if config.seeds else ""
     run = start_run(
         project=config.wandb.project,
-        group=config.name,
+        entity=config.wandb.entity,
+        group=config.wandb.group or config.name,
+        tags=config.wandb.tags or None,
         job_type=config.compressor,
-        name=f"{config.compressor}/{job.name}",
-        config=asdict(config) | {"island": job.name},
+        name=f"{config.compressor}{seed}/{job.name}",
+        config=config.resolved() | {"island": job.name},
         dir=job.folder,
         mode=None if mode == "auto" else mode,
         settings=wandb.Settings(console="off", disable_git=True),

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from diloco_sparse import MismatchError
 from diloco_sparse.atomic import replacing
 from diloco_sparse.training.config.errors import InputError, writing
-from diloco_sparse.training.config.schema import Config, flatten
+from diloco_sparse.training.config.schema import Compressor, Config, flatten
 
 T = TypeVar("T")
 
@@ -23,6 +23,9 @@ VERSION = 1
 # The settings that a resume may change. Most of them depend on the machines and the links.
 _MAY_CHANGE = (
     "name",  # It differs only if the folder has been moved.
+    "output",
+    "keep_checkpoint",
+    "activation_checkpointing",
     "reject_outliers",
     "max_staleness",
     "site.",
@@ -56,11 +59,26 @@ class _Manifest(msgspec.Struct):
 
 def run_folder(config: Config) -> Path:
     """The run's folder. Each site has its own, so sites can share a file system."""
-    return Path("runs", str(config.name), config.site.island or "")
+    return Path(config.output, str(config.name), config.site.island or "").expanduser()
+
+
+def arm_folders(config: Config, folder: Path) -> list[tuple[Config, Path]]:
+    """The settings and the folder of each arm of a comparison. Each seed begins with dense."""
+    sparse = [name for name in config.compressors if name != "dense"] or [config.compressor]
+    compressors: list[Compressor] = ["dense", *sparse]
+    arms = [
+        replace(config, seed=seed, compressor=name, compressors=compressors, keep_checkpoint=False)
+        for seed in config.seeds or [config.seed]
+        for name in compressors
+    ]
+    for arm in arms[:-1]:  # A store belongs to one run.
+        arm.publish = None
+    suffix = "-seed-{}" if config.seeds else ""
+    return [(arm, folder / (arm.compressor + suffix.format(arm.seed))) for arm in arms]
 
 
 def check_folder(config: Config, command: str) -> None:
-    """Refuses a folder that holds anything but an unfinished run with these settings."""
+    """Refuses a folder that holds anything but a run that these settings can go on with."""
     folder = run_folder(config)
     way_out = "choose another name=..., or delete the folder"
     try:
@@ -71,14 +89,25 @@ def check_folder(config: Config, command: str) -> None:
         raise InputError(f"{folder} holds something that is not a run; {way_out}") from None
     if manifest.version != VERSION:
         raise InputError(f"{folder} was written by another release of diloco-sparse; {way_out}")
+    extends = command == "run" and config.rounds > manifest.settings.get("rounds", config.rounds)
     if (folder / "summary.json").exists():
-        raise InputError(f"{folder} holds a finished run; {way_out}")
+        kept = manifest.command == "run" and any(folder.glob("islands/*/checkpoints/[0-9]*"))
+        if not extends:
+            more = "raise rounds to train on, " * kept
+            raise InputError(f"{folder} holds a finished run; {more}{way_out}")
+        if not kept:
+            raise InputError(
+                f"{folder} kept no checkpoint to go on from. To train its model with new "
+                f"optimizers, choose another name=..., and model={folder / 'model'}"
+            )
     if manifest.command != command:
         raise InputError(f"{folder} was started by `{manifest.command}`; {way_out}")
     defaults = flatten(Config())
     for key, value in flatten(config).items():
         started_with = manifest.settings.get(key, defaults[key])
         if value is None and _was_unset(manifest, key):
+            continue
+        if key == "rounds" and extends:
             continue
         if config.between_sites and _adds_sites(key, started_with, value):
             continue
@@ -117,6 +146,7 @@ def claim_folder(config: Config, command: str) -> Iterator[Path]:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
     with held:
         check_folder(config, command)
+        (folder / "summary.json").unlink(missing_ok=True)  # The run is being extended.
         manifest = msgspec.to_builtins(_Manifest(VERSION, command, flatten(config)))
         write_whole(folder / "run.json", json.dumps(manifest, indent=2))
         recipe = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)

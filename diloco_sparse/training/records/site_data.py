@@ -90,8 +90,10 @@ class SiteData:
 
     def _describe_share(self) -> str:
         job, share, names = self._job, self.share, _all_names(self._job, self._sites)
-        count, items = len(job.corpus.train), "prompts" if job.config.rl.reward else "sequences"
+        count, items = job.corpus.count, "prompts" if job.config.rl.reward else "sequences"
         sharers = ", ".join(names[index] for index in share.sharers if index != share.island)
+        if count is None:
+            return f"its part of a stream that it shares with {sharers or 'no other site'}"
         if not sharers:
             return f"all {count:,} of its {items}: no site that it has met has the same"
         return f"{share.size(count):,} of its {count:,} {items}; the rest go to {sharers}"

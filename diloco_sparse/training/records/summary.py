@@ -10,6 +10,7 @@ import msgspec
 
 from diloco_sparse import RoundReport
 from diloco_sparse.integrations.byte_totals import byte_totals
+from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.records.metrics_file import Records, patch_totals, read_records
 from diloco_sparse.training.records.run_dir import write_whole
 from diloco_sparse.training.records.site_data import differing_held_out, read_sites, share_among
@@ -45,6 +46,7 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
     """What one of several sites trained on and measured, in sequences or prompts."""
 
     items: int
+    """How many it has. A stream has 0."""
     share: int
     """How many of the items this site trains on."""
     held_out_checksum: str
@@ -68,6 +70,7 @@ class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The median time for which a round, with all its fragments, held training up."""
     digests: dict[str, str]
     """The digest of each island's final weights."""
+    seed: int = 0
     rl: Rl | None = None
     site: Site | None = None
 
@@ -79,20 +82,12 @@ class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def gain(self) -> float:
         """How far the loss fell, or the reward rose."""
         rise = self.curve[-1].held_out - self.curve[0].held_out
-        return rise if self.rl else -rise
-
-    @property
-    def saving(self) -> str:
-        """How many times fewer bytes than dense, as it is shown."""
-        if not self.bytes_moved:
-            return "-"
-        ratio = self.dense_bytes / self.bytes_moved
-        return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.1f}x"
+        return -rise if self.curve[0].held_out_reward is None else rise
 
 
-def summarise(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
-    config = jobs[0].config
-    island_records = [read_records(job.folder) for job in jobs]
+def summarise(config: Config, folder: Path) -> Arm:
+    """An arm as far as its islands' records go. `finished` adds what only its end can tell."""
+    island_records = [read_records(folder / "islands" / name) for name in config.local_islands]
     islands = [_without_repeats(records.reports) for records in island_records]
 
     def moved_by(last_round: float) -> float:
@@ -103,7 +98,7 @@ def summarise(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
     blocked = [r.blocked_seconds for reports in islands for r in reports if r.contributors]
     return Arm(
         compressor=config.compressor,
-        compute=compute,
+        compute=config.compute,
         curve=[
             Point(s, moved_by(e.round), e.held_out_loss, e.held_out_reward)
             for s, e in sorted(evaluations.items())
@@ -111,14 +106,25 @@ def summarise(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
         bytes_moved=moved_by(float("inf")),
         dense_bytes=fmean(byte_totals(reports)["dense_bytes"] for reports in islands),
         sync_seconds=median(blocked or [0.0]) * config.fragments,
+        digests={},
+        seed=config.seed,
+        rl=_rl(config, island_records) if config.rl.reward else None,
+    )
+
+
+def finished(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
+    """The arm that these islands, each given by its first rank, have trained."""
+    config = jobs[0].config
+    return msgspec.structs.replace(
+        summarise(config, jobs[0].run_folder),
+        compute=compute,
         digests={job.name: digest for job, digest in zip(jobs, digests, strict=True)},
-        rl=_rl(jobs[0], island_records) if config.rl.reward else None,
         site=_site(jobs[0]) if config.between_sites else None,
     )
 
 
 def _site(job: Job) -> Site:
-    own, sites, items = job.corpus.checksums(), read_sites(job.folder), len(job.corpus.train)
+    own, sites, items = job.corpus.checksums(), read_sites(job.folder), job.corpus.count or 0
     return Site(
         items=items,
         share=share_among(job, own, sites).size(items),
@@ -127,7 +133,9 @@ def _site(job: Job) -> Site:
     )
 
 
-def _rl(job: Job, island_records: Sequence[Records]) -> Rl:
+def _rl(config: Config, island_records: Sequence[Records]) -> Rl:
+    period = config.steps_per_round(config.island_names.index(config.local_islands[0]))
+    period //= config.fragments
     rounds = defaultdict[int, dict[int, dict[str, float]]](dict)
     for island, records in enumerate(island_records):
         for training in records.trainings:
@@ -136,7 +144,7 @@ def _rl(job: Job, island_records: Sequence[Records]) -> Rl:
     published = {p.round: p for records in island_records for p in records.publications}
     return Rl(
         train_reward=[
-            (round * job.period, fmean(metrics["train_reward"] for metrics in islands.values()))
+            (round * period, fmean(metrics["train_reward"] for metrics in islands.values()))
             for round, islands in sorted(rounds.items())
         ],
         staleness=max((f["staleness"] for r in rounds.values() for f in r.values()), default=0),

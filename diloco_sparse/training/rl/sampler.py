@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from diloco_sparse.training.config.errors import RolloutError, with_type
 from diloco_sparse.training.config.schema import Config
-from diloco_sparse.training.inputs.model import load_tokenizer
+from diloco_sparse.training.inputs.model import build_tokenizer
 from diloco_sparse.training.inputs.prompts import Prompt
 from diloco_sparse.training.inputs.user_code import load_function
 from diloco_sparse.training.rl.grpo import Group, Sample
@@ -17,7 +17,7 @@ from diloco_sparse.training.rl.policy import Answer, sample
 class Sampler:
     def __init__(self, config: Config, model: PreTrainedModel) -> None:
         self._model, self._settings = model, config.rl
-        self._tokenizer = load_tokenizer(config.model)
+        self._tokenizer = build_tokenizer(config)
         self._reward = load_function("rl.reward", str(config.rl.reward))
         ends = model.generation_config.eos_token_id
         ends = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]

@@ -66,6 +66,13 @@ class Job:
         return self.index == 0 or self.config.site.island is not None
 
     @property
+    def reports_to_sweep(self) -> bool:
+        """Whether this is the one process whose wandb run a sweep gets: the last arm's first."""
+        config = self.config
+        last_seed = config.seeds[-1:] in ([], [config.seed])
+        return self.exports and last_seed and config.compressors[-1:] in ([], [config.compressor])
+
+    @property
     def steps_per_round(self) -> int:
         return self.config.steps_per_round(self.index)
 

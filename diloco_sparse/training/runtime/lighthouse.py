@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 
+from diloco_sparse.extras import how_to_install
 from diloco_sparse.training.config.address import join_address, split_address
 from diloco_sparse.training.config.errors import InputError, one_line
 
-NO_TORCHFT = "torchft is not installed: pip install 'diloco-sparse[torchft]' (Linux x86-64 only)"
+NO_TORCHFT = f"torchft is not installed: {how_to_install('torchft')} (Linux x86-64 only)"
 JOIN_TIMEOUT, HEARTBEAT_TIMEOUT = 300, 10
 
 

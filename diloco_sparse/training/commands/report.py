@@ -1,0 +1,129 @@
+"""`report`: the tables, the plot and a page to hand on, for any finished or running runs."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+import msgspec
+from rich.console import Console
+
+from diloco_sparse.training.commands.plot import plot_curves
+from diloco_sparse.training.commands.tables import results_tables
+from diloco_sparse.training.commands.verdict import verdict
+from diloco_sparse.training.config.errors import InputError, writing
+from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.config.schema import Config, flatten
+from diloco_sparse.training.records.comparison import Group, by_compressor, gap
+from diloco_sparse.training.records.run_dir import arm_folders, write_whole
+from diloco_sparse.training.records.summary import Arm, read_summary, summarise
+
+
+@dataclass(frozen=True)
+class Run:
+    label: str
+    config: Config
+    arms: list[Arm]
+    finished: bool = True
+
+
+def report(folders: Sequence[Path], page: Path, console: Console) -> None:
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise InputError(f"{page}: the page's name must end in .html")
+    runs = [run for folder in dict.fromkeys(folders) for run in read_runs(folder)]
+    if len({run.config.metric for run in runs}) > 1:
+        raise InputError("some of these runs measure a loss and some a reward; report them apart")
+    plot = page.with_suffix(".png")
+    verdicts = write_report(runs, page, plot, console)
+    console.print(f"plot     {plot}")
+    console.print(f"page     {page}")
+    for line in verdicts:
+        console.print(f"verdict  {line}")
+
+
+def read_runs(folder: Path) -> list[Run]:
+    """The run in a folder, or those of the sites in it."""
+    manifests = [*folder.glob("run.json")] or sorted(folder.glob("*/run.json"))
+    if not manifests:
+        raise InputError(f"{folder} holds no run; give a folder such as runs/NAME")
+    return [_read_run(manifest.parent) for manifest in manifests]
+
+
+def _read_run(folder: Path) -> Run:
+    config = load_config([str(folder / "config.yaml")])
+    label = folder.resolve().name
+    label = label if config.site.island is None else f"{config.name}/{label}"
+    try:
+        if (folder / "summary.json").exists():
+            return Run(label, config, read_summary(folder))
+        places = (
+            [(config, folder)] if (folder / "islands").exists() else arm_folders(config, folder)
+        )
+        arms = [arm for place in places if (arm := summarise(*place)).curve]
+    except (ValueError, KeyError, msgspec.ValidationError) as error:
+        raise InputError(f"{folder} has damaged records: {error}") from None
+    if not arms:
+        raise InputError(f"{folder} has no result yet")
+    return Run(label, config, arms, finished=False)
+
+
+def write_report(runs: Sequence[Run], page: Path, plot: Path, console: Console) -> list[str]:
+    """Write the page and the plot, and print the tables. Returns the verdicts."""
+    owned = [
+        (run, group)
+        for run in runs
+        for group in by_compressor(run.arms, f"{run.label}: " if len(runs) > 1 else "")
+    ]
+    groups = [group for _, group in owned]
+    baselines = [_baseline(run, group, owned) for run, group in owned]
+    tables = results_tables(groups, baselines)
+    verdicts = [
+        verdict(dense, group, run.config)
+        for (run, group), dense in zip(owned, baselines, strict=True)
+        if dense and group.first.compressor != "dense"
+    ]
+    title = "; ".join(dict.fromkeys(_title(run.config) for run in runs))
+    with writing(plot):
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        plot_curves(groups, title, plot)
+    template = files(__package__).joinpath("report.html").read_text(encoding="utf-8")
+    text = jinja2.Template(template, autoescape=True).render(
+        title=title,
+        verdicts=verdicts,
+        unfinished=[run.label for run in runs if not run.finished],
+        tables=tables,
+        plot=base64.b64encode(plot.read_bytes()).decode(),
+        runs=runs,
+        settings=_settings(runs),
+    )
+    write_whole(page, text)
+    console.print(*tables)
+    for run in (run for run in runs if not run.finished):
+        console.print(f"note     {run.label} has not finished", style="yellow")
+    return verdicts
+
+
+def _baseline(run: Run, group: Group, owned: Sequence[tuple[Run, Group]]) -> Group | None:
+    """The run's own dense arm, or else the first of another run that can be compared."""
+    dense = [(owner, each) for owner, each in owned if each.first.compressor == "dense"]
+    own = [each for owner, each in dense if owner is run]
+    return next(iter(own + [each for _, each in dense if gap(group, each)]), None)
+
+
+def _title(config: Config) -> str:
+    names = [config.data.train] if isinstance(config.data.train, str) else config.data.train or []
+    data = ", ".join(Path(name).name for name in names) or "the Python language reference"
+    return f"{Path(config.model).name} on {data}, {len(config.island_names)} islands"
+
+
+def _settings(runs: Sequence[Run]) -> dict[str, list[object]]:
+    """Each run's value of the main settings, and of those that any run has changed."""
+    main = {"model", "islands", "rounds", "sync_every", "inner.lr", "data.batch_size"}
+    flat, defaults = [flatten(run.config) for run in runs], flatten(Config())
+    return {
+        key: [settings[key] for settings in flat]
+        for key, default in defaults.items()
+        if key in main or any(settings[key] != default for settings in flat)
+    }

@@ -1,0 +1,92 @@
+"""How an island's ranks end together, with a checkpoint, after a failure or a signal."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from diloco_sparse import DiLoCoError, StoreError
+from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.training.config.errors import describe
+from diloco_sparse.training.island.checkpoints import drop_older_checkpoints
+from diloco_sparse.training.island.rescue import save_anywhere, save_making_room
+from diloco_sparse.training.island.train_state import TrainState
+from diloco_sparse.training.runtime.halt import Halt
+from diloco_sparse.training.runtime.job import Job, Stopped
+
+_AGREEMENT_SECONDS = 20
+"""How long a rank waits, after an unexpected error, for the other ranks to reach the same point."""
+
+logger = logging.getLogger(__name__)
+
+
+def attempt(stage: Callable[[], object], halt: Halt, ranks: RankGroup) -> bool:
+    """Run a stage, record any error in `halt`, and return whether it passed on every rank."""
+
+    def on_all_ranks(passed: bool) -> bool:
+        # No other gather carries a list of booleans, so a rank that is in a different gather cannot
+        # mistake this for its own message.
+        return all(map(all, ranks.all_gather([passed], list[bool])))
+
+    try:
+        stage()
+    except DiLoCoError as error:  # All ranks raise these together, or at a stage's end.
+        halt.note(error)
+        return on_all_ranks(False)
+    except Exception as error:
+        halt.note(error)
+        # The other ranks may be in a collective that only this process's exit will end.
+        if not _returns_within(_AGREEMENT_SECONDS, lambda: on_all_ranks(False)):
+            raise
+        return False
+    return on_all_ranks(True)
+
+
+def _returns_within(seconds: float, action: Callable[[], object]) -> bool:
+    """Run `action` on a thread, and return whether it succeeded in time."""
+    returned = threading.Event()
+
+    def run() -> None:
+        with suppress(DiLoCoError):
+            action()
+            returned.set()
+
+    thread = threading.Thread(target=run, daemon=True)
+    thread.start()
+    thread.join(seconds)
+    return returned.is_set()
+
+
+def save_and_end(
+    job: Job, halt: Halt, state: TrainState, finished: dict[str, Any] | None = None
+) -> Stopped:
+    """Save a checkpoint. Then raise if something failed, or else report a stop by signal.
+
+    `finished` is the state after the last round, if the run has come that far.
+    """
+    final = finished is not None
+    signalled, failure = halt.reasons()
+    # A signal interrupts a wait for other islands with an error, which is not a failure.
+    causes = [failure] if final or not signalled else []
+    try:
+        whereabouts = save_anywhere(job, finished or state.state_dict(), state.ranks, final=final)
+    except Exception as error:
+        # Log it too, because the command's final error names only one island.
+        unsaved = f"no checkpoint could be saved: {describe(error)}"
+        logger.warning("%s", unsaved)
+        raise DiLoCoError("; ".join([*causes, unsaved])) from error
+    notes = [whereabouts] if whereabouts else []
+    logger.warning("%s", "; ".join([f"saved a checkpoint at step {state.progress.step}", *notes]))
+    if causes:
+        raise DiLoCoError("; ".join(causes + notes))
+    return Stopped()
+
+
+def keep_for_later(job: Job, finished: dict[str, Any], ranks: RankGroup) -> None:
+    """Save the state from which more rounds can follow. The run has succeeded without it."""
+    try:
+        save_making_room(job.checkpoints, finished, ranks, final=True)
+        drop_older_checkpoints(job.checkpoints, ranks)
+    except StoreError as error:
+        logger.warning("no last checkpoint is kept: %s", error)

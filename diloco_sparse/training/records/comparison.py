@@ -1,0 +1,82 @@
+"""Compares the arms of runs with dense's, seed by seed."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from diloco_sparse.training.records.summary import Arm
+
+_STUDENT = 12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228
+"""Student's t for a two-sided 95% interval, by degrees of freedom. The last serves for more."""
+
+
+@dataclass(frozen=True)
+class Group:
+    """The arms that differ only in their seeds."""
+
+    label: str
+    arms: Mapping[int, Arm]
+
+    @property
+    def first(self) -> Arm:
+        return self.arms[min(self.arms)]
+
+    @property
+    def ends(self) -> list[float]:
+        return [arm.curve[-1].held_out for arm in self.arms.values()]
+
+    def mean(self, field: str) -> float:
+        return fmean(getattr(arm, field) for arm in self.arms.values())
+
+    @property
+    def saving(self) -> str:
+        """How many times fewer bytes than dense, as it is shown."""
+        if not (moved := self.mean("bytes_moved")):
+            return "-"
+        ratio = self.mean("dense_bytes") / moved
+        return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.1f}x"
+
+
+class Gap(NamedTuple):
+    """How an arm ends beside dense, over the seeds that both have."""
+
+    seeds: int
+    excess: float
+    """By which share of dense's its held-out figure is higher."""
+    margin: float | None
+    """Half the width of the 95% confidence interval of `excess`, by a paired t-test."""
+    kept: float | None
+    """The share of dense's gain that it kept, if dense gained."""
+
+    @property
+    def is_significant(self) -> bool:
+        return self.margin is not None and abs(self.excess) > self.margin
+
+
+def by_compressor(arms: Iterable[Arm], prefix: str = "") -> list[Group]:
+    groups: dict[str, dict[int, Arm]] = {}
+    for arm in arms:
+        groups.setdefault(arm.compressor, {})[arm.seed] = arm
+    return [Group(prefix + compressor, seeds) for compressor, seeds in groups.items()]
+
+
+def gap(group: Group, dense: Group) -> Gap | None:
+    """None if no seed has both arms at one step, from one start."""
+    pairs = [
+        (arm, base)
+        for seed, arm in group.arms.items()
+        if (base := dense.arms.get(seed))
+        and arm.curve[-1].step == base.curve[-1].step
+        and math.isclose(arm.curve[0].held_out, base.curve[0].held_out, rel_tol=1e-3)
+    ]
+    if not pairs:
+        return None
+    scale = abs(fmean(base.curve[-1].held_out for _, base in pairs)) or 1.0
+    excesses = [(arm.curve[-1].held_out - base.curve[-1].held_out) / scale for arm, base in pairs]
+    margin = None
+    if (count := len(pairs)) > 1 and all(map(math.isfinite, excesses)):
+        margin = _STUDENT[min(count - 1, len(_STUDENT)) - 1] * stdev(excesses) / math.sqrt(count)
+    gain, dense_gain = (fmean(arm.gain for arm in arms) for arms in zip(*pairs, strict=True))
+    return Gap(count, fmean(excesses), margin, gain / dense_gain if dense_gain > 0 else None)

@@ -1,0 +1,71 @@
+"""The settings of a real fine-tune: accumulation, random weights, streaming and more rounds."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.inputs.model import build_model, load_model
+from diloco_sparse.training.island.inner import build_inner
+from diloco_sparse.training.records.metrics_file import read_records
+from tests.support.islands import flat
+from tests.training.outputs import arms, digest
+from tests.training.runs import train_here
+
+
+def test_accumulation_and_checkpointing_give_the_step_of_one_large_batch(tiny, in_process):
+    """The model is built from its config alone, which lets the test turn its dropout off."""
+    model = load_config(tiny).model
+    AutoConfig.from_pretrained(model, attn_pdrop=0, resid_pdrop=0, embd_pdrop=0).to_json_file(
+        "a.json"
+    )
+    Path("d.jsonl").write_text(
+        '{"prompt": "a long question, and then", "completion": " no"}\n' * 90
+    )
+    common = [*tiny, "model=a.json", f"tokenizer={model}", "from_scratch=true", "islands=1"]
+    common += ["data.train=d.jsonl", "data.mask_prompts=true", "compressor=dense", "rounds=1"]
+    train_here([*common, "data.batch_size=6"], "whole")
+    train_here([*common, "data.accumulate=3", "activation_checkpointing=true"], "parts")
+    whole, parts = (
+        read_records(Path(n, "islands/island-0")).trainings[0] for n in ("whole", "parts")
+    )
+    for name in ("train_loss", "gradient_norm", "tokens"):
+        assert parts.metrics[name] == pytest.approx(whole.metrics[name], rel=1e-4)
+    assert load_model("./parts/model").config.attn_pdrop == 0
+
+
+def test_settings_reach_the_model_and_the_optimizer(tiny):
+    config = load_config([*tiny, "inner.betas=[0.8,0.95]", "activation_checkpointing=on"])
+    assert (model := build_model(config)).is_gradient_checkpointing
+    assert build_inner(model, config.inner)["inner"].defaults["betas"] == (0.8, 0.95)
+    first, again, other = (
+        flat(build_model(load_config([*tiny, "from_scratch=true", f"seed={seed}"])).parameters())
+        for seed in (1, 1, 2)
+    )
+    assert torch.equal(first, again) and not torch.equal(first, other)
+
+
+def test_a_config_without_a_tokenizer_says_so(cli, tiny):
+    Path("bare").mkdir()
+    shutil.copy(Path(load_config(tiny).model, "config.json"), "bare")
+    refusal = cli("run", *tiny, "model=bare", "from_scratch=true", expect=2).stderr
+    assert "has no tokenizer; name one with tokenizer=" in refusal
+
+
+@pytest.mark.process
+def test_a_finished_run_is_extended_to_the_bits_of_a_longer_one(cli, tiny):
+    """It streams, so that its place in the data is state, on ranks that each have their own."""
+    Path("d.jsonl").write_text("".join(f'{{"text": "{n} and {n * n}"}}\n' for n in range(900)))
+    common = ["run", *tiny, "data.train=d.jsonl", "data.streaming=true", "output=else where"]
+    common += ["ranks=2", "parallel=ddp", "data.accumulate=2", "sync_every=2"]
+    cli(*common, "name=long", "keep_checkpoint=false")
+    cli(*common, "rounds=2")
+    assert "raise rounds to train on" in cli(*common, "rounds=2", expect=2).stderr
+    assert "round 1 of" not in cli(*common).output
+    assert digest("else where/test") == digest("else where/long")
+    assert arms("else where/test")[0]["curve"] == arms("else where/long")[0]["curve"]
+    assert "kept no checkpoint" in cli(*common, "name=long", "rounds=9", expect=2).stderr
+    assert not Path("runs").exists()
