@@ -104,7 +104,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tokenizer, save, suffix):
         ("d.csv", b"text\nfine\nwell, no", "line 3: has 2 cells, and the header has 1"),
         ("d.csv", b'text\n"open\nmore', "line 2: not CSV"),
         ("d.parquet", b"PAR1 cut short", "d.parquet cannot be read"),
-        ("d.jsonl.gz", gzip.compress(b'{"text": "a"}')[:-9], "d.jsonl.gz cannot be read"),
+        ("d.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0)[:-9], "d.jsonl.gz cannot be read"),
         (
             "d.jsonl",
             b'{"messages": [{"role": "assistant", "tool_calls": [{"name": "add"}]}]}',
