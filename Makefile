@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 AZURITE := tests/azurite/node_modules/.package-lock.json
 TITAN := .venv/.torchtitan
 
-.PHONY: demo quick test gpu lint lock
+.PHONY: install demo quick test gpu lint lock
 
 demo: $(INSTALLED)
 	$(BIN)/diloco-sparse compare
@@ -12,7 +12,10 @@ demo: $(INSTALLED)
 quick: $(INSTALLED)
 	$(BIN)/pytest -q -n 2 -m "not process and not lighthouse" --ignore tests/gpu
 
-test: $(INSTALLED) $(AZURITE) $(TITAN)
+install: $(INSTALLED) $(AZURITE) $(TITAN)
+
+test: install
+	$(BIN)/python -m compileall -q diloco_sparse
 	$(BIN)/pytest -q -n 2
 
 # With the Python at hand, whose torch must be built for CUDA. It needs no torchft.

@@ -13,9 +13,10 @@ from rich.console import Console
 
 from diloco_sparse import DiLoCoError, Follower, StoreError
 from diloco_sparse.extras import how_to_install
+from diloco_sparse.integrations.servers import Sglang, Vllm
 from diloco_sparse.patches import files
 from diloco_sparse.patches.codec.container import followers_key
-from diloco_sparse.training.commands.follow import describe_publication, keep_following
+from diloco_sparse.training.commands.follow import describe_publication, keep_following, update
 from diloco_sparse.training.config.errors import (
     InputError,
     IslandError,
@@ -132,7 +133,9 @@ def run(settings: Settings = None) -> None:
 @app.command()
 def estimate(
     settings: Settings = None,
-    rounds: Annotated[int, typer.Option(min=1, help="How many rounds to train.")] = 10,
+    rounds: Annotated[
+        int | None, typer.Option(min=1, help="How many to train; by default 10.")
+    ] = None,
     price: Annotated[float, typer.Option(min=0, help="Dollars for a GB of egress.")] = 0.09,
     step_seconds: Annotated[
         float | None, typer.Option(min=1e-6, help="The time of an inner step at your sites.")
@@ -281,16 +284,23 @@ def follow(
     every: Annotated[float, typer.Option(min=0.01, help="Seconds between polls.")] = 5,
     to: Annotated[int | None, typer.Option(min=1, help="Go to this number, and exit.")] = None,
     key: Key = None,
+    vllm: Annotated[
+        str | None, typer.Option(metavar="URL", help="A vLLM server that is to load each version.")
+    ] = None,
+    sglang: Annotated[str | None, typer.Option(metavar="URL", help="Or an SGLang server.")] = None,
 ) -> None:
-    """Keep a folder at the newest published weights."""
+    """Keep a folder, and a server that can read it, at the newest published weights."""
     console = _console()
     with _one_line_errors():
+        if vllm and sglang:
+            raise InputError("give --vllm or --sglang, not both")
+        server = Vllm(vllm, folder) if vllm else Sglang(sglang, folder) if sglang else None
         follower = Follower(url, folder, key=read_key_file(key, or_environment=True))
         if not once and to is None:
             signal.signal(signal.SIGTERM, signal.default_int_handler)
             with suppress(KeyboardInterrupt):
-                keep_following(follower, every, console.print)
-        elif publication := follower.update(to):
+                keep_following(follower, every, console.print, server)
+        elif publication := update(follower, server, to):
             console.print(describe_publication(publication))
         else:
             raise StoreError("nothing is published there")

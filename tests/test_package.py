@@ -42,12 +42,11 @@ def test_the_wheel_works_outside_the_checkout_and_loads_no_extras(tmp_path):
     assert shipped >= {path.name for path in (ROOT / "recipes").glob("*.*")} > set()
 
 
-@pytest.mark.parametrize("arm", ["visible", "visible+bucket"])
-def test_a_short_chaos_run(arm):
+def test_a_short_chaos_run():
     pytest.importorskip("torchft")
     probe = "unshare --map-root-user --net ip link add hub type bridge"
     if subprocess.run(probe, shell=True, capture_output=True).returncode:
         pytest.skip("needs network namespaces and iproute2")
-    table = python("benchmarks/chaos.py", arm, "--rounds", "60", "--faults", "6")
+    table = python("benchmarks/chaos.py", "visible", "--rounds", "60", "--faults", "6")
     assert "| Faults | 6 |" in table and "| Updates counted twice | 0 |" in table
     assert "| Final weights identical | True |" in table

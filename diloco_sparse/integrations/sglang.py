@@ -8,25 +8,35 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # Importing `patches` loads numba, which keeps some workers from starting.
+    from torch import Tensor
+
     from diloco_sparse.patches.sync.live import Changed
 
 __all__ = ["Loader"]
 
 
 class Loader:
-    """Hands the tensors that changed to SGLang, whole, and has it flush its prefix cache."""
+    """Hands the layers that changed to SGLang, and has it flush its prefix cache.
+
+    SGLang puts all of one call on the device at once. It fuses some tensors of a layer, and drops
+    one whose partner is not in the same call, so a layer goes with its unchanged tensors.
+    """
 
     def __init__(self, engine: Any) -> None:
         self._engine = engine
+        self._layers: dict[str, dict[str, Tensor]] = {}
+        """References to all of the follower's tensors, which its first call lists."""
 
     def __call__(self, changes: list[Changed]) -> None:
-        layers = _layers(changes)
+        for name, tensor, _ in changes:
+            self._layers.setdefault(_layer_of(name), {})[name] = tensor
+        layers = [self._layers[key] for key in dict.fromkeys(_layer_of(c.name) for c in changes)]
         if not layers:
             return
         with self._session():
             for layer in layers:
                 # SGLang moves what it is given into shared memory, so it gets copies.
-                pairs = [(change.name, change.tensor.clone()) for change in layer]
+                pairs = [(name, tensor.clone()) for name, tensor in layer.items()]
                 last = layer is layers[-1]
                 _require(self._engine.update_weights_from_tensor(pairs, flush_cache=last))
 
@@ -43,16 +53,10 @@ class Loader:
         _require(outcome)
 
 
-def _layers(changes: list[Changed]) -> list[list[Changed]]:
-    """Group the changes by layer or expert.
-
-    SGLang puts all of one call on the device at once, and fuses some tensors of a layer.
-    """
-    layers: dict[str, list[Changed]] = {}
-    for change in changes:
-        numbered = re.match(r".*\.\d+\.", change.name)
-        layers.setdefault(numbered[0] if numbered else change.name, []).append(change)
-    return list(layers.values())
+def _layer_of(name: str) -> str:
+    """A tensor's layer or expert, or else its module."""
+    numbered = re.match(r".*\.\d+\.", name)
+    return numbered[0] if numbered else name.rpartition(".")[0]
 
 
 def _require(outcome: tuple[bool, str]) -> None:

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import io
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 import torch
 from torch import Tensor
@@ -24,6 +25,11 @@ Mode = Literal["sparse", "whole", "reload"]
 
 _PATCH_HOOK = "vllm.model_executor.model_loader.checkpoint_weight_patch"
 _CALL_BYTES = 2**28
+_PLAIN_MODELS = "LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"
+"""vLLM only fuses and shards their weights. Others may compute on theirs as they are loaded."""
+_PLAIN_METHODS = "NoneType", "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"
+
+T = TypeVar("T")
 
 
 class Loader:
@@ -31,9 +37,9 @@ class Loader:
 
     Args:
         llm: Made with `worker_extension_cls=WORKER_EXTENSION`.
-        mode: "sparse" sends the elements that changed, and whole tensors where vLLM cannot take
-            those. "whole" sends the tensors that changed. "reload" sends all of them, for a model
-            whose weights vLLM quantizes or repacks as it loads them, as its CPU backend does.
+        mode: "sparse" sends the elements that changed, "whole" the tensors that changed, and
+            "reload" all of them. The first two write in place, so they give way to "reload"
+            unless every worker finds that vLLM holds the weights as they were loaded.
     """
 
     def __init__(self, llm: Any, *, mode: Mode = "sparse") -> None:
@@ -46,6 +52,8 @@ class Loader:
     def __call__(self, changes: list[Changed]) -> None:
         if not changes:
             return
+        if not self._tensors and not all(self._call(WorkerExtension.diloco_sparse_is_plain)):
+            self._mode = "reload"
         whole = {change.name: change.tensor for change in changes}
         self._tensors |= whole
         if self._mode == "reload":
@@ -57,24 +65,24 @@ class Loader:
                 del whole[name]
             for batch in _batches(whole.items()):
                 self._call(WorkerExtension.diloco_sparse_load, batch)
+            self._call(WorkerExtension.diloco_sparse_finish)
         if self._llm.reset_prefix_cache() is False:
             raise RuntimeError("vLLM kept its prefix cache, because requests are still running")
+        engine = getattr(self._llm, "llm_engine", None)
+        if hasattr(engine, "reset_encoder_cache"):  # It holds the embeddings of images.
+            engine.reset_encoder_cache()  # type: ignore[union-attr]
 
     def _patch(self, changes: list[Changed]) -> list[str]:
         """Send the changed elements where vLLM accepts that, and return those tensors' names."""
-        parts: dict[str, Tensor] = {}
-        shapes: dict[str, list[int]] = {}
-        for name, tensor, indices in changes:
-            if indices is None or not tensor.is_floating_point():
-                continue
-            values = tensor.view(-1)[indices]
-            # To vLLM a NaN means "unchanged".
-            if indices.nbytes + values.nbytes < tensor.nbytes and not values.isnan().any():
-                parts |= {f"{name}/indices": indices, f"{name}/values": values}
-                shapes[name] = list(tensor.shape)
-        if shapes and all(self._call(WorkerExtension.diloco_sparse_patch, _dump(parts), shapes)):
-            return list(shapes)
-        return []
+        sent = []
+        for batch in _within_a_call(_sparse(changes), lambda entry: 10 * len(entry[1])):
+            parts = {f"{name}/indices": indices for name, indices, _ in batch}
+            parts |= {f"{name}/values": values for name, _, values in batch}
+            shapes = {name: list(self._tensors[name].shape) for name, *_ in batch}
+            if not all(self._call(WorkerExtension.diloco_sparse_patch, _dump(parts), shapes)):
+                break
+            sent += shapes
+        return sent
 
     def _call(self, method: Callable[..., object], *arguments: object) -> list[object]:
         # Pass the method by name and tensors as bytes, as vLLM would pickle anything else.
@@ -87,6 +95,29 @@ class WorkerExtension:
     device: torch.device
     get_model: Callable[[], Any]
     reload_weights: Callable[..., None]
+
+    def diloco_sparse_is_plain(self) -> bool:
+        """Whether this worker's weights lie as they were loaded, with nothing derived from them."""
+        model, config = self.get_model(), getattr(self, "vllm_config", None)
+        methods = {type(getattr(each, "quant_method", None)).__name__ for each in model.modules()}
+        return (
+            type(model).__name__ in _PLAIN_MODELS
+            and methods <= {*_PLAIN_METHODS}
+            and self.device.type == "cuda"  # Other backends repack their matrices.
+            and torch.version.hip is None
+            and not any(getattr(config, f"{kind}_config", None) for kind in ("speculative", "lora"))
+        )
+
+    def diloco_sparse_finish(self) -> None:
+        """End an update in place as vLLM's own engines do, where it has these steps."""
+        with suppress(ModuleNotFoundError):
+            loading = import_module("vllm.model_executor.model_loader.weight_utils")
+            if hasattr(loading, "finalize_model_weights"):
+                loading.finalize_model_weights(self.get_model())
+        if replaced := getattr(
+            getattr(self, "model_runner", None), "on_target_weights_replaced", None
+        ):
+            replaced()
 
     def diloco_sparse_patch(self, payload: bytes, shapes: dict[str, list[int]]) -> bool:
         """Apply sparse changes. Returns False if this vLLM or model takes only whole tensors."""
@@ -125,17 +156,39 @@ class WorkerExtension:
                 module.quant_method.process_weights_after_loading(module)
 
 
+def register() -> None:
+    """vLLM calls this as a plug-in, which gives it the weight-transfer backend `diloco_sparse`."""
+    with suppress(ImportError, ValueError):  # It is an older vLLM, or this has been called before.
+        factory = import_module("vllm.distributed.weight_transfer.factory")
+        module = f"{__package__}.vllm_engine"
+        factory.WeightTransferEngineFactory.register_engine("diloco_sparse", module, "FolderEngine")
+
+
+def _sparse(changes: list[Changed]) -> Iterator[tuple[str, Tensor, Tensor]]:
+    """The name, the indices and the new values of each tensor that is better sent in part."""
+    for name, tensor, indices in changes:
+        if indices is not None and tensor.is_floating_point():
+            values = tensor.view(-1)[indices]
+            # To vLLM a NaN means "unchanged".
+            if indices.nbytes + values.nbytes < tensor.nbytes and not values.isnan().any():
+                yield name, indices, values
+
+
 def _batches(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[bytes]:
-    batch: dict[str, Tensor] = {}
-    size = 0
-    for name, tensor in tensors:
-        if batch and size + tensor.nbytes > _CALL_BYTES:
-            yield _dump(batch)
-            batch, size = {}, 0
-        batch[name] = tensor
-        size += tensor.nbytes
+    return (_dump(dict(batch)) for batch in _within_a_call(tensors, lambda pair: pair[1].nbytes))
+
+
+def _within_a_call(items: Iterable[T], nbytes: Callable[[T], int]) -> Iterator[list[T]]:
+    """Batches of a bounded size. vLLM refuses a call of 4 GiB, and moves each to every GPU."""
+    batch, size = list[T](), 0
+    for item in items:
+        if batch and size + nbytes(item) > _CALL_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(item)
+        size += nbytes(item)
     if batch:
-        yield _dump(batch)
+        yield batch
 
 
 def _dump(tensors: dict[str, Tensor]) -> bytes:

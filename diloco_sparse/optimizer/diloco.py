@@ -166,6 +166,12 @@ class SparseDiLoCo:
         )
         self._loads = Loads(self._model, self._shared, self._private, island.guard, self._alpha)
         self._modules, self._on_round, self._advice = modules, on_round, Advice()
+        self._marked_fp32 = {
+            param.parameter
+            for param in self._shared.params.values()
+            if param.precision == "fp32" != getattr(rule, "precision", "fp32")
+        }
+        """The parameters that `precision_by_name` sets apart, which are published as they are."""
         self._publishers: list[tuple[Publisher, nn.Module]] = []
         self._round: Round | None = None
         """The round under way. Between steps there is one only with overlap."""
@@ -292,6 +298,7 @@ class SparseDiLoCo:
         """
         if model is None and len(self._modules) > 1:
             raise ValueError("with several fragments, publish_to needs the whole model")
+        publisher._converter.exact |= self._marked_fp32
         self._publishers.append((publisher, self._modules[0] if model is None else model))
 
     def interrupt(self) -> None:

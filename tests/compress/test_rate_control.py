@@ -89,8 +89,8 @@ def test_steps_come_back_down_after_a_spike():
 @pytest.mark.usefixtures("far_along")
 def test_steps_follow_a_decaying_learning_rate_down():
     paces = [1e-2 * 0.93 ** min(round, 40) for round in range(60)]
-    free, capped = (Walker(alone(), 0, budget).walk(*paces) for budget in (None, 16_000))
-    assert max(report.payload_bytes for report in capped.reports) < 16_000
+    free, capped = (Walker(alone(), 0, budget).walk(*paces) for budget in (None, 9_000))
+    assert max(report.payload_bytes for report in capped.reports) < 9_000
     # The budget binds, and holds the steps up to two doublings above the free ones throughout.
     for round in (19, 59):
         assert 1 < capped.reports[round].residual_norm / free.reports[round].residual_norm < 4

@@ -240,7 +240,7 @@ def test_a_bad_setting_is_named(build, cause):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"manager": None}, "manager must be a torchft Manager or a process group"),
+        ({"manager": None}, "manager must be a Bucket, a torchft Manager or a process group"),
         ({"model_fragments": nn.Linear(1, 1)}, r"a list of modules, such as \[model\]"),
         ({"model_fragments": [nn.Linear(1, 1)]}, "'weight' is trainable, but"),
         ({"model_fragments": [nn.Tanh()]}, "no trainable parameter"),

@@ -15,6 +15,7 @@ import torch
 
 from diloco_sparse import Follower, Publisher
 from diloco_sparse.integrations import sglang, vllm
+from tests.support.architectures import build
 from tests.support.engines import llama, train
 from tests.support.islands import same_bits
 from tests.support.patches import identical
@@ -40,7 +41,10 @@ class Engine:
 class LLM(Engine, vllm.WorkerExtension):
     """vLLM's `LLM`, its worker and its model in one."""
 
-    device, idle = torch.device("cpu"), True
+    device, idle, plain = torch.device("cpu"), True, True
+
+    def diloco_sparse_is_plain(self):
+        return self.plain
 
     def collective_rpc(self, method, args):
         method, args = msgspec.msgpack.decode(msgspec.msgpack.encode((method, args)))
@@ -154,6 +158,43 @@ def test_vllm_falls_back_to_whole_tensors(tmp_path, hook, lack, monkeypatch):
         monkeypatch.setitem(sys.modules, vllm._PATCH_HOOK, None)
     Run(tmp_path, llm := LLM(), vllm.Loader(llm)).train()
     assert llm.loaded("whole") > llm.loaded("sparse")
+
+
+@pytest.mark.parametrize("mode", ["sparse", "whole"])
+def test_vllm_is_reloaded_unless_writing_in_place_is_known_to_be_safe(tmp_path, hook, mode):
+    (llm := LLM()).plain = False
+    Run(tmp_path, llm, vllm.Loader(llm, mode=mode)).train()
+    assert {entry[0] for entry in llm.log} == {"reload", "reset"}
+
+
+def test_a_worker_is_plain_only_with_a_known_model_on_cuda_and_nothing_derived():
+    def is_plain(model, device="cuda", **config):
+        worker = vllm.WorkerExtension()
+        worker.get_model, worker.device = lambda: model, torch.device(device)
+        worker.vllm_config = SimpleNamespace(**config)
+        return worker.diloco_sparse_is_plain()
+
+    model = llama()
+    assert is_plain(model)
+    assert not is_plain(model, "cpu") and not is_plain(model, speculative_config=object())
+    assert not is_plain(build("mixtral")) and not is_plain(build("mamba2"))
+    model.lm_head.quant_method = type("Fp8LinearMethod", (), {})()
+    assert not is_plain(model)
+
+
+def test_vllm_gets_sparse_changes_in_batches(tmp_path, hook, monkeypatch):
+    monkeypatch.setattr(vllm, "_CALL_BYTES", 1)
+    load, sizes = hook.load_checkpoint_weight_patches, []
+    hook.load_checkpoint_weight_patches = lambda e, p: sizes.append(len(p)) or load(e, p)
+    Run(tmp_path, llm := LLM(), vllm.Loader(llm)).train()
+    assert len(sizes) > 3 and set(sizes) == {1}
+
+
+def test_sglang_gets_a_changed_tensor_with_the_rest_of_its_layer(tmp_path):
+    run = Run(tmp_path, engine := SGLang(), sglang.Loader(engine))
+    run.trainer.get_parameter(UP).data[0, 0] += 1
+    run.sync()
+    assert engine.loaded("whole") == {n for n in run.trainer.state_dict() if ".layers.0." in n}
 
 
 def test_vllm_gets_a_tensor_with_a_new_nan_whole(tmp_path, hook):

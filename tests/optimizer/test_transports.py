@@ -179,28 +179,27 @@ def test_the_steps_of_an_overlap_count_if_they_may_be_stale(run, max_staleness):
 
 @pytest.mark.parametrize("max_staleness", [0, 1000])
 def test_an_island_that_misses_rounds_keeps_its_work_if_it_may(run, max_staleness):
-    island, move = run(1, grace=0.2), noise(0, 1e-2)
+    island, move = run(2, grace=0.1), noise(0, 1e-2)
     options = {"build": Pushed, "compressor": "dense", "reject_outliers": False}
-    a, b = (island(name, ZEROS, max_staleness=max_staleness, **options) for name in "ab")
-    a.push(ZEROS)
+    a, b, late = (island(name, ZEROS, max_staleness=max_staleness, **options) for name in "abc")
     back = threading.Event()
 
-    def go_on():
-        while not back.is_set():
-            a.push(ZEROS)
-        a.diloco.finish()
+    def go_on(site):
+        while not back.wait(0.05):
+            site.push(ZEROS)
+        site.diloco.finish()
 
     def come_late():
-        b.diloco.catch_up()
-        late_by = a.diloco.round + 2
+        late.diloco.catch_up()
+        late_by = late.diloco.round + 2
         wait_for(lambda: a.diloco.round >= late_by)
-        b.push(move)
+        late.push(move)
         back.set()
-        b.diloco.finish()
+        late.diloco.finish()
 
-    together(go_on, come_late)
-    assert same_bits(a.anchor, b.anchor)
-    shares = [0.5, 1] if max_staleness else [0]  # By whether `a` contributed to the same round.
+    together(lambda: go_on(a), lambda: go_on(b), come_late)
+    assert same_bits(a.anchor, b.anchor, late.anchor)
+    shares = [1, 1 / 2, 1 / 3] if max_staleness else [0]  # By how many contributed to its round.
     assert any(torch.allclose(a.anchor, -share * move) for share in shares)
 
 

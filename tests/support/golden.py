@@ -27,3 +27,16 @@ def golden_pair():
     old = {name: START.to(dtype) for name, dtype in dtypes.items()} | {"d": torch.arange(3)}
     new = {name: (START + MOVE / 16).to(dtype) for name, dtype in dtypes.items()}
     return old, new | {"c": old["c"], "d": -torch.arange(3)}
+
+
+def narrow_pair():
+    """FP8, packed 4-bit values that change rarely, and bytes that change in a pattern."""
+
+    def side(weights, flipped):
+        return {
+            "a": (weights * 2**12).to(torch.float8_e4m3fn),
+            "b": (weights * 2**7 + 8).to(torch.uint8),
+            "c": (START * 2**11).to(torch.int8) ^ flipped,
+        }
+
+    return side(START, 0), side(START + MOVE / 2, 5)

@@ -82,7 +82,7 @@ def test_text_stays_text(text):
         ("seed=5000000000", "seed=5000000000"),
         ("lora.targets=q_proj,v_proj", "expected a list such as [q_proj,v_proj]"),
         ("lora.alpha=8", "need lora.rank"),
-        ("lora.rank=8 publish=store", "cannot be used with lora.rank"),
+        ("lora.rank=8 publish=store publish_dtype=fp8", "needs lora.publish=merged"),
         ("publish=az://box/run?sig=secret", "publish: settings are saved and logged"),
         ("site.island=east", "needs site.bucket=URL or site.lighthouse"),
         ("site.lighthouse=host:http", "expected HOST:PORT"),

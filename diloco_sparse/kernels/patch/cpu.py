@@ -156,6 +156,27 @@ def scatter(words: Words, positions: Ints, values: Words) -> None:
 
 
 @kernel
+def widen(values: NDArray[np.uint8], bits: int) -> Words:
+    """Words with the signs and magnitudes of narrow values, and then the padding."""
+    words = np.empty(-(-len(values) // LANES) * LANES, uint16)
+    sign, up = uint16(1 << bits - 1), uint16(16 - bits)
+    for i in range(len(values)):
+        words[i] = uint16(uint16(values[i] & sign) << up) | values[i] & uint16(sign - 1)
+    words[len(values) :] = 0x7FFF
+    return words
+
+
+@kernel
+def scatter_narrow(data: NDArray[np.uint8], positions: Ints, words: Words, bits: int) -> None:
+    """Undo `widen` for some values. Of two in a byte, the first has the low bits."""
+    sign = 1 << bits - 1
+    for i in range(len(positions)):
+        byte, offset = divmod(positions[i] * bits, 8)
+        value = words[i] >> 16 - bits & sign | words[i] & sign - 1
+        data[byte] = data[byte] & ~(2 * sign - 1 << offset) | value << offset
+
+
+@kernel
 def regroup(symbols: NDArray[np.uint8], counts: NDArray[np.int64]) -> NDArray[np.uint8]:
     """Transpose runs of symbols from row-major to column-major order. `counts` has the lengths."""
     starts = (np.cumsum(counts) - counts.ravel()).reshape(counts.shape)

@@ -11,7 +11,7 @@ from torch import Tensor
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.kernels.threads import parallel_stream
-from diloco_sparse.patches.codec import gpu_chunks, section
+from diloco_sparse.patches.codec import gpu_chunks, narrow, section
 from diloco_sparse.patches.codec.container import Patch
 from diloco_sparse.patches.codec.section import SparseWrite, UlpDeltas
 from diloco_sparse.patches.tensors.schema import (
@@ -222,9 +222,11 @@ def _decode(
             raise FormatError(f"the snapshot lacks a part of {chunk.name!r}")
         elif coded.row is False:
             yield chunk, old, None
+        elif (dtype := patch.schema[chunk.name].dtype) in narrow.FORMATS and patch.version > 1:
+            assert old is not None  # The GPU's kernels take no narrow values.
+            yield chunk, old, section.resolve_narrow(coded, old, narrow.FORMATS[dtype])
         else:
             deltas = section.decode_deltas(coded, chunk.size)
-            dtype = patch.schema[chunk.name].dtype
             yield chunk, old, deltas if old is None else section.resolve(deltas, old, dtype)
 
 

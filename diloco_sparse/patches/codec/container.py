@@ -8,6 +8,7 @@ import msgspec
 import zstandard
 
 from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.patches.codec import narrow
 from diloco_sparse.patches.tensors.schema import CHUNK, Schema, sections_of
 from diloco_sparse.wire import entropy, envelope
 from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes, concatenate, digest
@@ -16,7 +17,7 @@ from diloco_sparse.wire.headers import pack, unpack
 from diloco_sparse.wire.keys import derive
 
 MAGIC = b"DLCPATCH"
-VERSION = 1
+VERSION = 2
 MAX_HEAD = 2**27
 _HEAD = MessageId("patch", 0, 0, "", b"")
 _Digest = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
@@ -36,7 +37,7 @@ class Tail(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     """The digest of the old weights. It is None in a snapshot, which needs no base."""
     result: _Digest
     changed: int
-    """How many 16-bit words differ."""
+    """How many 16-bit words, or narrow values, differ."""
 
 
 def followers_key(key: bytes) -> bytes:
@@ -62,9 +63,10 @@ class Writer:
         if len(head) > MAX_HEAD:
             raise FormatError(f"the names and attached files take more than {MAX_HEAD} bytes")
         self._head, self._key = zstandard.compress(head), key
+        self._version = _version_for(schema)
 
     def start(self) -> Bytes:
-        return concatenate([MAGIC, bytes([VERSION]), self._frame(self._head, _HEAD)])
+        return concatenate([MAGIC, bytes([self._version]), self._frame(self._head, _HEAD)])
 
     def part(self, index: int, body: BytesLike) -> Bytes:
         """Frame the section with this index, or after the last of them the tail."""
@@ -82,9 +84,10 @@ class Patch:
         raw = as_bytes(data)
         if raw[: len(MAGIC)].tobytes() != MAGIC or len(raw) == len(MAGIC):
             raise FormatError("this is not a diloco_sparse patch")
-        if (version := raw[len(MAGIC)]) != VERSION:
+        self.version = int(raw[len(MAGIC)])
+        if not 1 <= self.version <= VERSION:
             raise FormatError(
-                f"the patch has format version {version}; this release reads {VERSION}"
+                f"the patch has format version {self.version}; this release reads up to {VERSION}"
             )
         frames = _frames(raw[len(MAGIC) + 1 :])
         compressed, self._key = unwrap(next(frames, raw[:0]), _HEAD, key)
@@ -96,6 +99,8 @@ class Patch:
         # Each chunk takes at least one byte of the patch, which limits the size of a valid schema.
         if self.nbytes > len(raw) * CHUNK or list(self.schema) != sorted(self.schema):
             raise FormatError("the patch's table of tensors is malformed")
+        if self.version > _version_for(self.schema):
+            raise FormatError("the patch's format version does not suit its tensors")
         self.sections = sections_of(self.schema)
         self._frames = [next(frames, None) for _ in range(len(self.sections) + 1)]
         if next(frames, None) is not None:
@@ -110,6 +115,11 @@ class Patch:
         if frame is None:
             raise FormatError("the patch is cut short")
         return envelope.expect(frame, _message_id(self._id, index), self._key)
+
+
+def _version_for(schema: Schema) -> int:
+    """Version 2 differs only for narrow values. Without any, older followers can read the patch."""
+    return 2 if any(layout.dtype in narrow.FORMATS for layout in schema.values()) else 1
 
 
 def _message_id(patch_id: bytes, index: int) -> MessageId:

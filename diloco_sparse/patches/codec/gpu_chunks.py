@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from diloco_sparse.kernels import device, dispatch
-from diloco_sparse.patches.codec import section
+from diloco_sparse.patches.codec import narrow, section
 from diloco_sparse.patches.codec.section import UlpDeltas
 from diloco_sparse.patches.tensors.schema import Chunk
 from diloco_sparse.patches.tensors.tensor_bytes import TensorBytes, TorchBytes, Weights
@@ -48,7 +48,9 @@ def is_on_gpu(weight: TensorBytes) -> TypeGuard[TorchBytes]:
 
 def kernels_accept(weights: Weights, chunk: Chunk) -> bool:
     """Whether the GPU kernels can work on this chunk."""
-    return is_on_gpu(weights[chunk.name]) and chunk.size > _SHORT and chunk.size % 2 == 0
+    weight = weights[chunk.name]
+    in_words = chunk.size % 2 == 0 and weight.layout.dtype not in narrow.FORMATS
+    return is_on_gpu(weight) and chunk.size > _SHORT and in_words
 
 
 def hash_chunks(

@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 import numpy as np
+import zstandard
 from numpy.typing import NDArray
 
 from diloco_sparse.errors import FormatError
@@ -13,12 +14,16 @@ from diloco_sparse.kernels.arrays import Ints
 from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.kernels.patch.cpu import Words
 from diloco_sparse.kernels.patch.simd import CLASSES, LANES
+from diloco_sparse.patches.codec import narrow
+from diloco_sparse.patches.codec.narrow import Narrow
 from diloco_sparse.patches.tensors.schema import CHUNK, Chunk
 from diloco_sparse.wire import entropy
-from diloco_sparse.wire.byte_arrays import Bytes, concatenate
+from diloco_sparse.wire.byte_arrays import Bytes, as_bytes, concatenate
 from diloco_sparse.wire.headers import pack, unpack
 
 _MANTISSA_BITS = {"BF16": 7, "F16": 10}
+_DENSE = 16
+"""Where more than one 8-bit value in so many has changed, XOR may be smaller."""
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=CHUNK)]
 
@@ -32,15 +37,15 @@ class _Row(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
 
 
 class _Index(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
-    rows: list[_Row | bool]
-    """False for a chunk that is unchanged, and True for one that is sent whole."""
+    rows: list[_Row | bool | _Count]
+    """False if unchanged, True if sent whole, or the length of its compressed XOR with the old."""
     streams: Annotated[list[bytes], msgspec.Meta(min_length=CLASSES, max_length=CLASSES)]
 
 
 class CodedChunk(NamedTuple):
     """One chunk after Golomb coding, and before its symbols are Huffman coded."""
 
-    row: _Row | bool
+    row: _Row | bool | int
     plain: Bytes
     """The bytes that are stored as they are: the raw bits of its codes, or the whole chunk."""
     symbols: Bytes = np.empty(0, np.uint8)
@@ -74,7 +79,9 @@ def whole(new: Bytes) -> CodedChunk:
 
 
 def code(old: Bytes, new: Bytes, dtype: str) -> tuple[CodedChunk, int]:
-    """Code the changes in a chunk, and count the words that changed."""
+    """Code the changes in a chunk, and count the words, or the narrow values, that changed."""
+    if dtype in narrow.FORMATS:
+        return _code_narrow(old, new, narrow.FORMATS[dtype])
     before, after = _padded(old), _padded(new)
     positions = cpu.diff(before, after)
     if len(old) % 2 and old[-1] != new[-1]:
@@ -86,6 +93,23 @@ def code(old: Bytes, new: Bytes, dtype: str) -> tuple[CodedChunk, int]:
     # A symbol takes at most a byte after Huffman coding, and the row about 16 bytes.
     smaller = len(coded.symbols) + len(coded.plain) + 16 < len(new)
     return coded if smaller else whole(new), len(positions)
+
+
+def _code_narrow(old: Bytes, new: Bytes, form: Narrow) -> tuple[CodedChunk, int]:
+    """Where the changes are dense, or the values may not be floats, XOR is tried too."""
+    before, after = form.widen(old), form.widen(new)
+    positions = cpu.diff(before, after)
+    if not len(positions):
+        return _UNCHANGED, 0
+    base, keys, ulps, counts = cpu.to_keys(before, after, positions, form.shift)
+    coded = code_deltas(UlpDeltas(int(base), keys, ulps), counts, 2 * form.count(len(new)))
+    options = [(len(new), whole(new))]
+    if len(positions) < len(new) // 2:
+        options.append((len(entropy.deflate(coded.symbols)) + len(coded.plain) + 16, coded))
+    if form.bits == 4 or len(positions) > len(new) // _DENSE:
+        xor = as_bytes(zstandard.compress((old ^ new).data, 1))
+        options.append((len(xor), CodedChunk(len(xor), xor)))
+    return min(options, key=lambda option: option[0])[1], len(positions)
 
 
 def code_deltas(deltas: UlpDeltas, counts: Ints, nbytes: int) -> CodedChunk:
@@ -114,7 +138,7 @@ def decode(body: Bytes, chunks: Sequence[Chunk]) -> Iterator[CodedChunk]:
     counts, lengths = _counts(index.rows), []
     entries = counts.sum(1).tolist()
     for row, count, (name, start, stop) in zip(index.rows, entries, chunks, strict=True):
-        whole_length = stop - start if row is True else 0
+        whole_length = stop - start if row is True else 0 if isinstance(row, _Row) else row
         lengths.append(4 * row.words if isinstance(row, _Row) else whole_length)
         if 2 * count > stop - start:
             raise FormatError(f"the patch claims more changes than {name!r} has weights")
@@ -130,7 +154,8 @@ def decode(body: Bytes, chunks: Sequence[Chunk]) -> Iterator[CodedChunk]:
 
 def decode_deltas(coded: CodedChunk, nbytes: int) -> UlpDeltas:
     """Undo `code_deltas`. Keys in the padding, which are the highest, are refused."""
-    assert isinstance(coded.row, _Row)
+    if not isinstance(coded.row, _Row):
+        raise FormatError("the patch has an XOR for a tensor that takes none")
     bits = coded.plain.copy().view(np.uint32)
     fits, keys, ulps = golomb.join(coded.symbols, bits, _padded_length(nbytes))
     if not fits or (keys[-1:] >= nbytes // 2).any():
@@ -144,7 +169,20 @@ def resolve(deltas: UlpDeltas, old: Bytes, dtype: str) -> SparseWrite:
     return SparseWrite(*cpu.from_keys(_padded(old), keys, ulps, shift(dtype), base))
 
 
-def _counts(rows: Sequence[_Row | bool]) -> NDArray[np.int64]:
+def resolve_narrow(coded: CodedChunk, old: Bytes, form: Narrow) -> SparseWrite | Bytes:
+    """Undo `_code_narrow`, given the chunk's old bytes."""
+    if not isinstance(coded.row, _Row):
+        return old ^ entropy.inflate(coded.plain, len(old))
+    base, keys, ulps = decode_deltas(coded, 2 * form.count(len(old)))
+    positions, words = cpu.from_keys(form.widen(old), keys, ulps, form.shift, base)
+    new = form.written(old, positions, words)
+    if len(new) % 2:
+        return new
+    touched = positions // (16 // form.bits)
+    return SparseWrite(touched, cpu.as_words(new)[touched])
+
+
+def _counts(rows: Sequence[_Row | bool | int]) -> NDArray[np.int64]:
     """The number of changes by chunk and class."""
     return np.array(
         [row.counts if isinstance(row, _Row) else CLASSES * [0] for row in rows], np.int64

@@ -12,6 +12,7 @@ import msgspec
 from diloco_sparse.atomic import replacing
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches.codec.apply import digest_of
+from diloco_sparse.patches.models import adapters
 from diloco_sparse.patches.sync.disk import writing_to
 from diloco_sparse.patches.sync.publications import Publication
 from diloco_sparse.patches.sync.targets import PatchStep, Target, attribute_errors, rebuild_all
@@ -22,7 +23,7 @@ from diloco_sparse.patches.tensors.tensor_bytes import schema_of
 logger = logging.getLogger("diloco_sparse")
 
 MARKER = "publication.json"
-_STAGING, _ASIDE = ".staging", ".replaced"
+_STAGING, _ASIDE, _ADAPTER = ".staging", ".replaced", "adapter_model.safetensors"
 
 
 class _Marker(msgspec.Struct, omit_defaults=True):
@@ -76,7 +77,8 @@ class FolderTarget(Target):
                     raise MismatchError(f"{self._path} holds another model; name an empty folder")
                 headers = current.headers
                 if schema != last.patch.schema:
-                    headers = {SINGLE: safetensors_file.header_for(last.patch.schema)}
+                    name = _ADAPTER if adapters.CONFIG in first.files else SINGLE
+                    headers = {name: safetensors_file.header_for(last.patch.schema)}
                 with attribute_errors(steps[0]):
                     for name, data in first.files.items():
                         safetensors_file.checked_name(name)

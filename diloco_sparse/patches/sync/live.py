@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from diloco_sparse import naming
 from diloco_sparse.patches.codec import gpu_chunks
 from diloco_sparse.patches.codec.apply import VerifiedPatch, digest_of
 from diloco_sparse.patches.codec.section import SparseWrite
+from diloco_sparse.patches.models.saved import SavedView
 from diloco_sparse.patches.sync.publications import Publication
 from diloco_sparse.patches.sync.targets import PatchStep, Target, attribute_errors, rebuild_all
 from diloco_sparse.patches.tensors.schema import Schema, require_same
@@ -31,13 +31,14 @@ class TensorTarget(Target):
         super().__init__()
         self._weights = weights
         self._published: Schema = {}
+        self._view: SavedView | None = None
 
     def digest(self) -> bytes | None:
-        return digest_of(self._wrapped())
+        return digest_of(self._wrap()[0])
 
     def follow(self, steps: Sequence[PatchStep]) -> None:
         self._published = steps[-1].patch.schema
-        live = self._wrapped()
+        live, self._view = self._wrap()
         if live:
             require_same(schema_of(live), steps[-1].patch.schema, "the model", "the store")
         # A route through a snapshot or an older version is built aside: readers see only its end.
@@ -45,7 +46,7 @@ class TensorTarget(Target):
             scratch = allocate(steps[-1].patch.schema)
             require_tied(live, rebuild_all(steps, live, scratch))
             with self._moving_to(steps[-1].publication):
-                self._replace(scratch)
+                self._replace(live, scratch)
             return
         for step in steps:
             with attribute_errors(step):
@@ -58,26 +59,29 @@ class TensorTarget(Target):
         with self.lock.writing():
             self.publication = None
             yield
+            if self._view is not None:
+                self._view.write_back()
             self.mark(publication)
 
     def _apply(self, patch: VerifiedPatch, publication: Publication) -> None:
         with self._moving_to(publication):
             patch.write()
 
-    def _replace(self, new: dict[str, TorchBytes]) -> None:
-        live = self._wrapped()
+    def _replace(self, live: dict[str, TorchBytes], new: dict[str, TorchBytes]) -> None:
         with torch.inference_mode():
             for name, weight in live.items():
                 weight.tensor.copy_(new[name].tensor, non_blocking=gpu_chunks.is_on_gpu(weight))
         gpu_chunks.wait_for_writes(live)
 
-    def _wrapped(self) -> dict[str, TorchBytes]:
-        weights = self._weights
-        found = wrap_tensors(naming.tensors(weights) if isinstance(weights, nn.Module) else weights)
+    def _wrap(self) -> tuple[dict[str, TorchBytes], SavedView | None]:
+        weights, view = self._weights, None
+        if isinstance(weights, nn.Module):
+            weights = (view := SavedView(weights, self._published)).tensors
+        found = wrap_tensors(weights)
         # A tied name counts only if it was published, as it is when a cast `state_dict` lost the
         # tie.
         unsent = find_ties(found).keys() - self._published.keys()
-        return {name: weight for name, weight in found.items() if name not in unsent}
+        return {name: weight for name, weight in found.items() if name not in unsent}, view
 
 
 class Changed(NamedTuple):
@@ -119,6 +123,6 @@ class EngineTarget(TensorTarget):
             patch.write()
             self._load(changes)
 
-    def _replace(self, new: dict[str, TorchBytes]) -> None:
+    def _replace(self, live: dict[str, TorchBytes], new: dict[str, TorchBytes]) -> None:
         self._copy.update({name: weight.tensor for name, weight in new.items()})
         self._load([Changed(name, tensor, None) for name, tensor in self._copy.items()])

@@ -1,38 +1,32 @@
 """`Publisher`, which writes a trainer's weights to a store."""
 
-import itertools
-import json
 import logging
 import os
-import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from diloco_sparse import naming, shards
+from diloco_sparse import shards
 from diloco_sparse.errors import StoreError
 from diloco_sparse.patches.codec import create
 from diloco_sparse.patches.codec.container import Files, Tail, followers_key
-from diloco_sparse.patches.sync.disk import writing_temporary_files
+from diloco_sparse.patches.models.checkpoint import Converter
 from diloco_sparse.patches.sync.gather import allocate_on_disk, gather_to_disk
 from diloco_sparse.patches.sync.publications import RUN, Publication, Store
+from diloco_sparse.patches.sync.spool import Spool
 from diloco_sparse.patches.sync.uploader import Uploader, Version
 from diloco_sparse.patches.tensors import safetensors_file
 from diloco_sparse.patches.tensors.schema import Schema
 from diloco_sparse.patches.tensors.tensor_bytes import (
-    TorchBytes,
     Weights,
     allocate,
-    find_ties,
     schema_of,
-    wrap_tensors,
 )
 from diloco_sparse.wire.keys import KeySource, load_key
 
@@ -50,7 +44,10 @@ class Publisher:
     Args:
         url: A folder, or a URL such as `s3://bucket/run`, `az://container/run` or `gs://bucket/run`.
         dtype: What FP32 and FP64 masters are cast to. None publishes every tensor as it is.
+            `torch.float8_e4m3fn` gives a block-scaled FP8 checkpoint, with the rest in BF16.
         keep_dtype: Glob patterns of tensors that are not cast. Nor are a module's buffers.
+        merge_adapters: Whether a peft model is published with its LoRA adapter merged in. By
+            default the adapter is published alone.
         snapshot_every: Every so many versions also get a snapshot, for followers to start from.
         keep_snapshots: How many snapshots are kept, with the patches that follow them.
         files: A folder whose small files, such as the tokenizer's, travel with each snapshot.
@@ -64,6 +61,7 @@ class Publisher:
         *,
         dtype: torch.dtype | None = torch.bfloat16,
         keep_dtype: Sequence[str] = (),
+        merge_adapters: bool = False,
         snapshot_every: int = 20,
         keep_snapshots: int = 2,
         files: str | os.PathLike[str] | None = None,
@@ -75,8 +73,9 @@ class Publisher:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise ValueError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}")
-        self._dtype, self._snapshot_every = dtype, snapshot_every
-        self._keep_dtype = [keep_dtype] if isinstance(keep_dtype, str) else list(keep_dtype)
+        patterns = [keep_dtype] if isinstance(keep_dtype, str) else keep_dtype
+        self._converter = Converter(dtype, patterns, merge_adapters)
+        self._snapshot_every = snapshot_every
         self._files = (
             {} if files is None else safetensors_file.small_files(Path(files).expanduser())[0]
         )
@@ -84,9 +83,7 @@ class Publisher:
         self._key = (secret := load_key(key)) and followers_key(secret)
         store = Store(url, self._key, store_options)
         self._uploader = Uploader(store, keep_snapshots, self._resubmit_snapshot)
-        with writing_temporary_files():
-            self._spool = tempfile.TemporaryDirectory(prefix="diloco-sparse-")
-        self._names = itertools.count()
+        self._spool = Spool()
         self._lock = threading.Lock()
         """Guards `_copy`, of which the uploader's thread may ask for a snapshot."""
         self._copy: Weights = {}
@@ -113,8 +110,9 @@ class Publisher:
     ) -> None:
         """Take the weights as they are now, and upload them behind training.
 
-        Tied tensors are published under their first name. `step` is for the followers'
-        information; by default it counts the calls. With a sharded model every rank calls this.
+        A transformers or peft model is published as it would save itself, and tied tensors under
+        their first name. `step` is for the followers' information; by default it counts the calls.
+        With a sharded model every rank calls this.
 
         `run` is the id of the run that the weights belong to; by default, the last one given. A
         store belongs to the first run that is named to it, and refuses every other.
@@ -155,20 +153,15 @@ class Publisher:
     def _take(
         self, weights: nn.Module | Mapping[str, Tensor], step: int | None, run: str | None
     ) -> None:
-        exact: set[str] = set()
-        if isinstance(weights, nn.Module):
-            shards.reshard([weights])
-            self._files = self._files | _configs(weights, self._dtype)
-            weights = naming.tensors(weights)
-            exact = {name for name, t in weights.items() if not isinstance(t, nn.Parameter)}
-        sharded = isinstance(weights, Mapping) and any(map(shards.is_sharded, weights.values()))
-        if not sharded:
-            self._publish(self._cast(weights, exact), step, run, allocate)
+        checkpoint = self._converter(weights)
+        self._files = self._files | checkpoint.files
+        if not any(map(shards.is_sharded, checkpoint.sources.values())):
+            layers = map(checkpoint.convert, checkpoint.layers())
+            self._publish({n: t for layer in layers for n, t in layer.items()}, step, run, allocate)
             return
-        parts = self._cast({name: shards.local(t) for name, t in weights.items()}, exact)
         with ExitStack() as stack:
             try:
-                whole = gather_to_disk(weights, parts, stack)
+                whole = gather_to_disk(checkpoint, stack)
             except StoreError:
                 with self._lock:
                     self._drop_copy()  # Otherwise `flush` would publish it as the newest weights.
@@ -217,10 +210,9 @@ class Publisher:
 
     def _write(self, old: Weights | None, new: Weights) -> tuple[Path, Tail]:
         """Spool a patch or a snapshot, and bring the copy up to date, even if the spool is full."""
-        path = Path(self._spool.name, str(next(self._names)))
         files: Files = dict(self._files) if old is None else {}
         mirror = None if new is self._copy else self._copy
-        with writing_temporary_files(), _spooling(path) as emit:
+        with self._spool.writing() as (path, emit):
             try:
                 return path, create.write(old, new, emit, key=self._key, files=files, mirror=mirror)
             except BaseException:
@@ -239,62 +231,3 @@ class Publisher:
         self._spool_error = None
         version = Version(self._step, tail.result, files, size, self._run)
         self._uploader.submit(version, replace=replace)
-
-    def _cast(self, tensors: Mapping[str, Tensor], exact: set[str]) -> dict[str, TorchBytes]:
-        plain = wrap_tensors(tensors)
-        if not plain:
-            raise ValueError("there are no tensors to publish")
-        for pattern in self._keep_dtype:
-            if not (matches := {name for name in plain if fnmatchcase(name, pattern)}):
-                raise ValueError(f"keep_dtype: {pattern!r} matches no tensor")
-            exact = exact | matches
-        ties, cast = find_ties(plain), {}
-        for name, tensor in tensors.items():
-            if name not in ties:
-                narrow = tensor.dtype in (torch.float32, torch.float64) and name not in exact
-                dtype = self._dtype if narrow and self._dtype else tensor.dtype
-                cast[name] = TorchBytes(name, tensor, dtype)
-        return cast
-
-
-@contextmanager
-def _spooling(path: Path) -> Iterator[Callable[[memoryview], None]]:
-    """Yield a function that appends to a new file, which is left whole or not at all.
-
-    If the disk fails, later data is discarded and the error is raised only at the end of the block.
-    That lets the block finish updating the publisher's copy.
-    """
-    failure: OSError | None = None
-
-    def append(data: memoryview) -> None:
-        nonlocal failure
-        if failure is None:
-            try:
-                with path.open("ab") as file:
-                    file.write(data)
-            except OSError as error:
-                failure = error
-
-    try:
-        yield append
-        if failure is not None:
-            raise failure
-    except BaseException:
-        path.unlink(missing_ok=True)
-        raise
-
-
-def _configs(model: nn.Module, dtype: torch.dtype | None) -> dict[str, bytes]:
-    """The config files that make a followed folder loadable, if this is a transformers model."""
-    outermost = (module for prefix, module in naming.modules(model) if not prefix)
-    owner = next((module for module in outermost if hasattr(module, "save_pretrained")), None)
-    files = {}
-    for name in ("config", "generation_config"):
-        if hasattr(config := getattr(owner, name, None), "to_json_string"):
-            values = json.loads(config.to_json_string())  # type: ignore[union-attr]
-            if name == "config":
-                values["architectures"] = values.get("architectures") or [type(owner).__name__]
-                if dtype is not None and values.get("dtype") in (None, "float32", "float64"):
-                    values["dtype"] = str(dtype).removeprefix("torch.")
-            files[f"{name}.json"] = json.dumps(values, indent=2).encode()
-    return files

@@ -17,7 +17,7 @@ from diloco_sparse.training.config.schema import Config, SiteConfig, WandbConfig
 from diloco_sparse.training.launch.supervisor import noting_signals
 from diloco_sparse.training.records.metrics_file import read_records
 
-_SYNC_SHARE = 0.05
+ROUNDS, _SYNC_SHARE = 10, 0.05
 _RELAY_GROWTH = 0.52
 """A relayed sum has more entries than one update. This fits the runs of 8 and 16 islands."""
 
@@ -33,15 +33,15 @@ class Trial(NamedTuple):
 
 
 def estimate(
-    config: Config, rounds: int, price: float, step_seconds: float | None, console: Console
+    config: Config, rounds: int | None, price: float, step_seconds: float | None, console: Console
 ) -> None:
-    trial = _measure(config, min(rounds, config.rounds), console)
+    trial = measure(config, rounds or ROUNDS, console)
     sites = max(len(config.island_names), 2)
     seconds = step_seconds * config.steps_per_round(0) if step_seconds else trial.seconds
     allowed = seconds * _SYNC_SHARE / (1 - _SYNC_SHARE)
     columns = []
     for compressor, size in (("dense", trial.dense), (config.compressor, trial.update)):
-        sent, received = (size * share for share in _traffic(config, compressor, sites))
+        sent, received = (size * share for share in traffic(config, compressor))
         billed = received * sites * config.rounds
         # Through a bucket the download follows the upload. Between peers the two overlap.
         in_turn = sent + received if config.site.bucket else max(sent, received)
@@ -70,8 +70,9 @@ def estimate(
     console.print("To see what compression does to the loss, run `compare` with these settings.")
 
 
-def _measure(config: Config, rounds: int, console: Console) -> Trial:
+def measure(config: Config, rounds: int, console: Console) -> Trial:
     """Train two islands through the run's schedule, pressed into fewer rounds."""
+    rounds = min(rounds, config.rounds)
     with tempfile.TemporaryDirectory(prefix="diloco-sparse-estimate-") as output:
         trial = replace(
             config,
@@ -108,8 +109,9 @@ def _measure(config: Config, rounds: int, console: Console) -> Trial:
     return Trial(update, dense, median(f["round_seconds"] * (1 - f["sync_share"]) for f in figures))
 
 
-def _traffic(config: Config, compressor: str, sites: int) -> tuple[float, float]:
+def traffic(config: Config, compressor: str) -> tuple[float, float]:
     """What a site sends and receives in a round, in updates."""
+    sites = max(len(config.island_names), 2)
     if config.site.bucket is not None:
         return 1, sites - 1
     if sites < config.rule(compressor).relayed_from:

@@ -57,7 +57,7 @@ def load_config(arguments: Sequence[str] = (), *, any_island: bool = False) -> C
     settings += map(_read_argument, arguments)
     settings += [("site.island", "")] if any_island else []
 
-    values: dict[str, Any] = {}
+    values = flatten(Config())
     for key, value in settings:
         _assign(values, key, value)
     if key := min((key for key, value in values.items() if value == _MISSING), default=""):
@@ -200,8 +200,7 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
             hint = f"did you mean {' or '.join(close)}?"
         raise InputError(f"unknown key {key}; {hint}")
     try:
-        if value != _MISSING or key not in values:
-            values[key] = value if value == _MISSING else convert(value, _TYPES[key])
+        values[key] = value if value == _MISSING else convert(value, _TYPES[key])
     except ValueError as error:
         form = _FORMS.get(key.rpartition(".")[2])
         raise InputError(f"{key}={value}: {f'expected {form}' if form else error}") from None

@@ -83,6 +83,8 @@ class LoraConfig:
     """The adapters are scaled by `alpha / rank`. By default it is twice the rank."""
     targets: list[str] = field(default_factory=list)
     """How the names of the adapted modules end. By default, every linear layer but the head."""
+    publish: Literal["adapter", "merged"] = "adapter"
+    """What `publish` gets: the adapter alone, or the model with it merged in."""
 
 
 @dataclass
@@ -241,6 +243,8 @@ class Config:
     """The shared key that seals all traffic. By default the library looks in the environment."""
     publish: str | None = None
     """A folder or a store's URL, to which every committed round is published as a patch."""
+    publish_dtype: Literal["bf16", "fp8"] = "bf16"
+    """`fp8` publishes a block-scaled FP8 checkpoint."""
     data: DataConfig = field(default_factory=DataConfig)
     inner: InnerConfig = field(default_factory=InnerConfig)
     outer: OuterConfig = field(default_factory=OuterConfig)

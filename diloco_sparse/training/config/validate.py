@@ -51,8 +51,8 @@ def problems(config: Config) -> Iterator[str]:
         yield "inner.optimizer=muon needs torch 2.9 or later"
     if config.lora.rank is None and (config.lora.alpha or config.lora.targets):
         yield "lora.alpha and lora.targets need lora.rank"
-    if config.publish is not None and config.lora.rank is not None:
-        yield "publish cannot be used with lora.rank: followers expect a plain model's weights"
+    if config.publish_dtype == "fp8" and config.lora.rank and config.lora.publish == "adapter":
+        yield "publish_dtype=fp8 needs lora.publish=merged: an adapter is not quantized"
     for key, url in (("publish", config.publish), ("site.bucket", config.site.bucket)):
         if url is not None and re.match(r"\w+://([^/]*:[^/]*@|.*\?)", url):
             yield f"{key}: settings are saved and logged, so give credentials in the environment"
@@ -103,6 +103,7 @@ def _rl_problems(config: Config) -> Iterator[str]:
         yield "lora.rank cannot be used with rl.reward: workers follow a plain model's weights"
     for key, is_set, reason in (
         ("balance_steps", config.balance_steps, "workers sample for every step ahead"),
+        ("publish_dtype=fp8", config.publish_dtype == "fp8", "workers sample from BF16 weights"),
         ("from_scratch", config.from_scratch, "workers load a trained model"),
         ("data.streaming", config.data.streaming, "prompts are held in memory"),
         ("data.accumulate", config.data.accumulate > 1, "rl.train_prompts splits its steps"),

@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import torch
 import xxhash
 from torch import nn
 
@@ -38,7 +39,9 @@ class _IslandPublisher(Publisher):
 
     def __init__(self, job: Job, diloco: SparseDiLoCo, halt: Halt, files: str) -> None:
         assert job.store is not None
-        super().__init__(job.store, files=files, key=job.key)
+        dtype = torch.float8_e4m3fn if job.config.publish_dtype == "fp8" else torch.bfloat16
+        merge = job.config.lora.publish == "merged"
+        super().__init__(job.store, dtype=dtype, merge_adapters=merge, files=files, key=job.key)
         self._job, self._diloco, self._halt = job, diloco, halt
         self._earlier_claim = earlier_claim(job, job.store)
 

@@ -33,6 +33,7 @@ _MAY_CHANGE = (
     "device",
     "backup_device",
     "publish",
+    "lora.publish",
     "compute",
     "max_wait",
     "visible.max_bytes",

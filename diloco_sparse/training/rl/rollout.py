@@ -9,6 +9,8 @@ from typing import NamedTuple
 import torch
 
 from diloco_sparse import DiLoCoError, Follower
+from diloco_sparse.patches.models.saved import SavedView
+from diloco_sparse.patches.sync.live import Changed
 from diloco_sparse.training.config.errors import one_line, with_type
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.model import load_model, pick_device, uses_bf16
@@ -49,13 +51,19 @@ class _Policy:
             torch.cuda.set_device(device)
         dtype = torch.bfloat16 if uses_bf16(setup.config, device) else torch.float32
         model = load_model(setup.config.model, dtype).to(device).eval()
-        weights, self._sampler = model.state_dict(), Sampler(setup.config, model)
+        self._model, self._sampler = model, Sampler(setup.config, model)
+        self._names: set[str] = set()
         # The follower patches its own copy, because the model may have another dtype.
-        self._follower = Follower(
-            setup.store,
-            lambda changes: [weights[name].copy_(tensor) for name, tensor, _ in changes],
-            key=setup.key,
-        )
+        self._follower = Follower(setup.store, self._load, key=setup.key)
+
+    def _load(self, changes: list[Changed]) -> None:
+        # A snapshot names every tensor, and a stopped run's store may have the names of release 1.
+        names = {change.name for change in changes}
+        self._names = names if len(names) >= len(self._names) else self._names
+        view = SavedView(self._model, self._names)
+        for name, tensor, _ in changes:
+            view.tensors[name].copy_(tensor)
+        view.write_back()
 
     def roll_out(self, request: Request) -> Rollout:
         held = self._follower.publication

@@ -82,9 +82,7 @@ def test_a_checkpoint_without_our_state_makes_a_newcomer(unbroken, islands, tmp_
 
 
 def test_a_bucket_gives_the_same_bits(unbroken, islands, tmp_path):
-    east, west = islands(
-        tmp_path, lora=unbroken.lora, bucket=True, save_strategy="no", eval_steps=30
-    )
+    east, west = islands(tmp_path, lora=unbroken.lora, bucket=True, eval_on_start=True)
     assert east.weights == west.weights == unbroken.east.weights
 
 

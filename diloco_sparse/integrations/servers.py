@@ -1,0 +1,93 @@
+"""Tells a running vLLM or SGLang server to load a followed folder."""
+
+import json
+import os
+from abc import ABC, abstractmethod
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+from diloco_sparse import DiLoCoError, MismatchError, Publication
+
+_TIMEOUT = 1800
+_VLLM_START = (
+    "start it with VLLM_SERVER_DEV_MODE=1 and "
+    """--weight-transfer-config '{"backend": "diloco_sparse"}'"""
+)
+
+
+class ServerError(DiLoCoError):
+    """The server did not answer, or refused."""
+
+
+class Server(ABC):
+    """The server itself says which version it has, so one that has restarted is loaded again."""
+
+    def __init__(self, url: str, folder: Path) -> None:
+        self._url = (url if "://" in url else f"http://{url}").rstrip("/")
+        self._folder = folder.expanduser().absolute()
+
+    def serve(self, publication: Publication) -> None:
+        """Have the server load the folder, which holds this publication, unless it has done so."""
+        if (self._folder / "adapter_config.json").exists():
+            raise MismatchError("the store holds an adapter; publish the merged model for a server")
+        version = f"step-{publication.step}-{publication.digest}"
+        if self._version() != version:
+            self._load(publication, version)
+
+    @abstractmethod
+    def _version(self) -> object: ...
+
+    @abstractmethod
+    def _load(self, publication: Publication, version: str) -> None: ...
+
+    def _call(self, route: str, body: object = None, hint: str = "") -> Any:
+        """A GET, or with a body a POST. A proxy in the environment is for the store alone."""
+        headers = {"Content-Type": "application/json"}
+        if key := os.environ.get("DILOCO_SPARSE_SERVER_KEY"):
+            headers["Authorization"] = f"Bearer {key}"
+        data = None if body is None else json.dumps(body).encode()
+        try:
+            request = Request(self._url + route, data, headers)
+            with build_opener(ProxyHandler({})).open(request, timeout=_TIMEOUT) as response:
+                return dict(json.load(response))
+        except HTTPError as error:
+            answer = " ".join(error.read(300).decode(errors="replace").split())
+            cause = f"HTTP {error.code}, {answer}" + (hint and f"; {hint}")
+        except (OSError, HTTPException, ValueError, TypeError) as error:
+            cause = str(getattr(error, "reason", error))
+        raise ServerError(f"{self._url}{route}: {cause}")
+
+
+class Vllm(Server):
+    def __init__(self, url: str, folder: Path) -> None:
+        super().__init__(url, folder)
+        self._paused = False
+        """Whether a load has failed, after which the weights are of no version."""
+
+    def _version(self) -> object:
+        version = self._call("/weight_info", hint=_VLLM_START).get("weight_version")
+        return None if self._paused else version
+
+    def _load(self, publication: Publication, version: str) -> None:
+        folder = {"folder": str(self._folder)}
+        self._call("/init_weight_transfer_engine", {"init_info": folder}, _VLLM_START)
+        self._paused = True
+        # Requests wait, and those under way are computed again without the old weights' caches.
+        self._call("/pause?mode=keep&clear_cache=true", {})
+        self._call("/start_weight_update", {})
+        self._call("/update_weights", {"update_info": folder | {"digest": publication.digest}})
+        self._call("/finish_weight_update", {"weight_version": version})
+        self._call("/resume", {})
+        self._paused = False
+
+
+class Sglang(Server):
+    def _version(self) -> object:
+        return self._call("/model_info").get("weight_version")
+
+    def _load(self, publication: Publication, version: str) -> None:
+        request = {"model_path": str(self._folder), "weight_version": version}
+        self._call("/update_weights_from_disk", request)

@@ -1,0 +1,167 @@
+"""What is served is what was trained: experts, adapters and FP8."""
+
+import copy
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers.core_model_loading import Chunk, WeightConverter
+
+from diloco_sparse import Follower, Publisher, Visible
+from tests.support.architectures import CONFIGS, build, load_whole, logits
+from tests.support.islands import Site, alone, noise, same_bits
+from tests.support.patches import identical
+
+FP8 = torch.float8_e4m3fn
+
+
+@pytest.fixture(autouse=True)
+def empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def versions(model, *targets, **options):
+    """Publish a snapshot and a patch, and have each target follow both."""
+    publisher, followers = Publisher("store", **options), [Follower("store", t) for t in targets]
+    for step in range(2):
+        for index, parameter in enumerate(p for p in model.parameters() if p.requires_grad):
+            parameter.data += noise(index, (0.05, 1e-4)[step], parameter.shape)
+        publisher.publish(model)
+        assert {publisher.flush()} >= {follower.update() for follower in followers}
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_a_folder_is_what_save_pretrained_writes_and_a_module_follows_too(kind):
+    model, live = build(kind), build(kind, seed=1).bfloat16()
+    versions(model, "served", live)
+    copy.deepcopy(model).bfloat16().save_pretrained("saved")
+    assert identical(*(load_file(f"{name}/model.safetensors") for name in ("served", "saved")))
+    served, saved = (json.loads(Path(n, "config.json").read_text()) for n in ("served", "saved"))
+    assert served == saved
+    assert same_bits(logits(load_whole("served")), logits(load_whole("saved")))
+    assert identical(live.state_dict(), model.bfloat16().state_dict())
+
+
+def test_a_module_follows_a_store_that_has_its_own_names():
+    model, live = build("mixtral"), build("mixtral", seed=1).bfloat16()
+    with Publisher("store") as publisher:
+        publisher.publish(model.state_dict())
+    Follower("store", live).update()
+    assert identical(live.state_dict(), model.bfloat16().state_dict())
+
+
+def test_a_module_follows_tensors_that_are_saved_as_one():
+    model, live = build("llama"), build("llama", seed=1).bfloat16()
+    for each in (model, live):
+        split = ["q_proj.weight", "k_proj.weight", "v_proj.weight"]
+        each._weight_conversions = [WeightConverter("qkv_proj.weight", split, [Chunk(dim=0)])]
+    versions(model, "served", live)
+    assert any("qkv_proj" in name for name in load_file("served/model.safetensors"))
+    assert identical(live.state_dict(), model.bfloat16().state_dict())
+
+
+def adapted(seed=0, **options):
+    config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], **options)
+    torch.manual_seed(seed)
+    return peft.get_peft_model(build("llama"), config)
+
+
+def test_an_adapter_loads_with_peft():
+    model, live = adapted(modules_to_save=["norm"]), adapted(1, modules_to_save=["norm"]).bfloat16()
+    versions(model, "served", live)
+    model.bfloat16().save_pretrained("saved", save_embedding_layers=False)
+    names = "served", "saved"
+    assert identical(*(load_file(f"{name}/adapter_model.safetensors") for name in names))
+    assert not Path("served/config.json").exists()
+    served, saved = (peft.PeftModel.from_pretrained(build("llama"), name) for name in names)
+    assert same_bits(logits(served), logits(saved)) and same_bits(logits(live), logits(model))
+
+
+def test_an_adapter_is_merged_if_asked_and_the_trainer_keeps_it():
+    model = adapted(modules_to_save=["norm"], use_rslora=True)
+    versions(model, "served", merge_adapters=True)
+    merged = model.merge_and_unload().bfloat16()
+    assert identical(load_whole("served").state_dict(), merged.state_dict())
+    with pytest.raises(ValueError, match="only plain LoRA"):
+        Publisher("other", merge_adapters=True).publish(adapted(use_dora=True))
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral", "qwen3_moe", "mamba2"])
+def test_fp8_loads_and_has_the_error_of_a_fresh_quantization(kind):
+    versions(model := build(kind), "served", dtype=FP8)
+    stored = load_file("served/model.safetensors")
+    codes = [name for name, tensor in stored.items() if tensor.dtype == FP8]
+    assert codes and not any("embed" in name or name.endswith(".gate.weight") for name in codes)
+    assert all(stored[f"{name}_scale_inv"].dtype == torch.float32 for name in codes)
+    assert ("moe" in kind or kind == "mixtral") == any(".experts.2." in name for name in codes)
+    for name, served in load_whole("served").state_dict().items():
+        master = model.state_dict()[name]
+        assert (served - master).norm() <= 0.03 * master.norm()  # Three mantissa bits give 2.7%.
+
+
+def test_a_scale_changes_only_when_its_block_needs_it():
+    weight, served = noise(0, 0.02, (256, 256)), {}
+    publisher = Publisher("store", dtype=FP8)
+    follower = Follower("store", lambda changes: served.update((c.name, c.tensor) for c in changes))
+
+    def scales():
+        publisher.publish({"layers.0.weight": weight})
+        assert publisher.flush() == follower.update()
+        held = served["layers.0.weight_scale_inv"].clone()
+        values = served["layers.0.weight"].float() * held.kron(torch.ones(128, 128))
+        torch.testing.assert_close(values, weight, rtol=2**-4, atol=1e-5)
+        return held
+
+    first = scales()
+    weight *= 1.5
+    assert same_bits(scales(), first)
+    weight[:128, :128] *= 2
+    weight[128:, 128:] = 0
+    assert (scales() != first).tolist() == [[True, False], [False, True]]
+
+
+def test_scales_and_tensors_that_are_marked_fp32_are_not_rounded():
+    quantized = {"w.weight": noise(0, 1.0).to(FP8), "w.weight_scale_inv": noise(1, 1.0, (1, 1))}
+    with Publisher("quantized") as publisher:
+        publisher.publish(quantized)
+    Follower("quantized", "first").update()
+    assert identical(load_file("first/model.safetensors"), quantized)
+
+    site = Site(alone(), 0, compressor=Visible(precision_by_name={"4.weight": "fp32"}))
+    site.diloco.publish_to(Publisher("store"))
+    site.train(3).finish()
+    Follower("store", "second").update()
+    served = load_file("second/model.safetensors")
+    assert same_bits(served["4.weight"], site.model[4].weight)
+    assert served["0.weight"].dtype == torch.bfloat16
+
+
+@pytest.mark.process
+def test_a_killed_publishers_spool_is_removed_and_a_live_ones_is_not(tmp_path, monkeypatch):
+    script = """
+import os
+from diloco_sparse.patches.sync.spool import Spool
+with (spool := Spool()).writing() as (_, append):
+    append(b"a version")
+    print(flush=True), input(), os.kill(os.getpid(), 9)
+"""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    environment = os.environ | {
+        "TMPDIR": str(tmp_path),
+        "PYTHONPATH": str(Path(__file__).parents[2]),
+    }
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": environment}
+    with subprocess.Popen([sys.executable, "-c", script], **pipes) as other:
+        other.stdout.readline()
+        Publisher("store")
+        (waiting,) = tmp_path.glob("diloco-sparse-spool-*/0")
+        other.communicate(b"\n")
+    Publisher("store")
+    assert not waiting.parent.exists()
