@@ -169,7 +169,8 @@ class SparseDiLoCo:
         self._marked_fp32 = {
             param.parameter
             for param in self._shared.params.values()
-            if param.precision == "fp32" != getattr(rule, "precision", "fp32")
+            if param.chunks and param.chunks[0].precision == "fp32"
+            if getattr(rule, "precision", "fp32") != "fp32"
         }
         """The parameters that `precision_by_name` sets apart, which are published as they are."""
         self._publishers: list[tuple[Publisher, nn.Module]] = []

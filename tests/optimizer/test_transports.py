@@ -190,7 +190,7 @@ def test_an_island_that_misses_rounds_keeps_its_work_if_it_may(run, max_stalenes
         site.diloco.finish()
 
     def come_late():
-        late.diloco.catch_up()
+        late.push(ZEROS)  # A newcomer that is given a copy has trained from other weights.
         late_by = late.diloco.round + 2
         wait_for(lambda: a.diloco.round >= late_by)
         late.push(move)

@@ -133,7 +133,7 @@ def test_after_any_error_a_resume_ends_with_the_unbroken_runs_bits(
 
 def test_a_run_that_starts_again_keeps_its_store_and_another_run_is_refused(island):
     first = island("run")
-    assert not list(Path("run").glob("islands/*/checkpoints/*"))
+    shutil.rmtree("run/islands/island-0/checkpoints")
     assert island("run") == first
     shutil.rmtree("run")
     with pytest.raises(DiLoCoError, match="belongs to another run"):

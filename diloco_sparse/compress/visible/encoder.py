@@ -10,7 +10,7 @@ from diloco_sparse.compress.chunks import Chunk, Param
 from diloco_sparse.compress.sampling import Sample
 from diloco_sparse.compress.visible import quantizer
 from diloco_sparse.compress.visible.policy import Policy
-from diloco_sparse.compress.visible.rate_control import Exponents, RateController
+from diloco_sparse.compress.visible.rate_control import Exponents, RateController, crossing_rate
 from diloco_sparse.compress.visible.sensitivity import Scales
 from diloco_sparse.kernels.scales import MAX_HALVINGS
 from diloco_sparse.wire.payload import MAX_EXPONENT, MIN_EXPONENT, Block
@@ -67,8 +67,11 @@ class VisibleEncoder(Encoder):
         else:
             held = {c: max(e, self._override(c, default=e)) for c, e in wanted.items()}
             control = RateController(held, quantize(held), wanted, limit, quantize, request.size_of)
-            movements = {param.name: sample.movement_rms for param, sample in samples.items()}
-            control.refine(request.turn, movements if self._shrinks else None)
+            rates = {
+                param.name: crossing_rate(sample.movement_rms, hysteresis[param.name])
+                for param, sample in samples.items()
+            }
+            control.refine(request.turn, rates if self._shrinks else None)
             control.coarsen()
             used, blocks = control.exponents, control.blocks
         shrinkage = {chunk: self._shrinkage(chunk, exponent) for chunk, exponent in used.items()}

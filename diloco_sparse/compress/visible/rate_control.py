@@ -36,11 +36,11 @@ class RateController:
     quantize: Callable[[Exponents], dict[Chunk, Block]]
     size_of: Callable[[Mapping[Chunk, Block]], int]
 
-    def refine(self, turn: int, movements: Mapping[str, float] | None) -> None:
+    def refine(self, turn: int, rates: Mapping[str, float] | None) -> None:
         """Halve the steps that are larger than wanted, as far as their bursts fit.
 
-        Where halving causes no burst, pass each tensor's RMS movement. A step is then halved only
-        if it can stay so: just after a doubling, the blocks are smaller than they will be.
+        Where halving causes no burst, pass each tensor's `crossing_rate`. A step is then halved
+        only if it can stay so: just after a doubling, the blocks are smaller than they will be.
         """
         coarse = [chunk for chunk in self.wanted if self._doublings(chunk) > 0]
         if not coarse or (size := self.size_of(self.blocks)) > _CALM * self.limit:
@@ -54,7 +54,7 @@ class RateController:
             if tried <= _TRIAL * spare:
                 trial[chunk] = self.exponents[chunk] - 1
                 tried += chunk.size
-        for chunk, block in self.quantize(self._lasting(trial, movements)).items():
+        for chunk, block in self.quantize(self._lasting(trial, rates)).items():
             if (extra := _cost(chunk, block) - _cost(chunk, self.blocks[chunk])) <= spare:
                 self.exponents[chunk], self.blocks[chunk] = trial[chunk], block
                 spare -= extra
@@ -77,13 +77,13 @@ class RateController:
             self.exponents |= doubled
             self.blocks |= self.quantize(doubled)
 
-    def _lasting(self, trial: Exponents, movements: Mapping[str, float] | None) -> Exponents:
+    def _lasting(self, trial: Exponents, rates: Mapping[str, float] | None) -> Exponents:
         """The part of a trial that keeps the update calm, if the movements go on as they are."""
-        if movements is None:
+        if rates is None:
             return trial
 
         def steady(chunk: Chunk, exponent: int) -> float:
-            density = min(_MEAN_OVER_RMS * movements[chunk.name] / 2.0**exponent, 1)
+            density = min(rates[chunk.name] / 2.0**exponent, 1)
             return _cost_of_entries(chunk, density * chunk.size)
 
         room = _CALM * self.limit - sum(starmap(steady, self.exponents.items()))
@@ -95,6 +95,14 @@ class RateController:
 
     def _doublings(self, chunk: Chunk) -> int:
         return self.exponents[chunk] - self.wanted[chunk]
+
+
+def crossing_rate(movement: float, hysteresis: float) -> float:
+    """The share of weights that a random walk sends in a round, times the step size.
+
+    `movement` is the walk's RMS in a round. A wide hysteresis takes many rounds to come back over.
+    """
+    return movement / (1 / _MEAN_OVER_RMS + hysteresis / movement) if movement > 0 else 0.0
 
 
 def _cost(chunk: Chunk, block: Block) -> float:

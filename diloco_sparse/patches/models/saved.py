@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from diloco_sparse import naming
 from diloco_sparse.patches.models import adapters
+from diloco_sparse.patches.tensors.tensor_bytes import find_ties, wrap_tensors
 
 Tensors = dict[str, Tensor]
 
@@ -92,7 +93,10 @@ class SavedView:
         elif adapters.has_adapters(self._model):
             self.tensors = adapters.adapter_tensors(self._model, self._own)
         else:
-            self.tensors = renamed(self._model, self._own)
+            ties = find_ties(wrap_tensors(self._own))
+            self.tensors = renamed(
+                self._model, {n: t for n, t in self._own.items() if n not in ties}
+            )
             viewed = set(map(_storage, self.tensors.values()))
             self._copied = [name for name, own in self._own.items() if _storage(own) not in viewed]
 
