@@ -134,7 +134,7 @@ def run(settings: Settings = None) -> None:
 def estimate(
     settings: Settings = None,
     rounds: Annotated[
-        int | None, typer.Option(min=1, help="How many to train; by default 10.")
+        int | None, typer.Option(min=1, help="How many to train; by default 10 to 50.")
     ] = None,
     price: Annotated[float, typer.Option(min=0, help="Dollars for a GB of egress.")] = 0.09,
     step_seconds: Annotated[

@@ -43,6 +43,10 @@ class Seat(Struct, frozen=True):
     """The token of the newest snapshot, if the island could not load that."""
     sent: Natural = 0
     received: Natural = 0
+    since: Natural = 0
+    """The round at which this process had first caught up."""
+    lacks_room: bool = False
+    """Whether its last snapshot did not fit its disk."""
     notes: dict[str, float | str] = {}
 
 

@@ -105,6 +105,10 @@ class Roster:
         if urgent and self._changes != before:
             self._wake.set()
 
+    def note(self, **fields: int) -> None:
+        """Change other fields of the `Seat`."""
+        self._changes.update(fields)
+
     def leave(self, *, wait: bool = True) -> None:
         """Stop beating, after a last heartbeat that says so."""
         if (thread := self._thread) is not None:

@@ -3,6 +3,7 @@
 import json
 import os
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -64,16 +65,21 @@ class Server(ABC):
 class Vllm(Server):
     def __init__(self, url: str, folder: Path) -> None:
         super().__init__(url, folder)
-        self._paused = False
-        """Whether a load has failed, after which the weights are of no version."""
+        self._paused: bool | None = None
+        """Whether a load was cut short, perhaps an earlier process's. None until it is known."""
 
     def _version(self) -> object:
         version = self._call("/weight_info", hint=_VLLM_START).get("weight_version")
+        if self._paused is None:
+            self._paused = bool(self._call("/is_paused").get("is_paused"))
         return None if self._paused else version
 
     def _load(self, publication: Publication, version: str) -> None:
         folder = {"folder": str(self._folder)}
         self._call("/init_weight_transfer_engine", {"init_info": folder}, _VLLM_START)
+        if self._paused:
+            with suppress(ServerError):  # An update that fails ends the one that was left open.
+                self._call("/update_weights", {"update_info": {}})
         self._paused = True
         # Requests wait, and those under way are computed again without the old weights' caches.
         self._call("/pause?mode=keep&clear_cache=true", {})

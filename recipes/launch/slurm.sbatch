@@ -7,6 +7,8 @@
 #SBATCH --job-name=diloco-sparse
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=1
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=64G
 #SBATCH --time=12:00:00
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue

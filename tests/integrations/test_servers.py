@@ -39,7 +39,7 @@ class Server(HTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.model, self.log, self.version = llama(seed=1).bfloat16(), [], "default"
         self.model.load_weights = lambda pairs: self.model.load_state_dict(dict(pairs), False)
-        self.engine, self.broken = make_engine(self.model), None
+        self.engine, self.broken, self.paused = make_engine(self.model), None, False
 
     def answer(self, route, body):
         self.log.append(route)
@@ -54,7 +54,8 @@ class Server(HTTPServer):
         elif route == "/update_weights_from_disk":
             self.model = type(self.model).from_pretrained(body["model_path"])
         self.version = body.get("weight_version", self.version)
-        return {"weight_version": self.version}
+        self.paused = {"/pause": True, "/resume": False}.get(route, self.paused)
+        return {"weight_version": self.version, "is_paused": self.paused}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -62,7 +63,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         try:
             status, answer = 200, self.server.answer(self.path.partition("?")[0], body)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             status, answer = 500, {"error": str(error)}
         self.send_response(status)
         self.end_headers()
@@ -122,15 +123,20 @@ def test_a_server_follows_and_is_left_alone_while_it_is_current(server, flag):
         assert follow(server, flag).exit_code == 0
         assert server.version == f"step-{step}-{digest}"
     if flag == "--vllm":
-        assert (server.log[2], server.log[-1]) == ("/pause", "/resume")
+        assert (server.log[3], server.log[-1]) == ("/pause", "/resume")
     assert identical(server.model.state_dict(), trainer.bfloat16().state_dict())
-    assert follow(server, flag).exit_code == 0 and len(server.log) == 1
+    assert follow(server, flag).exit_code == 0 and {*server.log} <= {
+        "/weight_info",
+        "/is_paused",
+        "/model_info",
+    }
     server.version = "default"  # It has restarted.
     assert follow(server, flag).exit_code == 0 and digest in server.version
 
 
 @pytest.mark.parametrize(
-    ("broken", "paused"), [("/init_weight_transfer_engine", False), ("/update_weights", True)]
+    ("broken", "paused"),
+    [("/init_weight_transfer_engine", False), ("/update_weights", True), ("/resume", True)],
 )
 def test_vllm_never_serves_half_a_version(server, broken, paused):
     with Publisher("store") as publisher:
@@ -138,9 +144,9 @@ def test_vllm_never_serves_half_a_version(server, broken, paused):
     server.broken = broken
     (line,) = follow(server, "--vllm").stderr.splitlines()
     assert f"{broken}: HTTP 500" in line and "out of memory" in line
-    assert ("/pause" in server.log) == paused and "/resume" not in server.log
+    assert server.paused == paused
     server.broken = None
-    assert follow(server, "--vllm").exit_code == 0 and server.log[-1] == "/resume"
+    assert follow(server, "--vllm").exit_code == 0 and not server.paused
 
 
 def test_a_worker_refuses_a_folder_that_is_absent_or_of_another_version(server):

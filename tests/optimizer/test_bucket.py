@@ -159,6 +159,44 @@ def test_a_late_island_does_not_close_the_next_round_by_itself(island):
     assert [report.contributors for report in a.reports] == [("a",), ("a", "b")]
 
 
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_stuck_island_does_not_hold_up_the_end_and_ends_with_the_same_weights(island, restarts):
+    a, b, stuck = (island(name, min_islands=2, grace=0.2) for name in "abc")
+    stuck.diloco.catch_up()
+    train_all([a, b], 3)
+    if restarts:
+        stuck.diloco.catch_up()
+        leave(stuck.train(1))
+    else:
+        stuck.train(1)
+    together(a.finish, b.finish)
+    leave(a, b)
+    assert same_bits(a.weights(), stuck.finish().weights())
+
+
+def test_an_island_that_is_too_slow_for_any_round_learns_to_take_fewer_steps(island):
+    options = {"sync_every": 8, "balance_steps": True, "max_staleness": 0}
+    fast, slow = island("a", **options), island("b", **options)
+    slow.train(1)
+    leave(fast.train(8))
+    time.sleep(1)
+    slow.train(7)
+    assert not slow.reports and slow.diloco.round == 1
+    assert slow.train(4).reports
+
+
+def test_an_update_that_shows_late_costs_no_steps(island):
+    a, b = (island(name, min_islands=2, grace=30, fragments=3) for name in "ab")
+    train_all([a, b], 3)
+    objects, until = b.diloco._transport._session.objects, time.monotonic() + 0.5
+    download = objects.download
+    objects.download = lambda *a: download(*a) if time.monotonic() > until else None
+    train_all([a, b], 3)
+    assert (
+        len(b.reports) == 2 and b.diloco.state_dict()["unsent"] == a.diloco.state_dict()["unsent"]
+    )
+
+
 def test_a_store_that_misbehaves_costs_no_work(island, server):
     expected = in_group(3, lambda group, rank: Site(group, rank).train(18).finish())[0]
     sites = [island(name, min_islands=3, grace=30, **on(server)) for name in "abc"]

@@ -93,6 +93,41 @@ def test_an_adapter_is_merged_if_asked_and_the_trainer_keeps_it():
         Publisher("other", merge_adapters=True).publish(adapted(use_dora=True))
 
 
+@pytest.mark.parametrize("already", [False, True])
+def test_adapted_experts_are_merged_once(already):
+    config = peft.LoraConfig(r=2, target_modules="all-linear")
+    model = peft.get_peft_model(build("mixtral"), config)
+    versions(model, "served")
+    if already:
+        model.merge_adapter()
+    with Publisher("store", merge_adapters=True) as publisher:
+        publisher.publish(model)
+    Follower("store", "served").update()  # The folder held the adapter until now.
+    merged = model.merge_and_unload().bfloat16()
+    assert identical(load_whole("served").state_dict(), merged.state_dict())
+
+
+def test_an_adapter_that_lacks_some_of_the_training_is_refused():
+    (model := adapted()).base_model.model.model.norm.requires_grad_()
+    with pytest.raises(ValueError, match=r"norm\.weight' is trained, and is no part"):
+        Publisher("store").publish(model)
+
+
+def test_a_module_that_was_loaded_from_other_names_follows():
+    model, live = build("mixtral"), build("mixtral", seed=1).bfloat16()
+    live._weight_conversions = []  # As after loading a checkpoint that has fused experts.
+    versions(model, live)
+    assert identical(live.state_dict(), model.bfloat16().state_dict())
+
+
+def test_named_tensors_in_fp8_get_a_config_that_says_so():
+    (model := build("llama")).save_pretrained("start")
+    with Publisher("store", dtype=FP8, files="start") as publisher:
+        publisher.publish(model.state_dict())
+    Follower("store", "served").update()
+    assert (logits(load_whole("served")) - logits(model)).norm() < 0.1 * logits(model).norm()
+
+
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "qwen3_moe", "mamba2"])
 def test_fp8_loads_and_has_the_error_of_a_fresh_quantization(kind):
     versions(model := build(kind), "served", dtype=FP8)

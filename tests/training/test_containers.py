@@ -102,8 +102,15 @@ def test_globs_lists_folders_and_saved_datasets_do_too(load):
         assert load(train, "data.held_out_split=test").checksums() == expected
         with pytest.raises(InputError, match="no split dev, only train, test"):
             load(train, "data.split=dev")
-    with pytest.raises(InputError, match="the pattern matches no file"):
-        load("nothing/*.csv")
+    write("data/notes.txt", b"In no split.")
+    for settings, cause in (
+        (["nothing/*.csv"], "the pattern matches no file"),
+        (["data"], "notes.txt is in none"),
+        (["clean.jsonl", "data.held_out_split=test"], "it has no splits"),
+        (["saved", "data.held_out=saved"], "that is the training data"),
+    ):
+        with pytest.raises(InputError, match=cause):
+            load(*settings)
 
 
 def test_a_name_goes_to_the_hub_with_its_config_and_split(load, monkeypatch):

@@ -43,6 +43,9 @@ def write(rows: list, name: str = "d.jsonl") -> Path:
         ({"prompt": "2+2=", "completion": "4"}, Example("2+2=4", 4)),
         ({"question": "2+2?", "answer": 4}, Example("2+2?\n4", 5)),
         ({"text": "a", "messages": None}, Example("a")),
+        ({"Question": "q", "Answer": "a", "text": "as before"}, Example("as before")),
+        ({"Question": "q", "Answer": "a"}, Example("q\na", 2)),
+        ({"messages": [USER, ASSISTANT], "tools": "none"}, CHAT),
         ({"messages": [USER, ASSISTANT]}, CHAT),
         ({"prompt": [USER], "completion": [ASSISTANT]}, CHAT),
         ({"instruction": "2+2?", "input": "", "output": "four"}, CHAT),
@@ -103,6 +106,8 @@ def test_a_file_reads_the_same_however_it_was_saved(tokenizer, save, suffix):
         ("d.csv", b"a,b\n1,2", "found no header with known columns, and it begins with 'a,b'"),
         ("d.csv", b"text\nfine\nwell, no", "line 3: has 2 cells, and the header has 1"),
         ("d.csv", b'text\n"open\nmore', "line 2: not CSV"),
+        ("d.tsv", b'prompt\tcompletion\na\t"one\nb\tsize 5"', "line 2: a quote here joins"),
+        ("d.jsonl", b'{"conversations": [{"from": "Bob", "value": ""}]}', "speaker 'bob' is none"),
         ("d.parquet", b"PAR1 cut short", "d.parquet cannot be read"),
         ("d.jsonl.gz", gzip.compress(b'{"text": "a"}', mtime=0)[:-9], "d.jsonl.gz cannot be read"),
         (
@@ -140,13 +145,35 @@ def test_tools_are_rendered_as_the_template_does(tokenizer, content):
     assert example.text == able.apply_chat_template(messages, tools=tools, tokenize=False)
 
 
+def test_parts_are_joined_for_a_template_that_would_drop_them(tokenizer):
+    unable = copy.deepcopy(tokenizer)
+    unable.chat_template = (
+        "{% for m in messages if m.content is string %}{{ m.content }}{% endfor %}"
+    )
+    row = {"messages": [USER | {"content": [{"text": "a"}, {"text": "b"}]}]}
+    assert read_examples(write([row]), unable)[0].text == "ab"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("d.csv", '"prompt", "completion"\n"a", "b"\n'),
+        ("d.csv", "Text\nid;prompt;completion\n1;a;b\n"),
+        ("d.jsonl", '{"data": [1], "prompt": "a", "completion": "b"}\n{"prompt": null}\n'),
+    ],
+)
+def test_what_only_looks_like_something_else(tokenizer, name, content):
+    Path(name).write_text(content)
+    assert read_examples(Path(name), tokenizer) == [Example("ab", 1)]
+
+
 def test_a_key_names_the_columns(tokenizer):
     path = write([{"Query": "2+2=", "reply": "4", "text": "other"}])
     assert read_examples(path, tokenizer, prompt="Query", completion="reply") == [
         Example("2+2=4", 4)
     ]
     with pytest.raises(InputError, match=r"data\.columns names body; found Query, reply, text"):
-        read_examples(path, tokenizer, text="body")
+        read_examples(path, tokenizer, prompt="body", completion="reply")
 
 
 def test_text_gets_no_second_start_or_end_token(tokenizer):

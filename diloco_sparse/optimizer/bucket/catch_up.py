@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.formats import Record, Snapshot
 from diloco_sparse.errors import FormatError, MismatchError, WaitTimeoutError
 from diloco_sparse.optimizer.bucket import snapshots
@@ -54,9 +56,25 @@ class CatchUp:
                 if not self._load_snapshot(0):
                     self._wait_for_snapshot(str(error), repeated=obstacle == str(error))
                 obstacle = str(error)
-        if sitting:
-            self._island.late_work.discard()  # The others have finished, so it has no round.
+        if sitting > session.ends_seen:
+            self._drop_steps_from_before_the_end(sitting - 1)
+        session.ends_seen = sitting
+        if self._own is None:
+            session.roster.note(since=self._shared.round)
         session.roster.say(round=self._shared.round, urgent=self.kind is not None)
+
+    def _drop_steps_from_before_the_end(self, sitting: int) -> None:
+        """If the others have finished without this island, no round will take its steps."""
+        island, path = self._island, formats.record_path(self._shared.round, sitting)
+        island.late_work.discard()
+        mark = self._steps.first(partial(self._session.objects.read, path, Record), Record | None)
+        absent = mark is not None and all(offer.name != island.name for offer in mark.offers)
+        if absent and self.kind is None and island.private.progress.unsent:
+            logger.warning("%r drops its last steps: the others have finished", island.name)
+            with island.guard.changing():
+                island.model.restart()
+                island.private.progress.steps = 0
+            island.model.watch.note_versions()
 
     def _next_record(self) -> tuple[int, Record | None]:
         if (round := self._shared.round) < self._session.first_round:
@@ -90,6 +108,11 @@ class CatchUp:
             shared.fragment.outer.adopt(quorum.outer_settings)
             shared.commit(updates, contributions)
         session.advance(record, shared.round)
+        if self._own is not None and quorum.paces:  # It may be too slow ever to be a member.
+            pace = max(island.ranks.all_gather(self._own.pace, float))
+            island.balance.follow(
+                island.name, {**quorum.paces, **({island.name: pace} if pace else {})}
+            )
 
     def _load_snapshot(self, ahead: int) -> bool:
         """Load the newest sound snapshot that is over `ahead` rounds ahead, if there is one."""

@@ -117,13 +117,14 @@ class Closing:
         if len(present) < bucket.min_islands:
             absent = _listed({seat.name for seat in live} - present) or "more islands"
             return f"{absent} ({len(present)} of the {bucket.min_islands} needed are here)"
-        if quorum.all_done:
-            return _listed({seat.name for seat in live} - present)
         regulars = regulars_among(live, self._session)
         missing = expected_among(live, self._session) - present | misplaced
         # Otherwise an island that came late for the last round would close this one early.
-        if 2 * len(regulars & present) < len(regulars):
+        only_latecomers = regulars and not regulars & present
+        if missing and (quorum.all_done or only_latecomers):
             return _listed(missing)
+        if quorum.all_done:  # Those that are behind may be stuck, so they get only the grace.
+            missing = {seat.name for seat in live} - present
         self._grace = self._grace or Patience(2 * LONGEST_PAUSE)
         return _listed(missing) if self._grace.tick() < bucket.grace else ""
 

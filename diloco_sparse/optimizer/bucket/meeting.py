@@ -1,5 +1,6 @@
 """One island's part in one round: offer its update, and wait for the record or write it."""
 
+import time
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -37,10 +38,12 @@ class Meeting:
         attempt = self._attempt
         try:
             record = self._await_record(while_waiting)
-            attempt.met, attempt.all_done = True, record.all_done
+            attempt.met = True
             if record.all_done:
+                attempt.all_done = self._bid.hello.stage is Stage.DONE
+                attempt.missed = not attempt.all_done
                 return None
-            attempt.missed = not self._is_member(record) or bool(self._fetch(record.taken))
+            attempt.missed = not (self._is_member(record) and self._has_updates(record))
             if not attempt.missed:
                 self._accept(record)
                 return record
@@ -63,17 +66,22 @@ class Meeting:
             session.sitting += 1
             self._posted, self._closing = None, Closing(session)
             if self._ends_with(record):
+                if self._bid.hello.stage is not Stage.DONE:
+                    session.sitting -= 1  # It meets the mark again, once it has dropped its steps.
                 return record
 
     def _ends_with(self, mark: Record) -> bool:
-        """Whether this island's `finish` returns at a mark that all had finished.
+        """Whether this island's `finish` ends at a mark that all had finished.
 
         A latecomer's does too, unless the others have gone on training since.
         """
-        if self._bid.hello.stage is not Stage.DONE or mark.base != self._offer.base:
+        stage, session = self._bid.hello.stage, self._session
+        if stage is Stage.TRAINING or mark.base != self._offer.base:
             return False
-        if self._is_member(mark):
-            return True
+        if any(offer.name == self._island.name for offer in mark.offers):
+            return stage is Stage.DONE
+        if stage is Stage.FINISHING and session.sitting <= session.ends_seen:
+            return False
         return self._steps.first(lambda: len(self._closing.collect(self._offer)) == 1, bool)
 
     def _take_part(self, path: str, while_waiting: Callable[[], None]) -> Record | None:
@@ -152,6 +160,15 @@ class Meeting:
         with self._attempt.clock("exchange"):
             found = self._steps.each(lambda: self._updates.fetch(offers), dict[str, str])
         return {name: flaw for flaws in found for name, flaw in flaws.items()}
+
+    def _has_updates(self, record: Record) -> bool:
+        """Fetch a record's updates. Their reads may lag, and a miss would cost unsent steps."""
+        patient_until = time.monotonic() + self._session.bucket.lease
+        while flaws := self._fetch(record.taken):
+            if self._steps.first(lambda: time.monotonic() > patient_until, bool):
+                return False
+            self._steps.wait("; ".join(flaws.values()))
+        return True
 
     def _is_member(self, record: Record) -> bool:
         """Whether the record has this island's offer. That of an earlier process may equal it."""

@@ -35,6 +35,8 @@ class Session:
         """The record that led to it."""
         self.sitting = 0
         """How often all islands are known to have finished there."""
+        self.ends_seen = 0
+        """How many of those ends came before the island's unsent steps."""
 
     @property
     def first_round(self) -> int:
@@ -60,7 +62,7 @@ class Session:
 
     def advance(self, record: Record, round: int) -> None:
         """Learn that the island has taken this record, and so has come to `round`."""
-        self._round, self.previous, self.sitting = round, record, 0
+        self._round, self.previous, self.sitting, self.ends_seen = round, record, 0, 0
         self.roster.say(round=round)
 
     def find_place(self, steps: Lockstep) -> None:
@@ -83,7 +85,7 @@ class Session:
                 steps.wait(f"the record of round {round}")
         except FormatError as error:
             self.objects.warn(f"{error}; this island is past it")
-        self._round, self.previous, self.sitting = round, previous, 0
+        self._round, self.previous, self.sitting, self.ends_seen = round, previous, 0, 0
         self.roster.say(round=round)
 
     def state_digest(self) -> bytes:

@@ -26,7 +26,7 @@ from diloco_sparse.wire.envelope import MessageId
 
 logger = logging.getLogger("diloco_sparse")
 
-_KEPT = 2
+_KEPT, _ROUNDS_AFTER_FAILURE = 2, 16
 _UPDATES_PER_SNAPSHOT, _LEAST_BYTES = 32, 2**26
 """A snapshot is due once the updates since the last have this many bytes a weight, or in all."""
 _BYTES_PER_WEIGHT, _SLACK = 64, 2**30
@@ -84,8 +84,14 @@ class Snapshots:
 
     def _is_due(self) -> bool:
         session, live = self._session, self._session.roster.live().values()
-        keeper = min(regulars_among(live, session) or expected_among(live, session))
-        busy = self._is_uploading() or self._failed_at == self._island.shared.round
+        round, failed = self._island.shared.round, self._failed_at is not None
+        cramped = {seat.name for seat in live if seat.lacks_room} | (
+            {self._island.name} if failed else set()
+        )
+        members = regulars_among(live, session) or expected_among(live, session)
+        keeper = min(members - cramped or members)
+        resting = self._failed_at is not None and round < self._failed_at + _ROUNDS_AFTER_FAILURE
+        busy = resting or self._is_uploading()
         if keeper != self._island.name or busy or not self._is_needed():
             return False
         self._newest = next(iter(read_index(session.objects)), None)  # It may be newer by now.
@@ -125,8 +131,9 @@ class Snapshots:
             tokens, pieces = zip(
                 *ranks.all_gather((secrets.token_hex(8), len(sizes)), tuple[str, int]), strict=True
             )
+            self._failed_at = None if all(pieces) else shared.round
+            session.roster.note(lacks_room=not all(pieces))
             if not all(pieces):
-                self._failed_at = shared.round
                 return
             total_bytes = session.previous.total_bytes if session.previous else 0
             snapshot = Snapshot(shared.round, tokens[0], pieces, total_bytes)

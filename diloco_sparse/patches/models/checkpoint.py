@@ -1,5 +1,6 @@
 """Turns what a trainer holds into the checkpoint that is published."""
 
+import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -14,12 +15,14 @@ from diloco_sparse.patches.models import adapters, fp8, saved
 from diloco_sparse.patches.models.saved import Tensors
 from diloco_sparse.patches.tensors.tensor_bytes import TorchBytes, find_ties, wrap_tensors
 
+Files = dict[str, bytes]
+
 
 @dataclass(frozen=True)
 class Checkpoint:
     """One version of the weights, which are converted a layer at a time."""
 
-    files: dict[str, bytes]
+    files: Files
     sources: Mapping[str, Tensor]
     """The trainer's tensors, which may be sharded."""
     convert: Callable[[Tensors], dict[str, TorchBytes]]
@@ -49,7 +52,9 @@ class _Source:
                 weights = self.model = self._merger.base
             else:
                 self.adapter_files = adapters.adapter_files(model)
-                weights = adapters.adapter_tensors(model, naming.tensors(weights))
+                tensors = naming.tensors(weights)
+                weights = adapters.adapter_tensors(model, tensors)
+                adapters.require_all_that_is_trained(model, tensors, weights)
         self.module = weights if isinstance(weights, nn.Module) else None
         self.tensors = naming.tensors(weights) if isinstance(weights, nn.Module) else weights
         self._ties = _ties(self.tensors)
@@ -82,11 +87,15 @@ class Converter:
         self.exact: set[Tensor] = set()
         """Further parameters that are not cast."""
 
-    def __call__(self, weights: nn.Module | Mapping[str, Tensor]) -> Checkpoint:
+    def __call__(self, weights: nn.Module | Mapping[str, Tensor], files: Files) -> Checkpoint:
+        """`files` are those that travel with the weights, unless the model has its own."""
         source = _Source(weights, self._merge)
         exact = self._not_cast(source)
-        more = {"quantization_config": self._plan_fp8(source, exact)} if self._quantizes else {}
-        files = source.adapter_files | saved.config_files(source.model, self._dtype, **more)
+        files = files | source.adapter_files | saved.config_files(source.model, self._dtype)
+        if self._quantizes:  # Without this, a loader would take the codes for the weights.
+            config = json.loads(files.get("config.json", b"{}"))
+            config["quantization_config"] = self._plan_fp8(source, exact)
+            files["config.json"] = json.dumps(config, indent=2).encode()
         return Checkpoint(files, source.tensors, partial(self._convert, source.as_saved, exact))
 
     def _not_cast(self, source: _Source) -> set[str]:

@@ -68,6 +68,8 @@ class Quantizer:
     def config(self, others: Collection[str]) -> dict[str, object]:
         """The `quantization_config`, given the names of the matrices that are not quantized."""
         modules = {name.removesuffix(".weight") for name in others} | {"lm_head"}
+        # transformers takes a layer's experts as one module.
+        modules |= {n.partition(".experts.")[0] + ".experts" for n in others if ".experts." in n}
         return {
             "quant_method": "fp8",
             "fmt": "e4m3",

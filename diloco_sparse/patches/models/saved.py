@@ -3,10 +3,11 @@
 transformers fuses a mixture's experts when it loads them, and peft saves only its adapters.
 """
 
+import copy
 import json
 import re
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,15 +27,18 @@ def pretrained(module: nn.Module) -> Any:
     return next((each for each in outermost if hasattr(type(each), "save_pretrained")), None)
 
 
-def config_files(model: Any, dtype: torch.dtype | None, **more: object) -> dict[str, bytes]:
-    """The files that make a followed folder loadable. `more` is added to the model's config."""
+def config_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
+    """The files that make a followed folder loadable."""
     files = {}
     for name in ("config", "generation_config"):
         config: Any = getattr(model, name, None)
         if hasattr(config, "to_json_string"):
             values = json.loads(config.to_json_string())
             if name == "config":
-                values |= {"architectures": [type(model).__name__.removeprefix("FSDP")], **more}
+                # Engines know no subclass of a user's, so a name that fits the model is kept.
+                classes = [each.__name__.removeprefix("FSDP") for each in type(model).__mro__]
+                named = [each for each in values.get("architectures") or () if each in classes]
+                values["architectures"] = named or classes[:1]
                 if dtype is not None and values.get("dtype") in (None, "float32", "float64"):
                     values["dtype"] = str(dtype).removeprefix("torch.")
             files[f"{name}.json"] = json.dumps(values, indent=2).encode()
@@ -94,9 +98,12 @@ class SavedView:
             self.tensors = adapters.adapter_tensors(self._model, self._own)
         else:
             ties = find_ties(wrap_tensors(self._own))
-            self.tensors = renamed(
-                self._model, {n: t for n, t in self._own.items() if n not in ties}
+            untied = {name: tensor for name, tensor in self._own.items() if name not in ties}
+            fitting = (
+                m for m in _as_loaded(self._model) if renamed(m, untied).keys() == {*published}
             )
+            self._model = next(fitting, self._model) if published else self._model
+            self.tensors = renamed(self._model, untied)
             viewed = set(map(_storage, self.tensors.values()))
             self._copied = [name for name, own in self._own.items() if _storage(own) not in viewed]
 
@@ -114,6 +121,16 @@ class SavedView:
             with torch.inference_mode():
                 for tensor, part in zip(own, flat.split(sizes), strict=True):
                     tensor.copy_(part.view_as(tensor))
+
+
+def _as_loaded(model: Any) -> Iterator[Any]:
+    """The model, and twins that save as if they had been built anew or loaded from old names."""
+    yield model
+    if hasattr(model, "config") and (mapping := sys.modules.get("transformers.conversion_mapping")):
+        legacy = mapping.get_model_conversion_mapping(model, add_legacy=True)
+        for conversions in (None, [c for c in legacy if type(c).__name__ != "PrefixChange"]):
+            (twin := copy.copy(model))._weight_conversions = conversions
+            yield twin
 
 
 def _storage(tensor: Tensor) -> int:

@@ -102,6 +102,8 @@ class FolderTarget(Target):
             names.add(safetensors_file.INDEX)
             names.update(path.name for path in self._path.glob(f"model-*{SUFFIX}"))
         names.difference_update(new)
+        if _ADAPTER in names:  # Loaders would still take the folder for an adapter.
+            names.add(adapters.CONFIG)
         if not (self._path / MARKER).exists():
             names.update(path.name for path in staging.iterdir())
         return [self._path / name for name in sorted(names) if (self._path / name).exists()]

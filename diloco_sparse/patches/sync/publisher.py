@@ -153,8 +153,8 @@ class Publisher:
     def _take(
         self, weights: nn.Module | Mapping[str, Tensor], step: int | None, run: str | None
     ) -> None:
-        checkpoint = self._converter(weights)
-        self._files = self._files | checkpoint.files
+        checkpoint = self._converter(weights, self._files)
+        self._files = checkpoint.files
         if not any(map(shards.is_sharded, checkpoint.sources.values())):
             layers = map(checkpoint.convert, checkpoint.layers())
             self._publish({n: t for layer in layers for n, t in layer.items()}, step, run, allocate)

@@ -17,7 +17,7 @@ from diloco_sparse.training.config.schema import Config, SiteConfig, WandbConfig
 from diloco_sparse.training.launch.supervisor import noting_signals
 from diloco_sparse.training.records.metrics_file import read_records
 
-ROUNDS, _SYNC_SHARE = 10, 0.05
+_ROUNDS, _STEPS, _SYNC_SHARE = 10, 400, 0.05
 _RELAY_GROWTH = 0.52
 """A relayed sum has more entries than one update. This fits the runs of 8 and 16 islands."""
 
@@ -35,7 +35,7 @@ class Trial(NamedTuple):
 def estimate(
     config: Config, rounds: int | None, price: float, step_seconds: float | None, console: Console
 ) -> None:
-    trial = measure(config, rounds or ROUNDS, console)
+    trial = measure(config, rounds, console)
     sites = max(len(config.island_names), 2)
     seconds = step_seconds * config.steps_per_round(0) if step_seconds else trial.seconds
     allowed = seconds * _SYNC_SHARE / (1 - _SYNC_SHARE)
@@ -70,9 +70,11 @@ def estimate(
     console.print("To see what compression does to the loss, run `compare` with these settings.")
 
 
-def measure(config: Config, rounds: int, console: Console) -> Trial:
+def measure(config: Config, rounds: int | None, console: Console) -> Trial:
     """Train two islands through the run's schedule, pressed into fewer rounds."""
-    rounds = min(rounds, config.rounds)
+    # In short rounds the default's step size grows for up to 50 of them, and the bytes fall.
+    settled = min(_STEPS // config.steps_per_round(0), 50, config.rounds // 5)
+    rounds = min(rounds or max(settled, _ROUNDS), config.rounds)
     with tempfile.TemporaryDirectory(prefix="diloco-sparse-estimate-") as output:
         trial = replace(
             config,

@@ -41,7 +41,11 @@ def show_status(url: str, key: bytes | None, console: Console) -> None:
     fragments, planned = (int(_largest(seats, note)) for note in ("fragments", "rounds"))
     fragments = max(fragments, 1)
 
-    console.print(f"round    {round // fragments}" + (f" of {planned}" if planned else ""))
+    def shown(syncs: int) -> int:
+        """A run may end with a further round, for the steps that its last one left unsent."""
+        return min(syncs // fragments, planned or syncs)
+
+    console.print(f"round    {shown(round)}" + (f" of {planned}" if planned else ""))
     if finished:
         console.print("state    finished")
     elif len(recent) > 1:
@@ -57,8 +61,8 @@ def show_status(url: str, key: bytes | None, console: Console) -> None:
         table.add_row(
             _printable(seat.name),
             _state(seat),
-            str(seat.round // fragments),
-            "{} of {}".format(*_missed(seat, recent)),
+            str(shown(seat.round)),
+            "{} of {}".format(*_missed(seat, recent, round)),
             _number(seat, "tokens_per_second", ",.0f"),
             decimal(seat.sent),
             decimal(seat.received),
@@ -66,7 +70,7 @@ def show_status(url: str, key: bytes | None, console: Console) -> None:
         )
     console.print(table)
     for seat in filter(is_beating, seats):
-        missed, rounds = _missed(seat, recent)
+        missed, rounds = _missed(seat, recent, round)
         if missed >= max(rounds / 4, 3):
             console.print(
                 f"warning: {seat.name!r} keeps missing rounds. Set balance_steps=true for the next "
@@ -100,8 +104,9 @@ def _records_before(objects: RunObjects, round: int) -> Iterator[Record]:
             yield record
 
 
-def _missed(seat: Seat, records: list[Record]) -> tuple[int, int]:
-    """How many of the rounds did not take the site's update, and how many there were."""
+def _missed(seat: Seat, records: list[Record], round: int) -> tuple[int, int]:
+    """How many rounds since the site came did not take its update, and how many there were."""
+    records = records[max(len(records) - (round - seat.since), 0) :]
     taken = sum(any(offer.name == seat.name for offer in record.taken) for record in records)
     return len(records) - taken, len(records)
 

@@ -1,5 +1,7 @@
 """Says in words how a sparse run did beside dense, and what to try if it is behind."""
 
+import math
+
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.records.comparison import Gap, Group, gap
 
@@ -19,6 +21,8 @@ def verdict(dense: Group, sparse: Group, config: Config) -> str:
         )
     if found.kept is None:
         return f"dense's {metric} did not improve, so this says nothing of {name}. Check inner.lr"
+    if not math.isfinite(found.kept):
+        return f"{name} has diverged: its {metric} is not finite. Check inner.lr"
     over = "with this seed" if found.seeds == 1 else f"over {found.seeds} seeds"
     excess = 0.0 if sparse.first.rl else found.excess
     if found.kept >= _GAIN_KEPT and excess <= _LOSS_MARGIN:

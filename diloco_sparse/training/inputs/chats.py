@@ -11,8 +11,8 @@ Turns = list[dict[str, Any]]
 
 _SHAREGPT_ROLES = {
     "human": "user",
-    "gpt": "assistant",
-    "function_call": "assistant",
+    **{role: role for role in ("user", "assistant", "system", "tool")},
+    **dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant"),
     "observation": "tool",
 }
 
@@ -32,21 +32,28 @@ def render(
 ) -> str:
     """The chat as text. With `to_answer`, it ends where the model's answer would begin."""
 
+    # NaN is how Python's json writes a table's empty cell.
+    is_used = isinstance(tools, str | list) and "tools" in str(tokenizer.chat_template)
+    listed = _decoded(tools) if is_used else None
+
     def apply(turns: Turns) -> str:
-        options: dict[str, Any] = {"tools": _decoded(tools) or None, "tokenize": False}
+        options: dict[str, Any] = {"tools": listed or None, "tokenize": False}
         return str(tokenizer.apply_chat_template(turns, add_generation_prompt=to_answer, **options))
 
     in_parts = [turn["content"] for turn in turns if isinstance(turn.get("content"), list)]
     try:
         text = apply(turns)
-        if any(repr(parts) in text for parts in in_parts):
+        texts = (part.get("text") for parts in in_parts for part in parts if type(part) is dict)
+        dropped = any(isinstance(each, str) and each.strip() not in text for each in texts)
+        if dropped or any(repr(parts) in text for parts in in_parts):
             raise TypeError("it takes no content in parts")
     except TypeError as error:
         if not in_parts:
             raise ValueError(f"the model's chat template fails on it: {one_line(error)}") from None
         return render(list(map(_in_one_piece, turns)), tools, tokenizer, to_answer=to_answer)
     for turn in turns:
-        if turn.get("content") is None and not all(name in text for name in _called(turn)):
+        only_calls = turn.get("tool_calls") and not turn.get("content")
+        if only_calls and not all(name in text for name in _called(turn)):
             raise ValueError("the model's chat template leaves tool calls out")
     return text
 
@@ -61,8 +68,9 @@ def text_in(row: dict[str, Any], key: str) -> str:
 
 def _turn(message: dict[str, Any]) -> dict[str, Any]:
     if "from" in message and "role" not in message:
-        speaker = text_in(message, "from")
-        return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": text_in(message, "value")}
+        if (speaker := text_in(message, "from").lower()) not in _SHAREGPT_ROLES:
+            raise ValueError(f"the speaker {speaker!r} is none of {', '.join(_SHAREGPT_ROLES)}")
+        return {"role": _SHAREGPT_ROLES[speaker], "content": text_in(message, "value")}
     turn, content = message | {"role": text_in(message, "role")}, message.get("content")
     if isinstance(content, list) or (content is None and message.get("tool_calls")):
         return turn

@@ -22,6 +22,8 @@ _MAX_DEPTH = 100
 _TOO_DEEP = f"the row is nested more than {_MAX_DEPTH} levels deep"
 _MAX_DOCUMENT = 2**30
 """The most characters of a JSON document, which unlike JSON Lines is parsed whole."""
+_BATCH = 64
+"""Rows in memory at once. Each may be a whole book."""
 _SEPARATORS, _TITLE_LINES = ",;\t|", 20
 
 
@@ -48,7 +50,7 @@ def read_rows(part: Any, is_header: Callable[[list[str]], bool]) -> Iterator[Row
     if format_of(part) == ".parquet":
         from datasets.io.parquet import ParquetDatasetReader
 
-        return _dataset_rows(part, lambda: _stream(ParquetDatasetReader, part, batch_size=1000))
+        return _dataset_rows(part, lambda: _stream(ParquetDatasetReader, part, batch_size=_BATCH))
     if format_of(part) in (".csv", ".tsv"):
         return _table_rows(part, read_lines(part), is_header)
     return json_rows(part, read_lines(part))
@@ -64,7 +66,9 @@ def read_lines(path: Path) -> Iterator[str]:
         encoding = "utf-8-sig"
     try:
         dataset = _stream(TextDatasetReader, path, encoding=encoding, keep_linebreaks=True)
-        for batch in dataset.with_format("arrow").iter(1000):
+        for batch in dataset.with_format("arrow").iter(
+            8 * _BATCH if is_plain_text(path) else _BATCH
+        ):
             for line in batch["text"].to_pylist():
                 if "\0" in line:
                     raise InputError(f"{path}: holds NUL bytes; save the file as UTF-8 text")
@@ -83,12 +87,21 @@ def read_lines(path: Path) -> Iterator[str]:
 def json_rows(label: object, lines: Iterable[str]) -> Iterator[Row]:
     """The objects of JSON Lines, or of one JSON document that is spread over the lines."""
     numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
-    for index, (number, line) in enumerate(numbered):
-        if index == 0 and re.match(r'\s*(\[|\{\s*$|\{\s*"(data|rows)"\s*:\s*\[)', line):
-            yield from _document_rows(label, number, line, numbered)
-            return
+    head = list(itertools.islice(numbered, 2))
+    if head and _is_document(head[0][1], alone=len(head) == 1):
+        yield from _document_rows(label, *head[0], itertools.chain(head[1:], numbered))
+        return
+    for number, line in itertools.chain(head, numbered):
         place = f"{label}, line {number}"
-        yield _row(place, _parse(line, place, "each line must hold one whole object"))
+        row = _row(place, _parse(line, place, "each line must hold one whole object"))
+        if not row.values or any(value is not None for value in row.values.values()):
+            yield row
+
+
+def _is_document(first_line: str, *, alone: bool) -> bool:
+    if re.match(r'\s*\{\s*"(data|rows)"\s*:\s*\[', first_line):
+        return alone or first_line.count("[") > first_line.count("]")
+    return bool(re.match(r"\s*(\[|\{\s*$)", first_line))
 
 
 def _document_rows(
@@ -115,6 +128,8 @@ def _parse(text: str, place: str, hint: str) -> Any:
     except json.JSONDecodeError as error:
         near = text[max(error.pos - 20, 0) : error.pos + 10].strip()
         raise InputError(f"{place}: not JSON ({error.msg}, near {near!r}); {hint}") from None
+    except ValueError as error:
+        raise InputError(f"{place}: {one_line(error)}") from None
 
 
 def _row(place: str, values: Any) -> Row:
@@ -136,7 +151,9 @@ def _table_rows(
     csv.field_size_limit(_MAX_DOCUMENT)
     skipped, separator, names = _find_header(path, head, is_header)
     body = itertools.chain(head[skipped:], lines)
-    reader, line = csv.reader(body, delimiter=separator, strict=True), skipped + 1
+    spaced = f"{separator} " in head[skipped - 1]
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=spaced, strict=True)
+    line = skipped + 1
     try:
         for cells in reader:
             place, line = f"{path}, line {line}", skipped + reader.line_num + 1
@@ -145,10 +162,20 @@ def _table_rows(
                     f"{place}: has {len(cells)} cells, and the header has {len(names)}; "
                     f"put quotes around a cell that holds {separator!r}"
                 )
+            if separator == "\t" and _are_several_rows(cells):
+                raise InputError(f"{place}: a quote here joins several rows; save it as quoted CSV")
             if any(map(str.strip, cells)) and _names(cells) != names:
                 yield Row(place, {n: c or None for n, c in zip(names, cells, strict=False) if n})
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: not CSV ({error}); check its quotes") from None
+
+
+def _are_several_rows(cells: list[str]) -> bool:
+    """Whether each of a record's lines is a whole row, as in a TSV file that has no quoting."""
+    lines = "\t".join(cells).split("\n")
+    return min(len(lines), len(cells)) > 1 and all(
+        line.count("\t") == len(cells) - 1 for line in lines
+    )
 
 
 def _find_header(
@@ -156,13 +183,17 @@ def _find_header(
 ) -> tuple[int, str, list[str]]:
     """The header's line number, its separator and the columns' names."""
     separators = "\t" if format_of(path) == ".tsv" else _SEPARATORS
+    found = []
     for number, line in enumerate(head, 1):
         # A header of one column fits any separator, so the title above it may tell.
         for separator in sorted(separators, key=lambda each: each not in "".join(head[:number])):
             if is_header(names := _names(next(csv.reader([line], delimiter=separator), []))):
-                if twice := {name for name in names if name and names.count(name) > 1}:
-                    raise InputError(f"{path}, line {number}: two columns are named {min(twice)}")
-                return number, separator, names
+                found.append((number, separator, names))
+    if found:  # A title may be one word that is also a column's name.
+        number, separator, names = max(found, key=lambda header: len(header[2]))
+        if twice := {name for name in names if name and names.count(name) > 1}:
+            raise InputError(f"{path}, line {number}: two columns are named {min(twice)}")
+        return number, separator, names
     first = next((line.strip() for line in head if line.strip()), "")
     raise InputError(
         f"{path}: found no header with known columns, and it begins with {first[:80]!r}; "
@@ -186,7 +217,7 @@ def _stream(reader: Any, path: Path, **options: Any) -> Any:
 
 def _dataset_rows(label: object, open_dataset: Callable[[], Any]) -> Iterator[Row]:
     try:
-        batches = open_dataset().iter(256)
+        batches = open_dataset().iter(_BATCH)
         rows = (
             dict(zip(b, row, strict=True)) for b in batches for row in zip(*b.values(), strict=True)
         )

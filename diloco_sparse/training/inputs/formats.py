@@ -19,6 +19,7 @@ _FORMS = (
     *({"messages"}, {"prompt", "completion"}, {"question", "answer"}, {"text"}),
     *({"conversations"}, {"instruction", "output"}),
 )
+_KNOWN, _OPTIONAL = set[str]().union(*_FORMS), ("input", "system", "tools")
 _BLOCK = 2**16
 BLOCKS = re.compile(rf"(?s).{{1,{_BLOCK}}}(?:\n|\Z)|.{{1,{_BLOCK}}}")
 """A tokenizer needs far more memory than its input, so a long text goes in blocks of lines."""
@@ -52,7 +53,7 @@ def read_examples(
     if is_plain_text(part):
         return _text_blocks(part)
     rows = read_rows(part, partial(has_form, _FORMS, columns))
-    examples = parse_rows(rows, columns, lambda row: _encodable(_example(row, tokenizer)))
+    examples = parse_rows(rows, columns, lambda row: _encodable(_example(row, tokenizer, columns)))
     return (example for example in examples if example.text.strip())
 
 
@@ -75,11 +76,13 @@ def parse_rows(
 
 
 def named(values: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
-    """A row with its names in lower case, or only the columns that `data.columns` names."""
+    """The columns that `data.columns` names, or else the row. Case counts only where it must."""
+    if not columns and not _KNOWN.isdisjoint(values):
+        return values
     row = {_key(name): value for name, value in values.items()} | values
-    if columns and not any(_key(name) in row for name in columns.values()):
-        wanted, found = ", ".join(columns.values()), ", ".join(values) or "no keys"
-        raise ValueError(f"data.columns names {wanted}; found {found}")
+    for role, name in columns.items():
+        if role not in _OPTIONAL and _key(name) not in row:
+            raise ValueError(f"data.columns names {name}; found {', '.join(values) or 'no keys'}")
     return {role: row.get(name, row.get(_key(name))) for role, name in columns.items()} or row
 
 
@@ -100,8 +103,9 @@ def _text_blocks(path: Path) -> Iterator[Example]:
             yield Example(block[0], first=first, last=False)
             at, first = block.end(), False
         lines, size = [text[at:]], len(text) - at
-    if rest := "".join(lines).strip() if first else "".join(lines).rstrip():
-        yield Example(rest, first=first)
+    rest = BLOCKS.findall("".join(lines).strip() if first else "".join(lines).rstrip())
+    for number, text in enumerate(rest, 1):
+        yield Example(text, first=first and number == 1, last=number == len(rest))
 
 
 def _encodable(example: Example) -> Example:
@@ -109,12 +113,15 @@ def _encodable(example: Example) -> Example:
     return example
 
 
-def _example(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> Example:
+def _example(
+    row: dict[str, Any], tokenizer: PreTrainedTokenizerBase, columns: Mapping[str, str]
+) -> Example:
     chat = partial(_chat, tools=row.get("tools"), tokenizer=tokenizer)
     # Exported tables give every row every column, with null where it has no value.
     match given := {key: value for key, value in row.items() if value is not None}:
         case {"messages": messages}:
-            return chat(messages)
+            system = _system(given) if "system" in columns else []
+            return chat(system + read_turns(messages, tokenizer))
         case {"prompt": list(asked), "completion": list(answered)}:
             return chat(asked + answered)
         case {"completion": _} if "prompt" in given or ("prompt" in row and "text" not in given):

@@ -50,6 +50,9 @@ def find_source(config: DataConfig, *, held_out: bool = False) -> Source | None:
             parts += _parts(name, config, split)
         except InputError as error:
             raise InputError(f"{key}={name}: {error}") from None
+    same_split = given == config.train and (split or "train") == (config.split or "train")
+    if held_out and same_split and not all(Path(name).expanduser().is_file() for name in names):
+        raise InputError(f"{key}={given}: that is the training data; add data.held_out_split")
     return Source(", ".join(names), tuple(parts))
 
 
@@ -64,6 +67,9 @@ def find_data(config: Config) -> list[Source]:
 
 def _parts(name: str, config: DataConfig, split: str | None) -> list[Any]:
     path = Path(name).expanduser()
+    is_pattern = not path.exists() and set("*?[") & set(name)
+    if split and (path.is_file() or is_pattern or (path / "state.json").exists()):
+        raise InputError(f"it has no splits, and so none named {split}")
     if path.is_file():
         if format_of(path) is None:
             raise InputError(f"expected a file that ends in one of {' '.join(FORMATS)}")
@@ -72,7 +78,7 @@ def _parts(name: str, config: DataConfig, split: str | None) -> list[Any]:
         return _shards(_saved(path, split), config)
     if path.is_dir():
         return _data_files(_files_of_split(path, split), "the folder holds")
-    if set("*?[") & set(name):
+    if is_pattern:
         matches = glob.glob(str(path), recursive=True)  # noqa: PTH207
         return _data_files(map(Path, matches), "the pattern matches")
     if format_of(path) or not _HUB_NAME.fullmatch(name):
@@ -90,13 +96,21 @@ def _files_of_split(folder: Path, split: str | None) -> Iterator[Path]:
     """A folder's files. As on the Hub, names such as `train` and `test` divide it into splits."""
     from datasets.data_files import DataFilesList, get_data_patterns
 
+    def data_in(patterns: list[str]) -> set[Path]:
+        files = map(Path, DataFilesList.from_patterns(patterns, base))
+        return {f for f in files if format_of(f) and f.stem.upper() not in ("README", "LICENSE")}
+
     base = glob.escape(str(folder.absolute()))
     try:
-        patterns = _choose(get_data_patterns(base), split)
-        files = map(Path, DataFilesList.from_patterns(patterns, base))
+        splits = {name: data_in(patterns) for name, patterns in get_data_patterns(base).items()}
     except FileNotFoundError:
         return iter(())
-    return (file for file in files if not file.stem.upper().startswith(("README", "LICENSE")))
+    if not split and (left_out := data_in(["**"]).difference(*splits.values())):
+        raise InputError(
+            f"its files' names give it the splits {', '.join(map(str, splits))}, and "
+            f"{min(left_out).name} is in none; give a glob, or name the split"
+        )
+    return iter(_choose(splits, split))
 
 
 def _saved(folder: Path, split: str | None) -> Any:

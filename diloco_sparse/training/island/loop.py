@@ -146,6 +146,8 @@ def _train_or_save(loop: _Loop, state: TrainState, *, finished: bool) -> Finishe
 def _train(loop: _Loop, state: TrainState) -> None:
     config, diloco, progress = loop.job.config, state.diloco, state.progress
     last_round, period = config.last_round, loop.job.period
+    if diloco.inner_steps == 0:  # A finished run's checkpoint still has its last round's tokens.
+        progress.tokens *= progress.in_round
     if progress.step == 0:
         _evaluate(loop, state)
 
@@ -170,8 +172,8 @@ def _train(loop: _Loop, state: TrainState) -> None:
         if diloco.round == before:
             continue
 
-        progress.tokens = 0
-        if diloco.round < last_round:
+        if diloco.round < last_round:  # After the last, `finish` needs a weight for what is left.
+            progress.tokens = 0
             if _crossed(before, diloco.round, config.eval_every * config.fragments):
                 _evaluate(loop, state)
             if _crossed(before, diloco.round, config.checkpoint_every * config.fragments):

@@ -23,7 +23,9 @@ def export_newest(output: Path, job: Job, _: Callable[[Event], None]) -> Finishe
     bucket = Bucket(str(config.site.bucket), island_group=groups.ranks.backend, read_only=True)
     diloco = build_diloco(job, bucket, forward, [torch.optim.SGD(trainable(model))])
     diloco.catch_up()
-    logger.info("round    %d of %d", diloco.round // config.fragments, config.rounds)
+    logger.info(
+        "round    %d of %d", min(diloco.round // config.fragments, config.rounds), config.rounds
+    )
     digest = weights_digest(model)
     export_model(job, model, output)
     return Finished(digest)

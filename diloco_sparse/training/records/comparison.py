@@ -59,7 +59,13 @@ def by_compressor(arms: Iterable[Arm], prefix: str = "") -> list[Group]:
     groups: dict[str, dict[int, Arm]] = {}
     for arm in arms:
         groups.setdefault(arm.compressor, {})[arm.seed] = arm
-    return [Group(prefix + compressor, seeds) for compressor, seeds in groups.items()]
+    return [Group(prefix + name, _furthest(seeds)) for name, seeds in groups.items()]
+
+
+def _furthest(arms: dict[int, Arm]) -> dict[int, Arm]:
+    """A seed that is still training would blur the mean of those that have come further."""
+    last = max(arm.curve[-1].step for arm in arms.values())
+    return {seed: arm for seed, arm in arms.items() if arm.curve[-1].step == last}
 
 
 def gap(group: Group, dense: Group) -> Gap | None:

@@ -102,12 +102,13 @@ class RunLogger:
             means = self._round_figures()
             self._append(Training(report.round, means))
             self._wandb.log(means)
+            sites = self._site_data.share.islands
             if isinstance(self._peers, Bucket):
                 latest = {config.metric: means[f"train_{config.metric}"]}
                 self._peers.note(tokens_per_second=means["tokens_per_second"], **latest)
             logger.info(
                 "round %d of %d: %d of %d islands, train %s %.4f, %s moved so far",
-                *(done, config.rounds, report.islands, len(config.island_names), config.metric),
+                *(done, config.rounds, report.islands, sites, config.metric),
                 *(means[f"train_{config.metric}"], decimal(self._wandb.state_dict()["bytes"])),
             )
 

@@ -108,6 +108,9 @@ def _all_names(job: Job, sites: Sites | None) -> list[str]:
     """The islands of this site's list, and those that were added since, in one order everywhere."""
     listed = {name: place for place, name in enumerate(job.config.island_names)}
     places = (sites.places if sites else {}) | listed
+    # A site that was added may know of others before it, which have not come yet.
+    unknown = {f"/{place}": place for place in {*range(max(places.values()))} - {*places.values()}}
+    places |= unknown
     return sorted(places, key=lambda name: (places[name], name))
 
 

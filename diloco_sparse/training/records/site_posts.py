@@ -21,7 +21,7 @@ from diloco_sparse.training.inputs.corpus import Checksums
 from diloco_sparse.training.runtime.job import Job
 
 _CHECKSUMS, _PLACE = "diloco_sparse/data/1", "diloco_sparse/place/1"
-_SECONDS = 10.0
+_SECONDS, _MAX_PLACE = 10.0, 4096
 _MEMBER = re.compile(r"<b>([^<]*):[^<:]*</b>.*?TCPStore: (\S+)", re.DOTALL)
 """Matches the name and the store of each member on the lighthouse's status page."""
 
@@ -42,7 +42,7 @@ def post(peers: Any, own: Post) -> None:
 
 
 def read_posts(job: Job, names: Collection[str]) -> dict[str, Post]:
-    """The posts of the named sites, without those that cannot be read now."""
+    """The posts of the named sites that can be read now. A bucket gives those of all sites."""
     site = job.config.site
     if site.bucket is None:
         return _from_stores(str(site.lighthouse), names)
@@ -50,8 +50,10 @@ def read_posts(job: Job, names: Collection[str]) -> dict[str, Post]:
     with suppress(DiLoCoError):
         (objects := RunObjects(site.bucket, job.key)).manifest()
         for seat in read_seats(objects):
-            match seat and seat.name in names and seat.notes:
-                case {"train": str(train), "held_out": str(held_out), "place": float(place)}:
+            match seat and seat.name != job.name and seat.notes:
+                case {"train": str(train), "held_out": str(held_out), "place": float(place)} if (
+                    0 <= place < _MAX_PLACE
+                ):
                     assert seat is not None
                     posts[seat.name] = Post(Checksums(train, held_out), int(place))
     return posts
@@ -75,7 +77,7 @@ def _from_stores(lighthouse: str, names: Collection[str]) -> dict[str, Post]:
                 checksums = msgspec.json.decode(store.get(_CHECKSUMS), type=Checksums)
                 # Release 1 posts no place, and is in every site's list.
                 place = int(store.get(_PLACE)) if store.check([_PLACE]) else 0
-                posts[name] = Post(checksums, place)
+                posts[name] = Post(checksums, min(place, _MAX_PLACE))
 
     # Use threads, because a TCPStore client can overrun its timeout if the server has frozen.
     threads = [threading.Thread(target=read, args=[n], daemon=True) for n in names if n in stores]
