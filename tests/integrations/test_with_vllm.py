@@ -34,11 +34,11 @@ def start(folder):
     options = {"skip_tokenizer_init": True, "enforce_eager": True, "max_model_len": 32}
     config = EngineArgs(str(Path(folder).absolute()), **options).create_engine_config()
     with set_current_vllm_config(config):
-        if not distributed.model_parallel_is_initialized():
-            distributed.init_distributed_environment(
-                1, 0, f"tcp://127.0.0.1:{free_port()}", 0, "gloo"
-            )
-            distributed.initialize_model_parallel()
+        if not torch.distributed.is_initialized():
+            address = f"tcp://127.0.0.1:{free_port()}"
+            distributed.init_distributed_environment(1, 0, address, 0, "gloo")
+        distributed.destroy_model_parallel()  # Only a mixture of experts gets all the groups.
+        distributed.initialize_model_parallel()
         return get_model(vllm_config=config), config
 
 
