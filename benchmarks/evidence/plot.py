@@ -47,7 +47,8 @@ def _panel(axes: Axes, title: str, rows: list[Row]) -> None:
             axes.axhline(result.end, color=style["color"], linewidth=0.8, linestyle="--")
         if name == DEFAULT.name:
             text, look = f"{result.saving:,.0f}x fewer bytes", {"color": style["color"]}
-            axes.annotate(text, result.curve[-1], (8, 6), textcoords="offset points", **look)
+            offset = (8, -14 if result.measure == "reward" else 6)  # Clear of the panel's edge.
+            axes.annotate(text, result.curve[-1], offset, textcoords="offset points", **look)
     if len(rows[0].first.curve) == 2:  # With only the ends to draw, the start gives the scale.
         axes.axhline(rows[0].first.start, color="#9ca3af", linewidth=0.8, linestyle=":")
     axes.set(title=title, xscale="log", ylabel=f"held-out {rows[0].first.measure}")

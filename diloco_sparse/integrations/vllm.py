@@ -74,7 +74,7 @@ class Loader:
 
     def _patch(self, changes: list[Changed]) -> list[str]:
         """Send the changed elements where vLLM accepts that, and return those tensors' names."""
-        sent = []
+        sent: list[str] = []
         for batch in _within_a_call(_sparse(changes), lambda entry: 10 * len(entry[1])):
             parts = {f"{name}/indices": indices for name, indices, _ in batch}
             parts |= {f"{name}/values": values for name, _, values in batch}

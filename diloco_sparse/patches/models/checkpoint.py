@@ -130,7 +130,8 @@ class Converter:
         self, as_saved: Callable[[Tensors], Tensors], exact: set[str], layer: Tensors
     ) -> dict[str, TorchBytes]:
         """What had to be computed is moved to the host. The rest is cast as it is read."""
-        published, own = {}, {tensor.untyped_storage().data_ptr() for tensor in layer.values()}
+        published: dict[str, TorchBytes] = {}
+        own = {tensor.untyped_storage().data_ptr() for tensor in layer.values()}
         for name, tensor in as_saved(layer).items():
             if self._quantizer is not None and name in self._quantizer.shapes:
                 parts = self._quantizer(name, tensor)

@@ -110,7 +110,8 @@ def _files_of_split(folder: Path, split: str | None) -> Iterator[Path]:
             f"its files' names give it the splits {', '.join(map(str, splits))}, and "
             f"{min(left_out).name} is in none; give a glob, or name the split"
         )
-    return iter(_choose(splits, split))
+    files: set[Path] = _choose(splits, split)
+    return iter(files)
 
 
 def _saved(folder: Path, split: str | None) -> Any:

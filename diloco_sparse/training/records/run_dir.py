@@ -65,8 +65,8 @@ def run_folder(config: Config) -> Path:
 
 def arm_folders(config: Config, folder: Path) -> list[tuple[Config, Path]]:
     """The settings and the folder of each arm of a comparison. Each seed begins with dense."""
-    sparse = [name for name in config.compressors if name != "dense"] or [config.compressor]
-    compressors: list[Compressor] = ["dense", *sparse]
+    sparse: list[Compressor] = [name for name in config.compressors if name != "dense"]
+    compressors: list[Compressor] = ["dense", *(sparse or [config.compressor])]
     arms = [
         replace(config, seed=seed, compressor=name, compressors=compressors, keep_checkpoint=False)
         for seed in config.seeds or [config.seed]
