@@ -12,7 +12,6 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers.core_model_loading import Chunk, WeightConverter
 
 from diloco_sparse import Follower, Publisher, Visible
 from tests.support.architectures import CONFIGS, build, load_whole, logits
@@ -58,10 +57,12 @@ def test_a_module_follows_a_store_that_has_its_own_names():
 
 
 def test_a_module_follows_tensors_that_are_saved_as_one():
+    loading = pytest.importorskip("transformers.core_model_loading")  # It came with version 5.
     model, live = build("llama"), build("llama", seed=1).bfloat16()
     for each in (model, live):
         split = ["q_proj.weight", "k_proj.weight", "v_proj.weight"]
-        each._weight_conversions = [WeightConverter("qkv_proj.weight", split, [Chunk(dim=0)])]
+        fused = loading.WeightConverter("qkv_proj.weight", split, [loading.Chunk(dim=0)])
+        each._weight_conversions = [fused]
     versions(model, "served", live)
     assert any("qkv_proj" in name for name in load_file("served/model.safetensors"))
     assert identical(live.state_dict(), model.bfloat16().state_dict())

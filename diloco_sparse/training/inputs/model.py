@@ -27,7 +27,7 @@ from diloco_sparse.training.inputs.lora import add_adapters
 def load_tokenizer(name: str, key: str = "model") -> PreTrainedTokenizerBase:
     tokenizer = _load(AutoTokenizer, name, key)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one.
-        raise InputError(f"{key}={name} has no tokenizer; name one with tokenizer=...")
+        raise _no_tokenizer(key, name)
     return cast(PreTrainedTokenizerBase, tokenizer)
 
 
@@ -133,7 +133,7 @@ def _load(auto: Any, name: str, key: str = "model", **options: Any) -> Any:
     if auto is AutoConfig and path.is_file():
         name = str(path)
     elif auto is AutoTokenizer and path.is_file():
-        raise InputError(f"{key}={name} has no tokenizer; name one with tokenizer=...")
+        raise _no_tokenizer(key, name)
     elif name.startswith((".", "/", "~")) and not path.is_dir():
         raise InputError(f"{key}={name}: no such folder")
     if key == "model" and path.is_dir() and not (path / "config.json").exists():
@@ -154,8 +154,14 @@ def _load(auto: Any, name: str, key: str = "model", **options: Any) -> Any:
     try:
         return auto.from_pretrained(source, **options)
     except Exception as error:
+        if auto is AutoTokenizer and path.is_dir() and not any(path.glob("tokenizer*")):
+            raise _no_tokenizer(key, name) from error
         reason = one_line(error)[:300] + cache_error
         raise InputError(f"{key}={name} cannot be loaded: {reason}") from error
+
+
+def _no_tokenizer(key: str, name: str) -> InputError:
+    return InputError(f"{key}={name} has no tokenizer; name one with tokenizer=...")
 
 
 def _cached_folder(name: str) -> Path | None:
