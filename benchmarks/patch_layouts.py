@@ -1,7 +1,8 @@
 """The layouts that other projects send BF16 patches in, built on this package's parts.
 
-They get the same diff kernel, chunks, threads and digests as ours. They patch in place and check
-the digests afterwards, which is faster than ours but cannot be undone.
+They get the same diff kernel, chunks, threads and digests as ours. Like our publisher, they bring a
+copy up to date as they go and hash only the new weights. They patch in place and check the digest
+afterwards, which is faster than ours but cannot be undone.
 """
 
 from itertools import chain
@@ -46,25 +47,26 @@ class Layout:
     def __init__(self, streams, restore, compressed):
         self.streams, self.restore, self.compressed = streams, restore, compressed
 
-    def create(self, old, new):
-        old, new = wrap_tensors(old), wrap_tensors(new)
+    def publish(self, mirror, new):
+        old, new = mirror.weights, wrap_tensors(new)
         schema = schema_of(new)
 
         def section(chunks):
             hashes, parts = [], []
             for name, start, stop in chunks:
                 pair = [side[name].read(start, stop).view(np.uint16) for side in (old, new)]
-                hashes.append([digest(side) for side in pair])
                 parts.append(self.streams(*pair))
+                hashes.append(digest(pair[1]))
+                self.restore(pair[0], *parts[-1])
             streams = [concatenate(stream).data for stream in zip(*parts, strict=True)]
             if self.compressed:
                 streams = [zstandard.compress(stream, 1) for stream in streams]
             return [[part.nbytes for part in pair] for pair in parts], streams, hashes
 
         done = parallel_map(section, sections_of(schema))
-        return [entry[:2] for entry in done], digests(schema, [entry[2] for entry in done])
+        return [entry[:2] for entry in done], combine(schema, [entry[2] for entry in done])
 
-    def apply(self, tensors, patch):
+    def follow(self, tensors, patch):
         target = wrap_tensors(tensors)
         schema = schema_of(target)
 
@@ -75,25 +77,22 @@ class Layout:
             streams, hashes = [np.frombuffer(stream, np.uint8) for stream in streams], []
             for (name, start, stop), sizes in zip(chunks, lengths, strict=True):
                 data = target[name].read(start, stop).view(np.uint16)
-                before = digest(data)
                 self.restore(data, *(s[:n] for s, n in zip(streams, sizes, strict=True)))
                 streams = [s[n:] for s, n in zip(streams, sizes, strict=True)]
-                hashes.append([before, digest(data)])
+                hashes.append(digest(data))
             return hashes
 
         hashes = parallel_map(section, list(zip(sections_of(schema), patch[0], strict=True)))
-        assert digests(schema, hashes) == patch[1]
+        assert combine(schema, hashes) == patch[1]
 
     def size(self, patch):
         """Without names, counts or framing, which ours includes."""
         return sum(len(stream) for _, streams in patch[0] for stream in streams)
 
 
-def digests(schema, hashes):
-    pairs = dict(zip(chain(*sections_of(schema)), chain(*hashes), strict=True))
-    return [
-        combine_hashes(schema, {chunk: pair[i] for chunk, pair in pairs.items()}) for i in (0, 1)
-    ]
+def combine(schema, hashes):
+    chunks = chain(*sections_of(schema))
+    return combine_hashes(schema, dict(zip(chunks, chain(*hashes), strict=True)))
 
 
 def gap_layout(xor):

@@ -1,7 +1,8 @@
 """Size and time of a patch between two real, consecutive AdamW steps, beside other layouts.
 
-The total is create + transfer + apply; the transfer is computed from the size. With `--times N` it
-measures instead the memory that creating and applying take for N copies of the model.
+The total is the publisher's coding + transfer + the follower's; the transfer is computed from the
+size. With `--times N` it measures instead the memory that `create_patch` and `apply_patch` take for
+N copies of the model.
 """
 
 import argparse
@@ -15,6 +16,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 from diloco_sparse import apply_patch, create_patch
+from diloco_sparse.patches.codec import create
+from diloco_sparse.patches.codec.apply import VerifiedPatch
+from diloco_sparse.patches.codec.container import Patch
+from diloco_sparse.patches.tensors.tensor_bytes import wrap_tensors
 from diloco_sparse.training.config.schema import DataConfig
 from diloco_sparse.training.inputs.corpus import load_corpus
 
@@ -22,7 +27,20 @@ MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 
 
 class Ours:
-    create, apply, size = staticmethod(create_patch), staticmethod(apply_patch), len
+    """The calls that `Publisher` and `Follower` make for a patch, without the store."""
+
+    size = len
+
+    @staticmethod
+    def publish(mirror, new):
+        frames = []
+        create.write(mirror.weights, wrap_tensors(new), frames.append, mirror=mirror)
+        return b"".join(frames)
+
+    @staticmethod
+    def follow(tensors, patch):
+        opened, target = Patch(patch, None), wrap_tensors(tensors)
+        VerifiedPatch(opened, target, float("inf"), check_base=False).write()
 
 
 def last_two_steps(name, lr, options):
@@ -45,21 +63,24 @@ def time_layouts(old, new, repeats):
     """Each layout's size and median times. They take turns, so that noise strikes all alike."""
     layouts = {"ours": Ours} | PEERS
     times, sizes = {name: [] for name in layouts}, {}
-    target = {key: tensor.clone() for key, tensor in old.items()}
+    copy, target = ({key: torch.empty_like(old[key]) for key in old} for _ in range(2))
+    mirror = create.Mirror(wrap_tensors(copy), {})
     for _ in range(repeats + 1):
         for name, layout in layouts.items():
+            create.write(None, wrap_tensors(old), lambda _: None, mirror=mirror)
+            for key, tensor in target.items():
+                tensor.copy_(old[key])
             start = time.perf_counter()
-            patch = layout.create(old, new)
+            patch = layout.publish(mirror, new)
             middle = time.perf_counter()
-            layout.apply(target, patch)
+            layout.follow(target, patch)
             times[name].append((middle - start, time.perf_counter() - middle))
             sizes[name] = layout.size(patch)
             assert all(
-                torch.equal(target[key].view(torch.int16), new[key].view(torch.int16))
+                torch.equal(side[key].view(torch.int16), new[key].view(torch.int16))
+                for side in (copy, target)
                 for key in new
             )
-            for key, tensor in target.items():
-                tensor.copy_(old[key])
     return {
         name: (sizes[name], *map(statistics.median, zip(*times[name][1:], strict=True)))
         for name in layouts

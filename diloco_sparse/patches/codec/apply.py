@@ -54,9 +54,15 @@ def apply_patch(tensors: Mapping[str, Tensor], patch: bytes, *, key: KeySource =
 
 
 class VerifiedPatch:
-    """A patch that has been decoded and verified against its target, which is still untouched."""
+    """A patch that has been decoded and verified against its target, which is still untouched.
 
-    def __init__(self, patch: Patch, target: Weights, budget: float) -> None:
+    With `check_base` off, only the result is hashed. That proves as much, but a wrong base is then
+    reported as a `FormatError`.
+    """
+
+    def __init__(
+        self, patch: Patch, target: Weights, budget: float, *, check_base: bool = True
+    ) -> None:
         self._patch, self._target = patch, target
         self._kept: dict[int, dict[Chunk, ChunkEdit]] = {}
         # Deltas are relative to the old values, which a write to an overlapping tensor would
@@ -73,7 +79,7 @@ class VerifiedPatch:
                 if size <= budget or any(chunk.name in shared for chunk in edits):
                     self._kept[index], budget = edits, budget - size
 
-        require_tied(target, _verify(patch, self._base, None, keep))
+        require_tied(target, _verify(patch, self._base, None, keep, check_base))
 
     def _edits(self, index: int) -> dict[Chunk, ChunkEdit]:
         """The edits of one section. Call this before the section is written."""
@@ -167,8 +173,9 @@ def _verify(
     base: _Base,
     output: Weights | None,
     keep: Callable[[int, dict[Chunk, ChunkEdit]], None],
+    check_base: bool = True,
 ) -> Hashes:
-    """Check both digests. Each section's edits go to `keep`, and its new chunks to `output`."""
+    """Check the digests. Each section's edits go to `keep`, and its new chunks to `output`."""
     if patch.base is not None or output is None:
         require_same(base.schema, patch.schema, "these weights", "the patch")
     before, after = Hashes(), Hashes()
@@ -178,9 +185,9 @@ def _verify(
         edits: dict[Chunk, ChunkEdit] = {}
         for_gpu, scratch = [], np.empty(CHUNK, np.uint8)
         for chunk, old, edit in _decode(patch, index, base):
-            if old is not None:
+            if old is not None and (check_base or edit is None):
                 before[chunk] = digest(old)
-            elif patch.base is not None:
+            if old is None and patch.base is not None:
                 for_gpu.append((chunk, edit if isinstance(edit, UlpDeltas) else None))
             if edit is not None:
                 edits[chunk] = edit
@@ -201,7 +208,8 @@ def _verify(
     for chunk, old, new in gpu_chunks.hash_chunks(base.weights, for_gpu):
         before[chunk] = old
         after.setdefault(chunk, new)  # A chunk that is sent whole was hashed on the host.
-    _require_base(patch, combine_hashes(patch.schema, before))
+    if check_base:
+        _require_base(patch, combine_hashes(patch.schema, before))
     if combine_hashes(patch.schema, after) != patch.result:
         raise FormatError("the patch does not give the result that it names")
     return after

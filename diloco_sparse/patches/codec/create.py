@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from diloco_sparse.kernels.threads import parallel_stream
 from diloco_sparse.patches.codec import section
 from diloco_sparse.patches.codec.container import Files, Tail, Writer, followers_key
 from diloco_sparse.patches.codec.gpu_diff import Comparison, Diff, compare
-from diloco_sparse.patches.codec.section import CodedChunk
+from diloco_sparse.patches.codec.section import Change
 from diloco_sparse.patches.tensors.schema import (
     Chunk,
     Hashes,
@@ -22,6 +23,13 @@ from diloco_sparse.patches.tensors.tensor_bytes import Weights, schema_of, wrap_
 from diloco_sparse.wire.byte_arrays import Bytes, digest
 from diloco_sparse.wire.headers import pack
 from diloco_sparse.wire.keys import KeySource, load_key
+
+
+class Mirror(NamedTuple):
+    """A copy of the weights that only `write` changes, so that its chunks' hashes stay known."""
+
+    weights: Weights
+    hashes: Hashes
 
 
 def create_patch(
@@ -46,11 +54,11 @@ def write(
     *,
     key: bytes | None = None,
     files: Files | None = None,
-    mirror: Weights | None = None,
+    mirror: Mirror | None = None,
 ) -> Tail:
     """Emit a patch, or without `old` a snapshot, with only a few sections in memory at a time.
 
-    `mirror` is updated to equal `new` along the way. If both are given, it must be `old` itself.
+    `mirror` is updated to equal `new` along the way. If there is an `old`, it must be the mirror's.
     """
     schema = schema_of(new)
     if old is not None:
@@ -58,26 +66,30 @@ def write(
     writer, sections = Writer(schema, files or {}, key), sections_of(schema)
     before, after = Hashes(), Hashes()
 
-    def code_on_host(comparison: Comparison, chunk: Chunk) -> tuple[CodedChunk, int]:
+    def code_on_host(comparison: Comparison, chunk: Chunk) -> Change:
         data = comparison.new(chunk)
-        after[chunk] = digest(data)
-        coded, count = section.whole(data), (len(data) + 1) // 2
+        change = Change(section.whole(data), (len(data) + 1) // 2)
         if comparison.old is not None:
             previous = comparison.old(chunk)
-            before[chunk] = digest(previous)
-            coded, count = section.code(previous, data, schema[chunk.name].dtype)
-        if mirror is not None and count:
-            mirror[chunk.name].write(chunk.start, data)
-        return coded, count
+            change = section.code(previous, data, schema[chunk.name].dtype)
+            before[chunk] = digest(previous) if mirror is None else mirror.hashes[chunk]
+        after[chunk] = digest(data) if change.changed else before[chunk]
+        if mirror is not None and change.positions is not None:
+            values = cpu.as_words(data)[change.positions]
+            mirror.weights[chunk.name].scatter(chunk, change.positions, values)
+        elif mirror is not None and change.changed:
+            mirror.weights[chunk.name].write(chunk.start, data)
+        return change
 
-    def code_gpu_diff(diff: Diff, chunk: Chunk) -> tuple[CodedChunk, int]:
+    def code_gpu_diff(diff: Diff, chunk: Chunk) -> Change:
         before[chunk], after[chunk] = diff.before, diff.after
         if mirror is not None and len(diff.positions):
-            previous = cpu.as_words(mirror[chunk.name].read(chunk.start, chunk.stop))
+            copy = mirror.weights[chunk.name]
+            previous = cpu.as_words(copy.read(chunk.start, chunk.stop))
             values = cpu.add_deltas(previous, diff.positions, diff.deltas.ulps)
-            mirror[chunk.name].scatter(chunk, diff.positions, values)
+            copy.scatter(chunk, diff.positions, values)
         coded = section.code_deltas(diff.deltas, diff.counts, chunk.size)
-        return coded, len(diff.positions)
+        return Change(coded, len(diff.positions))
 
     def frame(comparison: Comparison, index: int) -> tuple[Bytes, int]:
         done = [
@@ -86,8 +98,8 @@ def write(
             else code_on_host(comparison, chunk)
             for chunk in sections[index]
         ]
-        body = section.encode([coded for coded, _ in done])
-        return writer.part(index, body), sum(count for _, count in done)
+        body = section.encode([change.coded for change in done])
+        return writer.part(index, body), sum(change.changed for change in done)
 
     emit(writer.start().data)
     total = 0
@@ -95,6 +107,8 @@ def write(
         for data, changed in parallel_stream(partial(frame, comparison), comparison.indices):
             emit(data.data)
             total += changed
+    if mirror is not None:
+        mirror.hashes.update(after)
     base = None if old is None else combine_hashes(schema, before)
     tail = Tail(base, combine_hashes(schema, after), total)
     emit(writer.part(len(sections), pack(tail)).data)

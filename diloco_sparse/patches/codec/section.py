@@ -69,6 +69,15 @@ class UlpDeltas(NamedTuple):
     ulps: Ints
 
 
+class Change(NamedTuple):
+    """A coded chunk, and how many of its words, or of its narrow values, changed."""
+
+    coded: CodedChunk
+    changed: int
+    positions: Ints | None = None
+    """The words that changed, if writing those alone turns the old chunk into the new."""
+
+
 def shift(dtype: str) -> int:
     """The right shift from a word's magnitude to its exponent. For other dtypes that gives 0."""
     return _MANTISSA_BITS.get(dtype, 15)
@@ -78,29 +87,30 @@ def whole(new: Bytes) -> CodedChunk:
     return CodedChunk(True, new)
 
 
-def code(old: Bytes, new: Bytes, dtype: str) -> tuple[CodedChunk, int]:
-    """Code the changes in a chunk, and count the words, or the narrow values, that changed."""
+def code(old: Bytes, new: Bytes, dtype: str) -> Change:
+    """Code the changes in a chunk."""
     if dtype in narrow.FORMATS:
         return _code_narrow(old, new, narrow.FORMATS[dtype])
     before, after = _padded(old), _padded(new)
     positions = cpu.diff(before, after)
     if len(old) % 2 and old[-1] != new[-1]:
-        return whole(new), len(positions) + 1
+        return Change(whole(new), len(positions) + 1)
     if not len(positions):
-        return _UNCHANGED, 0
+        return Change(_UNCHANGED, 0)
     base, keys, ulps, counts = cpu.to_keys(before, after, positions, shift(dtype))
     coded = code_deltas(UlpDeltas(int(base), keys, ulps), counts, len(new))
     # A symbol takes at most a byte after Huffman coding, and the row about 16 bytes.
-    smaller = len(coded.symbols) + len(coded.plain) + 16 < len(new)
-    return coded if smaller else whole(new), len(positions)
+    if len(coded.symbols) + len(coded.plain) + 16 >= len(new):
+        return Change(whole(new), len(positions))
+    return Change(coded, len(positions), positions)
 
 
-def _code_narrow(old: Bytes, new: Bytes, form: Narrow) -> tuple[CodedChunk, int]:
+def _code_narrow(old: Bytes, new: Bytes, form: Narrow) -> Change:
     """Where the changes are dense, or the values may not be floats, XOR is tried too."""
     before, after = form.widen(old), form.widen(new)
     positions = cpu.diff(before, after)
     if not len(positions):
-        return _UNCHANGED, 0
+        return Change(_UNCHANGED, 0)
     base, keys, ulps, counts = cpu.to_keys(before, after, positions, form.shift)
     coded = code_deltas(UlpDeltas(int(base), keys, ulps), counts, 2 * form.count(len(new)))
     options = [(len(new), whole(new))]
@@ -109,7 +119,7 @@ def _code_narrow(old: Bytes, new: Bytes, form: Narrow) -> tuple[CodedChunk, int]
     if form.bits == 4 or len(positions) > len(new) // _DENSE:
         xor = as_bytes(zstandard.compress((old ^ new).data, 1))
         options.append((len(xor), CodedChunk(len(xor), xor)))
-    return min(options, key=lambda option: option[0])[1], len(positions)
+    return Change(min(options, key=lambda option: option[0])[1], len(positions))
 
 
 def code_deltas(deltas: UlpDeltas, counts: Ints, nbytes: int) -> CodedChunk:

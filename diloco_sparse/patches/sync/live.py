@@ -50,7 +50,8 @@ class TensorTarget(Target):
             return
         for step in steps:
             with attribute_errors(step):
-                patch = VerifiedPatch(step.patch, live, budget=float("inf"))
+                # If the result is wrong, the follower hashes the weights to find the cause.
+                patch = VerifiedPatch(step.patch, live, budget=float("inf"), check_base=False)
             self._apply(patch, step.publication)
 
     @contextmanager

@@ -22,7 +22,7 @@ from diloco_sparse.patches.sync.publications import RUN, Publication, Store
 from diloco_sparse.patches.sync.spool import Spool
 from diloco_sparse.patches.sync.uploader import Uploader, Version
 from diloco_sparse.patches.tensors import safetensors_file
-from diloco_sparse.patches.tensors.schema import Schema
+from diloco_sparse.patches.tensors.schema import Hashes, Schema
 from diloco_sparse.patches.tensors.tensor_bytes import (
     Weights,
     allocate,
@@ -87,6 +87,7 @@ class Publisher:
         self._lock = threading.Lock()
         """Guards `_copy`, of which the uploader's thread may ask for a snapshot."""
         self._copy: Weights = {}
+        self._hashes = Hashes()
         self._files_open = ExitStack()
         weakref.finalize(self, self._files_open.close)
         self._step = self._since_snapshot = 0
@@ -211,7 +212,7 @@ class Publisher:
     def _write(self, old: Weights | None, new: Weights) -> tuple[Path, Tail]:
         """Spool a patch or a snapshot, and bring the copy up to date, even if the spool is full."""
         files: Files = dict(self._files) if old is None else {}
-        mirror = None if new is self._copy else self._copy
+        mirror = None if new is self._copy else create.Mirror(self._copy, self._hashes)
         with self._spool.writing() as (path, emit):
             try:
                 return path, create.write(old, new, emit, key=self._key, files=files, mirror=mirror)
@@ -221,7 +222,7 @@ class Publisher:
                 raise
 
     def _drop_copy(self) -> None:
-        self._copy = {}
+        self._copy, self._hashes = {}, Hashes()
         self._files_open.close()
 
     def _submit(self, files: dict[bytes | None, Path], tail: Tail, *, replace: bool) -> None:
