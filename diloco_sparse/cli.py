@@ -78,16 +78,16 @@ def _one_line_errors() -> Iterator[None]:
         raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
 
-def _require_extra() -> None:
-    if missing := [name for name in _RECIPES if find_spec(name) is None]:
+def _require_extra(*more: str) -> None:
+    if missing := [name for name in (*_RECIPES, *more) if find_spec(name) is None]:
         raise InputError(f"this command needs {', '.join(missing)}: {how_to_install('recipes')}")
 
 
-def _load(settings: list[str] | None, *, any_island: bool = False) -> Config:
+def _load(settings: list[str] | None, *unused: str) -> Config:
     _require_extra()
     from diloco_sparse.training.config.load import load_config
 
-    return load_config(settings or (), any_island=any_island)
+    return load_config(settings or (), unused=unused)
 
 
 def _followers_key(key_file: Path | None) -> bytes | None:
@@ -134,7 +134,7 @@ def run(settings: Settings = None) -> None:
 def estimate(
     settings: Settings = None,
     rounds: Annotated[
-        int | None, typer.Option(min=1, help="How many to train; by default 10 to 50.")
+        int | None, typer.Option(min=1, help="How many to train; by default up to 50.")
     ] = None,
     price: Annotated[float, typer.Option(min=0, help="Dollars for a GB of egress.")] = 0.09,
     step_seconds: Annotated[
@@ -143,7 +143,7 @@ def estimate(
 ) -> None:
     """Train a few rounds of a recipe here, and estimate the real run's traffic, link and cost."""
     with _one_line_errors():
-        config = _load(settings, any_island=True)
+        config = _load(settings, "site.island", "name", "publish")
         from diloco_sparse.training.commands import estimate
 
         estimate.estimate(config, rounds, price, step_seconds, _console())
@@ -179,7 +179,7 @@ def wandb_view(
 ) -> None:
     """Save a view in a wandb project that puts dense and sparse runs side by side."""
     with _one_line_errors():
-        _require_extra()
+        _require_extra("wandb_workspaces")
         from diloco_sparse.integrations.wandb_view import dense_against_sparse
 
         try:
@@ -204,7 +204,7 @@ def status(
 def export(output: Output, settings: Settings = None) -> None:
     """Write the newest weights in a run's bucket as a model. Give it the settings of `run`."""
     with _one_line_errors():
-        config = _load(settings, any_island=True)
+        config = _load(settings, "site.island", "data.train")
         from diloco_sparse.training.commands import export
 
         export.export(config, output, _console())

@@ -23,7 +23,7 @@ BEATS = 4
 _MAX_SEATS, _GOODBYE_SECONDS = 4096, 5.0
 
 
-class Patience:
+class StoreClock:
     """A clock that runs only while the store answers, so that an outage expires nothing."""
 
     def __init__(self, longest_gap: float) -> None:
@@ -53,7 +53,7 @@ def read_seats(objects: RunObjects, known: int = 0) -> list[Seat | None]:
 @dataclass
 class _Watched:
     seat: Seat
-    silence: Patience
+    silence: StoreClock
 
 
 class Roster:
@@ -148,7 +148,7 @@ class Roster:
         elif (watched := self._watched.get(number)) and seat in (None, watched.seat):
             watched.silence.tick()
         elif seat is not None:
-            self._watched[number] = _Watched(seat, Patience(1.5 * self._lease / BEATS))
+            self._watched[number] = _Watched(seat, StoreClock(1.5 * self._lease / BEATS))
 
     def _run(self) -> None:
         while True:

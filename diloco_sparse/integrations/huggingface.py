@@ -103,7 +103,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         _require_one_island(self.diloco.ranks, args)
         self._wandb = _join_wandb(self._sync_every) if state.is_world_process_zero else None
         if self._wandb is not None:
-            self._wandb.configure(self.diloco.settings)
+            self._wandb.record_settings(self.diloco.settings)
         if state.global_step:
             self._resume(_state_file(args, _resumed_from() or _checkpoint(args, state)), model)
         _reseed_sampler(parts["train_dataloader"], self.diloco.name)

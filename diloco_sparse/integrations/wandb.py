@@ -75,7 +75,7 @@ class WandbCallback:
         run.define_metric("by_step/*", step_metric="diloco/step")
         run.define_metric("by_bytes/*", step_metric="diloco/bytes")
 
-    def configure(self, settings: Mapping[str, object]) -> None:
+    def record_settings(self, settings: Mapping[str, object]) -> None:
         """Record `SparseDiLoCo.settings` in the run's config. As `on_round`, this is called."""
         self._run.config.update({"diloco": dict(settings)}, allow_val_change=True)
         self._last_round = time.monotonic()

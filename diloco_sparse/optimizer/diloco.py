@@ -77,7 +77,7 @@ class SparseDiLoCo:
         name: The island's lasting name. By default the Manager's `replica_id`, or the rank.
             A `Bucket` needs one.
         on_round: Called on the training thread after each attempt at a round. If it has a method
-            `configure`, that is first given `settings`.
+            `record_settings`, that is first given `settings`.
         weight: This island's weight in the mean, or a function that gives it once a round.
         key: The shared key, as 32 bytes or the path of a key file. By default it is read from
             `$DILOCO_SPARSE_KEY` or `$DILOCO_SPARSE_KEY_FILE`. Without one, nothing is sealed.
@@ -191,8 +191,8 @@ class SparseDiLoCo:
             "outer": self._shared.outers[0].describe(),
         }
         """The compressor and the schedule, as plain values for a logger."""
-        if callable(configure := getattr(on_round, "configure", None)):
-            configure(self.settings)
+        if callable(record := getattr(on_round, "record_settings", None)):
+            record(self.settings)
 
     def __enter__(self) -> Self:
         self._model.inner.attach(self._before_step, self._after_step)
@@ -240,7 +240,8 @@ class SparseDiLoCo:
     def require_same(self, settings: Mapping[str, str]) -> None:
         """Add settings of your own, by label, to those that islands compare when they meet.
 
-        An island that differs is refused, as it is for another compressor.
+        An island that differs is refused, as it is for another compressor. Call this before the
+        first step and before `catch_up`, as a bucket compares settings only once.
         """
         self._island.fixed_config.update({str(k): str(text) for k, text in settings.items()})
 

@@ -209,3 +209,11 @@ def test_help_leads_to_the_keys_and_each_has_a_meaning(cli):
 def test_the_manual_lists_every_key():
     manual = (Path(__file__).parents[2] / "docs" / "reference" / "config.md").read_text()
     assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.M)) == set(flatten(Config()))
+
+
+def test_a_command_does_not_ask_for_settings_that_it_has_no_use_for():
+    settings = ["pretrain", "site.bucket=s3://bucket/run", "islands=[east,west]"]
+    with pytest.raises(InputError, match="needs name="):
+        load_config(settings, unused=["site.island", "data.train"])
+    config = load_config([*settings, "name=mine"], unused=["site.island", "data.train", "name"])
+    assert (config.name, config.site.island) == ("mine", "east")

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from diloco_sparse.training.commands import probe
 from diloco_sparse.training.commands.doctor import Finding, examine
 from diloco_sparse.training.config.keyfile import write_key
 from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.runtime import probe
 from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
 from tests.support.islands import free_port
 from tests.training.runs import needs_torchft

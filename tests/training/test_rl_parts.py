@@ -14,7 +14,7 @@ from diloco_sparse.training.config.schema import DataConfig
 from diloco_sparse.training.inputs.model import load_model
 from diloco_sparse.training.inputs.prompts import Prompt, load_prompts
 from diloco_sparse.training.inputs.user_code import load_function
-from diloco_sparse.training.island.export import check_store
+from diloco_sparse.training.island.publishing import check_store
 from diloco_sparse.training.records.metrics_file import Published
 from diloco_sparse.training.rl.grpo import Group, Sample, grpo_loss
 from diloco_sparse.training.rl.policy import Answer, log_probs, sample

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.formats import Offer, Record, Seat
-from diloco_sparse.bucket.roster import Patience
+from diloco_sparse.bucket.roster import StoreClock
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.optimizer.bucket.lockstep import LONGEST_PAUSE
 from diloco_sparse.optimizer.bucket.session import Session
@@ -40,7 +40,7 @@ class Closing:
         self._offers: dict[str, Offer] = {}
         self._doubtful: set[str] = set()
         """The islands whose offers could not be used, and so are read again."""
-        self._grace: Patience | None = None
+        self._grace: StoreClock | None = None
         self._looked = False
 
     def collect(self, own: Offer) -> list[Offer]:
@@ -125,7 +125,7 @@ class Closing:
             return _listed(missing)
         if quorum.all_done:  # Those that are behind may be stuck, so they get only the grace.
             missing = {seat.name for seat in live} - present
-        self._grace = self._grace or Patience(2 * LONGEST_PAUSE)
+        self._grace = self._grace or StoreClock(2 * LONGEST_PAUSE)
         return _listed(missing) if self._grace.tick() < bucket.grace else ""
 
     def _draft(self, quorum: Quorum, misplaced: set[str]) -> Record:

@@ -15,7 +15,6 @@ import msgspec
 
 from diloco_sparse.exchange.manager import address_facing
 from diloco_sparse.extras import how_to_install
-from diloco_sparse.training.commands import probe
 from diloco_sparse.training.commands.doctor_bucket import check_bucket
 from diloco_sparse.training.commands.finding import Finding
 from diloco_sparse.training.config.address import is_loopback, join_address, split_address
@@ -23,6 +22,7 @@ from diloco_sparse.training.config.errors import InputError, one_line
 from diloco_sparse.training.config.keyfile import fingerprint, read_key
 from diloco_sparse.training.config.schema import Config, flatten
 from diloco_sparse.training.inputs.sources import find_data
+from diloco_sparse.training.runtime import probe
 from diloco_sparse.training.runtime.lighthouse import NO_TORCHFT, has_torchft
 from diloco_sparse.wire.envelope import VERSION
 

@@ -67,7 +67,8 @@ def estimate(
     console.print(f"Bytes are sent plus received, {route}.")
     whose = "" if step_seconds else ", as here; --step-seconds gives your sites' speed"
     console.print(f"The link is for rounds of {seconds:,.1f} s without overlap{whose}.")
-    console.print("To see what compression does to the loss, run `compare` with these settings.")
+    but = ", less those of `site`" if config.between_sites else ""
+    console.print(f"To see the effect on the loss, run `compare` with these settings{but}.")
 
 
 def measure(config: Config, rounds: int | None, console: Console) -> Trial:
@@ -75,6 +76,8 @@ def measure(config: Config, rounds: int | None, console: Console) -> Trial:
     # In short rounds the default's step size grows for up to 50 of them, and the bytes fall.
     settled = min(_STEPS // config.steps_per_round(0), 50, config.rounds // 5)
     rounds = min(rounds or max(settled, _ROUNDS), config.rounds)
+    # The real run's cap is shared between all that a site sends in a round.
+    cap = config.visible.max_bytes and config.visible.max_bytes / traffic(config, "visible")[0]
     with tempfile.TemporaryDirectory(prefix="diloco-sparse-estimate-") as output:
         trial = replace(
             config,
@@ -94,6 +97,7 @@ def measure(config: Config, rounds: int | None, console: Console) -> Trial:
                 config.inner,
                 warmup_rounds=math.ceil(config.inner.warmup_rounds * rounds / config.rounds),
             ),
+            visible=replace(config.visible, max_bytes=cap),
             site=SiteConfig(),
             wandb=WandbConfig(mode="disabled"),
         )

@@ -24,7 +24,7 @@ from diloco_sparse.training.inputs.model import (
 from diloco_sparse.training.inputs.prompts import Prompts, load_prompts
 from diloco_sparse.training.inputs.sources import find_data
 from diloco_sparse.training.inputs.user_code import load_function
-from diloco_sparse.training.island.export import check_store
+from diloco_sparse.training.island.publishing import check_store
 from diloco_sparse.training.records.run_dir import arm_folders, check_folder, run_folder
 from diloco_sparse.training.runtime.lighthouse import NO_TORCHFT, has_torchft
 from diloco_sparse.training.runtime.torchrun import find_torchrun

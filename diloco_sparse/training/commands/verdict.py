@@ -4,6 +4,7 @@ import math
 
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.records.comparison import Gap, Group, gap
+from diloco_sparse.training.records.summary import Arm
 
 _LOSS_MARGIN, _GAIN_KEPT = 0.01, 0.98
 """To hold dense's result, a run must end within this margin and keep this share of its gain.
@@ -31,7 +32,7 @@ def verdict(dense: Group, sparse: Group, config: Config) -> str:
     size = f"it keeps {found.kept:.1%} of dense's gain"
     if excess > _LOSS_MARGIN:
         size = f"its loss is {excess:.1%} higher"
-    remedy = _remedy(config, sparse.first.compressor)
+    remedy = _remedy(config, sparse.first)
     if found.margin is not None and not found.is_significant:
         remedy = f"more seeds, or {remedy}"
     return f"{name} is behind dense {over}: {size}{_seeds_say(found, metric)}. Try {remedy}"
@@ -45,11 +46,13 @@ def _seeds_say(found: Gap, metric: str) -> str:
     return f". The seeds {tell} them apart: its {metric} differs by {interval} (95% interval)"
 
 
-def _remedy(config: Config, compressor: str) -> str:
+def _remedy(config: Config, arm: Arm) -> str:
     visible = config.visible
-    if compressor != "visible":
+    if arm.compressor != "visible":
         return "compressor=visible"
-    if visible.max_bytes is not None:
+    sent = arm.bytes_moved / 2 / (config.rounds * config.fragments)
+    # Rate control keeps updates near their limit, so a budget that is far off is not the cause.
+    if visible.max_bytes is not None and sent > visible.max_bytes / 4:
         return f"visible.max_bytes={2 * visible.max_bytes:.0f}"
     if (visible.spacings, visible.displacements) != (None, None):
         return "the default rule, without visible.spacings and visible.displacements"

@@ -8,7 +8,7 @@ is converted, one call of msgspec checks the ranges.
 import difflib
 import os
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,10 +44,10 @@ _PACKAGE = Path(__file__).parents[2]
 SHIPPED = (_PACKAGE / "recipes", _PACKAGE.parent / "recipes")
 
 
-def load_config(arguments: Sequence[str] = (), *, any_island: bool = False) -> Config:
+def load_config(arguments: Sequence[str] = (), *, unused: Collection[str] = ()) -> Config:
     """Read `[recipe.yaml] key=value ...`, or raise an `InputError` that names the bad key.
 
-    With `any_island`, for a command that only reads a run, `site.island` need not be given.
+    `unused` names text settings that the command has no use for, so that they need not be given.
     """
     settings: list[tuple[str, Any]] = []
     # `Path.is_file` would raise for a setting that is too long to be a file's name.
@@ -55,11 +55,11 @@ def load_config(arguments: Sequence[str] = (), *, any_island: bool = False) -> C
         settings += _read_recipe(_find_recipe(arguments[0]))
         arguments = arguments[1:]
     settings += map(_read_argument, arguments)
-    settings += [("site.island", "")] if any_island else []
 
     values = flatten(Config())
     for key, value in settings:
         _assign(values, key, value)
+    values |= {key: "unused" for key in unused if values[key] in (None, _MISSING)}
     if key := min((key for key, value in values.items() if value == _MISSING), default=""):
         raise InputError(f"the recipe needs a value for {key}: add {key}=...")
     nested: dict[str, Any] = {section: {} for section in _SECTIONS}
@@ -72,8 +72,8 @@ def load_config(arguments: Sequence[str] = (), *, any_island: bool = False) -> C
         reason, _, where = str(error).partition(" - at `$.")
         key = re.split(r"[\[`]", where)[0]
         raise InputError(f"{key}={values[key]}: {reason.replace('`', '')}") from None
-    if any_island and config.between_sites:
-        config.site.island = next(iter(config.island_names), None)
+    if "site.island" in unused:
+        config.site.island = next(iter(config.island_names), None) if config.between_sites else None
     if problem := next(problems(config), None):
         raise InputError(problem)
     return config

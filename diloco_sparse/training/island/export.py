@@ -1,79 +1,21 @@
-"""Publishes a run's weights after each round, and exports the model at the end."""
+"""Exports the model at the end of a run."""
 
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 import xxhash
 from torch import nn
 
-from diloco_sparse import DiLoCoError, Publication, Publisher, SparseDiLoCo, StoreError, shards
+from diloco_sparse import StoreError, shards
 from diloco_sparse.atomic import replacing
-from diloco_sparse.patches.sync.publications import Store
-from diloco_sparse.training.config.errors import InputError, writing
+from diloco_sparse.training.config.errors import writing
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.lora import merge_adapters, save_adapters
 from diloco_sparse.training.inputs.model import build_model, build_tokenizer
-from diloco_sparse.training.island.identity import earlier_claim, remember_run
-from diloco_sparse.training.runtime.halt import Halt
 from diloco_sparse.training.runtime.job import Job
-
-
-def check_store(url: str, key: bytes | None) -> None:
-    """Check that the store can be read now, as background uploads would fail much later."""
-    try:
-        Store(url, key, None).manifests()
-    except DiLoCoError as error:
-        raise InputError(f"publish: {error}") from None
-
-
-class _IslandPublisher(Publisher):
-    """A publisher that uses the run's first id, and defers errors to the end of the step.
-
-    An upload fails on a single rank in the middle of a round, where the other ranks cannot be told.
-    """
-
-    def __init__(self, job: Job, diloco: SparseDiLoCo, halt: Halt, files: str) -> None:
-        assert job.store is not None
-        dtype = torch.float8_e4m3fn if job.config.publish_dtype == "fp8" else torch.bfloat16
-        merge = job.config.lora.publish == "merged"
-        super().__init__(job.store, dtype=dtype, merge_adapters=merge, files=files, key=job.key)
-        self._job, self._diloco, self._halt = job, diloco, halt
-        self._earlier_claim = earlier_claim(job, job.store)
-
-    def publish(self, weights: Any, step: int | None = None, *, run: str | None = None) -> None:
-        run = self._earlier_claim or run or self._diloco.run_id
-        with self._halt.deferring():
-            remember_run(self._job, run)  # Save the id before it claims the store.
-        with self._halt.deferring():
-            super().publish(weights, step, run=run)
-
-    def flush(self) -> Publication | None:
-        with self._halt.deferring():
-            return super().flush()
-        return None
-
-
-@contextmanager
-def publishing(
-    job: Job, diloco: SparseDiLoCo, model: nn.Module, halt: Halt
-) -> Iterator[Publisher | None]:
-    """Publish each round of the block, if the run has a store, and then wait for the uploads."""
-    if job.store is None:
-        yield None
-        return
-    with tempfile.TemporaryDirectory() as files:
-        tokenizer = build_tokenizer(job.config)
-        with writing(files):
-            tokenizer.save_pretrained(files)
-        publisher = _IslandPublisher(job, diloco, halt, files)
-    diloco.publish_to(publisher, model)
-    with publisher:
-        yield publisher
 
 
 def weights_digest(model: nn.Module) -> str:

@@ -19,9 +19,10 @@ from diloco_sparse.training.inputs.model import (
 from diloco_sparse.training.inputs.stream import Cursor, Stream
 from diloco_sparse.training.island import ending
 from diloco_sparse.training.island.checkpoints import load_checkpoint, newest_is_final
-from diloco_sparse.training.island.export import export_model, publishing, weights_digest
+from diloco_sparse.training.island.export import export_model, weights_digest
 from diloco_sparse.training.island.identity import remember_run
 from diloco_sparse.training.island.inner import build_inner
+from diloco_sparse.training.island.publishing import publishing
 from diloco_sparse.training.island.rendezvous import connect, form_groups
 from diloco_sparse.training.island.rescue import save_making_room
 from diloco_sparse.training.island.sync import build_diloco
@@ -88,7 +89,7 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
         final = _resume(job, state)
         if config.site.bucket is not None and not final:
             diloco.catch_up()
-        run_logger.configure(diloco.settings)
+        run_logger.record_settings(diloco.settings)
         run_logger.continue_from(diloco.round)
         halt.catch_sigterm(diloco.interrupt)
         task: Task

@@ -62,8 +62,8 @@ class RunLogger:
         """When the last round ended, and the tokens and the seconds of sync since then."""
         self._earlier_tokens = 0.0
 
-    def configure(self, settings: Mapping[str, object]) -> None:
-        self._wandb.configure(settings)
+    def record_settings(self, settings: Mapping[str, object]) -> None:
+        self._wandb.record_settings(settings)
 
     def continue_from(self, round: int) -> None:
         """Restore the byte totals from metrics.jsonl, which may go beyond the checkpoint."""

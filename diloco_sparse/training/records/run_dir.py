@@ -37,6 +37,7 @@ _MAY_CHANGE = (
     "compute",
     "max_wait",
     "visible.max_bytes",
+    "visible.step_scale",
     "rl.workers",
     "rl.timeout",
     "rl.train_prompts",

@@ -15,9 +15,9 @@ from torch._C._distributed_c10d import TCPStore
 from diloco_sparse import Bucket, DiLoCoError
 from diloco_sparse.bucket.objects import RunObjects
 from diloco_sparse.bucket.roster import read_seats
-from diloco_sparse.training.commands import probe
 from diloco_sparse.training.config.address import split_address
 from diloco_sparse.training.inputs.corpus import Checksums
+from diloco_sparse.training.runtime import probe
 from diloco_sparse.training.runtime.job import Job
 
 _CHECKSUMS, _PLACE = "diloco_sparse/data/1", "diloco_sparse/place/1"
