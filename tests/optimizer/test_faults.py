@@ -314,6 +314,12 @@ def test_below_the_minimum_islands_wait_say_for_whom_and_go_on(caplog, monkeypat
         with pytest.raises(WaitTimeoutError, match=r"gave up after max_wait = 2\.5 s"):
             site.train(3)
 
+    def go_on(site):
+        """The lighthouse may still hold an abandoned request, which can cost one more wait."""
+        while site.diloco.round < 3:
+            with suppress(WaitTimeoutError):
+                site.train(1)
+
     with cluster(2) as made:
         managers = made.managers("abcd", min_replica_size=3)
         sites = train_all([Site(m, i, max_wait=2.5) for i, m in enumerate(managers)], 3)
@@ -327,7 +333,7 @@ def test_below_the_minimum_islands_wait_say_for_whom_and_go_on(caplog, monkeypat
             assert site.diloco.round == 1 and same_bits(site.saved("anchor"), expected)
             assert not same_bits(site.weights(), expected)  # The inner steps are still there.
         back = Site(made.manager("c", min_replica_size=3), 2)
-        together(lambda: back.train(6), *(lambda site=site: site.train(3) for site in sites[:2]))
+        together(*(lambda site=site: go_on(site) for site in (back, *sites[:2])))
     assert same_bits(back.weights(), *(site.weights() for site in sites[:2]))
     assert back.diloco.round == 3
 

@@ -21,7 +21,7 @@ from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.corpus import Corpus
 from diloco_sparse.training.inputs.model import check_devices
 from diloco_sparse.training.inputs.prompts import Prompts
-from diloco_sparse.training.island.checkpoints import remove_checkpoints
+from diloco_sparse.training.island.checkpoints import newest_is_final, remove_checkpoints
 from diloco_sparse.training.launch.jobs import local_jobs
 from diloco_sparse.training.launch.supervisor import Signals, noting_signals, run_islands
 from diloco_sparse.training.records.run_dir import arm_folders, claim_folder, run_folder
@@ -116,8 +116,9 @@ def train_arm(
     arm = finished(first_ranks, digests, describe_compute(config))
     with _pointing_to(folder / "model"):
         write_summary(folder, [arm])
-    for job in () if config.keep_checkpoint else first_ranks:
-        remove_checkpoints(job.checkpoints)
+    for job in first_ranks:
+        if not (config.keep_checkpoint and newest_is_final(job.checkpoints)):
+            remove_checkpoints(job.checkpoints)
     return arm
 
 

@@ -105,8 +105,8 @@ def remove_checkpoints(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def newest_is_final(folder: Path, ranks: RankGroup) -> bool:
-    """Whether the checkpoint that `load_checkpoint` has just read was saved as final."""
+def newest_is_final(folder: Path, ranks: RankGroup = _ONE_RANK) -> bool:
+    """Whether the newest checkpoint, which must be intact, was saved as final."""
     newest = _newest_first(folder)[:1] if ranks.rank == 0 else []
     return any(ranks.all_gather(any(_manifest(path).final for path in newest), bool))
 
