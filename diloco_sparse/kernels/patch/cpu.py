@@ -18,14 +18,15 @@ from diloco_sparse.kernels.jit import kernel
 from diloco_sparse.kernels.patch.simd import (
     CLASSES,
     LANES,
+    accumulate,
     at_most,
+    class_bits,
     differing,
-    members,
     popcount,
-    tally,
 )
 
 Words = NDArray[uint16]
+Masks = tuple[int, int, int, int]
 
 BELOW_BASE = 0.03
 """The share of the changes whose exponents may be below the base. They join the lowest class."""
@@ -65,16 +66,45 @@ def _ordinal(word: int) -> int:
 
 
 @kernel
-def _count(old: Words, shift: int, base: int) -> tuple[NDArray[int32], Ints]:
-    """How many words of each class precede each block, and the first key of each class."""
+def _members(masks: Masks, kind: int) -> int:
+    """The mask of a block's words that are in one class, given the bits of their classes."""
+    low = (masks[0] ^ (kind & 1) - 1) & (masks[1] ^ (kind >> 1 & 1) - 1)
+    return low & (masks[2] ^ (kind >> 2 & 1) - 1) & (masks[3] ^ (kind >> 3) - 1)
+
+
+@kernel
+def _row(bits: NDArray[np.int64], block: int) -> Masks:
+    at = uint64(block)
+    return bits[at, 0], bits[at, 1], bits[at, 2], bits[at, 3]
+
+
+@kernel
+def _rank(old: Words, shift: int, base: int) -> tuple[NDArray[np.int64], Words, Ints]:
+    """Index the words by class, in *blocks* of 64 words and *tiles* of 64 blocks.
+
+    Returns:
+        The `class_bits` of each block.
+        By tile, class and block: how many members the tile has up to the end of the block.
+        By class and tile: the first key.
+    """
     blocks = len(old) // LANES
-    table = np.empty((CLASSES, blocks + 1 + LANES), int32)
-    table[:, 0], table[:, blocks + 1 :] = 0, np.iinfo(int32).max
-    for start in range(0, len(old), LANES):
-        tally(old, start, shift, base, table)
-    firsts = np.zeros(CLASSES + 1, int32)
-    firsts[1:] = np.cumsum(table[:, blocks])
-    return table, firsts
+    tiles = -(-blocks // LANES)
+    bits, ends = np.empty((blocks, 4), np.int64), np.empty(tiles * CLASSES * LANES, uint16)
+    firsts = np.zeros(CLASSES * tiles + 1, int32)
+    ends[-CLASSES * LANES :] = 0
+    for tile in range(tiles):
+        counts = ends[tile * CLASSES * LANES :]
+        for lane in range(min(LANES, blocks - tile * LANES)):
+            block = tile * LANES + lane
+            masks = class_bits(old, block * LANES, shift, base)
+            at = uint64(block)
+            bits[at, 0], bits[at, 1], bits[at, 2], bits[at, 3] = masks
+            for kind in range(CLASSES):
+                counts[uint64(kind * LANES + lane)] = popcount(_members(masks, kind))
+        for kind in range(CLASSES):
+            accumulate(counts, kind * LANES)
+            firsts[kind * tiles + tile + 1] = counts[kind * LANES + LANES - 1]
+    return bits, ends, np.cumsum(firsts).astype(int32)
 
 
 @kernel
@@ -93,14 +123,16 @@ def to_keys(old: Words, new: Words, positions: Ints, shift: int) -> tuple[int, I
         kinds[value] = min(max(value - base, 0), CLASSES - 1)
         counts[kinds[value]] += histogram[value]
 
-    table, firsts = _count(old, shift, base)
+    bits, ends, firsts = _rank(old, shift, base)
+    tiles = len(firsts) // CLASSES
     cursors = (np.cumsum(counts) - counts).astype(uint32)
     keys, ulps = np.empty_like(positions), np.empty_like(positions)
     for entry in range(len(positions)):
-        position, kind = positions[entry], kinds[exponents[entry]]
-        lane, at = position & LANES - 1, cursors[kind]
-        earlier = popcount(members(old, position - lane, shift, base, kind) & (1 << lane) - 1)
-        keys[at] = firsts[kind] + table[kind, uint32(position // LANES)] + earlier
+        position, kind = positions[entry], int(np.int64(kinds[exponents[entry]]))
+        block, tile, at = position // LANES, position // LANES**2, cursors[kind]
+        end = ends[uint64((tile * CLASSES + kind) * LANES + (block & LANES - 1))]
+        from_here = popcount(_members(_row(bits, block), kind) & -1 << (position & LANES - 1))
+        keys[at] = firsts[uint64(kind * tiles + tile)] + end - from_here
         ulps[at], cursors[kind] = deltas[entry], at + 1
     return base, keys, ulps, counts
 
@@ -119,24 +151,24 @@ def _nth_bit(mask: int, n: int) -> int:
 @kernel
 def from_keys(old: Words, keys: Ints, ulps: Ints, shift: int, base: int) -> tuple[Ints, Words]:
     """Undo `to_keys`: distinct positions and their new words. Keys rise, below `len(old)`."""
-    table, firsts = _count(old, shift, base)
-    positions = np.empty_like(keys)
+    bits, ends, firsts = _rank(old, shift, base)
+    tiles = len(firsts) // CLASSES
+    positions, entry = np.empty_like(keys), 0
     # The processor overlaps the iterations of several short loops better than of one long one.
-    masks, entry = np.empty(len(keys), np.int64), 0
     for kind in range(CLASSES):
-        row, window, first = table[kind], 0, entry
-        entry = int(np.searchsorted(keys, firsts[kind + 1]))
-        ranks, found = keys[first:entry], positions[first:entry]
+        starts, tile, first = firsts[kind * tiles :], 0, entry
+        entry = int(np.searchsorted(keys, starts[tiles]))
+        wanted, found = keys[first:entry], positions[first:entry]
         for i in range(len(found)):
-            rank = ranks[i] - firsts[kind]
-            while row[uint64(window + LANES)] <= rank:
-                window += LANES
-            block = uint64(window + at_most(row, window + 1, rank))
-            found[i] = int32(block) * LANES + rank - row[block]
+            while starts[uint64(tile + 1)] <= wanted[i]:
+                tile += 1
+            rank, row = wanted[i] - starts[uint64(tile)], (tile * CLASSES + kind) * LANES
+            lane = at_most(ends, row, rank)
+            later = ends[uint64(row + lane)] - rank - 1  # The block's members after this one.
+            found[i] = (tile * LANES + lane) * LANES + later
         for i in range(len(found)):
-            masks[i] = members(old, found[i] & -LANES, shift, base, kind)
-        for i in range(len(found)):
-            found[i] = (found[i] & -LANES) + _nth_bit(masks[i], found[i] & LANES - 1)
+            mask, later = _members(_row(bits, found[i] // LANES), kind), found[i] & LANES - 1
+            found[i] += _nth_bit(mask, popcount(mask) - 1 - later) - later
     return positions, add_deltas(old, positions, ulps)
 
 

@@ -28,45 +28,45 @@ def differing(_typing: Any, old: Any, new: Any, _start: Any) -> Any:
 
 
 @intrinsic
-def members(_typing: Any, words: Any, _start: Any, _shift: Any, _base: Any, _kind: Any) -> Any:
-    """The mask of the words in one class."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        loaded = _load(context, builder, signature.args[0], args[0], args[1])
-        return _equal(builder, _classes(builder, loaded, args[2], args[3]), args[4])
-
-    return types.int64(words, *4 * [types.int64]), emit
-
-
-@intrinsic
-def tally(_typing: Any, words: Any, _start: Any, _shift: Any, _base: Any, table: Any) -> Any:
-    """For every class, `table[class, block + 1] = table[class, block] +` its members here."""
+def class_bits(_typing: Any, words: Any, _start: Any, _shift: Any, _base: Any) -> Any:
+    """Four masks, one for each bit of the words' classes, from the lowest."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         loaded = _load(context, builder, signature.args[0], args[0], args[1])
         classes = _classes(builder, loaded, args[2], args[3])
-        array = context.make_array(signature.args[4])(context, builder, args[4])
-        cell = builder.gep(array.data, [builder.udiv(args[1], _MASK(LANES))])
-        for kind in range(CLASSES):
-            count = builder.trunc(builder.ctpop(_equal(builder, classes, _MASK(kind))), _INT)
-            builder.store(builder.add(builder.load(cell), count), builder.gep(cell, [_INT(1)]))
-            cell = builder.gep(cell, [builder.extract_value(array.shape, 1)])
-        return context.get_dummy_value()
+        bits = (builder.and_(classes, _BYTES([1 << bit] * LANES)) for bit in range(4))
+        masks = [builder.bitcast(builder.icmp_unsigned("!=", b, _BYTES(None)), _MASK) for b in bits]
+        return context.make_tuple(builder, signature.return_type, masks)
 
-    return types.none(words, *3 * [types.int64], table), emit
+    return types.UniTuple(types.int64, 4)(words, *3 * [types.int64]), emit
 
 
 @intrinsic
-def at_most(_typing: Any, table: Any, _start: Any, _bound: Any) -> Any:
-    """How many of 64 int32 values do not exceed a bound."""
+def accumulate(_typing: Any, words: Any, _start: Any) -> Any:
+    """Replace the words with their running sums."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = ir.VectorType(_INT, LANES)
-        values = _load(context, builder, signature.args[0], args[0], args[1], kind)
-        within = builder.icmp_signed("<=", values, _splat(builder, args[2], kind))
+        sums = loaded = _load(context, builder, signature.args[0], args[0], args[1])
+        for distance in (1, 2, 4, 8, 16, 32):
+            # The lane past the last is the first of the second vector, which is zero.
+            lanes = ir.VectorType(_INT, LANES)([LANES] * distance + [*range(LANES - distance)])
+            sums = builder.add(sums, builder.shuffle_vector(sums, _WORDS(None), lanes))
+        builder.store(sums, loaded.operands[0], align=1)
+        return context.get_dummy_value()
+
+    return types.none(words, types.int64), emit
+
+
+@intrinsic
+def at_most(_typing: Any, words: Any, _start: Any, _bound: Any) -> Any:
+    """How many of the words do not exceed a bound. All must be below 2^15."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = _load(context, builder, signature.args[0], args[0], args[1])
+        within = builder.icmp_signed("<=", values, _splat(builder, args[2], _WORDS))
         return builder.ctpop(builder.bitcast(within, _MASK))
 
-    return types.int64(table, types.int64, types.int64), emit
+    return types.int64(words, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -77,12 +77,10 @@ def popcount(_typing: Any, _mask: Any) -> Any:
     return types.int64(types.int64), emit
 
 
-def _load(
-    context: Any, builder: Any, array_type: Any, array: Any, start: Any, kind: Any = _WORDS
-) -> Any:
+def _load(context: Any, builder: Any, array_type: Any, array: Any, start: Any) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
-    pointer = builder.bitcast(builder.gep(data, [start]), kind.as_pointer())
-    return builder.load(pointer, typ=kind, align=1)
+    pointer = builder.bitcast(builder.gep(data, [start]), _WORDS.as_pointer())
+    return builder.load(pointer, typ=_WORDS, align=1)
 
 
 def _splat(builder: Any, value: Any, kind: Any) -> Any:
@@ -99,8 +97,3 @@ def _classes(builder: Any, words: Any, shift: Any, base: Any) -> Any:
         builder.select(builder.icmp_unsigned(">", exponents, low), exponents, low), low
     )
     return builder.select(builder.icmp_unsigned("<", above, top), above, top)
-
-
-def _equal(builder: Any, classes: Any, kind: Any) -> Any:
-    equal = builder.icmp_unsigned("==", classes, _splat(builder, kind, _BYTES))
-    return builder.bitcast(equal, _MASK)
