@@ -28,6 +28,8 @@ _CALL_BYTES = 2**28
 _PLAIN_MODELS = "LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"
 """vLLM only fuses and shards their weights. Others may compute on theirs as they are loaded."""
 _PLAIN_METHODS = "NoneType", "UnquantizedLinearMethod", "UnquantizedEmbeddingMethod"
+_PACKED_ONCE = {"CPUUnquantizedExperts", "XPUExperts", "MoonEPExperts"}
+"""The kernels for unquantized experts whose weights vLLM repacks at its start but not on reload."""
 
 T = TypeVar("T")
 
@@ -144,6 +146,7 @@ class WorkerExtension:
 
     def diloco_sparse_stage(self, payload: bytes, first: bool) -> None:
         if first:
+            require_reloadable(self.get_model())
             self._diloco_sparse_staged: dict[str, Tensor] = {}
         self._diloco_sparse_staged |= _parse(payload)
 
@@ -154,6 +157,20 @@ class WorkerExtension:
             # The CPU backend packs a copy of the output head, which stays stale if that is tied.
             if hasattr(module, "tie_weights") and hasattr(module, "cpu_linear"):
                 module.quant_method.process_weights_after_loading(module)
+
+
+def require_reloadable(model: Any) -> None:
+    """Refuse a model that vLLM's reload would leave with wrong weights."""
+    for module in model.modules():
+        method = getattr(module, "quant_method", None)
+        if type(method).__name__ != "UnquantizedFusedMoEMethod":
+            continue
+        experts = type(getattr(getattr(method, "moe_kernel", None), "fused_experts", None))
+        if _PACKED_ONCE & {kind.__name__ for kind in experts.__mro__}:
+            raise ValueError(
+                f"vLLM would not repack the weights of {experts.__name__} after a reload; "
+                "restart it on a followed folder, or use another backend for the experts"
+            )
 
 
 def register() -> None:

@@ -17,6 +17,8 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 
+from diloco_sparse.integrations.vllm import require_reloadable
+
 
 @dataclass
 class InitInfo(WeightTransferInitInfo):  # type: ignore[misc]
@@ -38,6 +40,7 @@ class FolderEngine(WeightTransferEngine):  # type: ignore[misc]
     supports_draft_weight_update = False
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
+        require_reloadable(self.model)
         _marker(Path(init_info.folder))
 
     def start_weight_update(self) -> None:

@@ -64,16 +64,33 @@ def engine_client(model, config):
     return client
 
 
+@pytest.fixture(autouse=True)
+def without_kernels(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("vllm.triton_utils.HAS_TRITON", True)
+    for name in ("synchronize", "empty_cache"):
+        monkeypatch.setattr(torch.accelerator, name, lambda *_: None)
+    # Experts then keep the layout in which they were loaded, as under Triton's kernels.
+    repack = "vllm.model_executor.layers.fused_moe.experts.cpu_moe.cpu_prepack_moe_weight"
+    monkeypatch.setattr(repack, lambda weight, _: weight)
+
+
+def test_experts_that_a_reload_would_not_repack_are_refused():
+    build("mixtral").bfloat16().save_pretrained("start")
+    client = engine_client(*start("start"))
+    with pytest.raises(
+        ValueError, match=r"would not repack the weights of .*CPUUnquantizedExperts"
+    ):
+        client.init_weight_transfer_engine.side_effect(SimpleNamespace(init_info={"folder": "."}))
+
+
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "qwen3_moe", "mamba2"])
-def test_a_followed_model_has_the_weights_of_a_fresh_start(kind, tmp_path, monkeypatch):
+def test_a_followed_model_has_the_weights_of_a_fresh_start(kind, monkeypatch):
     import fastapi
     import uvicorn
     from vllm.entrypoints.rl.online.api_router import router
 
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("vllm.triton_utils.HAS_TRITON", True)  # No kernel runs.
-    for name in ("synchronize", "empty_cache"):
-        monkeypatch.setattr(torch.accelerator, name, lambda *_: None)
+    monkeypatch.setattr("diloco_sparse.integrations.vllm._PACKED_ONCE", set())
     build(kind, seed=1).bfloat16().save_pretrained("start")
     served, config = start("start")
     (routes := fastapi.FastAPI()).include_router(router)
