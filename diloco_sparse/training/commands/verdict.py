@@ -42,7 +42,7 @@ def _seeds_say(found: Gap, metric: str) -> str:
     if found.margin is None:
         return ""
     tell = "tell" if found.is_significant else "do not tell"
-    interval = f"{found.excess:+.2%} ± {found.margin:.2%}"
+    interval = f"{found.excess:+z.2%} ± {found.margin:.2%}"
     return f". The seeds {tell} them apart: its {metric} differs by {interval} (95% interval)"
 
 
