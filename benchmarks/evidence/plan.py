@@ -120,7 +120,11 @@ REGIMES = [
     pretrain(40, 30, 0.6, SHAKESPEARE, suffix="-muon", more="inner.optimizer=muon"),
     pretrain(30, 50, 0.6, GSM8K, suffix="-unseen", model=Llama(width=64, layers=4)),
     finetune("smollm2", SMOL, 12, 8),
-    finetune("gpt2", GPT2, 12, 8, FIXED, PULSE, synchronous(2), *topk(8, (1e-4, 3), (3e-4, 3))),
+    finetune(
+        *("gpt2", GPT2, 12, 8, FIXED, PULSE, synchronous(2)),
+        *topk(8, (1e-4, 3), (3e-4, 3), (1e-3, 3)),
+    ),
+    finetune("gpt2-fast", GPT2, 12, 8, more="inner.lr=1e-4"),
     finetune("gpt2", GPT2, 60, 8, more="eval_every=15", title="Fine-tuning, 60 rounds of 8 steps"),
     finetune("gpt2", GPT2, 12, 32, scaled(2.5), title="Fine-tuning, 12 rounds of 32 steps"),
     finetune("lora", GPT2, 12, 8, more="inner.lr=2e-4 lora.rank=16"),
