@@ -124,7 +124,7 @@ REGIMES = [
         *("gpt2", GPT2, 12, 8, FIXED, PULSE, synchronous(2)),
         *topk(8, (1e-4, 3), (3e-4, 3), (1e-3, 3)),
     ),
-    finetune("gpt2-fast", GPT2, 12, 8, more="inner.lr=1e-4"),
+    *(finetune(f"gpt2-lr{lr}", GPT2, 12, 8, more=f"inner.lr={lr}") for lr in ("3e-5", "1e-4")),
     finetune("gpt2", GPT2, 60, 8, more="eval_every=15", title="Fine-tuning, 60 rounds of 8 steps"),
     finetune("gpt2", GPT2, 12, 32, scaled(2.5), title="Fine-tuning, 12 rounds of 32 steps"),
     finetune("lora", GPT2, 12, 8, more="inner.lr=2e-4 lora.rank=16"),
