@@ -97,8 +97,8 @@ class SparseDiLoCo:
         manager: "Bucket | Manager | dist.ProcessGroup",
         model_fragments: Sequence[nn.Module],
         inner_optimizer: Optimizer | Sequence[Optimizer],
-        outer_optimizer: Optimizer | Sequence[Optimizer],
-        sync_every: int,
+        outer_optimizer: Optimizer | Sequence[Optimizer] | None = None,
+        sync_every: int = 8,
         backup_device: torch.device | str | None = None,
         pin_memory: bool = True,
         use_bucketization: bool = False,
@@ -124,6 +124,8 @@ class SparseDiLoCo:
         self._delay, self._alpha = fragment_sync_delay, float(fragment_update_alpha)
         self._weight = weight if callable(weight) else arguments.weight(weight)
         inners = arguments.optimizers("inner_optimizer", inner_optimizer)
+        if outer_optimizer is None:
+            outer_optimizer = torch.optim.SGD(nn.ModuleList(modules).parameters(), lr=1.0)
         outers = arguments.outer_optimizers(outer_optimizer, len(modules), inners)
         rule, secret = compress.resolve(compressor), load_key(key)
         if on_round is not None and not callable(on_round):
