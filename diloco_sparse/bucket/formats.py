@@ -48,6 +48,8 @@ class Seat(Struct, frozen=True):
     lacks_room: bool = False
     """Whether its last snapshot did not fit its disk."""
     notes: dict[str, float | str] = {}
+    outlook: tuple[Natural, Natural, Natural] | None = None
+    """If the island has planned its steps: what is left of that plan after `round`."""
 
 
 class Part(Struct, frozen=True, array_like=True):

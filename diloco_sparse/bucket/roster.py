@@ -105,7 +105,7 @@ class Roster:
         if urgent and self._changes != before:
             self._wake.set()
 
-    def note(self, **fields: int) -> None:
+    def note(self, **fields: object) -> None:
         """Change other fields of the `Seat`."""
         self._changes.update(fields)
 

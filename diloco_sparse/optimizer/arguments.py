@@ -20,6 +20,7 @@ from diloco_sparse.exchange.process_group import ProcessGroupCoordinator, is_glo
 from diloco_sparse.optimizer.bucket.transport import BucketTransport
 from diloco_sparse.optimizer.collective.transport import CollectiveTransport
 from diloco_sparse.optimizer.fragment.ownership import island_ranks
+from diloco_sparse.optimizer.loop.step_plan import MAX_STEPS
 from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT
 from diloco_sparse.optimizer.protocol.transport import Transport
 
@@ -87,6 +88,12 @@ def weight(given: Any) -> float:
     if value != 0:
         require_number("weight, unless it is 0,", value, MIN_WEIGHT, MAX_WEIGHT)
     return float(value)
+
+
+def count(argument: str, given: Any, least: int) -> int:
+    if not isinstance(given, Integral) or not least <= int(given) <= MAX_STEPS:
+        raise ValueError(f"{argument} must be a whole number from {least} to 2^40, not {given!r}")
+    return int(given)
 
 
 def warn_of_traps(

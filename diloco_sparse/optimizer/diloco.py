@@ -26,11 +26,12 @@ from diloco_sparse.optimizer.loop.inner import Inner
 from diloco_sparse.optimizer.loop.late_work import LateWork
 from diloco_sparse.optimizer.loop.live_model import LiveModel
 from diloco_sparse.optimizer.loop.loads import Loads
+from diloco_sparse.optimizer.loop.step_plan import StepPlan
 from diloco_sparse.optimizer.protocol.advice import Advice
 from diloco_sparse.optimizer.protocol.attempt import Attempt
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
-from diloco_sparse.optimizer.protocol.quorum import MIN_WEIGHT, Stage
+from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT, Stage
 from diloco_sparse.optimizer.protocol.round import Round
 from diloco_sparse.optimizer.protocol.shared_config import fixed_config
 from diloco_sparse.optimizer.report import RoundReport
@@ -124,6 +125,7 @@ class SparseDiLoCo:
         self._delay, self._alpha = fragment_sync_delay, float(fragment_update_alpha)
         self._weight = weight if callable(weight) else arguments.weight(weight)
         inners = arguments.optimizers("inner_optimizer", inner_optimizer)
+        self._takes_plain_mean = outer_optimizer is not None
         if outer_optimizer is None:
             outer_optimizer = torch.optim.SGD(nn.ModuleList(modules).parameters(), lr=1.0)
         outers = arguments.outer_optimizers(outer_optimizer, len(modules), inners)
@@ -226,7 +228,7 @@ class SparseDiLoCo:
 
     @property
     def inner_steps(self) -> int:
-        """The inner steps since the last round. With `balance_steps`, a slow one counts as more."""
+        """The inner steps since the last round. Under `balance_steps` or `plan`, as counted."""
         return self._private.progress.steps
 
     @property
@@ -247,6 +249,24 @@ class SparseDiLoCo:
         """
         self._island.fixed_config.update({str(k): str(text) for k, text in settings.items()})
 
+    def plan(self, steps: int, batch_size: int = 1) -> None:
+        """Say how many inner steps this island has still to take, so that all end together.
+
+        The island whose plan needs the most rounds takes `sync_every` steps for each sync, and the
+        others spread their steps over as many rounds. Within a round every sample counts equally.
+        Call it on every island, after any `load_state_dict`. The first step, or `catch_up`, then
+        waits for as many islands as a round needs.
+
+        Args:
+            steps: The steps from now until `finish`. A later call replaces the number.
+            batch_size: The samples or tokens in one step, over all ranks of the island.
+        """
+        if self.settings["balance_steps"]:
+            raise ValueError("with balance_steps, speed decides an island's steps, and no plan can")
+        plan = self._island.balance.plan
+        plan.batch_size = arguments.count("batch_size", batch_size, 1)
+        plan.left = arguments.count("steps", steps, 0)
+
     def finish(self) -> None:
         """Sync what has been trained since the last round. Call it on every island.
 
@@ -255,6 +275,7 @@ class SparseDiLoCo:
         """
         if not self._entered and not self._private.progress.begun:
             raise RuntimeError("no step was counted: train inside `with SparseDiLoCo(...)`")
+        self._island.balance.plan.left = 0
         self._before_step()
         progress = self._private.progress
         if self._round is not None:
@@ -264,7 +285,7 @@ class SparseDiLoCo:
             self._open(Stage.FINISHING if progress.unsent else Stage.DONE, sends=sends)
             if self._complete(alpha=0.0).all_done:
                 break
-        progress.steps = 0
+        progress.steps, self._island.balance.plan = 0, StepPlan()
         self._model.restart()
         self._model.watch.mark()
         for publisher, _ in self._publishers:
@@ -278,7 +299,8 @@ class SparseDiLoCo:
         """Take the rounds that a bucket holds beyond this island's, and give the model the result.
 
         The first inner step does so too. Call this to have `round` and the weights before that.
-        Without a `Bucket`, and while a round is due or under way, it does nothing.
+        It also meets the other islands, after a first `plan`. While a round is due or under way,
+        it does nothing.
         """
         self._caught_up = False
         self._before_step()
@@ -336,7 +358,10 @@ class SparseDiLoCo:
         if not self._private.progress.begun:
             self._shared.capture(self._transport.first_round())
         in_flight = current.own if current is not None and current.in_flight else None
-        return checkpoint.nest(checkpoint.save(self._island, in_flight), self._ranks)
+        saved = checkpoint.save(self._island, in_flight)
+        if (plan := self._island.balance.plan) != StepPlan():
+            saved["missed"] += (plan.save(),)  # It has to share a key: see `checkpoint.VERSION`.
+        return checkpoint.nest(saved, self._ranks)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> bool:
         """Load what `state_dict` returned, or raise and change nothing. The model is not touched.
@@ -351,7 +376,13 @@ class SparseDiLoCo:
         state_dict = checkpoint.unnest(state_dict, self._ranks)
         owner = state_dict.get("name")
         own = self._anonymous or owner == self.name
+        match state_dict.get("missed"):
+            case (_, _, saved_plan) if own:
+                plan = StepPlan.load(saved_plan)
+            case _:
+                plan = StepPlan()
         in_flight = checkpoint.load(self._island, state_dict, own=own)
+        self._island.balance.plan = plan
         self._loads.note_resume()
         if own:
             self._private.name = str(owner)
@@ -371,12 +402,32 @@ class SparseDiLoCo:
             self._loads.check(in_round=self._round is not None)
         else:
             self._loads.begin(self._transport.first_round())
+        plan = self._island.balance.plan
+        # Steps that lie behind have a round coming, which tells the plans too.
+        meets = plan.left and not (plan.met or self._private.progress.unsent or self._round)
+        if meets:
+            plan.announce(0, self._period)
         # An update that is due comes first: the round may have taken it before a restart.
         if not self._caught_up and self._round is None and self.inner_steps < self._period:
             with self._waiting() as deadline:
                 self._transport.catch_up(self._island, None, deadline)
             self._caught_up = True
             self._island.balance.resume()
+        if meets:
+            self._meet()
+
+    def _meet(self) -> None:
+        """Hear the others' plans. That takes no round, unless they are training already."""
+        with self._waiting() as deadline:
+            outlooks = self._transport.read_plans(self._island, deadline)
+        if outlooks is not None:
+            self._island.follow_plans(outlooks)
+        else:
+            own = OwnUpdate(self._island, None, 0.0)
+            self._round = Round(self._island, self._transport, own, Stage.MEETING)
+            self._complete(alpha=0.0)
+            self._model.watch.note_versions()
+        self._island.balance.resume()
 
     @contextmanager
     def _waiting(self, deadline: Deadline | None = None) -> Iterator[Deadline]:
@@ -392,19 +443,25 @@ class SparseDiLoCo:
             raise
 
     def _after_step(self, steps: int) -> None:
-        progress = self._private.progress
-        progress.steps += self._island.balance.count(steps, progress.steps)
+        progress, balance = self._private.progress, self._island.balance
+        progress.steps += balance.count(steps, self.round, progress.steps)
         progress.unsent.update(range(len(self._shared.fragments)))
         self._model.watch.note_versions()
         if steps and progress.steps >= self._period - self._delay:
             self._advance()
-        self._island.balance.resume()
+        # Under a plan, one step may count for more than is left of its round.
+        while steps and (owed := balance.owed(self.round, progress.steps)):
+            progress.steps += owed
+            if progress.steps >= self._period:
+                self._advance()
+        balance.resume()
 
     def _advance(self) -> None:
         """Run the round if it is due. With overlap, start it in the background before that."""
         due = self._private.progress.steps >= self._period
+        sends = self._shared.fragment_index in self._private.progress.unsent
         try:
-            current = self._round or self._open(Stage.TRAINING, sends=True, snapshot=not due)
+            current = self._round or self._open(Stage.TRAINING, sends=sends, snapshot=not due)
             if not due:
                 current.start_in_background()
             # The steps that missed one round, if they were kept, go into the next.
@@ -432,15 +489,22 @@ class SparseDiLoCo:
                 fragment.params, self._shared.turn, inner.squared_gradient
             )
             local = fragment.local_weights(self._storage if snapshot else None)
+        until_round = self._period - self._private.progress.steps
+        self._island.balance.plan.announce(until_round * (stage is Stage.TRAINING), self._period)
         own = OwnUpdate(self._island, local, weight)
         self._round = Round(self._island, self._transport, own, stage)
         return self._round
 
     def _next_weight(self) -> float:
         """The island's weight in the mean. A function is taken to measure the work itself."""
+        balance = self._island.balance
         if callable(self._weight):
-            return arguments.weight(self._weight())
-        return self._weight and max(self._weight * self._island.balance.share, MIN_WEIGHT)
+            weight = arguments.weight(self._weight())
+        else:
+            weight = self._weight * balance.share * balance.plan.batch_share
+        if self._takes_plain_mean:  # A raw movement is in proportion to its steps already.
+            weight /= balance.plan.share
+        return weight and min(max(weight, MIN_WEIGHT), MAX_WEIGHT)
 
     def _complete(self, alpha: float) -> Round:
         """Run the open round to its end, and return it."""

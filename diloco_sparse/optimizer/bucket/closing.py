@@ -126,7 +126,9 @@ class Closing:
         if quorum.all_done:  # Those that are behind may be stuck, so they get only the grace.
             missing = {seat.name for seat in live} - present
         self._grace = self._grace or StoreClock(2 * LONGEST_PAUSE)
-        return _listed(missing) if self._grace.tick() < bucket.grace else ""
+        # An island with a short plan is early, which must not make the others late.
+        grace = bucket.grace + self._session.island.balance.spare_seconds
+        return _listed(missing) if self._grace.tick() < grace else ""
 
     def _draft(self, quorum: Quorum, misplaced: set[str]) -> Record:
         previous, members = self._session.previous, quorum.members

@@ -4,12 +4,13 @@ import time
 import weakref
 
 from diloco_sparse.bucket import formats
-from diloco_sparse.bucket.formats import Manifest, Record
+from diloco_sparse.bucket.formats import Manifest, Record, Seat
 from diloco_sparse.bucket.objects import RunObjects
 from diloco_sparse.bucket.roster import Roster
 from diloco_sparse.bucket.settings import Bucket
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.optimizer.bucket.lockstep import Lockstep
+from diloco_sparse.optimizer.loop.step_plan import Outlook
 from diloco_sparse.optimizer.protocol import admission
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.store.objects import SetupError
@@ -57,12 +58,31 @@ class Session:
         island.private.run = self._manifest.run
         if self._round != island.shared.round:
             self.find_place(steps)
+        if not (plan := island.balance.plan).met:  # Before it sits: no seat may be seen without.
+            self.roster.note(outlook=plan.outlook)
         while not (self.bucket.read_only or steps.first(self.roster.sit, bool)):
             steps.wait("a seat in the bucket")
+
+    def read_plans(self, steps: Lockstep) -> dict[str, Outlook]:
+        """Wait for as many islands as a round needs, and read the plans in their heartbeats."""
+        round, needed, outlooks = self.island.shared.round, self.bucket.min_islands, {}
+
+        def look() -> list[Seat]:
+            self.roster.look()
+            return list(self.roster.live().values())
+
+        while len(seats := steps.first(look, list[Seat])) + 1 < needed:
+            steps.wait(f"more islands ({len(seats) + 1} of the {needed} needed are here)")
+        for seat in seats:
+            if seat.outlook and (said := Outlook(*seat.outlook)).is_valid:
+                since = (round - seat.round) * said.period
+                outlooks[seat.name] = said._replace(steps=max(said.steps - since, 0))
+        return outlooks
 
     def advance(self, record: Record, round: int) -> None:
         """Learn that the island has taken this record, and so has come to `round`."""
         self._round, self.previous, self.sitting, self.ends_seen = round, record, 0, 0
+        self.roster.note(round=round, outlook=self.island.balance.plan.outlook)
         self.roster.say(round=round)
 
     def find_place(self, steps: Lockstep) -> None:

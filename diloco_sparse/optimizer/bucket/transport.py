@@ -12,6 +12,7 @@ from diloco_sparse.optimizer.bucket.lockstep import Lockstep
 from diloco_sparse.optimizer.bucket.meeting import Meeting
 from diloco_sparse.optimizer.bucket.session import Session
 from diloco_sparse.optimizer.bucket.snapshots import Snapshots
+from diloco_sparse.optimizer.loop.step_plan import Outlook
 from diloco_sparse.optimizer.protocol.attempt import Attempt
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
@@ -66,6 +67,10 @@ class BucketTransport(Transport):
                 catch_up.run()
         finally:
             self._healed = catch_up.kind or self._healed
+
+    def read_plans(self, island: Island, deadline: Deadline) -> dict[str, Outlook]:
+        steps = self._lockstep(deadline)
+        return {} if self._bucket.read_only else self._enter(island, steps)[0].read_plans(steps)
 
     def flush(self, deadline: Deadline) -> None:
         if self._snapshots is not None:

@@ -10,6 +10,7 @@ from diloco_sparse.errors import FormatError
 from diloco_sparse.optimizer.fragment.movement import CLAIM_SIZE, Claim
 from diloco_sparse.optimizer.fragment.outer import Settings
 from diloco_sparse.optimizer.fragment.plan import Participants
+from diloco_sparse.optimizer.loop.step_plan import Outlook
 from diloco_sparse.optimizer.state.private import RUN_ID_SIZE
 from diloco_sparse.wire.byte_arrays import BytesLike
 from diloco_sparse.wire.envelope import MessageId
@@ -29,6 +30,8 @@ class Stage(IntEnum):
     FINISHING = 1
     """It is in `finish()`, with fragments still to send."""
     DONE = 2
+    MEETING = 3
+    """It has planned its steps, and comes to hear the others' plans before it takes the first."""
 
 
 class Seniority(IntEnum):
@@ -73,17 +76,23 @@ class Hello(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=
     """The digest of its `SharedConfig`. The configs themselves travel only if these differ."""
     pace: Annotated[float, msgspec.Meta(ge=0, le=1e9)] = 0.0
     """With `balance_steps`: the seconds that all of a round's steps would take it."""
+    outlook: Outlook | None = None
+    """If it has planned its steps: what is left of that plan."""
 
     def pack(self) -> bytes:
-        """The hello as it travels. Without a pace, that field is left out."""
-        fields = msgspec.structs.astuple(self)
-        return pack(fields if self.pace else fields[:-1])
+        """The hello as it travels. The last two fields are left out as far as they are unused."""
+        *fields, pace, outlook = msgspec.structs.astuple(self)
+        if outlook:
+            return pack([*fields, pace or 0, outlook])  # An integer takes one byte, a float nine.
+        return pack([*fields, pace] if pace else fields)
 
     @classmethod
     def unpack(cls, body: BytesLike, sender: str) -> "Hello":
         hello = unpack(body, cls, "hello")
         if 0 < hello.weight < MIN_WEIGHT:
             raise FormatError(f"{sender!r} claims a weight of {hello.weight}")
+        if hello.outlook and not hello.outlook.is_valid:
+            raise FormatError(f"{sender!r} claims the plan {hello.outlook}")
         return hello
 
 
@@ -147,12 +156,16 @@ class Quorum(NamedTuple):
 
     @property
     def all_done(self) -> bool:
-        """Whether every island has finished, so that there is no round to take."""
-        return all(member.hello.stage is Stage.DONE for member in self.members)
+        """Whether all have finished, or all only meet, so that there is no round to take."""
+        return {member.hello.stage for member in self.members} in ({Stage.DONE}, {Stage.MEETING})
 
     @property
     def paces(self) -> dict[str, float]:
         return {member.name: member.hello.pace for member in self.members if member.hello.pace}
+
+    @property
+    def outlooks(self) -> dict[str, Outlook]:
+        return {m.name: m.hello.outlook for m in self.members if m.hello.outlook}
 
     def log_who_sits_out(self) -> None:
         for member in self.members:

@@ -75,6 +75,7 @@ def agree_on_hello(island: Island, own: OwnUpdate, stage: Stage, overlapping: bo
         reloaded=any(rank.reloaded for rank in ranks),
         claim=_claim(island, own.movement).pack(),
         pace=max(rank.pace for rank in ranks) if sends else 0.0,
+        outlook=island.balance.plan.outlook,
     )
 
 
@@ -103,6 +104,6 @@ def agree_on_outcome(island: Island, own: OwnUpdate, attempt: Attempt) -> None:
 
 def _claim(island: Island, moved: Movement) -> Claim:
     shared = island.shared
-    steps = round(island.balance.share * island.period * len(shared.fragments))
+    steps = round(island.balance.steps * len(shared.fragments))
     claim = movement.claim(moved, island.private.usual[shared.fragment_index], steps)
     return claim if island.reject_outliers else claim._replace(tolerance=math.inf)

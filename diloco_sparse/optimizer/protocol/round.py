@@ -51,6 +51,8 @@ class Round:
             with attempt.clock("vote"):
                 self._transport.vote(attempt)
             self.all_done, self.missed = attempt.all_done, attempt.missed
+            if self.all_done and attempt.quorum is not None:
+                self._island.follow_plans(attempt.quorum.outlooks)
             if self.all_done or self.missed:
                 return
             if attempt.error is None:
@@ -93,6 +95,7 @@ class Round:
                 private.progress.unsent.discard(index)
             island.late_work.restore()
             island.balance.follow(island.name, attempt.quorum.paces)
+            island.follow_plans(attempt.quorum.outlooks)
             private.active = attempt.committed = True
             self.own.local = None
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.optimizer.loop.step_plan import Outlook
 from diloco_sparse.optimizer.protocol.attempt import Attempt
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
@@ -50,6 +51,10 @@ class Transport(ABC):
     def catch_up(self, island: Island, own: OwnUpdate | None, deadline: Deadline) -> None:
         """Take the rounds that have closed without this island, if that needs no other island."""
         return
+
+    def read_plans(self, island: Island, deadline: Deadline) -> dict[str, Outlook] | None:
+        """The other islands' plans, or None if only a handshake can tell them."""
+        return None
 
     def first_round(self) -> int:
         """How many rounds came before this island's first, if it has no checkpoint."""
