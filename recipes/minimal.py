@@ -16,10 +16,9 @@ held_out, shard = rows[:1024], rows[1024:][island::islands]  # Each island has i
 torch.manual_seed(0)  # All islands start from the same weights.
 model = nn.Sequential(nn.Embedding(256, 64), nn.Flatten(), nn.GELU(), nn.Linear(8 * 64, 256))
 inner = torch.optim.AdamW(model.parameters(), lr=1e-3)
-outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.6, nesterov=True)
 
 log = []  # Gets a RoundReport for each round.
-with SparseDiLoCo(dist.group.WORLD, [model], inner, outer, 8, on_round=log.append) as diloco:
+with SparseDiLoCo(dist.group.WORLD, [model], inner, sync_every=8, on_round=log.append) as diloco:
     for batch in shard[torch.randint(len(shard), (150, 64))]:
         inner.zero_grad()
         nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1]).backward()

@@ -46,6 +46,7 @@ def main() -> None:
         return nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1])
 
     inner = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    # These are the arguments of torchft's DiLoCo. Without `outer`, the library takes its own step.
     outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.6, nesterov=True)
     majority = args.islands // 2 + 1
     manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=majority)

@@ -34,9 +34,8 @@ def main() -> None:
         return nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1])
 
     inner = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.6, nesterov=True)
 
-    with SparseDiLoCo(dist.group.WORLD, [model], inner, outer, sync_every=8) as diloco:
+    with SparseDiLoCo(dist.group.WORLD, [model], inner, sync_every=8) as diloco:
         for _ in range(150):
             inner.zero_grad()
             loss(shard[torch.randint(len(shard), (64,))]).backward()

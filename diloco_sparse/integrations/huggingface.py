@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
-from torch.optim import SGD, Optimizer
+from torch.optim import Optimizer
 
 try:
     from accelerate.data_loader import SeedableRandomSampler
@@ -29,7 +29,6 @@ except ModuleNotFoundError as error:
 
 from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, naming, shards
 from diloco_sparse.atomic import replacing
-from diloco_sparse.defaults import OUTER_SGD
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -44,13 +43,14 @@ _VERSION = 1
 class SparseDiLoCoCallback(TrainerCallback):
     """Runs `SparseDiLoCo` for the length of `trainer.train()`.
 
-    Whatever the Trainer evaluates or saves holds the shared weights.
+    Whatever the Trainer evaluates or saves holds the shared weights. Islands that have planned
+    different numbers of steps spread them over the same rounds, so all data counts until the end.
 
     Args:
         manager: A `Bucket`, a torchft `Manager`, or a process group with one rank for each island.
-        sync_every: Optimizer steps from one round to the next.
-        outer_optimizer: Builds the outer optimizer from the trainable parameters. By default it
-            is Nesterov SGD with a learning rate of 0.7 and a momentum of 0.9.
+        sync_every: The most optimizer steps from one round to the next.
+        outer_optimizer: Builds the outer optimizer from the trainable parameters. By default the
+            library takes its own outer step.
         **options: Any other keyword of `SparseDiLoCo`, except `balance_steps`.
     """
 
@@ -65,8 +65,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         outer_optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
         **options: Any,
     ) -> None:
-        outer_optimizer = outer_optimizer or (lambda parameters: SGD(parameters, **OUTER_SGD))
-        if not callable(outer_optimizer):
+        if outer_optimizer is not None and not callable(outer_optimizer):
             raise ValueError("outer_optimizer must be a function from parameters to an optimizer")
         # Refuse an unknown keyword now, and not once training begins.
         inspect.signature(SparseDiLoCo).bind(manager, [], None, None, sync_every, **options)
@@ -90,12 +89,12 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._showing_shared.close()  # An earlier call of train() may have ended in an error.
         self._attached.close()
         model = parts["model"]
-        outer = self._outer([p for p in model.parameters() if p.requires_grad])
+        trainable = [p for p in model.parameters() if p.requires_grad]
         self.diloco = SparseDiLoCo(
             self._manager,
             [model],
             parts["optimizer"],
-            outer,
+            self._outer(trainable) if self._outer else None,
             self._sync_every,
             on_round=self._report,
             **self._options,
@@ -108,15 +107,18 @@ class SparseDiLoCoCallback(TrainerCallback):
             self._resume(_state_file(args, _resumed_from() or _checkpoint(args, state)), model)
         _reseed_sampler(parts["train_dataloader"], self.diloco.name)
         self._attached.enter_context(self.diloco)
-        if isinstance(self._manager, Bucket):
-            self.diloco.catch_up()
+        self._plan(args, state)
+        self.diloco.catch_up()
         self._training = True
         if args.eval_on_start:
             self._show_shared()
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
+    def on_step_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
         # Restore the local weights here, as `on_evaluate` runs once for each evaluation set.
         self._showing_shared.close()
+        self._plan(args, state)  # A step that overflowed is used up, though no hook has seen it.
 
     def on_step_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -162,6 +164,11 @@ class SparseDiLoCoCallback(TrainerCallback):
         if self._wandb is not None:
             self._wandb.flush()
             self._wandb = None
+
+    def _plan(self, args: TrainingArguments, state: TrainerState) -> None:
+        on_a_rank = state.train_batch_size or args.train_batch_size
+        batch_size = on_a_rank * args.gradient_accumulation_steps * args.world_size
+        self.diloco.plan(max(state.max_steps - state.global_step, 0), batch_size)
 
     def _report(self, report: RoundReport) -> None:
         for listener in (self._wandb, self._on_round):

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from torch.optim import SGD
+from torch import nn
+from torch.optim import Optimizer
 
 try:
     from torchtitan.experiments.torchft.trainer import FaultTolerantTrainer
@@ -20,7 +21,6 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(message, name=error.name) from error
 
 from diloco_sparse import RoundReport, SparseDiLoCo
-from diloco_sparse.defaults import OUTER_SGD
 from diloco_sparse.integrations.byte_totals import byte_totals
 
 __all__ = ["sparse"]
@@ -28,7 +28,12 @@ __all__ = ["sparse"]
 logger = logging.getLogger(__name__)
 
 
-def sparse(config: FaultTolerantTrainer.Config, **options: Any) -> FaultTolerantTrainer.Config:
+def sparse(
+    config: FaultTolerantTrainer.Config,
+    *,
+    outer_optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
+    **options: Any,
+) -> FaultTolerantTrainer.Config:
     """The same recipe with `SparseDiLoCo` in place of torchft's `DiLoCo`.
 
     The replicas exchange over Gloo, whatever `fault_tolerance.process_group` says. Updates are
@@ -36,11 +41,16 @@ def sparse(config: FaultTolerantTrainer.Config, **options: Any) -> FaultTolerant
 
     Args:
         config: A recipe whose `fault_tolerance.semi_sync_method` is "diloco".
+        outer_optimizer: Builds a fragment's outer optimizer from its trainable parameters. By
+            default the library takes its own outer step.
         **options: Keywords of `SparseDiLoCo` that the recipe has no field for.
     """
     settings = getattr(config, "fault_tolerance", None)
     if not (settings and settings.enable and str(settings.semi_sync_method).lower() == "diloco"):
         raise ValueError('sparse() needs fault_tolerance enabled, with semi_sync_method="diloco"')
+    if outer_optimizer is not None and not callable(outer_optimizer):
+        raise ValueError("outer_optimizer must be a function from parameters to an optimizer")
+    options["outer_optimizer"] = outer_optimizer
     given = {each.name: getattr(config, each.name) for each in fields(config) if each.init}
     given["fault_tolerance"] = replace(settings, process_group="gloo")
     return _Trainer.Config(**given | {"diloco_sparse": _Options(options)})
@@ -73,15 +83,18 @@ class _Trainer(FaultTolerantTrainer):  # type: ignore[misc]
         fragments = engine.model_parts
         if split := getattr(engine.model_cls, "_fragment", None):
             fragments = split(fragments[0], settings, len(engine.model_config.layers))
+        options = {"on_round": _log, **config.diloco_sparse}
+        outer = options.pop("outer_optimizer", None)
+        trainable = ([p for p in part.parameters() if p.requires_grad] for part in fragments)
         self.diloco = SparseDiLoCo(
             engine.ft_manager.manager,
             fragments,
             engine.optim.optimizers,
-            [SGD(part.parameters(), **OUTER_SGD) for part in fragments],
+            list(map(outer, trainable)) if outer else None,
             settings.sync_steps,
             fragment_sync_delay=settings.fragment_sync_delay,
             fragment_update_alpha=settings.fragment_update_alpha,
-            **{"on_round": _log, **config.diloco_sparse},
+            **options,
         )
         # The Manager is now set up for DiLoCo. Keep the loop from also starting torchft's own.
         config.fault_tolerance = replace(settings, semi_sync_method=None)

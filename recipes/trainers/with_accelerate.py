@@ -6,6 +6,7 @@ python with_accelerate.py 127.0.0.1:29510 --shard 1
 """
 
 import argparse
+import math
 from pydoc_data.topics import topics
 
 import torch
@@ -38,11 +39,10 @@ def main() -> None:
     model, inner, loader = accelerator.prepare(
         model, torch.optim.AdamW(model.parameters(), lr=3e-3), DataLoader(shard, 64, shuffle=True)
     )
-    # Not prepared: the outer optimizer takes no gradients, so none may be accumulated or scaled.
-    outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.9, nesterov=True)
     manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=2)
 
-    with SparseDiLoCo(manager, [model], inner, outer, sync_every=8) as diloco:
+    with SparseDiLoCo(manager, [model], inner, sync_every=8) as diloco:
+        diloco.plan(math.ceil(len(loader) / 2))  # Shards of any size then end together.
         for batch in loader:
             with accelerator.accumulate(model):
                 accelerator.backward(loss(batch))

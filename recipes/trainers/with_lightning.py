@@ -38,8 +38,8 @@ class NextByte(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters(), lr=3e-3)
 
     def on_train_start(self) -> None:
-        outer = torch.optim.SGD(self.parameters(), lr=0.7, momentum=0.9, nesterov=True)
-        diloco = SparseDiLoCo(self.manager, [self], self.optimizers(), outer, sync_every=8)
+        diloco = SparseDiLoCo(self.manager, [self], self.optimizers(), sync_every=8)
+        diloco.plan(self.trainer.estimated_stepping_batches - self.global_step)
         self.diloco = self.fitting.enter_context(diloco)
 
     def on_train_end(self) -> None:

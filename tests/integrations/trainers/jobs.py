@@ -35,7 +35,7 @@ from diloco_sparse import Bucket, SparseDiLoCo, build_manager
 from diloco_sparse.integrations.huggingface import SparseDiLoCoCallback
 from tests.integrations.trainers import titan
 from tests.integrations.trainers.launch import join
-from tests.support.islands import alone, flat, loss_on, mlp, nesterov
+from tests.support.islands import alone, flat, loss_on, mlp, nesterov, noise
 
 TEXT = "".join(topics.values())[:60_000]
 
@@ -157,6 +157,42 @@ def train(
         synced=list(callback.diloco.state_dict().get("anchor", ())),
         warnings="\n".join(str(warning.message) for warning in caught),
     )
+
+
+class Regression(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = mlp(width=8)
+
+    def forward(self, x, labels):
+        return {"loss": (self.net(x) - labels).square().mean()}
+
+
+def one_epoch(name, rows, batch_size=2, islands=1, resume=None, outer=None, **settings):
+    """An epoch over data of the island's own. The files in golden/ were saved by this function."""
+    data = [{"x": x, "labels": x[:4].sin()} for x in noise(rows, 1.0, (rows, 64))]
+    args = TrainingArguments(
+        name,
+        num_train_epochs=1,
+        per_device_train_batch_size=batch_size,
+        learning_rate=1e-2,
+        use_cpu=True,
+        disable_tqdm=True,
+        **{"save_strategy": "no"} | settings,
+    )
+    rounds = {}
+
+    def note(report):
+        updates = callback.diloco._shared.replay_log._records[-1].updates
+        rounds[report.round] = {update.island: update.weight for update in updates}
+
+    manager = Bucket("bucket", min_islands=islands) if islands > 1 else alone()
+    options = {"sync_every": 4, "name": name, "on_round": note, "outer_optimizer": outer}
+    callback = SparseDiLoCoCallback(manager, **options)
+    trainer = Trainer(Regression(), args, train_dataset=data, callbacks=[callback])
+    steps = trainer.train(resume).global_step
+    weights = fingerprint(trainer.model.parameters())
+    return SimpleNamespace(weights=weights, rounds=rounds, steps=steps)
 
 
 def refusals():

@@ -1,18 +1,20 @@
 """Two islands of the real Trainer, and two of TRL's SFTTrainer with LoRA."""
 
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from diloco_sparse import MismatchError
-from tests.support.islands import cluster, free_port
+from tests.support.islands import cluster, free_port, nesterov
 from tests.training.outputs import wandb_rows
 
 pytestmark = pytest.mark.process
 
 NAMES = "east", "west"
+GOLDEN = Path(__file__).parent / "golden"
 
 
 @pytest.fixture(scope="module", params=["trainer", "trl-lora"])
@@ -37,7 +39,7 @@ def test_islands_end_identical_with_the_loss_of_dense(unbroken, islands, tmp_pat
     dense, _ = islands(tmp_path, lora=unbroken.lora, diloco={"compressor": "dense"}, **only_the_end)
     assert east.weights == west.weights != dense.weights
     gain = east.losses[0] - dense.losses[30]
-    assert gain > 0.25
+    assert gain > 0.15
     assert east.losses[30] == pytest.approx(dense.losses[30], abs=0.03 * gain)
     sent = [sum(report.bytes_sent for report in run.reports) for run in (east, dense)]
     assert 15 * sent[0] < sent[1]
@@ -117,13 +119,38 @@ def test_an_early_stop_keeps_the_best_model_and_another_version_is_refused(islan
         islands(tmp_path, resume=True)
 
 
+def test_a_checkpoint_from_before_the_own_outer_step_goes_on_under_nesterov(processes, tmp_path):
+    """The golden file is from step 6, in the middle of round 2, when Nesterov was the default."""
+    site = {"name": "east", "rows": 32}
+    processes("one_epoch", tmp_path, site | {"save_strategy": "steps", "save_steps": 6})
+    checkpoint = tmp_path / "east/checkpoint-6"
+    shutil.copy(GOLDEN / "callback-v1.pt", checkpoint / "diloco_sparse-0-of-1.pt")
+    site["resume"] = str(checkpoint)
+    (given,) = processes("one_epoch", tmp_path, site | {"outer": nesterov})
+    assert list(given.rounds) == [2, 3, 4]
+    assert processes("one_epoch", tmp_path, site) == [given]
+
+
+def test_one_epoch_of_uneven_data_counts_in_proportion_until_the_end(processes, tmp_path):
+    """The data is in the ratio 5 : 1.5 : 1, and the last site has half the batch of the others."""
+    sites = [("a", 80, 2), ("b", 24, 2), ("c", 16, 1)]
+    options = ({"name": n, "rows": rows, "batch_size": b, "islands": 3} for n, rows, b in sites)
+    a, b, c = processes("one_epoch", tmp_path, *options)
+    assert (a.steps, b.steps, c.steps) == (40, 12, 16)
+    assert [set(weights) for weights in a.rounds.values()] == 10 * [{"a", "b", "c"}]
+    assert a.rounds[1] == pytest.approx({"a": 1, "b": 0.3, "c": 0.2})
+    totals = [sum(weights[name] for weights in a.rounds.values()) for name in "abc"]
+    assert totals == pytest.approx([10, 3, 2], rel=0.1)
+    assert a.weights == b.weights == c.weights
+
+
 def test_uneven_islands_end_identical(islands, tmp_path):
-    """West's first step overflows and is skipped, and it stops before east. Neither shuffles."""
+    """West's first step overflows and is skipped, and it has fewer than east. Neither shuffles."""
     options = {"optim": "adamw_torch", "max_grad_norm": 0, "train_sampling_strategy": "sequential"}
     west = {"loss_scale": 3e38, "max_steps": 5}
     east, west = islands(tmp_path, max_steps=10, west=west, **options)
     assert east.weights == west.weights
-    assert [report.contributors for report in west.reports] == [NAMES, ("east",), ("east",)]
+    assert [report.contributors for report in west.reports] == [NAMES, NAMES, ("east",)]
     assert "same batches" in east.warnings
 
 

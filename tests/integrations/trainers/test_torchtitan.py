@@ -6,7 +6,7 @@ from pydoc_data.topics import topics
 import pytest
 
 from tests.integrations.trainers import titan
-from tests.support.islands import cluster
+from tests.support.islands import cluster, nesterov
 
 pytestmark = pytest.mark.skipif(
     not find_spec("torchtitan"),
@@ -34,7 +34,9 @@ def run(processes, tiny, tmp_path, monkeypatch):
 
 @pytest.mark.process
 def test_the_debug_model_trains_sparse_and_resumes(run):
-    first, second = run(OWN, STOCK)
+    """The run begins under an outer optimizer of the user's, and resumes with none given."""
+    first, second = run(OWN, STOCK, outer=nesterov)
+    assert "nesterov" in str(first.settings["outer"])
     assert first.weights == second.weights
     assert first.losses != second.losses and min(first.losses[-5:]) < first.losses[0] - 1
     rounds = [(r.round, r.fragment, len(r.contributors)) for r in first.reports]

@@ -60,7 +60,7 @@ def write_data(text):
     path.write_text("\n".join(json.dumps({"text": document}) for document in documents))
 
 
-def train(lighthouse, island, tokenizer, arguments, interval, load_step=-1):
+def train(lighthouse, island, tokenizer, arguments, interval, load_step=-1, outer=None):
     """Seven steps, with two fragments that take turns every two steps."""
     _store = join(lighthouse)
     os.environ["ISLAND"] = str(island)
@@ -68,7 +68,11 @@ def train(lighthouse, island, tokenizer, arguments, interval, load_step=-1):
     from torchtitan.config import ConfigLoader
     from torchtitan.experiments.torchft.llama3 import build_model_config
 
+    from diloco_sparse.integrations.torchtitan import sparse
+
     config = ConfigLoader().load(arguments)
+    if outer is not None:
+        config = sparse(config, outer_optimizer=outer)
     config.hf_assets_path = tokenizer
     config.parallelism.data_parallel_shard_degree = 1
     config.model = build_model_config("debugmodel", parallelism=config.parallelism, seq_len=64)
@@ -93,4 +97,5 @@ def train(lighthouse, island, tokenizer, arguments, interval, load_step=-1):
     trainer.train()
     trainer.close()
     weights = [p.full_tensor() for p in trainer.engine.model_parts[0].parameters()]
-    return SimpleNamespace(weights=weights, reports=reports, losses=losses)
+    settings = trainer.diloco.settings
+    return SimpleNamespace(weights=weights, reports=reports, losses=losses, settings=settings)
