@@ -187,7 +187,7 @@ def test_a_latecomer_spreads_its_steps_over_the_rounds_that_are_left(tmp_path):
     a = Planner(Bucket(tmp_path), "a")
     a.diloco.plan(24)
     a.train(8)
-    (b,) = met_in(Bucket(tmp_path), b=4)
+    (b,) = met_in(Bucket(tmp_path, lease=2), b=4)  # Its heartbeats come quickly.
     wait_for(lambda: look(a) == [2])
     together(lambda: a.train(16).finish(), lambda: b.train(4).finish())
     assert a.rounds_with("b") == [3, 4, 5, 6]
