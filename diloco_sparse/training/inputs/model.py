@@ -1,12 +1,12 @@
 """Loads a Hugging Face model, picks its device, and splits it into shards and fragments."""
 
+import multiprocessing
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
 import transformers
-from huggingface_hub import try_to_load_from_cache
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
@@ -128,7 +128,7 @@ def check_devices(config: Config, ranks_here: int) -> None:
 
 
 def _load(auto: Any, name: str, key: str = "model", **options: Any) -> Any:
-    """Call `from_pretrained`, on the cache first, so that a cached model needs no network."""
+    """Call `from_pretrained`, and turn its errors into one line that names the setting."""
     path = Path(name).expanduser()
     if auto is AutoConfig and path.is_file():
         name = str(path)
@@ -139,37 +139,19 @@ def _load(auto: Any, name: str, key: str = "model", **options: Any) -> Any:
     if key == "model" and path.is_dir() and not (path / "config.json").exists():
         hint = f"; did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
         raise InputError(f"model={name}: the folder has no config.json{hint}")
-    source = str(path) if path.is_dir() else name
-    options["trust_remote_code"] = False
-    transformers.logging.disable_progress_bar()
-    cache_error = ""
-    if (cached := _cached_folder(source)) is not None:
-        try:
-            # Load it by its folder: given a name, even `local_files_only` asks the Hub.
-            return auto.from_pretrained(cached, **options)
-        except Exception as error:  # The cache may lack a file, which a download will add.
-            cache_error = f"; from the cache: {one_line(error)[:300]}"
-    if not path.is_dir():
-        transformers.logging.enable_progress_bar()
+    if path.exists() or multiprocessing.parent_process():  # Only the command shows a download.
+        transformers.logging.disable_progress_bar()
     try:
-        return auto.from_pretrained(source, **options)
+        source = str(path) if path.is_dir() else name
+        return auto.from_pretrained(source, trust_remote_code=False, **options)
     except Exception as error:
         if auto is AutoTokenizer and path.is_dir() and not any(path.glob("tokenizer*")):
             raise _no_tokenizer(key, name) from error
-        reason = one_line(error)[:300] + cache_error
-        raise InputError(f"{key}={name} cannot be loaded: {reason}") from error
+        raise InputError(f"{key}={name} cannot be loaded: {one_line(error)[:300]}") from error
 
 
 def _no_tokenizer(key: str, name: str) -> InputError:
     return InputError(f"{key}={name} has no tokenizer; name one with tokenizer=...")
-
-
-def _cached_folder(name: str) -> Path | None:
-    try:
-        config = try_to_load_from_cache(name, "config.json")
-    except ValueError:  # The name is a path, or otherwise none that the Hub allows.
-        return None
-    return Path(config).parent if isinstance(config, str) else None
 
 
 def pick_device(config: Config, slot: int) -> torch.device:
