@@ -112,9 +112,9 @@ def _options(
 
 @app.command()
 def compare(settings: Settings = None) -> None:
-    """Train a model dense and sparse, with one seed or several, and compare."""
+    """Compare sparse training with pooled and with dense DiLoCo. With no settings, run the demo."""
     with _one_line_errors():
-        config = _load(settings)
+        config = _load(settings or ["demo"])
         from diloco_sparse.training.commands import experiment
 
         experiment.compare(config, _console())
@@ -134,7 +134,7 @@ def run(settings: Settings = None) -> None:
 def estimate(
     settings: Settings = None,
     rounds: Annotated[
-        int | None, typer.Option(min=1, help="How many to train; by default up to 50.")
+        int | None, typer.Option(min=1, help="How many to train; by default 10.")
     ] = None,
     price: Annotated[float, typer.Option(min=0, help="Dollars for a GB of egress.")] = 0.09,
     step_seconds: Annotated[
@@ -177,13 +177,13 @@ def wandb_view(
     project: Annotated[str, typer.Argument()] = "diloco-sparse",
     reward: Annotated[bool, typer.Option("--reward", help="For RL, in place of the loss.")] = False,
 ) -> None:
-    """Save a view in a wandb project that puts dense and sparse runs side by side."""
+    """Save a view in a wandb project that puts sparse runs beside pooled and dense ones."""
     with _one_line_errors():
         _require_extra("wandb_workspaces")
-        from diloco_sparse.integrations.wandb_view import dense_against_sparse
+        from diloco_sparse.integrations.wandb_view import comparison_view
 
         try:
-            view = dense_against_sparse(entity, project, "reward" if reward else "loss").save()
+            view = comparison_view(entity, project, "reward" if reward else "loss").save()
         except Exception as error:
             raise StoreError(f"wandb did not save the view: {one_line(error)}") from None
         _console().print(f"view     {view.url}")

@@ -11,6 +11,5 @@ eval_every: 2
 data:
   train: ???
   seq_len: 128
-  held_out_sequences: 32
 inner:
   lr: 1e-5

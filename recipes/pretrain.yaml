@@ -18,5 +18,3 @@ inner:
   weight_decay: 0.1
   warmup_rounds: 15
   schedule: cosine
-outer:
-  momentum: 0.6  # On two islands, the usual 0.9 ends far higher: see docs/results.md.

@@ -1,4 +1,4 @@
-"""A saved wandb view that puts dense and sparse runs side by side."""
+"""A saved wandb view that puts sparse runs beside pooled and dense ones."""
 
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
@@ -6,6 +6,7 @@ import wandb_workspaces.workspaces as workspaces
 _STEP, _BYTES = "diloco/step", "diloco/bytes"
 _SECTIONS = {
     "Result": [
+        ("by_step/{metric}_above_pooled", _STEP),
         ("by_step/held_out_{metric}", _STEP),
         ("by_bytes/held_out_{metric}", _BYTES),
         ("by_step/train_{metric}", _STEP),
@@ -19,8 +20,8 @@ _SECTIONS = {
 }
 
 
-def dense_against_sparse(entity: str, project: str, metric: str = "loss") -> workspaces.Workspace:
-    """The view, with one line for each compressor: the mean over its islands and seeds."""
+def comparison_view(entity: str, project: str, metric: str = "loss") -> workspaces.Workspace:
+    """The view, with one line for each arm: the mean over its islands and seeds."""
 
     def plot(name: str, axis: str) -> panels.LinePlot:
         name = name.format(metric=metric)
@@ -36,7 +37,7 @@ def dense_against_sparse(entity: str, project: str, metric: str = "loss") -> wor
     return workspaces.Workspace(
         entity=entity,
         project=project,
-        name="Dense against sparse",
+        name="Sparse against pooled and dense",
         sections=sections,
         runset_settings=grouping,
     )

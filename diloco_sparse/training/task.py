@@ -1,5 +1,6 @@
 """The interface between the training loop and an objective, and the next-token objective."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from statistics import fmean
 from typing import Any, NamedTuple, Protocol, cast
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from diloco_sparse.exchange.rank_group import RankGroup
-from diloco_sparse.training.inputs.corpus import Batch, Corpus
+from diloco_sparse.training.inputs.corpus import Batch, Corpus, DataShare
 from diloco_sparse.training.inputs.model import autocast
 from diloco_sparse.training.inputs.stream import Cursor, Reader
 from diloco_sparse.training.records.site_data import SiteData
@@ -30,8 +31,8 @@ class Task(Protocol):
     All ranks of an island make each call together, and run the same number of forward passes.
     """
 
-    def backward(self, batch_number: int) -> StepResult:
-        """Compute the gradients of the island's batch with this number."""
+    def backward(self, step: int) -> StepResult:
+        """Compute the gradients of the island's step with this number."""
 
     def evaluate(self) -> float:
         """Compute the held-out metric, which is the same on every rank."""
@@ -48,17 +49,21 @@ class NextToken:
         device: torch.device,
         model: nn.Module,
         wrapped: nn.Module,
-        cursor: Cursor | None,
+        cursors: Sequence[Cursor],
     ) -> None:
         assert isinstance(job.corpus, Corpus)
         self._job, self._corpus, self._ranks, self._device = job, job.corpus, ranks, device
         self._site_data, self._model, self._wrapped = site_data, model, wrapped
-        self._cursor = cursor
+        self._cursors = cursors
 
-    def backward(self, batch_number: int) -> StepResult:
+    def backward(self, step: int) -> StepResult:
         """Each batch counts by its tokens, so the gradients are those of one large batch."""
-        count = self._job.config.data.accumulate
-        batches = [self._batch(batch_number * count + index) for index in range(count)]
+        count, ranks = self._job.config.data.accumulate, self._ranks
+        batches = [
+            self._batch(share, (at * ranks.size + ranks.rank) * count + index)
+            for share, at in self._job.batches_at(step, self._site_data.share)
+            for index in range(count)
+        ]
         targets, mean = sum(batch.targets for batch in batches), 0.0
         for batch in batches:
             # DDP need only average the sum. FSDP2 would hold whole gradients until then.
@@ -68,17 +73,17 @@ class NextToken:
                     loss = self._forward(self._wrapped, batch) * (batch.targets / targets)
                 loss.backward()
             mean += loss.item()
-        gathered = self._ranks.all_gather((mean, targets), tuple[float, int])
+        gathered = ranks.all_gather((mean, targets), tuple[float, int])
         losses, counts = zip(*gathered, strict=True)
         return StepResult(sum(counts), {"train_loss": fmean(losses)})
 
-    def _batch(self, number: int) -> Batch:
-        share, ranks = self._site_data.share, self._ranks
-        if self._cursor is None:
+    def _batch(self, share: DataShare, number: int) -> Batch:
+        if not self._cursors:
             return self._corpus.batch(share.island, share.islands, number, share.vacant)
-        place = share.sharers.index(share.island)
+        place, ranks = share.sharers.index(share.island), self._ranks
         reader = Reader(place * ranks.size + ranks.rank, len(share.sharers) * ranks.size)
-        return Batch.of(self._cursor.take(self._corpus.batch_size, reader))
+        cursor = self._cursors[place if len(self._cursors) > 1 else 0]
+        return Batch.of(cursor.take(self._corpus.batch_size, reader))
 
     def evaluate(self) -> float:
         """The loss on the whole held-out set, so that it does not change when an island leaves."""

@@ -12,10 +12,12 @@ import torch
 from diloco_sparse.cli import app
 from diloco_sparse.training.commands import preflight
 from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.island import rendezvous
 from diloco_sparse.training.island.loop import train_island
 from diloco_sparse.training.launch import supervisor
 from diloco_sparse.training.launch.jobs import local_jobs
+from diloco_sparse.training.records import stored_run
 from diloco_sparse.training.runtime.lighthouse import has_torchft
 from tests.training.outputs import wait_for
 
@@ -30,7 +32,7 @@ def site(lighthouse, island):
 
 def train_here(settings, folder, emit=lambda event: None):
     """Start or resume a lone island in this process. Use it with the `in_process` fixture."""
-    config = load_config(settings)
+    config = settings if isinstance(settings, Config) else load_config(settings)
     with local_jobs(config, preflight.load_data(config), None, Path(folder)) as (job,):
         job.folder.mkdir(parents=True, exist_ok=True)
         return train_island(job, emit)
@@ -68,7 +70,7 @@ def _run_command(arguments, log):
     torch.set_num_threads(1)
     # Plain forks spare a second fork server. They are safe without the threads of a local
     # lighthouse, and without those that obstore starts at its first request.
-    preflight._check_bucket = lambda *_: None
+    preflight._check_bucket = stored_run.bucket_settings = lambda *_: {}
     rendezvous.has_torchft = lambda: False
     supervisor._process_context = lambda: multiprocessing.get_context("fork")
     app(list(arguments))

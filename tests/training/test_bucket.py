@@ -78,9 +78,16 @@ def test_a_site_is_added_and_one_comes_back_without_its_disk(cli, background, ti
 
 
 @pytest.mark.process
-def test_a_site_that_comes_after_the_end_gets_the_model(cli, tiny):
+def test_a_site_that_comes_after_the_end_gets_the_model_unless_it_has_another_stream(cli, tiny):
+    """A stream has no size, so sites with different ones cannot be weighted by default."""
+    common = ["run", *tiny, "site.min_islands=1", "data.streaming=true"]
+    for name, start in (("same", 0), ("other", 1000)):
+        rows = (f'{{"text": "{n} and {n * n}"}}\n' for n in range(start, start + 300))
+        Path(f"{name}.jsonl").write_text("".join(rows))
     for name in ("east", "west"):
-        cli("run", *tiny, *site(name), "site.min_islands=1")
+        cli(*common, *site(name), "data.train=same.jsonl")
+    refusal = cli(*common, *site("west"), "data.train=other.jsonl", "output=else", expect=1)
+    assert "give all weight=equal" in refusal.stderr and "step 0" not in refusal.output
     assert digest("runs/test/east") == digest("runs/test/west")
     assert [point["step"] for point in arms("runs/test/west")[0]["curve"]] == [16]
 

@@ -1,5 +1,3 @@
-import json
-import shutil
 from fractions import Fraction
 from pathlib import Path
 from pickle import UnpicklingError
@@ -10,10 +8,7 @@ import torch
 
 from diloco_sparse import DiLoCoError, FormatError, MismatchError, WaitTimeoutError
 from diloco_sparse.optimizer.protocol.round import Round
-from diloco_sparse.training.config.errors import InputError
-from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.island.checkpoints import load_checkpoint, save_checkpoint
-from diloco_sparse.training.records.run_dir import check_folder, claim_folder
 from tests.training.runs import train_here
 
 FOLDER = Path("checkpoints")
@@ -74,31 +69,6 @@ def test_only_tensors_and_plain_values_are_loaded():
     save_checkpoint(FOLDER, {"step": Fraction(1, 2)})
     with pytest.raises(UnpicklingError):
         load_checkpoint(FOLDER)
-
-
-@pytest.mark.process
-def test_a_run_saved_in_format_1_still_resumes(cli):
-    """golden/ holds a run of a 140-weight model that was stopped mid-round. Never regenerate it."""
-    shutil.copytree(Path(__file__).parent / "golden", ".", dirs_exist_ok=True)
-    Path("stopped").rename("runs")
-    saved = load_checkpoint(Path("runs/golden/islands/island-0/checkpoints"))
-    output = cli("run", "runs/golden/config.yaml").output
-    assert f"resuming from the checkpoint at step {saved['position']['step']}" in output
-    assert "round 1 of" not in output
-    assert "round 2 of 2" in output
-
-
-def test_a_folder_of_release_1_goes_on_under_the_default_rule(tiny):
-    config = load_config(tiny)
-    with claim_folder(config, "run") as folder:
-        manifest = json.loads((folder / "run.json").read_text())
-    manifest["settings"] |= {"visible.spacings": 8.0, "visible.displacements": 24.0}
-    (folder / "run.json").write_text(json.dumps(manifest))
-    with pytest.raises(InputError, match=r"started with visible\.spacings=8"):
-        check_folder(config, "run")  # In this release, those values ask for the fixed rule.
-    del manifest["settings"]["visible.step_scale"], manifest["settings"]["inner.optimizer"]
-    (folder / "run.json").write_text(json.dumps(manifest))
-    check_folder(config, "run")
 
 
 @pytest.mark.parametrize(

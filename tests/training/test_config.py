@@ -62,6 +62,7 @@ def test_text_stays_text(text):
         ("visible.precision=int4", "int4"),
         ("visible.max_bytes=2MB", "2MB: expected a number of bytes, such as 2e6"),
         ("visible.max_bytes=0", "max_bytes must be"),
+        ("visible.spacings=8", "visible.spacings is gone, with the fixed rule: leave it out"),
         ("topk.k=0", "topk: "),
         ("islands=two", "islands=two: expected a whole number, or a list"),
         ("islands=[a,a]", "a name of its own"),
@@ -183,11 +184,19 @@ def test_a_byte_budget_is_read_however_it_is_written(number):
         assert load_config(arguments).rule("visible") == Visible(max_bytes=2_000_000)
 
 
-def test_topk_has_no_outer_momentum_unless_it_is_set():
-    assert load_config().outer_settings() == {"lr": 0.7, "momentum": 0.9, "nesterov": True}
-    topk = ["compressor=topk"]
-    assert load_config(topk).outer_settings() == {"lr": 1.0, "momentum": 0.0, "nesterov": False}
-    assert load_config([*topk, "outer.momentum=0.5"]).outer_settings()["momentum"] == 0.5
+@pytest.mark.parametrize(
+    ("settings", "lr", "momentum"),
+    [
+        ("outer.optimizer=sgd", 0.7, 0.9),
+        ("outer.lr=1", 1, 0.9),
+        ("outer.momentum=0", 0.7, 0),
+        ("compressor=topk outer.lr=0.5", 0.5, 0),
+        ("compressor=topk outer.momentum=0.5", 1, 0.5),
+    ],
+)
+def test_any_outer_key_selects_sgd(settings, lr, momentum):
+    expected = {"lr": lr, "momentum": momentum, "nesterov": momentum > 0}
+    assert load_config(settings.split()).outer_settings() == expected
 
 
 def test_the_rate_warms_up_and_decays_by_rounds():

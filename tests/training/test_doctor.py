@@ -50,8 +50,8 @@ def test_two_sound_sites_pass_and_time_their_link(site):
 def test_sites_that_disagree_are_told_on_what(site):
     write_key(Path("other.key"))
     found = failures(two_doctors(site, "key_file=other.key", "outer.lr=0.5", "site.island=azure"))
-    assert found[:2] == ["a second site is azure", "outer.lr is 0.5 there, and 0.7 here"]
-    assert found[2].startswith("the key is ")
+    assert found[:2] == ["a second site is azure", "outer.lr is 0.5 there, and None here"]
+    assert found[-1].startswith("the key is ")
 
 
 def test_sites_must_agree_on_the_runs_name_and_on_outliers(site):

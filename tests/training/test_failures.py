@@ -186,16 +186,17 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts(cli, tiny, monkeypatc
     ("settings", "needed"),
     [
         ([], 4000),
-        (["rounds=51"], 4000 + 2 * 2400),
-        (["rounds=500"], 4000 + 2 * 2 * 2400),
-        (["rounds=51", "compressor=dense"], 4000 + 2 * 2000),
+        (["rounds=51"], 4000 + 2 * 2000),
+        (["rounds=500"], 4000 + 2 * 2 * 2000),
+        (["rounds=51", "outer.optimizer=sgd"], 4000 + 2 * 2400),
+        (["rounds=51", "outer.momentum=0", "compressor=dense"], 4000 + 2 * 1600),
         (["publish=store"], 4000 + 2000 + 2000),
     ],
 )
 def test_the_room_that_a_run_needs(monkeypatch, settings, needed):
     def warnings(free: int) -> list[str]:
         monkeypatch.setattr(shutil, "disk_usage", lambda path: (10**9, 0, free))
-        return check_room(load_config(["name=test", *settings]), ModelSize(1000, 100), arms=1)
+        return check_room([load_config(["name=test", *settings])], ModelSize(1000, 100))
 
     monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
     with pytest.raises(ValueError, match="too little room"):

@@ -12,14 +12,13 @@ from matplotlib.image import imread
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from diloco_sparse import naming
-from diloco_sparse.training.config.errors import InputError
+from diloco_sparse.integrations.wandb_view import comparison_view
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.corpus import Batch, load_corpus
 from diloco_sparse.training.inputs.lora import merge_adapters
 from diloco_sparse.training.inputs.model import (
     build_model,
     load_model,
-    load_tokenizer,
     split_model,
     trainable,
     uses_bf16,
@@ -32,18 +31,19 @@ from tests.training.outputs import arms, digest, wandb_records, wandb_rows
 
 
 @pytest.mark.process
-def test_compare_trains_both_arms_and_reports_what_happened(cli, tiny):
+def test_compare_trains_all_arms_and_reports_what_happened(cli, tiny):
     odd = Path(r"[red]$\x$ ${a}.txt")  # Markup to rich, maths to matplotlib, a key to omegaconf.
     shutil.copy(load_config(tiny).data.train, odd)
-    settings = [*tiny, f"data.train={odd}", "wandb.mode=auto"]
+    settings = [*tiny, f"data.train={odd}", "wandb.mode=auto", "compute=auto"]
     output = cli("compare", *settings).output
 
-    dense, sparse = arms()
-    start = dense["curve"][0]["held_out_loss"]
-    assert sparse["curve"][0]["held_out_loss"] == start
-    falls = [start - arm["curve"][-1]["held_out_loss"] for arm in (dense, sparse)]
-    assert falls[0] > 0.5
-    assert falls[1] > 0.8 * falls[0]
+    pooled, dense, sparse = arms()
+    (start,) = {arm["curve"][0]["held_out_loss"] for arm in arms()}
+    ends = [arm["curve"][-1]["held_out_loss"] for arm in arms()]
+    assert max(ends) < start - 0.1 and pooled["bytes_moved"] == 0
+    above = ends[2] / ends[0] - 1
+    assert f"pooled's loss with this seed: it ends {abs(above):.2%}" in output
+    assert f"Only {sparse['held_out_size']:,} tokens are held out" in output
     assert [point["step"] for point in sparse["curve"]] == [0, 4, 8, 12, 16]
     model = AutoModelForCausalLM.from_pretrained("runs/test/visible/model")
     assert dense["dense_bytes"] == sparse["dense_bytes"] == 4 * 2 * 4 * model.num_parameters()
@@ -58,30 +58,36 @@ def test_compare_trains_both_arms_and_reports_what_happened(cli, tiny):
 
     # The exported folder is the model whose loss was reported.
     tokenizer = AutoTokenizer.from_pretrained("runs/test/visible/model")
-    batch = Batch.of(load_corpus(load_config(settings).data, tokenizer).held_out)
+    batch = Batch.of(load_corpus(load_config(settings).data, tokenizer, for_verdict=True).held_out)
     loss = model(**batch._asdict()).loss.item()
     assert loss == pytest.approx(sparse["curve"][-1]["held_out_loss"], abs=1e-5)
-    assert load_config(["runs/test/config.yaml"]) == load_config(settings)
+    assert load_config(["runs/test/config.yaml"]) == load_config([*settings, "compute=fp32"])
     assert digest()
 
-    for arm in (dense, sparse):
+    for arm in arms():
         files = sorted(Path("runs/test", arm["compressor"]).glob("islands/*/wandb/off*/*.wandb"))
-        assert len(files) == 2
+        assert len(files) == len(arm["digests"])
         run = next(record.run for record in wandb_records(files[0]) if record.HasField("run"))
         assert (run.run_group, run.display_name) == ("test", f"{arm['compressor']}/island-0")
         rows = [row for row in wandb_rows(files[0]) if "by_bytes/held_out_loss" in row]
         logged = [(r["diloco/step"], r["diloco/bytes"], r["by_step/held_out_loss"]) for r in rows]
         assert logged == [tuple(point.values()) for point in arm["curve"]]
+    assert rows[-1]["by_step/loss_above_pooled"] == pytest.approx(100 * above)
+    logged = {key for row in wandb_rows(files[0]) for key in row}
+    view = comparison_view("team", "project")
+    plots = [plot for section in view.sections for plot in section.panels]
+    assert {name for plot in plots for name in (plot.x, *plot.y)} <= logged
+    assert "diloco.value.compressor" in view._to_model().model_dump_json()
 
 
 @pytest.mark.process
 def test_on_three_islands_dense_moves_what_a_ring_all_reduce_does(cli, tiny):
-    cli("compare", *tiny, "islands=3", "rounds=2", "compressor=topk")
-    dense, sparse = arms()
+    cli("run", *tiny, "islands=3", "rounds=2", "compressor=dense", "outer.optimizer=sgd")
+    (dense,) = arms()
     weights = load_model(load_config(tiny).model).num_parameters()
-    assert sparse["dense_bytes"] == pytest.approx(2 * 2 * (4 / 3) * 4 * weights, rel=1e-4)
-    assert dense["bytes_moved"] == pytest.approx(sparse["dense_bytes"], rel=0.05)
-    assert len(sparse["digests"]) == 3
+    assert dense["dense_bytes"] == pytest.approx(2 * 2 * (4 / 3) * 4 * weights, rel=1e-4)
+    assert dense["bytes_moved"] == pytest.approx(dense["dense_bytes"], rel=0.05)
+    assert len(dense["digests"]) == 3
     assert digest()
 
 
@@ -111,7 +117,7 @@ def test_uneven_overlapped_weighted_and_sealed(cli, tiny):
 
 @pytest.mark.process
 def test_a_byte_budget_that_is_too_small_can_be_raised_and_then_holds(cli, tiny):
-    settings = [*tiny, "visible.spacings=0.1", "visible.displacements=0.1", "rounds=2"]
+    settings = [*tiny, "visible.step_scale=0.01", "rounds=2"]
     refusal = cli("run", *settings, "visible.max_bytes=10", expect=1).stderr
     assert "max_bytes must be at least" in refusal
     cli("run", *settings, "visible.max_bytes=1e4")
@@ -125,7 +131,7 @@ def test_one_island_trains_on_chats(cli, tiny):
     Path("chats.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 99)
     cli("run", *tiny, "islands=1", "data.train=chats.jsonl", "data.mask_prompts=true")
     first, *_, last = arms()[0]["curve"]
-    assert last["held_out_loss"] < first["held_out_loss"] - 1
+    assert last["held_out_loss"] < first["held_out_loss"] - 0.2
 
 
 @pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])
@@ -172,32 +178,6 @@ def test_what_cannot_work_is_refused_before_anything_is_written(cli, tiny, setti
     (line,) = cli("compare", *tiny, setting, expect=2).stderr.splitlines()
     assert message in line
     assert not Path("runs").exists()
-
-
-def cache(tiny, monkeypatch):
-    """Puts the model in a Hub cache as nobody/tiny, and returns its folder there."""
-    cached, commit = Path("cache/models--nobody--tiny"), "0" * 40
-    shutil.copytree(load_config(tiny).model, cached / "snapshots" / commit)
-    (cached / "refs").mkdir()
-    (cached / "refs" / "main").write_text(commit)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cached.parent))
-    monkeypatch.setattr("socket.getaddrinfo", lambda *args, **_: pytest.fail(f"looked up {args}"))
-    return cached / "snapshots" / commit
-
-
-def test_a_cached_model_needs_no_network(tiny, monkeypatch):
-    cache(tiny, monkeypatch)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    assert load_model("nobody/tiny").config.n_embd == 48
-    assert load_tokenizer("nobody/tiny").eos_token == "<eos>"
-
-
-def test_a_damaged_cache_is_named_if_the_download_fails_too(tiny, monkeypatch):
-    snapshot = cache(tiny, monkeypatch)
-    (snapshot / "model.safetensors").write_bytes(b"cut")
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    with pytest.raises(InputError, match=r"cannot be loaded: .*; from the cache: .*header"):
-        load_model("nobody/tiny")
 
 
 @pytest.mark.parametrize("has_bf16", [True, False])

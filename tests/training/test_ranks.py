@@ -45,7 +45,7 @@ def test_two_ranks_train_as_one_does_on_both_their_batches(cli, tiny, monkeypatc
     Path("model/config.json").write_text(json.dumps(config))
     # Three held-out batches, so one rank is left without a second.
     settings = [*tiny, "model=./model", "compressor=dense", "data.held_out_sequences=10"]
-    settings += ["rounds=2", "publish=store"]
+    settings += ["rounds=2", "publish=store", "outer.optimizer=sgd"]
     cli("run", *settings, "data.batch_size=4", "name=one")
     assert_followed(cli, AutoModelForCausalLM.from_pretrained("runs/one/model"))
 

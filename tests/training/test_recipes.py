@@ -26,6 +26,7 @@ def test_a_recipe_loads_by_the_command_in_its_header(path):
     (command,) = re.findall(r"^#\s+diloco-sparse \w+ (.*)", path.read_text(), re.M)
     name, *settings = command.split()
     assert load_config([name, *settings]) == load_config([str(path), *settings])
+    assert load_config([name, *settings]).outer_settings() is None
 
 
 def test_every_script_is_run_below():

@@ -1,4 +1,4 @@
-"""`compare` with several seeds and compressors, `report` and `estimate`."""
+"""`compare` with several seeds, `report` and `estimate`."""
 
 import re
 from pathlib import Path
@@ -12,15 +12,16 @@ from tests.training.outputs import arms
 pytestmark = pytest.mark.process
 
 
-def test_seeds_and_compressors_are_compared_and_reported_again(cli, tiny):
+def test_seeds_are_compared_and_reported_again(cli, tiny):
     name = "<img src=x onerror=alert(1)> $a_$ [b]"
     folder, settings = Path("runs", name), [*tiny, "rounds=1", "islands=1", f"name={name}"]
-    output = cli("compare", *settings, "seeds=[3,4]", "compressors=[visible,topk]").output
+    settings += ["inner.lr=3e-3", "data.held_out_sequences=8"]
+    output = cli("compare", *settings, "seeds=[3,4]", "compressors=[topk]").output
     trained = [(arm["compressor"], arm["seed"]) for arm in arms(folder)]
-    assert trained == [(c, seed) for seed in (3, 4) for c in ("dense", "visible", "topk")]
-    assert len({str(arm["digests"]) for arm in arms(folder)}) == 6
+    assert trained == [(c, seed) for seed in (3, 4) for c in ("pooled", "dense", "topk")]
+    assert len({str(arm["digests"]) for arm in arms(folder)[1::3]}) == 2
     verdicts = re.findall(r"verdict  (\w+) .* over 2 seeds.*tell them apart", output)
-    assert verdicts == ["visible", "topk"] and not list(folder.rglob("state.pt"))
+    assert verdicts == ["topk"] and not list(folder.rglob("state.pt"))
 
     cli("report", str(folder), "-o", "again.html")
     assert Path("again.html").read_text() == (folder / "report.html").read_text()

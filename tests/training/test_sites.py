@@ -10,18 +10,30 @@ from pathlib import Path
 import pytest
 import torch
 
+from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.commands import preflight
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.formats import python_reference
 from diloco_sparse.training.island.checkpoints import load_checkpoint
+from diloco_sparse.training.island.train_state import TrainProgress
+from diloco_sparse.training.island.weight import Weight
+from diloco_sparse.training.launch.jobs import local_jobs
 from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.records.run_dir import claim_folder
+from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
 from tests.support.islands import free_port
 from tests.training.outputs import arms, digest, kill, wait_for, wandb_rows
 from tests.training.runs import needs_torchft, site
 
 pytestmark = needs_torchft
+
+
+def next_weight(folder):
+    """The weight that a site would give its next update, from what it has learnt of the others."""
+    config = load_config([f"{folder}/config.yaml"])
+    with local_jobs(config, preflight.load_data(config), None, Path(folder)) as (job,):
+        return Weight(job, SiteData(job, RankGroup()), TrainProgress())()
 
 
 @pytest.mark.process
@@ -63,9 +75,9 @@ def test_a_site_that_is_killed_rejoins_and_the_key_is_written_nowhere(
 
 
 @pytest.mark.process
-def test_only_sites_with_the_same_data_divide_it(cli, background, tiny):
+def test_sites_divide_the_same_data_and_each_text_counts_by_its_size(cli, background, tiny):
     """East and west have one text, and north has another."""
-    Path("own.txt").write_text(python_reference().text[40_000:41_500], encoding="utf-8")
+    Path("own.txt").write_text(python_reference().text[40_000:48_000], encoding="utf-8")
     Path("same.txt").write_text(python_reference().text[:1_500], encoding="utf-8")
     common = ["run", *tiny, "data.train=same.txt", "data.held_out_sequences=2", "rounds=3"]
     three = ["islands=[east,north,west]", "site.min_islands=3"]
@@ -80,6 +92,9 @@ def test_only_sites_with_the_same_data_divide_it(cli, background, tiny):
     assert north["share"] == north["items"]
     assert f"this site trains on all {north['items']} of its sequences" in output
     assert east["share"] + west["share"] == east["items"] and abs(east["share"] - west["share"]) < 3
+    weights = [next_weight(f"runs/test/{name}") for name in ("east", "north", "west")]
+    assert weights[0] == weights[2]
+    assert 2 * weights[0] / weights[1] == pytest.approx(east["items"] / north["items"])
     assert east["held_out_checksum"] == west["held_out_checksum"] != north["held_out_checksum"]
     assert (east["other_held_out"], north["other_held_out"]) == (["north"], ["east", "west"])
     assert "the held-out data differs at east, west" in output

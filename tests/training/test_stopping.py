@@ -48,7 +48,7 @@ def test_a_run_stopped_mid_round_ends_with_the_unbroken_runs_bits(cli, tiny, at_
     config = load_config(settings)
     steps = config.steps_per_round(1)
     at_step(terminate, slow=steps + 15, quick=4 + 4 // config.fragments)
-    assert "name=test" in cli("run", *settings, expect=130).stderr
+    assert "runs/test/config.yaml" in cli("run", *settings, expect=130).stderr
     assert progress("quick")["step"] == 4 + 4 // config.fragments  # It waits in a round.
     assert progress("slow")["step"] % steps
     if "lora.rank=2" in extra:  # The frozen weights are not saved.
@@ -115,8 +115,8 @@ def test_a_resumed_comparison_keeps_its_finished_arm(cli, tiny, at_step):
     settings = [*tiny, *UNEVEN, "rounds=1"]
     at_step(terminate, slow=5)
     cli("compare", *settings, expect=130)
-    assert "dense: already trained" in cli("compare", *settings).output
-    assert [arm["compressor"] for arm in arms()] == ["dense", "visible"]
+    assert "dense: already trained" in cli("compare", "runs/test/config.yaml").output
+    assert [arm["compressor"] for arm in arms()] == ["pooled", "dense", "visible"]
 
 
 def test_no_island_outlives_a_command_that_is_killed(background, tiny):

@@ -3,11 +3,11 @@ import pytest
 from diloco_sparse.training.commands.verdict import verdict
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.records.comparison import by_compressor
-from diloco_sparse.training.records.summary import Arm, Point
+from diloco_sparse.training.records.summary import Arm, Point, Rl
 
 
-def arm(compressor, start, end, seed=0):
-    curve = [Point(0, 0, start), Point(8, 10, end)]
+def arm(compressor, start, end, seed=0, metric="held_out_loss", **more):
+    curve = [Point(0, 0, **{metric: start}), Point(8, 10, **{metric: end})]
     return Arm(
         compressor=compressor,
         compute="fp32",
@@ -17,37 +17,50 @@ def arm(compressor, start, end, seed=0):
         sync_seconds=1,
         digests={},
         seed=seed,
+        **more,
     )
 
 
 @pytest.mark.parametrize(
-    ("start", "dense", "sparse", "settings", "expected"),
+    ("pooled", "sparse", "settings", "expected"),
     [
-        (3.0, 2.8, 2.801, [], "visible holds dense's loss with this seed, on 500x fewer bytes"),
-        (3.0, 2.8, 2.82, [], "90.0% of dense's gain. Try visible.step_scale=0.5"),
-        (5.5, 1.7, 1.75, ["visible.spacings=8"], "its loss is 2.9% higher. Try the default rule"),
-        (5.5, 1.7, 1.75, ["visible.step_scale=0.5"], "Try visible.step_scale=0.25"),
-        (5.5, 1.7, 1.75, ["visible.max_bytes=2", "rounds=1"], "Try visible.max_bytes=4"),
-        (5.5, 1.7, 1.75, ["visible.max_bytes=2e6"], "Try visible.step_scale=0.5"),
-        (5.5, 1.7, 1.75, ["compressor=pulse"], "Try compressor=visible"),
-        (3.0, 3.1, 2.9, [], "dense's loss did not improve"),
+        (2, 2.01, [], "holds pooled's loss with this seed: it ends 0.50% above, on 500x fewer"),
+        (2, 1.9, [], "holds pooled's loss with this seed: it ends 5.00% below"),
+        (2, 2.03, [], "misses pooled's loss with this seed: it ends 1.50% above"),
+        (2, 2.1, ["visible.step_scale=0.5"], "Try visible.step_scale=0.25"),
+        (2, 2.1, ["visible.max_bytes=2", "rounds=1"], "Try visible.max_bytes=4"),
+        (2, 2.1, ["visible.max_bytes=2e6"], "Try visible.step_scale=0.5"),
+        (2, 2.1, ["compressor=pulse"], "Try compressor=visible"),
+        (2, 2.1, ["outer.lr=0.7"], "Try a new run without the outer settings"),
+        (2, float("nan"), [], "visible has diverged"),
+        (2.99, 3, [], "pooled's loss did not improve by 1%, so this says nothing"),
     ],
 )
-def test_the_verdict_names_the_gap_and_a_setting_to_try(start, dense, sparse, settings, expected):
+def test_the_verdict_names_the_gap_and_a_setting_to_try(pooled, sparse, settings, expected):
     config = load_config(settings)
-    arms = arm("dense", start, dense), arm(config.compressor, start, sparse)
+    arms = arm("pooled", 3, pooled), arm(config.compressor, 3, sparse)
     assert expected in verdict(*by_compressor(arms), config)
+
+
+@pytest.mark.parametrize(("end", "word", "prompts"), [(0.9, "holds", 400), (0.7, "misses", 399)])
+def test_in_rl_a_higher_reward_is_better(end, word, prompts):
+    rl = Rl(train_reward=[], staleness=0, patch_bytes=0, patch_dense_bytes=0, snapshot_bytes=0)
+    more = {"metric": "held_out_reward", "rl": rl, "held_out_size": prompts}
+    arms = arm("pooled", 0.1, 0.8, **more), arm("visible", 0.1, end, **more)
+    text = verdict(*by_compressor(arms), load_config(["grpo"]))
+    assert f"visible {word} pooled's reward" in text
+    assert ("Only 399 prompts are held out" in text) == (prompts == 399)
 
 
 @pytest.mark.parametrize(
     ("sparse", "expected"),
     [
-        ([2.05, 2.15, 2.26], "The seeds tell them apart: its loss differs by +2.54% ± 0.68%"),
-        ([2.15, 2.05, 2.26], "do not tell them apart: its loss differs by +2.54% ± 11.85%"),
-        ([2.01, 2.09, 2.2], "holds dense's loss over 3 seeds, on 500x fewer bytes. The seeds do"),
+        ([2.05, 2.15, 2.26], "The seeds tell them apart: +2.54% ± 0.68%"),
+        ([2.15, 2.05, 2.26], "do not tell them apart: +2.54% ± 11.85% (95% interval). Try more"),
+        ([2.01, 2.09, 2.2], "holds pooled's loss over 3 seeds"),
     ],
 )
 def test_the_verdict_says_whether_the_seeds_tell_the_arms_apart(sparse, expected):
-    ends = {"dense": [2.0, 2.1, 2.2], "visible": sparse}
+    ends = {"pooled": [2.0, 2.1, 2.2], "visible": sparse}
     arms = [arm(name, 5, end, seed) for name in ends for seed, end in enumerate(ends[name])]
     assert expected in verdict(*by_compressor(arms), load_config())

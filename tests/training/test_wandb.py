@@ -9,7 +9,6 @@ import wandb
 
 from diloco_sparse import RoundReport
 from diloco_sparse.integrations.wandb import WandbCallback, start_run
-from diloco_sparse.integrations.wandb_view import dense_against_sparse
 from tests.support.islands import Site, alone
 from tests.training.outputs import wandb_records, wandb_rows
 
@@ -117,12 +116,13 @@ def test_the_callback_records_the_compressor_and_the_schedule():
 
 
 @pytest.mark.process
-def test_in_a_sweep_one_island_is_the_trials_run_and_has_all_that_the_view_shows(start, tiny):
+def test_in_a_sweep_one_island_is_the_trials_run(start, tiny):
     """The variables and the file are those that `wandb agent` gives to its command."""
     Path("trial.yaml").write_text("wandb_version: 1\ninner.lr: {value: 0.002}\nrounds: {value: 2}")
     trial = {"SWEEP_ID": "sweep1", "RUN_ID": "trial1", "SWEEP_PARAM_PATH": "trial.yaml"}
     settings = [*tiny, "name=null", "wandb.mode=offline", "inner.lr=0.002", "rounds=2"]
     settings += ["wandb.tags=[a,b]", "wandb.entity=team", "wandb.group=g", "keep_checkpoint=False"]
+    settings += ["outer.lr=0.5"]
     with pytest.MonkeyPatch.context() as patch:
         for name, value in trial.items():
             patch.setenv(f"WANDB_{name}", value)
@@ -136,12 +136,8 @@ def test_in_a_sweep_one_island_is_the_trials_run_and_has_all_that_the_view_shows
     assert second.run_id != "trial1" and not second.sweep_id
     assert (second.entity, second.run_group, list(second.tags)) == ("team", "g", ["a", "b"])
     config = {item.key: json.loads(item.value_json) for item in second.config.update}
-    assert config["outer"] == {"lr": 0.7, "momentum": 0.9}
+    assert config["outer"] == {"optimizer": "sgd", "lr": 0.5, "momentum": 0.9}
 
     logged = {key: value for row in wandb_rows(files[0]) for key, value in row.items()}
     assert logged["by_step/tokens"] == 2 * 4 * 2 * 31 and logged["by_step/learning_rate"] == 0.002
     assert logged["by_step/gradient_norm"] > 0
-    view = dense_against_sparse("team", "project")
-    plots = [plot for section in view.sections for plot in section.panels]
-    assert {name for plot in plots for name in (plot.x, *plot.y)} <= logged.keys()
-    assert "diloco.value.compressor" in view._to_model().model_dump_json()

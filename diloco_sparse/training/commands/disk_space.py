@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -26,10 +26,10 @@ class _Need(NamedTuple):
     """Whether it is written even if the run is never stopped."""
 
 
-def check_room(config: Config, model: ModelSize, arms: int) -> list[str]:
+def check_room(arms: Sequence[Config], model: ModelSize) -> list[str]:
     """Refuse a run that cannot fit. Returns warnings if a checkpoint on a stop would not fit."""
     disks = defaultdict[int, list[_Need]](list)
-    for need in _needs(config, model, arms):
+    for need in _needs(arms, model):
         if need.size > 0:
             disks[_nearest(need.folder).stat().st_dev].append(need)
     warnings = []
@@ -45,16 +45,14 @@ def check_room(config: Config, model: ModelSize, arms: int) -> list[str]:
     return warnings
 
 
-def _needs(config: Config, model: ModelSize, arms: int) -> Iterator[_Need]:
+def _needs(arms: Sequence[Config], model: ModelSize) -> Iterator[_Need]:
+    config = arms[-1]
     folder = run_folder(config)
     # Subtract what a stopped run has already written, as that space will be reused.
-    models = arms * _FP32 * model.weights - _size(folder, "**/model/*")
+    models = len(arms) * _FP32 * model.weights - _size(folder, "**/model/*")
     yield _Need(folder, models, "the trained model")
 
-    # A checkpoint has the weights, AdamW's two moments and the shared weights, and may have the
-    # outer momentum and the residual.
-    copies = 4 + (config.outer_settings()["momentum"] > 0) + (config.compressor != "dense")
-    each = copies * _FP32 * model.trained * len(config.local_islands)
+    each = max(map(_copies, arms)) * _FP32 * model.trained
     periodic = (config.rounds - 1) // config.checkpoint_every
     held = _size(folder, "**/checkpoints/*/*")
     if periodic:  # A checkpoint is deleted only once the next is whole.
@@ -68,6 +66,17 @@ def _needs(config: Config, model: ModelSize, arms: int) -> Iterator[_Need]:
         if "://" not in (store := config.publish or str(folder / "store")):
             path = Path(store).expanduser()
             yield _Need(path, snapshot - _size(path, "**/*"), "a published snapshot")
+
+
+def _copies(config: Config) -> int:
+    """How many values this machine's checkpoints hold for each trained weight.
+
+    Each has the weight, AdamW's two moments and the shared weight. The library's own outer step
+    adds the residual. SGD adds that only if it compresses, and its momentum if it has any.
+    """
+    sgd = config.outer_settings()
+    more = 1 if sgd is None else (sgd["momentum"] > 0) + (config.compressor != "dense")
+    return (4 + more) * len(config.local_islands)
 
 
 def _shortage(needs: list[_Need], free: int) -> str:

@@ -21,7 +21,9 @@ from diloco_sparse.training.config.address import is_loopback, join_address, spl
 from diloco_sparse.training.config.errors import InputError, one_line
 from diloco_sparse.training.config.keyfile import fingerprint, read_key
 from diloco_sparse.training.config.schema import Config, flatten
+from diloco_sparse.training.inputs.corpus import HELD_OUT
 from diloco_sparse.training.inputs.sources import find_data
+from diloco_sparse.training.records.stored_run import as_started
 from diloco_sparse.training.runtime import probe
 from diloco_sparse.training.runtime.lighthouse import NO_TORCHFT, has_torchft
 from diloco_sparse.wire.envelope import VERSION
@@ -46,7 +48,7 @@ def examine(config: Config, peers: Sequence[str], wait: float) -> Iterator[Findi
     if site.bucket is not None and peers:
         raise InputError("--peer: sites that meet in a bucket need no link to one another")
     addresses = [split_address(peer, site.port) for peer in peers]
-    shared = _shared_settings(config)
+    shared = _shared_settings(as_started(config))
     if site.bucket is None:
         yield _check_versions(shared)
     yield (key := _check_key(config, shared))
@@ -96,11 +98,13 @@ def _shared_settings(config: Config) -> dict[str, str]:
     settings = flatten(config)
     shared = {key: settings[key] for key in _SHARED_SETTINGS}
     shared |= {key: value for key, value in settings.items() if key.startswith(config.compressor)}
-    shared |= {f"outer.{key}": value for key, value in config.outer_settings().items()}
+    outer = config.resolved()["outer"]
+    shared |= {f"outer.{key}": outer[key] for key in ("lr", "momentum")}
     # Compare only the model's name, as its folder may be anywhere.
     shared |= {"model": Path(config.model).name, "site.min_islands": config.min_islands}
     # Sites that read the same file must cut it into the same sequences.
-    shared |= {key: settings[key] for key in ("data.seq_len", "data.held_out_sequences")}
+    shared["data.seq_len"] = config.data.seq_len
+    shared["data.held_out_sequences"] = config.data.held_out_sequences or HELD_OUT
     return {key: str(value) for key, value in shared.items()}
 
 

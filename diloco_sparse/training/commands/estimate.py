@@ -17,7 +17,7 @@ from diloco_sparse.training.config.schema import Config, SiteConfig, WandbConfig
 from diloco_sparse.training.launch.supervisor import noting_signals
 from diloco_sparse.training.records.metrics_file import read_records
 
-_ROUNDS, _STEPS, _SYNC_SHARE = 10, 400, 0.05
+_ROUNDS, _SYNC_SHARE = 10, 0.05
 _RELAY_GROWTH = 0.52
 """A relayed sum has more entries than one update. This fits the runs of 8 and 16 islands."""
 
@@ -73,9 +73,7 @@ def estimate(
 
 def measure(config: Config, rounds: int | None, console: Console) -> Trial:
     """Train two islands through the run's schedule, pressed into fewer rounds."""
-    # In short rounds the default's step size grows for up to 50 of them, and the bytes fall.
-    settled = min(_STEPS // config.steps_per_round(0), 50, config.rounds // 5)
-    rounds = min(rounds or max(settled, _ROUNDS), config.rounds)
+    rounds = min(rounds or _ROUNDS, config.rounds)
     # The real run's cap is shared between all that a site sends in a round.
     cap = config.visible.max_bytes and config.visible.max_bytes / traffic(config, "visible")[0]
     with tempfile.TemporaryDirectory(prefix="diloco-sparse-estimate-") as output:
@@ -107,8 +105,9 @@ def measure(config: Config, rounds: int | None, console: Console) -> Trial:
         records = read_records(Path(output, "islands", "island-0"))
     reports = [report for report in records.reports if report.contributors]
     sent = [config.fragments * report.bytes_sent for report in reports]
-    # A run's first rounds send the most, and the rest of the real run is more like the last.
-    later = fmean(sent[len(sent) // 3 :])
+    # The step size is held, so the bytes follow the pace. Under a decaying rate each of the trial's
+    # rounds stands for a stretch of the run. Under a constant one, the rest is like its later ones.
+    later = fmean(sent[len(sent) // 3 :] if config.inner.schedule == "constant" else sent)
     update = (rounds * fmean(sent) + (config.rounds - rounds) * later) / config.rounds
     dense = config.fragments * fmean(r.dense_bytes for r in reports[: config.fragments]) / 2
     figures = [training.metrics for training in records.trainings]

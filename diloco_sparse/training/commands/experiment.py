@@ -26,6 +26,7 @@ from diloco_sparse.training.launch.jobs import local_jobs
 from diloco_sparse.training.launch.supervisor import Signals, noting_signals, run_islands
 from diloco_sparse.training.records.run_dir import arm_folders, claim_folder, run_folder
 from diloco_sparse.training.records.site_data import held_out_warning
+from diloco_sparse.training.records.stored_run import as_started
 from diloco_sparse.training.records.summary import Arm, finished, read_summary, write_summary
 from diloco_sparse.training.runtime.torchrun import Torchrun, find_torchrun
 
@@ -41,6 +42,7 @@ def run(config: Config, console: Console) -> None:
     if torchrun is not None and torchrun.rank > 0:
         _follow_first_rank(config, torchrun)
         return
+    config = as_started(config)
     corpus, key = prepare(config, "run", console)
     with claim_folder(config, "run") as folder, noting_signals() as signals:
         if torchrun is not None:
@@ -56,6 +58,7 @@ def _follow_first_rank(config: Config, torchrun: Torchrun) -> None:
     errors.
     """
     torchrun.store(TIMEOUT).wait([_CLAIMED])
+    config = as_started(config)
     check_devices(config, torchrun.local_ranks)
     corpus, key = load_data(config), read_key(config)
     with noting_signals() as signals, local_jobs(config, corpus, key, run_folder(config)) as jobs:
@@ -63,23 +66,26 @@ def _follow_first_rank(config: Config, torchrun: Torchrun) -> None:
 
 
 def compare(config: Config, console: Console) -> None:
-    """Train dense DiLoCo and then each compressor, from one start and on one data order."""
+    """Train pooled, dense DiLoCo and each compressor, from one start and on the same batches."""
     if set(config.compressors or [config.compressor]) == {"dense"}:
         raise InputError("compressor=dense: that is the baseline; choose visible, pulse or topk")
     if config.between_sites:
         setting = "site.lighthouse" if config.site.bucket is None else "site.bucket"
         raise InputError(f"{setting}: compare trains on this machine; use run between sites")
-    config = _named(config, "compare")
+    config = as_started(_named(config, "compare"))
+    if config.compute == "auto":  # BF16 hides small updates, which would flatter a sparse arm.
+        config.compute = "fp32"
     corpus, key = prepare(config, "compare", console)
     with claim_folder(config, "compare") as folder, noting_signals() as signals:
-        arms = []
+        arms: list[Arm] = []
         for settings, place in arm_folders(config, folder):
             if (place / "summary.json").exists():
                 console.print(f"\n{_arm_name(settings)}: already trained", style="bold")
                 arms += read_summary(place)
             else:
                 seeded = corpus.reseeded(settings.seed)
-                arms.append(train_arm(settings, seeded, key, place, console, signals))
+                pooled = [a for a in arms if (a.compressor, a.seed) == ("pooled", settings.seed)]
+                arms.append(train_arm(settings, seeded, key, place, console, signals, *pooled))
         _report(config, arms, folder, place / "model", console)
 
 
@@ -91,7 +97,7 @@ def _named(config: Config, command: str) -> Config:
 
 
 def _arm_name(config: Config) -> str:
-    return config.compressor + (f", seed {config.seed}" if config.seeds else "")
+    return config.arm + (f", seed {config.seed}" if config.seeds else "")
 
 
 def train_arm(
@@ -101,15 +107,17 @@ def train_arm(
     folder: Path,
     console: Console,
     signals: Signals,
+    pooled: Arm | None = None,
     *,
     resumable: bool = True,
 ) -> Arm:
     console.print(f"\n{_arm_name(config)}", style="bold")
     with local_jobs(config, corpus, key, folder) as jobs, show_progress(console, jobs) as on_event:
+        curve = {point.step: point.held_out for point in pooled.curve} if pooled else {}
         try:
-            results = run_islands(jobs, on_event, signals)
+            results = run_islands([replace(j, pooled_curve=curve) for j in jobs], on_event, signals)
         except StoppedError:
-            how = f"; to resume, run the same command with name={config.name}"
+            how = f"; to resume, give the command the recipe {run_folder(config) / 'config.yaml'}"
             raise StoppedError("stopped" + how * resumable) from None
     first_ranks = [job for job in jobs if job.rank == 0]
     digests = [result.digest for job, result in zip(jobs, results, strict=True) if job.rank == 0]

@@ -18,6 +18,7 @@ from diloco_sparse.training.inputs.model import check_model
 from diloco_sparse.training.island.reader import export_newest
 from diloco_sparse.training.launch.jobs import local_jobs
 from diloco_sparse.training.launch.supervisor import noting_signals, run_islands
+from diloco_sparse.training.records.stored_run import WEIGHTS, bucket_settings, from_bucket, inherit
 from diloco_sparse.training.runtime.job import Event, Job, LogEvent
 
 
@@ -29,6 +30,8 @@ def export(config: Config, output: Path, console: Console) -> None:
         raise InputError(f"{output} exists, and is never overwritten")
     key = read_key(config)
     open_run(config.site.bucket, key)
+    agreed = bucket_settings(config)
+    config = inherit(config, from_bucket(agreed))
     check_model(config)
 
     def show(_: Job, event: Event) -> None:
@@ -36,7 +39,8 @@ def export(config: Config, output: Path, console: Console) -> None:
             console.print(event.text, style="yellow" if event.level >= logging.WARNING else None)
 
     logs = Path(tempfile.mkdtemp(prefix="diloco-sparse-export-"))  # It is kept after a failure.
-    main = partial(export_newest, output.absolute())
+    weights = {label: text for label, text in agreed.items() if label == WEIGHTS}
+    main = partial(export_newest, output.absolute(), weights)
     with noting_signals() as signals, local_jobs(config, NO_DATA, key, logs) as jobs:
         results = run_islands([replace(job, main=main) for job in jobs], show, signals)
     shutil.rmtree(logs)

@@ -14,8 +14,9 @@ from rich.filesize import decimal
 
 from diloco_sparse.training.records.comparison import Group, gap
 
-# The curves nearly coincide, so dense is a broad band behind the sparse lines.
+# The curves may nearly coincide, so dense is a broad band behind the other lines.
 _DENSE = {"linewidth": 5, "marker": "o", "markersize": 9, "zorder": 1.9}
+_POOLED = {"linewidth": 1.4, "linestyle": "--", "color": "black"}
 _SPARSE = {"linewidth": 1.8, "marker": "o", "markersize": 4}
 _GREYS = "#a8adb5", "#d1c4b2", "#b5c9c3"
 _COLOURS = "#0b62d6", "#d9730d", "#0f8a5f", "#a23bb0", "#c22f3d", "#6b5b00"
@@ -32,12 +33,15 @@ def plot_curves(groups: Sequence[Group], title: str, path: Path) -> None:
     for group, style in zip(groups, styles, strict=True):
         for arm in group.arms.values():
             steps, values = zip(*((p.step, p.held_out) for p in arm.curve), strict=True)
-            label = f"{group.label}: {decimal(round(group.mean('bytes_moved')))}"
+            size = round(group.mean("bytes_moved"))
+            label = f"{group.label}: {decimal(size)}" if size else group.label
             (legend[label],) = by_step.plot(steps, values, **style)
             if arm.rl and arm.rl.train_reward:
                 training = zip(*arm.rl.train_reward, strict=True)
                 lines = by_step.plot(*training, ":", color=style["color"])
                 legend[f"{group.label}: training"] = lines[0]
+            if arm.compressor == "pooled":  # It moves no bytes, so its result is a level line.
+                by_bytes.axhline(values[-1], **style)
             # The start has moved nothing, and a logarithmic axis has no zero.
             moved = [point for point in arm.curve if point.bytes_moved > 0]
             by_bytes.plot([p.bytes_moved for p in moved], [p.held_out for p in moved], **style)
@@ -55,9 +59,9 @@ def plot_curves(groups: Sequence[Group], title: str, path: Path) -> None:
         by_bytes.set(xscale="log", xlim=(min(totals) / 4, max(totals) * 4))
         by_bytes.xaxis.set_major_formatter(EngFormatter(unit="B"))
         by_bytes.xaxis.set_minor_formatter(NullFormatter())
-        compared = len(groups) == 2 and groups[0].first.compressor == "dense"
-        if compared and gap(groups[1], groups[0]):
-            _mark_saving(by_bytes, *groups)
+        pair = [group for group in groups if group.first.compressor != "pooled"]
+        if len(pair) == 2 and pair[0].first.compressor == "dense" and gap(pair[1], pair[0]):
+            _mark_saving(by_bytes, *pair)
     else:
         by_bytes.set_xticks([])
         by_bytes.text(0.5, 0.5, "no bytes moved", ha="center", transform=by_bytes.transAxes)
@@ -94,7 +98,8 @@ def _plot_channels(axes: Axes, groups: Sequence[Group]) -> None:
 def _styles(groups: Sequence[Group]) -> list[dict[str, Any]]:
     dense = (_DENSE | {"color": colour} for colour in itertools.cycle(_GREYS))
     sparse = (_SPARSE | {"color": colour} for colour in itertools.cycle(_COLOURS))
-    return [next(dense if group.first.compressor == "dense" else sparse) for group in groups]
+    styles = {"pooled": itertools.repeat(_POOLED), "dense": dense}
+    return [next(styles.get(group.first.compressor, sparse)) for group in groups]
 
 
 def _mark_saving(axes: Axes, dense: Group, sparse: Group) -> None:

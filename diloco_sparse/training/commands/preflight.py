@@ -1,7 +1,5 @@
 """Checks all that a run needs before it writes anything, and says what it will do."""
 
-from pathlib import Path
-
 import torch
 from rich.console import Console
 
@@ -9,7 +7,9 @@ from diloco_sparse import FormatError, MismatchError, StoreError
 from diloco_sparse.bucket.objects import RunObjects
 from diloco_sparse.store.objects import SetupError
 from diloco_sparse.training.commands.disk_space import check_room
+from diloco_sparse.training.commands.verdict import held_out_shortage
 from diloco_sparse.training.config.address import is_loopback, split_address
+from diloco_sparse.training.config.arms import arms_of
 from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.keyfile import read_key
 from diloco_sparse.training.config.schema import Config
@@ -25,7 +25,7 @@ from diloco_sparse.training.inputs.prompts import Prompts, load_prompts
 from diloco_sparse.training.inputs.sources import find_data
 from diloco_sparse.training.inputs.user_code import load_function
 from diloco_sparse.training.island.publishing import check_store
-from diloco_sparse.training.records.run_dir import arm_folders, check_folder, run_folder
+from diloco_sparse.training.records.run_dir import check_folder, run_folder
 from diloco_sparse.training.runtime.lighthouse import NO_TORCHFT, has_torchft
 from diloco_sparse.training.runtime.torchrun import find_torchrun
 
@@ -56,13 +56,15 @@ def prepare(
         load_function("rl.reward", config.rl.reward)
 
     size = check_model(config)
-    arms = len(arm_folders(config, Path())) if command == "compare" else 1
+    compares = command == "compare"
     if config.publish is not None:
         check_store(config.publish, key)
-    corpus = load_data(config)
-    for warning in check_room(config, size, arms):
+    corpus = load_data(config, for_verdict=compares)
+    for warning in check_room(arms_of(config) if compares else [config], size):
         console.print(f"warning: {warning}", style="yellow")
     _print_plan(config, corpus, console)
+    if compares and (shortage := held_out_shortage(corpus.held_out_size, config)):
+        console.print(f"note     {shortage}", style="yellow")
     return corpus, key
 
 
@@ -86,10 +88,10 @@ def _check_bucket(url: str, key: bytes | None) -> None:
         pass
 
 
-def load_data(config: Config) -> Corpus | Prompts:
+def load_data(config: Config, *, for_verdict: bool = False) -> Corpus | Prompts:
     tokenizer, islands = build_tokenizer(config), len(config.island_names)
     load = load_prompts if config.rl.reward else load_corpus
-    return load(config.data, tokenizer, islands=islands, seed=config.seed)
+    return load(config.data, tokenizer, islands=islands, seed=config.seed, for_verdict=for_verdict)
 
 
 def describe_compute(config: Config) -> str:
@@ -119,6 +121,10 @@ def _print_plan(config: Config, corpus: Corpus | Prompts, console: Console) -> N
     if config.ranks > 1:
         islands += f" of {config.ranks} {config.parallel.upper()} ranks"
     console.print(f"plan     {islands}, {config.rounds} rounds of {config.sync_every} steps")
+    if sgd := config.outer_settings():
+        console.print(
+            f"outer    SGD, with a rate of {sgd['lr']:g} and momentum {sgd['momentum']:g}"
+        )
     console.print(f"compute  {describe_compute(config)}")
     if config.site.bucket is not None:
         console.print(f"bucket   {config.site.bucket}")

@@ -77,12 +77,15 @@ def write_report(runs: Sequence[Run], page: Path, plot: Path, console: Console) 
         for group in by_compressor(run.arms, f"{run.label}: " if len(runs) > 1 else "")
     ]
     groups = [group for _, group in owned]
-    baselines = [_baseline(run, group, owned) for run, group in owned]
-    tables = results_tables(groups, baselines)
+    # A stored comparison may have no pooled arm.
+    kind = "pooled" if any(group.first.compressor == "pooled" for group in groups) else "dense"
+    candidates = [(run, group) for run, group in owned if group.first.compressor == kind]
+    references = [_reference(run, group, candidates) for run, group in owned]
+    tables = results_tables(groups, references)
     verdicts = [
-        verdict(dense, group, run.config)
-        for (run, group), dense in zip(owned, baselines, strict=True)
-        if dense and group.first.compressor != "dense"
+        verdict(reference, group, run.config)
+        for (run, group), reference in zip(owned, references, strict=True)
+        if reference and group.first.compressor not in ("pooled", "dense")
     ]
     title = "; ".join(dict.fromkeys(_title(run.config) for run in runs))
     with writing(plot):
@@ -105,11 +108,10 @@ def write_report(runs: Sequence[Run], page: Path, plot: Path, console: Console) 
     return verdicts
 
 
-def _baseline(run: Run, group: Group, owned: Sequence[tuple[Run, Group]]) -> Group | None:
-    """The run's own dense arm, or else the first of another run that can be compared."""
-    dense = [(owner, each) for owner, each in owned if each.first.compressor == "dense"]
-    own = [each for owner, each in dense if owner is run]
-    return next(iter(own + [each for _, each in dense if gap(group, each)]), None)
+def _reference(run: Run, group: Group, candidates: Sequence[tuple[Run, Group]]) -> Group | None:
+    """The run's own candidate, or else the first of another run that can be compared."""
+    own = [each for owner, each in candidates if owner is run]
+    return next(iter(own + [each for _, each in candidates if gap(group, each)]), None)
 
 
 def _title(config: Config) -> str:

@@ -23,16 +23,18 @@ class Cells(NamedTuple):
         return table
 
 
-def results_tables(groups: Sequence[Group], baselines: Sequence[Group | None]) -> list[Cells]:
-    """Each figure is a mean over the seeds. `baselines` has each group's dense arm, if any."""
+def results_tables(groups: Sequence[Group], references: Sequence[Group | None]) -> list[Cells]:
+    """Each figure is a mean over the seeds. `references` has what each group is judged by."""
     first = groups[0].first
     metric, direction = ("reward", "rise") if first.rl else ("loss", "fall")
     columns = {f"{first.held_out_label}\n{metric}": [f"{fmean(g.ends):.4f}" for g in groups]}
     if any(len(group.arms) > 1 for group in groups):
         columns["lowest and\nhighest"] = [f"{min(g.ends):.4f}, {max(g.ends):.4f}" for g in groups]
-    if any(baselines) and len(groups) > 1:
-        gaps = (dense and gap(group, dense) for group, dense in zip(groups, baselines, strict=True))
-        columns[f"of dense's\n{direction}"] = [
+    if (reference := next(filter(None, references), None)) and len(groups) > 1:
+        name = reference.first.compressor
+        gaps = [base and gap(group, base) for group, base in zip(groups, references, strict=True)]
+        columns[f"against\n{name}"] = [f"{found.excess:+z.2%}" if found else "-" for found in gaps]
+        columns[f"of its\n{direction}"] = [
             f"{found.kept:.1%}" if found and found.kept is not None else "-" for found in gaps
         ]
     if len({arm.curve[-1].step for group in groups for arm in group.arms.values()}) > 1:
@@ -64,7 +66,7 @@ def _training_reward(group: Group) -> str:
 def _channels(groups: Sequence[Group]) -> Cells:
     """The bytes of both channels in RL, with the first seed."""
     rows = []
-    for group in groups:
+    for group in (group for group in groups if group.first.compressor != "pooled"):
         arm = group.first
         assert arm.rl is not None
         for name, channel, moved, dense in (

@@ -35,6 +35,7 @@ _FORMS = {
     "seeds": "a list such as [0,1,2]",
     "max_bytes": "a number of bytes, such as 2e6",
 }
+_RETIRED = "visible.spacings", "visible.displacements"
 _MAX_DEPTH = 16
 """How many levels a recipe may have. The deepest setting lies at the fourth."""
 _MAX_REPEATED = 100_000
@@ -167,7 +168,21 @@ def _read_recipe(path: Path) -> list[tuple[str, Any]]:
         raise InputError(f"{path}: the recipe is empty")
     if not isinstance(document, dict):
         raise InputError(f"{path}: a recipe is a YAML mapping, with lines such as `rounds: 10`")
+    _upgrade(document, in_run_folder=path.with_name("run.json").exists())
     return list(document.items())
+
+
+def _upgrade(document: dict[str, Any], *, in_run_folder: bool) -> None:
+    """Give the config.yaml of an earlier release the meaning that it had there.
+
+    Such a file has the retired keys, and its run took SGD's outer step whatever was set.
+    """
+    visible, outer = document.get("visible"), document.get("outer")
+    if isinstance(visible, dict) and isinstance(outer, dict):
+        for name in (key.removeprefix("visible.") for key in _RETIRED):
+            if name in visible and (in_run_folder or visible[name] in NULLS):
+                del visible[name]
+                outer.setdefault("optimizer", "sgd")
 
 
 def _read_argument(argument: str) -> tuple[str, Any]:
@@ -192,6 +207,11 @@ def _assign(values: dict[str, Any], key: str, value: Any) -> None:
         for name, inner in value.items():
             _assign(values, f"{key}.{name}", inner)
         return
+    if key in _RETIRED:
+        raise InputError(
+            f"{key} is gone, with the fixed rule: leave it out, also to resume a run that had it. "
+            "visible.step_scale makes the step size smaller or larger"
+        )
     if key not in _DEFAULTS:
         close = [name for name in _DEFAULTS if name.endswith(f".{key}")]
         close = close or difflib.get_close_matches(key, _DEFAULTS, n=1)

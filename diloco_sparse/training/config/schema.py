@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from diloco_sparse import Bucket, Dense, Pulse, TopK, Visible
-from diloco_sparse.defaults import OUTER_SGD
 
 Count = Annotated[int, Meta(ge=1)]
 Natural = Annotated[int, Meta(ge=0)]
@@ -25,8 +24,8 @@ class DataConfig:
     """Files, globs, folders or a dataset on the Hub. By default, the Python language reference."""
     held_out: str | list[str] | None = None
     """Data to measure the loss on. By default, a part of `train` that is never trained on."""
-    held_out_sequences: Count = 8
-    """How many sequences the loss is measured on."""
+    held_out_sequences: Count | None = None
+    """How many sequences the loss is measured on: 8, or in `compare` enough for its verdict."""
     seq_len: Annotated[int, Meta(ge=2)] = 128
     """Tokens in a sequence. Examples are packed end to end."""
     batch_size: Count = 1
@@ -69,10 +68,12 @@ class InnerConfig:
 
 @dataclass
 class OuterConfig:
+    optimizer: Literal["sgd"] | None = None
+    """By default the library takes its own outer step. Any `outer` key selects SGD instead."""
     lr: Positive | None = None
     """SGD's learning rate: by default 0.7, or 1 under `topk`."""
     momentum: Momentum | None = None
-    """Nesterov momentum: by default 0.9, or none under `topk`, whose residual plays that part."""
+    """SGD's Nesterov momentum: by default 0.9, or none under `topk`."""
 
 
 @dataclass
@@ -117,8 +118,6 @@ class VisibleConfig:
 
     precision: str = Visible().precision
     precision_by_name: dict[str, str] = field(default_factory=dict)
-    spacings: float | None = None
-    displacements: float | None = None
     max_bytes: float | None = None  # A float, so that 2e6 can be read.
     step_scale: float = Visible().step_scale
 
@@ -204,9 +203,9 @@ class Config:
     compressor: Compressor = "visible"
     """The rule that picks what to send. The section of the same name has its settings."""
     compressors: list[Compressor] = field(default_factory=list)
-    """For `compare`: several rules to compare with dense, in place of `compressor`."""
-    weight: Literal["equal", "tokens"] = "equal"
-    """How the islands' updates are weighted in the average."""
+    """For `compare`: several rules to compare, in place of `compressor`."""
+    weight: Literal["equal", "tokens"] | None = None
+    """How the islands' updates are weighted. By default, by the size of their shares of data."""
     balance_steps: bool = False
     """Whether a slow island takes fewer steps, so that it reaches each round with the fastest."""
     max_staleness: Natural | None = None
@@ -226,9 +225,9 @@ class Config:
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` gives each rank a GPU, if there are any."""
     backup_device: Literal["cpu", "cuda"] = "cpu"
-    """Where the shared weights, the outer momentum and the residual are kept."""
+    """Where the shared weights, the residual and any outer momentum are kept."""
     compute: Literal["auto", "bf16", "fp32"] = "auto"
-    """The forward pass's precision. `auto` is BF16 where the hardware has it."""
+    """The forward pass's precision. `auto` is BF16 if the hardware has it; in `compare`, FP32."""
     activation_checkpointing: bool = False
     """Compute each block's activations again in the backward pass, to save memory."""
     eval_every: Count = 1
@@ -255,6 +254,11 @@ class Config:
     topk: TopKConfig = field(default_factory=TopKConfig)
     site: SiteConfig = field(default_factory=SiteConfig)
     wandb: WandbConfig = field(default_factory=WandbConfig)
+
+    @property
+    def arm(self) -> str:
+        """What this run is called in a comparison."""
+        return self.compressor
 
     @property
     def island_names(self) -> list[str]:
@@ -293,11 +297,12 @@ class Config:
     def steps_per_round(self, island: int) -> int:
         return self.sync_every if isinstance(self.sync_every, int) else self.sync_every[island]
 
-    def outer_settings(self) -> dict[str, Any]:
-        """The arguments of the outer `torch.optim.SGD`."""
-        lr, momentum = OUTER_SGD["lr"], OUTER_SGD["momentum"]
-        if self.compressor == "topk":
-            lr, momentum = 1.0, 0.0
+    def outer_settings(self) -> dict[str, Any] | None:
+        """The arguments of the outer `torch.optim.SGD`, or None for the library's own step."""
+        if self.outer == OuterConfig():
+            return None
+        # These are the DiLoCo paper's. Under top-k the residual plays the momentum's part.
+        lr, momentum = (1.0, 0.0) if self.compressor == "topk" else (0.7, 0.9)
         if self.outer.momentum is not None:
             momentum = self.outer.momentum
         return {"lr": self.outer.lr or lr, "momentum": momentum, "nesterov": momentum > 0}
@@ -305,8 +310,8 @@ class Config:
     def resolved(self) -> dict[str, Any]:
         """The settings as nested dicts, with the values that defaults of None stand for."""
         settings = asdict(self)
-        outer = self.outer_settings()
-        settings["outer"] = {"lr": outer["lr"], "momentum": outer["momentum"]}
+        if sgd := self.outer_settings():
+            settings["outer"] = {"optimizer": "sgd", "lr": sgd["lr"], "momentum": sgd["momentum"]}
         settings["site"]["min_islands"] = self.min_islands
         settings["tokenizer"] = self.tokenizer or self.model
         if self.lora.rank is not None:
@@ -317,7 +322,7 @@ class Config:
         """The compressor of that name, with its section's settings."""
         match name:
             case "visible":
-                return Visible(**{k: v for k, v in vars(self.visible).items() if v is not None})
+                return Visible(**vars(self.visible))
             case "pulse":
                 return Pulse(**vars(self.pulse))
             case "topk":

@@ -6,6 +6,7 @@ same order, and an island that skips ahead stays in its own share.
 """
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -20,6 +21,11 @@ from diloco_sparse.training.inputs.packed import Packed, pack, shuffled
 from diloco_sparse.training.inputs.sources import find_source
 from diloco_sparse.training.inputs.stream import Stream
 from diloco_sparse.training.inputs.tokens import IGNORED, Sequences
+
+HELD_OUT = 8
+"""How many sequences or prompts a run holds out by default."""
+ENOUGH_TOKENS = 8000
+"""How many held-out tokens a verdict needs. In the demo they give a gap to within 0.5%."""
 
 
 class Batch(NamedTuple):
@@ -102,6 +108,11 @@ class Corpus:
         """How many sequences there are to train on, unless they are streamed."""
         return None if isinstance(self.train, Stream) else len(self.train)
 
+    @property
+    def held_out_size(self) -> int:
+        """How many tokens the held-out loss is a mean over."""
+        return Batch.of(self.held_out).targets
+
     def held_out_batches(self) -> Iterator[Batch]:
         # Without activations to keep, several sequences fit where one training sequence did.
         size = 2 * self.batch_size
@@ -131,19 +142,37 @@ def batch_indices(count: int, share: DataShare, step: int, size: int, seed: int)
     return [item(place) for place in range(step * size, (step + 1) * size)]
 
 
+def most_to_hold_out(count: int) -> int:
+    """How much of its training data a comparison may take for its verdict."""
+    return max(count // 5, HELD_OUT)
+
+
 def load_corpus(
-    config: DataConfig, tokenizer: PreTrainedTokenizerBase, *, islands: int = 1, seed: int = 0
+    config: DataConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    islands: int = 1,
+    seed: int = 0,
+    for_verdict: bool = False,
 ) -> Corpus:
     """Read and tokenize the data. The held-out part does not depend on the seed."""
     source, other = find_source(config), find_source(config, held_out=True)
-    count = config.held_out_sequences
+    enough = math.ceil(ENOUGH_TOKENS / (config.seq_len - 1))
+    count = config.held_out_sequences or (enough if for_verdict else HELD_OUT)
     if config.streaming:
         assert source is not None
         held_out, end = Stream(other or source, config, tokenizer, seed).head(count)
         stream = Stream(source, config, tokenizer, seed, (0, 0) if other else end)
         return Corpus(stream, held_out, config.batch_size, seed)
     train = pack(source, config, tokenizer)
-    held_out = (pack(other, config, tokenizer) if other else train)[:count]
+    supply = pack(other, config, tokenizer) if other else train
+    if for_verdict and config.held_out_sequences is None:
+        limit = len(supply) if other else most_to_hold_out(len(train))
+        # Masked prompts are no part of the loss.
+        while count < limit and (found := Batch.of(supply[:count]).targets) < ENOUGH_TOKENS:
+            count = math.ceil(count * ENOUGH_TOKENS / found)
+        count = min(count, limit)
+    held_out = supply[:count]
     train = train if other else replace(train, skipped=count)
     if len(train) < islands:
         raise InputError(

@@ -12,13 +12,22 @@ from diloco_sparse.training.config.errors import InputError, with_type
 from diloco_sparse.training.config.schema import DataConfig
 from diloco_sparse.training.inputs.chats import read_turns, render, text_in
 from diloco_sparse.training.inputs.containers import Row, is_plain_text, json_rows, read_rows
-from diloco_sparse.training.inputs.corpus import Checksums, DataShare, batch_indices, checksum
+from diloco_sparse.training.inputs.corpus import (
+    HELD_OUT,
+    Checksums,
+    DataShare,
+    batch_indices,
+    checksum,
+    most_to_hold_out,
+)
 from diloco_sparse.training.inputs.formats import has_form, parse_rows
 from diloco_sparse.training.inputs.packed import shuffled
 from diloco_sparse.training.inputs.sources import find_source
 from diloco_sparse.training.inputs.tokens import first_tokens
 from diloco_sparse.training.inputs.user_code import load_function, names_a_function
 
+ENOUGH_PROMPTS = 400
+"""How many held-out prompts a verdict needs. One answer is then a quarter of a percent."""
 _FORMS = {"prompt"}, {"question"}, {"messages"}
 
 
@@ -53,18 +62,28 @@ class Prompts:
     def count(self) -> int:
         return len(self.train)
 
+    @property
+    def held_out_size(self) -> int:
+        return len(self.held_out)
+
 
 def load_prompts(
-    config: DataConfig, tokenizer: PreTrainedTokenizerBase, *, islands: int = 1, seed: int = 0
+    config: DataConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    islands: int = 1,
+    seed: int = 0,
+    for_verdict: bool = False,
 ) -> Prompts:
     """Read and split the prompts.
 
     The held-out ones do not depend on the seed, and no duplicate of one is trained on.
     """
     train = held_out = _read(config, tokenizer, held_out=False)
+    enough = min(ENOUGH_PROMPTS, most_to_hold_out(len(train)))
     if config.held_out or config.held_out_split:
-        held_out = _read(config, tokenizer, held_out=True)
-    held_out = held_out[: config.held_out_sequences]
+        held_out, enough = _read(config, tokenizer, held_out=True), ENOUGH_PROMPTS
+    held_out = held_out[: config.held_out_sequences or (enough if for_verdict else HELD_OUT)]
     taken = {prompt.tokens for prompt in held_out}
     train = [prompt for prompt in train if prompt.tokens not in taken]
     if len(train) < islands:

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from diloco_sparse import RoundReport, SparseDiLoCo, shards
+from diloco_sparse.training.config.arms import Pooled
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.model import (
     build_model,
@@ -27,6 +28,7 @@ from diloco_sparse.training.island.rendezvous import connect, form_groups
 from diloco_sparse.training.island.rescue import save_making_room
 from diloco_sparse.training.island.sync import build_diloco
 from diloco_sparse.training.island.train_state import TrainProgress, TrainState
+from diloco_sparse.training.island.weight import Weight, weight_to_agree_on
 from diloco_sparse.training.records.logger import RunLogger, open_run_logger
 from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.rl.task import Grpo
@@ -46,6 +48,7 @@ class _Loop:
     run_logger: RunLogger
     emit: Callable[[Event], None]
     halt: Halt
+    weight: Weight
 
 
 def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
@@ -59,6 +62,7 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
     inner = build_inner(model, config.inner)
     progress, halt = TrainProgress(), Halt(groups.ranks, job.folder)
     site_data = SiteData(job, groups.ranks)
+    weight = Weight(job, site_data, progress)
     if device.type == "cpu":  # Compile now, or it would count as the first round's sync time.
         SparseDiLoCo.warm_up(config.rule(config.compressor))
 
@@ -78,23 +82,25 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
             inner.values(),
             backup_device=device if config.backup_device == "cuda" else None,
             on_round=on_round,
-            weight=(lambda: progress.tokens) if config.weight == "tokens" else 1.0,
+            weight=1.0 if config.weight == "equal" else weight,
         ) as diloco,
         publishing(job, diloco, model, halt) as publisher,
         ExitStack() as stack,
     ):
-        cursor = Cursor(job.corpus.train) if isinstance(job.corpus.train, Stream) else None
-        state = TrainState(model, inner, diloco, progress, groups.ranks, cursor)
+        diloco.require_same(weight_to_agree_on(job))
+        train, readers = job.corpus.train, len(config.pool) if isinstance(config, Pooled) else 1
+        cursors = [Cursor(train) for _ in range(readers)] if isinstance(train, Stream) else []
+        state = TrainState(model, inner, diloco, progress, groups.ranks, cursors)
         site_data.post(peers)
         final = _resume(job, state)
         if config.site.bucket is not None and not final:
             diloco.catch_up()
-        run_logger.record_settings(diloco.settings)
+        run_logger.record_settings({**diloco.settings, "compressor": config.arm})
         run_logger.continue_from(diloco.round)
         halt.catch_sigterm(diloco.interrupt)
         task: Task
         if config.rl.reward is None:
-            task = NextToken(job, groups.ranks, site_data, device, model, forward, cursor)
+            task = NextToken(job, groups.ranks, site_data, device, model, forward, cursors)
             # Publish the final weights again, in case their upload is what failed.
             if final and publisher is not None and (job.rank == 0 or config.parallel == "fsdp"):
                 publisher.publish(model, diloco.round)
@@ -106,7 +112,8 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
         # After a final checkpoint, other sites have exited, so skip to the export. Local islands
         # all restart, and may need this one in order to catch up.
         finished = final and config.between_sites
-        return _train_or_save(_Loop(job, task, run_logger, emit, halt), state, finished=finished)
+        loop = _Loop(job, task, run_logger, emit, halt, weight)
+        return _train_or_save(loop, state, finished=finished)
 
 
 def learning_rate(config: Config, step: int, steps_per_round: int) -> float:
@@ -174,7 +181,7 @@ def _train(loop: _Loop, state: TrainState) -> None:
             continue
 
         if diloco.round < last_round:  # After the last, `finish` needs a weight for what is left.
-            progress.tokens = 0
+            progress.tokens = loop.weight.steps = 0
             if _crossed(before, diloco.round, config.eval_every * config.fragments):
                 _evaluate(loop, state)
             if _crossed(before, diloco.round, config.checkpoint_every * config.fragments):
@@ -194,9 +201,8 @@ def _crossed(before: int, after: int, period: int) -> bool:
 def _backward(loop: _Loop, state: TrainState) -> StepResult:
     """Compute the gradients and set the learning rate for the next step."""
     job, config, progress = loop.job, loop.job.config, state.progress
-    batch_number = progress.step * config.ranks + job.rank
-    torch.manual_seed(job.seed(batch_number))
-    result = loop.task.backward(batch_number)
+    torch.manual_seed(job.seed(progress.step * config.ranks + job.rank))
+    result = loop.task.backward(progress.step)
     gradients = [p.grad for p in state.model.parameters() if p.grad is not None]
     norm = torch.nn.utils.get_total_norm(gradients)
     if config.inner.clip is not None:
@@ -205,6 +211,7 @@ def _backward(loop: _Loop, state: TrainState) -> StepResult:
     for group in (group for inner in state.inner.values() for group in inner.param_groups):
         group["lr"] = rate
     progress.step += 1
+    loop.weight.steps += 1
     progress.tokens += result.tokens
     result.metrics.update(learning_rate=rate, gradient_norm=float(shards.whole(norm)))
     return result

@@ -16,12 +16,16 @@ from diloco_sparse.training.runtime.job import Event, Finished, Job
 logger = logging.getLogger(__name__)
 
 
-def export_newest(output: Path, job: Job, _: Callable[[Event], None]) -> Finished:
+def export_newest(
+    output: Path, agreed: dict[str, str], job: Job, _: Callable[[Event], None]
+) -> Finished:
+    """`agreed` has the run's settings that depend on its data, which this island does not read."""
     config, device = job.config, torch.device("cpu")
     groups, model = form_groups(job, device), build_model(config)
     forward = distribute_model(model, config, device, groups.compute)
     bucket = Bucket(str(config.site.bucket), island_group=groups.ranks.backend, read_only=True)
     diloco = build_diloco(job, bucket, forward, [torch.optim.SGD(trainable(model))])
+    diloco.require_same(agreed)
     diloco.catch_up()
     logger.info(
         "round    %d of %d", min(diloco.round // config.fragments, config.rounds), config.rounds

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from diloco_sparse import SparseDiLoCo
 from diloco_sparse.training.inputs.model import split_model, trainable
+from diloco_sparse.training.records.stored_run import OWN_STEP
 from diloco_sparse.training.runtime.job import Job
 
 
@@ -18,7 +19,8 @@ def build_diloco(
     """`model` is inside its DDP wrapper, if it has one. `options` go to `SparseDiLoCo`."""
     config = job.config
     fragments = split_model(model, config.fragments)
-    outer = [torch.optim.SGD(trainable(part), **config.outer_settings()) for part in fragments]
+    sgd = config.outer_settings()
+    outer = None if sgd is None else [torch.optim.SGD(trainable(f), **sgd) for f in fragments]
     diloco = SparseDiLoCo(
         peers,
         fragments,
@@ -37,4 +39,6 @@ def build_diloco(
         **options,
     )
     diloco.require_same({"run's name": str(config.name)})
+    if sgd is None:
+        diloco.require_same({OWN_STEP: "the library's own step"})
     return diloco

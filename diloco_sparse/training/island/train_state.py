@@ -3,6 +3,7 @@
 Learning rates, dropout and batches are functions of the step, unless the data is streamed.
 """
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -39,7 +40,8 @@ class TrainState:
     diloco: SparseDiLoCo
     progress: TrainProgress
     ranks: RankGroup
-    cursor: Cursor | None = None
+    cursors: Sequence[Cursor] = ()
+    """The place in a stream: the island's own, or in pooled training that of each island."""
 
     def state_dict(self) -> dict[str, Any]:
         parameters = self.model.named_parameters(remove_duplicate=False)
@@ -49,7 +51,7 @@ class TrainState:
             **{key: optimizer.state_dict() for key, optimizer in self.inner.items()},
             "diloco": self.diloco.state_dict(),
             "position": asdict(self.progress),
-            **({self._cursor_key: self.cursor.state_dict()} if self.cursor else {}),
+            **{key: cursor.state_dict() for key, cursor in self._cursors_by_key().items()},
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -58,10 +60,10 @@ class TrainState:
             optimizer.load_state_dict(saved[key])
         self.diloco.load_state_dict(saved["diloco"])
         vars(self.progress).update(saved["position"])
-        if self.cursor is not None:
-            self.cursor.load_state_dict(saved[self._cursor_key])
+        for key, cursor in self._cursors_by_key().items():
+            cursor.load_state_dict(saved[key])
 
-    @property
-    def _cursor_key(self) -> str:
+    def _cursors_by_key(self) -> dict[str, Cursor]:
         """Of the values that ranks save under one key, a distributed checkpoint keeps one."""
-        return f"stream of rank {self.ranks.rank}"
+        own, size = self.ranks.rank, self.ranks.size
+        return {f"stream of rank {n * size + own}": each for n, each in enumerate(self.cursors)}

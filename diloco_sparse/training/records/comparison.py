@@ -1,4 +1,4 @@
-"""Compares the arms of runs with dense's, seed by seed."""
+"""Compares the arms of runs with a reference, seed by seed."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -40,15 +40,15 @@ class Group:
 
 
 class Gap(NamedTuple):
-    """How an arm ends beside dense, over the seeds that both have."""
+    """How an arm ends beside its reference, over the seeds that both have."""
 
     seeds: int
     excess: float
-    """By which share of dense's its held-out figure is higher."""
+    """By which share of the reference's its held-out figure is higher."""
     margin: float | None
     """Half the width of the 95% confidence interval of `excess`, by a paired t-test."""
     kept: float | None
-    """The share of dense's gain that it kept, if dense gained."""
+    """The share of the reference's gain that it kept, if that gained."""
 
     @property
     def is_significant(self) -> bool:
@@ -68,12 +68,12 @@ def _furthest(arms: dict[int, Arm]) -> dict[int, Arm]:
     return {seed: arm for seed, arm in arms.items() if arm.curve[-1].step == last}
 
 
-def gap(group: Group, dense: Group) -> Gap | None:
+def gap(group: Group, reference: Group) -> Gap | None:
     """None if no seed has both arms at one step, from one start."""
     pairs = [
         (arm, base)
         for seed, arm in group.arms.items()
-        if (base := dense.arms.get(seed))
+        if (base := reference.arms.get(seed))
         and arm.curve[-1].step == base.curve[-1].step
         and math.isclose(arm.curve[0].held_out, base.curve[0].held_out, rel_tol=1e-3)
     ]
@@ -84,5 +84,5 @@ def gap(group: Group, dense: Group) -> Gap | None:
     margin = None
     if (count := len(pairs)) > 1 and all(map(math.isfinite, excesses)):
         margin = _STUDENT[min(count - 1, len(_STUDENT)) - 1] * stdev(excesses) / math.sqrt(count)
-    gain, dense_gain = (fmean(arm.gain for arm in arms) for arms in zip(*pairs, strict=True))
-    return Gap(count, fmean(excesses), margin, gain / dense_gain if dense_gain > 0 else None)
+    gain, theirs = (fmean(arm.gain for arm in arms) for arms in zip(*pairs, strict=True))
+    return Gap(count, fmean(excesses), margin, gain / theirs if theirs > 0 else None)

@@ -134,6 +134,8 @@ class RunLogger:
         self._uncharted = value
         with self._halt.deferring():
             self._chart_held_out()
+            if pooled := self._job.pooled_curve.get(step):
+                self._wandb.log({f"{metric}_above_pooled": 100 * (value - pooled) / abs(pooled)})
         whose = " on this site's own data" if self._site_data.other_held_out else ""
         logger.info("step %d: held-out %s %.4f%s", step, metric, value, whose)
 
@@ -198,8 +200,8 @@ def open_run_logger(
         entity=config.wandb.entity,
         group=config.wandb.group or config.name,
         tags=config.wandb.tags or None,
-        job_type=config.compressor,
-        name=f"{config.compressor}{seed}/{job.name}",
+        job_type=config.arm,
+        name=f"{config.arm}{seed}/{job.name}",
         config=config.resolved() | {"island": job.name},
         dir=job.folder,
         mode=None if mode == "auto" else mode,

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, replace
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -13,12 +13,14 @@ from filelock import FileLock, Timeout
 
 from diloco_sparse import MismatchError
 from diloco_sparse.atomic import replacing
+from diloco_sparse.training.config.arms import arms_of
 from diloco_sparse.training.config.errors import InputError, writing
-from diloco_sparse.training.config.schema import Compressor, Config, flatten
+from diloco_sparse.training.config.schema import Config, flatten
 
 T = TypeVar("T")
 
-VERSION = 1
+VERSION = 2
+"""In version 1, every run had SGD as its outer optimizer."""
 
 # The settings that a resume may change. Most of them depend on the machines and the links.
 _MAY_CHANGE = (
@@ -27,6 +29,7 @@ _MAY_CHANGE = (
     "keep_checkpoint",
     "activation_checkpointing",
     "reject_outliers",
+    "weight",
     "max_staleness",
     "site.",
     "wandb.",
@@ -48,9 +51,6 @@ _MAY_CHANGE = (
 )
 
 
-_DEFAULTS_OF_RELEASE_1 = ("visible.spacings", 8.0), ("visible.displacements", 24.0)
-
-
 class _Manifest(msgspec.Struct):
     """The contents of run.json. Only `version` is certain to exist in other releases."""
 
@@ -65,30 +65,35 @@ def run_folder(config: Config) -> Path:
 
 
 def arm_folders(config: Config, folder: Path) -> list[tuple[Config, Path]]:
-    """The settings and the folder of each arm of a comparison. Each seed begins with dense."""
-    sparse: list[Compressor] = [name for name in config.compressors if name != "dense"]
-    compressors: list[Compressor] = ["dense", *(sparse or [config.compressor])]
-    arms = [
-        replace(config, seed=seed, compressor=name, compressors=compressors, keep_checkpoint=False)
-        for seed in config.seeds or [config.seed]
-        for name in compressors
-    ]
-    for arm in arms[:-1]:  # A store belongs to one run.
-        arm.publish = None
+    """The settings and the folder of each arm of a comparison."""
     suffix = "-seed-{}" if config.seeds else ""
-    return [(arm, folder / (arm.compressor + suffix.format(arm.seed))) for arm in arms]
+    return [(arm, folder / (arm.arm + suffix.format(arm.seed))) for arm in arms_of(config)]
+
+
+def started_with(config: Config) -> dict[str, Any]:
+    """The settings of the run in the folder, by dotted key. Without such a run there are none."""
+    manifest = _read_manifest(run_folder(config))
+    return {} if manifest is None else manifest.settings
+
+
+def _read_manifest(folder: Path) -> _Manifest | None:
+    with suppress(OSError, ValueError, RecursionError, msgspec.ValidationError):
+        manifest = msgspec.convert(json.loads((folder / "run.json").read_bytes()), _Manifest)
+        if manifest.version == 1:
+            manifest.version, manifest.settings["outer.optimizer"] = VERSION, "sgd"
+        return manifest
+    return None
 
 
 def check_folder(config: Config, command: str) -> None:
     """Refuses a folder that holds anything but a run that these settings can go on with."""
     folder = run_folder(config)
     way_out = "choose another name=..., or delete the folder"
-    try:
+    with suppress(OSError):
         if not folder.exists() or not any(path.name != "lock" for path in folder.iterdir()):
             return
-        manifest = msgspec.convert(json.loads((folder / "run.json").read_bytes()), _Manifest)
-    except (OSError, ValueError, RecursionError, msgspec.ValidationError):
-        raise InputError(f"{folder} holds something that is not a run; {way_out}") from None
+    if (manifest := _read_manifest(folder)) is None:
+        raise InputError(f"{folder} holds something that is not a run; {way_out}")
     if manifest.version != VERSION:
         raise InputError(f"{folder} was written by another release of diloco-sparse; {way_out}")
     extends = command == "run" and config.rounds > manifest.settings.get("rounds", config.rounds)
@@ -106,16 +111,14 @@ def check_folder(config: Config, command: str) -> None:
         raise InputError(f"{folder} was started by `{manifest.command}`; {way_out}")
     defaults = flatten(Config())
     for key, value in flatten(config).items():
-        started_with = manifest.settings.get(key, defaults[key])
-        if value is None and _was_unset(manifest, key):
-            continue
+        before = manifest.settings.get(key, defaults[key])
         if key == "rounds" and extends:
             continue
-        if config.between_sites and _adds_sites(key, started_with, value):
+        if config.between_sites and _adds_sites(key, before, value):
             continue
-        if value != started_with and not key.startswith(_MAY_CHANGE):
+        if value != before and not key.startswith(_MAY_CHANGE):
             raise InputError(
-                f"{folder} was started with {key}={started_with}, not {value}; "
+                f"{folder} was started with {key}={before}, not {value}; "
                 f"resume it with that value, or {way_out}"
             )
 
@@ -127,12 +130,6 @@ def _adds_sites(key: str, before: Any, now: Any) -> bool:
     if isinstance(now, list):
         return bool(now[: len(before)] == before)
     return key == "islands" and now > before
-
-
-def _was_unset(manifest: _Manifest, key: str) -> bool:
-    """Whether release 1 made the folder, and wrote a default where there is now none."""
-    is_release_1 = "visible.step_scale" not in manifest.settings
-    return is_release_1 and (key, manifest.settings.get(key)) in _DEFAULTS_OF_RELEASE_1
 
 
 @contextmanager

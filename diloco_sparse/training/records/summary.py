@@ -55,7 +55,7 @@ class Site(msgspec.Struct, frozen=True, kw_only=True):
 
 
 class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The result of training with one compressor.
+    """The result of training with one compressor, or of pooled training, which stands in its place.
 
     Bytes are those sent plus those received, as a mean over this machine's islands.
     """
@@ -71,6 +71,8 @@ class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     digests: dict[str, str]
     """The digest of each island's final weights."""
     seed: int = 0
+    held_out_size: int | None = None
+    """How many tokens, or in RL prompts, the held-out results are a mean over."""
     rl: Rl | None = None
     site: Site | None = None
 
@@ -97,7 +99,7 @@ def summarise(config: Config, folder: Path) -> Arm:
     evaluations = {evaluation.step: evaluation for evaluation in island_records[0].evaluations}
     blocked = [r.blocked_seconds for reports in islands for r in reports if r.contributors]
     return Arm(
-        compressor=config.compressor,
+        compressor=config.arm,
         compute=config.compute,
         curve=[
             Point(s, moved_by(e.round), e.held_out_loss, e.held_out_reward)
@@ -118,6 +120,7 @@ def finished(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
     return msgspec.structs.replace(
         summarise(config, jobs[0].run_folder),
         compute=compute,
+        held_out_size=jobs[0].corpus.held_out_size,
         digests={job.name: digest for job, digest in zip(jobs, digests, strict=True)},
         site=_site(jobs[0]) if config.between_sites else None,
     )

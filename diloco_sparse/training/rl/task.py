@@ -131,7 +131,11 @@ class Grpo:
             if round >= config.last_round:
                 break
             allowed = range(max(round - lag, 0), round + 1)
-            batch = self._prompts.batch(share.island, share.islands, ahead, share.vacant)
+            batch = [
+                prompt
+                for whose, at in job.batches_at(ahead, share)
+                for prompt in self._prompts.batch(whose.island, whose.islands, at, whose.vacant)
+            ]
             self._requested[ahead, round] = earlier.pop((ahead, round), []) or [
                 self._threads.submit(self._roll_out, allowed, part, job.seed(f"{ahead}/{index}"))
                 for index, part in enumerate(_batched(batch, config.rl.rollout_prompts))

@@ -1,13 +1,14 @@
 """The `Job` that a rank's process is given, and the events that it sends back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import xxhash
 
+from diloco_sparse.training.config.arms import Pooled
 from diloco_sparse.training.config.schema import Config
-from diloco_sparse.training.inputs.corpus import Corpus
+from diloco_sparse.training.inputs.corpus import Corpus, DataShare
 from diloco_sparse.training.inputs.prompts import Prompts
 from diloco_sparse.training.runtime.torchrun import Torchrun
 
@@ -31,6 +32,8 @@ class Job:
     """Where process groups form: in a temporary folder, or at torchrun's store."""
     run_folder: Path
     key: bytes | None = field(repr=False)
+    pooled_curve: Mapping[int, float] = field(default_factory=dict)
+    """In a comparison, the held-out results of pooled training, by step."""
     main: "Callable[[Job, Callable[[Event], None]], Outcome] | None" = None
     """What the process does, if it is not to train."""
 
@@ -86,6 +89,20 @@ class Job:
         """Where rounds are published. Rollout workers need a store, so RL has one by default."""
         own = str(self.run_folder / "store") if self.config.rl.reward else None
         return self.config.publish or own
+
+    def batches_at(self, step: int, share: DataShare) -> list[tuple[DataShare, int]]:
+        """The batches of a step, each as a share of the data and the step at which that has it.
+
+        An island has its own. Pooled training has all that the islands take in the same time.
+        """
+        if not isinstance(self.config, Pooled):
+            return [(share, step)]
+        pool, own = self.config.pool, self.steps_per_round
+        return [
+            (DataShare(island, len(pool)), theirs)
+            for island, steps in enumerate(pool)
+            for theirs in range(step * steps // own, (step + 1) * steps // own)
+        ]
 
     def seed(self, purpose: object) -> int:
         return xxhash.xxh3_64_intdigest(f"{self.config.seed}/{self.index}/{purpose}".encode())
