@@ -22,6 +22,14 @@ def whole(tensor: Any) -> Tensor:
     return gathered
 
 
+def corner(tensor: Any) -> tuple[int, ...]:
+    """The index in the whole tensor at which this rank's part begins."""
+    if not is_sharded(tensor):
+        return (0,) * int(tensor.ndim)
+    (part,) = tensor.__create_chunk_list__()  # As torch.distributed.checkpoint asks.
+    return tuple(part.offsets)
+
+
 def ranks(tensor: Any) -> list[int]:
     """The global ranks that hold a sharded tensor."""
     return list(tensor.device_mesh.mesh.flatten().tolist())

@@ -4,7 +4,8 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
-VERSION = 1
+VERSION = 2
+"""A run of version 1 has other settings, and begins with updates of format version 1."""
 
 Natural = Annotated[int, Meta(ge=0, lt=2**48)]
 

@@ -73,9 +73,10 @@ class RunObjects:
             raise type(error)(f"{self.describe(formats.MANIFEST)}: {error}") from None
         if message_id.purpose != formats.MANIFEST:
             raise FormatError(f"{self.describe(formats.MANIFEST)} is not a run's manifest")
-        if manifest.version != formats.VERSION:
+        if not 1 <= manifest.version <= formats.VERSION:
             raise MismatchError(
-                f"{self.store.name} has format version {manifest.version}, not {formats.VERSION}"
+                f"{self.store.name} has format version {manifest.version}, "
+                f"not 1 to {formats.VERSION}"
             )
         self._run = manifest.run
         return manifest

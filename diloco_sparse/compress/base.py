@@ -6,11 +6,11 @@ makes one rank's blocks, and owns whatever private state that takes.
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from torch import Tensor, nn
+from torch import nn
 
 from diloco_sparse.compress.chunks import Chunk, Param
 from diloco_sparse.compress.delta import Delta
@@ -18,16 +18,15 @@ from diloco_sparse.compress.surplus import Surplus, Terms
 from diloco_sparse.kernels.reference import Pending, Selection, selection_to_host
 from diloco_sparse.wire.payload import Block
 
-SquaredGradients = Callable[[nn.Parameter], Tensor | None]
-"""Gives a parameter's mean squared gradient, if that is known."""
-
 
 class InnerLoop(NamedTuple):
     """How an island trains between rounds."""
 
     sync_every: int
-    muon: Set[nn.Parameter] = frozenset()
+    muon: frozenset[nn.Parameter] = frozenset()
     """The parameters that Muon trains."""
+    alpha: float = 0.0
+    """The share of the local weights that is kept after a round."""
 
 
 class Assignment(NamedTuple):
@@ -37,8 +36,8 @@ class Assignment(NamedTuple):
     """The island's lasting number in the run."""
     owned: frozenset[int] = frozenset()
     """The indices of the chunks whose sum the island passes on, in a relayed round."""
-    step_shift: int = 0
-    """How many times the step size of those chunks is doubled."""
+    coarser: float = 1.0
+    """The factor on the step size of those chunks."""
     max_bytes: int | None = None
     """The limit on the size of the coded update."""
 
@@ -55,8 +54,8 @@ class Request(NamedTuple):
     surplus: Surplus
     chunks: Sequence[Chunk]
     assignment: Assignment
-    turn: int
-    """How many rounds the fragment has taken."""
+    gains: Mapping[str, float]
+    """By how much the outer optimizer multiplies an update of each tensor, over all rounds."""
     size_of: Callable[[Mapping[Chunk, Block]], int]
     """Gives the size in bytes of an update with these blocks."""
 
@@ -75,16 +74,10 @@ class Encoding(NamedTuple):
     blocks: Mapping[Chunk, Block]
     choices: Any = None
     """What the encoder wants to remember, should the update be accepted."""
-    shrinkage: Mapping[Chunk, float] = {}
-    """Factors on the old residual of some chunks, should the update be accepted."""
 
 
 class Encoder(ABC):
     """Compresses one rank's surplus. An encoder without state needs only `encode`."""
-
-    def observe(self, params: Sequence[Param], turn: int, squares: SquaredGradients) -> None:
-        """Look at the gradients of a fragment before its round. This runs between inner steps."""
-        return
 
     @abstractmethod
     def encode(self, request: Request) -> Encoding:
@@ -96,10 +89,6 @@ class Encoder(ABC):
 
     def accept(self, encoding: Encoding) -> None:
         """Learn that the shared weights have taken an update."""
-        return
-
-    def undo(self) -> None:
-        """Learn that the last accepted update has been put back into the residual."""
         return
 
     def reset(self, params: Iterable[Param]) -> None:
@@ -122,8 +111,32 @@ class Encoder(ABC):
         return
 
 
+class Reader(ABC):
+    """Gives blocks their meaning. All islands must get the same bits from it."""
+
+    @abstractmethod
+    def accepts(self, chunk: Chunk, block: Block) -> bool:
+        """Whether a peer's block has the form that `decode` relies on."""
+
+    @abstractmethod
+    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
+        """The values in a block from the island in `slot`."""
+
+    def average(self, chunk: Chunk, blocks: Sequence[tuple[Block, float]]) -> Delta | None:
+        """What a round makes of its weighted blocks, or None for the mean of their values."""
+        return None
+
+    def key_limit(self, chunk: Chunk) -> int:
+        """The keys of a chunk's block lie below this."""
+        return chunk.size
+
+    def count(self, chunk: Chunk, block: Block) -> int:
+        """For how many weights a block has a value."""
+        return max(len(block.keys), len(block.floats))
+
+
 @dataclass(frozen=True)
-class Compressor(ABC):
+class Compressor(Reader):
     """A rule for what an island sends of its surplus. Error feedback keeps the rest.
 
     A subclass is a frozen dataclass, and islands refuse each other if its name or fields differ.
@@ -143,6 +156,11 @@ class Compressor(ABC):
         """The most bytes that an island may send in a round."""
         return None
 
+    @property
+    def version_1(self) -> Reader:
+        """The reader for this compressor's stored updates of format version 1."""
+        return self
+
     def settings(self) -> dict[str, Any]:
         """The fields that islands compare."""
         return asdict(self)
@@ -154,22 +172,6 @@ class Compressor(ABC):
     @abstractmethod
     def encoder(self, params: Sequence[Param], loop: InnerLoop) -> Encoder:
         """A new encoder for one rank's parameters."""
-
-    @abstractmethod
-    def accepts(self, chunk: Chunk, block: Block) -> bool:
-        """Whether a peer's block has the form that `decode` relies on."""
-
-    @abstractmethod
-    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
-        """The values in a block from the island in `slot`. All islands must get the same bits."""
-
-    def key_limit(self, chunk: Chunk) -> int:
-        """The keys of a chunk's block lie below this."""
-        return chunk.size
-
-    def count(self, chunk: Chunk, block: Block) -> int:
-        """For how many weights a block has a value."""
-        return max(len(block.keys), len(block.floats))
 
 
 class StatelessCompressor(Compressor):

@@ -1,16 +1,19 @@
 """A trainable parameter with its anchor, cut into the chunks that compressors work on."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from diloco_sparse import shards
+from diloco_sparse import rule, shards
 from diloco_sparse.kernels import device, dispatch
 from diloco_sparse.kernels.arrays import Floats, Ints
 from diloco_sparse.kernels.golomb import MAX_SIZE
+from diloco_sparse.kernels.reference import GROUP
 from diloco_sparse.kernels.threads import parallel_map
 from diloco_sparse.wire.byte_arrays import digest
 
@@ -30,17 +33,23 @@ class Chunk:
     name: str
     """The name of the tensor."""
     shape: torch.Size
-    """The shape of the whole tensor."""
+    """The shape of this rank's part of the tensor."""
     precision: str
     """The format in which the forward pass reads the tensor."""
     index: int
     """The chunk's number within its fragment."""
     span: slice
-    """Where the chunk lies in the flattened tensor."""
+    """Where the chunk lies in that part, flattened."""
+    start: int
+    """Where it begins in the whole tensor, flattened."""
     size: int
     """The number of its weights."""
     seed: int
-    """A hash of the tensor's name and the chunk's start, which is the same on every island."""
+    """A hash of the tensor's name."""
+    label: str
+    """What seeded the chunk's dither in format version 1."""
+    rows: slice
+    """Where the rows of `as_rows` lie among all of the fragment's."""
     anchor: Tensor
     """The chunk's shared weights, as flat FP32."""
 
@@ -49,7 +58,26 @@ class Chunk:
         return isinstance(other, Chunk) and (self.name, self.index) == (other.name, other.index)
 
     def __hash__(self) -> int:
-        return self.seed
+        return self.seed + self.index
+
+    @property
+    def lead(self) -> int:
+        """How many weights of its first group of the dither come before the chunk."""
+        return self.start % GROUP
+
+    @property
+    def groups(self) -> int:
+        """How many groups of the dither the chunk touches."""
+        return -(-(self.lead + self.size) // GROUP)
+
+    def as_rows(self, flat: Tensor) -> Tensor:
+        """The chunk's values as a matrix. A vector is one row, and a narrow matrix is turned."""
+        width, turned = _rows_of(self.shape, self.size)
+        return flat.view(-1, width).T if turned else flat.view(-1, width)
+
+    def from_rows(self, matrix: Tensor) -> Tensor:
+        """Undo `as_rows`."""
+        return (matrix.T if _rows_of(self.shape, self.size)[1] else matrix).flatten()
 
     def near(self, tensor: Tensor) -> Self:
         """This chunk, or a passing copy of it on the GPU that `tensor` is on."""
@@ -92,7 +120,8 @@ class Chunk:
 class Param:
     """One trainable parameter and its anchor: the FP32 copy that all islands share.
 
-    Of a sharded parameter, both are this rank's shard. `indices` numbers a fragment's chunks.
+    Of a sharded parameter, both are this rank's shard. `number` counts the fragment's whole tensors
+    on all ranks, and `previous` is the last chunk that the fragment has so far.
     """
 
     def __init__(
@@ -101,29 +130,50 @@ class Param:
         parameter: nn.Parameter,
         anchor: Tensor,
         precision: str,
-        rank: int,
-        indices: Iterator[int],
+        *,
+        rank: int = 0,
+        number: int = 0,
+        previous: Chunk | None = None,
     ) -> None:
-        self.name, self.parameter, self.anchor = name, parameter, anchor
+        self.name, self.parameter, self.anchor, self.number = name, parameter, anchor, number
+        self.corner, self.chunks = shards.corner(parameter), list[Chunk]()
+        origin = 0
+        for offset, length in zip(self.corner, parameter.shape, strict=True):
+            origin = origin * length + offset
         label = f"{name}@{rank}" if shards.is_sharded(parameter) else name
-        self.chunks = [
-            Chunk(
+        for span in _spans(anchor.shape):
+            size, row = span.stop - span.start, previous.rows.stop if previous else 0
+            width, turned = _rows_of(anchor.shape, size)
+            previous = Chunk(
                 name=name,
                 shape=anchor.shape,
                 precision=precision,
-                index=next(indices),
+                index=previous.index + 1 if previous else 0,
                 span=span,
-                size=span.stop - span.start,
-                seed=int.from_bytes(digest(f"{label}:{span.start}".encode())[:4]),
+                start=origin + span.start,
+                size=size,
+                seed=seed_of(name),
+                label=f"{label}:{span.start}",
+                rows=slice(row, row + (width if turned else size // width)),
                 anchor=anchor.view(-1)[span],
             )
-            for span in _spans(anchor.shape)
-        ]
+            self.chunks.append(previous)
+
+    def find(self, positions: NDArray[np.int64]) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
+        """Which of these positions in the whole tensor this rank holds, and where in its part."""
+        shape, corner = self.anchor.shape or (1,), self.corner or (0,)
+        indices = np.stack(np.unravel_index(positions, self.parameter.shape or (1,)), 1) - corner
+        held = np.asarray(((indices >= 0) & (indices < shape)).all(1))
+        return held, np.ravel_multi_index(tuple(indices[held].T), shape)
 
     @property
     def local(self) -> Tensor:
         """The live weights, which the inner optimizer trains."""
         return shards.local(self.parameter)
+
+
+def seed_of(text: str) -> int:
+    return int.from_bytes(digest(text.encode())[:4])
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -141,6 +191,12 @@ def sweep(
         return parallel_map(work, chunks, threaded=all(each.type == "cpu" for each in devices))
     finally:
         device.wait(devices)
+
+
+def _rows_of(shape: torch.Size, size: int) -> tuple[int, bool]:
+    """The length of a chunk's rows in memory, and whether they are so short that it is turned."""
+    width = shape[-1] if len(shape) > 1 and size % shape[-1] == 0 else size
+    return width, width < min(rule.BLOCK, size // width)
 
 
 def _spans(shape: torch.Size) -> list[slice]:

@@ -47,7 +47,6 @@ class ErrorFeedback:
         }
         self._squares: dict[Chunk, Pending[float]] = {}
         self._last_transfers: dict[Chunk, Transfer] = {}
-        self._shrinkage: Mapping[Chunk, float] = {}
 
     @property
     def norm(self) -> float:
@@ -62,18 +61,14 @@ class ErrorFeedback:
         """A chunk's residual, which the caller must not change."""
         return self._views.get(chunk)
 
-    def begin_update(self, shrinkage: Mapping[Chunk, float]) -> None:
+    def begin_update(self) -> None:
         """Start on an accepted update. From now on, the one before it cannot be undone."""
-        self._last_transfers, self._shrinkage = {}, shrinkage
-
-    def decay_of(self, chunk: Chunk) -> float:
-        """The factor on a chunk's old residual in the update that is being accepted."""
-        return self.decay * self._shrinkage.get(chunk, 1.0)
+        self._last_transfers = {}
 
     def accept(self, chunk: Chunk, local: Tensor, transfer: Transfer) -> None:
         """Keep what the accepted update left out of a chunk. The anchor must not have moved yet."""
         with self.accepting(chunk, local.device, transfer) as residual:
-            kernels_for(local).carry(chunk.anchor, local, residual, self.decay_of(chunk))
+            kernels_for(local).carry(chunk.anchor, local, residual, self.decay)
 
     @contextmanager
     def accepting(self, chunk: Chunk, where: torch.device, transfer: Transfer) -> Iterator[Tensor]:

@@ -1,6 +1,7 @@
-"""The surplus: the pseudo-gradient `anchor - local`, plus the residual that error feedback kept.
+"""The surplus: an island's update, plus the residual that error feedback kept.
 
 It is what a compressor chooses from. It is never stored whole: kernels compute it as they go.
+The update is `anchor - local`, once a `Preparation` has been applied to the local weights.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,7 @@ from torch import Tensor
 from diloco_sparse.compress.chunks import Chunk, Param, is_plain, sweep
 from diloco_sparse.compress.delta import WeightedDeltas, add
 from diloco_sparse.compress.feedback import ErrorFeedback
+from diloco_sparse.compress.preparation import Preparation
 from diloco_sparse.compress.sampling import Sample, sample
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels.dispatch import kernels_for
@@ -55,6 +57,7 @@ class Surplus:
     params: Sequence[Param]
     weights: Mapping[str, Tensor]
     """The local weights by name."""
+    preparation: Preparation
     feedback: ErrorFeedback
     counts: dict[Chunk, int]
     """How many entries each chunk had when it was last selected from, in this or a past round."""
@@ -71,17 +74,13 @@ class Surplus:
         chunks: Sequence[Chunk],
         select: Callable[[Chunk, Terms], Pending[Selection | None]],
         to_block: Callable[[Chunk, Selection], Block],
-        factors: Mapping[Chunk, float] = {},
     ) -> dict[Chunk, Block]:
-        """Run `select` on each chunk where its weights are, and then `to_block` on the host.
-
-        `factors` scale the residual of some chunks, for this selection only.
-        """
+        """Run `select` on each chunk where its weights are, and then `to_block` on the host."""
         blocks: dict[Chunk, Block] = {}
 
         def start(chunk: Chunk) -> Pending[Selection | None]:
             chunk = chunk.near(self.weights[chunk.name])
-            return select(chunk, self._terms(chunk, factors.get(chunk, 1.0)))
+            return select(chunk, self._terms(chunk))
 
         def finish(started: tuple[Chunk, Pending[Selection | None]]) -> None:
             chunk, pending = started
@@ -112,10 +111,11 @@ class Surplus:
         pairs = zip(ends[::2], ends[1::2], strict=True)
         return movements + [anchor.to(local.dtype).item() - local.item() for anchor, local in pairs]
 
-    def _terms(self, chunk: Chunk, factor: float) -> Terms:
-        local, residual = chunk.read(self.weights[chunk.name]), self.feedback.read(chunk)
+    def _terms(self, chunk: Chunk) -> Terms:
+        local = self.preparation.apply(chunk, chunk.read(self.weights[chunk.name]))
+        residual = self.feedback.read(chunk)
         residual = local[:0] if residual is None else device.upload(residual, local.device)
-        decay = self.feedback.decay * factor
+        decay = self.feedback.decay
         if absorbed := self.absorbed(chunk):  # Like the movement, this enters whole.
             kept = residual * decay if len(residual) else torch.zeros_like(local)
             residual, decay = add(kept, absorbed), 1.0

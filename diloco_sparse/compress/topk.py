@@ -1,30 +1,46 @@
 """The rule of SparseLoCo (arXiv 2508.15706)."""
 
 import math
+import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from diloco_sparse.compress.base import StatelessCompressor
+from diloco_sparse.compress.base import Reader, StatelessCompressor
 from diloco_sparse.compress.chunks import TILE, Chunk
 from diloco_sparse.compress.delta import Delta
 from diloco_sparse.compress.settings import require_number
 from diloco_sparse.compress.surplus import Terms
+from diloco_sparse.kernels.arrays import Floats
 from diloco_sparse.kernels.reference import Pending, Selection, selection_to_host
 from diloco_sparse.wire.payload import Block
 
 _LEVELS = np.array([-2, -1, 1, 2], np.int32)
 
 
+class _Bins(Reader):
+    """Reads 2-bit values. Rounds of format version 1 took the plain mean of these."""
+
+    def accepts(self, chunk: Chunk, block: Block) -> bool:
+        return bool(np.isin(block.levels, _LEVELS[: len(block.floats)]).all())
+
+    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
+        return Delta(chunk.to_device(block.keys), chunk.to_device(_values(block)))
+
+
 @dataclass(frozen=True)
-class TopK(StatelessCompressor):
+class TopK(_Bins, StatelessCompressor):
     """Send the `k` largest surpluses of each 64 x 64 tile as 2-bit values.
 
     The bits are the sign, and whether the magnitude is above the mean of those chosen. Each of
     the four bins decodes to the mean of its members. A tensor that does not divide into tiles is
-    cut into runs of 4,096 weights. The rule is meant for plain outer SGD without momentum.
+    cut into runs of 4,096 weights. The rule is meant for an outer step without momentum.
+
+    A round clips each island's values to the islands' median norm, chunk by chunk. Each weight then
+    takes the mean of the islands that sent it, and not of all.
 
     Attributes:
         k: How many of each 4,096 weights are sent.
@@ -46,6 +62,10 @@ class TopK(StatelessCompressor):
     def error_decay(self) -> float:
         return self.decay
 
+    @property
+    def version_1(self) -> Reader:
+        return _Bins()
+
     def select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
         surplus = terms.surplus()
         width = chunk.shape[-1] if len(chunk.shape) > 1 else 1
@@ -62,12 +82,18 @@ class TopK(StatelessCompressor):
         means = np.bincount(bins, values, 4) / np.bincount(bins, minlength=4).clip(min=1)
         return Block(positions, _LEVELS[bins], means.astype(np.float32))
 
-    def accepts(self, chunk: Chunk, block: Block) -> bool:
-        return bool(np.isin(block.levels, _LEVELS[: len(block.floats)]).all())
-
-    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
-        values = block.floats[np.searchsorted(_LEVELS, block.levels)]
-        return Delta(chunk.to_device(block.keys), chunk.to_device(values))
+    def average(self, chunk: Chunk, blocks: Sequence[tuple[Block, float]]) -> Delta | None:
+        if not blocks:
+            return None
+        norms = [_norm(block) for block, _ in blocks]
+        median, (sums, weights) = statistics.median_low(norms), np.zeros((2, chunk.size))
+        for (block, weight), norm in zip(blocks, norms, strict=True):
+            clip = median / norm if norm > median else 1.0
+            sums[block.keys] += _values(block).astype(np.float64) * (weight * clip)
+            weights[block.keys] += weight
+        positions = np.flatnonzero(weights).astype(np.int32)
+        means = (sums[positions] / weights[positions]).astype(np.float32)
+        return Delta(chunk.to_device(positions), chunk.to_device(means))
 
     def _largest(self, magnitudes: Tensor, width: int) -> Tensor:
         """The positions of the largest `k` of each tile, and of a share of a last, short run."""
@@ -85,3 +111,14 @@ class TopK(StatelessCompressor):
                 tiles.gather(1, magnitudes[tiles].topk(k, sorted=False).indices).flatten()
             )
         return torch.cat(chosen)
+
+
+def _values(block: Block) -> Floats:
+    return block.floats[np.searchsorted(_LEVELS, block.levels)]
+
+
+def _norm(block: Block) -> float:
+    """The norm of a block's values, by a sum that every machine rounds alike."""
+    counts = [np.count_nonzero(block.levels == level) for level in _LEVELS]
+    bins = zip(counts, block.floats.tolist(), strict=False)
+    return math.sqrt(math.fsum(count * value * value for count, value in bins))

@@ -18,13 +18,11 @@ from torch import Tensor
 from diloco_sparse.kernels.arrays import Floats, Ints
 from diloco_sparse.kernels.jit import kernel
 from diloco_sparse.kernels.reference import (
-    EXPONENT,
     GROUP,
     MAX_LEVEL,
     MAX_VALUE,
     MIXERS,
     STRIDE,
-    Grid,
     Pending,
     Selection,
     SgdParams,
@@ -40,17 +38,12 @@ def quantize(
     local: Tensor,
     residual: Tensor,
     phases: Tensor,
-    grid: Grid,
+    lead: int,
+    step: float,
     capacity: int,
-    decay: float = 1.0,
 ) -> Pending[Selection | None]:
     arrays = anchor.numpy(), local.numpy(), residual.numpy(), phases.numpy()
-    return _selection(*_quantize(*arrays, float32(decay), *_grid_arguments(grid)))
-
-
-def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) -> Tensor:
-    values = _dequantize(anchor.numpy(), positions.numpy(), levels.numpy(), *_grid_arguments(grid))
-    return torch.from_numpy(values)
+    return _selection(*_quantize(*arrays, lead, float32(1 / step)))
 
 
 def gate(
@@ -108,31 +101,13 @@ def _selection(finite: bool, positions: Ints, values: Ints | Floats) -> Pending[
     )
 
 
-def _grid_arguments(grid: Grid) -> tuple[float32, float32, Floats | None, int]:
-    return float32(grid.step), float32(grid.spacing), _array(grid.scales), grid.width
-
-
 def _array(tensor: Tensor | None) -> NDArray[Any] | None:
     return None if tensor is None else tensor.numpy()
 
 
 @kernel
-def _step(anchor: float32, step: float32, spacing: float32) -> float32:
-    floor: float32 = int32(float32(anchor).view(int32) & EXPONENT).view(float32) * spacing
-    return floor if floor > step else step
-
-
-@kernel
 def _dither(fraction: int) -> float32:
     return float32(int32(uint32(fraction) >> 8)) * float32(2.0**-24)
-
-
-@kernel
-def _scale(scales: Floats | None, width: int, position: int) -> float32:
-    if scales is None:
-        return float32(1)
-    row = uint32(position) // uint32(width)
-    return float32(scales[row] * scales[len(scales) - width + position - row * width])
 
 
 @kernel
@@ -163,93 +138,46 @@ def _collect(flags: NDArray[np.uint8], start: int, positions: Ints, count: int) 
 
 
 @kernel
-def _flag_candidates(
+def _flag_senders(
     anchor: Floats,
     local: Floats,
     residual: Floats,
     phases: Ints,
-    decay: float32,
-    rows: Floats,
-    columns: Floats,
+    lead: int,
+    inverse: float32,
     tile: int,
     flags: NDArray[np.uint8],
 ) -> None:
-    """Flag the weights of a tile that are not finite, or that would send at the smallest step.
-
-    A weight's spacing can only raise its step, so `_quantize` need look at no others. `rows` and
-    `columns` are the factors of one over the step, as `_inverses` makes them.
-    """
-    width = len(columns) - GROUP
-    for start in range(tile, min(tile + _TILE, len(anchor)), GROUP):
-        run, phase = min(GROUP, len(anchor) - start), phases[start // GROUP]
-        first_row, column = divmod(uint32(start), uint32(width))
-        inverse = rows[first_row]
-        for row in range(first_row + 1, uint32(start + run - 1) // uint32(width) + 1):
-            inverse = max(inverse, rows[row])
+    """Flag the weights of a tile whose level is not zero, or whose surplus is not finite."""
+    start, end = tile, min(tile + _TILE, len(anchor))
+    while start < end:
+        group, lane = divmod(start + lead, GROUP)
+        run, phase = min(GROUP - lane, end - start), phases[group]
         for k in range(run):
             i = uint64(start + k)  # Unsigned, or numba would test for a negative index.
-            steps = (anchor[i] - local[i]) + residual[i] * decay
-            steps = steps * (inverse * columns[uint64(column + k)])
-            steps += _dither(phase + _DITHER_STRIDES[uint64(k)])
-            rounds_to_zero = (steps >= 0) & (steps < 1)
-            flags[uint64(start - tile + k)] = not rounds_to_zero
-
-
-@kernel
-def _inverses(step: float32, scales: Floats | None, width: int, size: int) -> tuple[Floats, Floats]:
-    """One over each row's step, and over each column's scale. The columns go on for a group."""
-    if scales is None:
-        return np.full(size // GROUP + 1, 1 / step, float32), np.ones(2 * GROUP, float32)
-    columns = np.empty(width + GROUP, float32)
-    columns[:width] = float32(1) / scales[-width:]
-    for column in range(width, len(columns)):
-        columns[column] = columns[column - width]
-    return float32(1) / (step * scales[:-width]), columns
+            steps = ((anchor[i] - local[i]) + residual[i]) * inverse
+            steps += _dither(phase + _DITHER_STRIDES[uint64(lane + k)])
+            flags[uint64(start - tile + k)] = not (steps >= 0) & (steps < 1)
+        start += run
 
 
 @kernel
 def _quantize(
-    anchor: Floats,
-    local: Floats,
-    residual: Floats,
-    phases: Ints,
-    decay: float32,
-    step: float32,
-    spacing: float32,
-    scales: Floats | None,
-    width: int,
+    anchor: Floats, local: Floats, residual: Floats, phases: Ints, lead: int, inverse: float32
 ) -> tuple[bool, Ints, Ints]:
     positions, levels = np.empty(len(anchor), int32), np.empty(len(anchor), int32)
     flags, count, nonfinite = _new_flags(len(anchor)), 0, False
-    rows, columns = _inverses(step, scales, width, len(anchor))
     for tile in range(0, len(anchor), _TILE):
-        _flag_candidates(anchor, local, residual, phases, decay, rows, columns, tile, flags)
-        for entry in range(count, _collect(flags, tile, positions, count)):
-            i = positions[entry]
-            surplus = (anchor[i] - local[i]) + residual[i] * decay
+        _flag_senders(anchor, local, residual, phases, lead, inverse, tile, flags)
+        before, count = count, _collect(flags, tile, positions, count)
+        for entry in range(before, count):
+            i = uint64(positions[entry])
+            group, lane = divmod(uint32(positions[entry] + lead), uint32(GROUP))
+            surplus = (anchor[i] - local[i]) + residual[i]
             nonfinite |= not abs(surplus) <= float32(MAX_VALUE)
-            steps = surplus / (_step(anchor[i], step, spacing) * _scale(scales, width, i))
-            level = np.floor(steps + _dither(phases[i // GROUP] + _DITHER_STRIDES[i % GROUP]))
-            positions[count], levels[count] = i, min(max(level, -MAX_LEVEL), MAX_LEVEL)
-            count += level != 0
+            level = np.floor(surplus * inverse + _dither(phases[group] + _DITHER_STRIDES[lane]))
+            levels[entry] = min(max(level, -MAX_LEVEL), MAX_LEVEL)
     return not nonfinite, positions[:count].copy(), levels[:count].copy()
-
-
-@kernel
-def _dequantize(
-    anchor: Floats,
-    positions: Ints,
-    levels: Ints,
-    step: float32,
-    spacing: float32,
-    scales: Floats | None,
-    width: int,
-) -> Floats:
-    values = np.empty(len(positions), float32)
-    for entry, position in enumerate(positions):
-        own = _step(anchor[position], step, spacing) * _scale(scales, width, position)
-        values[entry] = float32(levels[entry]) * own
-    return values
 
 
 @kernel

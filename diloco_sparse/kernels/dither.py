@@ -4,9 +4,12 @@ A weight whose dither is near 0 or 1 needs only a small surplus to send a step. 
 far more often than the rest, and with a predictable sign. The receiver knows the dither. Listing
 the entries by dither, not by position, turns that knowledge into short gaps and runs of one sign.
 
-A weight's *key* is its rank by the top byte of its dither, then by position. The weights of a
-last, partial group keep their positions as keys.
+Dither belongs to the whole tensor, so a chunk may begin `lead` weights into a group, and end
+within one. A weight's *key* is its rank by the top byte of its dither and then by position, among
+all weights of the groups that its chunk touches.
 """
+
+from functools import cache
 
 import numpy as np
 from numpy import int32, uint32
@@ -18,11 +21,21 @@ from diloco_sparse.kernels.reference import GROUP, STRIDE
 _INVERSE_STRIDE = pow(STRIDE, -1, GROUP)
 
 
+@cache
+def shift(slot: int) -> int:
+    """Reversed bits shift the dither of slots 0, 1, 2, 3 by 0, 1/2, 1/4, 3/4 of a step.
+
+    When islands move a weight alike, their thresholds interleave, and the mean is rounded to a
+    fraction of the step.
+    """
+    return int(f"{slot:032b}"[::-1], 2)
+
+
 @kernel
-def phases(size: int, seed: int, shift: int) -> Ints:
+def phases(groups: int, seed: int, shift: int) -> Ints:
     """The dither of each group's first weight, in 2^-32: MurmurHash3's finaliser, plus `shift`."""
-    hashes = np.empty(-(-size // GROUP), int32)
-    for group in range(len(hashes)):
+    hashes = np.empty(groups, int32)
+    for group in range(groups):
         x = uint32(seed + group)
         x = uint32((x ^ x >> 16) * 0x85EBCA6B)
         x = uint32((x ^ x >> 13) * 0xC2B2AE35)
@@ -31,35 +44,32 @@ def phases(size: int, seed: int, shift: int) -> Ints:
 
 
 @kernel
-def to_keys(positions: Ints, levels: Ints, phases: Ints, size: int) -> tuple[Ints, Ints]:
+def to_keys(positions: Ints, levels: Ints, phases: Ints, lead: int) -> tuple[Ints, Ints]:
     """Counting-sort entries from rising positions into rising keys."""
-    groups = size // GROUP
-    bands = np.empty(len(positions), np.int16)
-    cursors = np.zeros(GROUP + 2, int32)
-    for entry, position in enumerate(positions):
-        band = ((phases[position // GROUP] >> 24) + position * STRIDE) % GROUP
-        bands[entry] = band if position < groups * GROUP else GROUP
+    bands = np.empty(len(positions), np.uint8)
+    cursors = np.zeros(GROUP + 1, int32)
+    for entry in range(len(positions)):
+        place = uint32(positions[entry] + lead)
+        bands[entry] = (phases[place // GROUP] >> 24) + place * STRIDE
         cursors[bands[entry] + 1] += 1
     for band in range(GROUP):
         cursors[band + 1] += cursors[band]
     keys, ordered = np.empty_like(positions), np.empty_like(levels)
-    for entry, position in enumerate(positions):
+    for entry in range(len(positions)):
         band = bands[entry]
-        keys[cursors[band]] = band * groups + position // GROUP if band < GROUP else position
-        ordered[cursors[band]] = levels[entry]
+        at = uint32(cursors[band])
+        keys[at] = band * len(phases) + uint32(positions[entry] + lead) // GROUP
+        ordered[at] = levels[entry]
         cursors[band] += 1
     return keys, ordered
 
 
 @kernel
-def to_positions(keys: Ints, phases: Ints, size: int) -> Ints:
-    """The position that each key stands for."""
-    groups = size // GROUP
-    positions = keys.copy()
+def to_positions(keys: Ints, phases: Ints, lead: int) -> Ints:
+    """The position that each key stands for. A damaged key's may lie outside the chunk."""
+    positions = np.empty_like(keys)
     for entry, key in enumerate(keys):
-        if key < groups * GROUP:
-            band = uint32(key) // uint32(groups)
-            group = key - band * groups
-            lane = (band - (phases[group] >> 24)) * _INVERSE_STRIDE % GROUP
-            positions[entry] = group * GROUP + lane
+        band, group = divmod(uint32(key), uint32(len(phases)))
+        lane = (band - (phases[group] >> 24)) * _INVERSE_STRIDE % GROUP
+        positions[entry] = group * GROUP + lane - lead
     return positions

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from diloco_sparse.kernels import device, reference
-from diloco_sparse.kernels.reference import Grid, Pending, Selection, SgdParams
+from diloco_sparse.kernels.reference import Pending, Selection, SgdParams
 
 Value: TypeAlias = tl.tensor
 """In a kernel: a number, a pointer, or a block of either."""
@@ -23,7 +23,6 @@ _HEADER = tl.constexpr(2)
 """A list begins with the number of entries and the number of surpluses that are not finite."""
 _GROUP, _STRIDE = tl.constexpr(reference.GROUP), tl.constexpr(reference.STRIDE)
 _MAX_LEVEL, _MAX_VALUE = tl.constexpr(reference.MAX_LEVEL), tl.constexpr(reference.MAX_VALUE)
-_EXPONENT = tl.constexpr(reference.EXPONENT)
 _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, reference.MIXERS)
 
 
@@ -32,20 +31,13 @@ def quantize(
     local: Tensor,
     residual: Tensor,
     phases: Tensor,
-    grid: Grid,
+    lead: int,
+    step: float,
     capacity: int,
-    decay: float = 1.0,
 ) -> Pending[Selection | None]:
     found = anchor.new_zeros(_HEADER.value + capacity, dtype=torch.int64)
-    terms = anchor, local, residual, float(decay)
-    _launch(_quantize, *terms, phases, *_grid_arguments(grid), found, capacity)
+    _launch(_quantize, anchor, local, residual, phases, lead, 1 / step, found, capacity)
     return _read_later(found, torch.int32)
-
-
-def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) -> Tensor:
-    values = anchor.new_empty(len(positions))
-    _launch(_dequantize, values, anchor, positions, levels, *_grid_arguments(grid))
-    return values
 
 
 def gate(
@@ -97,11 +89,6 @@ def _launch(kernel: Any, first: Tensor, *others: object) -> None:
             kernel[grid](size, first, *others, num_warps=8, enable_fp_fusion=False)
 
 
-def _grid_arguments(grid: Grid) -> tuple[float, float, Tensor | None, Tensor | None, int]:
-    columns = None if grid.scales is None else grid.scales[-grid.width :]
-    return grid.step, grid.spacing, grid.scales, columns, grid.width
-
-
 def _read_later(found: Tensor, dtype: torch.dtype) -> Pending[Selection | None]:
     found = device.download(found)
 
@@ -124,12 +111,12 @@ def _indices(size: Value) -> tuple[Value, Value]:
 
 @triton.jit
 def _surplus(
-    anchor: Value, local: Value, residual: Value, decay: Value, i: Value, inside: Value
+    anchor: Value, local: Value, residual: Value, i: Value, inside: Value
 ) -> tuple[Value, Value]:
     """Load the anchor and the surplus. Both are zero past the end, so nothing is chosen there."""
     old = tl.load(anchor + i, inside, 0.0)
     movement = old - tl.load(local + i, inside, 0.0)
-    return old, movement + tl.load(residual + i, inside, 0.0) * decay
+    return old, movement + tl.load(residual + i, inside, 0.0)
 
 
 @triton.jit
@@ -147,25 +134,6 @@ def _append(
 
 
 @triton.jit
-def _step(
-    anchor: Value,
-    at: Value,
-    inside: Value,
-    step: Value,
-    spacing: Value,
-    rows: Value,
-    columns: Value,
-    width: Value,
-) -> Value:
-    leading = (anchor.to(tl.int32, bitcast=True) & _EXPONENT).to(tl.float32, bitcast=True)
-    steps = tl.where(leading * spacing > step, leading * spacing, step)
-    if rows is not None:
-        row, column = at.to(tl.int32) // width, at.to(tl.int32) % width  # Chunks are short.
-        steps *= tl.load(rows + row, inside, 1.0) * tl.load(columns + column, inside, 1.0)
-    return steps
-
-
-@triton.jit
 def _divide(dividend: Value, divisor: Value) -> Value:
     """The FP32 quotient, rounded as on a CPU.
 
@@ -175,52 +143,30 @@ def _divide(dividend: Value, divisor: Value) -> Value:
     return (dividend.to(tl.float64) / tl.cast(divisor, tl.float32).to(tl.float64)).to(tl.float32)
 
 
-@triton.jit(do_not_specialize=["capacity"])
+@triton.jit(do_not_specialize=["lead", "capacity"])
 def _quantize(
     size: Value,
     anchor: Value,
     local: Value,
     residual: Value,
-    decay: Value,
     phases: Value,
-    step: Value,
-    spacing: Value,
-    rows: Value,
-    columns: Value,
-    width: Value,
+    lead: Value,
+    inverse: Value,
     found: Value,
     capacity: Value,
 ) -> None:
     i, inside = _indices(size)
-    old, surplus = _surplus(anchor, local, residual, decay, i, inside)
-    fraction = (tl.load(phases + i // _GROUP, inside, 0) + ((i * _STRIDE) << 24)) & 0xFFFFFFFF
+    _, surplus = _surplus(anchor, local, residual, i, inside)
+    at = i + lead
+    fraction = (tl.load(phases + at // _GROUP, inside, 0) + ((at * _STRIDE) << 24)) & 0xFFFFFFFF
     dither = (fraction >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
-    steps = _divide(surplus, _step(old, i, inside, step, spacing, rows, columns, width)) + dither
+    steps = surplus * tl.cast(inverse, tl.float32) + dither
     steps = tl.where(steps < _MAX_LEVEL, steps, _MAX_LEVEL)
     steps = tl.where(steps > -_MAX_LEVEL, steps, -_MAX_LEVEL)
     # tl.floor would flush a negative subnormal to zero.
     levels = steps.to(tl.int32)
     levels -= (levels.to(tl.float32) > steps).to(tl.int32)
     _append(found, capacity, i, levels, levels != 0, surplus)
-
-
-@triton.jit
-def _dequantize(
-    size: Value,
-    values: Value,
-    anchor: Value,
-    positions: Value,
-    levels: Value,
-    step: Value,
-    spacing: Value,
-    rows: Value,
-    columns: Value,
-    width: Value,
-) -> None:
-    i, inside = _indices(size)
-    at = tl.load(positions + i, inside, 0)
-    steps = _step(tl.load(anchor + at, inside), at, inside, step, spacing, rows, columns, width)
-    tl.store(values + i, tl.load(levels + i, inside).to(tl.float32) * steps, inside)
 
 
 @triton.jit
@@ -246,7 +192,7 @@ def _gate(
     capacity: Value,
 ) -> None:
     i, inside = _indices(size)
-    old, surplus = _surplus(anchor, local, residual, 1.0, i, inside)
+    old, surplus = _surplus(anchor, local, residual, i, inside)
     new = _round(old - surplus, dropped, smallest, shift)
     changed = _round(old, dropped, smallest, shift) != new
     _append(found, capacity, i, surplus.to(tl.int32, bitcast=True), changed, surplus)

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from diloco_sparse import rule
 from diloco_sparse.kernels import device
 
 T = TypeVar("T")
@@ -30,20 +31,8 @@ MAX_LEVEL = 2**15 - 1
 """The most steps that one weight sends in one round. The rest waits in the residual."""
 MAX_VALUE = 2.0**60
 """A surplus past this counts as non-finite, so that no sum of accepted updates can overflow."""
-EXPONENT = 0x7F800000
 MIXERS = 0x2C1B3C6D, 0x297A2D39
 """The odd multipliers of the checksum."""
-
-
-class Grid(NamedTuple):
-    """The quantization step sizes of a chunk's weights. Each factor is a power of two."""
-
-    step: float
-    spacing: float
-    """A weight's step is raised to at least this times the weight's leading power of two."""
-    scales: Tensor | None = None
-    """Factors for the step in each row, and then in each of the `width` columns."""
-    width: int = 1
 
 
 class Selection(NamedTuple):
@@ -69,33 +58,28 @@ def quantize(
     local: Tensor,
     residual: Tensor,
     phases: Tensor,
-    grid: Grid,
+    lead: int,
+    step: float,
     capacity: int,
-    decay: float = 1.0,
 ) -> Pending[Selection | None]:
     """Select the non-zero levels, `floor(surplus / step + dither)`.
 
-    The residual enters the surplus times `decay`. The result is None if a surplus is not finite.
+    The first weight lies `lead` places into its group. The result is None if a surplus is not
+    finite.
     """
-    surplus = (anchor - local) + residual * decay
-    everywhere = torch.arange(len(anchor), device=anchor.device)
-    levels = (surplus / _steps(anchor, everywhere, grid) + dither(phases, len(anchor))).floor()
+    surplus = (anchor - local) + residual
+    levels = rule.rounded(surplus, step, dither(phases)[lead : lead + len(anchor)])
     positions = levels.nonzero()[:, 0]
     return selection_to_host(
         surplus, positions, levels[positions].clamp(-MAX_LEVEL, MAX_LEVEL).int()
     )
 
 
-def dither(phases: Tensor, size: int) -> Tensor:
+def dither(phases: Tensor) -> Tensor:
     """Each weight's dither in [0, 1): its group's phase, plus `STRIDE` times its index there."""
     indices = torch.arange(GROUP, device=phases.device)
     fractions = (phases[:, None].long() + (indices * STRIDE << 24)) & 0xFFFFFFFF
-    return (fractions >> 8).flatten()[:size].float() * 2.0**-24
-
-
-def dequantize(anchor: Tensor, positions: Tensor, levels: Tensor, grid: Grid) -> Tensor:
-    """Turn what `quantize` found into values."""
-    return levels.float() * _steps(anchor, positions, grid)
+    return (fractions >> 8).flatten().float() * 2.0**-24
 
 
 def gate(
@@ -181,15 +165,6 @@ def sum_of_squares(values: Tensor) -> Pending[float]:
 def later(number: Tensor) -> Pending[Any]:
     """Start to send a one-element tensor to the host."""
     return device.download(number).item
-
-
-def _steps(anchor: Tensor, positions: Tensor, grid: Grid) -> Tensor:
-    leading = (anchor[positions].view(torch.int32) & EXPONENT).view(torch.float32)
-    steps = (leading * grid.spacing).clamp(min=grid.step)
-    if grid.scales is None:
-        return steps
-    rows, columns = grid.scales[: -grid.width], grid.scales[-grid.width :]
-    return steps * (rows[positions // grid.width] * columns[positions % grid.width])
 
 
 def _round(values: Tensor, mantissa: int, smallest: float) -> Tensor:

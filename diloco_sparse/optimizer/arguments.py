@@ -57,8 +57,12 @@ def optimizers(argument: str, given: Any) -> list[Optimizer]:
     return listed
 
 
-def outer_optimizers(given: Any, fragments: int, inners: Sequence[Optimizer]) -> list[Optimizer]:
-    """The outer optimizer of each fragment."""
+def outer_optimizers(
+    given: Any, fragments: int, inners: Sequence[Optimizer]
+) -> list[Optimizer] | None:
+    """The outer optimizer of each fragment, or None for the library's own outer step."""
+    if given is None:
+        return None
     outers = optimizers("outer_optimizer", given)
     if isinstance(given, Optimizer):
         outers *= fragments

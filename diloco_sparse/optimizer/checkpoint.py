@@ -5,9 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
+from diloco_sparse.compress.preparation import Preparation
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.fragment import LocalWeights
+from diloco_sparse.optimizer.loop.step_plan import StepPlan
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
 from diloco_sparse.optimizer.state.ledger import Ledger
@@ -16,8 +18,8 @@ from diloco_sparse.wire.byte_arrays import digest
 from diloco_sparse.wire.headers import pack, unpack
 from diloco_sparse.wire.pytree import check_tensors
 
-VERSION = 2
-"""All versions have the same keys: torch.distributed.checkpoint refuses to load a missing one."""
+VERSION = 3
+"""No version adds a key: torch.distributed.checkpoint refuses to load a missing one."""
 
 
 def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
@@ -27,16 +29,18 @@ def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
             "an error cut a commit short, or one is under way: the state is not whole"
         )
     private, shared = island.private, island.shared.state_dict()
+    plan = island.balance.plan.save()
     snapshot: tuple[Any, ...] = ()
     if in_flight is not None and (local := in_flight.local) is not None:
         snapshot = dict(local.tensors), dict(local.buffers), in_flight.weight
+        snapshot += (local.preparation.save(),)
     state = {
         "version": VERSION,
         "name": private.name,
         **shared,
-        # What version 2 adds has to share the keys of version 1: see `VERSION`.
+        # What later versions add has to share the keys of version 1: see `VERSION`.
         "ledger": (shared["ledger"], private.run.hex()),
-        "missed": (private.missed, tuple(private.usual)),
+        "missed": (private.missed, tuple(private.usual), plan, dict(private.progress.decays)),
         "residual": dict(private.feedback.residuals),
         "begun": private.progress.begun,
         "inner_steps": private.progress.steps,
@@ -47,8 +51,8 @@ def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
     if taken := sorted(state.keys() & encoder.keys()):
         kind = type(private.encoder).__name__
         raise ValueError(f"{kind} saves the key {taken[0]!r}, which the island's state has already")
-    # Every state has the default encoder's keys, so that a run can change to that compressor.
-    return state | {"steps": (), "budgeted": (), "marks": {}} | encoder
+    # Every state has the default encoder's key, so that a run can change to that compressor.
+    return state | {"steps": ()} | encoder
 
 
 def load(island: Island, saved: Mapping[str, Any], *, own: bool) -> OwnUpdate | None:
@@ -62,13 +66,18 @@ def load(island: Island, saved: Mapping[str, Any], *, own: bool) -> OwnUpdate | 
         raise MismatchError(f"the state has format version {version!r}, not 1 to {VERSION}")
     shared, private = island.shared, island.private
     try:
-        saved = _without_borrowed(island, _upgraded(saved) if version == 1 else saved)
+        for upgrade in (_from_version_1, _from_version_2)[version - 1 :]:
+            saved = upgrade(saved)
+        saved = _without_borrowed(island, saved)
         ledger_text, run_text = saved["ledger"]
         ledger, run = shared.check({**saved, "ledger": ledger_text}), bytes.fromhex(run_text)
         if len(run) not in (0, RUN_ID_SIZE):
             raise ValueError(f"the run's id is {run_text!r}")
+        missed, usual, plan, decays = saved["missed"]
+        missed, usual = int(missed), [float(norm) for norm in usual]
+        plan = StepPlan.load(plan) if own else StepPlan()
         progress = Progress(bool(saved["begun"]), int(saved["inner_steps"]), set(saved["unsent"]))
-        missed, usual = int(saved["missed"][0]), [float(norm) for norm in saved["missed"][1]]
+        progress.decays = {name: float(decay) for name, decay in decays.items()}
         residuals = _checked_residuals(island, saved)
         private.encoder.check(saved)
         in_flight = _in_flight(island, saved) if own and saved["in_flight"] else None
@@ -85,6 +94,7 @@ def load(island: Island, saved: Mapping[str, Any], *, own: bool) -> OwnUpdate | 
             usual = [0.0] * len(private.usual)
         private.progress, private.missed, private.usual = progress, missed, usual
         private.run, private.active, private.undo_to = run, False, None
+        island.balance.plan = plan
         shared.load(saved, ledger)
     return in_flight
 
@@ -107,7 +117,7 @@ def unnest(saved: Mapping[str, Any], ranks: RankGroup) -> Mapping[str, Any]:
     return saved if ranks.size == 1 else unnest(saved[f"rank{ranks.rank}"], RankGroup())
 
 
-def _upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
+def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A state of version 1 in the form of version 2.
 
     Version 1 has no run id, so one is derived from what all of a run's checkpoints have in common:
@@ -117,6 +127,12 @@ def _upgraded(saved: Mapping[str, Any]) -> dict[str, Any]:
     founders = [name for name, entry in ledger.items() if entry.slot == 0]
     run = digest(pack([founders, saved["constants"]]))[:RUN_ID_SIZE] if ledger else b""
     return {**saved, "ledger": (saved["ledger"], run.hex()), "missed": (saved["missed"], ())}
+
+
+def _from_version_2(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A state of version 2, which has no plan of steps and knows no own outer step."""
+    in_flight = saved["in_flight"] and (*saved["in_flight"], Preparation().save())
+    return {**saved, "missed": (*saved["missed"], StepPlan().save(), {}), "in_flight": in_flight}
 
 
 def _without_borrowed(island: Island, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -144,7 +160,7 @@ def _checked_residuals(island: Island, saved: Mapping[str, Any]) -> Mapping[str,
 
 
 def _in_flight(island: Island, saved: Mapping[str, Any]) -> OwnUpdate:
-    tensors, buffers, weight = saved["in_flight"]
+    tensors, buffers, weight, preparation = saved["in_flight"]
     fragments = island.shared.fragments
     anchors = {
         param.name: param.anchor for param in fragments[saved["round"] % len(fragments)].params
@@ -152,4 +168,5 @@ def _in_flight(island: Island, saved: Mapping[str, Any]) -> OwnUpdate:
     check_tensors("snapshot", tensors, anchors)
     tensors = {name: tensors[name].to(each.device, copy=True) for name, each in anchors.items()}
     buffers = {index: value.to("cpu", copy=True) for index, value in buffers.items()}
-    return OwnUpdate(island, LocalWeights(tensors, buffers, is_snapshot=True), float(weight))
+    local = LocalWeights(tensors, buffers, True, Preparation.load(preparation))
+    return OwnUpdate(island, local, float(weight))

@@ -26,6 +26,7 @@ from diloco_sparse.optimizer.loop.inner import Inner
 from diloco_sparse.optimizer.loop.late_work import LateWork
 from diloco_sparse.optimizer.loop.live_model import LiveModel
 from diloco_sparse.optimizer.loop.loads import Loads
+from diloco_sparse.optimizer.loop.preparer import Preparer
 from diloco_sparse.optimizer.loop.step_plan import StepPlan
 from diloco_sparse.optimizer.protocol.advice import Advice
 from diloco_sparse.optimizer.protocol.attempt import Attempt
@@ -63,8 +64,9 @@ class SparseDiLoCo:
             with one rank for each island. A process group has no fault tolerance.
         model_fragments: The modules to sync. Each round syncs one, in turn.
         inner_optimizer: The optimizer whose steps are counted, or a list that steps together.
-        outer_optimizer: One for all fragments, or a list with one for each. It steps the shared
-            weights, in FP32.
+        outer_optimizer: None for the library's own outer step, which aims at the result of one
+            optimizer on all islands' batches. Otherwise one for all fragments, or a list with one
+            for each. It steps the shared weights in FP32, by the plain mean of the updates.
         sync_every: Inner steps in which every fragment is synced once. Islands may differ.
         backup_device: Where the anchor, the residual and the outer state lie. None is the host.
         pin_memory: Whether to pin them on the host, if the model is on a GPU.
@@ -125,9 +127,6 @@ class SparseDiLoCo:
         self._delay, self._alpha = fragment_sync_delay, float(fragment_update_alpha)
         self._weight = weight if callable(weight) else arguments.weight(weight)
         inners = arguments.optimizers("inner_optimizer", inner_optimizer)
-        self._takes_plain_mean = outer_optimizer is not None
-        if outer_optimizer is None:
-            outer_optimizer = torch.optim.SGD(nn.ModuleList(modules).parameters(), lr=1.0)
         outers = arguments.outer_optimizers(outer_optimizer, len(modules), inners)
         rule, secret = compress.resolve(compressor), load_key(key)
         if on_round is not None and not callable(on_round):
@@ -150,7 +149,7 @@ class SparseDiLoCo:
             name = transport.name or uuid.uuid4().hex[:12]
         first_ranks_name = ranks.all_gather(arguments.name(name), str)[0]
         inner = Inner(inners)
-        loop = InnerLoop(sync_every, inner.muon_parameters())
+        loop = InnerLoop(sync_every, inner.muon_parameters(), self._alpha)
         self._private = PrivateState(first_ranks_name, self._shared, rule, storage, loop)
         self._model = LiveModel(modules, inner, ownership, self._shared, self._private)
         self._island = island = Island(
@@ -169,6 +168,7 @@ class SparseDiLoCo:
             reject_outliers=reject_outliers,
         )
         self._loads = Loads(self._model, self._shared, self._private, island.guard, self._alpha)
+        self._preparer = Preparer(self._shared, self._private, inner, ranks, self._alpha)
         self._modules, self._on_round, self._advice = modules, on_round, Advice()
         self._marked_fp32 = {
             param.parameter
@@ -183,7 +183,7 @@ class SparseDiLoCo:
         self._entered = self._checked_rounding = self._interrupted = False
         self._inside = self._caught_up = False
         self._deadline: Deadline | None = None
-        self.settings: Mapping[str, object] = {
+        self._settings = {
             "compressor": type(rule).__name__.lower(),
             "compressor_settings": rule.settings(),
             "sync_every": sync_every,
@@ -192,9 +192,7 @@ class SparseDiLoCo:
             "fragment_update_alpha": self._alpha,
             "balance_steps": balance_steps,
             "max_staleness": staleness,
-            "outer": self._shared.outers[0].describe(),
         }
-        """The compressor and the schedule, as plain values for a logger."""
         if callable(record := getattr(on_round, "record_settings", None)):
             record(self.settings)
 
@@ -210,6 +208,11 @@ class SparseDiLoCo:
             self._round.pause()
         self._inside = self._caught_up = False
         self._transport.leave()
+
+    @property
+    def settings(self) -> Mapping[str, object]:
+        """The compressor, the schedule and the outer step, as plain values for a logger."""
+        return self._settings | {"outer": self._shared.outers[0].describe()}
 
     @property
     def name(self) -> str:
@@ -358,10 +361,7 @@ class SparseDiLoCo:
         if not self._private.progress.begun:
             self._shared.capture(self._transport.first_round())
         in_flight = current.own if current is not None and current.in_flight else None
-        saved = checkpoint.save(self._island, in_flight)
-        if (plan := self._island.balance.plan) != StepPlan():
-            saved["missed"] += (plan.save(),)  # It has to share a key: see `checkpoint.VERSION`.
-        return checkpoint.nest(saved, self._ranks)
+        return checkpoint.nest(checkpoint.save(self._island, in_flight), self._ranks)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> bool:
         """Load what `state_dict` returned, or raise and change nothing. The model is not touched.
@@ -376,13 +376,7 @@ class SparseDiLoCo:
         state_dict = checkpoint.unnest(state_dict, self._ranks)
         owner = state_dict.get("name")
         own = self._anonymous or owner == self.name
-        match state_dict.get("missed"):
-            case (_, _, saved_plan) if own:
-                plan = StepPlan.load(saved_plan)
-            case _:
-                plan = StepPlan()
         in_flight = checkpoint.load(self._island, state_dict, own=own)
-        self._island.balance.plan = plan
         self._loads.note_resume()
         if own:
             self._private.name = str(owner)
@@ -442,8 +436,9 @@ class SparseDiLoCo:
             self._interrupted = False
             raise
 
-    def _after_step(self, steps: int) -> None:
+    def _after_step(self, steps: int, optimizer: Optimizer) -> None:
         progress, balance = self._private.progress, self._island.balance
+        self._preparer.note_step(optimizer)
         progress.steps += balance.count(steps, self.round, progress.steps)
         progress.unsent.update(range(len(self._shared.fragments)))
         self._model.watch.note_versions()
@@ -485,10 +480,8 @@ class SparseDiLoCo:
         if inner.scrub(self.round % _SCRUB_ROUNDS, _SCRUB_ROUNDS):
             logger.warning("%r reset inner optimizer state that was not finite", self.name)
         if weight:
-            self._private.encoder.observe(
-                fragment.params, self._shared.turn, inner.squared_gradient
-            )
             local = fragment.local_weights(self._storage if snapshot else None)
+        local = self._preparer.prepare(local, weight, self._island.balance.share)
         until_round = self._period - self._private.progress.steps
         self._island.balance.plan.announce(until_round * (stage is Stage.TRAINING), self._period)
         own = OwnUpdate(self._island, local, weight)
@@ -502,7 +495,7 @@ class SparseDiLoCo:
             weight = arguments.weight(self._weight())
         else:
             weight = self._weight * balance.share * balance.plan.batch_share
-        if self._takes_plain_mean:  # A raw movement is in proportion to its steps already.
+        if not self._shared.fragment.outer.is_own:  # A raw movement is in proportion to its steps.
             weight /= balance.plan.share
         return weight and min(max(weight, MIN_WEIGHT), MAX_WEIGHT)
 

@@ -24,6 +24,6 @@ def warm_up_kernels(compressor: Compressor) -> None:
     private, fragment = PrivateState("", shared, compressor, storage, InnerLoop(1)), shared.fragment
     fragment.update_digest()
     local = fragment.local_weights()
-    proposal = private.proposer.propose(fragment, local, Assignment(slot=0), 0, Stopwatch())
+    proposal = private.proposer.propose(fragment, local, Assignment(slot=0), Stopwatch())
     updates = [Update("", 1.0, proposal.body.data)]
     shared.commit(updates, shared.decode(updates, known={}), private.prepare_commit(proposal, {}))

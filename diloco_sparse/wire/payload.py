@@ -15,11 +15,11 @@ from diloco_sparse.wire import entropy
 from diloco_sparse.wire.byte_arrays import Bytes, concatenate
 from diloco_sparse.wire.headers import pack, unpack
 
-MIN_EXPONENT, MAX_EXPONENT = -100, 60
+VERSION = 2
 _TRAILER = struct.Struct("<I")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=golomb.MAX_WORDS_PER_ENTRY * golomb.MAX_SIZE)]
-_Exponent = Annotated[int, msgspec.Meta(ge=MIN_EXPONENT, le=MAX_EXPONENT)]
+_Exponent = Annotated[int, msgspec.Meta(ge=-100, le=60)]
 
 
 class Block(NamedTuple):
@@ -32,6 +32,7 @@ class Block(NamedTuple):
     floats: Floats = np.empty(0, np.float32)
     """Values that are sent as they are, at most one for each weight."""
     exponent: int = 0
+    """Only format version 1 has this."""
 
     @property
     def is_empty(self) -> bool:
@@ -60,49 +61,75 @@ class Payload(NamedTuple):
     blocks: list[Block]
     buffers: dict[int, bytes]
     """The raw bytes of each module buffer that changed, by its index in the fragment."""
+    statistics: Sequence[Block] = ()
+    """What the library's own outer step tells the other islands."""
+    version: int = VERSION
 
     def only(self, indices: Collection[int]) -> "Payload":
-        """A payload with only the blocks at these indices, and no buffers."""
+        """A payload with only the blocks at these indices, and nothing else."""
         return Payload([b if i in indices else EMPTY for i, b in enumerate(self.blocks)], {})
 
     def is_within(self, indices: Collection[int]) -> bool:
         return all(block.is_empty or i in indices for i, block in enumerate(self.blocks))
 
 
-class _Row(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+class Table(NamedTuple):
+    """What sender and receiver know of a payload beforehand. Every count is checked against it."""
+
+    chunks: Sequence[int]
+    """The keys of each chunk's block lie below these."""
+    buffers: Sequence[int] = ()
+    """The bytes of each buffer."""
+    statistics: Sequence[int] = ()
+    """The keys of each block of statistics lie below these."""
+    parts: bytes = b""
+    """Which parts of the whole tensors the chunks are cut from, unless that is all of them."""
+
+    @property
+    def sizes(self) -> list[int]:
+        return [*self.chunks, *self.statistics]
+
+    @property
+    def max_index_size(self) -> int:
+        return self.bare_size + 17 * len(self.sizes)
+
+    @property
+    def max_size(self) -> int:
+        """A bound on the length of a payload."""
+        return 9 * sum(self.sizes) + self.max_index_size + 256
+
+    @property
+    def bare_size(self) -> int:
+        """A bound on the length of a payload that has no entries."""
+        return 40 + len(self.sizes) + len(self.parts) + 10 * len(self.buffers) + sum(self.buffers)
+
+
+class _Row(msgspec.Struct, array_like=True, omit_defaults=True, forbid_unknown_fields=True):
     entries: _Count
     words: _Count
     floats: _Count
-    exponent: _Exponent
+    exponent: _Exponent = 0
 
 
 class _Index(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     rows: list[_Row | None]
-    """None for a chunk of which nothing is sent."""
+    """None for a block of which nothing is sent."""
     buffers: dict[int, bytes]
+    version: int = 1
+    parts: bytes = b""
 
 
-def max_size(sizes: Sequence[int], buffer_sizes: Sequence[int]) -> int:
-    """A bound on the length of a payload for chunks and buffers of these sizes."""
-    return 9 * sum(sizes) + _max_index_size(sizes, buffer_sizes) + 256
-
-
-def bare_size(sizes: Sequence[int], buffer_sizes: Sequence[int]) -> int:
-    """A bound on the length of a payload that has no entries."""
-    return 32 + len(sizes) + 10 * len(buffer_sizes) + sum(buffer_sizes)
-
-
-def encode(payload: Payload, sizes: Sequence[int]) -> Bytes:
-    """Code the blocks of chunks of these sizes."""
-    blocks = {i: block for i, block in enumerate(payload.blocks) if not block.is_empty}
+def encode(payload: Payload, table: Table) -> Bytes:
+    sizes, every = table.sizes, (*payload.blocks, *payload.statistics)
+    blocks = {i: block for i, block in enumerate(every) if not block.is_empty}
     coded = parallel_map(
         lambda i: golomb.split(blocks[i].keys, blocks[i].levels, sizes[i]), list(blocks)
     )
     rows: list[_Row | None] = [None] * len(sizes)
     for (i, block), (_, words) in zip(blocks.items(), coded, strict=True):
-        rows[i] = _Row(len(block.keys), len(words), len(block.floats), block.exponent)
+        rows[i] = _Row(len(block.keys), len(words), len(block.floats))
     symbols = concatenate(symbols for symbols, _ in coded)
-    index = pack(_Index(rows, payload.buffers))
+    index = pack(_Index(rows, payload.buffers, VERSION, table.parts))
     return concatenate(
         [
             *(block.floats for block in blocks.values()),
@@ -114,9 +141,18 @@ def encode(payload: Payload, sizes: Sequence[int]) -> Bytes:
     )
 
 
-def decode(data: Bytes, sizes: Sequence[int], buffer_sizes: Sequence[int]) -> Payload:
-    """Undo `encode`. Every count is checked against the sizes before it is allocated."""
-    index, data = _split_index(data, sizes, buffer_sizes)
+def decode(data: Bytes, table: Table, version_1: Table | None = None) -> Payload:
+    """Undo `encode`, and check every count before it is allocated.
+
+    A stored payload of format version 1 is read by the table that is given for it.
+    """
+    index, data = _split_index(data, table)
+    if index.version == 1 and version_1 is not None:
+        table = version_1
+    elif index.version != VERSION:
+        raise FormatError(f"the payload has format version {index.version}, not {VERSION}")
+    _check_index(index, table)
+    sizes = table.sizes
     rows = [(i, row) for i, row in enumerate(index.rows) if row is not None]
     ends = np.cumsum([(0, 0, 0), *((r.entries, r.words, r.floats) for _, r in rows)], axis=0)
     entry_count, word_count, float_count = ends[-1].tolist()
@@ -139,29 +175,29 @@ def decode(data: Bytes, sizes: Sequence[int], buffer_sizes: Sequence[int]) -> Pa
         blocks[i] = Block(keys, levels, floats[floats_at], row.exponent)
 
     parallel_map(read, range(len(rows)))
-    return Payload(blocks, index.buffers)
+    count = len(table.chunks)
+    return Payload(blocks[:count], index.buffers, blocks[count:], index.version)
 
 
-def _max_index_size(sizes: Sequence[int], buffer_sizes: Sequence[int]) -> int:
-    return 16 + 18 * len(sizes) + 10 * len(buffer_sizes) + sum(buffer_sizes)
-
-
-def _split_index(
-    data: Bytes, sizes: Sequence[int], buffer_sizes: Sequence[int]
-) -> tuple[_Index, Bytes]:
+def _split_index(data: Bytes, table: Table) -> tuple[_Index, Bytes]:
     end = len(data) - _TRAILER.size
     if end < 0:
         raise FormatError("the payload is cut short")
     (length,) = _TRAILER.unpack(data[end:].data)
-    if length > min(end, _max_index_size(sizes, buffer_sizes)):
+    if length > min(end, table.max_index_size):
         raise FormatError(f"the payload claims an index of {length} bytes")
-    index = unpack(data[end - length : end], _Index, "payload index")
+    return unpack(data[end - length : end], _Index, "payload index"), data[: end - length]
+
+
+def _check_index(index: _Index, table: Table) -> None:
+    sizes = table.sizes
+    if index.parts != table.parts:
+        raise FormatError("the payload is of other parts of the tensors than this rank holds")
     if len(index.rows) != len(sizes):
         raise FormatError(f"the payload has {len(index.rows)} chunks, not {len(sizes)}")
     for i, (row, size) in enumerate(zip(index.rows, sizes, strict=True)):
         if row is not None and max(row.entries, row.floats) > size:
             raise FormatError(f"chunk {i} claims more values than its {size} weights")
     for i, raw in index.buffers.items():
-        if not 0 <= i < len(buffer_sizes) or len(raw) != buffer_sizes[i]:
+        if not 0 <= i < len(table.buffers) or len(raw) != table.buffers[i]:
             raise FormatError(f"the payload's buffer {i} is unknown or has the wrong size")
-    return index, data[: end - length]

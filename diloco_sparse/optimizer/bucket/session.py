@@ -11,7 +11,7 @@ from diloco_sparse.bucket.settings import Bucket
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.optimizer.bucket.lockstep import Lockstep
 from diloco_sparse.optimizer.loop.step_plan import Outlook
-from diloco_sparse.optimizer.protocol import admission
+from diloco_sparse.optimizer.protocol import admission, shared_config
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.store.objects import SetupError
 from diloco_sparse.wire.byte_arrays import digest
@@ -115,9 +115,7 @@ class Session:
     def _admit(self, steps: Lockstep) -> Manifest:
         """Read the run's manifest, or write it as the first island, and compare the settings."""
         island, objects, private = self.island, self.objects, self.island.private
-        # Unlike a heal, a snapshot does not carry these.
-        constants = {"frozen parameters and buffers (digest)": island.shared.constants_digest.hex()}
-        settings = island.fixed_config | constants
+        settings = self._settings()
         digests = tuple(island.ranks.all_gather(digest(pack(sorted(settings.items()))), bytes))
         if self.bucket.read_only:
             if not all(manifests := steps.each(objects.manifest, Manifest | None)):
@@ -132,21 +130,32 @@ class Session:
         manifest = manifests[0]
         assert manifest is not None
         if manifest.settings != digests:
-            steps.each(lambda: self._name_difference(manifest, settings), None)
-            raise MismatchError(f"the settings differ from those of {objects.store.name}")
-        if not self.bucket.read_only:  # For later islands, to name what they have set otherwise.
+            steps.each(lambda: self._compare_settings(manifest), None)
+        elif not self.bucket.read_only:  # For later islands, to name what they have set otherwise.
             path = formats.settings_path(digests[island.ranks.rank])
             steps.each(lambda: objects.create(path, settings), bool)
         return manifest
 
-    def _name_difference(self, manifest: Manifest, own: dict[str, str]) -> None:
+    def _settings(self) -> dict[str, str]:
+        # Unlike a heal, a snapshot does not carry the frozen parameters.
+        constants = self.island.shared.constants_digest.hex()
+        fixed = shared_config.SharedConfig.of(self.island).fixed
+        return fixed | {"frozen parameters and buffers (digest)": constants}
+
+    def _compare_settings(self, manifest: Manifest) -> None:
+        """Refuse settings that differ from the stored ones in a way that matters."""
         rank = self.island.ranks.rank if len(manifest.settings) == self.island.ranks.size else 0
         paths = map(formats.settings_path, manifest.settings[rank : rank + 1])
-        for theirs in self.objects.read_sound(paths, dict[str, str]):
-            if theirs and theirs != own:
-                field = admission.first_difference(own, theirs)
-                raise MismatchError(
-                    f"the islands differ in the {field}: {own.get(field, 'absent')} on "
-                    f"{self.island.name!r}, {theirs.get(field, 'absent')} in the run at "
-                    f"{self.objects.store.name}. A run with other settings needs a path of its own"
-                )
+        if not (stored := next(iter(self.objects.read_sound(paths, dict[str, str])), None)):
+            raise MismatchError(f"the settings differ from those of {self.objects.store.name}")
+        shared_config.follow_stored_run(self.island.shared, stored)
+        own, theirs = (
+            shared_config.comparable(each, manifest.version) for each in (self._settings(), stored)
+        )
+        if own != theirs:
+            field = admission.first_difference(own, theirs)
+            raise MismatchError(
+                f"the islands differ in the {field}: {own.get(field, 'absent')} on "
+                f"{self.island.name!r}, {theirs.get(field, 'absent')} in the run at "
+                f"{self.objects.store.name}. A run with other settings needs a path of its own"
+            )

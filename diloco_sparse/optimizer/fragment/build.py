@@ -1,6 +1,5 @@
 """Finds what to sync in the user's modules, and builds the fragments."""
 
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ from torch.optim import Optimizer
 
 from diloco_sparse import naming, shards
 from diloco_sparse.compress import Compressor
-from diloco_sparse.compress.chunks import Param
+from diloco_sparse.compress.chunks import Chunk, Param
 from diloco_sparse.optimizer.fragment.budget import Budget
 from diloco_sparse.optimizer.fragment.buffers import Buffer
 from diloco_sparse.optimizer.fragment.fragment import Fragment
@@ -33,12 +32,12 @@ class Layout(NamedTuple):
 
 def build_fragments(
     modules: Sequence[nn.Module],
-    optimizers: Sequence[Optimizer],
+    optimizers: Sequence[Optimizer] | None,
     compressor: Compressor,
     storage: Storage,
     ownership: Ownership,
 ) -> Layout:
-    """Make one fragment of each module, with its outer optimizer.
+    """Make one fragment of each module, with its outer optimizer or else the library's own step.
 
     A tensor that several modules share belongs to the first. With several fragments, names begin
     with the fragment's index, as in `1/weight`.
@@ -62,23 +61,30 @@ def build_fragments(
         raise ValueError("model_fragments have no trainable parameter")
     precisions = compressor.precisions([aliases[parameter] for parameter in trainable])
     params: list[list[Param]] = [[] for _ in modules]
-    indices, ranks = [itertools.count() for _ in modules], ownership.ranks
+    whole_sizes: list[list[int]] = [[] for _ in modules]
+    last_chunks, ranks = dict[int, Chunk](), ownership.ranks
     for parameter, precision in zip(trainable, precisions, strict=True):
         name, home = aliases[parameter][0], homes[parameter]
         _check(name, parameter)
         if ownership.owns(parameter):
-            anchor = storage.zeros(shards.local(parameter).shape)
-            params[home].append(
-                Param(name, parameter, anchor, precision, ranks.rank, indices[home])
+            param = Param(
+                name,
+                parameter,
+                storage.zeros(shards.local(parameter).shape),
+                precision,
+                rank=ranks.rank,
+                number=len(whole_sizes[home]),
+                previous=last_chunks.get(home),
             )
+            params[home].append(param)
+            if param.chunks:
+                last_chunks[home] = param.chunks[-1]
+        whole_sizes[home].append(parameter.numel())
 
-    stepped: dict[Optimizer, list[Param]] = {}
-    for optimizer, own in zip(optimizers, params, strict=True):
-        stepped.setdefault(optimizer, []).extend(own)
-    outers = {optimizer: Outer(optimizer, own, storage) for optimizer, own in stepped.items()}
+    outers = _outers(optimizers, params, storage)
     fragments = [
-        Fragment(params[index], buffers[index], outers[optimizer], compressor)
-        for index, optimizer in enumerate(optimizers)
+        Fragment(params[index], buffers[index], outers[index], compressor, whole_sizes[index])
+        for index in range(len(modules))
     ]
     if (limit := compressor.byte_limit) is not None:
         for fragment in fragments:
@@ -88,6 +94,19 @@ def build_fragments(
     }
     borrowed: dict[str, Tensor] = {aliases[p][0]: p for p in trainable if not ownership.owns(p)}
     return Layout(fragments, frozen, borrowed)
+
+
+def _outers(
+    optimizers: Sequence[Optimizer] | None, params: Sequence[list[Param]], storage: Storage
+) -> list[Outer]:
+    """The outer step of each fragment. Several may share an optimizer."""
+    if optimizers is None:
+        return [Outer(None, own, storage) for own in params]
+    stepped: dict[Optimizer, list[Param]] = {}
+    for optimizer, own in zip(optimizers, params, strict=True):
+        stepped.setdefault(optimizer, []).extend(own)
+    outers = {optimizer: Outer(optimizer, own, storage) for optimizer, own in stepped.items()}
+    return [outers[optimizer] for optimizer in optimizers]
 
 
 def _check(name: str, parameter: nn.Parameter) -> None:

@@ -11,6 +11,7 @@ from torch import Tensor
 from diloco_sparse.compress.chunks import Chunk, sweep
 from diloco_sparse.compress.delta import WeightedDeltas, add
 from diloco_sparse.compress.feedback import ErrorFeedback, Transfer
+from diloco_sparse.compress.preparation import Preparation
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels.dispatch import kernels_for
 from diloco_sparse.kernels.reference import Pending
@@ -47,9 +48,12 @@ class Commit:
         self._feedback: ErrorFeedback | None = None
         self._absorbed: Sequence[Contribution] = ()
         self._sent: Sequence[Contribution] = ()
+        self._preparation = Preparation()
         if own is not None and own.feedback.residuals:
             self._feedback, self._absorbed = own.feedback, own.proposal.absorbed
             self._sent = [Contribution(own.proposal.sent, own.proposal.assignment.slot, 1.0)]
+            self._preparation = own.proposal.local.preparation
+        self._reader = fragment.reader(*(each.payload for each in contributions))
         self._scratch = threading.local()
 
     def run(self, alpha: float) -> None:
@@ -91,9 +95,10 @@ class Commit:
             trained = chunk.read(live).clone() if alpha else None
             local = chunk.read(self._local[chunk.name])
             ahead = chunk.read(live).to(local) - local if self._keeps_overlap else None
+            local = self._preparation.apply(chunk, local)
             # The residual remembers its chunk, which must not be a copy that holds GPU memory.
             update = feedback.accepting(home, where, transfer) if feedback else nullcontext()
-            decay = feedback.decay_of(home) if feedback else 0.0
+            decay = feedback.decay if feedback else 0.0
             with update as residual:
                 checksum: Pending[int] = kernels_for(anchor).commit(
                     anchor, local, residual, momentum, total, decay, sgd
@@ -131,17 +136,19 @@ class Commit:
         def work(chunk: Chunk) -> None:
             deltas, transfer = self._decode(chunk)
             if self._feedback is not None:
-                self._feedback.accept(chunk, chunk.read(self._local[chunk.name]), transfer)
+                local = self._preparation.apply(chunk, chunk.read(self._local[chunk.name]))
+                self._feedback.accept(chunk, local, transfer)
             use(chunk, deltas)
 
         sweep(work, self._fragment.chunks, self._local.values())
 
     def _decode(self, chunk: Chunk) -> tuple[WeightedDeltas, Transfer]:
         """The contributions to a chunk, and its residual's change. Both need the old anchor."""
-        deltas, absorbed, sent = decode_chunk(
-            self._fragment.compressor, chunk, self._contributions, self._absorbed, self._sent
-        )
-        return deltas, Transfer(absorbed, sent)
+        blocks = [(each.payload.blocks[chunk.index], each.weight) for each in self._contributions]
+        mean = self._reader.average(chunk, [pair for pair in blocks if not pair[0].is_empty])
+        terms = self._contributions if mean is None else ()
+        deltas, *own = decode_chunk(self._fragment, chunk, terms, self._absorbed, self._sent)
+        return deltas if mean is None else [(mean, self._total_weight)], Transfer(*own)
 
     def _zeros_like(self, anchor: Tensor) -> Tensor:
         """Zeros that this thread uses for every chunk, as the kernel clears what it has read."""

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from diloco_sparse.compress import Compressor
 from diloco_sparse.compress.chunks import Chunk
 from diloco_sparse.compress.delta import Delta, WeightedDeltas
+from diloco_sparse.optimizer.fragment.fragment import Fragment
 from diloco_sparse.wire.payload import Payload
 
 
@@ -18,7 +18,7 @@ class Contribution(NamedTuple):
 
 
 def decode_chunk(
-    compressor: Compressor, chunk: Chunk, *sums: Iterable[Contribution]
+    fragment: Fragment, chunk: Chunk, *sums: Iterable[Contribution]
 ) -> list[WeightedDeltas]:
     """The terms that each sum has for a chunk. A block that is in several is decoded once."""
     decoded: dict[int, Delta] = {}
@@ -29,6 +29,6 @@ def decode_chunk(
             if block.is_empty:
                 continue
             if id(block) not in decoded:
-                decoded[id(block)] = compressor.decode(chunk, block, slot)
+                decoded[id(block)] = fragment.reader(payload).decode(chunk, block, slot)
             deltas.append((decoded[id(block)], weight))
     return results

@@ -1,18 +1,20 @@
 """A fragment: the parameters and buffers that one round syncs."""
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
 from diloco_sparse.compress import Compressor
-from diloco_sparse.compress.base import Assignment
+from diloco_sparse.compress.base import Assignment, Reader
 from diloco_sparse.compress.chunks import Chunk, Param, sweep
+from diloco_sparse.compress.preparation import Preparation
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels.dispatch import kernels_for
 from diloco_sparse.kernels.reference import Pending
+from diloco_sparse.optimizer.fragment import statistics
 from diloco_sparse.optimizer.fragment.budget import Budget
 from diloco_sparse.optimizer.fragment.buffers import Buffer, is_finite
 from diloco_sparse.optimizer.fragment.outer import Outer
@@ -20,7 +22,8 @@ from diloco_sparse.optimizer.fragment.plan import Participants, Plan
 from diloco_sparse.optimizer.fragment.storage import Storage
 from diloco_sparse.wire import payload as wire
 from diloco_sparse.wire.byte_arrays import Bytes, digest
-from diloco_sparse.wire.payload import EMPTY, Block, Payload
+from diloco_sparse.wire.headers import pack
+from diloco_sparse.wire.payload import EMPTY, Block, Payload, Table
 
 
 class LocalWeights(NamedTuple):
@@ -30,22 +33,41 @@ class LocalWeights(NamedTuple):
     buffers: Mapping[int, Tensor]
     """The buffers that have changed, by their index in the fragment."""
     is_snapshot: bool
+    preparation: Preparation = Preparation()
 
 
 class Fragment:
     """One rank's part of a fragment, and the layout of its updates. All of it is shared state."""
 
     def __init__(
-        self, params: list[Param], buffers: list[Buffer], outer: Outer, compressor: Compressor
+        self,
+        params: list[Param],
+        buffers: list[Buffer],
+        outer: Outer,
+        compressor: Compressor,
+        whole_sizes: Sequence[int],
     ) -> None:
+        """`whole_sizes` has those of the fragment's whole tensors, whichever ranks hold them."""
         self.params, self.buffers, self.outer, self.compressor = params, buffers, outer, compressor
         self.chunks = [chunk for param in params for chunk in param.chunks]
         self._sizes = tuple(chunk.size for chunk in self.chunks)
-        self._key_limits = [compressor.key_limit(chunk) for chunk in self.chunks]
-        self._buffer_sizes = [buffer.spec.nbytes for buffer in buffers]
         self.size = sum(self._sizes)
-        self.max_payload = wire.max_size(self._key_limits, self._buffer_sizes)
-        self.least_payload = wire.bare_size(self._sizes, self._buffer_sizes) + self.size // 4096
+        layout = statistics.Layout(params, whole_sizes)
+        self.statistics = statistics.Statistics(layout)
+        parts = [(param.number, param.corner, tuple(param.anchor.shape)) for param in params]
+        self._table = Table(
+            chunks=[compressor.key_limit(chunk) for chunk in self.chunks],
+            buffers=[buffer.spec.nbytes for buffer in buffers],
+            statistics=layout.sizes,
+            parts=b"" if self.size == sum(whole_sizes) else pack(parts),
+        )
+        self._readers = {wire.VERSION: compressor, 1: compressor.version_1}
+        self._table_1 = Table(
+            list(map(self._readers[1].key_limit, self.chunks)), self._table.buffers
+        )
+        self.max_payload = self._table.max_size
+        self.least_payload = self._table.bare_size + self.size // 4096
+        self.least_payload += statistics.LEAST_BYTES * outer.is_own
         """To make an update smaller than this, the step sizes would have to be absurd."""
         self.budget: Budget | None = None
         self.digest = b""
@@ -71,20 +93,25 @@ class Fragment:
             peers = plan.participants.members - 1
             # An update that is relayed leaves once, and then about twice as much goes out in sums.
             max_bytes = self.budget.per_peer(name, peers) * (peers // 3 if plan.relayed else 1)
-        return Assignment(plan.slots[name], plan.owned(name), plan.step_shift, max_bytes)
+        return Assignment(plan.slots[name], plan.owned(name), plan.coarser, max_bytes)
 
-    def payload(self, blocks: Mapping[Chunk, Block], buffers: dict[int, bytes]) -> Payload:
-        """A payload with these blocks, and nothing for the other chunks."""
-        return Payload([blocks.get(chunk, EMPTY) for chunk in self.chunks], buffers)
+    def filled(self, payload: Payload, blocks: Mapping[Chunk, Block]) -> Payload:
+        """A payload with these blocks in place of its own, and nothing for the other chunks."""
+        return payload._replace(blocks=[blocks.get(chunk, EMPTY) for chunk in self.chunks])
+
+    def reader(self, *payloads: Payload) -> Reader:
+        """What gives these payloads their meaning. The oldest format among them decides."""
+        return self._readers[min((payload.version for payload in payloads), default=wire.VERSION)]
 
     def encode(self, payload: Payload) -> Bytes:
-        return wire.encode(payload, self._key_limits)
+        return wire.encode(payload, self._table)
 
     def decode(self, body: Bytes) -> Payload:
         """Decode a peer's update, and check all that a commit relies on."""
-        payload = wire.decode(body, self._key_limits, self._buffer_sizes)
+        payload = wire.decode(body, self._table, self._table_1)
+        reader = self.reader(payload)
         for chunk, block in zip(self.chunks, payload.blocks, strict=True):
-            if not block.is_empty and not self.compressor.accepts(chunk, block):
+            if not block.is_empty and not reader.accepts(chunk, block):
                 raise FormatError(f"the update of {chunk.name!r} is not this compressor's")
         for index, raw in payload.buffers.items():
             if not is_finite(self.buffers[index].parse(raw)):

@@ -1,4 +1,4 @@
-"""Drives the user's outer optimizer, which was built on the model, over the FP32 anchors."""
+"""Drives the outer optimizer, which was built on the model, over the FP32 anchors."""
 
 import copy
 import dataclasses
@@ -19,6 +19,9 @@ Settings = list[dict[str, Any]]
 """The values in each parameter group that decide a step, such as the learning rate."""
 
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+SGD_SETTINGS = "dampening", "lr", "maximize", "momentum", "nesterov", "weight_decay"
+_UNKNOWN_GAIN = 10.0
+"""The gain that is assumed of an optimizer other than SGD, and the most that is followed."""
 
 
 class Outer:
@@ -26,9 +29,17 @@ class Outer:
 
     Its state stays in `optimizer.state`, under the model's parameters, but is FP32 and lies beside
     the anchors. Its step hooks fire and its schedulers see a step, once for each round.
+
+    Without an optimizer, this is the library's own outer step. The islands then do its work before
+    they send, and what is left here is the plain mean.
     """
 
-    def __init__(self, optimizer: Optimizer, params: Sequence[Param], storage: Storage) -> None:
+    def __init__(
+        self, optimizer: Optimizer | None, params: Sequence[Param], storage: Storage
+    ) -> None:
+        self.is_own = optimizer is None
+        if optimizer is None:
+            optimizer = SGD([{"params": [param.parameter for param in params]}], lr=1.0)
         # Storage of its own is freed when a load replaces the state.
         self.optimizer, self._storage = optimizer, dataclasses.replace(storage)
         indices = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
@@ -42,8 +53,29 @@ class Outer:
 
     def describe(self) -> dict[str, str]:
         """The class and its defaults, which every island must agree on."""
+        if self.is_own:
+            return {"class": "None"}
         defaults = _plain(self.optimizer.defaults)
         return {"class": type(self.optimizer).__name__} | {k: show(v) for k, v in defaults.items()}
+
+    def follow(self, stored: Mapping[str, Any]) -> None:
+        """Give up the own outer step for the SGD that a stored run was started with."""
+        settings = {key: stored[key] for key in SGD_SETTINGS}
+        self.is_own = False
+        self.optimizer.defaults.update(settings)
+        self.adopt([settings])
+
+    def gains(self) -> dict[str, float]:
+        """By how much an update of each tensor is multiplied, over all later rounds, at most."""
+
+        def gain(group: Mapping[str, Any]) -> float:
+            if not isinstance(self.optimizer, SGD):
+                return _UNKNOWN_GAIN
+            lr = max(float(group["lr"]), float(group.get("initial_lr", 0)))
+            return min(max(lr / max(1 - float(group["momentum"]), 1e-6), 1.0), _UNKNOWN_GAIN)
+
+        gains = list(map(gain, self.optimizer.param_groups))
+        return {param.name: gains[index] for param, index in self.group_of.items()}
 
     def settings(self) -> Settings:
         return [_plain(group) for group in self.optimizer.param_groups]
@@ -107,6 +139,7 @@ class Outer:
 
     def state_dict(self) -> dict[str, Any]:
         return {
+            "own": self.is_own,
             "settings": self.settings(),
             "state": {param.name: dict(self._state(param)) for param in self.group_of},
         }
@@ -121,6 +154,12 @@ class Outer:
                     raise MismatchError(f"the outer optimizer's {key} is {value!r}, not a number")
 
     def check(self, saved: Mapping[str, Any]) -> None:
+        if saved.get("own") and not self.is_own:
+            raise MismatchError(
+                "the state is of a run under the own outer step: pass outer_optimizer=None"
+            )
+        if self.is_own and not all(key in g for g in saved["settings"] for key in SGD_SETTINGS):
+            raise MismatchError("the state is of a run with an outer optimizer: pass that again")
         self.check_settings(saved["settings"])
         for param in self.group_of:
             if param.name not in saved["state"]:
@@ -131,6 +170,8 @@ class Outer:
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Unlike `Optimizer.load_state_dict`, this does not cast to the parameters' dtype."""
+        if self.is_own and not saved.get("own"):
+            self.follow(saved["settings"][0])
         self.adopt(saved["settings"])
         for param in self.group_of:
             self.optimizer.state[param.parameter] = {

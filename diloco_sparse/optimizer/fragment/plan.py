@@ -48,7 +48,7 @@ class Plan:
         many = participants.connected and len(weights) >= relayed_from
         self.relayed = many and max(weights) <= _MAX_IMBALANCE * min(weights)
         # The sum of R updates in steps of R / 2 rounds the mean as finely as two islands do.
-        self.step_shift = max(len(weights).bit_length() - 2, 0) if self.relayed else 0
+        self.coarser = len(weights) / 2 if self.relayed else 1.0
 
     def owned(self, name: str) -> frozenset[int]:
         """The indices of the chunks that an island owns."""

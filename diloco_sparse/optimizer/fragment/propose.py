@@ -5,6 +5,7 @@ nothing to undo.
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -50,26 +51,21 @@ class Proposer:
         self._checked = False
 
     def propose(
-        self,
-        fragment: Fragment,
-        local: LocalWeights,
-        assignment: Assignment,
-        turn: int,
-        clock: Stopwatch,
+        self, fragment: Fragment, local: LocalWeights, assignment: Assignment, clock: Stopwatch
     ) -> Proposal:
         """Compress the surplus, or raise `NonFinite`."""
         with clock("propose"):
-            buffers = _raw_buffers(fragment, local)
-            surplus = Surplus(fragment.params, local.tensors, self._feedback, self._counts)
-            size_of = partial(_size_of, fragment, buffers)
-            request = Request(surplus, fragment.chunks, assignment, turn, size_of)
+            bare = Payload([], _raw_buffers(fragment, local), local.preparation.statistics)
+            surplus, gains = self._surplus(fragment, local), fragment.outer.gains()
+            size_of = partial(_size_of, fragment, bare)
+            request = Request(surplus, fragment.chunks, assignment, gains, size_of)
             encoding = self._encoder.encode(request)
             if not self._checked:
                 _check_blocks(fragment.compressor, encoding.blocks)
                 self._checked = True
             moved = movement.measure(surplus.samples, surplus.peak_movements())
         with clock("encode"):
-            sent = fragment.payload(encoding.blocks, buffers)
+            sent = fragment.filled(bare, encoding.blocks)
             return Proposal(local, assignment, encoding, moved, sent, sent, fragment.encode(sent))
 
     def relay(
@@ -83,23 +79,28 @@ class Proposer:
         """Compress the owned chunks again, from a surplus that holds the other islands' entries."""
 
         def handed_over(chunk: Chunk) -> WeightedDeltas:
-            return decode_chunk(fragment.compressor, chunk, absorbed)[0]
+            return decode_chunk(fragment, chunk, absorbed)[0]
 
-        buffers, weights = first.sent.buffers, first.local.tensors
         with clock("propose"):
-            surplus = Surplus(fragment.params, weights, self._feedback, self._counts, handed_over)
+            surplus = replace(self._surplus(fragment, first.local), absorbed=handed_over)
             owned = [chunk for chunk in fragment.chunks if chunk.index in first.assignment.owned]
             assignment = first.assignment._replace(max_bytes=max_bytes)
-            request = Request(surplus, owned, assignment, 0, partial(_size_of, fragment, buffers))
+            request = Request(
+                surplus, owned, assignment, {}, partial(_size_of, fragment, first.sent)
+            )
             blocks = self._encoder.relay(request, first.encoding)
         with clock("encode"):
-            broadcast = fragment.payload(blocks, buffers)
+            broadcast = fragment.filled(first.sent, blocks)
             return first._replace(
-                sent=fragment.payload({**first.encoding.blocks, **blocks}, buffers),
+                sent=fragment.filled(first.sent, {**first.encoding.blocks, **blocks}),
                 broadcast=broadcast,
                 body=fragment.encode(broadcast),
                 absorbed=absorbed,
             )
+
+    def _surplus(self, fragment: Fragment, local: LocalWeights) -> Surplus:
+        feedback, counts = self._feedback, self._counts
+        return Surplus(fragment.params, local.tensors, local.preparation, feedback, counts)
 
 
 def _check_blocks(compressor: Compressor, blocks: Mapping[Chunk, Block]) -> None:
@@ -113,8 +114,8 @@ def _check_blocks(compressor: Compressor, blocks: Mapping[Chunk, Block]) -> None
             )
 
 
-def _size_of(fragment: Fragment, buffers: dict[int, bytes], blocks: Mapping[Chunk, Block]) -> int:
-    return len(fragment.encode(fragment.payload(blocks, buffers)))
+def _size_of(fragment: Fragment, payload: Payload, blocks: Mapping[Chunk, Block]) -> int:
+    return len(fragment.encode(fragment.filled(payload, blocks)))
 
 
 def _raw_buffers(fragment: Fragment, local: LocalWeights) -> dict[int, bytes]:

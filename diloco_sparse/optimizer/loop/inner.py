@@ -1,6 +1,7 @@
 """Hooks into the inner optimizers to count their steps, and looks after their state."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -15,6 +16,7 @@ from diloco_sparse.kernels import device
 from diloco_sparse.optimizer.loop.step_counter import StepCounter
 
 _RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
+_DECAYS_BY_RATE = re.compile(r"(Paged)?(AdamW|Lion)|SGD$")
 _WEIGHT_COPIES = frozenset("xyz")
 """The keys under which schedule-free optimizers keep copies of the weights."""
 
@@ -32,7 +34,7 @@ class Inner:
         self._counter = StepCounter(self._optimizers)
         self._hooks: list[RemovableHandle] = []
 
-    def attach(self, before: Callable[[], None], after: Callable[[int], None]) -> None:
+    def attach(self, before: Callable[[], None], after: Callable[[int, Optimizer], None]) -> None:
         """Run these around every call of `step()`. `after` is told how many steps that closed."""
         if self._hooks:
             raise RuntimeError("this SparseDiLoCo is already in use by a `with` block")
@@ -42,7 +44,7 @@ class Inner:
 
         def post_hook(optimizer: Optimizer, *_: object) -> None:
             if not _is_nested(optimizer):
-                after(self._counter.count(optimizer))
+                after(self._counter.count(optimizer), optimizer)
 
         for optimizer in self._optimizers:
             self._hooks += [
@@ -78,26 +80,23 @@ class Inner:
                 for parameter in filter(torch.is_tensor, list(optimizer.state)):
                     _reset(optimizer, parameter)
 
-    def squared_gradient(self, parameter: nn.Parameter) -> Tensor | None:
-        """Adam's running mean of the squared gradient, or for other optimizers the last step's."""
+    def second_moment(self, parameter: nn.Parameter) -> Tensor | None:
+        """Adam's running mean of the squared gradient, if the optimizer keeps one."""
         for optimizer in self._optimizers:
             mean = optimizer.state.get(parameter, {}).get("exp_avg_sq")
             if torch.is_tensor(mean) and mean.shape == parameter.shape:
                 return _plain(mean)
-        gradient = parameter.grad
-        return (
-            None if gradient is None or gradient.is_sparse else shards.local(gradient).float() ** 2
-        )
+        return None
 
-    def muon_parameters(self) -> set[nn.Parameter]:
+    def muon_parameters(self) -> frozenset[nn.Parameter]:
         """What Muon trains. Optimizers that join it to Adam mark their groups with `use_muon`."""
-        return {
+        return frozenset(
             parameter
             for optimizer in self._optimizers
             for group in optimizer.param_groups
             if group.get("use_muon", "muon" in type(optimizer).__name__.lower())
             for parameter in group["params"]
-        }
+        )
 
     def rebase(self) -> None:
         """Start the optimizers' copies of the weights again from the model's."""
@@ -138,6 +137,20 @@ class Inner:
             for parameter, state in optimizer.state.items():
                 for key in _WEIGHT_COPIES & state.keys():
                     yield shards.local(parameter), shards.local(state[key])
+
+
+def decay_rates(optimizer: Optimizer) -> Iterator[tuple[nn.Parameter, float]]:
+    """The share of each parameter that weight decay took in the optimizer's last step.
+
+    Only those that are known to take `lr * weight_decay` count. Decay that is missed passes for
+    learning, which does little harm, but one that is overstated would make the weights grow.
+    """
+    known = any(_DECAYS_BY_RATE.match(kind.__name__) for kind in type(optimizer).__mro__)
+    for group in () if _is_schedule_free(optimizer) else optimizer.param_groups:
+        if group.get("weight_decay") and (known or group.get("decoupled_weight_decay")):
+            rate = float(group["lr"]) * float(group["weight_decay"])
+            # In 16 bits, a step of decay rounds away.
+            yield from ((p, rate) for p in group["params"] if p.grad is not None and p.itemsize > 2)
 
 
 def _is_schedule_free(optimizer: Optimizer) -> bool:

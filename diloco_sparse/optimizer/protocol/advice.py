@@ -12,7 +12,6 @@ from diloco_sparse.optimizer.report import RoundReport
 logger = logging.getLogger("diloco_sparse")
 
 _ERROR_TO_MOVEMENT, _ERROR_TO_WEIGHTS, _NOISY_ROUNDS = 8, 0.2, 5
-"""The runs in docs/results.md that were past both limits ended behind dense."""
 
 
 class Advice:
@@ -72,14 +71,14 @@ class Advice:
         )
         streak = self._noisy_rounds[report.fragment] + 1 if noisy else 0
         self._noisy_rounds[report.fragment] = streak
-        if streak == _NOISY_ROUNDS:
+        if streak == _NOISY_ROUNDS and (remedy := _remedy(rule, self._most_sent)):
             self._warn(
                 "%r rounds its updates coarsely: the error is %.0f times a round's movement, and "
                 "%.0f%% of the weights' size. Expect a higher loss than dense's. Try %s",
                 island.name,
                 report.error_to_movement,
                 100 * report.error_to_weights,
-                _remedy(rule, self._most_sent),
+                remedy,
             )
 
     def _warn(self, message: str, *values: object) -> None:
@@ -88,10 +87,9 @@ class Advice:
             logger.warning(message, *values)
 
 
-def _remedy(rule: Visible, most_sent: int) -> str:
+def _remedy(rule: Visible, most_sent: int) -> str | None:
+    """The setting to change, if one has made the step sizes larger than the default's."""
     # Rate control keeps updates near their limit, so a budget that is far off is not the cause.
     if rule.max_bytes is not None and most_sent > rule.max_bytes / 4:
         return f"max_bytes={2 * rule.max_bytes}"
-    if not rule.adaptive:
-        return "the default rule, without `spacings` and `displacements`"
-    return f"step_scale={rule.step_scale / 2:g}"
+    return f"step_scale={max(rule.step_scale / 2, 1):g}" if rule.step_scale > 1 else None

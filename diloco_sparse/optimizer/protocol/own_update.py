@@ -44,9 +44,7 @@ class OwnUpdate:
         if self.proposal is not None and self.proposal.assignment == assignment:
             return
         try:
-            self.proposal = private.proposer.propose(
-                shared.fragment, self.local, assignment, shared.turn, clock
-            )
+            self.proposal = private.proposer.propose(shared.fragment, self.local, assignment, clock)
         except NonFinite as error:
             self.withdraw(nonfinite_tensor=str(error)[:1024])
 

@@ -7,14 +7,21 @@ import msgspec
 from diloco_sparse import shards
 from diloco_sparse.compress import Compressor
 from diloco_sparse.errors import FormatError
-from diloco_sparse.optimizer.fragment.outer import Settings, show
+from diloco_sparse.optimizer.fragment.outer import SGD_SETTINGS, Outer, Settings, show
 from diloco_sparse.optimizer.protocol import admission
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.quorum import Member, Stage, canonical
 from diloco_sparse.optimizer.state.shared import SharedState
-from diloco_sparse.wire import pytree
+from diloco_sparse.wire import payload, pytree
 from diloco_sparse.wire.byte_arrays import digest
 from diloco_sparse.wire.headers import pack
+
+_FORMAT = "format of updates"
+_NOT_IN_VERSION_1 = (
+    _FORMAT,
+    *(f"compressor's {k}" for k in ("adaptive", "spacings", "displacements")),
+)
+"""What is not compared with a stored run of format version 1. No update depends on these."""
 
 
 class SharedConfig(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
@@ -28,14 +35,14 @@ class SharedConfig(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_
     @classmethod
     def of(cls, island: Island) -> "SharedConfig":
         skeleton, _ = pytree.flatten(island.shared.fragment.outer.settings())
-        return cls(island.fixed_config, skeleton)
+        return cls(island.fixed_config | _outer_config(island.shared), skeleton)
 
 
 def fixed_config(
     shared: SharedState, compressor: Compressor, ranks: int, reject_outliers: bool, balance: bool
 ) -> dict[str, str]:
-    """Describe all that would make two islands' rounds differ."""
-    config = {"compressor": type(compressor).__name__.lower()}
+    """Describe all that would make two islands' rounds differ, except for the outer step."""
+    config = {_FORMAT: str(payload.VERSION), "compressor": type(compressor).__name__.lower()}
     for field, value in compressor.settings().items():
         config[f"compressor's {field}"] = repr(value)
     config["number of ranks"] = str(ranks)
@@ -47,14 +54,42 @@ def fixed_config(
     for name, buffer in shared.buffers.items():
         config[f"type of buffer {name!r}"] = f"{buffer.spec.dtype} {list(buffer.spec.shape)}"
     config["order of tensors (digest)"] = digest(pack([*shared.params, *shared.buffers])).hex()
-    for index, outer in enumerate(shared.outers):
-        label = "outer optimizer's" if len(shared.outers) == 1 else f"outer optimizer {index}'s"
-        config |= {f"{label} {key}": value for key, value in outer.describe().items()}
-        config[f"{label} grouping (digest)"] = digest(pack(list(outer.group_of.values()))).hex()
     config["setting reject_outliers"] = str(reject_outliers)
     if balance:
         config["setting balance_steps"] = "True"
     return config
+
+
+def _outer_config(shared: SharedState) -> dict[str, str]:
+    config: dict[str, str] = {}
+    for label, outer in _labelled_outers(shared):
+        config |= {f"{label} {key}": value for key, value in outer.describe().items()}
+        config[f"{label} grouping (digest)"] = digest(pack(list(outer.group_of.values()))).hex()
+    return config
+
+
+def _labelled_outers(shared: SharedState) -> list[tuple[str, Outer]]:
+    if len(shared.outers) == 1:
+        return [("outer optimizer's", shared.outers[0])]
+    return [(f"outer optimizer {index}'s", outer) for index, outer in enumerate(shared.outers)]
+
+
+def follow_stored_run(shared: SharedState, stored: Mapping[str, str]) -> None:
+    """Let a fresh island that was given no outer optimizer take the SGD of a stored run."""
+    for label, outer in _labelled_outers(shared):
+        if outer.is_own and not shared.ledger and stored.get(f"{label} class") == "SGD":
+            texts = {key: stored.get(f"{label} {key}", "").lower() for key in SGD_SETTINGS}
+            try:
+                outer.follow(
+                    {k: msgspec.json.decode(t, type=float | bool) for k, t in texts.items()}
+                )
+            except msgspec.MsgspecError as error:
+                raise FormatError(f"malformed settings of the outer optimizer: {error}") from None
+
+
+def comparable(config: Mapping[str, str], version: int) -> dict[str, str]:
+    """The part of a fixed config that counts in a stored run of this format version."""
+    return {k: v for k, v in config.items() if version > 1 or k not in _NOT_IN_VERSION_1}
 
 
 def agree(members: list[Member], configs: Mapping[str, SharedConfig]) -> Settings:

@@ -28,6 +28,8 @@ class Progress:
     """The inner steps since the last round."""
     unsent: set[int] = field(default_factory=set)
     """The indices of the fragments that have been trained since their last round."""
+    decays: dict[str, float] = field(default_factory=dict)
+    """The share that weight decay has taken of each of their tensors in that time, by name."""
 
 
 class PrivateState:
@@ -63,7 +65,7 @@ class PrivateState:
     def prepare_commit(self, proposal: Proposal, ledger: Ledger) -> Accepted:
         """Learn that a round takes this island's update. Its commit then updates the residual."""
         self.encoder.accept(proposal.encoding)
-        self.feedback.begin_update(proposal.encoding.shrinkage)
+        self.feedback.begin_update()
         self.undo_to = last_update(ledger, self.name)
         return Accepted(proposal, self.feedback)
 
@@ -82,7 +84,6 @@ class PrivateState:
             Commit(shared.fragment, [], accepted).update_residual()
         elif taken == self.undo_to:  # A fork: only this island committed its last update.
             self.feedback.undo()
-            self.encoder.undo()
         else:  # An old checkpoint, whose residual has been sent since, or a long fork.
             self.reset()
         self.undo_to = None

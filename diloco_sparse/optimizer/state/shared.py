@@ -10,6 +10,7 @@ from diloco_sparse.optimizer.fragment.build import Layout
 from diloco_sparse.optimizer.fragment.commit import Accepted, Commit
 from diloco_sparse.optimizer.fragment.contribution import Contribution
 from diloco_sparse.optimizer.fragment.fragment import Fragment
+from diloco_sparse.optimizer.fragment.outer import Outer
 from diloco_sparse.optimizer.fragment.plan import Participants, Plan
 from diloco_sparse.optimizer.state.ledger import Entry, Ledger, slots, update_id
 from diloco_sparse.optimizer.state.replay_log import Record, ReplayLog, Update
@@ -48,11 +49,6 @@ class SharedState:
     def fragment(self) -> Fragment:
         return self.fragments[self.fragment_index]
 
-    @property
-    def turn(self) -> int:
-        """How many times that fragment has been synced."""
-        return self.round // len(self.fragments)
-
     def digest(self) -> bytes:
         """A hash of this state. Outer momentum shows in it one round later, through the anchor."""
         return digest(
@@ -85,7 +81,10 @@ class SharedState:
         base, fragment = self.digest(), self.fragment
         settings, _ = pytree.flatten(fragment.outer.settings())
         Commit(fragment, contributions, own).run(alpha)
-        for update, contribution in zip(updates, contributions, strict=True):
+        pairs = list(zip(updates, contributions, strict=True))
+        if fragment.outer.is_own:
+            fragment.statistics.hear([(u.island, u.weight, c.payload.statistics) for u, c in pairs])
+        for update, contribution in pairs:
             self.ledger[update.island] = Entry(contribution.slot, update_id(base, update.body))
         self.replay_log.append(Record(base, settings, updates))
         self.reloaded = False
@@ -118,7 +117,7 @@ class SharedState:
         return {
             "round": self.round,
             "anchor": {name: param.anchor for name, param in self.params.items()},
-            "outer": tuple(outer.state_dict() for outer in self.outers),
+            "outer": tuple(map(self._outer_state, self.outers)),
             "buffers": tuple((name, b.digest.hex(), b.shared) for name, b in self.buffers.items()),
             "ledger": pack(self.ledger).hex(),
             "constants": self.constants_digest.hex(),
@@ -134,6 +133,8 @@ class SharedState:
             raise MismatchError("the number of outer optimizers differs")
         for outer, outer_state in zip(self.outers, saved["outer"], strict=True):
             outer.check(outer_state)
+        for fragment, statistics in self._statistics_in(saved):
+            fragment.statistics.check(statistics)
         for text in (saved["constants"], *(entry[1] for entry in saved["buffers"])):
             bytes.fromhex(text)
         if type(saved["round"]) is not int or saved["round"] < 0:
@@ -152,10 +153,23 @@ class SharedState:
             buffer.shared = None if value is None else buffer.spec.empty().copy_(value)
         for outer, outer_state in zip(self.outers, saved["outer"], strict=True):
             outer.load_state_dict(outer_state)
+        for fragment, statistics in self._statistics_in(saved):
+            fragment.statistics.load_state_dict(statistics)
         self.replay_log.clear()
         self.reloaded = False
         for fragment in self.fragments:
             fragment.update_digest()
+
+    def _outer_state(self, outer: Outer) -> dict[str, Any]:
+        """The own outer step has one `Outer` for each fragment, whose statistics are its state."""
+        if not outer.is_own:
+            return outer.state_dict()
+        statistics = self.fragments[self.outers.index(outer)].statistics
+        return outer.state_dict() | {"statistics": statistics.state_dict()}
+
+    def _statistics_in(self, saved: Mapping[str, Any]) -> list[tuple[Fragment, Any]]:
+        pairs = zip(self.fragments, saved["outer"], strict=False)
+        return [(fragment, outer["statistics"]) for fragment, outer in pairs if outer.get("own")]
 
     def _copy_to_anchors(self, params: Iterable[Param]) -> None:
         for param in params:

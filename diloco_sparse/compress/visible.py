@@ -1,0 +1,221 @@
+"""`Visible`, the default compressor. `rule.py` has its arithmetic and the reasons for it."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from diloco_sparse import rule
+from diloco_sparse.compress import version1
+from diloco_sparse.compress.base import Encoder, Encoding, InnerLoop, Reader, Request
+from diloco_sparse.compress.chunks import Chunk, Param
+from diloco_sparse.compress.delta import Delta
+from diloco_sparse.compress.sampling import Sample
+from diloco_sparse.compress.settings import MANTISSA_BITS, PrecisionAware, require_number
+from diloco_sparse.compress.surplus import Terms
+from diloco_sparse.kernels import dither
+from diloco_sparse.kernels.arrays import Ints
+from diloco_sparse.kernels.dispatch import kernels_for
+from diloco_sparse.kernels.reference import GROUP, MAX_VALUE, Pending, Selection
+from diloco_sparse.rule import StepSize
+from diloco_sparse.wire.payload import Block
+
+_IDLE_STEP, _MIN_STEP = 2.0**-20, 2.0**-100
+"""The step size of a tensor that is zero and has not been seen to move, and the least of any."""
+_AIM, _CALM = 0.9, 2 / 3
+"""The share of `max_bytes` that a change of step sizes aims at, and below which they may fall."""
+
+
+@dataclass(frozen=True)
+class Visible(PrecisionAware):
+    """Dithered quantization with error feedback: send `floor(surplus / step + dither) * step`.
+
+    Each tensor's step size is a multiple of its typical movement in a round, and is large enough
+    for the forward pass to see. A larger step size sends fewer bytes and more noise.
+
+    Attributes:
+        precision: The format that the forward pass reads: "bf16", "fp16", "fp8" or "fp32".
+        precision_by_name: Other precisions by glob pattern; the first that matches wins.
+        max_bytes: The most that an island sends in a round, to all its peers together. Steps are
+            made larger as far as that takes.
+        step_scale: A factor on the step sizes.
+    """
+
+    _: KW_ONLY
+    max_bytes: int | None = None
+    step_scale: float = 1.0
+    relayed_from: ClassVar[float] = 4
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_number("step_scale", self.step_scale, 0.001, 1000)
+        object.__setattr__(self, "step_scale", float(self.step_scale))
+        if self.max_bytes is not None:
+            require_number("max_bytes", self.max_bytes, 1)
+            object.__setattr__(self, "max_bytes", int(self.max_bytes))
+
+    @property
+    def byte_limit(self) -> int | None:
+        return self.max_bytes
+
+    @property
+    def version_1(self) -> Reader:
+        return version1.VisibleReader()
+
+    def encoder(self, params: Sequence[Param], loop: InnerLoop) -> Encoder:
+        return _VisibleEncoder(self.step_scale, loop)
+
+    def key_limit(self, chunk: Chunk) -> int:
+        return chunk.groups * GROUP
+
+    def accepts(self, chunk: Chunk, block: Block) -> bool:
+        return len(block.floats) == 1
+
+    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
+        positions = dither.to_positions(block.keys, _phases(chunk, slot), chunk.lead)
+        values = block.levels.astype(np.float32) * block.floats[0]
+        if self.key_limit(chunk) > chunk.size:  # Some keys stand for weights outside the chunk.
+            inside = (positions >= 0) & (positions < chunk.size)
+            positions, values = positions[inside], values[inside]
+        return Delta(chunk.to_device(positions), chunk.to_device(values))
+
+    def count(self, chunk: Chunk, block: Block) -> int:
+        return len(block.keys)
+
+
+class _Steps(NamedTuple):
+    """The step size that the rule gives a tensor, and the one in use, which a budget may raise."""
+
+    wanted: StepSize = StepSize()
+    used: float = 0.0
+
+
+class _VisibleEncoder(Encoder):
+    def __init__(self, scale: float, loop: InnerLoop) -> None:
+        self._scale, self._loop = scale, loop
+        self._steps: dict[str, _Steps] = {}
+
+    def encode(self, request: Request) -> Encoding:
+        samples = {p: sample for p, sample in request.surplus.samples.items() if p.chunks}
+        wanted = {p.name: self._step_size(request, p, sample) for p, sample in samples.items()}
+        least = {name: size.held or _IDLE_STEP for name, size in wanted.items()}
+        limit = request.assignment.max_bytes
+        if limit is None:
+            used, blocks = least, _quantize(request, least)
+        else:
+            used = {n: max(step, self._steps.get(n, _Steps()).used) for n, step in least.items()}
+            used, blocks = _refined(request, *_coarsened(request, used, limit), least, limit)
+        return Encoding(blocks, (wanted, least, used))
+
+    def relay(self, request: Request, first: Encoding) -> Mapping[Chunk, Block]:
+        # A step that is raised here is not held, as it depends on what the others sent.
+        used, limit = first.choices[-1], request.assignment.max_bytes
+        return _quantize(request, used) if limit is None else _coarsened(request, used, limit)[1]
+
+    def accept(self, encoding: Encoding) -> None:
+        wanted, least, used = encoding.choices
+        for name, size in wanted.items():
+            self._steps[name] = _Steps(size, used[name] if used[name] > least[name] else 0.0)
+
+    def reset(self, params: Iterable[Param]) -> None:
+        for param in params:
+            self._steps.pop(param.name, None)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": tuple((n, (*size, used)) for n, (size, used) in self._steps.items())}
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        _read_steps(saved)
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self._steps = _read_steps(saved)
+
+    def _step_size(self, request: Request, param: Param, sample: Sample) -> StepSize:
+        """Noise in the shared weights grows with the root of all that multiplies the movement."""
+        shape, gain, loop = param.parameter.shape, request.gains[param.name], self._loop
+        # A share of the local weights that a round keeps comes back as movement, rounding included.
+        span = rule.span(shape, loop.sync_every) * (1 - loop.alpha) ** 2
+        if param.parameter in loop.muon:
+            span /= 2  # The same noise costs Muon more loss than it costs Adam.
+        movement = request.surplus.preparation.scale(param.name) * sample.movement_rms
+        spacing = 2.0 ** -MANTISSA_BITS[param.chunks[0].precision] * sample.anchor_rms
+        wanted, least = span * movement / math.sqrt(gain), rule.least_step(shape, spacing) / gain
+        held = self._steps.get(param.name, _Steps()).wanted
+        if not wanted + least <= MAX_VALUE:  # The kernel will refuse what is not finite.
+            return held
+        return held.after(self._scale * wanted, self._scale * least)
+
+
+def _quantize(request: Request, steps: Mapping[str, float]) -> dict[Chunk, Block]:
+    slot, owned, coarser, _ = request.assignment
+
+    def step_of(chunk: Chunk) -> np.float32:
+        step = steps[chunk.name] * (coarser if chunk.index in owned else 1)
+        return np.float32(min(max(step, _MIN_STEP), MAX_VALUE))
+
+    def select(chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
+        phases, step = chunk.to_device(_phases(chunk, slot)), float(step_of(chunk))
+        selection: Pending[Selection | None] = kernels_for(terms.anchor).quantize(
+            terms.anchor, terms.local, terms.residual, phases, chunk.lead, step, terms.capacity
+        )
+        return selection
+
+    def to_block(chunk: Chunk, selection: Selection) -> Block:
+        positions, levels = selection.positions.numpy(), selection.values.numpy()
+        if not len(positions):
+            return Block()
+        keys, levels = dither.to_keys(positions, levels, _phases(chunk, slot), chunk.lead)
+        return Block(keys, levels, np.full(1, step_of(chunk)))
+
+    return request.compress(to_block, select)
+
+
+def _phases(chunk: Chunk, slot: int) -> Ints:
+    return dither.phases(chunk.groups, chunk.seed + chunk.start // GROUP, dither.shift(slot))
+
+
+_Fitted = tuple[dict[str, float], dict[Chunk, Block]]
+
+
+def _coarsened(request: Request, steps: dict[str, float], limit: int) -> _Fitted:
+    """Raise all step sizes together until the update fits. That sets off no burst of sends."""
+    bare = request.size_of({})
+    while True:
+        blocks = _quantize(request, steps)
+        size = request.size_of(blocks)
+        if size <= max(limit, bare) or min(steps.values()) >= MAX_VALUE:
+            return steps, blocks
+        factor = (size - bare) / max(_AIM * (limit - bare), 1)
+        steps = {name: step * max(factor, 1 / _AIM) for name, step in steps.items()}
+
+
+def _refined(
+    request: Request,
+    steps: dict[str, float],
+    blocks: dict[Chunk, Block],
+    least: Mapping[str, float],
+    limit: int,
+) -> _Fitted:
+    """Lower the step sizes that a budget has raised, as far as the spare bytes pay for that.
+
+    The residual is kept whole. So a fall by a share f sends about f / 3 of all weights at once.
+    """
+    if steps == least or (size := request.size_of(blocks)) > _CALM * limit:
+        return steps, blocks
+    fall = min((_AIM * limit - size) / sum(chunk.size for chunk in request.chunks), 0.5)
+    finer = {name: max(step * (1 - fall), least[name]) for name, step in steps.items()}
+    trial = _quantize(request, finer)
+    return (finer, trial) if request.size_of(trial) <= limit else (steps, blocks)
+
+
+def _read_steps(saved: Mapping[str, Any]) -> dict[str, _Steps]:
+    steps = {}
+    for name, stored in saved["steps"]:
+        if isinstance(stored, int):  # Up to version 2, the state has the step size's logarithm.
+            steps[name] = _Steps(StepSize(2.0**stored))
+        elif stored is not None:
+            held, total, rounds, used = stored
+            steps[name] = _Steps(StepSize(float(held), float(total), int(rounds)), float(used))
+    return steps

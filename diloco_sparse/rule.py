@@ -1,0 +1,191 @@
+"""The default rule in plain torch: the library's own outer step, and the compressor `visible`.
+
+The aim is pooled training, in which one optimizer takes the batches of all islands. Its gradients
+are less noisy than an island's, so Adam's steps come out longer than the mean of the islands'.
+Each island makes up for that before it sends, and the shared weights take the plain mean:
+
+    update = decay + row_weights * (learned / sqrt(stretch) + sqrt(stretch^2 - 1) * flat(learned))
+    sent = floor((update + residual) / step + dither) * step
+    residual += update - sent
+    anchor -= mean(sent)
+
+`Island` at the end puts the pieces together. The product calls the same pieces chunk by chunk, and
+a test holds it to `Island`.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BLOCK = 64
+"""A matrix is flattened in blocks of this many rows."""
+DAMPING = 0.25
+"""Directions with less than this share of the mean energy are all raised alike."""
+SMOOTHING = 12
+"""A round's movement averages the noise of about this many gradients."""
+SPAN, SPACINGS = 20.0, 4.0
+"""A wide matrix's step size in movements of an 8-step round, and its least in BF16 spacings."""
+MAX_LEVEL = 15
+"""Second moments are told apart up to this many factors of 4 from an island's typical one."""
+
+
+def stretch(share: float, agreement: float) -> float:
+    """How much longer pooled steps are, for an island that has this share of the samples.
+
+    `agreement` is the mean product of two islands' signs of movement. Where they share nothing, the
+    stretch is `1 / sqrt(share)`. It falls to 1 as they agree, which also ends any overshooting.
+    """
+    correlation = math.sin(math.pi / 2 * max(agreement, 0.0))
+    common = correlation / (correlation + SMOOTHING * (1 - correlation))
+    return max((common + (1 - common) * share) ** -0.5, 1.0)
+
+
+def as_blocks(matrix: Tensor) -> Tensor:
+    """A matrix as blocks of rows. A last, short block is filled up with zeros."""
+    height = min(len(matrix), BLOCK)
+    if missing := -len(matrix) % height:
+        matrix = torch.nn.functional.pad(matrix, (0, 0, 0, missing))
+    return matrix.view(-1, height, matrix.shape[1])
+
+
+def mixers(blocks: Tensor, stretch: float, row_weights: Tensor) -> Tensor:
+    """For each block of learned movement, the small matrix that turns it into the update.
+
+    A few sharp directions hold most of a movement, and an island has gone far enough in those.
+    So what is added is the block with its singular values evened out, and its length kept.
+    """
+    identity = torch.eye(height := blocks.shape[1], dtype=blocks.dtype, device=blocks.device)
+    gram = blocks @ blocks.mT
+    gram /= gram.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-37)[:, None, None]
+    flat = torch.linalg.inv_ex(identity + gram * (height / DAMPING)).inverse
+    flat /= ((flat @ gram) * flat).sum((1, 2), keepdim=True).clamp(min=1e-12).sqrt()
+    mixed: Tensor = identity / math.sqrt(stretch) + flat * math.sqrt(stretch**2 - 1)
+    return mixed * as_blocks(row_weights[:, None])
+
+
+def loudness(squares: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    """Each row's mean `exp_avg_sq`, as a logarithm to the base 4 of its ratio to the typical one.
+
+    `squares` has the rows' means for each tensor. Islands may scale their losses differently.
+    """
+    means = torch.stack([rows.mean() for rows in squares])
+    weights = means.new_tensor(sizes) * (means > 0)
+    typical = (means.clamp(min=1e-37).log2() * weights).sum() / weights.sum().clamp(min=1)
+    return ((torch.cat(list(squares)).log2() - typical) / 2).clamp(-MAX_LEVEL, MAX_LEVEL - 1)
+
+
+def levels(loudness: Tensor, told: Tensor) -> Tensor:
+    """The integers that stand for an island's loudness. They seldom change, and 0 means unknown."""
+    near = (told != 0) & ((loudness - _loudness_of(told)).abs() <= 0.75)
+    return torch.where(near, told, (loudness.floor() + (loudness >= 0)).to(told.dtype))
+
+
+def row_weights(loudness: Tensor, others: Sequence[tuple[Tensor, float]]) -> Tensor:
+    """The root of each row's second moment over the islands' mean, given their levels and shares.
+
+    Adam takes full steps in a row that an island's data barely touches. In a plain mean, those
+    would outvote the island that has the signal.
+    """
+    mean = torch.full_like(loudness, max(1 - sum(share for _, share in others), 1e-6))
+    for told, share in others:
+        mean += share * torch.where(told != 0, (2 * (_loudness_of(told) - loudness)).exp2(), 1.0)
+    return mean.rsqrt()
+
+
+def _loudness_of(levels: Tensor) -> Tensor:
+    return levels.float() - levels.float().sign() / 2
+
+
+def span(shape: torch.Size, sync_every: int) -> float:
+    """A tensor's step size, in RMS movements of a round.
+
+    The loss that rounding adds depends on the step size itself, so a short round's step spans more
+    movements. Most noise falls in directions that a wide matrix does not use, but a vector or a
+    LoRA adapter has none of those.
+    """
+    return SPAN * _width(shape) * max((8 / sync_every) ** 0.75, 1 / 4)
+
+
+def least_step(shape: torch.Size, spacing: float) -> float:
+    """The step size below which the forward pass would not see a change. Vectors have none."""
+    return max(SPACINGS * _width(shape), 1) * spacing * (len(shape) > 1)
+
+
+def _width(shape: torch.Size) -> float:
+    narrowest = min(shape[-1], shape[:-1].numel()) if shape else 1
+    return min(max(narrowest / 128, 1 / 8), 1)
+
+
+class StepSize(NamedTuple):
+    """A tensor's step size. It never falls: training adapts to the rounding that it has."""
+
+    held: float = 0.0
+    total: float = 0.0
+    rounds: int = 0
+
+    def after(self, wanted: float, least: float) -> "StepSize":
+        """Follow the mean of what the rounds wanted.
+
+        Adam's first steps are unusually long, so the mean starts from a round that wanted nothing.
+        A spike counts only in part, as it would leave the step size large for good.
+        """
+        wanted = min(wanted, 8 * self.held) if self.rounds else wanted
+        total, rounds = self.total + wanted, self.rounds + (wanted > 0)
+        return StepSize(max(self.held, total / (rounds + 1), least), total, rounds)
+
+
+def rounded(surplus: Tensor, step: float, dither: Tensor) -> Tensor:
+    """The whole steps in a surplus. The dither, in [0, 1), is fixed for each weight and island."""
+    return (surplus * (1 / step) + dither).floor()
+
+
+@dataclass
+class Island:
+    """One island's side of the rule, for matrices of at least `BLOCK` columns, in BF16."""
+
+    sync_every: int
+    dithers: Mapping[str, Tensor]
+    told: Tensor
+    """The levels of all its rows, as the other islands know them."""
+    residuals: dict[str, Tensor] = field(default_factory=dict)
+    steps: dict[str, StepSize] = field(default_factory=dict)
+
+    def send(
+        self,
+        anchors: Mapping[str, Tensor],
+        movements: Mapping[str, Tensor],
+        squares: Mapping[str, Tensor],
+        decay: float,
+        others: Sequence[tuple[Tensor, float]],
+        agreement: float,
+    ) -> dict[str, Tensor]:
+        """What the island sends, given `anchor - local` and Adam's `exp_avg_sq` for each matrix.
+
+        `decay` is the share of each weight that weight decay took. The last two arguments are from
+        the last round: the other islands' `told` and shares, and how far the signs agreed.
+        """
+        longer = stretch(1 - sum(share for _, share in others), agreement)
+        loud = loudness(
+            [v.mean(1) for v in squares.values()], [v.numel() for v in squares.values()]
+        )
+        weights = row_weights(loud, others).split([len(v) for v in squares.values()])
+        self.told, sent = levels(loud, self.told), {}
+        for (name, anchor), rows in zip(anchors.items(), weights, strict=True):
+            learned = as_blocks(movements[name] - decay * anchor)
+            mixed = (mixers(learned, longer, rows) @ learned).flatten(0, 1)[: len(anchor)]
+            surplus = decay * anchor + mixed + self.residuals.get(name, 0)
+
+            wanted = span(anchor.shape, self.sync_every) * math.sqrt(longer) * _rms(movements[name])
+            least = least_step(anchor.shape, 2.0**-7 * _rms(anchor))
+            step = self.steps[name] = self.steps.get(name, StepSize()).after(wanted, least)
+            sent[name] = rounded(surplus, step.held, self.dithers[name]) * step.held
+            self.residuals[name] = surplus - sent[name]
+        return sent
+
+
+def _rms(values: Tensor) -> float:
+    return float(values.square().mean().sqrt())
