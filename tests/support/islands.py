@@ -11,12 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from diloco_sparse import SparseDiLoCo, Visible
+from diloco_sparse import SparseDiLoCo
 
 COMPRESSORS = ["visible", "pulse", "dense", "topk"]
-FIXED = Visible(spacings=8, displacements=24)
-RELEASED = {name: FIXED if name == "visible" else name for name in COMPRESSORS}
-"""What each compressor's name stood for in release 1."""
 _seeding = threading.Lock()
 
 
@@ -168,7 +165,7 @@ def loss_on(model, seed, size=16):
 
 
 class Site:
-    """One island of a small regression, with its own data."""
+    """One island of a small regression, with its own data. `outer=None` is the own outer step."""
 
     def __init__(
         self,
@@ -187,7 +184,7 @@ class Site:
         self.model = model = mlp() if model is None else model
         parts = [model] if fragments == 1 else list(model[::2])
         self.inner = torch.optim.AdamW(model.parameters(), lr=lr)
-        self.outers = [outer(part.parameters()) for part in parts]
+        self.outers = outer and [outer(part.parameters()) for part in parts]
         if wrapper is SparseDiLoCo:
             options.setdefault("on_round", self.reports.append)
         self.diloco = wrapper(
@@ -237,13 +234,16 @@ def plain_mean(parameters):
 
 
 class Pushed:
-    """One tensor whose pseudo-gradient the test dictates. By default the anchor takes the mean."""
+    """One tensor whose pseudo-gradient the test dictates. By default the anchor takes the mean.
+
+    `outer=None` is the own outer step.
+    """
 
     def __init__(self, manager, start, outer=plain_mean, **options):
         self.manager, self.reports = manager, []
         self.model = nn.ParameterDict({"w": nn.Parameter(start.clone())})
         self.inner = plain_mean(self.model.parameters())
-        outer = outer(self.model.parameters())
+        outer = outer and outer(self.model.parameters())
         self.diloco = SparseDiLoCo(
             manager, [self.model], self.inner, outer, 1, on_round=self.reports.append, **options
         ).__enter__()
