@@ -104,7 +104,7 @@ class Table(NamedTuple):
         return 40 + len(self.sizes) + len(self.parts) + 10 * len(self.buffers) + sum(self.buffers)
 
 
-class _Row(msgspec.Struct, array_like=True, omit_defaults=True, forbid_unknown_fields=True):
+class _Row(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     entries: _Count
     words: _Count
     floats: _Count
@@ -125,11 +125,11 @@ def encode(payload: Payload, table: Table) -> Bytes:
     coded = parallel_map(
         lambda i: golomb.split(blocks[i].keys, blocks[i].levels, sizes[i]), list(blocks)
     )
-    rows: list[_Row | None] = [None] * len(sizes)
+    rows: list[tuple[int, int, int] | None] = [None] * len(sizes)
     for (i, block), (_, words) in zip(blocks.items(), coded, strict=True):
-        rows[i] = _Row(len(block.keys), len(words), len(block.floats))
+        rows[i] = len(block.keys), len(words), len(block.floats)  # A `_Row` would add its exponent.
     symbols = concatenate(symbols for symbols, _ in coded)
-    index = pack(_Index(rows, payload.buffers, VERSION, table.parts))
+    index = pack([rows, payload.buffers, VERSION, table.parts])
     return concatenate(
         [
             *(block.floats for block in blocks.values()),
