@@ -6,9 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from diloco_sparse.kernels import dispatch, gpu, reference
-from diloco_sparse.kernels.reference import Grid, SgdParams
+from diloco_sparse.kernels.reference import SgdParams
 from tests.support import kernel_runs as runs
-from tests.support.kernel_runs import agrees, movements, seeds, sizes, weights, widths
+from tests.support.kernel_runs import agrees, leads, movements, seeds, sizes, steps, weights
 
 WHERE = "cuda" if torch.cuda.is_available() else "cpu"
 few = settings(max_examples=60)
@@ -16,16 +16,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpr
 
 
 @few
-@given(sizes, seeds, movements, st.integers(-100, 2), st.integers(3, 23), widths)
-def test_quantize_and_dequantize(size, seed, movement, exponent, mantissa, width):
-    tensors = weights(size, seed, movement)
-    assert agrees(runs.quantize, gpu, WHERE, tensors, seed, 2.0**exponent, 2.0**-mantissa, width)
+@given(sizes, seeds, movements, steps, leads)
+def test_quantize(size, seed, movement, step, lead):
+    assert agrees(runs.quantize, gpu, WHERE, weights(size, seed, movement), seed, step, lead)
 
 
 @pytest.mark.parametrize("surplus", [-1e-45, -0.0, 0.5, -0.5, 1.0, 1 - 2.0**-24, 32767.5, -4e4])
-def test_quantize_on_the_edge_of_a_level(surplus):
+@pytest.mark.parametrize("step", [1.0, 0.30000001192092896])
+def test_quantize_on_the_edge_of_a_level(surplus, step):
     zeros = torch.zeros(600)
-    assert agrees(runs.quantize, gpu, WHERE, (zeros, -zeros, zeros + surplus), 0, 1.0, 2.0**-7)
+    assert agrees(runs.quantize, gpu, WHERE, (zeros, -zeros, zeros + surplus * step), 0, step)
 
 
 @few
@@ -70,7 +70,7 @@ def launch_all():
     floats, ints = torch.zeros(4096), torch.zeros(4096, dtype=torch.int32)
     for part in (slice(None), slice(1, 2)):  # Triton specialises on alignment, and on a size of 1.
         x, i = floats[part], ints[part]
-        gpu.quantize(x, x, x, i, Grid(1.0, 2.0**-7, floats if len(x) > 1 else None, 64), 1)
+        gpu.quantize(x, x, x, i, part.start or 0, 0.3, 1)
         gpu.commit(x, x, x, x, x, 1.0, SgdParams(2, 0.7, 0.9, True))
     x, i = floats, ints
     gpu.carry(x, x, x, 1.0)
@@ -78,5 +78,4 @@ def launch_all():
         gpu.gate(x, x, x, mantissa, 0.0, 1)
     for optional, positions in zip((x, None), (i, None), strict=True):
         gpu.accumulate(x, positions, x, 1.0)
-        gpu.dequantize(x, i, i, Grid(1.0, 2.0**-7, optional, 64))
         gpu.commit(x, x, None, optional, x, 1.0, SgdParams(2, 0.7, 0.9, False))

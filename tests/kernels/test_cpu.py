@@ -8,13 +8,24 @@ from hypothesis import strategies as st
 
 from diloco_sparse.kernels import cpu, dither, reference
 from tests.support import kernel_runs as runs
-from tests.support.kernel_runs import agrees, movements, seeds, sizes, weights, widths
+from tests.support.kernel_runs import agrees, leads, movements, seeds, sizes, steps, weights
 
 
-@given(sizes, seeds, movements, st.integers(-100, 2), st.integers(3, 23), widths)
-def test_quantize_and_dequantize(size, seed, movement, exponent, mantissa, width):
-    tensors = weights(size, seed, movement)
-    assert agrees(runs.quantize, cpu, "cpu", tensors, seed, 2.0**exponent, 2.0**-mantissa, width)
+@given(sizes, seeds, movements, steps, leads)
+def test_quantize(size, seed, movement, step, lead):
+    assert agrees(runs.quantize, cpu, "cpu", weights(size, seed, movement), seed, step, lead)
+
+
+@given(seeds, steps, st.integers(0, 999), st.integers(0, 999))
+def test_a_part_of_a_tensor_is_rounded_as_it_is_within_the_whole(seed, step, start, size):
+    tensors, phases = weights(2000, seed, step), runs.phases_of(2000, seed)
+    positions, levels = runs.quantize(cpu, "cpu", tensors, seed, step)
+    first, lead = divmod(start, reference.GROUP)
+    parts = (tensor[start : start + size] for tensor in tensors)
+    found = cpu.quantize(*parts, phases[first:], lead, step, size)()
+    inside = (positions >= start) & (positions < start + size)
+    assert torch.equal(found.positions + start, positions[inside])
+    assert torch.equal(found.values, levels[inside])
 
 
 @given(sizes, seeds, movements, st.sampled_from([3, 7, 10, 23]))
@@ -56,16 +67,18 @@ def test_the_checksum_tells_apart_anchors_that_differ_by_a_few_last_bits():
 
 @pytest.mark.parametrize("fraction", [-0.4, -0.01, 0.003, 0.25, 1.7])
 def test_rounding_is_unbiased_from_the_first_round(fraction):
-    zeros, phases = torch.zeros(2**16), torch.from_numpy(dither.phases(2**16, 1, 0))
-    found = cpu.quantize(
-        zeros, zeros - fraction, zeros, phases, reference.Grid(1.0, 2.0**-7), 2**16
-    )()
+    zeros, phases = torch.zeros(2**16), torch.from_numpy(dither.phases(2**8, 1, 0))
+    found = cpu.quantize(zeros, zeros - 0.3 * fraction, zeros, phases, 0, 0.3, 2**16)()
     assert found.values.sum().item() / 2**16 == pytest.approx(fraction, abs=5e-4)
 
 
-@given(sizes, seeds, seeds)
-def test_keys_are_a_permutation_of_positions(size, seed, shift):
-    positions, phases = np.arange(size, dtype=np.int32), dither.phases(size, seed, shift)
-    keys, carried = dither.to_keys(positions, positions, phases, size)
-    assert keys.tolist() == positions.tolist()
-    assert dither.to_positions(keys, phases, size).tolist() == carried.tolist()
+@given(sizes, seeds, seeds, leads)
+def test_keys_rank_the_weights_by_their_dither_and_lead_back_to_them(size, seed, shift, lead):
+    positions = np.arange(size, dtype=np.int32)
+    phases = dither.phases(-(-(lead + size) // reference.GROUP), seed, shift)
+    keys, carried = dither.to_keys(positions, positions, phases, lead)
+    bands = (reference.dither(torch.from_numpy(phases)) * 256).floor()
+    ranks = bands.argsort(stable=True).argsort()
+    assert keys.tolist() == ranks[lead + carried].tolist() == sorted(keys)
+    assert dither.to_positions(keys, phases, lead).tolist() == carried.tolist()
+    assert sorted(carried) == positions.tolist()

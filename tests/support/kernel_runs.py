@@ -1,16 +1,19 @@
 """Runs each kernel on awkward numbers. What comes back can be compared between the backends."""
 
+import math
+
 import torch
 from hypothesis import strategies as st
 
 from diloco_sparse.kernels import device, dither, reference
-from diloco_sparse.kernels.reference import Grid, SgdParams
+from diloco_sparse.kernels.reference import GROUP, SgdParams
 from tests.support.islands import same_bits
 
 AWKWARD = [0.0, -0.0, 1e-45, -1e-40, 2.0**-126, 2.0**-14, 2.0**-24, 1.00390625, 1.01171875, 65504.0]
 sizes = st.sampled_from([0, 1, 63, 255, 256, 257, 1000, 4099])
 seeds = st.integers(0, 2**32 - 1)
-widths = st.sampled_from([None, 67, 256, 576])
+leads = st.sampled_from([0, 1, 64, 255])
+steps = st.builds(math.ldexp, st.just(1.0) | st.floats(1, 2, width=32), st.integers(-100, 2))
 movements = st.sampled_from([0, 1e-42, 1e-8, 1e-6, 1e-3, 1e3])
 
 
@@ -24,9 +27,9 @@ def weights(size, seed, movement):
     return anchor, anchor + moved, movement * noise[3] * (torch.arange(size) % 2)
 
 
-def phases_of(size, seed):
+def phases_of(size, seed, lead=0):
     """Every other group has dithers that are whole 256ths, so that 0 and ties are among them."""
-    phases = torch.from_numpy(dither.phases(size, seed, 0))
+    phases = torch.from_numpy(dither.phases(-(-(lead + size) // GROUP), seed, 0))
     phases[::2] &= -(2**24)
     return phases
 
@@ -36,17 +39,11 @@ def arrived(pending, where):
     return pending()
 
 
-def quantize(kernels, where, tensors, seed, step, spacing, width=None):
-    size, grid, decay = len(tensors[0]), Grid(step, spacing), 0.7 if seed % 2 else 1.0
-    if width:
-        generator = torch.Generator().manual_seed(seed)
-        halvings = torch.randint(5, (-(-size // width) + width,), generator=generator)
-        grid = Grid(step, spacing, (0.5**halvings).to(where), width)
-    anchor, *others = (tensor.to(where) for tensor in (*tensors, phases_of(size, seed)))
-    if (found := arrived(kernels.quantize(anchor, *others, grid, size, decay), where)) is None:
-        return None
-    entries = (tensor.to(where) for tensor in found[:2])
-    return [*found[:2], kernels.dequantize(anchor, *entries, grid).cpu()]
+def quantize(kernels, where, tensors, seed, step, lead=0):
+    size = len(tensors[0])
+    tensors = (tensor.to(where) for tensor in (*tensors, phases_of(size, seed, lead)))
+    found = arrived(kernels.quantize(*tensors, lead, step, size), where)
+    return found and found[:2]
 
 
 def gate(kernels, where, tensors, mantissa):
@@ -81,5 +78,5 @@ def agrees(run, kernels, where, *arguments):
 def refuses(kernels, where, value, position):
     tensors = weights(3000, 0, 1e-3)
     tensors[1][position] = value
-    found = quantize(kernels, where, tensors, 0, 2.0**-8, 2.0**-7), gate(kernels, where, tensors, 7)
+    found = quantize(kernels, where, tensors, 0, 2.0**-8), gate(kernels, where, tensors, 7)
     return found == (None, None)

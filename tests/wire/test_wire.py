@@ -18,24 +18,25 @@ from diloco_sparse.wire import envelope, keys, payload, pytree
 from diloco_sparse.wire.byte_arrays import concatenate
 from diloco_sparse.wire.envelope import MessageId
 from diloco_sparse.wire.headers import pack, unpack
-from diloco_sparse.wire.payload import Block, Payload
+from diloco_sparse.wire.payload import Block, Payload, Table
 from tests.support.damage import array, damaged
 
 KEY = bytes(range(32))
 MESSAGE_ID = MessageId("update", 5, 1, "paris", bytes(16))
-SIZES = [1, 300, 5000]
+TABLE = Table(chunks=[1, 300, 5000], buffers=[2], statistics=[512], parts=b"half")
 
 
 def random_block(rng, size, density, largest):
     chosen = np.flatnonzero(rng.random(size) < density).astype(np.int32)
     levels = rng.integers(1, largest + 1, len(chosen)) * rng.choice([-1, 1], len(chosen))
     floats = rng.standard_normal(min(size, 3), np.float32)
-    return Block(chosen, levels.astype(np.int32), floats, int(rng.integers(-100, 61)))
+    return Block(chosen, levels.astype(np.int32), floats)
 
 
 def sample_payload():
     rng = np.random.default_rng(0)
-    return payload.encode(Payload([random_block(rng, n, 0.1, 9) for n in SIZES], {0: b"ab"}), SIZES)
+    *blocks, signs = (random_block(rng, size, 0.1, 9) for size in TABLE.sizes)
+    return payload.encode(Payload(blocks, {0: b"ab"}, [signs]), TABLE)
 
 
 @given(
@@ -47,54 +48,59 @@ def sample_payload():
 def test_a_payload_comes_back_within_its_bound(seed, density, largest, sizes):
     rng = np.random.default_rng(seed)
     blocks = [random_block(rng, size, density, largest) for size in sizes]
-    data = payload.encode(Payload(blocks, {1: b"xyz"}), sizes)
-    decoded = payload.decode(data, sizes, [8, 3])
-    assert len(data) <= payload.max_size(sizes, [8, 3])
-    assert decoded.buffers == {1: b"xyz"}
-    for before, after in zip(blocks, decoded.blocks, strict=True):
+    table = Table(sizes[:2], [8, 3], sizes[2:], bytes(seed % 99))
+    data = payload.encode(Payload(blocks[:2], {1: b"xyz"}, blocks[2:]), table)
+    decoded = payload.decode(data, table)
+    assert len(data) <= table.max_size
+    assert len(payload.encode(Payload([], {0: bytes(8), 1: b"xyz"}), table)) <= table.bare_size
+    assert decoded.buffers == {1: b"xyz"} and len(decoded.statistics) == len(table.statistics)
+    for before, after in zip(blocks, [*decoded.blocks, *decoded.statistics], strict=True):
         assert all(map(np.array_equal, before, after))
 
 
 def test_the_longest_gap_after_a_dense_run():
-    chosen = np.array([*range(100), 2**22 - 1], np.int32)
-    data = payload.encode(Payload([Block(chosen, np.full_like(chosen, -32767))], {}), [2**22])
-    assert payload.decode(data, [2**22], []).blocks[0].keys.tolist() == chosen.tolist()
+    chosen, table = np.array([*range(100), 2**22 - 1], np.int32), Table([2**22])
+    data = payload.encode(Payload([Block(chosen, np.full_like(chosen, -32767))], {}), table)
+    assert payload.decode(data, table).blocks[0].keys.tolist() == chosen.tolist()
 
 
 def test_coding_is_near_the_entropy():
     size, density = 2**20, 0.005
     block = random_block(np.random.default_rng(0), size, density, 1)
     entropy = len(block.keys) * (np.log2(np.e / density) + 1) / 8
-    assert len(payload.encode(Payload([block], {}), [size])) < 1.04 * entropy
+    assert len(payload.encode(Payload([block], {}), Table([size]))) < 1.04 * entropy
 
 
 @settings(max_examples=1500)
 @given(damaged(sample_payload()))
 def test_a_damaged_payload_is_refused_or_stays_in_bounds(data):
     try:
-        decoded = payload.decode(data, SIZES, [2])
+        decoded = payload.decode(data, TABLE)
     except FormatError:
         return
-    for block, size in zip(decoded.blocks, SIZES, strict=True):
+    for block, size in zip([*decoded.blocks, *decoded.statistics], TABLE.sizes, strict=True):
         assert (np.diff(block.keys, prepend=-1, append=size) > 0).all()
         assert len(block.floats) <= size and np.isfinite(block.floats).all()
 
 
-def forged(rows, symbols=b"", plain=b""):
-    index = pack([rows, {}])
+def forged(rows, symbols=b"", plain=b"", rest=(2, b"")):
+    index = pack([rows, {}, *rest])
     return array(plain + zstandard.compress(symbols) + index + struct.pack("<I", len(index)))
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (forged([[2**22, 0, 0, 0]]), "more values than its 10 weights"),
-        (forged([[0, 2**22, 0, 0]]), "shorter than its index"),
+        (forged([[2**22, 0, 0]]), "more values than its 10 weights"),
+        (forged([[0, 2**22, 0]]), "shorter than its index"),
         (forged([[0, 0, 0, 127]]), "malformed payload index"),
-        (forged([[1, 0, 0, 0]], symbols=bytes(2**27)), "symbols do not match"),
-        (forged([[1, 1, 0, 0]], symbols=b"\xf8", plain=bytes(4)), "do not fit"),
-        (forged([[0, 0, 1, 0]], plain=struct.pack("<f", np.nan)), "non-finite"),
+        (forged([[1, 0, 0]], symbols=bytes(2**27)), "symbols do not match"),
+        (forged([[1, 1, 0]], symbols=b"\xf8", plain=bytes(4)), "do not fit"),
+        (forged([[0, 0, 1]], plain=struct.pack("<f", np.nan)), "non-finite"),
         (forged([]), "0 chunks, not 1"),
+        (forged([None], rest=(2, b"half")), "other parts of the tensors"),
+        (forged([None], rest=(3, b"")), "format version 3, not 2"),
+        (forged([None], rest=()), "format version 1, not 2"),
         (array(b"\x92\xdd\xff\xff\xff\xff" + struct.pack("<I", 6)), "malformed payload index"),
         (array(b"\xff" * 4), "claims an index"),
         (array(b""), "cut short"),
@@ -102,10 +108,10 @@ def forged(rows, symbols=b"", plain=b""):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_false_claims_are_refused_before_they_are_allocated(data, cause):
-    payload.decode(sample_payload(), SIZES, [2])  # Loads the kernels.
+    payload.decode(sample_payload(), TABLE)  # Loads the kernels.
     tracemalloc.start()
     with pytest.raises(FormatError, match=cause):
-        payload.decode(data, [10], [])
+        payload.decode(data, Table([10]))
     assert tracemalloc.get_traced_memory()[1] < 2**20
     tracemalloc.stop()
 
