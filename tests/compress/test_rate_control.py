@@ -1,7 +1,6 @@
 """`Visible(max_bytes=...)` is a ceiling on what an island sends in a round."""
 
 import copy
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
@@ -9,14 +8,13 @@ import torch
 from torch import nn
 
 from diloco_sparse import MismatchError, SparseDiLoCo, Visible
-from diloco_sparse.compress.visible import policy
-from tests.support.islands import FIXED, alone, flat, in_group, noise, plain_mean, same_bits
+from tests.support.islands import alone, flat, in_group, noise, plain_mean, same_bits, step_sizes
 
 
 class Walker:
     """Twelve tensors that move by noise, some four times as fast as others."""
 
-    def __init__(self, group, rank, max_bytes, compressor=None, **options):
+    def __init__(self, group, rank, max_bytes, compressor=None, outer=plain_mean, **options):
         self.model = nn.ParameterList(noise(index, 0.1, (256, 128)) for index in range(12))
         self.inner, self.rank = plain_mean(self.model.parameters()), rank
         self.reports, self.steps, self.moved = [], [], 0
@@ -24,7 +22,7 @@ class Walker:
             group,
             [self.model],
             self.inner,
-            plain_mean(self.model.parameters()),
+            outer and outer(self.model.parameters()),
             1,
             compressor=compressor or Visible(max_bytes=max_bytes),
             on_round=self.reports.append,
@@ -38,9 +36,7 @@ class Walker:
                 parameter.grad = noise(seed, pace * (1 + index % 4), parameter.shape)
             self.moved += flat(parameter.grad for parameter in self.model)
             self.inner.step()
-            state = self.diloco.state_dict()
-            raised = {name: max(dict(pairs).values()) for name, pairs in state["budgeted"]}
-            self.steps.append([raised.get(name, exponent) for name, exponent in state["steps"]])
+            self.steps.append(step_sizes(self.diloco))
         return self
 
     @property
@@ -49,11 +45,11 @@ class Walker:
 
 
 @pytest.mark.parametrize(("islands", "max_bytes"), [(2, 5000), (3, 10_000), (5, 24_000)])
-@pytest.mark.parametrize("fixed", [True, False], ids=["fixed", "adaptive"])
-def test_the_ceiling_holds_in_every_round_and_nothing_is_lost(islands, max_bytes, fixed):
+@pytest.mark.parametrize("outer", [plain_mean, None])
+def test_the_ceiling_holds_in_every_round_and_nothing_is_lost(islands, max_bytes, outer):
     def island(group, rank):
-        rule = replace(FIXED if fixed else Visible(), max_bytes=max_bytes)
-        walker = Walker(group, rank, None, rule, key=bytes(32), name=f"{rank}" + 100 * "é")
+        options = {"outer": outer, "key": bytes(32), "name": f"{rank}" + 100 * "é"}
+        walker = Walker(group, rank, max_bytes, **options)
         return walker.walk(*6 * [1e-4], 1e-2, *3 * [1e-4])
 
     walkers = in_group(islands, island)
@@ -61,40 +57,23 @@ def test_the_ceiling_holds_in_every_round_and_nothing_is_lost(islands, max_bytes
     held = sum(flat(walker.diloco.state_dict()["residual"].values()) for walker in walkers)
     taken = flat(Walker(alone(), 0, None).model) - flat(walkers[0].model)
     moved = sum(walker.moved for walker in walkers)
-    if fixed:
+    if outer:  # The own outer step stretches the movement.
         torch.testing.assert_close(held + islands * taken, moved, rtol=0, atol=2e-5)
-    else:  # The spike's rounding noise has been dropped, and its movement has not.
-        assert (held + islands * taken) @ moved / (moved @ moved) == pytest.approx(1, abs=0.15)
 
 
 def test_steps_settle_and_the_budget_is_used():
-    walker, _ = in_group(2, lambda g, r: Walker(g, r, 6000).walk(*40 * [1e-4]))
-    changes = [b - a for pair in pairwise(walker.steps[2:]) for a, b in zip(*pair, strict=True)]
-    assert min(changes) == 0 and sum(changes) <= 12
-    assert all(3000 < sent <= 6000 for sent in walker.sent)
+    rule = Visible(max_bytes=6000, step_scale=0.25)
+    walker, _ = in_group(2, lambda g, r: Walker(g, r, None, rule).walk(*40 * [1e-4]))
+    changes = [b / a for pair in pairwise(walker.steps[2:]) for a, b in zip(*pair, strict=True)]
+    assert min(changes) > 0.98 and sum(walker.steps[-1]) < 2 * sum(walker.steps[2])
+    assert max(walker.sent) <= 6000 and sum(walker.sent) / 40 > 4000
 
 
-@pytest.fixture
-def far_along(monkeypatch):
-    """The step size has stopped growing with the rounds, which would blur what the budget does."""
-    monkeypatch.setattr(policy, "_AT_FIRST", 100)
-
-
-@pytest.mark.usefixtures("far_along")
-def test_steps_come_back_down_after_a_spike():
-    walker = Walker(alone(), 0, 40_000).walk(1e-5, 1e-5, 1e-3, *12 * [1e-5])
-    assert sum(walker.steps[2]) > sum(walker.steps[-1]) + 6
-
-
-@pytest.mark.usefixtures("far_along")
-def test_steps_follow_a_decaying_learning_rate_down():
-    paces = [1e-2 * 0.93 ** min(round, 40) for round in range(60)]
-    free, capped = (Walker(alone(), 0, budget).walk(*paces) for budget in (None, 9_000))
-    assert max(report.payload_bytes for report in capped.reports) < 9_000
-    # The budget binds, and holds the steps up to two doublings above the free ones throughout.
-    for round in (19, 59):
-        assert 1 < capped.reports[round].residual_norm / free.reports[round].residual_norm < 4
-    assert capped.reports[59].residual_norm < capped.reports[19].residual_norm / 3
+def test_steps_come_back_down_to_the_rules_own_after_a_spike():
+    paces = 1e-5, 1e-5, 1e-3, *12 * [1e-5]
+    free, capped = (Walker(alone(), 0, budget).walk(*paces) for budget in (None, 40_000))
+    assert sum(capped.steps[2]) > 1.2 * sum(free.steps[2])
+    assert capped.steps[-1] == pytest.approx(free.steps[-1], rel=1e-3)
 
 
 def test_a_budget_too_small_for_so_many_islands_stops_them_all():

@@ -12,7 +12,6 @@ from diloco_sparse.compress import chunks
 from diloco_sparse.kernels import dispatch, reference
 from tests.support.islands import (
     COMPRESSORS,
-    FIXED,
     Pushed,
     Site,
     alone,
@@ -122,6 +121,20 @@ def test_topk_sends_the_largest_of_each_tile_in_two_bits_and_decays_the_rest():
     torch.testing.assert_close(-site.anchor - sent + site.residual, 0.95 * (move - sent))
 
 
+def test_topk_clips_to_the_median_norm_and_takes_the_mean_of_a_weights_senders():
+    # So few values are sent exactly. Their norms are 5, 10 and 30.
+    moves = torch.tensor([[3.0, 4, 0, 0, 0], [6, 0, -8, 0, 0], [18, 0, 0, 24, 0]])
+    sites = in_group(
+        3,
+        lambda g, r: Pushed(g, torch.zeros(5), compressor=TopK(k=4096), weight=1 + r).push(
+            moves[r]
+        ),
+    )
+    expected = torch.tensor([(1 * 3 + 2 * 6 + 3 * 18 / 3) / 6, 4, -8, 24 / 3, 0])
+    assert same_bits(*(site.anchor for site in sites)) and torch.equal(-sites[0].anchor, expected)
+    assert not any(site.residual.any() for site in sites)  # What is clipped does not come back.
+
+
 def test_all_that_visible_sends_is_visible_and_sparse():
     start = noise(0, 0.05)
     start[0] *= 100
@@ -134,22 +147,13 @@ def test_all_that_visible_sends_is_visible_and_sparse():
     assert (site.anchor.bfloat16() != before.bfloat16())[moved].all()
 
 
-def test_the_step_is_held_until_it_is_off_by_a_factor_of_two():
-    site, exponents = Pushed(alone(), torch.zeros(128, 128), compressor=FIXED), []
-    for seed, aim in enumerate([1, 1.9, 0.55, 0, 4.2, 0.9]):
-        site.push(noise(seed, aim * 2**-10 / 24))
-        exponents.append(site.diloco.state_dict()["steps"][0][1])
-    assert exponents == [-10, -10, -10, -10, -8, -10]
-
-
 def test_islands_that_agree_round_to_a_fraction_of_the_step(monkeypatch):
     monkeypatch.setattr(Visible, "relayed_from", 5)
     move = noise(1, 1e-3)
 
     def error(islands):
         site, *_ = in_group(islands, lambda group, _: Pushed(group, 0 * move).push(move))
-        (_, exponent), *_ = site.diloco.state_dict()["steps"]
-        return (site.anchor + move).abs().max() / 2**exponent
+        return (site.anchor + move).abs().max() / site.step_size
 
     assert error(1) > 0.5 >= error(2) > 0.25 >= error(4)
 
@@ -161,7 +165,7 @@ def test_a_tensor_marked_fp32_shows_its_small_changes(kind):
     def density(compressor):
         return Pushed(alone(), start, compressor=compressor).push(noise(1, 1e-7)).reports[0].density
 
-    assert density(kind()) < 0.002 and density(kind(precision_by_name={"w*": "fp32"})) > 0.02
+    assert density(kind()) < 0.001 and density(kind(precision_by_name={"w*": "fp32"})) > 0.01
 
 
 @pytest.mark.parametrize("compressor", COMPRESSORS)
@@ -208,8 +212,8 @@ def test_training_outside_the_block_is_not_silent():
 
 def test_numpy_numbers_make_the_same_settings():
     assert repr(TopK(np.int64(8), np.float32(0.5))) == repr(TopK(8, 0.5))
-    assert repr(Visible(spacings=np.float32(4), max_bytes=np.int64(9))) == repr(
-        Visible(spacings=4, max_bytes=9)
+    assert repr(Visible(step_scale=np.float32(4), max_bytes=np.int64(9))) == repr(
+        Visible(step_scale=4, max_bytes=9)
     )
 
 
@@ -226,8 +230,7 @@ def test_settings_are_frozen_and_hashable():
         (lambda: Visible(precision="int8"), "precision must be one of bf16"),
         (lambda: Pulse(precision_by_name={"a": "half"}), "not 'half'"),
         (lambda: Visible(step_scale=0), "step_scale must be"),
-        (lambda: Visible(spacings=-1), "spacings must be"),
-        (lambda: Visible(displacements=float("nan")), "displacements must be"),
+        (lambda: Visible(step_scale=float("nan")), "step_scale must be"),
         (lambda: TopK(k=5000), "k must be"),
         (lambda: TopK(decay="0.9"), "decay must be"),
     ],

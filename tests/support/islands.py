@@ -165,7 +165,7 @@ def loss_on(model, seed, size=16):
 
 
 class Site:
-    """One island of a small regression, with its own data. `outer=None` is the own outer step."""
+    """One island of a small regression, with its own data. By default under the own outer step."""
 
     def __init__(
         self,
@@ -175,7 +175,7 @@ class Site:
         model=None,
         fragments=1,
         lr=1e-3,
-        outer=nesterov,
+        outer=None,
         sync_every=None,
         wrapper=SparseDiLoCo,
         **options,
@@ -239,14 +239,13 @@ class Pushed:
     `outer=None` is the own outer step.
     """
 
-    def __init__(self, manager, start, outer=plain_mean, **options):
+    def __init__(self, manager, start, outer=plain_mean, inner=plain_mean, sync_every=1, **options):
         self.manager, self.reports = manager, []
         self.model = nn.ParameterDict({"w": nn.Parameter(start.clone())})
-        self.inner = plain_mean(self.model.parameters())
+        self.inner = inner(self.model.parameters())
         outer = outer and outer(self.model.parameters())
-        self.diloco = SparseDiLoCo(
-            manager, [self.model], self.inner, outer, 1, on_round=self.reports.append, **options
-        ).__enter__()
+        arguments = manager, [self.model], self.inner, outer, sync_every
+        self.diloco = SparseDiLoCo(*arguments, on_round=self.reports.append, **options).__enter__()
 
     def push(self, *moves):
         for move in moves:
@@ -261,3 +260,12 @@ class Pushed:
     @property
     def residual(self):
         return self.diloco.state_dict()["residual"].get("w", torch.zeros(())).clone()
+
+    @property
+    def step_size(self):
+        return step_sizes(self.diloco)[0]
+
+
+def step_sizes(diloco):
+    """The step size that `visible` uses for each tensor."""
+    return [max(held, raised) for _, (held, *_, raised) in diloco.state_dict()["steps"]]
