@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 import tempfile
+from contextlib import ExitStack
 
 # Before torchft or Gloo is loaded.
 os.environ.setdefault("RUST_LOG", "error")
@@ -42,3 +43,21 @@ def one_core(request):
     os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
     yield
     os.sched_setaffinity(0, cores)
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """A function that runs a function in a new process."""
+    from diloco_sparse.training.launch.supervisor import _process_context
+
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    context = _process_context()  # A process has one fork server, so it must suit the commands too.
+    with ExitStack() as stack:
+
+        def start(function, *arguments):
+            process = context.Process(target=function, args=arguments)
+            process.start()
+            stack.callback(process.kill)
+            return process
+
+        yield start

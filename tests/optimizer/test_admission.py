@@ -24,9 +24,9 @@ from tests.support.islands import (
     cluster,
     in_group,
     mlp,
+    nesterov,
     rescheduled,
     same_bits,
-    slower,
     together,
 )
 
@@ -63,7 +63,7 @@ def undisturbed(**options):
         ({"key": KEY}, "wrong key"),
         ({"model": mlp(width=81)}, "shape of"),
         ({"compressor": Visible(max_bytes=10**5)}, "max_bytes"),
-        ({"outer": slower}, "momentum"),
+        ({"outer": nesterov}, "outer optimizer's class"),
         ({"reject_outliers": False}, "reject_outliers"),
         ({"name": "b"}, "2 islands have the name 'b'"),
     ],
@@ -103,11 +103,12 @@ def test_of_two_running_runs_the_older_stays_though_it_is_smaller():
 
 def test_a_restored_island_with_another_outer_rate_is_refused_alone():
     with cluster(2) as made:
-        veterans = train_all([Site(m, i) for i, m in enumerate(made.managers("bc"))], 6)
+        veterans = [Site(m, i, outer=nesterov) for i, m in enumerate(made.managers("bc"))]
+        train_all(veterans, 6)
         newcomer = restore(Site(made.manager("a"), 2, outer=rescheduled), veterans[0])
         newcomer.outers[0].param_groups[0]["lr"] = 0.1
         refuse(veterans, newcomer, "outer lr")
-    assert same_bits(undisturbed(), *(site.weights() for site in veterans))
+    assert same_bits(undisturbed(outer=nesterov), *(site.weights() for site in veterans))
 
 
 def test_an_island_of_the_first_release_is_refused_alone():
@@ -212,7 +213,7 @@ def as_version_1(state):
 
 def test_checkpoints_of_version_1_from_different_rounds_are_one_run(tmp_path):
     def before(group, rank):
-        site = Site(group, rank).train(6)
+        site = Site(group, rank, outer=nesterov).train(6)
         early = copy.deepcopy(site.diloco.state_dict())
         late = site.train(6).diloco.state_dict()
         return early if rank else late

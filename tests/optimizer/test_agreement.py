@@ -102,11 +102,12 @@ def test_a_large_update_pads_nobody_elses():
         ({"model": mlp(width=81)}, r"shape of '0\.weight': \[80, 64\] on 'a', \[81, 64\] on 'c'"),
         ({"model": nn.Sequential(mlp())}, r"shape of '0\.weight': \[80, 64\] on 'a', absent on"),
         ({"compressor": "pulse"}, "compressor: visible on 'a', pulse on 'c'"),
-        ({"compressor": Visible(spacings=4)}, r"compressor's spacings: 8\.0 on 'a', 4\.0"),
+        ({"compressor": Visible(step_scale=4)}, r"compressor's step_scale: 1\.0 on 'a', 4\.0"),
         ({"fragments": 3, "sync_every": 9}, "number of fragments"),
         ({"outer": slower}, r"outer optimizer's momentum: 0\.9 on 'a', 0\.5"),
         ({"outer": rescheduled}, r"outer lr of group 0: 0\.7 on 'a', 0\.1"),
         ({"outer": torch.optim.Adam}, "outer optimizer's class"),
+        ({"outer": None}, "outer optimizer's class: SGD on 'a', None on 'c'"),
         ({"key": KEY}, "wrong key"),
         ({"name": "a"}, "2 islands have the name 'a'"),
     ],
@@ -114,7 +115,8 @@ def test_a_large_update_pads_nobody_elses():
 )
 def test_a_difference_is_refused_on_every_island_and_named(odd, cause):
     def island(group, rank):
-        site = Site(group, rank, **{"name": "abc"[rank]} | (odd if rank == 2 else {}))
+        usual = {"name": "abc"[rank], "outer": nesterov}
+        site = Site(group, rank, **usual | (odd if rank == 2 else {}))
         with pytest.raises(MismatchError, match=cause):
             site.train(3)
         return site
@@ -151,7 +153,9 @@ def test_another_format_version_is_refused():
 
 
 @pytest.mark.parametrize("compressor", COMPRESSORS)
-@pytest.mark.parametrize("options", [{}, {"fragments": 3, "fragment_sync_delay": 1}])
+@pytest.mark.parametrize(
+    "options", [{"outer": nesterov}, {"fragments": 3, "fragment_sync_delay": 1}]
+)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 def test_a_non_finite_island_is_named_sits_out_and_recovers(poison, options, compressor, caplog):
     def island(group, rank):
@@ -168,7 +172,7 @@ def test_a_non_finite_island_is_named_sits_out_and_recovers(poison, options, com
     assert same_bits(healthy.saved("anchor"), sick.saved("anchor"))
     state = sick.diloco.state_dict()
     tensors = [*state["anchor"].values(), *state["residual"].values()]
-    for optimizer in (sick.inner, *sick.outers):
+    for optimizer in (sick.inner, *(sick.outers or ())):
         tensors += [tensor for entry in optimizer.state.values() for tensor in entry.values()]
     assert all(tensor.isfinite().all() for tensor in tensors)
 
@@ -208,7 +212,7 @@ def test_a_key_changes_no_result_and_nothing_plain_crosses_the_link(monkeypatch,
 
 def test_the_scheduler_of_a_finished_island_may_stand_still():
     def island(group, rank):
-        site, rates = Site(group, rank), []
+        site, rates = Site(group, rank, outer=nesterov), []
         site.outers[0].register_step_pre_hook(lambda o, *_: rates.append(o.param_groups[0]["lr"]))
         for _ in range(2 + 3 * rank):
             site.train(3).outers[0].param_groups[0]["lr"] /= 2

@@ -12,7 +12,7 @@ import torch
 from benchmarks.flaky_s3 import Faults, FlakyS3
 from diloco_sparse import Bucket, FormatError, MismatchError, StoreError, WaitTimeoutError
 from tests.support.faults import train_all
-from tests.support.islands import Pushed, Site, in_group, mlp, noise, same_bits, together
+from tests.support.islands import Pushed, Site, in_group, mlp, nesterov, noise, same_bits, together
 
 ZEROS = torch.zeros(128, 128)
 BUCKET_OPTIONS = {"min_islands", "grace", "lease", "snapshot_every", "read_only", "store_options"}
@@ -71,10 +71,11 @@ def flip_a_bit(path):
     path.write_bytes(data)
 
 
-def test_a_newcomer_replays_the_log_when_every_machine_is_gone(island, folder):
-    a, _ = pair(island, 12)
+@pytest.mark.parametrize("outer", [None, nesterov])
+def test_a_newcomer_replays_the_log_when_every_machine_is_gone(island, folder, outer):
+    a, _ = pair(island, 12, outer=outer)
     assert not (folder / "snapshots").exists()
-    c = island("c")
+    c = island("c", outer=outer)
     c.diloco.catch_up()
     assert c.diloco.round == 4 and same_bits(c.weights(), a.weights())
     (report,) = c.train(3).reports
@@ -88,14 +89,15 @@ def test_a_run_that_one_island_began_survives_with_nothing_but_the_bucket(island
     assert same_bits(again.weights(), a.weights()) and again.diloco.run_id == a.diloco.run_id
 
 
-def test_snapshots_bound_the_storage(island, folder):
-    a = island("a", snapshot_every=3)
+@pytest.mark.parametrize("outer", [None, nesterov])
+def test_snapshots_bound_the_storage(island, folder, outer):
+    a = island("a", snapshot_every=3, outer=outer)
     for _ in range(6):
         a.train(9).finish()
     leave(a)
     assert len(list(folder.glob("snapshots/*"))) == 2 * 2
     assert len(list(folder.glob("updates/*"))) <= 9 and len(list(folder.glob("offers/*"))) <= 12
-    b = island("b")
+    b = island("b", outer=outer)
     b.diloco.catch_up()
     assert same_bits(b.weights(), a.weights()) and b.train(3).reports[0].healed == "copy"
 

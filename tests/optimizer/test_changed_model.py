@@ -8,8 +8,7 @@ import torch
 from torch import nn
 
 from diloco_sparse import FormatError, MismatchError
-from diloco_sparse.compress.visible import policy
-from tests.support.islands import COMPRESSORS, Site, alone, in_group, mlp, same_bits
+from tests.support.islands import COMPRESSORS, Site, alone, in_group, mlp, nesterov, same_bits
 
 
 def load(model):
@@ -29,15 +28,15 @@ def overwrite(model):
         parameter.data.copy_(value)
 
 
-@pytest.mark.parametrize("compressor", COMPRESSORS)
+@pytest.mark.parametrize(
+    ("compressor", "outer"), [*((name, nesterov) for name in COMPRESSORS), ("visible", None)]
+)
 @pytest.mark.parametrize(
     ("finish", "change"), [(True, load), (True, overwrite), (False, load), (False, load_in_place)]
 )
-def test_weights_loaded_between_stages_are_a_new_start(finish, change, compressor, monkeypatch):
-    monkeypatch.setattr(policy, "_GROWTH", 0)  # The growth counts the run's rounds, and goes on.
-
+def test_weights_loaded_between_stages_are_a_new_start(finish, change, compressor, outer):
     def island(group, rank, first_stage):
-        site = Site(group, rank, compressor=compressor).train(first_stage)
+        site = Site(group, rank, compressor=compressor, outer=outer).train(first_stage)
         if finish and first_stage:
             site.finish()
         change(site.model)

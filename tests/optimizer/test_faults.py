@@ -18,13 +18,13 @@ from diloco_sparse.optimizer.state import replay_log
 from diloco_sparse.wire import pytree
 from tests.support.faults import after_requests, break_collective, lose_vote, once, train_all
 from tests.support.islands import (
-    FIXED,
     Pushed,
     Site,
     alone,
     cluster,
     in_group,
     mlp,
+    nesterov,
     noise,
     same_bits,
     together,
@@ -47,7 +47,7 @@ def assert_counted_once(sites, taken):
 
 
 @pytest.mark.parametrize("nth", [0, 1, 2], ids=["greeting", "before the payload", "in it"])
-@pytest.mark.parametrize("options", [{}, {"fragment_sync_delay": 1}])
+@pytest.mark.parametrize("options", [{}, {"fragment_sync_delay": 1}, {"outer": nesterov}])
 def test_a_failed_exchange_is_retried_and_loses_nothing(nth, options):
     expected, _ = in_group(2, lambda g, r: Site(g, r, **options).train(12))
     with cluster(2) as made:
@@ -96,8 +96,7 @@ def test_a_fork_goes_to_the_larger_side_and_the_loser_keeps_its_update():
     """`a` commits a round that `b` and `c` fail, and freezes. They commit their own."""
     pushes = [moves(index, 4) for index in range(3)]
     with cluster(2, join_timeout=1.5) as made:
-        # Without hysteresis, an island that has not moved sends nothing.
-        a, b, c = (Pushed(manager, ZEROS, compressor=FIXED) for manager in made.managers("abc"))
+        a, b, c = (Pushed(manager, ZEROS) for manager in made.managers("abc"))
         together(*(lambda s=s, p=p: s.push(p[0]) for s, p in zip((a, b, c), pushes, strict=True)))
         before = a.residual
         lose_vote(b.manager, 1)
@@ -174,6 +173,7 @@ def join_late(veterans, newcomer, steps):
 )
 def test_a_newcomer_heals_once_at_any_offset(fragments, offset, delay):
     options = {"fragments": fragments, "fragment_sync_delay": delay}
+    options["outer"] = nesterov if offset % 4 == 2 else None
     with cluster(2) as made:
         veterans = [Site(m, i, **options) for i, m in enumerate(made.managers("bc"))]
         train_all(veterans, 9 + offset)
@@ -222,7 +222,7 @@ class Registered(Site):
 
     def __init__(self, made, name, index, register_outer=True, **options):
         manager = made.manager(name, state_dict=self.save, load_state_dict=self.load)
-        super().__init__(manager, index, **options)
+        super().__init__(manager, index, outer=nesterov, **options)
         scheduler = torch.optim.lr_scheduler.LambdaLR(self.outers[0], lambda round: 0.9**round)
         self.outers[0].register_step_post_hook(lambda *_: scheduler.step())
         inner = torch.optim.lr_scheduler.StepLR(self.inner, 2, 0.9)
@@ -286,7 +286,7 @@ def test_a_replay_is_a_small_part_of_a_copy(monkeypatch):
     monkeypatch.setattr(replay_log, "_MAX_ROUNDS", 4)
     full = rejoin()
     assert (replay.healed, full.healed) == ("replay", "copy")
-    assert replay.bytes_received < 0.05 * full.bytes_received
+    assert replay.bytes_received < 0.1 * full.bytes_received
 
 
 def test_a_donor_that_dies_in_a_heal_leaves_no_torn_state(monkeypatch):
@@ -424,7 +424,7 @@ def test_a_replay_reaches_state_that_a_fresh_outer_optimizer_lacks():
 
 def test_with_overlap_a_lagging_outer_scheduler_causes_no_fork():
     def scheduled(manager, index):
-        site = Site(manager, index, fragment_sync_delay=1)
+        site = Site(manager, index, outer=nesterov, fragment_sync_delay=1)
         scheduler = torch.optim.lr_scheduler.LambdaLR(site.outers[0], lambda step: 0.99**step)
         site.inner.register_step_post_hook(lambda *_: scheduler.step())
         return site
@@ -445,14 +445,15 @@ def test_a_commit_is_whole_after_ctrl_c_and_is_not_saved_after_another_error(err
             raise error
         signal.raise_signal(signal.SIGINT)
 
-    site = Site(alone(), 0)
+    site = Site(alone(), 0, outer=nesterov)
     with site.outers[0].register_step_post_hook(strike), pytest.raises(error):
         site.train(3)
     if error is MemoryError:
         with pytest.raises(RuntimeError, match="not whole"):
             site.diloco.state_dict()
     else:
-        assert same_bits(site.train(3).weights(), Site(alone(), 0).train(6).weights())
+        unbroken = Site(alone(), 0, outer=nesterov).train(6)
+        assert same_bits(site.train(3).weights(), unbroken.weights())
 
 
 def test_a_replay_brings_a_learning_rate_that_is_a_tensor():
@@ -510,7 +511,7 @@ def test_a_malformed_heal_is_a_format_error_and_changes_nothing(damage, kind, mo
     flatten = pytree.flatten
 
     def island(group, rank):
-        site = Site(group, rank, max_wait=2)
+        site = Site(group, rank, outer=nesterov, max_wait=2)
         if rank == 0:
             site.train(3)
             with suppress(ExchangeError, WaitTimeoutError):

@@ -6,11 +6,11 @@ from schedulefree import AdamWScheduleFree, AdamWScheduleFreeReference
 from torchao.optim import AdamW4bit, AdamW8bit
 
 from diloco_sparse import SparseDiLoCo
-from tests.support.islands import FIXED, alone, flat, in_group, loss_on, mlp, nesterov, same_bits
+from tests.support.islands import alone, flat, in_group, loss_on, mlp, nesterov, same_bits
 
 
-def wrap(model, inner, sync_every, group=None, **options):
-    outer = nesterov(model.parameters())
+def wrap(model, inner, sync_every, group=None, outer=None, **options):
+    outer = outer and outer(model.parameters())
     return SparseDiLoCo(group or alone(), [model], inner, outer, sync_every, **options)
 
 
@@ -96,7 +96,8 @@ def test_quantized_state_trains_and_recovers_from_nan(kind, monkeypatch):
                 (loss * (torch.nan if (rank, step) == (1, 7) else 1)).backward()
                 inner.step()
         assert type(inner.state[model[0].weight]["exp_avg"]) is not torch.Tensor
-        assert diloco.state_dict()["marks"]["0.weight"].numel()
+        _, told = diloco.state_dict()["outer"][0]["statistics"]
+        assert [bool(levels.all()) for _, levels, _ in told] == [True, True]  # Every row was read.
         return [len(report.contributors) for report in reports], loss_on(model, -1, 256)
 
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)  # It only saves time.
@@ -107,7 +108,7 @@ def test_quantized_state_trains_and_recovers_from_nan(kind, monkeypatch):
 def train_schedule_free(group, rank, evaluate=None, poisoned=None, kind=AdamWScheduleFree):
     model = mlp()
     inner = kind(model.parameters(), 3e-3)
-    with wrap(model, inner, 4, group, compressor=FIXED) as diloco:
+    with wrap(model, inner, 4, group) as diloco:
         for step in range(30):
             inner.train()
             inner.zero_grad()
@@ -145,7 +146,7 @@ def test_a_round_moves_a_schedule_free_optimizers_own_weights_too():
         model = mlp()
         inner = AdamWScheduleFree(model.parameters(), 3e-3)
         inner.train()
-        with wrap(model, inner, sync_every):
+        with wrap(model, inner, sync_every, outer=nesterov):
             for step in range(4):
                 loss_on(model, step).backward()
                 inner.step()

@@ -11,7 +11,7 @@ from diloco_sparse.compress import chunks
 from diloco_sparse.optimizer.fragment.plan import assign_owners
 from diloco_sparse.optimizer.state import replay_log
 from tests.support.faults import after_requests, break_collective, lose_vote, once
-from tests.support.islands import FIXED, Pushed, Site, cluster, in_group, noise, same_bits, together
+from tests.support.islands import Pushed, Site, cluster, in_group, noise, same_bits, together
 
 SHAPE = (1024, 128)
 ZEROS = torch.zeros(SHAPE)
@@ -72,10 +72,10 @@ def test_eight_islands_move_a_few_payloads_and_round_as_finely_as_two(monkeypatc
 
 def test_weights_far_apart_are_not_relayed():
     def island(group, rank):
-        return Pushed(group, ZEROS, compressor=FIXED, weight=10.0**-rank).push(*walk(rank, 2))
+        return Pushed(group, ZEROS, weight=10.0**-rank).push(*walk(rank, 2))
 
     for site in in_group(4, island):
-        assert site.residual.abs().max() < 2.0 ** site.diloco.state_dict()["steps"][0][1]
+        assert site.residual.abs().max() < site.step_size
 
 
 def test_pieces_are_dealt_evenly_and_mostly_stay_when_an_island_leaves():

@@ -37,7 +37,8 @@ def test_it_takes_torchfts_arguments():
     stock = inspect.signature(pytest.importorskip("torchft.local_sgd").DiLoCo).parameters
     ours = inspect.signature(SparseDiLoCo).parameters.values()
     positional = [(p.name, p.default) for p in ours if p.kind is not p.KEYWORD_ONLY]
-    assert positional == [(p.name, p.default) for p in stock.values()]
+    optional_here = {"outer_optimizer": None, "sync_every": 8}
+    assert positional == [(p.name, optional_here.get(p.name, p.default)) for p in stock.values()]
 
 
 def test_dense_tuning_has_no_effect():
@@ -94,7 +95,7 @@ def test_lora_keeps_state_and_sends_bytes_for_the_adapters_only():
     trainable = sum(p.numel() for p in sites[0].model.parameters() if p.requires_grad)
     assert same_bits(*(site.weights() for site in sites))
     assert len(sites[0].saved("anchor")) == trainable < 2000
-    assert sites[0].reports[-1].payload_bytes < 4 * trainable + 64
+    assert sites[0].reports[-1].payload_bytes < 4 * trainable + 64 + 192  # With the statistics.
 
 
 def test_a_parameter_unfrozen_later_is_an_error_not_a_silent_fork():

@@ -24,12 +24,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*round away", "ignore:torch.dis
 
 
 class Scheduled(Site):
-    """With an inner and an outer scheduler."""
+    """With a scheduler on each optimizer."""
 
     def __init__(self, *arguments, dtype=torch.float32, **options):
         super().__init__(*arguments, model=mlp().to(dtype), lr=1e-2, **options)
         self.schedulers = []
-        for optimizer in (self.inner, *self.outers):
+        for optimizer in (self.inner, *(self.outers or ())):
             scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
             optimizer.register_step_post_hook(lambda *_, scheduler=scheduler: scheduler.step())
             self.schedulers.append(scheduler)
@@ -63,7 +63,8 @@ def adam(parameters):
 
 UNBROKEN = {}
 """The results of runs that were not stopped, which several tests compare with."""
-OVERLAP = {"fragments": 3, "fragment_sync_delay": 2, "fragment_update_alpha": 0.5}
+OVERLAP = {"fragments": 3, "fragment_sync_delay": 2}
+MIXING = OVERLAP | {"fragment_update_alpha": 0.5, "outer": nesterov}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -73,6 +74,7 @@ OVERLAP = {"fragments": 3, "fragment_sync_delay": 2, "fragment_update_alpha": 0.
         *((stop, {}) for stop in (0, 1, 6, 7)),
         *((stop, OVERLAP) for stop in (6, 7, 8)),
         *((8, {"compressor": name, "fragment_sync_delay": 1}) for name in COMPRESSORS[1:]),
+        (8, MIXING),
         (7, {"outer": adam}),
     ],
 )
@@ -88,7 +90,7 @@ def test_torch_save(stop, options, dtype):
         assert same_bits(before, after.everything())
 
 
-@pytest.mark.parametrize("options", [{}, OVERLAP])
+@pytest.mark.parametrize("options", [OVERLAP, {"outer": nesterov}])
 @pytest.mark.lighthouse
 def test_all_islands_stop_and_resume_under_a_new_lighthouse(options):
     def run(work):
@@ -105,7 +107,7 @@ def test_all_islands_stop_and_resume_under_a_new_lighthouse(options):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("options", [{"outer": nesterov}, {"outer": adam}, OVERLAP])
+@pytest.mark.parametrize("options", [OVERLAP, {"outer": adam}, MIXING])
 def test_distributed_checkpoint_into_a_fresh_object(options, dtype, tmp_path):
     first, fresh = (Scheduled(alone(), 0, dtype=dtype, **options) for _ in range(2))
     dcp.save({"diloco": first.train(7).diloco}, checkpoint_id=tmp_path, no_dist=True)
@@ -147,7 +149,7 @@ def test_a_dense_run_can_go_on_sparse_but_a_residual_is_never_dropped():
     ("change", "error", "cause"),
     [
         (lambda state: state.clear(), FormatError, "no version"),
-        (lambda state: state.update(version=3), MismatchError, "format version 3"),
+        (lambda state: state.update(version=4), MismatchError, "format version 4"),
         (lambda state: state.pop("ledger"), FormatError, "ledger"),
         (lambda state: state.pop("residual"), FormatError, "residual"),
         (lambda state: state["residual"].pop("4.bias"), MismatchError, r"'4\.bias' is missing"),

@@ -23,8 +23,8 @@ from tests.support.islands import (
     cluster,
     in_group,
     mlp,
+    nesterov,
     noise,
-    plain_mean,
     same_bits,
     together,
 )
@@ -72,7 +72,7 @@ def run(request, tmp_path, monkeypatch):
 @pytest.mark.parametrize("compressor", COMPRESSORS)
 def test_the_bits_are_those_of_a_process_group(run, compressor):
     options = {"compressor": compressor, "key": KEY, "fragments": 3, "max_staleness": 0}
-    options["fragment_sync_delay"] = 1
+    options |= {"fragment_sync_delay": 1, "outer": nesterov if compressor == "pulse" else None}
     names = "ab" if compressor == "dense" else "abc"  # More would be relayed, and round otherwise.
     expected = in_group(len(names), lambda g, r: Site(g, r, **options).train(13).finish())[0]
     island = run(len(names))
@@ -91,9 +91,10 @@ def test_an_island_that_runs_out_of_data_holds_nobody_up_and_training_can_go_on(
     assert [report.contributors for report in b.reports] == 2 * (2 * [("a", "b")] + 2 * [("b",)])
 
 
-def test_other_initial_weights_are_replaced(run):
+@pytest.mark.parametrize("outer", [None, nesterov])
+def test_other_initial_weights_are_replaced(run, outer):
     island = run(2)
-    sites = [island(name, model=mlp(seed)) for seed, name in enumerate("ab")]
+    sites = [island(name, model=mlp(seed), outer=outer) for seed, name in enumerate("ab")]
     train_all(sites, 9)
     assert same_bits(*(site.weights() for site in sites))
     assert [report.healed for report in sites[1].reports if report.healed] == ["copy"]
@@ -171,7 +172,7 @@ def test_a_wait_that_ends_loses_nothing(run):
 @pytest.mark.parametrize("max_staleness", [0, 1])
 def test_the_steps_of_an_overlap_count_if_they_may_be_stale(run, max_staleness):
     island = run(1)
-    options = {"compressor": "dense", "outer": plain_mean, "max_staleness": max_staleness}
+    options = {"compressor": "dense", "max_staleness": max_staleness}
     site = island("a", fragment_sync_delay=1, **options).train(6).finish()
     plain = Site(alone(), 0, **options).train(6)
     assert torch.allclose(site.weights(), plain.weights(), atol=1e-6) == bool(max_staleness)

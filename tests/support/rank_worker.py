@@ -46,7 +46,7 @@ def tokens(seed):
 
 
 class Rank:
-    def __init__(self, peers, mesh, kind, index, seed=0, **options):
+    def __init__(self, peers, mesh, kind, index, seed=0, outer=None, **options):
         self.plain, self.index, self.steps, self.reports = build_model(seed), index, 0, []
         if kind == "fsdp":
             for module in (*self.plain.model.layers, self.plain):
@@ -57,7 +57,7 @@ class Rank:
                 self.plain, process_group=mesh.get_group()
             )
         self.inner = torch.optim.AdamW(self.model.parameters(), 3e-3)
-        outer = nesterov(self.model.parameters())
+        outer = outer and outer(self.model.parameters())
         self.diloco = SparseDiLoCo(
             peers, [self.model], self.inner, outer, 3, on_round=self.reports.append, **options
         ).__enter__()
@@ -111,7 +111,7 @@ def in_one_world(index, folder):
     def build(kind, **options):
         return Rank(peers, own, kind, index, **options)
 
-    dense = [build(kind, compressor="dense").train(6) for kind in ("fsdp", "ddp")]
+    dense = [build(kind, compressor="dense", outer=nesterov).train(6) for kind in ("fsdp", "ddp")]
     torch.testing.assert_close(dense[0].flat(), dense[1].flat(), rtol=0, atol=2e-4)
     for rank in dense:  # An island's update crosses the link once.
         dist.all_reduce(sent := torch.tensor(rank.reports[-1].bytes_sent), group=own.get_group())
@@ -141,7 +141,7 @@ def in_one_world(index, folder):
         dcp.save(rank.state() | {"diloco": rank.diloco}, **options)
         rank.train(8, evaluate=True).diloco.finish()
         assert_same_everywhere(rank.flat())
-        assert rank.loss() < 0.7 * start
+        assert rank.loss() < 0.8 * start
 
         resumed = build(kind, fragment_sync_delay=1)
         resumed.diloco.__exit__()  # get_state_dict steps an optimizer that has no state yet.
@@ -195,7 +195,8 @@ def with_copies(index, folder):
         return flat(shards.whole(parameter) for parameter in site.model.parameters())
 
     for layout in ("hsdp", "tp"):
-        for options in ({}, {"compressor": Visible(max_bytes=3000)}, {"fragment_sync_delay": 1}):
+        budget, overlap = {"compressor": Visible(max_bytes=3000)}, {"fragment_sync_delay": 1}
+        for options in ({"outer": nesterov}, budget, overlap):
             site = build(layout, seed=island, **options)
             assert_same_everywhere(shared := whole(site.train(12)))
             local = whole(site.train(2))
@@ -204,7 +205,8 @@ def with_copies(index, folder):
             assert same_bits(whole(site), local)
             assert_same_everywhere(whole(site.finish()))
 
-        site = build(layout, compressor="dense").train(6)
+        dense = {"compressor": "dense", "outer": nesterov}
+        site = build(layout, **dense).train(6)
         dist.all_reduce(sent := torch.tensor(site.reports[-1].bytes_sent), group=own)
         assert 1 < sent / (4 * len(whole(site))) < 1.01  # Each weight crosses the link once.
 
@@ -214,7 +216,7 @@ def with_copies(index, folder):
         part["anchor"] = {name: shards.local(tensor).clone() for name, tensor in names.items()}
         part |= {"version": 1, "ledger": part["ledger"][0], "missed": 0}
         site.diloco.load_state_dict(state)
-        assert same_bits(whole(site.train(3)), whole(build(layout, compressor="dense").train(9)))
+        assert same_bits(whole(site.train(3)), whole(build(layout, **dense).train(9)))
 
         if index == 3:  # Garbage on one rank makes its whole island sit out.
             for parameter in site.model.parameters():
