@@ -1,6 +1,7 @@
 """Where the golden files lie, and the inputs that they were made from."""
 
 import hashlib
+import json
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,19 @@ def pattern(label, scale):
 
 START, MOVE = pattern("start", 2**-4), pattern("move", 2**-12)
 MOVE[0, :3] = torch.tensor([2**-7, -(2**-6), 2**-9])
+LOUD = MOVE.clone()
+LOUD[:, 9] *= 16  # In version 1, the first row and this column got scales.
+
+
+def fingerprint(*tensors):
+    raw = b"".join(tensor.detach().contiguous().numpy().tobytes() for tensor in tensors)
+    return hashlib.sha256(raw).hexdigest()[:16]
+
+
+def result_of(name):
+    """What the release that wrote a golden file made of it."""
+    results = (json.loads(path.read_text()) for path in GOLDEN.glob("results-*.json"))
+    return next(each[name] for each in results if name in each)
 
 
 def golden_pair():

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import distribute_tensor
 
-from diloco_sparse import SparseDiLoCo, shards
-from tests.support.islands import FIXED, nesterov
+from diloco_sparse import SparseDiLoCo, Visible, shards
+from tests.support.islands import nesterov
 
 SHAPES = [(300, 128), (65, 67), (100,), (96, 64), (7,), (128, 80)]
 RANK_RUNS = [("fsdp", None), ("fsdp", 4000), ("hsdp", None), ("ddp", None)]
@@ -49,7 +48,7 @@ def train(peers, island, model, parts, steps=17, outer=nesterov, **options):
         for tensor in tensors:
             digest.update(shards.local(tensor).float().contiguous().numpy().tobytes())
 
-    outer = outer(model.parameters())
+    outer = outer and outer(model.parameters())
     with SparseDiLoCo(peers, parts, inner, outer, 2 * len(parts), **options) as diloco:
         for step in range(steps):
             for index, parameter in enumerate(model.parameters()):
@@ -66,7 +65,7 @@ def train(peers, island, model, parts, steps=17, outer=nesterov, **options):
     state = next(
         (part for key, part in state.items() if isinstance(part, dict) and "name" in part), state
     )
-    note([*state["anchor"].values(), *state["residual"].values(), *state["marks"].values()])
+    note([*state["anchor"].values(), *state["residual"].values()])
     return digest.hexdigest()
 
 
@@ -87,7 +86,7 @@ def with_ranks(index, folder):
             )
         else:
             fully_shard(model, mesh=mesh["ranks"] if layout == "fsdp" else mesh["ranks", "one"])
-        rule = replace(FIXED, max_bytes=max_bytes)
+        rule = Visible(max_bytes=max_bytes)
         digests.append(
             train(mesh.get_group("islands"), index // 2, model, [model], compressor=rule)
         )
