@@ -23,11 +23,11 @@ from torch import Tensor
 
 BLOCK = 64
 """A matrix is flattened in blocks of this many rows."""
-DAMPING = 0.25
-"""Directions with less than this share of the mean energy are all raised alike."""
+DAMPING, MAX_GAIN = 0.5, 8.0
+"""Directions below this share of a full block's mean energy are raised alike, at most so far."""
 SMOOTHING = 12
 """A round's movement averages the noise of about this many gradients."""
-SPAN, SPACINGS = 20.0, 4.0
+SPAN, SPACINGS = 22.0, 4.0
 """A wide matrix's step size in movements of an 8-step round, and its least in BF16 spacings."""
 MAX_LEVEL = 15
 """Second moments are told apart up to this many factors of 4 from an island's typical one."""
@@ -56,13 +56,14 @@ def mixers(blocks: Tensor, stretch: float, row_weights: Tensor) -> Tensor:
     """For each block of learned movement, the small matrix that turns it into the update.
 
     A few sharp directions hold most of a movement, and an island has gone far enough in those.
-    So what is added is the block with its singular values evened out, and its length kept.
+    So what is added is the block with its singular values evened out, and its length kept. A block
+    that has only sharp directions, as a vector has, adds next to nothing.
     """
-    identity = torch.eye(height := blocks.shape[1], dtype=blocks.dtype, device=blocks.device)
+    identity = torch.eye(blocks.shape[1], dtype=blocks.dtype, device=blocks.device)
     gram = blocks @ blocks.mT
     gram /= gram.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-37)[:, None, None]
-    flat = torch.linalg.inv_ex(identity + gram * (height / DAMPING)).inverse
-    flat /= ((flat @ gram) * flat).sum((1, 2), keepdim=True).clamp(min=1e-12).sqrt()
+    flat = torch.linalg.inv_ex(identity + gram * (BLOCK / DAMPING)).inverse
+    flat /= ((flat @ gram) * flat).sum((1, 2), keepdim=True).clamp(min=MAX_GAIN**-2).sqrt()
     mixed: Tensor = identity / math.sqrt(stretch) + flat * math.sqrt(stretch**2 - 1)
     return mixed * as_blocks(row_weights[:, None])
 
@@ -111,7 +112,7 @@ def span(shape: torch.Size, sync_every: int) -> float:
 
 
 def least_step(shape: torch.Size, spacing: float) -> float:
-    """The step size below which the forward pass would not see a change. Vectors have none."""
+    """The least step size that the forward pass can see, in RMS weights. Vectors have none."""
     return max(SPACINGS * _width(shape), 1) * spacing * (len(shape) > 1)
 
 
@@ -124,18 +125,19 @@ class StepSize(NamedTuple):
     """A tensor's step size. It never falls: training adapts to the rounding that it has."""
 
     held: float = 0.0
-    total: float = 0.0
+    path: float = 0.0
+    """The sum of the RMS movements so far."""
     rounds: int = 0
 
-    def after(self, wanted: float, least: float) -> "StepSize":
-        """Follow the mean of what the rounds wanted.
-
-        Adam's first steps are unusually long, so the mean starts from a round that wanted nothing.
-        A spike counts only in part, as it would leave the step size large for good.
-        """
-        wanted = min(wanted, 8 * self.held) if self.rounds else wanted
-        total, rounds = self.total + wanted, self.rounds + (wanted > 0)
-        return StepSize(max(self.held, total / (rounds + 1), least), total, rounds)
+    def after(self, movement: float, weights: float, span: float, least: float) -> "StepSize":
+        """The step size after a round with this RMS movement, of weights with this RMS."""
+        if self.rounds:  # A spike would leave the step size large for good.
+            movement = min(movement, 8 * self.held / span)
+        path, rounds = self.path + movement, self.rounds + (movement > 0)
+        step = span * path / (rounds + 1)  # One more, as Adam's first steps are unusually long.
+        if path < weights:  # They still hold what they knew before, which noise would destroy.
+            step = max(min(step, weights / 4), 0.4 * step)
+        return StepSize(max(self.held, step, least * weights), path, rounds)
 
 
 def rounded(surplus: Tensor, step: float, dither: Tensor) -> Tensor:
@@ -179,9 +181,12 @@ class Island:
             mixed = (mixers(learned, longer, rows) @ learned).flatten(0, 1)[: len(anchor)]
             surplus = decay * anchor + mixed + self.residuals.get(name, 0)
 
-            wanted = span(anchor.shape, self.sync_every) * math.sqrt(longer) * _rms(movements[name])
-            least = least_step(anchor.shape, 2.0**-7 * _rms(anchor))
-            step = self.steps[name] = self.steps.get(name, StepSize()).after(wanted, least)
+            step = self.steps[name] = self.steps.get(name, StepSize()).after(
+                movement=math.sqrt(longer) * _rms(movements[name]),
+                weights=_rms(anchor),
+                span=span(anchor.shape, self.sync_every),
+                least=least_step(anchor.shape, 2.0**-7),
+            )
             sent[name] = rounded(surplus, step.held, self.dithers[name]) * step.held
             self.residuals[name] = surplus - sent[name]
         return sent

@@ -86,7 +86,7 @@ class Visible(PrecisionAware):
 
 
 class _Steps(NamedTuple):
-    """The step size that the rule gives a tensor, and the one in use, which a budget may raise."""
+    """A tensor's step size before `step_scale`, and the larger one that a budget holds, if any."""
 
     wanted: StepSize = StepSize()
     used: float = 0.0
@@ -100,7 +100,7 @@ class _VisibleEncoder(Encoder):
     def encode(self, request: Request) -> Encoding:
         samples = {p: sample for p, sample in request.surplus.samples.items() if p.chunks}
         wanted = {p.name: self._step_size(request, p, sample) for p, sample in samples.items()}
-        least = {name: size.held or _IDLE_STEP for name, size in wanted.items()}
+        least = {name: self._scale * size.held or _IDLE_STEP for name, size in wanted.items()}
         limit = request.assignment.max_bytes
         if limit is None:
             used, blocks = least, _quantize(request, least)
@@ -127,25 +127,25 @@ class _VisibleEncoder(Encoder):
         return {"steps": tuple((n, (*size, used)) for n, (size, used) in self._steps.items())}
 
     def check(self, saved: Mapping[str, Any]) -> None:
-        _read_steps(saved)
+        _read_steps(saved, self._scale)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._steps = _read_steps(saved)
+        self._steps = _read_steps(saved, self._scale)
 
     def _step_size(self, request: Request, param: Param, sample: Sample) -> StepSize:
         """Noise in the shared weights grows with the root of all that multiplies the movement."""
         shape, gain, loop = param.parameter.shape, request.gains[param.name], self._loop
-        # A share of the local weights that a round keeps comes back as movement, rounding included.
-        span = rule.span(shape, loop.sync_every) * (1 - loop.alpha) ** 2
+        span = rule.span(shape, loop.sync_every) / math.sqrt(gain)
+        # The share of the local weights that a round keeps comes back as movement, rounding and all.
+        span *= max(1 - loop.alpha, 0.1) ** 2
         if param.parameter in loop.muon:
             span /= 2  # The same noise costs Muon more loss than it costs Adam.
         movement = request.surplus.preparation.scale(param.name) * sample.movement_rms
-        spacing = 2.0 ** -MANTISSA_BITS[param.chunks[0].precision] * sample.anchor_rms
-        wanted, least = span * movement / math.sqrt(gain), rule.least_step(shape, spacing) / gain
+        least = rule.least_step(shape, 2.0 ** -MANTISSA_BITS[param.chunks[0].precision])
         held = self._steps.get(param.name, _Steps()).wanted
-        if not wanted + least <= MAX_VALUE:  # The kernel will refuse what is not finite.
+        if not movement + sample.anchor_rms <= MAX_VALUE:  # The kernel will refuse the update.
             return held
-        return held.after(self._scale * wanted, self._scale * least)
+        return held.after(movement, sample.anchor_rms / gain, span, least)
 
 
 def _quantize(request: Request, steps: Mapping[str, float]) -> dict[Chunk, Block]:
@@ -210,12 +210,12 @@ def _refined(
     return (finer, trial) if request.size_of(trial) <= limit else (steps, blocks)
 
 
-def _read_steps(saved: Mapping[str, Any]) -> dict[str, _Steps]:
+def _read_steps(saved: Mapping[str, Any], scale: float) -> dict[str, _Steps]:
     steps = {}
     for name, stored in saved["steps"]:
         if isinstance(stored, int):  # Up to version 2, the state has the step size's logarithm.
-            steps[name] = _Steps(StepSize(2.0**stored))
+            steps[name] = _Steps(StepSize(2.0**stored / scale))
         elif stored is not None:
-            held, total, rounds, used = stored
-            steps[name] = _Steps(StepSize(float(held), float(total), int(rounds)), float(used))
+            held, path, rounds, used = stored
+            steps[name] = _Steps(StepSize(float(held), float(path), int(rounds)), float(used))
     return steps

@@ -88,8 +88,7 @@ class Round:
                 accepted = accepted._replace(keeps_overlap=keeps_overlap)
                 private.usual[index] = movement.remember(private.usual[index], self.own.movement)
                 island.late_work.note_taken()
-                for name, decay in attempt.proposal.local.preparation.decays.items():
-                    private.progress.decays[name] = private.progress.decays.get(name, 0.0) - decay
+                private.progress.note_taken(attempt.proposal.local.preparation.decays)
             with island.model.committing(index), outer.using(attempt.quorum.outer_settings):
                 shared.commit(attempt.updates, attempt.contributions, accepted, alpha)
             private.progress.steps %= island.period

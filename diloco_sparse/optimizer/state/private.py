@@ -1,7 +1,7 @@
 """The state that never leaves its island."""
 
 import secrets
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from diloco_sparse.compress import Compressor
@@ -30,6 +30,11 @@ class Progress:
     """The indices of the fragments that have been trained since their last round."""
     decays: dict[str, float] = field(default_factory=dict)
     """The share that weight decay has taken of each of their tensors in that time, by name."""
+
+    def note_taken(self, decays: Mapping[str, float]) -> None:
+        """Keep only the decay of the steps that came after an update that a round has taken."""
+        for name in decays.keys() & self.decays.keys():
+            self.decays[name] = (self.decays[name] - decays[name]) / (1 - decays[name] or 1)
 
 
 class PrivateState:
