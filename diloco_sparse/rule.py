@@ -34,7 +34,7 @@ MAX_LEVEL = 15
 
 
 def stretch(share: float, agreement: float) -> float:
-    """How much longer pooled steps are, for an island that has this share of the samples.
+    """How much longer pooled steps are, for an island whose batch is this share of theirs.
 
     `agreement` is the mean product of two islands' signs of movement. Where they share nothing, the
     stretch is `1 / sqrt(share)`. It falls to 1 as they agree, which also ends any overshooting.

@@ -136,7 +136,7 @@ class _VisibleEncoder(Encoder):
         """Noise in the shared weights grows with the root of all that multiplies the movement."""
         shape, gain, loop = param.parameter.shape, request.gains[param.name], self._loop
         span = rule.span(shape, loop.sync_every) / math.sqrt(gain)
-        # The share of the local weights that a round keeps comes back as movement, rounding and all.
+        # What a round keeps of the local weights comes back as movement, with its rounding.
         span *= max(1 - loop.alpha, 0.1) ** 2
         if param.parameter in loop.muon:
             span /= 2  # The same noise costs Muon more loss than it costs Adam.

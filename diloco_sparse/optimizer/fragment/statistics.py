@@ -80,7 +80,8 @@ class Statistics:
         """How this island's movement becomes its update. At most `most` levels are changed."""
         others = [told for name, told in self._told.items() if name != training.name]
         total = training.weight + sum(weight for _, weight in others)
-        stretch = rule.stretch(training.weight / total, agreement)
+        # An island with few steps holds more of a pooled step than its weight in the mean says.
+        stretch = rule.stretch(training.weight / total / training.share, agreement)
         told = self._levels_of(training.name)
         weights, changes = torch.ones_like(told, dtype=torch.float32), torch.zeros_like(told)
         if measured := self._loudness(training.second_moment):
