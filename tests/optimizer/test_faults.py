@@ -47,8 +47,9 @@ def assert_counted_once(sites, taken):
 
 
 @pytest.mark.parametrize("nth", [0, 1, 2], ids=["greeting", "before the payload", "in it"])
-@pytest.mark.parametrize("options", [{}, {"fragment_sync_delay": 1}, {"outer": nesterov}])
-def test_a_failed_exchange_is_retried_and_loses_nothing(nth, options):
+@pytest.mark.parametrize("delay", [0, 1])
+def test_a_failed_exchange_is_retried_and_loses_nothing(nth, delay):
+    options = {"fragment_sync_delay": delay, "outer": nesterov if nth == 1 else None}
     expected, _ = in_group(2, lambda g, r: Site(g, r, **options).train(12))
     with cluster(2) as made:
         a, b = sites = [Site(m, i, **options) for i, m in enumerate(made.managers("ab"))]

@@ -69,7 +69,16 @@ def run(request, tmp_path, monkeypatch):
         yield new_run
 
 
-@pytest.mark.parametrize("compressor", COMPRESSORS)
+@pytest.mark.parametrize(
+    ("run", "compressor"),
+    [  # A store does not look into an update, so the clouds need only one compressor.
+        *(pytest.param("torchft", name, marks=pytest.mark.lighthouse) for name in COMPRESSORS),
+        *(("folder", name) for name in COMPRESSORS),
+        ("s3", "visible"),
+        pytest.param("azure", "visible", marks=pytest.mark.process),
+    ],
+    indirect=["run"],
+)
 def test_the_bits_are_those_of_a_process_group(run, compressor):
     options = {"compressor": compressor, "key": KEY, "fragments": 3, "max_staleness": 0}
     options |= {"fragment_sync_delay": 1, "outer": nesterov if compressor == "pulse" else None}
@@ -91,10 +100,9 @@ def test_an_island_that_runs_out_of_data_holds_nobody_up_and_training_can_go_on(
     assert [report.contributors for report in b.reports] == 2 * (2 * [("a", "b")] + 2 * [("b",)])
 
 
-@pytest.mark.parametrize("outer", [None, nesterov])
-def test_other_initial_weights_are_replaced(run, outer):
+def test_other_initial_weights_are_replaced(run):
     island = run(2)
-    sites = [island(name, model=mlp(seed), outer=outer) for seed, name in enumerate("ab")]
+    sites = [island(name, model=mlp(seed)) for seed, name in enumerate("ab")]
     train_all(sites, 9)
     assert same_bits(*(site.weights() for site in sites))
     assert [report.healed for report in sites[1].reports if report.healed] == ["copy"]

@@ -268,4 +268,5 @@ class Pushed:
 
 def step_sizes(diloco):
     """The step size that `visible` uses for each tensor."""
-    return [max(held, raised) for _, (held, *_, raised) in diloco.state_dict()["steps"]]
+    scale = diloco.settings["compressor_settings"].get("step_scale", 1)
+    return [max(scale * held, raised) for _, (held, *_, raised) in diloco.state_dict()["steps"]]

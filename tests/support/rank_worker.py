@@ -117,6 +117,11 @@ def in_one_world(index, folder):
         dist.all_reduce(sent := torch.tensor(rank.reports[-1].bytes_sent), group=own.get_group())
         assert 1 < sent / (4 * sum(p.numel() for p in rank.plain.parameters())) < 1.01
 
+    # Shards are flattened in other blocks than whole tensors, so the own step is only near.
+    start = flat(build_model().state_dict().values())
+    sharded, whole = (build(k, compressor="dense").train(6).flat() - start for k in ("fsdp", "ddp"))
+    assert (sharded - whole).norm() < 0.2 * whole.norm()  # The plain mean is off by more.
+
     for kind in ("fsdp", "ddp"):  # A budget is the whole island's.
         rank = build(kind, compressor=Visible(max_bytes=4000)).train(12)
         sent = torch.tensor([report.bytes_sent for report in rank.reports])
