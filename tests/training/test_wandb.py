@@ -9,7 +9,7 @@ import wandb
 
 from diloco_sparse import RoundReport
 from diloco_sparse.integrations.wandb import WandbCallback, start_run
-from tests.support.islands import Site, alone
+from tests.support.islands import Site, alone, nesterov
 from tests.training.outputs import wandb_records, wandb_rows
 
 REPORT = RoundReport(
@@ -108,7 +108,8 @@ for command in ("patch inspect absent", "follow store served --once", "run"):
 @pytest.mark.process
 def test_the_callback_records_the_compressor_and_the_schedule():
     with start_run(project="p") as run:
-        Site(alone(), 0, compressor="topk", sync_every=2, on_round=WandbCallback()).train(2)
+        options = {"compressor": "topk", "outer": nesterov, "sync_every": 2}
+        Site(alone(), 0, **options, on_round=WandbCallback()).train(2)
         recorded = run.config["diloco"]
     assert (recorded["compressor"], recorded["sync_every"]) == ("topk", 2)
     assert recorded["compressor_settings"]["k"] == 128 and recorded["outer"]["lr"] == "0.7"
