@@ -1,9 +1,12 @@
 """How long a round stops training, by phase, and its peak memory, beside stock torchft.
 
 Two islands hold the matrices of a SmolLM2-like model. In place of training, each inner step adds
-fresh noise, of a size that makes the default send about as much as it does in real fine-tuning.
-An arm is `torchft` or a compressor, with `+key` for sealing and `+overlap` for a delay. The arm
-`floor` is no DiLoCo: it only makes a round's two passes over memory.
+fresh noise, as small as that of fine-tuning at a low rate. With `+busy` it is as large as at
+pooled training's best rate, and an update takes about 0.2 bit a weight.
+
+An arm is `torchft` or a compressor, under an outer SGD with momentum. `+own` takes the own outer
+step, `+key` seals and `+overlap` adds a delay. The arm `floor` is no DiLoCo: it only makes the two
+passes over memory that a round with momentum needs.
 """
 
 import argparse
@@ -21,7 +24,8 @@ from torch import nn
 from diloco_sparse import SparseDiLoCo
 
 STEPS, DELAY, WARM_UP = 2, 1, 2
-WIDTH = 576
+BUSY_STEPS, BUSY_NOISE = 8, 25
+WIDTH, SIZE = 576, 0.15
 NOISE = 1.3e-5 * torch.randn(2**20, generator=torch.Generator().manual_seed(0))
 LAYER = [(576, 576), (192, 576), (192, 576), (576, 576), (1536, 576), (1536, 576), (576, 1536)]
 
@@ -30,17 +34,19 @@ def build_model(millions):
     layers = round(30 * millions / 135)
     shapes = [(round(49152 * millions / 135), WIDTH), *(LAYER + 2 * [(WIDTH,)]) * layers]
     generator = torch.Generator().manual_seed(0)
-    return nn.ParameterList(torch.empty(s).normal_(0, 0.15, generator=generator) for s in shapes)
+    return nn.ParameterList(torch.empty(s).normal_(0, SIZE, generator=generator) for s in shapes)
 
 
 class Jitter(torch.optim.Optimizer):
     """Moves every weight, and allocates nothing. The pause stands for an accelerator's work."""
 
-    def __init__(self, parameters, seed, pause, barrier):
+    def __init__(self, parameters, seed, scale, pause, barrier):
         super().__init__(parameters, {})
         self.generator = torch.Generator().manual_seed(seed)
         self.pause, self.barrier = pause, barrier
-        self.noise = NOISE.to(self.param_groups[0]["params"][0].device)
+        self.noise = scale * NOISE.to(self.param_groups[0]["params"][0].device)
+        for parameter in self.param_groups[0]["params"]:  # As much to read as Adam's would be.
+            self.state[parameter]["exp_avg_sq"] = parameter.detach()
 
     def step(self):
         for parameter in self.param_groups[0]["params"]:
@@ -86,8 +92,10 @@ def floor(model, inner):
 
 def measure(manager, model, index, barrier, arm, rounds, pause):
     kind, *flags = arm.split("+")
-    inner, reports = Jitter(model.parameters(), index, pause, barrier), []
-    arguments = manager, [model], inner, testbed.nesterov(model.parameters()), STEPS
+    steps, scale = (BUSY_STEPS, BUSY_NOISE) if "busy" in flags else (STEPS, 1)
+    inner, reports = Jitter(model.parameters(), index, scale, pause, barrier), []
+    outer = None if "own" in flags else testbed.nesterov(model.parameters())
+    arguments = manager, [model], inner, outer, steps
     delay = DELAY if "overlap" in flags else 0
     if kind == "torchft":
         from torchft.local_sgd import DiLoCo
@@ -104,7 +112,7 @@ def measure(manager, model, index, barrier, arm, rounds, pause):
     with diloco:
         for _ in range(WARM_UP + rounds):
             stalls.append(0.0)
-            for _ in range(STEPS):
+            for _ in range(steps):
                 inner.step()
                 stalls[-1] += time.perf_counter() - inner.ended
             barrier.wait()
@@ -144,7 +152,7 @@ def timing(arm, result, baseline):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("arms", nargs="*", default=["torchft", "visible"])
+    parser.add_argument("arms", nargs="*", default=["torchft", "visible+own+busy", "visible"])
     parser.add_argument("--millions", type=float, nargs="+", default=[135], help="of weights")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--mbit", type=int, help="the rate of one link that both islands share")

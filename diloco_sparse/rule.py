@@ -62,7 +62,9 @@ def mixers(blocks: Tensor, stretch: float, row_weights: Tensor) -> Tensor:
     identity = torch.eye(blocks.shape[1], dtype=blocks.dtype, device=blocks.device)
     gram = blocks @ blocks.mT
     gram /= gram.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-37)[:, None, None]
-    flat = torch.linalg.inv_ex(identity + gram * (BLOCK / DAMPING)).inverse
+    factor = torch.linalg.cholesky_ex(identity + gram * (BLOCK / DAMPING)).L
+    root = torch.linalg.solve_triangular(factor, identity, upper=False, left=False)
+    flat = root.mT @ root  # The inverse of the damped Gram matrix.
     flat /= ((flat @ gram) * flat).sum((1, 2), keepdim=True).clamp(min=MAX_GAIN**-2).sqrt()
     mixed: Tensor = identity / math.sqrt(stretch) + flat * math.sqrt(stretch**2 - 1)
     return mixed * as_blocks(row_weights[:, None])
@@ -109,6 +111,15 @@ def span(shape: torch.Size, sync_every: int) -> float:
     LoRA adapter has none of those.
     """
     return SPAN * _width(shape) * max((8 / sync_every) ** 0.75, 1 / 4)
+
+
+def longest_movement(lr: float, sync_every: int) -> float:
+    """The most RMS movement that a step size follows: a little over Adam's on pure noise.
+
+    A run that moves straight ahead needs no larger step size. And undoing the rounding is movement
+    too, by which the step size could feed on itself.
+    """
+    return 0.4 * lr * math.pow(sync_every, 0.75)
 
 
 def least_step(shape: torch.Size, spacing: float) -> float:
@@ -161,6 +172,7 @@ class Island:
         anchors: Mapping[str, Tensor],
         movements: Mapping[str, Tensor],
         squares: Mapping[str, Tensor],
+        lr: float,
         decay: float,
         others: Sequence[tuple[Tensor, float]],
         agreement: float,
@@ -181,8 +193,9 @@ class Island:
             mixed = (mixers(learned, longer, rows) @ learned).flatten(0, 1)[: len(anchor)]
             surplus = decay * anchor + mixed + self.residuals.get(name, 0)
 
+            movement = min(_rms(movements[name]), longest_movement(lr, self.sync_every))
             step = self.steps[name] = self.steps.get(name, StepSize()).after(
-                movement=math.sqrt(longer) * _rms(movements[name]),
+                movement=math.sqrt(longer) * movement,
                 weights=_rms(anchor),
                 span=span(anchor.shape, self.sync_every),
                 least=least_step(anchor.shape, 2.0**-7),

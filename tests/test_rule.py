@@ -33,7 +33,7 @@ def dithers(slot):
 
 
 def train(group, rank, paces, **options):
-    """For each round: the anchors, local weights and second moments before it, and the state after."""
+    """For each round: the weights and second moments that went into it, and the state after."""
     model = nn.ParameterDict({name: noise(len(name), 0.03, s) for name, s in SHAPES.items()})
     inner = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.9), weight_decay=DECAY)
     latest, rounds = {}, []
@@ -77,7 +77,8 @@ def test_three_islands_follow_the_rule(pace):
         for rank, (island, own) in enumerate(zip(islands, seen, strict=True)):
             movements = {name: start[name] - own["local"][name] for name in SHAPES}
             others = [(levels, shares[other]) for other, levels in told.items() if other != rank]
-            sent = island.send(start, movements, own["squares"], decay, others, agreement)
+            inner = own["squares"], 1e-5 * speed, decay
+            sent = island.send(start, movements, *inner, others, agreement)
             expected -= shares[rank] * flat(sent.values())
             # A weight that lies on a threshold may be sent a round earlier or later.
             error = flat(island.residuals.values()) - flat(own["residual"].values())

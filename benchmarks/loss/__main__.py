@@ -44,7 +44,8 @@ def main(arguments=None):
                 parser.error(f"{options.models} lacks {model}, so pass --gsm8k and --plays")
             tasks.prepare(options.models, model, vocabulary, options.gsm8k, options.plays)
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["benchmarks.loss.arms", "transformers.modeling_utils", "peft"])
+    if options.device == "cpu":  # An import may start CUDA, which does not survive a fork.
+        context.set_forkserver_preload(["benchmarks.loss.arms", "transformers.modeling_utils"])
     with context.Pool(options.jobs, maxtasksperchild=1) as pool:
         succeeded = list(pool.imap_unordered(partial(arms.record, options), runs))
     print(report.tables(regimes, report.read(options.results)))

@@ -144,4 +144,4 @@ def _train_islands(task, arm, model, data):
             stack.enter_context(mock.patch.object(rule, *ABLATIONS[flag]))
         reports = [each for own in pool.map(island, range(task.islands)) for each in own]
     moved = sum(each.bytes_sent + each.bytes_received for each in reports)
-    return round(sum(each.dense_bytes for each in reports) / moved, 1)
+    return round(sum(each.dense_bytes for each in reports) / max(moved, 1), 1)

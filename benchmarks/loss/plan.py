@@ -26,20 +26,39 @@ class Regime:
 
 
 def both_rates(name, task, *more):
-    low = replace(task, lr=task.lr / 5)
+    """A regime at pooled's best rate, and one at a fifth of it."""
+    low = replace(task, lr=float(f"{task.lr / 5:g}"))
     return Regime(name, task, (*TUNED, *more)), Regime(f"{name}, a fifth", low, is_best=False)
 
 
 SMALL = Task("pythia-14m", 1e-4)
+UNEVEN = replace(SMALL, islands=3, texts=MIXED, sizes=(5, 1.5, 1))
+DROP_IN = "dense:0.7,0.9", "visible:0.7,0.9"
 REGIMES = [
-    *both_rates("pythia-14m", SMALL),
-    Regime("three texts", replace(SMALL, islands=3, texts=MIXED)),
-    Regime("8 islands", replace(SMALL, islands=8, batch=1)),
-    Regime("8 islands, large batch", replace(SMALL, islands=8, steps=128, lr=4e-4)),
-    Regime("from scratch", replace(SMALL, scratch=True, lr=2e-3, steps=512)),
-    Regime("LoRA", replace(SMALL, lora=16, lr=2e-3)),
-    Regime(
-        "uneven", replace(SMALL, islands=3, texts=MIXED, sizes=(5, 1.5, 1)), ("default+repeating",)
+    *both_rates(
+        *("pythia-14m", SMALL, "default+bucket", "default+delay", "dense", *DROP_IN),
+        *("default+finer", "default+coarser", "default+unflattened"),
+        *("topk64", "topk128", "topk128:1,0", "topk128:2,0"),
     ),
-    Regime("whole", replace(SMALL, vocabulary=0, decay=0.1)),
+    *both_rates("pythia-70m", Task("pythia-70m", 5e-5, 8192)),
+    *both_rates("SmolLM2-135M", Task("smollm2-135m", 2e-4, 8192)),
+    *both_rates("distilgpt2", Task("distilgpt2", 4e-4, 8192)),
+    Regime("whole vocabulary, weight decay", replace(SMALL, vocabulary=0, decay=0.1)),
+    Regime(
+        "3 islands, three texts",
+        replace(SMALL, islands=3, texts=MIXED),
+        (*TUNED, "default+bucket", "default+unweighted"),
+    ),
+    Regime("3 islands, uneven data", UNEVEN, (*TUNED, "default+repeating")),
+    Regime("8 islands", replace(SMALL, islands=8, batch=1), (*TUNED, "default+bucket")),
+    Regime(
+        "8 islands, four times the batch",
+        replace(SMALL, islands=8, steps=128, lr=4e-4),
+        (*TUNED, "default+finer"),
+    ),
+    Regime("from scratch", replace(SMALL, scratch=True, lr=4e-3, steps=512)),
+    Regime("LoRA", replace(SMALL, lora=16, lr=2e-3)),
+    Regime("Muon", replace(SMALL, optimizer="muon", lr=2e-4)),
+    Regime("SGD", replace(SMALL, optimizer="sgd", lr=2e-2)),
+    Regime("rounds of 32 steps", replace(SMALL, sync_every=32), is_best=False),
 ]

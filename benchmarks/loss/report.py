@@ -58,11 +58,11 @@ def tables(regimes, results):
 
 
 def _own_loss(task, result):
-    return fmean(result["loss"][text] for text in task.texts)
+    return fmean([result["loss"][text] for text in task.texts], task.sizes or None)
 
 
 def _cells(task, result, pooled):
-    """The loss on the training text and on the worse of the others, above pooled's; and the bytes."""
+    """The loss above pooled's on the training text and on the worse other one, and the bytes."""
     loss, theirs = result["loss"], pooled["loss"]
     own = _above(_own_loss(task, result), _own_loss(task, pooled))
     if task.sizes:

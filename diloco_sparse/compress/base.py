@@ -79,6 +79,11 @@ class Encoding(NamedTuple):
 class Encoder(ABC):
     """Compresses one rank's surplus. An encoder without state needs only `encode`."""
 
+    @property
+    def coarseness(self) -> float:
+        """How many times coarser than by default the user's settings have made the rounding."""
+        return 1.0
+
     @abstractmethod
     def encode(self, request: Request) -> Encoding:
         """Choose the blocks to send, and change no state: the attempt may fail and be repeated."""

@@ -21,6 +21,8 @@ from diloco_sparse.wire.payload import Block
 class Preparation:
     """What `rule.py` does to one round's movement. By default that is nothing."""
 
+    rates: Mapping[str, float] = field(default_factory=dict)
+    """The inner learning rate by the tensor's name, where it is known."""
     stretches: Mapping[str, float] = field(default_factory=dict)
     """The stretch by the tensor's name, where it is above 1."""
     decays: Mapping[str, float] = field(default_factory=dict)
@@ -36,19 +38,23 @@ class Preparation:
     def save(self) -> tuple[Any, ...]:
         """This preparation as tensors and plain values."""
         blocks = tuple(tuple(map(torch.from_numpy, block[:2])) for block in self.statistics)
-        return dict(self.stretches), dict(self.decays), self.row_weights, self.share, blocks
+        by_name = map(dict, (self.rates, self.stretches, self.decays))
+        return *by_name, self.row_weights, self.share, blocks
 
     @classmethod
     def load(cls, saved: Any) -> Self:
-        stretches, decays, row_weights, share, blocks = saved
+        rates, stretches, decays, row_weights, share, blocks = saved
         statistics = tuple(
             Block(keys.numpy(force=True), levels.numpy(force=True)) for keys, levels in blocks
         )
-        return cls(dict(stretches), dict(decays), row_weights.cpu(), float(share), statistics)
+        return cls(
+            dict(rates), dict(stretches), dict(decays), row_weights.cpu(), float(share), statistics
+        )
 
-    def scale(self, name: str) -> float:
-        """The factor on a tensor's movement by which its step size is chosen."""
-        return math.sqrt(self.stretches.get(name, 1.0)) / self.share
+    def pace(self, name: str, movement: float, sync_every: int) -> float:
+        """The movement by which a tensor's step size is chosen, given its RMS movement."""
+        longest = rule.longest_movement(self.rates.get(name, math.inf), sync_every)
+        return math.sqrt(self.stretches.get(name, 1.0)) * min(movement / self.share, longest)
 
     def apply(self, chunk: Chunk, local: Tensor) -> Tensor:
         """The weights that lie as far from the anchor as the update does, given the local ones."""

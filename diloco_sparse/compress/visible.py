@@ -26,6 +26,8 @@ _IDLE_STEP, _MIN_STEP = 2.0**-20, 2.0**-100
 """The step size of a tensor that is zero and has not been seen to move, and the least of any."""
 _AIM, _CALM = 0.9, 2 / 3
 """The share of `max_bytes` that a change of step sizes aims at, and below which they may fall."""
+_BURST = 0.2
+"""The bytes for each weight that halving a step size sends at once, at most."""
 
 
 @dataclass(frozen=True)
@@ -85,52 +87,74 @@ class Visible(PrecisionAware):
         return len(block.keys)
 
 
-class _Steps(NamedTuple):
-    """A tensor's step size before `step_scale`, and the larger one that a budget holds, if any."""
+_Steps = dict[Chunk, float]
 
-    wanted: StepSize = StepSize()
-    used: float = 0.0
+
+class _Held(NamedTuple):
+    """A tensor's step size before `step_scale`, and those that a budget holds for its chunks."""
+
+    size: StepSize = StepSize()
+    raised: tuple[float, ...] = ()
 
 
 class _VisibleEncoder(Encoder):
     def __init__(self, scale: float, loop: InnerLoop) -> None:
         self._scale, self._loop = scale, loop
-        self._steps: dict[str, _Steps] = {}
+        self._held: dict[str, _Held] = {}
+
+    @property
+    def coarseness(self) -> float:
+        raised = (
+            max(each.raised) / each.size.held
+            for each in self._held.values()
+            if each.raised and each.size.held
+        )
+        return max(raised, default=self._scale)
 
     def encode(self, request: Request) -> Encoding:
         samples = {p: sample for p, sample in request.surplus.samples.items() if p.chunks}
-        wanted = {p.name: self._step_size(request, p, sample) for p, sample in samples.items()}
-        least = {name: self._scale * size.held or _IDLE_STEP for name, size in wanted.items()}
-        limit = request.assignment.max_bytes
-        if limit is None:
+        sizes = {p: self._step_size(request, p, sample) for p, sample in samples.items()}
+        least = {
+            c: self._scale * size.held or _IDLE_STEP for p, size in sizes.items() for c in p.chunks
+        }
+        if (limit := request.assignment.max_bytes) is None:
             used, blocks = least, _quantize(request, least)
         else:
-            used = {n: max(step, self._steps.get(n, _Steps()).used) for n, step in least.items()}
+            used = dict(least)
+            for param in sizes:
+                for chunk, step in zip(param.chunks, self._of(param).raised, strict=False):
+                    used[chunk] = max(used[chunk], step)
             used, blocks = _refined(request, *_coarsened(request, used, limit), least, limit)
-        return Encoding(blocks, (wanted, least, used))
+        held = {}
+        for param, size in sizes.items():
+            is_raised = any(used[chunk] > least[chunk] for chunk in param.chunks)
+            held[param.name] = _Held(size, tuple(used[c] for c in param.chunks if is_raised))
+        return Encoding(blocks, (held, used))
 
     def relay(self, request: Request, first: Encoding) -> Mapping[Chunk, Block]:
         # A step that is raised here is not held, as it depends on what the others sent.
-        used, limit = first.choices[-1], request.assignment.max_bytes
+        used = {chunk: first.choices[1][chunk] for chunk in request.chunks}
+        limit = request.assignment.max_bytes
         return _quantize(request, used) if limit is None else _coarsened(request, used, limit)[1]
 
     def accept(self, encoding: Encoding) -> None:
-        wanted, least, used = encoding.choices
-        for name, size in wanted.items():
-            self._steps[name] = _Steps(size, used[name] if used[name] > least[name] else 0.0)
+        self._held |= encoding.choices[0]
 
     def reset(self, params: Iterable[Param]) -> None:
         for param in params:
-            self._steps.pop(param.name, None)
+            self._held.pop(param.name, None)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": tuple((n, (*size, used)) for n, (size, used) in self._steps.items())}
+        return {"steps": tuple((n, (*size, raised)) for n, (size, raised) in self._held.items())}
 
     def check(self, saved: Mapping[str, Any]) -> None:
         _read_steps(saved, self._scale)
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._steps = _read_steps(saved, self._scale)
+        self._held = _read_steps(saved, self._scale)
+
+    def _of(self, param: Param) -> _Held:
+        return self._held.get(param.name, _Held())
 
     def _step_size(self, request: Request, param: Param, sample: Sample) -> StepSize:
         """Noise in the shared weights grows with the root of all that multiplies the movement."""
@@ -140,19 +164,20 @@ class _VisibleEncoder(Encoder):
         span *= max(1 - loop.alpha, 0.1) ** 2
         if param.parameter in loop.muon:
             span /= 2  # The same noise costs Muon more loss than it costs Adam.
-        movement = request.surplus.preparation.scale(param.name) * sample.movement_rms
+        if not sample.movement_rms + sample.anchor_rms <= MAX_VALUE:
+            return self._of(param).size  # The kernel will refuse the update.
+        movement = request.surplus.preparation.pace(
+            param.name, sample.movement_rms, loop.sync_every
+        )
         least = rule.least_step(shape, 2.0 ** -MANTISSA_BITS[param.chunks[0].precision])
-        held = self._steps.get(param.name, _Steps()).wanted
-        if not movement + sample.anchor_rms <= MAX_VALUE:  # The kernel will refuse the update.
-            return held
-        return held.after(movement, sample.anchor_rms / gain, span, least)
+        return self._of(param).size.after(movement, sample.anchor_rms / gain, span, least)
 
 
-def _quantize(request: Request, steps: Mapping[str, float]) -> dict[Chunk, Block]:
+def _quantize(request: Request, steps: _Steps) -> dict[Chunk, Block]:
     slot, owned, coarser, _ = request.assignment
 
     def step_of(chunk: Chunk) -> np.float32:
-        step = steps[chunk.name] * (coarser if chunk.index in owned else 1)
+        step = steps[chunk] * (coarser if chunk.index in owned else 1)
         return np.float32(min(max(step, _MIN_STEP), MAX_VALUE))
 
     def select(chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
@@ -169,17 +194,17 @@ def _quantize(request: Request, steps: Mapping[str, float]) -> dict[Chunk, Block
         keys, levels = dither.to_keys(positions, levels, _phases(chunk, slot), chunk.lead)
         return Block(keys, levels, np.full(1, step_of(chunk)))
 
-    return request.compress(to_block, select)
+    return request.surplus.compress(list(steps), select, to_block)
 
 
 def _phases(chunk: Chunk, slot: int) -> Ints:
     return dither.phases(chunk.groups, chunk.seed + chunk.start // GROUP, dither.shift(slot))
 
 
-_Fitted = tuple[dict[str, float], dict[Chunk, Block]]
+_Fitted = tuple[_Steps, dict[Chunk, Block]]
 
 
-def _coarsened(request: Request, steps: dict[str, float], limit: int) -> _Fitted:
+def _coarsened(request: Request, steps: _Steps, limit: int) -> _Fitted:
     """Raise all step sizes together until the update fits. That sets off no burst of sends."""
     bare = request.size_of({})
     while True:
@@ -187,35 +212,32 @@ def _coarsened(request: Request, steps: dict[str, float], limit: int) -> _Fitted
         size = request.size_of(blocks)
         if size <= max(limit, bare) or min(steps.values()) >= MAX_VALUE:
             return steps, blocks
-        factor = (size - bare) / max(_AIM * (limit - bare), 1)
-        steps = {name: step * max(factor, 1 / _AIM) for name, step in steps.items()}
+        factor = max((size - bare) / max(_AIM * (limit - bare), 1), 1 / _AIM)
+        steps = {chunk: factor * step for chunk, step in steps.items()}
 
 
 def _refined(
-    request: Request,
-    steps: dict[str, float],
-    blocks: dict[Chunk, Block],
-    least: Mapping[str, float],
-    limit: int,
+    request: Request, steps: _Steps, blocks: dict[Chunk, Block], least: _Steps, limit: int
 ) -> _Fitted:
-    """Lower the step sizes that a budget has raised, as far as the spare bytes pay for that.
-
-    The residual is kept whole. So a fall by a share f sends about f / 3 of all weights at once.
-    """
+    """Halve step sizes that a budget has raised, the coarsest first, as far as their bursts fit."""
     if steps == least or (size := request.size_of(blocks)) > _CALM * limit:
         return steps, blocks
-    fall = min((_AIM * limit - size) / sum(chunk.size for chunk in request.chunks), 0.5)
-    finer = {name: max(step * (1 - fall), least[name]) for name, step in steps.items()}
-    trial = _quantize(request, finer)
-    return (finer, trial) if request.size_of(trial) <= limit else (steps, blocks)
+    finer, spare = {}, _AIM * limit - size
+    for chunk in sorted(steps, key=lambda chunk: least[chunk] / steps[chunk]):
+        if steps[chunk] > least[chunk] and _BURST * chunk.size <= spare:
+            finer[chunk] = max(steps[chunk] / 2, least[chunk])
+            spare -= _BURST * chunk.size
+    trial = blocks | _quantize(request, finer)
+    return (steps | finer, trial) if request.size_of(trial) <= limit else (steps, blocks)
 
 
-def _read_steps(saved: Mapping[str, Any], scale: float) -> dict[str, _Steps]:
-    steps = {}
+def _read_steps(saved: Mapping[str, Any], scale: float) -> dict[str, _Held]:
+    held = {}
     for name, stored in saved["steps"]:
         if isinstance(stored, int):  # Up to version 2, the state has the step size's logarithm.
-            steps[name] = _Steps(StepSize(2.0**stored / scale))
+            held[name] = _Held(StepSize(2.0**stored / scale))
         elif stored is not None:
-            held, path, rounds, used = stored
-            steps[name] = _Steps(StepSize(float(held), float(path), int(rounds)), float(used))
-    return steps
+            step, path, rounds, raised = stored
+            size = StepSize(float(step), float(path), int(rounds))
+            held[name] = _Held(size, tuple(map(float, raised)))
+    return held

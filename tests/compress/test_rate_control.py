@@ -69,9 +69,10 @@ def test_steps_settle_and_the_budget_is_used():
     assert max(walker.sent) <= 6000 and sum(walker.sent) / 40 > 4000
 
 
-def test_steps_come_back_down_to_the_rules_own_after_a_spike():
-    paces = 1e-5, 1e-5, 1e-3, *12 * [1e-5]
-    free, capped = (Walker(alone(), 0, budget).walk(*paces) for budget in (None, 40_000))
+@pytest.mark.parametrize(("spike", "max_bytes"), [(1e-3, 40_000), (1e-2, 14_000)])
+def test_steps_come_back_down_to_the_rules_own_after_a_spike(spike, max_bytes):
+    paces = 1e-5, 1e-5, spike, *90 * [1e-5]
+    free, capped = (Walker(alone(), 0, budget).walk(*paces) for budget in (None, max_bytes))
     assert sum(capped.steps[2]) > 1.2 * sum(free.steps[2])
     assert capped.steps[-1] == pytest.approx(free.steps[-1], rel=1e-3)
 

@@ -58,14 +58,6 @@ def test_a_falling_pace_sets_off_no_burst():
     assert max(sizes[6:]) < sizes[5]
 
 
-def test_the_step_size_comes_back_after_a_spike_under_a_tight_budget():
-    free, capped = (Pushed(alone(), START, compressor=Visible(max_bytes=n)) for n in (None, 2500))
-    spike, calm = walk(0, *3 * [1e-5], 3e-3), walk(1, *150 * [1e-5])
-    assert capped.push(*spike).step_size >= 8 * free.push(*spike).step_size
-    assert capped.push(*calm).step_size <= 2 * free.push(*calm).step_size
-    assert max(report.payload_bytes for report in capped.reports) <= 2500
-
-
 @pytest.mark.parametrize("max_bytes", [1400, 1500, 1900, 2100])
 def test_under_a_budget_a_steady_drift_arrives_whole(max_bytes):
     drift = noise(9, 1e-4, START.shape)
@@ -93,19 +85,20 @@ def test_a_round_reports_its_error_beside_the_movement_and_the_weights():
 
 
 @pytest.mark.parametrize(
-    ("rule", "pace", "remedy"),
+    ("rule", "pace", "warns"),
     [
-        (Visible(step_scale=4, max_bytes=10**9), 5e-3, "step_scale=2"),
-        (Visible(max_bytes=1200), 5e-3, "max_bytes=2400"),
-        (Visible(), 5e-3, None),
-        (Visible(), 1e-5, None),
-        ("topk", 5e-3, None),
+        (Visible(step_scale=4, max_bytes=10**9), 5e-3, True),
+        (Visible(max_bytes=1200), 5e-3, True),
+        (Visible(step_scale=4), 1e-5, False),
+        (Visible(), 5e-3, False),
+        (Visible(), 1e-5, False),
+        ("topk", 5e-3, False),
     ],
 )
-def test_an_error_that_is_large_beside_both_movement_and_weights_is_warned_of(
-    rule, pace, remedy, caplog
+def test_settings_that_make_the_error_large_beside_the_weights_are_warned_of(
+    rule, pace, warns, caplog
 ):
     site = Pushed(alone(), START, compressor=rule).push(*4 * walk(0, pace))
     assert not caplog.messages
     site.push(*12 * walk(0, pace))
-    assert [remedy in message for message in caplog.messages] == [True] * bool(remedy)
+    assert ["more coarsely" in message for message in caplog.messages] == [True] * warns

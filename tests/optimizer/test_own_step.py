@@ -165,10 +165,10 @@ def test_islands_that_reach_the_optimum_within_a_round_do_not_overshoot_for_good
     assert in_group(8, island)[0].square().mean().sqrt() < 0.03
 
 
-def step_sizes(shapes, inner=torch.optim.SGD, outer=None, sync_every=8, **options):
+def step_sizes(shapes, inner=torch.optim.SGD, outer=None, sync_every=8, lr=1.0, **options):
     """The step size of each tensor after one round, in RMS movements of that round."""
     model = nn.ParameterList(torch.zeros(shape) for shape in shapes)
-    optimizer = inner(model.parameters())
+    optimizer = inner(model.parameters(), lr)
     outer = outer and outer(model.parameters())
     with SparseDiLoCo(alone(), [model], optimizer, outer, sync_every, **options) as diloco:
         diloco.catch_up()  # This takes the start.
@@ -186,6 +186,7 @@ def test_a_step_size_suits_the_tensor_the_round_and_both_optimizers():
     for change, factor in [
         ({"sync_every": 200}, 1 / 4),
         ({"sync_every": 2}, 4**0.75),
+        ({"lr": 1e-4}, 0.04 * 8**0.75),
         ({"outer": nesterov}, 7**-0.5),
         ({"inner": torch.optim.Muon}, 1 / 2),
     ]:
@@ -193,7 +194,7 @@ def test_a_step_size_suits_the_tensor_the_round_and_both_optimizers():
 
 
 def test_a_state_goes_on_under_the_outer_step_that_it_was_started_with():
-    unbroken, resumed = Site(alone(), 0).train(6), Site(alone(), 0, outer=None)
+    unbroken, resumed = Site(alone(), 0, outer=nesterov).train(6), Site(alone(), 0, outer=None)
     for part in ("model", "inner", "diloco"):
         getattr(resumed, part).load_state_dict(copy.deepcopy(getattr(unbroken, part).state_dict()))
     resumed.steps = 6

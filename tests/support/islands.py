@@ -269,4 +269,4 @@ class Pushed:
 def step_sizes(diloco):
     """The step size that `visible` uses for each tensor."""
     scale = diloco.settings["compressor_settings"].get("step_scale", 1)
-    return [max(scale * held, raised) for _, (held, *_, raised) in diloco.state_dict()["steps"]]
+    return [max([scale * held, *raised]) for _, (held, *_, raised) in diloco.state_dict()["steps"]]

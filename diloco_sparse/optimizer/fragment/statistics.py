@@ -69,6 +69,9 @@ class Statistics:
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
+        self.forget()
+
+    def forget(self) -> None:
         self._told: dict[str, tuple[Tensor, float]] = {}
         """Each contributor's levels and its weight in the mean, by name."""
         self.pairs = 0.0, 0.0

@@ -88,6 +88,14 @@ class Inner:
                 return _plain(mean)
         return None
 
+    def rates(self) -> dict[nn.Parameter, float]:
+        """Each parameter's learning rate. Some optimizers choose their own, and state none."""
+        rates: dict[nn.Parameter, float] = {}
+        for group in (group for each in self._optimizers for group in each.param_groups):
+            if group.get("lr") is not None:
+                rates |= dict.fromkeys(group["params"], float(group["lr"]))
+        return rates
+
     def muon_parameters(self) -> frozenset[nn.Parameter]:
         """What Muon trains. Optimizers that join it to Adam mark their groups with `use_muon`."""
         return frozenset(

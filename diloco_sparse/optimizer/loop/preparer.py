@@ -1,4 +1,7 @@
-"""Gathers what the library's own outer step needs to know of an island's inner steps."""
+"""Gathers what `rule.py` needs to know of an island's inner steps."""
+
+import math
+from dataclasses import replace
 
 from torch.optim import Optimizer
 
@@ -47,23 +50,31 @@ class Preparer:
         self, local: LocalWeights | None, weight: float, share: float
     ) -> LocalWeights | None:
         """The local weights with their preparation. All ranks call this together."""
-        fragment, private = self._shared.fragment, self._private
-        if not fragment.outer.is_own:
-            return local
-        pairs = self._ranks.all_gather(fragment.statistics.pairs, tuple[float, float])
-        products, magnitudes = map(sum, zip(*pairs, strict=True))
+        fragment = self._shared.fragment
+        agreement = self._agreement() if fragment.outer.is_own else 0.0
         if local is None:
             return None
-        if self._alpha:  # What a round keeps of the local weights would be stretched as movement.
-            return local._replace(preparation=Preparation(share=share))
-        decays = {p.name: private.progress.decays.get(p.name, 0.0) for p in fragment.params}
-        training = Training(
-            private.name, weight, share, decays, self._inner.second_moment, self._muon
-        )
-        most = None
-        if (budget := fragment.budget) is not None:
-            room = budget.per_peer(private.name, 3 * private.participants.members)
-            most = (room - budget.least) // _BYTES_PER_CHANGE
-        agreement = products / magnitudes if magnitudes > 0 else 0.0
-        preparation = fragment.statistics.prepare(training, local.tensors, agreement, most)
-        return local._replace(preparation=preparation)
+        preparation = Preparation(share=share if fragment.outer.is_own else 1.0)
+        # What `alpha` keeps of the local weights would be stretched as if it were movement.
+        if fragment.outer.is_own and not self._alpha:
+            progress, name = self._private.progress, self._private.name
+            decays = {p.name: progress.decays.get(p.name, 0.0) for p in fragment.params}
+            training = Training(name, weight, share, decays, self._inner.second_moment, self._muon)
+            most = self._most_changes()
+            preparation = fragment.statistics.prepare(training, local.tensors, agreement, most)
+        known = self._inner.rates()
+        rates = {p.name: known[p.parameter] for p in fragment.params if p.parameter in known}
+        return local._replace(preparation=replace(preparation, rates=rates))
+
+    def _agreement(self) -> float:
+        """The mean product of two islands' signs in the last round, over all ranks' samples."""
+        pairs = self._ranks.all_gather(self._shared.fragment.statistics.pairs, tuple[float, float])
+        products, magnitudes = map(math.fsum, zip(*pairs, strict=True))
+        return products / magnitudes if magnitudes > 0 else 0.0
+
+    def _most_changes(self) -> int | None:
+        """How many rows' levels a budget has room for, even if the round is relayed."""
+        if (budget := self._shared.fragment.budget) is None:
+            return None
+        room = budget.per_peer(self._private.name, 3 * self._private.participants.members)
+        return (room - budget.least) // _BYTES_PER_CHANGE

@@ -3,7 +3,6 @@
 import logging
 from collections import Counter
 
-from diloco_sparse.compress import Visible
 from diloco_sparse.optimizer.fragment import movement
 from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.quorum import Quorum, Stage
@@ -11,7 +10,7 @@ from diloco_sparse.optimizer.report import RoundReport
 
 logger = logging.getLogger("diloco_sparse")
 
-_ERROR_TO_MOVEMENT, _ERROR_TO_WEIGHTS, _NOISY_ROUNDS = 8, 0.2, 5
+_ERROR_TO_WEIGHTS, _NOISY_ROUNDS = 0.2, 5
 
 
 class Advice:
@@ -23,8 +22,6 @@ class Advice:
         self._rounds_alone = 0
         self._noisy_rounds: Counter[int] = Counter()
         """For each fragment, in how many rounds in a row the error was large."""
-        self._most_sent = 0
-        """The most bytes that a round's update took, to all peers together."""
         self._given: set[str] = set()
 
     def consider(self, island: Island, quorum: Quorum, report: RoundReport) -> None:
@@ -60,36 +57,24 @@ class Advice:
             )
 
     def _check_error(self, island: Island, report: RoundReport) -> None:
-        """Warn of rounding noise that costs loss. Other rules' residuals are not noise."""
-        rule = island.shared.fragment.compressor
-        if not isinstance(rule, Visible) or island.name not in report.contributors:
+        """Warn of rounding that the user's settings have made large beside the weights."""
+        if island.name not in report.contributors:
             return
-        self._most_sent = max(self._most_sent, report.payload_bytes * max(report.islands - 1, 1))
-        noisy = (
-            report.error_to_movement > _ERROR_TO_MOVEMENT
-            and report.error_to_weights > _ERROR_TO_WEIGHTS
-        )
+        coarseness = island.private.encoder.coarseness
+        noisy = coarseness >= 2 and report.error_to_weights > _ERROR_TO_WEIGHTS
         streak = self._noisy_rounds[report.fragment] + 1 if noisy else 0
         self._noisy_rounds[report.fragment] = streak
-        if streak == _NOISY_ROUNDS and (remedy := _remedy(rule, self._most_sent)):
+        if streak == _NOISY_ROUNDS:
             self._warn(
-                "%r rounds its updates coarsely: the error is %.0f times a round's movement, and "
-                "%.0f%% of the weights' size. Expect a higher loss than dense's. Try %s",
+                "%r rounds its updates %.0f times more coarsely than the default, and the error is "
+                "%.0f%% of the weights' size. Expect a higher loss, or raise max_bytes and lower "
+                "step_scale",
                 island.name,
-                report.error_to_movement,
+                coarseness,
                 100 * report.error_to_weights,
-                remedy,
             )
 
     def _warn(self, message: str, *values: object) -> None:
         if message not in self._given:
             self._given.add(message)
             logger.warning(message, *values)
-
-
-def _remedy(rule: Visible, most_sent: int) -> str | None:
-    """The setting to change, if one has made the step sizes larger than the default's."""
-    # Rate control keeps updates near their limit, so a budget that is far off is not the cause.
-    if rule.max_bytes is not None and most_sent > rule.max_bytes / 4:
-        return f"max_bytes={2 * rule.max_bytes}"
-    return f"step_scale={max(rule.step_scale / 2, 1):g}" if rule.step_scale > 1 else None

@@ -100,10 +100,12 @@ class SharedState:
         self._copy_to_anchors(self.params.values())
 
     def recapture(self, loaded: Collection[Param]) -> None:
-        """Take these parameters as a new start, without the old one's outer momentum."""
+        """Take these parameters as a new start, without the old one's momentum and statistics."""
         for outer in self.outers:
             for param in outer.group_of.keys() & loaded:
                 outer.optimizer.state.pop(param.parameter, None)
+        for fragment in self.fragments:
+            fragment.statistics.forget()
         self.replay_log.clear()
         self.reloaded = True
         self._copy_to_anchors(loaded)
