@@ -34,7 +34,6 @@ def island(index, where, barrier, text, seed, steps, uneven):
     windows = tokens[:-HELD_OUT].unfold(0, CONTEXT, 1)
     torch.manual_seed(100 * seed + index)
     inner = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99), fused=True)
-    outer = torch.optim.SGD(model.parameters(), lr=0.7, momentum=0.6, nesterov=True)
     name, count, reports, taken = f"island-{index}", len(SLOWNESS), [], 0
     if isinstance(where, dict):
         peers = Bucket(f"s3://bucket/{seed}-{uneven}", min_islands=count, store_options=where)
@@ -44,7 +43,7 @@ def island(index, where, barrier, text, seed, steps, uneven):
     SparseDiLoCo.warm_up()
     barrier.wait()
     with SparseDiLoCo(
-        peers, [model], inner, outer, steps, name=name, on_round=reports.append, **options
+        peers, [model], inner, None, steps, name=name, on_round=reports.append, **options
     ) as diloco:
         timed_from = None
         while diloco.round < ROUNDS:

@@ -2,9 +2,9 @@
 
 Each island is a process in its own network namespace, and a round needs a majority. An arm is
 `torchft`, or a compressor with any of `+overlap`, `+fragments` and `+bucket`, which puts an S3
-server in place of the lighthouse. With `+calm` no fault strikes it, which gives the loss to compare
-with. The exit status is 1 if one of ours hangs, crashes, ends diverged or non-finite, counts an
-update twice, or admits an intruder.
+server in place of the lighthouse. `+sgd` puts an outer SGD in place of the own outer step. With
+`+calm` no fault strikes it, which gives the loss to compare with. The exit status is 1 if one of
+ours hangs, crashes, ends diverged or non-finite, counts an update twice, or admits an intruder.
 """
 
 import argparse

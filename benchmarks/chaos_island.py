@@ -75,7 +75,8 @@ class Island:
         )
 
     def wrap(self, manager, **changes):
-        parts = manager, self.fragments, self.inner, self.outer, STEPS * len(self.fragments)
+        outer = self.outer if self.compressor == "torchft" or "sgd" in self.options else None
+        parts = manager, self.fragments, self.inner, outer, STEPS * len(self.fragments)
         if self.compressor == "torchft":
             return DiLoCo(*parts)
         options = {

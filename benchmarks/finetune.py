@@ -6,7 +6,7 @@ and the lighthouse's traffic, whose idle rate is measured first. The loss
 is computed in FP32: BF16 would round away the small updates
 of the dense arm, and flatter the sparse ones.
 
-An arm is `torchft` or a compressor, with settings as in `visible:spacings=4`.
+An arm is `torchft` or a compressor, with settings as in `visible:step_scale=2`.
 With `--lose N`, an arm that ends in `+lose` drops one island's residual after round N, as when
 that island dies for good and a new one takes its place. With `--rejoin N`, one island at last goes
 back N rounds and heals twice: by a replay, and with the donor's log cleared by a copy.

@@ -145,7 +145,7 @@ class StepSize(NamedTuple):
         if self.rounds:  # A spike would leave the step size large for good.
             movement = min(movement, 8 * self.held / span)
         path, rounds = self.path + movement, self.rounds + (movement > 0)
-        step = span * path / (rounds + 1)  # One more, as Adam's first steps are unusually long.
+        step = span * path / max(rounds, 1)
         if path < weights:  # They still hold what they knew before, which noise would destroy.
             step = max(min(step, weights / 4), 0.4 * step)
         return StepSize(max(self.held, step, least * weights), path, rounds)

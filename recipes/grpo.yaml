@@ -5,15 +5,15 @@
 # docs/guides/rl.md says how to bring your own prompts and reward.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 islands: 2
-rounds: 20
+rounds: 12
 sync_every: 4
-eval_every: 5
+eval_every: 2
 data:
   train: tasks/last_digit.py:prompts
   held_out_sequences: 400
   batch_size: 16
 inner:
-  lr: 1e-6
+  lr: 5e-6
 rl:
   reward: tasks/last_digit.py:reward
   group_size: 32  # They share the prompt's forward pass, so answers of one token are nearly free.

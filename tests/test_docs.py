@@ -19,7 +19,8 @@ from tests.support.islands import Site, in_group, same_bits
 
 ROOT = Path(__file__).resolve().parents[1]
 QUICKSTART = ROOT / "docs" / "quickstart.md"
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")]
+PAGES += sorted(ROOT.glob("docs/**/*.md"))
 RESULT = r"island (\d): held-out loss (\d\.\d{6}), (\d+) times fewer bytes than dense"
 
 

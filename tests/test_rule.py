@@ -165,8 +165,8 @@ def test_a_step_size_never_falls_and_a_spike_does_not_set_it():
         step = rule.StepSize()
         return [(step := step.after(each, 0.0, 1.0, 0.0)).held for each in wanted]
 
-    assert held(1, 1, 1, 0, 0.01, 0.01) == [1 / 2, 2 / 3, *4 * [3 / 4]]
-    assert held(*20 * [1], 1000)[-1] < 1.3 and held(*5 * [0.01], *40 * [1])[-1] > 0.7
+    assert held(1, 3, 5, 0, 0.01, 0.01) == [1, 2, *4 * [3]]
+    assert held(*20 * [1], 1000)[-1] < 1.4 and held(*5 * [0.01], *40 * [1])[-1] > 0.7
 
 
 def test_a_step_size_is_finer_while_it_is_large_beside_weights_that_have_not_moved_far():
@@ -176,5 +176,5 @@ def test_a_step_size_is_finer_while_it_is_large_beside_weights_that_have_not_mov
             size = size.after(movement, weights=1.0, span=20.0, least=0.03)
         return size.held
 
-    assert [step(m, 9) for m in (0.001, 0.01, 0.02, 0.1)] == pytest.approx([0.03, 0.18, 0.25, 0.72])
-    assert step(0.1, 19) == pytest.approx(1.9)
+    assert [step(m, 9) for m in (0.001, 0.01, 0.02, 0.1)] == pytest.approx([0.03, 0.2, 0.25, 0.8])
+    assert step(0.1, 19) == pytest.approx(2)

@@ -7,15 +7,16 @@ rounds late, each time, or all send theirs some steps early. The table has the h
 """
 
 import argparse
+import math
 from pathlib import Path
 from statistics import fmean
 
 import torch
 
 from benchmarks.simulation.model import CONTEXT, Gpt
-from benchmarks.simulation.train import HELD_OUT, OUTER_LR, schedule
 
-ISLANDS, ROUNDS, STEPS, BATCH, MOMENTUM = 4, 40, 20, 4, 0.6
+ISLANDS, ROUNDS, STEPS, BATCH, HELD_OUT = 4, 40, 20, 4, 60_000
+OUTER_LR, MOMENTUM = 0.7, 0.6
 CASES = {
     "1 round late": {"late": 1},
     "4 rounds late": {"late": 4},
@@ -23,6 +24,11 @@ CASES = {
     "An overlap of 2 steps in 20": {"overlap": 2},
     "An overlap of 10 steps in 20": {"overlap": 10},
 }
+
+
+def schedule(step, steps):
+    """A linear warm-up over a twentieth of the run, within a cosine decay to zero."""
+    return min(20 * (step + 1) / steps, (1 + math.cos(math.pi * step / steps)) / 2)
 
 
 def train(text, lr, seed, keep, late=0, overlap=0):

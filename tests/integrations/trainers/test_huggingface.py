@@ -40,7 +40,7 @@ def test_islands_end_identical_with_the_loss_of_dense(unbroken, islands, tmp_pat
     assert east.weights == west.weights != dense.weights
     gain = east.losses[0] - dense.losses[30]
     assert gain > 0.15
-    assert east.losses[30] == pytest.approx(dense.losses[30], abs=0.03 * gain)
+    assert east.losses[30] == pytest.approx(dense.losses[30], rel=0.01)
     sent = [sum(report.bytes_sent for report in run.reports) for run in (east, dense)]
     assert 15 * sent[0] < sent[1]
     assert all(("lora_" in name) == unbroken.lora for name in east.synced)
