@@ -9,8 +9,8 @@ Each island makes up for that before it sends, and the shared weights take the p
     residual += update - sent
     anchor -= mean(sent)
 
-`Island` at the end puts the pieces together. The product calls the same pieces chunk by chunk, and
-a test holds it to `Island`.
+`ReferenceIsland` at the end puts the pieces together, for islands that take equal numbers of steps.
+The product calls the same pieces chunk by chunk, and a test holds it to that class.
 """
 
 import math
@@ -29,7 +29,7 @@ SMOOTHING = 12
 """A round's movement averages the noise of about this many gradients."""
 SPAN, SPACINGS = 22.0, 4.0
 """A wide matrix's step size in movements of an 8-step round, and its least in BF16 spacings."""
-MAX_LEVEL = 15
+MAX_LOUDNESS = 15
 """Second moments are told apart up to this many factors of 4 from an island's typical one."""
 
 
@@ -39,9 +39,14 @@ def stretch(share: float, agreement: float) -> float:
     `agreement` is the mean product of two islands' signs of movement. Where they share nothing, the
     stretch is `1 / sqrt(share)`. It falls to 1 as they agree, which also ends any overshooting.
     """
-    correlation = math.sin(math.pi / 2 * max(agreement, 0.0))
+    correlation = math.sin(math.pi / 2 * min(max(agreement, 0.0), 1.0))
     common = correlation / (correlation + SMOOTHING * (1 - correlation))
     return max((common + (1 - common) * share) ** -0.5, 1.0)
+
+
+def columns(shape: torch.Size) -> int:
+    """The length of a tensor's rows. A convolution has one row for each output channel."""
+    return shape[1:].numel() if len(shape) > 2 and shape[-1] < BLOCK else shape[-1:].numel()
 
 
 def as_blocks(matrix: Tensor) -> Tensor:
@@ -56,8 +61,8 @@ def mixers(blocks: Tensor, stretch: float, row_weights: Tensor) -> Tensor:
     """For each block of learned movement, the small matrix that turns it into the update.
 
     A few sharp directions hold most of a movement, and an island has gone far enough in those.
-    So what is added is the block with its singular values evened out, and its length kept. A block
-    that has only sharp directions, as a vector has, adds next to nothing.
+    So what is added is the block with its singular values evened out, or whitened, and its length
+    kept. A block that has only sharp directions, as a vector has, adds next to nothing.
     """
     identity = torch.eye(blocks.shape[1], dtype=blocks.dtype, device=blocks.device)
     gram = blocks @ blocks.mT
@@ -78,7 +83,7 @@ def loudness(squares: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     means = torch.stack([rows.mean() for rows in squares])
     weights = means.new_tensor(sizes) * (means > 0)
     typical = (means.clamp(min=1e-37).log2() * weights).sum() / weights.sum().clamp(min=1)
-    return ((torch.cat(list(squares)).log2() - typical) / 2).clamp(-MAX_LEVEL, MAX_LEVEL - 1)
+    return ((torch.cat(list(squares)).log2() - typical) / 2).clamp(-MAX_LOUDNESS, MAX_LOUDNESS - 1)
 
 
 def levels(loudness: Tensor, told: Tensor) -> Tensor:
@@ -128,7 +133,7 @@ def least_step(shape: torch.Size, spacing: float) -> float:
 
 
 def _width(shape: torch.Size) -> float:
-    narrowest = min(shape[-1], shape[:-1].numel()) if shape else 1
+    narrowest = min(columns(shape), shape.numel() // max(columns(shape), 1))
     return min(max(narrowest / 128, 1 / 8), 1)
 
 
@@ -157,7 +162,7 @@ def rounded(surplus: Tensor, step: float, dither: Tensor) -> Tensor:
 
 
 @dataclass
-class Island:
+class ReferenceIsland:
     """One island's side of the rule, for matrices of at least `BLOCK` columns, in BF16."""
 
     sync_every: int

@@ -69,7 +69,9 @@ def train(group, rank, paces, **options):
 def test_three_islands_follow_the_rule(pace):
     histories = in_group(3, lambda group, rank: train(group, rank, PACES[pace]))
     rows = sum(shape[0] for shape in SHAPES.values())
-    islands = [rule.Island(STEPS, dithers(slot), torch.zeros(rows).char()) for slot in range(3)]
+    islands = [
+        rule.ReferenceIsland(STEPS, dithers(slot), torch.zeros(rows).char()) for slot in range(3)
+    ]
     shares, told, agreement = [weight / sum(WEIGHTS) for weight in WEIGHTS], {}, 0.0
     for speed, seen in zip(PACES[pace], zip(*histories, strict=True), strict=True):
         start, decay = seen[0]["start"], 1 - (1 - 1e-5 * speed * DECAY) ** STEPS

@@ -22,7 +22,7 @@ T = TypeVar("T")
 # Both are part of the wire format.
 CHUNK = 2**20
 """The most weights in a chunk, unless `TILE` rows of its matrix are longer."""
-TILE = 64
+TILE = rule.BLOCK
 """A matrix is cut into chunks at multiples of this many rows."""
 
 
@@ -195,7 +195,7 @@ def sweep(
 
 def _rows_of(shape: torch.Size, size: int) -> tuple[int, bool]:
     """The length of a chunk's rows in memory, and whether they are so short that it is turned."""
-    width = shape[-1] if len(shape) > 1 and size % shape[-1] == 0 else size
+    width = next(n for n in (rule.columns(shape), *shape[-1:], size) if size % n == 0)
     return width, width < min(rule.BLOCK, size // width)
 
 

@@ -166,7 +166,7 @@ class _VisibleEncoder(Encoder):
             span /= 2  # The same noise costs Muon more loss than it costs Adam.
         if not sample.movement_rms + sample.anchor_rms <= MAX_VALUE:
             return self._of(param).size  # The kernel will refuse the update.
-        movement = request.surplus.preparation.pace(
+        movement = request.surplus.preparation.followed(
             param.name, sample.movement_rms, loop.sync_every
         )
         least = rule.least_step(shape, 2.0 ** -MANTISSA_BITS[param.chunks[0].precision])

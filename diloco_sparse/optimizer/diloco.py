@@ -495,7 +495,7 @@ class SparseDiLoCo:
             weight = arguments.weight(self._weight())
         else:
             weight = self._weight * balance.share * balance.plan.batch_share
-        if not self._shared.fragment.outer.is_own:  # A raw movement is in proportion to its steps.
+        if not self._preparer.stretches:  # A raw movement is in proportion to its steps.
             weight /= balance.plan.share
         return weight and min(max(weight, MIN_WEIGHT), MAX_WEIGHT)
 

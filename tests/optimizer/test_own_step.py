@@ -210,3 +210,49 @@ def test_a_state_of_another_outer_step_is_refused(stored, given, cause):
     state = Site(alone(), 0, outer=stored).train(3).diloco.state_dict()
     with pytest.raises(MismatchError, match=cause):
         Site(alone(), 0, outer=given).diloco.load_state_dict(state)
+
+
+def walk(group, rank, plan, steps, shape=(64, 64), **options):
+    """Every inner step moves each weight by 1. Returns the model's mean after each round."""
+    model, means = nn.ParameterList([torch.zeros(shape)]), []
+    inner = torch.optim.SGD(model.parameters(), lr=1.0)
+    options |= {"compressor": "dense", "on_round": lambda _: means.append(model[0].mean().item())}
+    with SparseDiLoCo(group, [model], inner, None, 8, **options) as diloco:
+        diloco.plan(plan)
+        for _ in range(steps):
+            model[0].grad = -torch.ones(shape)
+            inner.step()
+        diloco.finish()
+    return torch.tensor([0.0, *means]).diff()
+
+
+@pytest.mark.parametrize(
+    ("steps", "options"),
+    [((80, 50), {}), ((24, 10), {}), ((80, 10, 10, 10), {"fragment_update_alpha": 0.9})],
+    ids=["beyond its plan", "left alone", "alpha"],
+)
+def test_an_island_with_few_steps_never_moves_a_round_further_than_a_full_one(steps, options):
+    def island(group, rank):
+        return walk(group, rank, 10 if rank else 80, steps[rank], **options)
+
+    moves = in_group(len(steps), island)[1]
+    assert moves.abs().max() < 14
+    if steps[0] == 24:  # The second island takes its last seven steps alone.
+        assert moves[3:].sum() == pytest.approx(7)
+
+
+@pytest.mark.parametrize("shape", [(128, 128), (128, 128, 1, 1), (64, 32, 3, 3)], ids=str)
+def test_noise_is_stretched_alike_in_any_shape_and_when_all_weights_fall_together(shape):
+    def island(group, rank):
+        model, weights = nn.ParameterList([torch.zeros(shape)]), iter([800, 800, 1])
+        inner, norms = torch.optim.SGD(model.parameters(), lr=1.0), []
+        options = {"compressor": "dense", "weight": lambda: next(weights)}
+        with SparseDiLoCo(group, [model], inner, None, 1, **options):
+            for round in range(3):
+                before, model[0].grad = model[0].detach().clone(), noise(9 * rank + round, 1, shape)
+                inner.step()
+                norms.append((model[0] - before).norm().item())
+        return norms
+
+    plain, *stretched = in_group(2, island)[0]
+    assert [norm / plain for norm in stretched] == pytest.approx([1.8, 1.8], abs=0.1)

@@ -19,6 +19,7 @@ from diloco_sparse.kernels.threads import parallel_map
 from diloco_sparse.optimizer.fragment.contribution import Contribution, decode_chunk
 from diloco_sparse.optimizer.fragment.fragment import Fragment
 from diloco_sparse.optimizer.fragment.propose import Proposal
+from diloco_sparse.optimizer.fragment.statistics import step_fraction
 
 
 class Accepted(NamedTuple):
@@ -42,6 +43,9 @@ class Commit:
     ) -> None:
         self._fragment, self._contributions = fragment, contributions
         self._total_weight = sum(contribution.weight for contribution in contributions)
+        # Each update stands for a full round's steps, even if no contributor took that many.
+        fractions = [step_fraction(each.payload.statistics) for each in contributions]
+        self._divisor = self._total_weight / max(fractions, default=1.0)
         self._live = {param.name: param.local for param in fragment.params}
         self._local = own.proposal.local.tensors if own else self._live
         self._keeps_overlap = own is not None and own.keeps_overlap
@@ -79,7 +83,7 @@ class Commit:
     def _step_fused(self, alpha: float) -> list[Pending[int]]:
         """Plain SGD: one kernel does everything to a chunk while it is in cache, or on the GPU."""
         outer, chunks, feedback = self._fragment.outer, self._fragment.chunks, self._feedback
-        steps = {p.name: outer.sgd(p, self._total_weight) for p in self._fragment.params}
+        steps = {p.name: outer.sgd(p, self._divisor) for p in self._fragment.params}
         # Python runs several times slower after a kernel has swept the caches, so this comes first.
         on_host = [chunk for chunk in chunks if self._live[chunk.name].is_cpu]
         decoded = dict(zip(on_host, parallel_map(self._decode, on_host), strict=True))
@@ -120,7 +124,7 @@ class Commit:
 
         def average(chunk: Chunk, deltas: WeightedDeltas) -> None:
             total = add(gradients[chunk.name].view(-1)[chunk.span], deltas)
-            total /= total.new_full((), self._total_weight)
+            total /= total.new_full((), self._divisor)
 
         self._sweep_with_residual(average)
         self._fragment.outer.step({param: gradients[param.name] for param in params})

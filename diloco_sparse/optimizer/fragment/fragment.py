@@ -113,6 +113,8 @@ class Fragment:
         for chunk, block in zip(self.chunks, payload.blocks, strict=True):
             if not block.is_empty and not reader.accepts(chunk, block):
                 raise FormatError(f"the update of {chunk.name!r} is not this compressor's")
+        if not 0 < statistics.step_fraction(payload.statistics) <= 1:
+            raise FormatError("the update's share of the steps is not between 0 and 1")
         for index, raw in payload.buffers.items():
             if not is_finite(self.buffers[index].parse(raw)):
                 raise FormatError(f"buffer {self.buffers[index].name!r} is not finite")

@@ -158,7 +158,8 @@ class Outer:
             raise MismatchError(
                 "the state is of a run under the own outer step: pass outer_optimizer=None"
             )
-        if self.is_own and not all(key in g for g in saved["settings"] for key in SGD_SETTINGS):
+        plain = all(group.keys() == set(SGD_SETTINGS) for group in saved["settings"])
+        if self.is_own and not (saved.get("own") or plain):
             raise MismatchError("the state is of a run with an outer optimizer: pass that again")
         self.check_settings(saved["settings"])
         for param in self.group_of:

@@ -33,7 +33,7 @@ class Training(NamedTuple):
 
     name: str
     weight: float
-    share: float
+    step_fraction: float
     """The share of a round's steps that it took."""
     decays: Mapping[str, float]
     second_moment: Callable[[nn.Parameter], Tensor | None]
@@ -73,7 +73,7 @@ class Statistics:
 
     def forget(self) -> None:
         self._told: dict[str, tuple[Tensor, float]] = {}
-        """Each contributor's levels and its weight in the mean, by name."""
+        """Each island's levels, and its weight in the last round's mean, by name."""
         self.pairs = 0.0, 0.0
         """The weighted sums of the products of two islands' signs, and of their magnitudes."""
 
@@ -81,10 +81,12 @@ class Statistics:
         self, training: Training, local: Mapping[str, Tensor], agreement: float, most: int | None
     ) -> Preparation:
         """How this island's movement becomes its update. At most `most` levels are changed."""
-        others = [told for name, told in self._told.items() if name != training.name]
-        total = training.weight + sum(weight for _, weight in others)
+        # Weights may all change together, so this island's too is that of the last round.
+        others = [told for name, told in self._told.items() if name != training.name and told[1]]
+        own = self._told.get(training.name, (None, 0.0))[1] or training.weight
+        total = own + sum(weight for _, weight in others)
         # An island with few steps holds more of a pooled step than its weight in the mean says.
-        stretch = rule.stretch(training.weight / total / training.share, agreement)
+        stretch = rule.stretch(own / total / training.step_fraction, agreement)
         told = self._levels_of(training.name)
         weights, changes = torch.ones_like(told, dtype=torch.float32), torch.zeros_like(told)
         if measured := self._loudness(training.second_moment):
@@ -95,26 +97,30 @@ class Statistics:
         if most is not None and changes.count_nonzero() > most:
             changes[changes.abs().argsort(descending=True, stable=True)[most:]] = 0
         blocks = [changes[start : start + _ROWS_PER_BLOCK] for start in self._layout.starts]
+        signs = _to_block(self._signs(local, training.decays))
+        if training.step_fraction < 1:
+            signs = signs._replace(floats=np.full(1, training.step_fraction, np.float32))
         # Muon's movement is flat already, and its steps do not grow as the noise falls.
         stretched = [p.name for p in self._layout.params if p.parameter not in training.muon]
         return Preparation(
             stretches=dict.fromkeys(stretched if others else (), stretch),
             decays=training.decays,
             row_weights=weights,
-            share=training.share,
-            statistics=tuple(map(_to_block, [self._signs(local, training.decays), *blocks])),
+            step_fraction=training.step_fraction,
+            statistics=(signs, *map(_to_block, blocks)),
         )
 
     def hear(self, contributors: Sequence[tuple[str, float, Sequence[Block]]]) -> None:
         """Take in a round: the name, the weight and the statistics of each contributor."""
         if not contributors:
             return
-        told, (signed, unsigned, squares) = {}, np.zeros((3, SIGNS))
+        told = {name: (levels, 0.0) for name, (levels, _) in self._told.items()}
+        signed, unsigned, squares = np.zeros((3, SIGNS))
         for name, weight, blocks in contributors:
             levels = self._levels_of(name).numpy().astype(np.int32)
             for start, block in zip(self._layout.starts, blocks[1:], strict=False):
                 levels[start + block.keys] += block.levels
-            levels = levels.clip(-rule.MAX_LEVEL, rule.MAX_LEVEL).astype(np.int8)
+            levels = levels.clip(-rule.MAX_LOUDNESS, rule.MAX_LOUDNESS).astype(np.int8)
             told[name] = torch.from_numpy(levels), weight
             for block in blocks[:1]:
                 signed[block.keys] += weight * np.sign(block.levels)
@@ -134,9 +140,11 @@ class Statistics:
 
     def _read(self, saved: Any) -> tuple[tuple[float, float], dict[str, tuple[Tensor, float]]]:
         (products, magnitudes), contributors = saved
+        if not math.isfinite(products + magnitudes):
+            raise MismatchError("the statistics of the own outer step are not finite")
         told = {}
         for name, levels, weight in contributors:
-            if levels.shape != (self._layout.rows,) or not 0 < weight < math.inf:
+            if levels.shape != (self._layout.rows,) or not 0 <= weight < math.inf:
                 raise MismatchError(f"the statistics of {name!r} do not fit this model")
             told[str(name)] = levels.to("cpu", torch.int8, copy=True), float(weight)
         return (float(products), float(magnitudes)), told
@@ -183,6 +191,11 @@ class Statistics:
                 learned.abs() > _ROUNDING * start.abs(), learned.sign(), 0
             ).char()
         return signs
+
+
+def step_fraction(statistics: Sequence[Block]) -> float:
+    """The share of a round's steps that an island says it took."""
+    return float(statistics[0].floats[0]) if statistics and len(statistics[0].floats) else 1.0
 
 
 def _to_block(values: Tensor) -> Block:

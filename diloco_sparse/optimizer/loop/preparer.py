@@ -32,10 +32,15 @@ class Preparer:
         self._alpha, self._muon = alpha, inner.muon_parameters()
         self._names = {param.parameter: name for name, param in shared.params.items()}
 
+    @property
+    def stretches(self) -> bool:
+        """Whether updates differ from movements. What `alpha` keeps would be stretched again."""
+        return self._shared.fragment.outer.is_own and not self._alpha
+
     def note_step(self, optimizer: Optimizer) -> None:
         """Add a step's weight decay. Call this before the fragments are marked as unsent."""
         progress = self._private.progress
-        if not self._shared.fragment.outer.is_own:
+        if not self.stretches:
             return
         for index, fragment in enumerate(self._shared.fragments):
             if index not in progress.unsent:
@@ -54,9 +59,8 @@ class Preparer:
         agreement = self._agreement() if fragment.outer.is_own else 0.0
         if local is None:
             return None
-        preparation = Preparation(share=share if fragment.outer.is_own else 1.0)
-        # What `alpha` keeps of the local weights would be stretched as if it were movement.
-        if fragment.outer.is_own and not self._alpha:
+        preparation = Preparation()
+        if self.stretches:
             progress, name = self._private.progress, self._private.name
             decays = {p.name: progress.decays.get(p.name, 0.0) for p in fragment.params}
             training = Training(name, weight, share, decays, self._inner.second_moment, self._muon)

@@ -56,6 +56,8 @@ class StepPlan(msgspec.Struct, array_like=True):
             self.stride = max((max(self.ends.values(), default=0) - start) / self.left, 1.0)
             self.reached = start + steps * self.stride
             self.left = max(self.left - steps, 0)
+        elif steps:  # Steps beyond the plan fill whole rounds.
+            self.share = self.stride = 1.0
 
     @property
     def target(self) -> int:
