@@ -4,6 +4,7 @@ The aim is pooled training, in which one optimizer takes the batches of all isla
 are less noisy than an island's, so Adam's steps come out longer than the mean of the islands'.
 Each island makes up for that before it sends, and the shared weights take the plain mean:
 
+    learned = (anchor - local) - decay
     update = decay + row_weights * (learned / sqrt(stretch) + sqrt(stretch^2 - 1) * flat(learned))
     sent = floor((update + residual) / step + dither) * step
     residual += update - sent
@@ -24,7 +25,8 @@ from torch import Tensor
 BLOCK = 64
 """A matrix is flattened in blocks of this many rows."""
 DAMPING, MAX_GAIN = 0.5, 8.0
-"""Directions below this share of a full block's mean energy are raised alike, at most so far."""
+"""Flattening treats all directions below this share of the mean energy alike, and raises none by
+more than this factor. With more, blocks whose few directions are all sharp would overshoot."""
 SMOOTHING = 12
 """A round's movement averages the noise of about this many gradients."""
 SPAN, SPACINGS = 22.0, 4.0
@@ -188,10 +190,9 @@ class ReferenceIsland:
         the last round: the other islands' `told` and shares, and how far the signs agreed.
         """
         longer = stretch(1 - sum(share for _, share in others), agreement)
-        loud = loudness(
-            [v.mean(1) for v in squares.values()], [v.numel() for v in squares.values()]
-        )
-        weights = row_weights(loud, others).split([len(v) for v in squares.values()])
+        means = [each.mean(1) for each in squares.values()]
+        loud = loudness(means, [anchor.numel() for anchor in anchors.values()])
+        weights = row_weights(loud, others).split(list(map(len, means)))
         self.told, sent = levels(loud, self.told), {}
         for (name, anchor), rows in zip(anchors.items(), weights, strict=True):
             learned = as_blocks(movements[name] - decay * anchor)

@@ -37,12 +37,12 @@ DROP_IN = "dense:0.7,0.9", "visible:0.7,0.9"
 REGIMES = [
     *both_rates(
         *("pythia-14m", SMALL, "default+bucket", "default+delay", "dense", *DROP_IN),
-        *("default+finer", "default+coarser", "default+unflattened"),
+        *("default+coarser", "default+unflattened"),
         *("topk64", "topk128", "topk128:1,0", "topk128:2,0"),
     ),
     *both_rates("pythia-70m", Task("pythia-70m", 5e-5, 8192)),
     *both_rates("SmolLM2-135M", Task("smollm2-135m", 2e-4, 8192)),
-    *both_rates("distilgpt2", Task("distilgpt2", 4e-4, 8192)),
+    *both_rates("distilgpt2", Task("distilgpt2", 2e-4, 8192, steps=192, batch=2)),
     Regime("whole vocabulary, weight decay", replace(SMALL, vocabulary=0, decay=0.1)),
     Regime(
         "3 islands, three texts",

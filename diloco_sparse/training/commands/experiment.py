@@ -24,7 +24,12 @@ from diloco_sparse.training.inputs.prompts import Prompts
 from diloco_sparse.training.island.checkpoints import newest_is_final, remove_checkpoints
 from diloco_sparse.training.launch.jobs import local_jobs
 from diloco_sparse.training.launch.supervisor import Signals, noting_signals, run_islands
-from diloco_sparse.training.records.run_dir import arm_folders, claim_folder, run_folder
+from diloco_sparse.training.records.run_dir import (
+    arm_folders,
+    claim_folder,
+    run_folder,
+    started_with,
+)
 from diloco_sparse.training.records.site_data import held_out_warning
 from diloco_sparse.training.records.stored_run import as_started
 from diloco_sparse.training.records.summary import Arm, finished, read_summary, write_summary
@@ -73,7 +78,8 @@ def compare(config: Config, console: Console) -> None:
         setting = "site.lighthouse" if config.site.bucket is None else "site.bucket"
         raise InputError(f"{setting}: compare trains on this machine; use run between sites")
     config = as_started(_named(config, "compare"))
-    if config.compute == "auto":  # BF16 hides small updates, which would flatter a sparse arm.
+    # BF16 hides small updates, which would flatter a sparse arm. A stored run keeps its choice.
+    if config.compute == "auto" and started_with(config).get("compute") != "auto":
         config.compute = "fp32"
     corpus, key = prepare(config, "compare", console)
     with claim_folder(config, "compare") as folder, noting_signals() as signals:

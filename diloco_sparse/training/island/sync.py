@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 
 from diloco_sparse import SparseDiLoCo
 from diloco_sparse.training.inputs.model import split_model, trainable
-from diloco_sparse.training.records.stored_run import OWN_STEP
 from diloco_sparse.training.runtime.job import Job
 
 
@@ -39,6 +38,4 @@ def build_diloco(
         **options,
     )
     diloco.require_same({"run's name": str(config.name)})
-    if sgd is None:
-        diloco.require_same({OWN_STEP: "the library's own step"})
     return diloco

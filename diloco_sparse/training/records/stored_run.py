@@ -18,10 +18,10 @@ from diloco_sparse.training.records.run_dir import started_with
 
 _INHERITED = "outer.optimizer", "outer.lr", "outer.momentum", "weight", "data.held_out_sequences"
 
-OWN_STEP, WEIGHTS = "setting outer", "setting weight"
-"""The labels under which islands compare these settings, if they have left them unset.
+WEIGHTS = "setting weight"
+"""The label under which islands compare `weight`, if they have left it unset.
 
-Buckets store these labels and the texts under them, so neither may be reworded.
+Buckets store this label and the text under it, so neither may be reworded.
 """
 
 
@@ -58,9 +58,9 @@ def from_bucket(agreed: dict[str, str]) -> dict[str, Any]:
     if not agreed:
         return {}
     stored: dict[str, Any] = {} if WEIGHTS in agreed else {"weight": "equal"}
-    if OWN_STEP not in agreed:
-        stored["outer.optimizer"] = "sgd"
-        for label in ("outer optimizer's", "outer optimizer 0's"):
+    for label in ("outer optimizer's", "outer optimizer 0's"):
+        if agreed.get(f"{label} class") == "SGD":
+            stored["outer.optimizer"] = "sgd"
             for name in ("lr", "momentum"):
                 with suppress(KeyError, ValueError):
                     stored[f"outer.{name}"] = float(agreed[f"{label} {name}"])
