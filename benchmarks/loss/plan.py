@@ -42,7 +42,7 @@ REGIMES = [
     ),
     *both_rates("pythia-70m", Task("pythia-70m", 5e-5, 8192)),
     *both_rates("SmolLM2-135M", Task("smollm2-135m", 2e-4, 8192)),
-    *both_rates("distilgpt2", Task("distilgpt2", 2e-4, 8192, steps=192, batch=2)),
+    *both_rates("distilgpt2", Task("distilgpt2", 4e-4, 8192, steps=192, batch=2)),
     Regime("whole vocabulary, weight decay", replace(SMALL, vocabulary=0, decay=0.1)),
     Regime(
         "3 islands, three texts",
@@ -50,7 +50,7 @@ REGIMES = [
         (*TUNED, "default+bucket", "default+unweighted"),
     ),
     Regime("3 islands, uneven data", UNEVEN, (*TUNED, "default+repeating")),
-    Regime("8 islands", replace(SMALL, islands=8, batch=1), (*TUNED, "default+bucket")),
+    Regime("8 islands", replace(SMALL, islands=8, batch=1, lr=2e-4), (*TUNED, "default+bucket")),
     Regime(
         "8 islands, four times the batch",
         replace(SMALL, islands=8, steps=128, lr=4e-4),
