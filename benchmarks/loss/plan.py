@@ -43,7 +43,9 @@ REGIMES = [
     *both_rates("pythia-70m", Task("pythia-70m", 5e-5, 8192)),
     *both_rates("SmolLM2-135M", Task("smollm2-135m", 2e-4, 8192)),
     *both_rates("distilgpt2", Task("distilgpt2", 4e-4, 8192, steps=192, batch=2)),
-    Regime("whole vocabulary, weight decay", replace(SMALL, vocabulary=0, decay=0.1)),
+    Regime(
+        "whole vocabulary, weight decay", replace(SMALL, vocabulary=0, decay=0.1), is_best=False
+    ),
     Regime(
         "3 islands, three texts",
         replace(SMALL, islands=3, texts=MIXED),
