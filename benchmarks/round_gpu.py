@@ -52,7 +52,9 @@ def main():
         parser.error("torch sees no GPU here")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 
-    rows, first = [], None
+    print(torch.cuda.get_device_name() if options.device == "cuda" else "No GPU")
+    testbed.print_table([*benchmark.TIMING, "Bits a weight", "Extra GPU bytes a weight"], [])
+    first = None
     for arm in options.arms:
         with tempfile.TemporaryDirectory() as folder:
             if arm.startswith("torchft"):
@@ -61,15 +63,9 @@ def main():
                 results = testbed.run_processes(island, 2, f"file://{folder}/store", arm, options)
         result = max(results, key=lambda result: result["stall"])
         first = first or result["stall"]
-        rows.append(
-            [
-                *benchmark.timing(arm, result, first),
-                f"{4 * result['wire'] / result['weights']:.2f}",
-                f"{result['memory'] / result['weights']:.2f}",
-            ]
-        )
-    print(torch.cuda.get_device_name() if options.device == "cuda" else "No GPU")
-    testbed.print_table([*benchmark.TIMING, "Bits a weight", "Extra GPU bytes a weight"], rows)
+        bits, memory = 4 * result["wire"] / result["weights"], result["memory"] / result["weights"]
+        cells = *benchmark.timing(arm, result, first), f"{bits:.2f}", f"{memory:.2f}"
+        print("|", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ REGIMES = [
     Regime("8 islands", replace(SMALL, islands=8, batch=1, lr=2e-4), (*TUNED, "default+bucket")),
     Regime(
         "8 islands, four times the batch",
-        replace(SMALL, islands=8, steps=128, lr=4e-4),
+        replace(SMALL, islands=8, steps=128, lr=2e-4),
         (*TUNED, "default+finer"),
     ),
     Regime("from scratch", replace(SMALL, scratch=True, lr=4e-3, steps=512)),

@@ -1,6 +1,5 @@
 """`Visible`, the default compressor. `rule.py` has its arithmetic and the reasons for it."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, ClassVar, NamedTuple
@@ -157,9 +156,9 @@ class _VisibleEncoder(Encoder):
         return self._held.get(param.name, _Held())
 
     def _step_size(self, request: Request, param: Param, sample: Sample) -> StepSize:
-        """Noise in the shared weights grows with the root of all that multiplies the movement."""
+        """An outer optimizer's gain multiplies the rounding noise, and training's own noise too."""
         shape, gain, loop = param.parameter.shape, request.gains[param.name], self._loop
-        span = rule.span(shape, loop.sync_every) / math.sqrt(gain)
+        span = rule.span(shape, loop.sync_every) / gain ** (2 / 3)
         # What a round keeps of the local weights comes back as movement, with its rounding.
         span *= max(1 - loop.alpha, 0.1) ** 2
         if param.parameter in loop.muon:

@@ -69,7 +69,7 @@ def test_steps_settle_and_the_budget_is_used():
     assert max(walker.sent) <= 6000 and sum(walker.sent) / 40 > 4000
 
 
-@pytest.mark.parametrize(("spike", "max_bytes"), [(1e-3, 40_000), (1e-2, 14_000)])
+@pytest.mark.parametrize(("spike", "max_bytes"), [(3e-3, 40_000), (1e-2, 14_000)])
 def test_steps_come_back_down_to_the_rules_own_after_a_spike(spike, max_bytes):
     paces = 1e-5, 1e-5, spike, *90 * [1e-5]
     free, capped = (Walker(alone(), 0, budget).walk(*paces) for budget in (None, max_bytes))

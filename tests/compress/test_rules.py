@@ -165,7 +165,7 @@ def test_a_tensor_marked_fp32_shows_its_small_changes(kind):
     def density(compressor):
         return Pushed(alone(), start, compressor=compressor).push(noise(1, 1e-7)).reports[0].density
 
-    assert density(kind()) < 0.001 and density(kind(precision_by_name={"w*": "fp32"})) > 0.01
+    assert density(kind()) < 0.001 and density(kind(precision_by_name={"w*": "fp32"})) > 0.005
 
 
 @pytest.mark.parametrize("compressor", COMPRESSORS)

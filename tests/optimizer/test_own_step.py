@@ -187,7 +187,7 @@ def test_a_step_size_suits_the_tensor_the_round_and_both_optimizers():
         ({"sync_every": 200}, 1 / 4),
         ({"sync_every": 2}, 4**0.75),
         ({"lr": 1e-4}, 0.04 * 8**0.75),
-        ({"outer": nesterov}, 7**-0.5),
+        ({"outer": nesterov}, 7 ** (-2 / 3)),
         ({"inner": torch.optim.Muon}, 1 / 2),
     ]:
         assert step_sizes(square, **change) == pytest.approx([factor * wide], rel=1e-4)
