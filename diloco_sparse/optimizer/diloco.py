@@ -27,6 +27,7 @@ from diloco_sparse.optimizer.loop.late_work import LateWork
 from diloco_sparse.optimizer.loop.live_model import LiveModel
 from diloco_sparse.optimizer.loop.loads import Loads
 from diloco_sparse.optimizer.loop.preparer import Preparer
+from diloco_sparse.optimizer.loop.publishing import Publishing
 from diloco_sparse.optimizer.loop.step_plan import StepPlan
 from diloco_sparse.optimizer.protocol.advice import Advice
 from diloco_sparse.optimizer.protocol.attempt import Attempt
@@ -170,14 +171,13 @@ class SparseDiLoCo:
         self._loads = Loads(self._model, self._shared, self._private, island.guard, self._alpha)
         self._preparer = Preparer(self._shared, self._private, inner, ranks, self._alpha)
         self._modules, self._on_round, self._advice = modules, on_round, Advice()
-        self._marked_fp32 = {
+        marked_fp32 = {
             param.parameter
             for param in self._shared.params.values()
             if param.chunks and param.chunks[0].precision == "fp32"
             if getattr(rule, "precision", "fp32") != "fp32"
         }
-        """The parameters that `precision_by_name` sets apart, which are published as they are."""
-        self._publishers: list[tuple[Publisher, nn.Module]] = []
+        self._publishing = Publishing(self._model, ranks, marked_fp32)
         self._round: Round | None = None
         """The round under way. Between steps there is one only with overlap."""
         self._entered = self._checked_rounding = self._interrupted = False
@@ -199,6 +199,8 @@ class SparseDiLoCo:
     def __enter__(self) -> Self:
         self._model.inner.attach(self._before_step, self._after_step)
         self._entered = self._inside = True
+        if self._publishing:  # The first step may wait for a worker, which waits for weights.
+            self.catch_up()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -291,8 +293,7 @@ class SparseDiLoCo:
         progress.steps, self._island.balance.plan = 0, StepPlan()
         self._model.restart()
         self._model.watch.mark()
-        for publisher, _ in self._publishers:
-            publisher.flush()
+        self._publishing.finish(self.round, self.run_id)
         with self._waiting() as deadline:
             self._transport.flush(deadline)
         if not self._inside:
@@ -327,8 +328,9 @@ class SparseDiLoCo:
         """
         if model is None and len(self._modules) > 1:
             raise ValueError("with several fragments, publish_to needs the whole model")
-        publisher._converter.exact |= self._marked_fp32
-        self._publishers.append((publisher, self._modules[0] if model is None else model))
+        self._publishing.add(publisher, self._modules[0] if model is None else model)
+        if self._inside:
+            self.catch_up()
 
     def interrupt(self) -> None:
         """End the present wait for islands, or else the next one, with `WaitTimeoutError`.
@@ -409,6 +411,7 @@ class SparseDiLoCo:
             self._island.balance.resume()
         if meets:
             self._meet()
+        self._publishing.begin(self.round, self.run_id)
 
     def _meet(self) -> None:
         """Hear the others' plans. That takes no round, unless they are training already."""
@@ -520,21 +523,12 @@ class SparseDiLoCo:
         """Publish a committed round, and report any attempt."""
         quorum = attempt.quorum if attempt.committed else None
         try:
-            if quorum is not None and quorum.members[0].name == self.name:
-                self._publish()
+            if quorum is not None:
+                leads = quorum.members[0].name == self.name
+                self._publishing.after_round(self.round, self.run_id, leads=leads)
         finally:  # The round stands even if it cannot be published.
             report = attempt.report(self._island, own)
             if quorum is not None:
                 self._advice.consider(self._island, quorum, report)
             if self._on_round is not None:
                 self._on_round(report)
-
-    def _publish(self) -> None:
-        for publisher, model in self._publishers:
-            with self.shared_weights():
-                try:
-                    if self._ranks.rank == 0 or not self._model.ownership.replicas:
-                        publisher.publish(model, self.round, run=self.run_id)
-                finally:
-                    # The other ranks wait here, on Gloo, where no NCCL watchdog runs out.
-                    self._ranks.all_gather(None, None)
