@@ -1,7 +1,7 @@
 """The islands' shared key: reading it, and deriving keys from it."""
 
-import json
 import os
+import re
 import string
 from pathlib import Path
 
@@ -9,6 +9,7 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 KEY_SIZE = 32
+NO_KEY = "none"
 _KEY_VARIABLE = "DILOCO_SPARSE_KEY"
 _FILE_VARIABLE = "DILOCO_SPARSE_KEY_FILE"
 _MAX_FILE_SIZE = 4096
@@ -19,18 +20,26 @@ KeySource = bytes | str | os.PathLike[str] | None
 def load_key(source: KeySource) -> bytes | None:
     """Read a key from its bytes or from a file. For None, read it from the environment, if set.
 
-    No error quotes its input, which may be the key.
+    The word `none`, in place of a key or of a file, means no key. No error quotes its input, which
+    may be the key.
     """
-    if isinstance(source, bytes):
-        if len(source) != KEY_SIZE:
-            raise ValueError(f"a key has {KEY_SIZE} bytes, not {len(source)}")
-        return source
-    if source is not None:
-        return _read(source)
-    # An empty variable is a secret that failed to arrive, so it is an error and not "no key".
-    if _KEY_VARIABLE in os.environ:
-        return _parse(os.environ[_KEY_VARIABLE], f"${_KEY_VARIABLE}")
-    return _read(os.environ[_FILE_VARIABLE]) if _FILE_VARIABLE in os.environ else None
+    key = _load(source)
+    return key if isinstance(key, bytes) else None
+
+
+def require_key(source: KeySource, store: str | None) -> bytes | None:
+    """Read the key with which to write to `store`, a folder or a URL without its credentials.
+
+    Anything but a place on this machine needs a key, or the word `none` as the user's own choice.
+    """
+    if re.match(r"(?!file:|memory:)[\w+]+://", store or "") and _load(source) is None:
+        raise ValueError(
+            f"there is no key, so whoever can read {store} could read the weights, and whoever "
+            "can write there could forge them. Make a key with `diloco-sparse keygen FILE`, and "
+            f"give FILE as the key or in ${_FILE_VARIABLE}. To write without one, give the word "
+            f"`{NO_KEY}` instead, as in {_KEY_VARIABLE}={NO_KEY}"
+        )
+    return load_key(source)
 
 
 def derive(key: bytes, purpose: bytes, salt: bytes | None = None) -> bytes:
@@ -43,8 +52,23 @@ def key_id(key: bytes) -> bytes:
     return derive(key, b"key id")[:4]
 
 
-def _read(path: str | os.PathLike[str]) -> bytes:
-    name = os.fspath(path)
+def _load(source: KeySource) -> bytes | str | None:
+    """A key, or `NO_KEY` if the user opted out, or None if the user said nothing."""
+    if isinstance(source, bytes):
+        if len(source) != KEY_SIZE:
+            raise ValueError(f"a key has {KEY_SIZE} bytes, not {len(source)}")
+        return source
+    if source is not None:
+        return _read(source)
+    # An empty variable is a secret that failed to arrive, so it is an error and not "no key".
+    if (text := os.environ.get(_KEY_VARIABLE)) is not None:
+        return NO_KEY if text == NO_KEY else _parse(text, f"${_KEY_VARIABLE}")
+    return _read(os.environ[_FILE_VARIABLE]) if _FILE_VARIABLE in os.environ else None
+
+
+def _read(path: str | os.PathLike[str]) -> bytes | str:
+    if (name := os.fspath(path)) == NO_KEY:
+        return NO_KEY
     hex_digits = sum(character in string.hexdigits for character in Path(name).name)
     if hex_digits >= 1.5 * KEY_SIZE:  # The key itself may have been given in place of a path.
         name = "whose name looks like a key; give a path, or set $" + _KEY_VARIABLE
@@ -53,7 +77,7 @@ def _read(path: str | os.PathLike[str]) -> bytes:
             raw = file.read(_MAX_FILE_SIZE)
     except OSError as error:
         raise ValueError(f"cannot read the key file {name} ({error.strerror})") from None
-    return _parse(raw.decode(json.detect_encoding(raw), errors="replace"), f"the key file {name}")
+    return _parse(raw.decode("utf-8-sig", errors="replace"), f"the key file {name}")
 
 
 def _parse(text: str, where: str) -> bytes:
@@ -62,5 +86,5 @@ def _parse(text: str, where: str) -> bytes:
     except ValueError:
         key = b""
     if len(key) != KEY_SIZE:
-        raise ValueError(f"{where} does not hold a key, which is {2 * KEY_SIZE} hexadecimal digits")
+        raise ValueError(f"{where} does not hold a key: {2 * KEY_SIZE} hexadecimal digits in UTF-8")
     return key

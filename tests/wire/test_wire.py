@@ -180,7 +180,7 @@ def test_another_version_is_refused_by_name():
         envelope.unwrap(message, None)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_a_key_file_reads_as_people_save_it(tmp_path, encoding, monkeypatch):
     (path := tmp_path / "k").write_bytes(f"\r\n {KEY.hex().upper()}\r\n\r\n".encode(encoding))
     assert keys.load_key(path) == keys.load_key(str(path)) == KEY
@@ -189,6 +189,25 @@ def test_a_key_file_reads_as_people_save_it(tmp_path, encoding, monkeypatch):
     assert keys.load_key(None) == KEY
     monkeypatch.setenv("DILOCO_SPARSE_KEY", KEY[::-1].hex())
     assert keys.load_key(None) == KEY[::-1] != KEY
+
+
+@pytest.mark.parametrize("store", ["s3://bucket/run", "abfss://box/run", "https://host/bucket"])
+def test_a_remote_store_needs_a_key_or_the_word_none(store, monkeypatch):
+    with pytest.raises(ValueError, match=r"no key.*keygen FILE.*DILOCO_SPARSE_KEY=none"):
+        keys.require_key(None, store)
+    assert keys.require_key(KEY, store) == KEY
+    assert keys.require_key("none", store) is None
+    for variable in ("DILOCO_SPARSE_KEY_FILE", "DILOCO_SPARSE_KEY"):
+        monkeypatch.setenv(variable, "none")
+        assert keys.require_key(None, store) is keys.load_key(None) is None
+    monkeypatch.setenv("DILOCO_SPARSE_KEY", KEY.hex())
+    assert keys.require_key(None, store) == KEY
+    assert keys.require_key("none", store) is None
+
+
+@pytest.mark.parametrize("store", [None, "runs/store", "/mnt/store", "file:///mnt/store"])
+def test_a_folder_needs_no_key(store):
+    assert keys.require_key(None, store) is None
 
 
 def test_no_error_quotes_a_key(tmp_path, monkeypatch):
