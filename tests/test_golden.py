@@ -372,7 +372,9 @@ BUCKETS = {
 def test_a_bucket_opens_and_goes_on_under_its_outer_step(name, given, way, tmp_path):
     (rounds, outer, options), url = BUCKETS[name], shutil.copytree(GOLDEN / name, tmp_path / "run")
     weights = START if way == "replay" else -START
-    site = Pushed(Bucket(url), weights, outer if given else None, name="rome", **options)
+    site = Pushed(
+        Bucket(url, min_islands=1), weights, outer if given else None, name="rome", **options
+    )
     site.diloco.catch_up()
     state = momentum_of(site) if outer else statistics_of(site)
     assert fingerprint(site.anchor, *state) == result_of(name)

@@ -21,7 +21,7 @@ class Bucket:
 
     Args:
         url: `s3://`, `az://` or `gs://` with a bucket and a path, or a folder. It holds one run.
-        min_islands: How many islands a round needs.
+        min_islands: How many islands a round needs. It is required, unless `read_only`.
         grace: Seconds for which a round that has enough islands waits for the other live ones.
         lease: Seconds without a heartbeat after which an island counts as gone.
         snapshot_every: The most rounds between two copies of the shared state in the bucket.
@@ -34,7 +34,7 @@ class Bucket:
 
     url: str | os.PathLike[str] = field(repr=False)
     _: KW_ONLY
-    min_islands: int = 1
+    min_islands: int | None = None
     grace: float = 60.0
     lease: float = 30.0
     snapshot_every: int = 500
@@ -46,11 +46,21 @@ class Bucket:
     def __post_init__(self) -> None:
         if not isinstance(self.url, str | os.PathLike):
             raise ValueError(f"url must be a store's URL or a folder, not {self.url!r}")
-        for name in ("min_islands", "snapshot_every"):
-            if not isinstance(value := getattr(self, name), Integral) or int(value) < 1:
+        if self.min_islands is None and not self.read_only:
+            raise ValueError(
+                "Bucket needs min_islands, how many islands a round waits for, or the first to "
+                "start would train alone. Pass the number of sites, or a majority of them"
+            )
+        for name, value in ("min_islands", self.needed), ("snapshot_every", self.snapshot_every):
+            if not isinstance(value, Integral) or value < 1:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
         require_number("grace", self.grace, 0)
         require_number("lease", self.lease, 0.1)
+
+    @property
+    def needed(self) -> int:
+        """`min_islands`, which an island that only reads need not give."""
+        return 1 if self.min_islands is None else self.min_islands
 
     def note(self, **values: float | str) -> None:
         """Add values to this island's heartbeats, for `diloco-sparse status`, such as `loss`."""

@@ -69,7 +69,7 @@ def take_turns(where, url, **options):
     """Two islands in one thread. Each has heard the other, and so stretches its movement."""
     shape, sites = (130, 67), []
     for name in "ab":
-        arguments = Bucket(url, grace=0), noise(0, 0.05, shape).to(where), None
+        arguments = Bucket(url, min_islands=1, grace=0), noise(0, 0.05, shape).to(where), None
         sites.append(Pushed(*arguments, partial(torch.optim.AdamW, lr=1e-3), name=name, **options))
         sites[-1].diloco.__exit__()
     for turn in range(3):

@@ -29,7 +29,7 @@ def island(folder):
 
     def make(name, start=None, url=folder, **options):
         chosen = {key: options.pop(key) for key in BUCKET_OPTIONS & options.keys()}
-        bucket = Bucket(url, **{"grace": 0, "lease": 1} | chosen)
+        bucket = Bucket(url, **{"min_islands": 1, "grace": 0, "lease": 1} | chosen)
         options |= {"name": name, "max_wait": options.get("max_wait", 60)}
         if start is None:
             made = Site(bucket, ord(name) - ord("a"), **options)
@@ -328,9 +328,15 @@ def test_other_frozen_weights_are_refused(island):
 )
 def test_bad_settings_are_named(options):
     with pytest.raises(ValueError, match=next(iter(options))):
-        Bucket("run", **options)
+        Bucket("run", **{"min_islands": 1} | options)
+
+
+def test_a_bucket_that_is_written_needs_min_islands():
+    with pytest.raises(ValueError, match="needs min_islands"):
+        Bucket("run")
+    assert Bucket("run", read_only=True).read_only
 
 
 def test_an_island_needs_a_name(folder):
     with pytest.raises(ValueError, match="lasting name"):
-        Site(Bucket(folder), 0)
+        Site(Bucket(folder, min_islands=1), 0)

@@ -184,10 +184,10 @@ def test_the_others_speed_up_when_the_longest_plan_stops_early():
 
 
 def test_a_latecomer_spreads_its_steps_over_the_rounds_that_are_left(tmp_path):
-    a = Planner(Bucket(tmp_path), "a")
+    a = Planner(Bucket(tmp_path, min_islands=1), "a")
     a.diloco.plan(24)
     a.train(8)
-    (b,) = met_in(Bucket(tmp_path, lease=2), b=4)  # Its heartbeats come quickly.
+    (b,) = met_in(Bucket(tmp_path, min_islands=1, lease=2), b=4)  # Its heartbeats come quickly.
     wait_for(lambda: look(a) == [2])
     together(lambda: a.train(16).finish(), lambda: b.train(4).finish())
     assert a.rounds_with("b") == [3, 4, 5, 6]
@@ -195,7 +195,7 @@ def test_a_latecomer_spreads_its_steps_over_the_rounds_that_are_left(tmp_path):
 
 
 def test_the_plan_of_an_island_that_is_away_still_sets_the_end(tmp_path):
-    a, b = met_in(Bucket(tmp_path), a=24, b=6)
+    a, b = met_in(Bucket(tmp_path, min_islands=1), a=24, b=6)
     together(lambda: a.train(4), lambda: b.train(1))
     a.diloco.__exit__()
     wait_for(lambda: not look(b))
@@ -206,7 +206,7 @@ def test_the_plan_of_an_island_that_is_away_still_sets_the_end(tmp_path):
 
 def test_an_island_that_its_plan_makes_early_does_not_use_up_the_grace(tmp_path, monkeypatch):
     monkeypatch.setattr(balance, "time", SimpleNamespace(perf_counter=count(step=100).__next__))
-    large, small = met_in(Bucket(tmp_path, grace=0), b=8, a=2)
+    large, small = met_in(Bucket(tmp_path, min_islands=1, grace=0), b=8, a=2)
 
     def come_later():
         wait_for(lambda: any(tmp_path.glob("offers/*")))

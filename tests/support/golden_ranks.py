@@ -41,7 +41,8 @@ def go_on_from_version_1(mesh, url):
         model.w, model.b = map(nn.Parameter, (torch.cat([START, -START[1:]]), torch.ones(1)))
         inner = torch.optim.SGD(fully_shard(model, mesh=mesh).parameters(), 1.0, foreach=False)
         outer = outer and outer(model.parameters())
-        return model, inner, SparseDiLoCo(Bucket(url), [model], inner, outer, 1, name=name)
+        bucket = Bucket(url, min_islands=1)
+        return model, inner, SparseDiLoCo(bucket, [model], inner, outer, 1, name=name)
 
     model, inner, diloco = island("rome", None)
     with diloco:
@@ -63,7 +64,7 @@ def take_one_round(mesh, url, shapes):
         }
     )
     inner = torch.optim.SGD(model.parameters(), 1.0, foreach=False)
-    with SparseDiLoCo(Bucket(url), [model], inner, None, 1, name="paris"):
+    with SparseDiLoCo(Bucket(url, min_islands=1), [model], inner, None, 1, name="paris"):
         step(model, inner, map(movement, shapes))
     return whole(model)
 
