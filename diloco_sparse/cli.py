@@ -43,7 +43,7 @@ app = typer.Typer(
 patch = typer.Typer(help="Bit-exact patches between checkpoints.", no_args_is_help=True)
 app.add_typer(patch, name="patch")
 
-_RECIPES = "datasets", "jinja2", "matplotlib", "transformers", "wandb", "yaml"
+_RECIPES = "datasets", "jinja2", "matplotlib", "omegaconf", "transformers", "wandb"
 
 Weights = Annotated[Path, typer.Argument(help="A safetensors file or a Hugging Face folder.")]
 PatchFile = Annotated[Path, typer.Argument(metavar="PATCH")]

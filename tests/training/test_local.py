@@ -34,7 +34,7 @@ from tests.training.outputs import arms, digest, wandb_records, wandb_rows
 def test_compare_trains_all_arms_and_reports_what_happened(cli, tiny):
     odd = Path(r"[red]$\x$ ${a}.txt")  # Markup to rich, maths to matplotlib, a key to omegaconf.
     shutil.copy(load_config(tiny).data.train, odd)
-    settings = [*tiny, f"data.train={odd}", "wandb.mode=auto", "compute=auto"]
+    settings = [*tiny, f"data.train={odd}".replace("${", r"\${"), "wandb.mode=auto", "compute=auto"]
     output = cli("compare", *settings).output
 
     pooled, dense, sparse = arms()

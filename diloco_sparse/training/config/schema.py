@@ -1,7 +1,7 @@
 """Every setting of `run` and `compare`. docs/reference/config.md lists them for users."""
 
 from dataclasses import asdict, dataclass, field, is_dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
 from msgspec import Meta
 
@@ -239,7 +239,7 @@ class Config:
     max_wait: Positive = 3600.0
     """Seconds that an island waits for a round before it saves its state and gives up."""
     key_file: str | None = None
-    """The shared key that seals all traffic. By default the library looks in the environment."""
+    """The file with the key that seals all traffic, or `none`. By default, the environment's."""
     publish: str | None = None
     """A folder or a store's URL, to which every committed round is published as a patch."""
     publish_dtype: Literal["bf16", "fp8"] = "bf16"
@@ -338,4 +338,13 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[prefix + key] = value
+    return flat
+
+
+def types_by_key(section: Any, prefix: str = "") -> dict[str, Any]:
+    """The type of each setting of `Config`, or of one of its sections, by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, kind in get_type_hints(section, include_extras=True).items():
+        is_section = is_dataclass(kind)
+        flat |= types_by_key(kind, f"{prefix}{key}.") if is_section else {prefix + key: kind}
     return flat

@@ -13,6 +13,24 @@ _COLUMNS = (
     *("text", "prompt", "completion", "question", "answer", "messages", "tools"),
     *("instruction", "input", "output", "conversations", "system"),
 )
+_SECRET = re.compile(
+    r"""
+    ://[^@\s]*:[^@\s]*@     # A URL with a password, which may have a slash in it.
+    | https?://[^/\s]*@     # A URL with a token for a user name.
+    | ://\S*\?\S*=          # A URL with a query, such as a signature.
+    | oc\.env:\W*\w*(KEY|TOKEN|SECRET|PASSWORD|CONNECTION_STRING)\b
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+
+
+def refuse_secret(key: str, value: object) -> None:
+    """No setting may hold a secret, so that all of them can be printed, saved and logged."""
+    if _SECRET.search(str(value)):
+        raise InputError(
+            f"{key}: settings are saved and logged, so give credentials in the environment, and "
+            "neither in a URL nor by a reference to a variable named as a key, a token or a secret"
+        )
 
 
 def problems(config: Config) -> Iterator[str]:
@@ -53,9 +71,6 @@ def problems(config: Config) -> Iterator[str]:
         yield "lora.alpha and lora.targets need lora.rank"
     if config.publish_dtype == "fp8" and config.lora.rank and config.lora.publish == "adapter":
         yield "publish_dtype=fp8 needs lora.publish=merged: an adapter is not quantized"
-    for key, url in (("publish", config.publish), ("site.bucket", config.site.bucket)):
-        if url is not None and re.match(r"\w+://([^/]*:[^/]*@|.*\?)", url):
-            yield f"{key}: settings are saved and logged, so give credentials in the environment"
     yield from _rl_problems(config)
     yield from _site_problems(config)
 

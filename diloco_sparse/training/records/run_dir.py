@@ -3,18 +3,17 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import msgspec
-import yaml
 from filelock import FileLock, Timeout
 
 from diloco_sparse import MismatchError
 from diloco_sparse.atomic import replacing
 from diloco_sparse.training.config.arms import arms_of
 from diloco_sparse.training.config.errors import InputError, writing
+from diloco_sparse.training.config.load import as_recipe
 from diloco_sparse.training.config.schema import Config, flatten
 
 T = TypeVar("T")
@@ -148,8 +147,7 @@ def claim_folder(config: Config, command: str) -> Iterator[Path]:
         (folder / "summary.json").unlink(missing_ok=True)  # The run is being extended.
         manifest = msgspec.to_builtins(_Manifest(VERSION, command, flatten(config)))
         write_whole(folder / "run.json", json.dumps(manifest, indent=2))
-        recipe = yaml.safe_dump(asdict(config), sort_keys=False, allow_unicode=True)
-        write_whole(folder / "config.yaml", recipe)
+        write_whole(folder / "config.yaml", as_recipe(config))
         yield folder
 
 
