@@ -1,17 +1,17 @@
 """The command line. `follow`, `patch` and the other light commands need no extra."""
 
 import signal
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
+from typer.core import TyperGroup
 
-from diloco_sparse import DiLoCoError, Follower, StoreError
+from diloco_sparse import DiLoCoError, Follower, StoreError, WaitTimeoutError
 from diloco_sparse.extras import how_to_install
 from diloco_sparse.integrations.servers import Sglang, Vllm
 from diloco_sparse.patches import files
@@ -33,7 +33,25 @@ from diloco_sparse.training.runtime.lighthouse import (
     serve_lighthouse,
 )
 
+
+class _Commands(TyperGroup):
+    """Ends any command that fails with one line, and with a status that tells the kind."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except StoppedError as error:
+            _console(stderr=True).print(str(error))
+            raise typer.Exit(130) from None
+        except (InputError, IslandError, DiLoCoError, OSError) as error:
+            text = describe(error) if isinstance(error, OSError) and error.filename else str(error)
+            _console(stderr=True).print("error:", *text.splitlines(), style="red")
+            status = 75 if isinstance(error, WaitTimeoutError) else 1  # 75 is EX_TEMPFAIL.
+            raise typer.Exit(2 if isinstance(error, InputError) else status) from None
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Train across slow links with DiLoCo, sending only the updates that matter.",
     no_args_is_help=True,
     add_completion=False,
@@ -63,19 +81,6 @@ Settings = Annotated[
 def _console(*, stderr: bool = False) -> Console:
     """A console that prints paths and names as they are, whatever brackets or colons they hold."""
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
-@contextmanager
-def _one_line_errors() -> Iterator[None]:
-    try:
-        yield
-    except StoppedError as error:
-        _console(stderr=True).print(str(error))
-        raise typer.Exit(130) from None
-    except (InputError, IslandError, DiLoCoError, OSError) as error:
-        text = describe(error) if isinstance(error, OSError) and error.filename else str(error)
-        _console(stderr=True).print("error:", *text.splitlines(), style="red")
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
 
 
 def _require_extra(*more: str) -> None:
@@ -113,21 +118,19 @@ def _options(
 @app.command()
 def compare(settings: Settings = None) -> None:
     """Compare sparse training with pooled and with dense DiLoCo. With no settings, run the demo."""
-    with _one_line_errors():
-        config = _load(settings or ["demo"])
-        from diloco_sparse.training.commands import experiment
+    config = _load(settings or ["demo"])
+    from diloco_sparse.training.commands import experiment
 
-        experiment.compare(config, _console())
+    experiment.compare(config, _console())
 
 
 @app.command()
 def run(settings: Settings = None) -> None:
     """Train once: on local islands, or as one site of several."""
-    with _one_line_errors():
-        config = _load(settings)
-        from diloco_sparse.training.commands import experiment
+    config = _load(settings)
+    from diloco_sparse.training.commands import experiment
 
-        experiment.run(config, _console())
+    experiment.run(config, _console())
 
 
 @app.command()
@@ -142,11 +145,10 @@ def estimate(
     ] = None,
 ) -> None:
     """Train a few rounds of a recipe here, and estimate the real run's traffic, link and cost."""
-    with _one_line_errors():
-        config = _load(settings, "site.island", "name", "publish")
-        from diloco_sparse.training.commands import estimate
+    config = _load(settings, "site.island", "name", "publish")
+    from diloco_sparse.training.commands import estimate
 
-        estimate.estimate(config, rounds, price, step_seconds, _console())
+    estimate.estimate(config, rounds, price, step_seconds, _console())
 
 
 @app.command()
@@ -155,11 +157,10 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o")] = Path("report.html"),
 ) -> None:
     """Make the table, the plot and an HTML page for finished or running runs."""
-    with _one_line_errors():
-        _require_extra()
-        from diloco_sparse.training.commands import report
+    _require_extra()
+    from diloco_sparse.training.commands import report
 
-        report.report(runs, output, _console())
+    report.report(runs, output, _console())
 
 
 @app.command()
@@ -178,15 +179,14 @@ def wandb_view(
     reward: Annotated[bool, typer.Option("--reward", help="For RL, in place of the loss.")] = False,
 ) -> None:
     """Save a view in a wandb project that puts sparse runs beside pooled and dense ones."""
-    with _one_line_errors():
-        _require_extra("wandb_workspaces")
-        from diloco_sparse.integrations.wandb_view import comparison_view
+    _require_extra("wandb_workspaces")
+    from diloco_sparse.integrations.wandb_view import comparison_view
 
-        try:
-            view = comparison_view(entity, project, "reward" if reward else "loss").save()
-        except Exception as error:
-            raise StoreError(f"wandb did not save the view: {one_line(error)}") from None
-        _console().print(f"view     {view.url}")
+    try:
+        view = comparison_view(entity, project, "reward" if reward else "loss").save()
+    except Exception as error:
+        raise StoreError(f"wandb did not save the view: {one_line(error)}") from None
+    _console().print(f"view     {view.url}")
 
 
 @app.command()
@@ -196,18 +196,16 @@ def status(
     """Show a run's round, its sites and the time left, from its bucket."""
     from diloco_sparse.training.commands.status import show_status
 
-    with _one_line_errors():
-        show_status(url, read_key_file(key, or_environment=True), _console())
+    show_status(url, read_key_file(key, or_environment=True), _console())
 
 
 @app.command()
 def export(output: Output, settings: Settings = None) -> None:
     """Write the newest weights in a run's bucket as a model. Give it the settings of `run`."""
-    with _one_line_errors():
-        config = _load(settings, "site.island", "data.train")
-        from diloco_sparse.training.commands import export
+    config = _load(settings, "site.island", "data.train")
+    from diloco_sparse.training.commands import export
 
-        export.export(config, output, _console())
+    export.export(config, output, _console())
 
 
 @app.command()
@@ -224,7 +222,6 @@ def lighthouse(
     """Start the lighthouse through which sites on one private network find one another."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
-        _one_line_errors(),
         suppress(KeyboardInterrupt),
         serve_lighthouse(
             address, min_islands, join_timeout=join_timeout, heartbeat_timeout=heartbeat_timeout
@@ -246,16 +243,15 @@ def doctor(
 ) -> None:
     """Check a site before a long run. Give it the settings of `run`."""
     console, failed = _console(), False
-    with _one_line_errors():
-        config = _load(settings)
-        from diloco_sparse.training.commands.doctor import examine
+    config = _load(settings)
+    from diloco_sparse.training.commands.doctor import examine
 
-        for finding in examine(config, peer or (), wait):
-            style = {"ok": None, "warn": "yellow", "FAIL": "red"}[finding.verdict]
-            console.print(f"{finding.verdict:<5} {finding.topic:<11} {finding.text}", style=style)
-            if finding.cure:
-                console.print(f"{'':<17} cure: {finding.cure}")
-            failed |= finding.verdict == "FAIL"
+    for finding in examine(config, peer or (), wait):
+        style = {"ok": None, "warn": "yellow", "FAIL": "red"}[finding.verdict]
+        console.print(f"{finding.verdict:<5} {finding.topic:<11} {finding.text}", style=style)
+        if finding.cure:
+            console.print(f"{'':<17} cure: {finding.cure}")
+        failed |= finding.verdict == "FAIL"
     raise typer.Exit(int(failed))
 
 
@@ -270,8 +266,7 @@ def keygen(
     ] = None,
 ) -> None:
     """Make the key that encrypts and authenticates a run's traffic."""
-    with _one_line_errors():
-        fingerprint = write_key(file, _followers_key(for_followers_of))
+    fingerprint = write_key(file, _followers_key(for_followers_of))
     where = "follower" if for_followers_of else "site"
     _console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to every {where}")
 
@@ -291,26 +286,24 @@ def follow(
 ) -> None:
     """Keep a folder, and a server that can read it, at the newest published weights."""
     console = _console()
-    with _one_line_errors():
-        if vllm and sglang:
-            raise InputError("give --vllm or --sglang, not both")
-        server = Vllm(vllm, folder) if vllm else Sglang(sglang, folder) if sglang else None
-        follower = Follower(url, folder, key=read_key_file(key, or_environment=True))
-        if not once and to is None:
-            signal.signal(signal.SIGTERM, signal.default_int_handler)
-            with suppress(KeyboardInterrupt):
-                keep_following(follower, every, console.print, server)
-        elif publication := update(follower, server, to):
-            console.print(describe_publication(publication))
-        else:
-            raise StoreError("nothing is published there")
+    if vllm and sglang:
+        raise InputError("give --vllm or --sglang, not both")
+    server = Vllm(vllm, folder) if vllm else Sglang(sglang, folder) if sglang else None
+    follower = Follower(url, folder, key=read_key_file(key, or_environment=True))
+    if not once and to is None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        with suppress(KeyboardInterrupt):
+            keep_following(follower, every, console.print, server)
+    elif publication := update(follower, server, to):
+        console.print(describe_publication(publication))
+    else:
+        raise StoreError("nothing is published there")
 
 
 @patch.command("create")
 def create_patch(old: Weights, new: Weights, output: Output, key: Key = None) -> None:
     """Write the patch that turns OLD into NEW."""
-    with _one_line_errors():
-        skipped = files.create_file(old, new, output, _followers_key(key))
+    skipped = files.create_file(old, new, output, _followers_key(key))
     console = _console()
     console.print(f"wrote {output}, {output.stat().st_size:,} bytes")
     if skipped:
@@ -320,15 +313,13 @@ def create_patch(old: Weights, new: Weights, output: Output, key: Key = None) ->
 @patch.command("apply")
 def apply_patch(old: Weights, file: PatchFile, output: Output, key: Key = None) -> None:
     """Write what PATCH turns OLD into."""
-    with _one_line_errors():
-        files.apply_file(old, file, output, read_key_file(key))
+    files.apply_file(old, file, output, read_key_file(key))
     _console().print(f"wrote {output}")
 
 
 @patch.command("inspect")
 def inspect_patch(file: PatchFile, key: Key = None) -> None:
     """Check a patch's own integrity, and say what it holds."""
-    with _one_line_errors():
-        facts = files.inspect_file(file, read_key_file(key))
+    facts = files.inspect_file(file, read_key_file(key))
     for label, fact in facts.items():
         _console().print(f"{label:<8} {fact}")

@@ -42,7 +42,7 @@ def build_manager(
         island_group: The island's ranks, if it has several, such as `dist.group.WORLD` under
             torchrun. All of them make this call, and the first serves both ports.
         host: The address at which peers reach this machine. By default, the one that faces the
-            lighthouse. The store and Gloo listen on it alone.
+            lighthouse. The Manager, the store and Gloo listen on it alone.
         port: The Manager's port; 0 takes a free one.
         store_port: The store's port; 0 takes a free one.
         timeout: Seconds after which a silent peer is given up on. It need not cover a transfer or
@@ -52,7 +52,7 @@ def build_manager(
     """
     try:
         _import_torchft_quietly()
-        from torchft import Manager
+        import torchft.manager
 
         from diloco_sparse.exchange.torchft import NoTransport, require_supported_torchft
         from diloco_sparse.exchange.torchft_groups import BoundGloo
@@ -80,7 +80,8 @@ def build_manager(
     store_host, store_port, failure = ranks.all_gather(own, tuple[str, int, str])[0]
     if failure:
         raise ValueError(failure)
-    return Manager(
+    torchft.manager.ManagerServer = _serve_manager
+    return torchft.Manager(
         pg=BoundGloo(host, limit, store, url.geturl()),
         load_state_dict=load_state_dict,
         state_dict=state_dict,
@@ -95,10 +96,22 @@ def build_manager(
         lighthouse_addr=url.geturl(),
         replica_id=name,
         port=port,
-        hostname=f"[{host}]" if ":" in host else host,
+        hostname=_OnlyHost(f"[{host}]" if ":" in host else host),
         heartbeat_interval=timedelta(seconds=min(timeout / 20, 0.5)),
         checkpoint_transport=NoTransport(),
     )
+
+
+class _OnlyHost(str):
+    """The `hostname` of a Manager that is to listen on no other address."""
+
+
+def _serve_manager(*, hostname: str, bind: str, **options: Any) -> Any:
+    """Start a Manager's server. torchft has no setting for its address, and binds all of them."""
+    from torchft.coordination import ManagerServer
+
+    bind = bind.replace("[::]", hostname) if isinstance(hostname, _OnlyHost) else bind
+    return ManagerServer(hostname=hostname, bind=bind, **options)
 
 
 def _import_torchft_quietly() -> None:

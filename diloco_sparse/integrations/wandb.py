@@ -7,10 +7,6 @@ with SparseDiLoCo(..., on_round=callback):
     callback.log({"held_out_loss": loss})
 """
 
-# Old releases of wandb do not export `Run`, and the Trainer's callback uses whichever is there.
-from __future__ import annotations
-
-import inspect
 import logging
 import os
 import time
@@ -32,21 +28,19 @@ logger = logging.getLogger(__name__)
 
 
 def start_run(**options: Any) -> wandb.Run:
-    """`wandb.init`, except that with no login it runs offline and says how to sync."""
-    asked = options.get("mode") or os.environ.get("WANDB_MODE")
-    if not asked and "prompt" not in inspect.signature(wandb.login).parameters:
-        raise ImportError(
-            f"start_run cannot check for a login with wandb {wandb.__version__}: pass mode=, "
-            "or pip install 'wandb>=0.32'"
-        )
-    if asked or wandb.login(prompt=False, verify=False):
+    """`wandb.init`, but with no login or no answer from wandb it runs offline, and says so."""
+    if options.get("mode") or os.environ.get("WANDB_MODE"):
         return wandb.init(**options)
+    cause = "has no login"
+    if wandb.login(prompt=False, verify=False):
+        try:
+            return wandb.init(**options)
+        except wandb.errors.CommError as error:
+            cause = f"cannot be reached ({error})"
     options["mode"] = "offline"
     run = wandb.init(**options)
-    logger.warning(
-        "wandb has no login, so this run is offline. To upload it: wandb login && wandb sync %s",
-        run.settings.sync_dir,
-    )
+    upload = f"wandb login && wandb sync {run.settings.sync_dir}"
+    logger.warning("wandb %s, so this run is offline. To upload it: %s", cause, upload)
     return run
 
 

@@ -11,6 +11,7 @@ resources:
   use_spot: true
   job_recovery:
     max_restarts_on_errors: 3
+    recover_on_exit_codes: [75]  # The site has only waited for the others. This uses up no restart.
 envs:
   ISLAND: null
   BUCKET: null

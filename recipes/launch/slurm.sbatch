@@ -4,6 +4,7 @@
 #   ISLAND=aws-east BUCKET=s3://bucket/run sbatch slurm.sbatch
 #
 # Five minutes before the time limit the site saves a checkpoint, and the job is queued again.
+# So is a site that has only waited for the others, which exits with 75.
 #SBATCH --job-name=diloco-sparse
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=1
@@ -19,3 +20,6 @@ site=$!
 trap 'kill "$site"; wait "$site" || scontrol requeue "$SLURM_JOB_ID"; exit' USR1
 trap 'kill "$site"; wait "$site"; exit' TERM
 wait "$site"
+status=$?
+if [ "$status" -eq 75 ]; then scontrol requeue "$SLURM_JOB_ID"; fi
+exit "$status"

@@ -7,6 +7,7 @@ import threading
 from contextlib import contextmanager
 from datetime import timedelta
 
+import psutil
 import pytest
 
 from diloco_sparse import DiLoCoError, ExchangeError, MismatchError, WaitTimeoutError, build_manager
@@ -59,6 +60,16 @@ def present(made, names):
         client = torchft.coordination.LighthouseClient(manager._pg.lighthouse, timedelta(seconds=9))
         client.heartbeat(manager._store.get("replica_id").decode())
     return managers
+
+
+def test_an_island_whose_lighthouse_is_on_loopback_listens_on_nothing_else():
+    def listeners():
+        return {c.laddr for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+    before = listeners()
+    with patient_lighthouse(2) as made:
+        join_all([ManagerCoordinator(manager) for manager in present(made, "ab")])
+        assert {address.ip for address in listeners() - before} == {"127.0.0.1"}
 
 
 def test_nobody_waits_for_islands_that_shut_down_and_the_minimum_holds():

@@ -110,6 +110,9 @@ def test_doctor_passes_a_folder_and_fails_a_store_without_create_only_puts(cli, 
         for name, value in server.environment().items():
             monkeypatch.setenv(name, value)
         settings = ["name=test", *site("east"), "site.bucket=s3://bucket/run"]
+        assert "FAIL  key" in cli("doctor", *settings, expect=1).output
+        assert "there is no key" in cli("run", *settings, expect=2).stderr
+        settings.append("key_file=none")
         assert "FAIL  bucket" in cli("doctor", *settings, expect=1).output
         assert "create-only" in cli("run", *settings, expect=2).stderr
 

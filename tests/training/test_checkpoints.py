@@ -1,12 +1,15 @@
+import errno
+import os
 from fractions import Fraction
 from pathlib import Path
 from pickle import UnpicklingError
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 
-from diloco_sparse import DiLoCoError, FormatError, MismatchError, WaitTimeoutError
+from diloco_sparse import FormatError, MismatchError, StoreError, WaitTimeoutError
 from diloco_sparse.optimizer.protocol.round import Round
 from diloco_sparse.training.island.checkpoints import load_checkpoint, save_checkpoint
 from tests.training.runs import train_here
@@ -41,6 +44,27 @@ def test_a_damaged_one_falls_back_to_the_one_before(caplog, file, damage):
     assert "000002 is damaged" in caplog.text
     damage(save(3) / file)
     assert load_checkpoint(FOLDER)["step"] == 1
+    assert len(list(FOLDER.glob("damaged-000002-*"))) == 2
+
+
+@pytest.mark.parametrize(
+    ("method", "name"), [("open", "state.pt"), ("open", "manifest.json"), ("iterdir", FOLDER.name)]
+)
+@pytest.mark.parametrize("number", [errno.EIO, errno.EACCES])
+def test_a_read_error_stops_the_resume_and_changes_nothing(monkeypatch, method, name, number):
+    save(1, 2)
+    real = getattr(Path, method)
+
+    def fail(path, *arguments, **options):
+        if path.name == name and path.parent.name != "000001":
+            raise OSError(number, os.strerror(number))
+        return real(path, *arguments, **options)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, method, fail)
+        with pytest.raises((StoreError, OSError), match=os.strerror(number)):
+            load_checkpoint(FOLDER)
+    assert load_checkpoint(FOLDER)["step"] == 2 and len(list(FOLDER.iterdir())) == 2
 
 
 def test_a_save_that_dies_leaves_the_last_one_in_force():
@@ -81,7 +105,7 @@ def test_a_checkpoint_from_inside_a_round_resumes_to_the_unbroken_runs_bits(
     settings = [*tiny, "islands=1", "rounds=3", f"inner.optimizer={optimizer}"]
     real = Round.attempts
     rounds = iter([real, mock.Mock(side_effect=WaitTimeoutError("no quorum"))])
-    with monkeypatch.context() as patch, pytest.raises(DiLoCoError, match="no quorum"):
+    with monkeypatch.context() as patch, pytest.raises(WaitTimeoutError, match="no quorum"):
         patch.setattr(Round, "attempts", lambda *arguments: next(rounds)(*arguments))
         train_here(settings, "broken")
 
@@ -93,4 +117,10 @@ def test_a_checkpoint_from_inside_a_round_resumes_to_the_unbroken_runs_bits(
         saved["position"]["in_round"] = True
         saved["diloco"]["inner_steps"] = 3
         save_checkpoint(folder, saved)
-    assert train_here(settings, "broken") == train_here(settings, "unbroken")
+    del saved
+
+    def maps_no_checkpoint(_):
+        """A file that is mapped would keep its room on the disk after it is deleted."""
+        assert not any(str(folder.absolute()) in m.path for m in psutil.Process().memory_maps())
+
+    assert train_here(settings, "broken", maps_no_checkpoint) == train_here(settings, "unbroken")

@@ -6,7 +6,6 @@ import re
 import shutil
 import tempfile
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,10 +17,13 @@ from diloco_sparse.training.commands.disk_space import check_room
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.model import ModelSize, load_model
 from diloco_sparse.training.island import rescue
-from diloco_sparse.training.island.checkpoints import load_checkpoint, save_checkpoint
+from diloco_sparse.training.island.checkpoints import (
+    load_checkpoint,
+    save_checkpoint,
+    save_checkpoint_elsewhere,
+)
 from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.records.run_dir import claim_folder
-from diloco_sparse.training.runtime.halt import Halt
 from diloco_sparse.training.task import NextToken
 from tests.training.outputs import digest
 from tests.training.runs import train_here
@@ -140,18 +142,6 @@ def test_a_run_that_starts_again_keeps_its_store_and_another_run_is_refused(isla
         island("run")
 
 
-def test_a_write_that_fails_without_a_path_names_the_folder_if_that_is_full(monkeypatch):
-    def failure(free: int) -> str:
-        monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))
-        halt = Halt(RankGroup(), Path("island"))
-        with halt.deferring():
-            raise OSError(errno.ENOSPC, NO_SPACE)
-        return halt.reasons().failure
-
-    assert failure(free=0) == f"cannot write in island: {NO_SPACE}"
-    assert "island" not in failure(free=10**9)
-
-
 class FillsTheDisk:
     """It can be saved only while the folder holds at most `room` checkpoints."""
 
@@ -175,6 +165,47 @@ def test_on_a_full_disk_the_older_checkpoint_makes_room_but_never_the_newest():
     assert load_checkpoint(folder)["step"] == 3
 
 
+def test_making_room_keeps_the_newest_that_is_sound_and_one_that_lasts(monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    folder, ranks = Path("checkpoints"), RankGroup()
+    *_, newest = [save_checkpoint(folder, {"step": step}) for step in (1, 2)]
+    os.truncate(newest / "state.pt", 9)
+    with pytest.raises(StoreError, match=NO_SPACE):
+        rescue.save_making_room(folder, {"x": FillsTheDisk(0)}, ranks, final=False)
+    assert load_checkpoint(folder)["step"] == 1
+
+    for step in (3, 4, 5):
+        save_checkpoint_elsewhere(folder, {"step": step}, ranks, final=False)
+    assert load_checkpoint(folder)["step"] == 5
+    (spare,) = Path().glob("diloco-sparse-checkpoint-*")
+    shutil.rmtree(spare)
+    assert load_checkpoint(folder)["step"] == 1
+
+
+def test_a_last_checkpoint_that_cannot_be_kept_fails_the_run_and_is_rescued(island, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    (folder := Path("run/islands/island-0/checkpoints")).mkdir(parents=True)
+    (folder / "partial").touch()
+    with pytest.raises(DiLoCoError, match="where a resume will find it"):
+        island("run")
+    assert load_checkpoint(folder)["position"]["step"] == 16 and Path("run/model").is_dir()
+
+
+@pytest.mark.parametrize("file", ["run.json", "data.json"])
+def test_a_record_that_cannot_be_read_is_not_taken_for_missing(tiny, monkeypatch, file):
+    config, read = load_config(tiny), Path.read_bytes
+    claimed(tiny)
+
+    def fail(path):
+        if path.name == file:
+            raise OSError(errno.EIO, os.strerror(errno.EIO), str(path))
+        return read(path)
+
+    monkeypatch.setattr(Path, "read_bytes", fail)
+    with pytest.raises(OSError, match=file), claim_folder(config, "run"):
+        pass
+
+
 def test_a_run_that_cannot_fit_is_refused_before_it_starts(cli, tiny, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: (10**9, 0, 1000))
     (line,) = cli("run", *tiny, expect=2).stderr.splitlines()
@@ -185,21 +216,20 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts(cli, tiny, monkeypatc
 @pytest.mark.parametrize(
     ("settings", "needed"),
     [
-        ([], 4000),
-        (["rounds=51"], 4000 + 2 * 2000),
+        ([], 4000 + 2 * 2000),
+        (["rounds=51"], 4000 + 2 * 2 * 2000),
         (["rounds=500"], 4000 + 2 * 2 * 2000),
-        (["rounds=51", "outer.optimizer=sgd"], 4000 + 2 * 2400),
-        (["rounds=51", "outer.momentum=0", "compressor=dense"], 4000 + 2 * 1600),
-        (["publish=store"], 4000 + 2000 + 2000),
+        (["outer.optimizer=sgd"], 4000 + 2 * 2400),
+        (["outer.momentum=0", "compressor=dense"], 4000 + 2 * 1600),
+        (["publish=store"], 4000 + 2 * 2000 + 2000 + 2000),
     ],
 )
 def test_the_room_that_a_run_needs(monkeypatch, settings, needed):
-    def warnings(free: int) -> list[str]:
+    def check(free: int) -> None:
         monkeypatch.setattr(shutil, "disk_usage", lambda path: (10**9, 0, free))
-        return check_room([load_config(["name=test", *settings])], ModelSize(1000, 100))
+        check_room([load_config(["name=test", *settings])], ModelSize(1000, 100))
 
     monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
+    check(needed)
     with pytest.raises(ValueError, match="too little room"):
-        warnings(needed - 1)
-    assert len(warnings(needed)) == ("rounds=500" not in settings)
-    assert not warnings(needed + 2 * 2400)
+        check(needed - 1)

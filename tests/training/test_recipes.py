@@ -1,6 +1,7 @@
 """Everything in recipes/ works as its header says."""
 
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,14 @@ def test_a_recipe_loads_by_the_command_in_its_header(path):
     name, *settings = command.split()
     assert load_config([name, *settings]) == load_config([str(path), *settings])
     assert load_config([name, *settings]).outer_settings() is None
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(0, False), (1, False), (75, True)])
+def test_slurm_queues_a_site_again_that_has_only_waited(status, requeued):
+    stand_ins = f"diloco-sparse() {{ return {status}; }}; scontrol() {{ echo $@; }}"
+    script = f"{stand_ins}; BUCKET=b ISLAND=i SLURM_JOB_ID=7; . {RECIPES}/launch/slurm.sbatch"
+    result = subprocess.run(["bash", "-c", script], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (status, "requeue 7\n" * requeued)
 
 
 def test_every_script_is_run_below():

@@ -5,13 +5,17 @@ import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 
+from diloco_sparse import DiLoCoError
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.commands import preflight
+from diloco_sparse.training.config import keyfile
+from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.formats import python_reference
 from diloco_sparse.training.island.checkpoints import load_checkpoint
@@ -145,7 +149,7 @@ def test_a_site_of_another_run_is_refused_and_the_run_goes_on(cli, background, t
 @pytest.mark.process
 def test_a_site_left_alone_saves_and_gives_up_after_max_wait(cli, tiny):
     with serve_lighthouse("127.0.0.1:0", 2) as url:
-        result = cli("run", *tiny, *site(url, "east"), "max_wait=1", expect=1)
+        result = cli("run", *tiny, *site(url, "east"), "max_wait=1", expect=75)
     assert "max_wait" in result.stderr
     assert "no key" not in result.output
     saved = load_checkpoint(Path("runs/test/east/islands/east/checkpoints"))
@@ -158,14 +162,15 @@ def test_a_site_that_starts_before_the_lighthouse_waits_for_it(cli, tiny):
     address = f"127.0.0.1:{free_port()}"
     arguments = ["run", *tiny, *site(address, "east"), "site.min_islands=1"]
     assert (
-        f"waiting for the lighthouse at {address}" in cli(*arguments, "max_wait=1", expect=1).stderr
+        f"waiting for the lighthouse at {address}"
+        in cli(*arguments, "max_wait=1", expect=75).stderr
     )
 
     log = Path("runs/test/east/islands/east/island.log")
     log.write_text("")
 
     def start_late() -> None:
-        wait_for(lambda: "waiting for the lighthouse" in log.read_text())
+        wait_for(lambda: "for the lighthouse" in log.read_text())
         stack.enter_context(serve_lighthouse(address, 1))
 
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
@@ -173,12 +178,34 @@ def test_a_site_that_starts_before_the_lighthouse_waits_for_it(cli, tiny):
         assert "round 4 of 4: 1 of 2 islands" in cli(*arguments, "max_wait=120").output
 
 
-def test_a_run_between_hosts_with_no_key_warns(cli, tiny, monkeypatch):
-    monkeypatch.setattr(preflight, "is_loopback", lambda host: False)
-    arguments = ["run", *tiny, *site("127.0.0.1:1", "east"), "data.train=missing.txt"]
-    assert "warning: with no key" in cli(*arguments, expect=2).output
+@pytest.mark.parametrize(
+    "remote",
+    [
+        site("127.0.0.1:1", "east"),
+        ["site.bucket=s3://bucket/run", "site.island=island-0"],
+        ["publish=s3://bucket/store"],
+    ],
+)
+def test_weights_leave_the_machine_only_with_a_key_or_the_word_none(cli, monkeypatch, remote):
+    monkeypatch.setattr(keyfile, "is_loopback", lambda host: False)
+    config = load_config(["name=test", *remote])
+    with pytest.raises(InputError, match=r"no key.*keygen"):
+        keyfile.read_key_to_train(config)
     cli("keygen", "run.key")
-    assert "warning" not in cli(*arguments, "key_file=run.key", expect=2).output
+    monkeypatch.setenv("DILOCO_SPARSE_KEY_FILE", "run.key")
+    assert keyfile.read_key_to_train(config).hex() == Path("run.key").read_text().strip()
+    assert keyfile.read_key_to_train(replace(config, key_file="none")) is None
+
+
+def test_a_contributor_that_never_says_what_data_it_has_stops_the_site(tiny):
+    config = load_config([*tiny, "islands=[east,west]", "site.bucket=bucket", "site.island=east"])
+    with local_jobs(config, preflight.load_data(config), None, Path("run")) as (job,):
+        job.folder.mkdir(parents=True)
+        site_data = SiteData(job, RankGroup())
+        for _ in range(2):
+            site_data.ask_peers(["east", "west"])
+        with pytest.raises(DiLoCoError, match="'west' does not say what data it has"):
+            site_data.ask_peers(["east", "west"])
 
 
 def test_a_lighthouse_names_a_port_that_is_taken(cli):

@@ -133,9 +133,7 @@ def test_ctrl_c_leaves_checkpoints_and_no_process(start, tiny):
     read_until(command, "round 2 of")
     family = command.children(recursive=True)
     sockets = [c for process in (command, *family) for c in process.net_connections("tcp")]
-    # torchft's Manager has no setting for the address that it binds: one for each island.
-    listening = [c.laddr.ip for c in sockets if c.status == "LISTEN"]
-    assert sorted(ip for ip in listening if ip != "127.0.0.1") in ([], ["::", "::"])
+    assert {c.laddr.ip for c in sockets if c.status == "LISTEN"} == {"127.0.0.1"}
 
     os.killpg(command.pid, signal.SIGINT)
     output, _ = command.communicate()

@@ -2,13 +2,16 @@
 
 golden/ holds a model of 140 weights, and a run that was stopped mid-round. golden-sgd/ holds what
 the last release with SGD as its default wrote for that model: a site, its bucket and a comparison.
+golden-data.json is the data.json of the run in golden/.
 """
 
+import json
 import shutil
 from pathlib import Path
 
 import pytest
 
+from diloco_sparse.training.commands.preflight import load_data
 from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.island.checkpoints import load_checkpoint
@@ -46,6 +49,28 @@ def test_the_old_command_line_goes_on_under_sgd_and_its_bucket_exports(cli):
     assert "round 3 of 3" in output and "round 2 of" not in output
     assert digest("runs/site/east") in cli("export", "-o", "newest", *SITE, "rounds=3").output
     assert "round    3 of 3" in cli("status", "bucket").output
+
+
+def test_a_run_goes_on_only_with_the_data_that_it_began_with(cli):
+    shutil.copy(Path(__file__).parent / "golden-data.json", "runs/golden/data.json")
+    config = as_started(load_config(["runs/golden/config.yaml"]))
+    with claim_folder(config, "run", load_data(config)):
+        pass
+    Path("text.txt").write_text(Path("text.txt").read_text()[::-1])
+    assert "started with other data" in cli("run", "runs/golden/config.yaml", expect=2).stderr
+
+
+def test_a_stream_that_has_grown_is_other_data():
+    config = load_config([*COMMON, "name=new", "data.train=d.jsonl", "data.streaming=true"])
+    row = json.dumps({"text": Path("text.txt").read_text()}) + "\n"
+    Path("d.jsonl").write_text(row * 80)
+    with claim_folder(config, "run", load_data(config)):
+        Path("d.jsonl").write_text(row * 81)
+    with (
+        pytest.raises(InputError, match="other data"),
+        claim_folder(config, "run", load_data(config)),
+    ):
+        pass
 
 
 def test_a_site_without_a_folder_takes_the_settings_of_its_bucket():

@@ -1,4 +1,5 @@
 import json
+import socket
 import subprocess
 import sys
 from dataclasses import replace
@@ -58,6 +59,20 @@ def test_with_no_login_it_runs_offline_and_says_how_to_sync(caplog):
     assert (axes["by_step/*"], axes["by_bytes/*"]) == ("diloco/step", "diloco/bytes")
 
 
+@pytest.mark.process
+def test_with_a_login_and_no_answer_it_runs_offline_too(caplog, monkeypatch):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
+        wandb.teardown()
+        with start_run(project="p", settings=wandb.Settings(init_timeout=1)) as run:
+            WandbCallback()(REPORT)
+        wandb.teardown()
+    assert run.settings.mode == "offline" and "wandb cannot be reached" in caplog.text
+    assert wandb_rows(run_file(run))[0]["diloco/bytes"] == 100
+
+
 @pytest.mark.parametrize("host_logs_every", [1, 5, 99])
 @pytest.mark.process
 def test_a_resume_beside_a_host_trainer_loses_no_rows_and_the_totals_go_on(host_logs_every):
@@ -91,7 +106,7 @@ def test_the_callback_needs_a_run(monkeypatch):
 
 @pytest.mark.process
 def test_patches_need_no_extra_and_training_names_it():
-    hide = "datasets", "jinja2", "matplotlib", "transformers", "wandb", "yaml", "torchft"
+    hide = "datasets", "jinja2", "matplotlib", "transformers", "wandb", "omegaconf", "torchft"
     script = f"""
 import sys
 sys.modules.update(dict.fromkeys({hide}))

@@ -22,27 +22,23 @@ class _Need(NamedTuple):
     folder: Path
     size: int
     purpose: str
-    certain: bool = True
-    """Whether it is written even if the run is never stopped."""
 
 
-def check_room(arms: Sequence[Config], model: ModelSize) -> list[str]:
-    """Refuse a run that cannot fit. Returns warnings if a checkpoint on a stop would not fit."""
+def check_room(arms: Sequence[Config], model: ModelSize) -> None:
+    """Refuse a run that cannot fit, or that could not be saved if it were stopped."""
     disks = defaultdict[int, list[_Need]](list)
     for need in _needs(arms, model):
         if need.size > 0:
             disks[_nearest(need.folder).stat().st_dev].append(need)
-    warnings = []
     for needs in disks.values():
         total, _, free = shutil.disk_usage(_nearest(needs[0].folder))
-        if not total:  # Some network and FUSE file systems report no size.
-            continue
-        certain = [need for need in needs if need.certain]
-        if sum(need.size for need in certain) > free:
-            raise InputError(f"{_shortage(certain, free)}; free some space, or use another disk")
-        if sum(need.size for need in needs) > free:
-            warnings.append(_shortage(needs, free))
-    return warnings
+        # Some network and FUSE file systems report no size.
+        if total and sum(need.size for need in needs) > free:
+            listed = ", ".join(f"{decimal(n.size)} in {n.folder} for {n.purpose}" for n in needs)
+            raise InputError(
+                f"too little room: the disk has {decimal(free)} free, and the run needs {listed}; "
+                "free some space, or use another disk"
+            )
 
 
 def _needs(arms: Sequence[Config], model: ModelSize) -> Iterator[_Need]:
@@ -53,12 +49,10 @@ def _needs(arms: Sequence[Config], model: ModelSize) -> Iterator[_Need]:
     yield _Need(folder, models, "the trained model")
 
     each = max(map(_copies, arms)) * _FP32 * model.trained
-    periodic = (config.rounds - 1) // config.checkpoint_every
-    held = _size(folder, "**/checkpoints/*/*")
-    if periodic:  # A checkpoint is deleted only once the next is whole.
-        yield _Need(folder, min(periodic, 2) * each - held, "checkpoints")
-    if periodic < 2:
-        yield _Need(folder, each, "a checkpoint at a stop or at the end", certain=False)
+    held = _size(folder, "**/checkpoints/[0-9]*/*")
+    # A checkpoint is deleted only once the next is whole.
+    count = 2 if held or config.rounds > config.checkpoint_every else 1
+    yield _Need(folder, count * each - held, "checkpoints")
 
     if config.publish is not None or config.rl.reward is not None:
         snapshot = _BF16 * model.weights
@@ -77,13 +71,6 @@ def _copies(config: Config) -> int:
     sgd = config.outer_settings()
     more = 1 if sgd is None else (sgd["momentum"] > 0) + (config.compressor != "dense")
     return (4 + more) * len(config.local_islands)
-
-
-def _shortage(needs: list[_Need], free: int) -> str:
-    listed = ", ".join(
-        f"{decimal(need.size)} in {need.folder} for {need.purpose}" for need in needs
-    )
-    return f"too little room: the disk has {decimal(free)} free, and the run needs {listed}"
 
 
 def _nearest(folder: Path) -> Path:

@@ -19,7 +19,7 @@ from diloco_sparse.training.commands.doctor_bucket import check_bucket
 from diloco_sparse.training.commands.finding import Finding
 from diloco_sparse.training.config.address import is_loopback, join_address, split_address
 from diloco_sparse.training.config.errors import InputError, one_line
-from diloco_sparse.training.config.keyfile import fingerprint, read_key
+from diloco_sparse.training.config.keyfile import fingerprint, read_key, read_key_to_train
 from diloco_sparse.training.config.schema import Config, flatten
 from diloco_sparse.training.inputs.corpus import HELD_OUT
 from diloco_sparse.training.inputs.sources import find_data
@@ -127,13 +127,11 @@ def _check_versions(shared: dict[str, str]) -> Finding:
 def _check_key(config: Config, shared: dict[str, str]) -> Finding:
     make_one = "run `diloco-sparse keygen run.key` once, copy it to every site, and set key_file"
     try:
-        key = read_key(config)
+        key = read_key_to_train(config)
     except InputError as error:
         return Finding("FAIL", "key", str(error), make_one)
     shared["the key"] = fingerprint(key)
-    if key is None:
-        return Finding("warn", "key", "none, so weights would travel in the clear", make_one)
-    path = config.key_file and Path(config.key_file).expanduser()
+    path = key and config.key_file and Path(config.key_file).expanduser()
     if path and path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
         return Finding("warn", "key", "other users can read the file", f"chmod 600 {path}")
     return Finding("ok", "key", f"fingerprint {fingerprint(key)}")

@@ -21,7 +21,7 @@ from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.corpus import Corpus
 from diloco_sparse.training.inputs.model import check_devices
 from diloco_sparse.training.inputs.prompts import Prompts
-from diloco_sparse.training.island.checkpoints import newest_is_final, remove_checkpoints
+from diloco_sparse.training.island.checkpoints import drop_older_checkpoints, remove_checkpoints
 from diloco_sparse.training.launch.jobs import local_jobs
 from diloco_sparse.training.launch.supervisor import Signals, noting_signals, run_islands
 from diloco_sparse.training.records.run_dir import (
@@ -30,7 +30,6 @@ from diloco_sparse.training.records.run_dir import (
     run_folder,
     started_with,
 )
-from diloco_sparse.training.records.site_data import held_out_warning
 from diloco_sparse.training.records.stored_run import as_started
 from diloco_sparse.training.records.summary import Arm, finished, read_summary, write_summary
 from diloco_sparse.training.runtime.torchrun import Torchrun, find_torchrun
@@ -49,7 +48,7 @@ def run(config: Config, console: Console) -> None:
         return
     config = as_started(config)
     corpus, key = prepare(config, "run", console)
-    with claim_folder(config, "run") as folder, noting_signals() as signals:
+    with claim_folder(config, "run", corpus) as folder, noting_signals() as signals:
         if torchrun is not None:
             torchrun.store(TIMEOUT).set(_CLAIMED, "")
         arms = [train_arm(config, corpus, key, folder, console, signals)]
@@ -82,7 +81,7 @@ def compare(config: Config, console: Console) -> None:
     if config.compute == "auto" and started_with(config).get("compute") != "auto":
         config.compute = "fp32"
     corpus, key = prepare(config, "compare", console)
-    with claim_folder(config, "compare") as folder, noting_signals() as signals:
+    with claim_folder(config, "compare", corpus) as folder, noting_signals() as signals:
         arms: list[Arm] = []
         for settings, place in arm_folders(config, folder):
             if (place / "summary.json").exists():
@@ -131,7 +130,9 @@ def train_arm(
     with _pointing_to(folder / "model"):
         write_summary(folder, [arm])
     for job in first_ranks:
-        if not (config.keep_checkpoint and newest_is_final(job.checkpoints)):
+        if config.keep_checkpoint:
+            drop_older_checkpoints(job.checkpoints)
+        else:
             remove_checkpoints(job.checkpoints)
     return arm
 
@@ -155,7 +156,10 @@ def _report(config: Config, arms: list[Arm], folder: Path, model: Path, console:
         if site.items:
             console.print(f"share    {site.share:,} of this site's {site.items:,} {items}")
         if site.other_held_out:
-            console.print(f"note     {held_out_warning(site.other_held_out)}", style="yellow")
+            console.print(
+                f"note     the held-out data differs at {', '.join(site.other_held_out)}, so each "
+                "site's result is its own; for one result, give every site the same data.held_out"
+            )
     console.print(f"plot     {plot}")
     console.print(f"page     {page}")
     console.print(f"model    {model}")

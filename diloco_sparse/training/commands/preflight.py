@@ -8,10 +8,9 @@ from diloco_sparse.bucket.objects import RunObjects
 from diloco_sparse.store.objects import SetupError
 from diloco_sparse.training.commands.disk_space import check_room
 from diloco_sparse.training.commands.verdict import held_out_shortage
-from diloco_sparse.training.config.address import is_loopback, split_address
 from diloco_sparse.training.config.arms import arms_of
 from diloco_sparse.training.config.errors import InputError
-from diloco_sparse.training.config.keyfile import read_key
+from diloco_sparse.training.config.keyfile import read_key_to_train
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.corpus import Corpus, load_corpus
 from diloco_sparse.training.inputs.model import (
@@ -40,15 +39,9 @@ def prepare(
     on_process_group = config.site.bucket is None and not has_torchft()
     if config.ranks > 1 and config.parallel == "ddp" and config.fragments > 1 and on_process_group:
         raise InputError(f"parallel=ddp with several fragments needs torchft, and {NO_TORCHFT}")
-    key = read_key(config)
+    key = read_key_to_train(config)
     if config.site.lighthouse is not None and not has_torchft():
         raise InputError(NO_TORCHFT)
-    if key is None and (others := _who_sees_updates(config)):
-        console.print(
-            f"warning: with no key, anyone {others} can read or change the weights. "
-            "Make one with `diloco-sparse keygen`, and set key_file at every site",
-            style="yellow",
-        )
     if config.site.bucket is not None:
         _check_bucket(config.site.bucket, key)
     find_data(config)
@@ -60,20 +53,11 @@ def prepare(
     if config.publish is not None:
         check_store(config.publish, key)
     corpus = load_data(config, for_verdict=compares)
-    for warning in check_room(arms_of(config) if compares else [config], size):
-        console.print(f"warning: {warning}", style="yellow")
+    check_room(arms_of(config) if compares else [config], size)
     _print_plan(config, corpus, console)
     if compares and (shortage := held_out_shortage(corpus.held_out_size, config)):
         console.print(f"note     {shortage}", style="yellow")
     return corpus, key
-
-
-def _who_sees_updates(config: Config) -> str | None:
-    site = config.site
-    if site.lighthouse is not None:
-        hosts = {split_address(site.lighthouse)[0], site.host or "localhost"}
-        return None if all(map(is_loopback, hosts)) else "on the path between sites"
-    return "with access to the bucket" if "://" in (site.bucket or "") else None
 
 
 def _check_bucket(url: str, key: bytes | None) -> None:

@@ -4,9 +4,10 @@ import os
 import secrets
 from pathlib import Path
 
+from diloco_sparse.training.config.address import is_loopback, split_address
 from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.schema import Config
-from diloco_sparse.wire.keys import KEY_SIZE, key_id, load_key
+from diloco_sparse.wire.keys import KEY_SIZE, NO_KEY, key_id, load_key, require_key
 
 
 def write_key(path: Path, key: bytes | None = None) -> str:
@@ -25,17 +26,32 @@ def write_key(path: Path, key: bytes | None = None) -> str:
 
 def read_key(config: Config) -> bytes | None:
     """The key in `key_file`, or else the one that the environment names."""
-    path = None if config.key_file is None else Path(config.key_file).expanduser()
+    name = config.key_file
     # The message omits the value, which may be a key that was given in place of a path.
-    if path is not None and not path.is_file():
+    if name not in (None, NO_KEY) and not Path(str(name)).expanduser().is_file():
         raise InputError("key_file: no such file; `diloco-sparse keygen FILE` makes one")
-    return read_key_file(path, or_environment=True)
+    return read_key_file(name, or_environment=True)
 
 
-def read_key_file(path: Path | None, *, or_environment: bool = False) -> bytes | None:
+def read_key_to_train(config: Config) -> bytes | None:
+    """As `read_key`, but weights that leave this machine need a key, or the word `none`."""
+    key, site = read_key(config), config.site
+    places = [site.bucket, config.publish]
+    if site.lighthouse is not None:
+        hosts = split_address(site.lighthouse)[0], site.host or "localhost"
+        places += [f"tcp://{host} and its network" for host in hosts if not is_loopback(host)]
+    try:
+        for place in places:
+            require_key(config.key_file, place)
+    except ValueError as error:
+        raise InputError(f"key_file: {error}") from None
+    return key
+
+
+def read_key_file(path: Path | str | None, *, or_environment: bool = False) -> bytes | None:
     try:
         return load_key(path) if path is not None or or_environment else None
-    except (ValueError, OSError) as error:
+    except ValueError as error:
         raise InputError(str(error)) from None
 
 

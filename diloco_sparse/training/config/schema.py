@@ -169,7 +169,7 @@ class WandbConfig:
     project: str = "diloco-sparse"
     """The project to log to."""
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto` follows WANDB_MODE, and without it is online if you are logged in."""
+    """`auto` follows WANDB_MODE, or else is online if you are logged in and wandb answers."""
     entity: str | None = None
     """The user or the team that owns the project."""
     group: str | None = None
@@ -209,7 +209,7 @@ class Config:
     balance_steps: bool = False
     """Whether a slow island takes fewer steps, so that it reaches each round with the fastest."""
     max_staleness: Natural | None = None
-    """How many rounds an island's steps may miss and still count: 4 with a bucket, or else 0."""
+    """How many rounds an island's steps may miss and still count. By default, 4."""
     reject_outliers: bool = True
     """Whether to exclude an update that is far larger than its peers' and its own past ones."""
     fragments: Count = 1

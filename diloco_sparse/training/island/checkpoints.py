@@ -8,6 +8,7 @@ which the disk had no room is in the temporary folder, and a symbolic link takes
 
 import logging
 import os
+import secrets
 import shutil
 import tempfile
 from collections.abc import Callable
@@ -22,10 +23,10 @@ from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from diloco_sparse import FormatError, MismatchError, StoreError
+from diloco_sparse import DiLoCoError, FormatError, MismatchError, StoreError
 from diloco_sparse.atomic import replacing
 from diloco_sparse.exchange.rank_group import RankGroup
-from diloco_sparse.training.config.errors import system_cause, writing
+from diloco_sparse.training.config.errors import DiskFullError, store_error, writing
 
 VERSION = 1
 KEEP = 2
@@ -90,12 +91,18 @@ def save_checkpoint_elsewhere(
         _on_first_rank(lambda: (folder / saved.name).symlink_to(saved), folder, ranks)
     except StoreError:
         return saved, False
+    with suppress(StoreError):
+        _on_first_rank(lambda: _keep_newest(folder, 1), folder, ranks)
     return saved, True
 
 
-def drop_older_checkpoints(folder: Path, ranks: RankGroup) -> bool:
-    """Keeps only the newest, and says whether there were others. Every rank calls this."""
-    return int(_on_first_rank(lambda: _keep_newest(folder, 1), folder, ranks)) > 0
+def drop_older_checkpoints(folder: Path, ranks: RankGroup = _ONE_RANK) -> bool:
+    """Keeps only the newest sound one, and says if there were older. Every rank calls this."""
+
+    def drop() -> int:
+        return _keep_newest(folder, 1) if _newest_intact(folder) else 0
+
+    return int(_on_first_rank(drop, folder, ranks)) > 0
 
 
 def remove_checkpoints(folder: Path) -> None:
@@ -116,13 +123,14 @@ def load_checkpoint(
 ) -> dict[str, Any] | None:
     """Load the newest intact checkpoint, or None if none was ever saved. Every rank calls this.
 
+    One rank maps the file, so its tensors must be copied for the file's room to be freed.
     Several ranks read it into what `template` returns, which must be shaped like what they saved.
     """
     if not (name := ranks.all_gather(_newest_intact(folder) if ranks.rank == 0 else "", str)[0]):
         return None
     state: dict[str, Any]
     if ranks.size == 1:
-        state = torch.load(folder / name / "state.pt", map_location="cpu", weights_only=True)
+        state = torch.load(folder / name / "state.pt", "cpu", weights_only=True, mmap=True)
     else:
         _on_all_ranks(load, state := template(), folder / name, ranks)
     return state
@@ -135,21 +143,21 @@ def _on_all_ranks(
         action(state, checkpoint_id=path, process_group=ranks.backend)
     except CheckpointException as error:  # It is a BaseException, and its text holds tracebacks.
         rank, (cause, _) = min(error.failures.items())
-        raise StoreError(f"checkpoint {path}, rank {rank}: {system_cause(cause)}") from error
+        raise store_error(f"checkpoint {path}, rank {rank}", cause) from error
 
 
 def _on_first_rank(action: Callable[[], object], path: object, ranks: RankGroup) -> str:
     """Run a write to `path` on rank 0. Every rank returns its result as text, or raises."""
-    result = failure = ""
+    result, failure, full = "", "", False
     if ranks.rank == 0:
         try:
             with writing(path):
                 result = str(action())
-        except StoreError as error:
-            failure = str(error)
-    result, failure = ranks.all_gather((result, failure), tuple[str, str])[0]
+        except DiLoCoError as error:
+            failure, full = str(error), isinstance(error, DiskFullError)
+    result, failure, full = ranks.all_gather((result, failure, full), tuple[str, str, bool])[0]
     if failure:
-        raise StoreError(failure)
+        raise (DiskFullError if full else StoreError)(failure)
     return result
 
 
@@ -166,8 +174,13 @@ def _commit(partial: Path, final: bool) -> str:
 
 
 def _keep_newest(folder: Path, count: int) -> int:
-    """Remove the other checkpoints, and return how many there were."""
-    older = _newest_first(folder)[count:]
+    """Remove the other checkpoints, and return how many there were.
+
+    The temporary folder may be cleared, so the newest checkpoint that is not there stays too.
+    """
+    saved = _newest_first(folder)
+    lasting = next((path for path in saved if not path.is_symlink()), None)
+    older = [path for path in saved[count:] if path != lasting]
     for path in older:
         _remove(path)
     return len(older)
@@ -188,17 +201,20 @@ def _remove(checkpoint: Path) -> None:
 
 
 def _newest_intact(folder: Path) -> str:
+    """The name of the newest checkpoint that is sound. A read error is no damage, and is raised."""
     damaged = []
     for path in _newest_first(folder):
         try:
             _verify(path)
-        except (OSError, msgspec.DecodeError, FormatError) as error:
+        except (FileNotFoundError, msgspec.DecodeError, FormatError) as error:
             logger.warning("checkpoint %s is damaged (%s); trying the one before", path, error)
             damaged.append(path)
             continue
-        # Remove the damaged ones, or the next save would keep one of them and drop this one.
+        except OSError as error:
+            raise store_error(f"cannot read the checkpoint {path}", error) from error
+        # Set the damaged ones aside, or the next save would keep one of them and drop this one.
         for newer in damaged:
-            _remove(newer)
+            newer.rename(folder / f"damaged-{newer.name}-{secrets.token_hex(4)}")
         return path.name
     if damaged:
         raise FormatError(
@@ -228,7 +244,9 @@ def _verify(path: Path) -> None:
 
 
 def _newest_first(folder: Path) -> list[Path]:
-    numbered = (path for path in folder.glob("*") if path.name.isdecimal())
+    # `glob` would take a folder that cannot be read for an empty one.
+    listed = folder.iterdir() if folder.exists() else ()
+    numbered = (path for path in listed if path.name.isdecimal())
     return sorted(numbered, key=lambda path: int(path.name), reverse=True)
 
 

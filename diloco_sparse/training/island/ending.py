@@ -1,16 +1,14 @@
 """How an island's ranks end together, with a checkpoint, after a failure or a signal."""
 
 import logging
-import threading
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from diloco_sparse import DiLoCoError, StoreError
+from diloco_sparse import DiLoCoError, WaitTimeoutError
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.config.errors import describe
-from diloco_sparse.training.island.checkpoints import drop_older_checkpoints
-from diloco_sparse.training.island.rescue import save_anywhere, save_making_room
+from diloco_sparse.training.island.rescue import save_anywhere
 from diloco_sparse.training.island.train_state import TrainState
 from diloco_sparse.training.runtime.halt import Halt
 from diloco_sparse.training.runtime.job import Job, Stopped
@@ -37,25 +35,11 @@ def attempt(stage: Callable[[], object], halt: Halt, ranks: RankGroup) -> bool:
     except Exception as error:
         halt.note(error)
         # The other ranks may be in a collective that only this process's exit will end.
-        if not _returns_within(_AGREEMENT_SECONDS, lambda: on_all_ranks(False)):
+        agreed = ThreadPoolExecutor().submit(on_all_ranks, False)
+        if not wait([agreed], _AGREEMENT_SECONDS).done or agreed.exception():
             raise
         return False
     return on_all_ranks(True)
-
-
-def _returns_within(seconds: float, action: Callable[[], object]) -> bool:
-    """Run `action` on a thread, and return whether it succeeded in time."""
-    returned = threading.Event()
-
-    def run() -> None:
-        with suppress(DiLoCoError):
-            action()
-            returned.set()
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(seconds)
-    return returned.is_set()
 
 
 def save_and_end(
@@ -66,7 +50,7 @@ def save_and_end(
     `finished` is the state after the last round, if the run has come that far.
     """
     final = finished is not None
-    signalled, failure = halt.reasons()
+    signalled, failure, only_waited = halt.reasons()
     # A signal interrupts a wait for other islands with an error, which is not a failure.
     causes = [failure] if final or not signalled else []
     try:
@@ -79,14 +63,6 @@ def save_and_end(
     notes = [whereabouts] if whereabouts else []
     logger.warning("%s", "; ".join([f"saved a checkpoint at step {state.progress.step}", *notes]))
     if causes:
-        raise DiLoCoError("; ".join(causes + notes))
+        kind = WaitTimeoutError if only_waited and not notes else DiLoCoError
+        raise kind("; ".join(causes + notes))
     return Stopped()
-
-
-def keep_for_later(job: Job, finished: dict[str, Any], ranks: RankGroup) -> None:
-    """Save the state from which more rounds can follow. The run has succeeded without it."""
-    try:
-        save_making_room(job.checkpoints, finished, ranks, final=True)
-        drop_older_checkpoints(job.checkpoints, ranks)
-    except StoreError as error:
-        logger.warning("no last checkpoint is kept: %s", error)

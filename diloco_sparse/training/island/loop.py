@@ -60,7 +60,7 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
     model = build_model(config).train()
     forward = distribute_model(model, config, device, groups.compute)
     inner = build_inner(model, config.inner)
-    progress, halt = TrainProgress(), Halt(groups.ranks, job.folder)
+    progress, halt = TrainProgress(), Halt(groups.ranks)
     site_data = SiteData(job, groups.ranks)
     weight = Weight(job, site_data, progress)
     if device.type == "cpu":  # Compile now, or it would count as the first round's sync time.
@@ -84,7 +84,6 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
             on_round=on_round,
             weight=1.0 if config.weight == "equal" else weight,
         ) as diloco,
-        publishing(job, diloco, model, halt) as publisher,
         ExitStack() as stack,
     ):
         diloco.require_same(weight_to_agree_on(job))
@@ -93,6 +92,8 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
         state = TrainState(model, inner, diloco, progress, groups.ranks, cursors)
         site_data.post(peers)
         final = _resume(job, state)
+        # Publishing catches up, so it must follow the settings, the post and the checkpoint.
+        publisher = stack.enter_context(publishing(job, diloco, model, halt))
         if config.site.bucket is not None and not final:
             diloco.catch_up()
         run_logger.record_settings({**diloco.settings, "compressor": config.arm})
@@ -144,10 +145,10 @@ def _train_or_save(loop: _Loop, state: TrainState, *, finished: bool) -> Finishe
     saved = state.state_dict()  # Take it now: the export removes LoRA's adapters.
     if job.exports:
         attempt(lambda: export_model(job, state.model, job.run_folder / "model"))
+    if job.config.keep_checkpoint and not halt.reasons().failure:  # More rounds can follow from it.
+        attempt(lambda: save_making_room(job.checkpoints, saved, state.ranks, final=True))
     if halt.reasons().failure:
         return ending.save_and_end(job, halt, state, saved)
-    if job.config.keep_checkpoint:
-        ending.keep_for_later(job, saved, state.ranks)
     return Finished(digest)
 
 

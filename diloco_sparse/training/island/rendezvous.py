@@ -1,10 +1,8 @@
 """Connects the ranks of an island, and the islands by a bucket, a lighthouse or a process group."""
 
-import logging
 import os
 import socket
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -13,16 +11,16 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from tenacity import Retrying, retry_if_exception_type, wait_fixed
 from torch._C._distributed_c10d import FileStore, Store
 
-from diloco_sparse import Bucket, WaitTimeoutError, build_manager
+from diloco_sparse import Bucket, build_manager
+from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.rank_group import TIMEOUT, RankGroup
 from diloco_sparse.training.config.address import join_address, split_address
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.runtime.job import Job
 from diloco_sparse.training.runtime.lighthouse import has_torchft, serve_lighthouse
-
-logger = logging.getLogger(__name__)
 
 
 class Groups(NamedTuple):
@@ -102,7 +100,7 @@ def connect(job: Job, groups: Groups) -> Iterator[Any]:
         return
     where: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "store_port": 0}
     if site.lighthouse is not None:
-        _await_lighthouse(site.lighthouse, config.max_wait)
+        _await_lighthouse(site.lighthouse, Deadline(job.name, 1, config.max_wait))
         where = {"host": site.host, "port": site.port, "store_port": site.store_port}
     manager = build_manager(
         job.name,
@@ -118,19 +116,12 @@ def connect(job: Job, groups: Groups) -> Iterator[Any]:
         manager.shutdown(wait=False)
 
 
-def _await_lighthouse(address: str, max_wait: float) -> None:
+def _await_lighthouse(address: str, deadline: Deadline) -> None:
     """Wait until the lighthouse listens. A Manager needs it, and sites start in any order."""
-    started, notice = time.monotonic(), 0.0
-    while True:
-        try:
-            socket.create_connection(split_address(address), timeout=5).close()
-            return
-        except OSError as error:
-            cause = f"the lighthouse at {address} ({error})"
-        waited = time.monotonic() - started
-        if waited >= max_wait:
-            raise WaitTimeoutError(f"gave up after max_wait = {max_wait:g} s, waiting for {cause}")
-        if waited >= notice:
-            logger.warning("waiting for %s", cause)
-            notice += 60
-        time.sleep(0.5)
+    deadline.start()
+    retrying = Retrying(
+        retry=retry_if_exception_type(OSError),
+        wait=wait_fixed(0.5),
+        after=lambda _: deadline.check(f"the lighthouse at {address}"),
+    )
+    retrying(socket.create_connection, split_address(address), timeout=5).close()

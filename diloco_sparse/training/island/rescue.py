@@ -1,13 +1,12 @@
 """Saves an island's state even if the run's disk is full."""
 
-import errno
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
 from diloco_sparse import StoreError
 from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.training.config.errors import DiskFullError
 from diloco_sparse.training.island.checkpoints import (
     drop_older_checkpoints,
     save_checkpoint,
@@ -17,17 +16,13 @@ from diloco_sparse.training.runtime.job import Job
 
 logger = logging.getLogger(__name__)
 
-_NO_ROOM = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
-
 
 def save_making_room(folder: Path, state: dict[str, Any], ranks: RankGroup, *, final: bool) -> None:
     """Saves a checkpoint, if need be in place of all but the newest. Every rank calls this."""
     try:
         save_checkpoint(folder, state, ranks, final=final)
-    except StoreError as error:
-        # Match on text, because that is how the cause reaches the other ranks.
-        full = any(cause in str(error) for cause in _NO_ROOM)
-        if not (full and drop_older_checkpoints(folder, ranks)):
+    except DiskFullError as error:
+        if not drop_older_checkpoints(folder, ranks):
             raise
         logger.warning("%s; trying again without the older checkpoint", error)
         save_checkpoint(folder, state, ranks, final=final)

@@ -58,6 +58,8 @@ class TrainState:
         self.model.load_state_dict(self.model.state_dict() | saved["model"])
         for key, optimizer in self.inner.items():
             optimizer.load_state_dict(saved[key])
+            for state in optimizer.state.values():  # These are still mapped from the file.
+                state.update({name: tensor.clone() for name, tensor in state.items()})
         self.diloco.load_state_dict(saved["diloco"])
         vars(self.progress).update(saved["position"])
         for key, cursor in self._cursors_by_key().items():

@@ -16,6 +16,7 @@ from multiprocessing.process import BaseProcess
 
 import torch
 
+from diloco_sparse import WaitTimeoutError
 from diloco_sparse.training.config.errors import IslandError, StoppedError, system_cause
 from diloco_sparse.training.launch.worker import work
 from diloco_sparse.training.runtime.job import Event, Failed, Finished, Job, Outcome, Stopped
@@ -103,7 +104,8 @@ def run_islands(
     for rank in [culprit] if culprit else ranks:
         where = f"(its log is {rank.job.log})"
         if isinstance(rank.outcome, Failed) and (culprit or rank.job.name not in cut_short):
-            raise IslandError(f"{rank.job.label}: {rank.outcome.reason} {where}")
+            kind = WaitTimeoutError if rank.outcome.only_waited else IslandError
+            raise kind(f"{rank.job.label}: {rank.outcome.reason} {where}")
         if rank.outcome is None and not signals:
             raise IslandError(f"{rank.job.label} {cause_of_death(rank.process.exitcode)} {where}")
     if print_errors:

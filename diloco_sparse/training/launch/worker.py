@@ -10,10 +10,12 @@ from multiprocessing.connection import Connection
 
 import torch
 
+from diloco_sparse import WaitTimeoutError
 from diloco_sparse.training.config.errors import describe
 from diloco_sparse.training.island.loop import train_island
 from diloco_sparse.training.runtime.job import Event, Failed, Job, LogEvent, Outcome
 from diloco_sparse.training.runtime.process import exit_with_parent
+from diloco_sparse.wire.keys import NO_KEY
 
 
 def work(job: Job, launcher: Connection) -> None:
@@ -23,6 +25,8 @@ def work(job: Job, launcher: Connection) -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     exit_with_parent()
+    if job.key is None:  # The command has settled this, so the library must not look for a key.
+        os.environ["DILOCO_SPARSE_KEY"] = NO_KEY
     torch.set_num_threads(job.threads)
     lock = threading.Lock()
 
@@ -36,7 +40,7 @@ def work(job: Job, launcher: Connection) -> None:
         outcome = (job.main or train_island)(job, emit)
     except Exception as error:
         logging.exception("the island failed")
-        outcome = Failed(describe(error))
+        outcome = Failed(describe(error), only_waited=isinstance(error, WaitTimeoutError))
     emit(outcome)
     # Exit without joining threads: torchft may be waiting for a quorum that will never come.
     os._exit(0)
@@ -51,7 +55,7 @@ class _Forwarder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         # The command prints the hint on `wandb sync` itself, once for all islands.
-        if not record.name.endswith(".wandb"):
+        if not record.getMessage().startswith("wandb has no login"):
             self._emit(LogEvent(record.levelno, record.getMessage()))
 
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from diloco_sparse.training.records.summary import Arm
+import mpmath  # type: ignore[import-untyped]
 
-_STUDENT = 12.706, 4.303, 3.182, 2.776, 2.571, 2.447, 2.365, 2.306, 2.262, 2.228
-"""Student's t for a two-sided 95% interval, by degrees of freedom. The last serves for more."""
+from diloco_sparse.training.records.summary import Arm
 
 
 @dataclass(frozen=True)
@@ -83,6 +82,15 @@ def gap(group: Group, reference: Group) -> Gap | None:
     excesses = [(arm.curve[-1].held_out - base.curve[-1].held_out) / scale for arm, base in pairs]
     margin = None
     if (count := len(pairs)) > 1 and all(map(math.isfinite, excesses)):
-        margin = _STUDENT[min(count - 1, len(_STUDENT)) - 1] * stdev(excesses) / math.sqrt(count)
+        margin = _student(count - 1) * stdev(excesses) / math.sqrt(count)
     gain, theirs = (fmean(arm.gain for arm in arms) for arms in zip(*pairs, strict=True))
     return Gap(count, fmean(excesses), margin, gain / theirs if theirs > 0 else None)
+
+
+def _student(freedom: int) -> float:
+    """Student's t for a two-sided 95% interval."""
+
+    def tails(t: float) -> float:
+        return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), True))
+
+    return float(mpmath.findroot(lambda t: tails(t) - 0.05, (1.9, 13), "bisect", verify=False))

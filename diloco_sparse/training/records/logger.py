@@ -32,6 +32,8 @@ from diloco_sparse.training.runtime.job import Job
 
 _SWEEP_VARIABLES = "WANDB_SWEEP_ID", "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH"
 """A sweep's agent sets these for one run. Islands that shared it would overwrite one another."""
+_UPLOAD_SECONDS = 120
+"""How long a run that has ended waits for wandb, which in an outage would wait for ever."""
 
 logger = logging.getLogger(__name__)
 
@@ -205,7 +207,7 @@ def open_run_logger(
         config=config.resolved() | {"island": job.name},
         dir=job.folder,
         mode=None if mode == "auto" else mode,
-        settings=wandb.Settings(console="off", disable_git=True),
+        settings=wandb.Settings(console="off", disable_git=True, finish_timeout=_UPLOAD_SECONDS),
     )
     try:
         with run:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
 
 import msgspec
 from filelock import FileLock, Timeout
@@ -15,11 +15,16 @@ from diloco_sparse.training.config.arms import arms_of
 from diloco_sparse.training.config.errors import InputError, writing
 from diloco_sparse.training.config.load import as_recipe
 from diloco_sparse.training.config.schema import Config, flatten
+from diloco_sparse.training.inputs.corpus import Checksums, Corpus
+from diloco_sparse.training.inputs.prompts import Prompts
+from diloco_sparse.training.inputs.stream import Stream
 
 T = TypeVar("T")
 
 VERSION = 2
 """In version 1, every run had SGD as its outer optimizer."""
+_ABSENT = FileNotFoundError, NotADirectoryError
+"""Any other error in reading a file says nothing of what it holds, and is raised."""
 
 # The settings that a resume may change. Most of them depend on the machines and the links.
 _MAY_CHANGE = (
@@ -58,6 +63,21 @@ class _Manifest(msgspec.Struct):
     settings: dict[str, Any] = {}
 
 
+class _Data(msgspec.Struct):
+    """The contents of data.json, by which a resume knows the data that the run began with."""
+
+    VERSION: ClassVar = 1
+    version: int
+    checksums: Checksums
+    file_sizes: list[int]
+    """Those of a stream, whose checksum covers only its start."""
+
+    @classmethod
+    def of(cls, data: Corpus | Prompts) -> "_Data":
+        files = data.train.source.files if isinstance(data.train, Stream) else []
+        return cls(cls.VERSION, data.checksums(), [path.stat().st_size for path in files])
+
+
 def run_folder(config: Config) -> Path:
     """The run's folder. Each site has its own, so sites can share a file system."""
     return Path(config.output, str(config.name), config.site.island or "").expanduser()
@@ -76,7 +96,7 @@ def started_with(config: Config) -> dict[str, Any]:
 
 
 def _read_manifest(folder: Path) -> _Manifest | None:
-    with suppress(OSError, ValueError, RecursionError, msgspec.ValidationError):
+    with suppress(*_ABSENT, ValueError, RecursionError, msgspec.ValidationError):
         manifest = msgspec.convert(json.loads((folder / "run.json").read_bytes()), _Manifest)
         if manifest.version == 1:
             manifest.version, manifest.settings["outer.optimizer"] = VERSION, "sgd"
@@ -88,9 +108,8 @@ def check_folder(config: Config, command: str) -> None:
     """Refuses a folder that holds anything but a run that these settings can go on with."""
     folder = run_folder(config)
     way_out = "choose another name=..., or delete the folder"
-    with suppress(OSError):
-        if not folder.exists() or not any(path.name != "lock" for path in folder.iterdir()):
-            return
+    if not folder.exists() or (folder.is_dir() and {*folder.iterdir()} <= {folder / "lock"}):
+        return
     if (manifest := _read_manifest(folder)) is None:
         raise InputError(f"{folder} holds something that is not a run; {way_out}")
     if manifest.version != VERSION:
@@ -132,8 +151,10 @@ def _adds_sites(key: str, before: Any, now: Any) -> bool:
 
 
 @contextmanager
-def claim_folder(config: Config, command: str) -> Iterator[Path]:
-    """Makes or reopens the folder, and keeps other commands out of it."""
+def claim_folder(
+    config: Config, command: str, data: Corpus | Prompts | None = None
+) -> Iterator[Path]:
+    """Makes or reopens the folder, for the same data, and keeps other commands out of it."""
     folder = run_folder(config)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -144,10 +165,19 @@ def claim_folder(config: Config, command: str) -> Iterator[Path]:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
     with held:
         check_folder(config, command)
+        record = folder / "data.json"
+        before, now = read_versioned(record, _Data, _Data.VERSION), data and _Data.of(data)
+        if before and now and before != now:
+            raise InputError(
+                f"{folder} was started with other data, or another tokenizer or chat template; "
+                f"restore that, choose another name=..., or delete {record} to go on with this"
+            )
         (folder / "summary.json").unlink(missing_ok=True)  # The run is being extended.
         manifest = msgspec.to_builtins(_Manifest(VERSION, command, flatten(config)))
         write_whole(folder / "run.json", json.dumps(manifest, indent=2))
         write_whole(folder / "config.yaml", as_recipe(config))
+        if now is not None:
+            write_whole(record, msgspec.json.encode(now).decode())
         yield folder
 
 
@@ -160,7 +190,7 @@ def read_versioned(path: Path, kind: type[T], version: int) -> T | None:
     """Read a JSON file that has a `version`. Returns None if it is missing or damaged."""
     try:
         saved: Any = msgspec.json.decode(path.read_bytes(), type=kind)
-    except (OSError, msgspec.DecodeError):
+    except (*_ABSENT, msgspec.DecodeError):
         return None
     require_version(path, saved.version, version)
     return cast(T, saved)

@@ -13,6 +13,7 @@ from typing import Any
 
 import msgspec
 
+from diloco_sparse import DiLoCoError
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.inputs.corpus import Checksums, DataShare
 from diloco_sparse.training.records.run_dir import read_versioned, write_whole
@@ -61,32 +62,34 @@ class SiteData:
 
     def post(self, peers: Any) -> None:
         if self._own is not None and self._job.rank == 0:
-            post(peers, Post(self._own, self._job.index))
+            post(peers, Post(*self._own, self._job.index))
 
     def ask_peers(self, names: Collection[str]) -> None:
         """Fetch the checksums that are missing for these islands. Every rank calls this."""
         if self._own is None or not names:
             return
-        new = [name for name in names if name not in self._answered and self._tries[name] < _TRIES]
-        self._tries.update(new)
+        new = [name for name in names if name not in self._answered]
         if not new and self._announced is not None:
             return
         answers = read_posts(self._job, new) if new and self._job.rank == 0 else {}
-        answers = self._ranks.all_gather(answers, dict[str, Post])[0]
+        if (answers := self._ranks.all_gather(answers, dict[str, Post] | None)[0]) is None:
+            return
         self._answered.update(answers)
         self._sites = sites = self._sites or Sites(VERSION)
         for name, answer in answers.items():
-            sites.checksums[name], sites.places[name] = answer
-        for name in new:
-            if name not in answers and self._tries[name] == _TRIES:
-                logger.warning("%r does not say what data it has; the two may overlap", name)
-        if (summary := (self.share, self.other_held_out)) != self._announced:
-            self._announced = summary
+            sites.checksums[name] = Checksums(answer.train, answer.held_out)
+            sites.places[name] = answer.place
+        if self.share != self._announced:
+            self._announced = self.share
             logger.info("this site trains on %s", self._describe_share())
-            if self.other_held_out:
-                logger.warning("%s", held_out_warning(self.other_held_out))
         if self._job.rank == 0:
             write_whole(self._job.folder / "sites.json", msgspec.json.encode(sites).decode())
+        self._tries.update(name for name in new if name not in answers)
+        if silent := [name for name in new if self._tries[name] >= _TRIES]:
+            raise DiLoCoError(
+                f"{silent[0]!r} does not say what data it has, so the data cannot be divided. "
+                "Start it with `run`, and with a lighthouse let this site reach its site.store_port"
+            )
 
     def _describe_share(self) -> str:
         job, share, names = self._job, self.share, _all_names(self._job, self._sites)
@@ -128,10 +131,3 @@ def differing_held_out(own: Checksums | None, sites: Sites | None) -> list[str]:
     if own is None or sites is None:
         return []
     return sorted(n for n, theirs in sites.checksums.items() if theirs.held_out != own.held_out)
-
-
-def held_out_warning(others: list[str]) -> str:
-    return (
-        f"the held-out data differs at {', '.join(others)}, so each site's result is its own; "
-        "for one result, give every site the same data.held_out"
-    )

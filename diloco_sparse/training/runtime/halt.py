@@ -1,25 +1,22 @@
 """Collects the reasons to end a run early, for the loop to act on between steps."""
 
-import errno
 import logging
-import shutil
 import signal
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import NamedTuple
 
+from diloco_sparse import WaitTimeoutError
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.config.errors import describe
-
-_NEARLY_FULL = 2**24
-"""With fewer free bytes than this, an ENOSPC without a path is blamed on the island's disk."""
 
 
 class Reasons(NamedTuple):
     signalled: bool
     failure: str
     """The message of the first failure, or an empty string."""
+    only_waited: bool
+    """Whether that failure was a wait that outlasted `max_wait`."""
 
 
 class Halt:
@@ -28,9 +25,9 @@ class Halt:
     Raising at once could interrupt a commit, or leave the island's other ranks in a collective.
     """
 
-    def __init__(self, ranks: RankGroup, folder: Path) -> None:
-        self._ranks, self._folder = ranks, folder
-        self._signalled, self._failure = False, ""
+    def __init__(self, ranks: RankGroup) -> None:
+        self._ranks = ranks
+        self._signalled, self._failure, self._only_waited = False, "", False
 
     def catch_sigterm(self, interrupt: Callable[[], None]) -> None:
         """Record SIGTERM from now on, and call `interrupt` to end any wait for other islands."""
@@ -44,15 +41,9 @@ class Halt:
     def note(self, error: Exception) -> None:
         # Unlike a print, logging does not raise if the disk is full.
         logging.error("the island must stop", exc_info=error)
-        self._failure = self._failure or self._describe(error)
-
-    def _describe(self, error: Exception) -> str:
-        """Describe an error, adding the folder if a write by logging or wandb gave no path."""
-        if isinstance(error, OSError) and error.errno == errno.ENOSPC and not error.filename:
-            with suppress(OSError):
-                if shutil.disk_usage(self._folder).free < _NEARLY_FULL:
-                    return f"cannot write in {self._folder}: {error.strerror}"
-        return describe(error)
+        if not self._failure:
+            self._failure = describe(error)
+            self._only_waited = isinstance(error, WaitTimeoutError)
 
     @contextmanager
     def deferring(self) -> Iterator[None]:
@@ -64,9 +55,10 @@ class Halt:
 
     def reasons(self) -> Reasons:
         """Combine the reasons of all the island's ranks. All ranks call this together."""
-        gathered = self._ranks.all_gather(Reasons(self._signalled, self._failure), Reasons)
-        failures = (rank.failure for rank in gathered if rank.failure)
-        return Reasons(any(rank.signalled for rank in gathered), next(failures, ""))
+        own = Reasons(self._signalled, self._failure, self._only_waited)
+        gathered = self._ranks.all_gather(own, Reasons)
+        first = next((rank for rank in gathered if rank.failure), own)
+        return first._replace(signalled=any(rank.signalled for rank in gathered))
 
     def requested(self) -> bool:
         """Whether any rank has a reason to stop. All ranks call this together."""

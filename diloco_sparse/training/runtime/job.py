@@ -138,6 +138,7 @@ class Stopped:
 @dataclass(frozen=True)
 class Failed:
     reason: str
+    only_waited: bool
 
 
 Outcome = Finished | Stopped | Failed
