@@ -25,8 +25,7 @@ from diloco_sparse.training.config.errors import (
     one_line,
 )
 from diloco_sparse.training.config.keyfile import read_key_file, write_key
-from diloco_sparse.training.config.keys import describe_keys
-from diloco_sparse.training.config.schema import Config
+from diloco_sparse.training.config.schema import Config, describe_keys
 from diloco_sparse.training.runtime.lighthouse import (
     HEARTBEAT_TIMEOUT,
     JOIN_TIMEOUT,

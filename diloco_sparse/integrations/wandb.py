@@ -13,11 +13,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-try:
-    import wandb
-except ModuleNotFoundError as error:
-    message = "the wandb callback needs wandb: pip install wandb"
-    raise ModuleNotFoundError(message, name=error.name) from error
+import wandb
 
 from diloco_sparse import RoundReport
 from diloco_sparse.integrations.byte_totals import byte_totals

@@ -16,8 +16,8 @@ from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.island import rendezvous
 from diloco_sparse.training.island.loop import train_island
 from diloco_sparse.training.launch import supervisor
-from diloco_sparse.training.launch.jobs import local_jobs
-from diloco_sparse.training.records import stored_run
+from diloco_sparse.training.launch.supervisor import local_jobs
+from diloco_sparse.training.records import run_dir
 from diloco_sparse.training.runtime.lighthouse import has_torchft
 from tests.training.outputs import wait_for
 
@@ -70,7 +70,7 @@ def _run_command(arguments, log):
     torch.set_num_threads(1)
     # Plain forks spare a second fork server. They are safe without the threads of a local
     # lighthouse, and without those that obstore starts at its first request.
-    preflight._check_bucket = stored_run.bucket_settings = lambda *_: {}
+    preflight._check_bucket = run_dir.bucket_settings = lambda *_: {}
     rendezvous.has_torchft = lambda: False
     supervisor._process_context = lambda: multiprocessing.get_context("fork")
     app(list(arguments))

@@ -13,14 +13,14 @@ from peft import PeftModel
 
 from diloco_sparse import DiLoCoError, Publisher, StoreError
 from diloco_sparse.exchange.rank_group import RankGroup
-from diloco_sparse.training.commands.disk_space import check_room
+from diloco_sparse.training.commands.preflight import check_room
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.model import ModelSize, load_model
-from diloco_sparse.training.island import rescue
 from diloco_sparse.training.island.checkpoints import (
     load_checkpoint,
     save_checkpoint,
     save_checkpoint_elsewhere,
+    save_making_room,
 )
 from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.records.run_dir import claim_folder
@@ -158,9 +158,9 @@ def test_on_a_full_disk_the_older_checkpoint_makes_room_but_never_the_newest():
     folder = Path("checkpoints")
     for step in (1, 2):
         save_checkpoint(folder, {"step": step})
-    rescue.save_making_room(folder, {"step": 3, "x": FillsTheDisk(1)}, RankGroup(), final=False)
+    save_making_room(folder, {"step": 3, "x": FillsTheDisk(1)}, RankGroup(), final=False)
     with pytest.raises(StoreError, match=f"partial/state.pt: {NO_SPACE}"):
-        rescue.save_making_room(folder, {"step": 4, "x": FillsTheDisk(0)}, RankGroup(), final=False)
+        save_making_room(folder, {"step": 4, "x": FillsTheDisk(0)}, RankGroup(), final=False)
     assert [path.name for path in folder.iterdir()] == ["000003"]
     assert load_checkpoint(folder)["step"] == 3
 
@@ -171,7 +171,7 @@ def test_making_room_keeps_the_newest_that_is_sound_and_one_that_lasts(monkeypat
     *_, newest = [save_checkpoint(folder, {"step": step}) for step in (1, 2)]
     os.truncate(newest / "state.pt", 9)
     with pytest.raises(StoreError, match=NO_SPACE):
-        rescue.save_making_room(folder, {"x": FillsTheDisk(0)}, ranks, final=False)
+        save_making_room(folder, {"x": FillsTheDisk(0)}, ranks, final=False)
     assert load_checkpoint(folder)["step"] == 1
 
     for step in (3, 4, 5):

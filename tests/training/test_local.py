@@ -24,7 +24,7 @@ from diloco_sparse.training.inputs.model import (
     uses_bf16,
 )
 from diloco_sparse.training.island import rendezvous
-from diloco_sparse.training.island.inner import build_inner
+from diloco_sparse.training.island.sync import build_inner
 from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.records.run_dir import claim_folder
 from tests.training.outputs import arms, digest, wandb_records, wandb_rows

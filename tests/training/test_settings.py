@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.model import build_model, load_model
-from diloco_sparse.training.island.inner import build_inner
+from diloco_sparse.training.island.sync import build_inner
 from diloco_sparse.training.records.metrics_file import read_records
 from tests.support.islands import flat
 from tests.training.outputs import arms, digest

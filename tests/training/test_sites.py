@@ -19,9 +19,9 @@ from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.formats import python_reference
 from diloco_sparse.training.island.checkpoints import load_checkpoint
+from diloco_sparse.training.island.sync import Weight
 from diloco_sparse.training.island.train_state import TrainProgress
-from diloco_sparse.training.island.weight import Weight
-from diloco_sparse.training.launch.jobs import local_jobs
+from diloco_sparse.training.launch.supervisor import local_jobs
 from diloco_sparse.training.records.metrics_file import read_records
 from diloco_sparse.training.records.run_dir import claim_folder
 from diloco_sparse.training.records.site_data import SiteData

@@ -15,8 +15,12 @@ from diloco_sparse.training.commands.preflight import load_data
 from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.island.checkpoints import load_checkpoint
-from diloco_sparse.training.records.run_dir import arm_folders, check_folder, claim_folder
-from diloco_sparse.training.records.stored_run import as_started
+from diloco_sparse.training.records.run_dir import (
+    arm_folders,
+    as_started,
+    check_folder,
+    claim_folder,
+)
 from tests.training.outputs import digest
 
 PAPER = {"lr": 0.7, "momentum": 0.9, "nesterov": True}
@@ -97,7 +101,7 @@ def test_a_copy_of_stored_settings_still_means_sgd():
     shutil.copy("runs/compared/config.yaml", "copy.yaml")
     assert load_config(["copy.yaml"]).outer_settings() == PAPER
     shutil.copy("runs/golden/config.yaml", "fixed.yaml")
-    with pytest.raises(InputError, match=r"visible\.spacings is gone"):
+    with pytest.raises(InputError, match=r"unknown key visible\.spacings"):
         load_config(["fixed.yaml"])
 
 

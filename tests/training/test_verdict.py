@@ -1,8 +1,7 @@
 import pytest
 
-from diloco_sparse.training.commands.verdict import verdict
+from diloco_sparse.training.commands.verdict import by_compressor, verdict
 from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.records.comparison import by_compressor
 from diloco_sparse.training.records.summary import Arm, Point, Rl
 
 

@@ -2,32 +2,40 @@
 
 import errno
 import hashlib
+import os
+import secrets
 import socket
 import stat
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
 import msgspec
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
+from diloco_sparse import DiLoCoError
+from diloco_sparse.bucket.objects import RunObjects
+from diloco_sparse.bucket.roster import read_seats
 from diloco_sparse.exchange.manager import address_facing
 from diloco_sparse.extras import how_to_install
-from diloco_sparse.training.commands.doctor_bucket import check_bucket
-from diloco_sparse.training.commands.finding import Finding
+from diloco_sparse.store.objects import ObjectStore
+from diloco_sparse.training.commands.status import is_beating
 from diloco_sparse.training.config.address import is_loopback, join_address, split_address
 from diloco_sparse.training.config.errors import InputError, one_line
 from diloco_sparse.training.config.keyfile import fingerprint, read_key, read_key_to_train
 from diloco_sparse.training.config.schema import Config, flatten
 from diloco_sparse.training.inputs.corpus import HELD_OUT
 from diloco_sparse.training.inputs.sources import find_data
-from diloco_sparse.training.records.stored_run import as_started
+from diloco_sparse.training.records.run_dir import as_started
 from diloco_sparse.training.runtime import probe
 from diloco_sparse.training.runtime.lighthouse import NO_TORCHFT, has_torchft
 from diloco_sparse.wire.envelope import VERSION
 
+_TRIAL_BYTES = 2**22
 CONNECT_SECONDS = 5.0
 SLOW_BITS_PER_SECOND = 5e6
 _DATA = "the data's checksum"
@@ -36,6 +44,14 @@ _SHARED_SETTINGS = (
     *("lora.targets", "fragments", "fragment_sync_delay", "name", "reject_outliers"),
     "balance_steps",
 )
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Literal["ok", "warn", "FAIL"]
+    topic: str
+    text: str
+    cure: str = ""
 
 
 def examine(config: Config, peers: Sequence[str], wait: float) -> Iterator[Finding]:
@@ -55,7 +71,7 @@ def examine(config: Config, peers: Sequence[str], wait: float) -> Iterator[Findi
     yield _check_data(config, shared)
     if site.lighthouse is None:
         if key.verdict != "FAIL":
-            yield from check_bucket(str(site.bucket), site.island, read_key(config))
+            yield from _check_bucket(str(site.bucket), site.island, read_key(config))
         return
     lighthouse = split_address(site.lighthouse)
     yield _check_lighthouse(*lighthouse)
@@ -245,15 +261,14 @@ def _check_peer(
 
 
 def _await_info(host: str, port: int, deadline: float) -> probe.SiteInfo:
-    while True:
-        try:
-            return msgspec.json.decode(
-                probe.fetch(host, port, "/card", CONNECT_SECONDS), type=probe.SiteInfo
-            )
-        except OSError:
-            if time.monotonic() > deadline:
-                raise
-            time.sleep(0.2)
+    retrying = Retrying(
+        retry=retry_if_exception_type(OSError),
+        stop=stop_after_delay(deadline - time.monotonic()),
+        wait=wait_fixed(0.2),
+        reraise=True,
+    )
+    card = retrying(probe.fetch, host, port, "/card", CONNECT_SECONDS)
+    return msgspec.json.decode(card, type=probe.SiteInfo)
 
 
 def _check_link(host: str, port: int, peer: str) -> Finding:
@@ -267,3 +282,49 @@ def _check_link(host: str, port: int, peer: str) -> Finding:
     if speed < SLOW_BITS_PER_SECOND:
         return Finding("warn", peer, text, "raise site.timeout, and sync_every")
     return Finding("ok", peer, text)
+
+
+def _check_bucket(url: str, island: str, key: bytes | None) -> Iterator[Finding]:
+    try:
+        objects = RunObjects(url, key)
+        objects.require_create_only_puts()
+        yield Finding("ok", "bucket", f"{objects.store.name} honours create-only puts")
+        yield _check_transfers(objects.store)
+    except (DiLoCoError, FileNotFoundError) as error:
+        cure = "check site.bucket, and that this site may get, put, list and delete under it"
+        yield Finding("FAIL", "bucket", str(error), cure)
+        return
+    try:
+        yield _check_run(objects, island)
+    except DiLoCoError as error:
+        yield Finding("FAIL", "run", str(error), "use the run's key, or a new path for a new run")
+
+
+def _check_transfers(store: ObjectStore) -> Finding:
+    """Make every kind of request that a run does, and time them."""
+    path, data, times = f"doctor/{secrets.token_hex(8)}", os.urandom(_TRIAL_BYTES), []
+    try:
+        for request in (
+            lambda: store.upload(path, memoryview(data)),
+            lambda: store.fetch(path, len(data)),
+            lambda: store.listing("doctor"),
+        ):
+            started = time.perf_counter()
+            request()
+            times.append(time.perf_counter() - started)
+    finally:
+        store.delete(path)
+    up, down = (8e-6 * len(data) / seconds for seconds in times[:2])
+    text = f"{up:,.0f} Mbit/s up, {down:,.0f} down, and {1000 * times[2]:.0f} ms for a request"
+    return Finding("ok", "link", text)
+
+
+def _check_run(objects: RunObjects, island: str) -> Finding:
+    if objects.manifest() is None:
+        return Finding("ok", "run", "none yet; the first site starts it")
+    seats = list(filter(None, read_seats(objects)))
+    running = sorted(seat.name for seat in seats if is_beating(seat))
+    if island in running:
+        return Finding("FAIL", "run", f"{island} is running", "give each site its own site.island")
+    round = max((seat.round for seat in seats), default=0)
+    return Finding("ok", "run", f"at round {round}, with {len(running)} sites running")

@@ -12,7 +12,7 @@ from rich.filesize import decimal
 
 from diloco_sparse.training.commands.experiment import train_arm
 from diloco_sparse.training.commands.preflight import prepare
-from diloco_sparse.training.commands.tables import Cells
+from diloco_sparse.training.commands.report import Cells
 from diloco_sparse.training.config.schema import Config, SiteConfig, WandbConfig
 from diloco_sparse.training.launch.supervisor import noting_signals
 from diloco_sparse.training.records.metrics_file import read_records

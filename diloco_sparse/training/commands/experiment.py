@@ -1,18 +1,19 @@
 """`run` and `compare`: check everything, train each arm, and report."""
 
+import logging
 import os
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from diloco_sparse import StoreError
 from diloco_sparse.exchange.rank_group import TIMEOUT
-from diloco_sparse.training.commands.display import show_progress
 from diloco_sparse.training.commands.preflight import describe_compute, load_data, prepare
 from diloco_sparse.training.commands.report import Run, write_report
 from diloco_sparse.training.config.errors import InputError, StoppedError
@@ -22,17 +23,28 @@ from diloco_sparse.training.inputs.corpus import Corpus
 from diloco_sparse.training.inputs.model import check_devices
 from diloco_sparse.training.inputs.prompts import Prompts
 from diloco_sparse.training.island.checkpoints import drop_older_checkpoints, remove_checkpoints
-from diloco_sparse.training.launch.jobs import local_jobs
-from diloco_sparse.training.launch.supervisor import Signals, noting_signals, run_islands
+from diloco_sparse.training.launch.supervisor import (
+    Signals,
+    local_jobs,
+    noting_signals,
+    run_islands,
+)
 from diloco_sparse.training.records.run_dir import (
     arm_folders,
+    as_started,
     claim_folder,
     run_folder,
     started_with,
 )
-from diloco_sparse.training.records.stored_run import as_started
 from diloco_sparse.training.records.summary import Arm, finished, read_summary, write_summary
-from diloco_sparse.training.runtime.torchrun import Torchrun, find_torchrun
+from diloco_sparse.training.runtime.job import (
+    Event,
+    Job,
+    LogEvent,
+    Stepped,
+    Torchrun,
+    find_torchrun,
+)
 
 _CLAIMED = "the folder is claimed"
 
@@ -117,7 +129,7 @@ def train_arm(
     resumable: bool = True,
 ) -> Arm:
     console.print(f"\n{_arm_name(config)}", style="bold")
-    with local_jobs(config, corpus, key, folder) as jobs, show_progress(console, jobs) as on_event:
+    with local_jobs(config, corpus, key, folder) as jobs, _show_progress(console, jobs) as on_event:
         curve = {point.step: point.held_out for point in pooled.curve} if pooled else {}
         try:
             results = run_islands([replace(j, pooled_curve=curve) for j in jobs], on_event, signals)
@@ -170,3 +182,39 @@ def _report(config: Config, arms: list[Arm], folder: Path, model: Path, console:
     console.print(f"digest   {', '.join(sorted(set(arms[-1].digests.values())))}")
     for verdict in verdicts:
         console.print(f"verdict  {verdict}")
+
+
+@contextmanager
+def _show_progress(console: Console, jobs: Sequence[Job]) -> Iterator[Callable[[Job, Event], None]]:
+    """Yields a handler for events. It prints the first island's log, and everyone's warnings."""
+    progress = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TextColumn("steps {task.fields[note]}"),
+        TimeRemainingColumn(),
+        console=console,
+        transient=True,
+        disable=not console.is_terminal,
+    )
+    bars = {
+        job.name: progress.add_task(
+            job.name, total=job.config.rounds * job.steps_per_round, note=""
+        )
+        for job in jobs
+        if job.rank == 0
+    }
+
+    def on_event(job: Job, event: Event) -> None:
+        match event:
+            case Stepped(step, metric) if job.rank == 0:
+                note = "" if metric is None else f" {job.config.metric} {metric:.3f}"
+                progress.update(bars[job.name], completed=step, note=note)
+            case LogEvent(level, text) if level >= logging.WARNING:
+                speaker = "" if repr(job.name) in text else f"{job.name}: "
+                console.print(f"  {speaker}{text}", style="yellow")
+            case LogEvent(_, text) if job.slot == 0:
+                console.print(f"  {text}")
+
+    with progress:
+        yield on_event

@@ -3,23 +3,34 @@
 import logging
 import shutil
 import tempfile
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
 from rich.console import Console
 
+from diloco_sparse import Bucket
 from diloco_sparse.training.commands.status import open_run
 from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.keyfile import read_key
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.corpus import NO_DATA
-from diloco_sparse.training.inputs.model import check_model
-from diloco_sparse.training.island.reader import export_newest
-from diloco_sparse.training.launch.jobs import local_jobs
-from diloco_sparse.training.launch.supervisor import noting_signals, run_islands
-from diloco_sparse.training.records.stored_run import WEIGHTS, bucket_settings, from_bucket, inherit
-from diloco_sparse.training.runtime.job import Event, Job, LogEvent
+from diloco_sparse.training.inputs.model import (
+    build_model,
+    check_model,
+    distribute_model,
+    trainable,
+)
+from diloco_sparse.training.island.export import export_model, weights_digest
+from diloco_sparse.training.island.rendezvous import form_groups
+from diloco_sparse.training.island.sync import build_diloco
+from diloco_sparse.training.launch.supervisor import local_jobs, noting_signals, run_islands
+from diloco_sparse.training.records.run_dir import WEIGHTS, bucket_settings, from_bucket, inherit
+from diloco_sparse.training.runtime.job import Event, Finished, Job, LogEvent
+
+logger = logging.getLogger(__name__)
 
 
 def export(config: Config, output: Path, console: Console) -> None:
@@ -40,9 +51,28 @@ def export(config: Config, output: Path, console: Console) -> None:
 
     logs = Path(tempfile.mkdtemp(prefix="diloco-sparse-export-"))  # It is kept after a failure.
     weights = {label: text for label, text in agreed.items() if label == WEIGHTS}
-    main = partial(export_newest, output.absolute(), weights)
+    main = partial(_export_newest, output.absolute(), weights)
     with noting_signals() as signals, local_jobs(config, NO_DATA, key, logs) as jobs:
         results = run_islands([replace(job, main=main) for job in jobs], show, signals)
     shutil.rmtree(logs)
     console.print(f"model    {output}")
     console.print(f"digest   {results[0].digest}")
+
+
+def _export_newest(
+    output: Path, agreed: dict[str, str], job: Job, _: Callable[[Event], None]
+) -> Finished:
+    """An island that trains nothing. `agreed` has the settings that depend on the run's data."""
+    config, device = job.config, torch.device("cpu")
+    groups, model = form_groups(job, device), build_model(config)
+    forward = distribute_model(model, config, device, groups.compute)
+    bucket = Bucket(str(config.site.bucket), island_group=groups.ranks.backend, read_only=True)
+    diloco = build_diloco(job, bucket, forward, [torch.optim.SGD(trainable(model))])
+    diloco.require_same(agreed)
+    diloco.catch_up()
+    logger.info(
+        "round    %d of %d", min(diloco.round // config.fragments, config.rounds), config.rounds
+    )
+    digest = weights_digest(model)
+    export_model(job, model, output)
+    return Finished(digest)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 from rich.filesize import decimal
 
-from diloco_sparse.training.records.comparison import Group, gap
+from diloco_sparse.training.commands.verdict import Group, gap
 
 # The curves may nearly coincide, so dense is a broad band behind the other lines.
 _DENSE = {"linewidth": 5, "marker": "o", "markersize": 9, "zorder": 1.9}

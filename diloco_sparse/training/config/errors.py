@@ -1,6 +1,5 @@
 """The errors that end a command. Each message is one line, which is shown as it is."""
 
-import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,10 +16,6 @@ class IslandError(Exception):
 
 class RolloutError(DiLoCoError):
     """Samples could not be generated or scored. The island's state is still consistent."""
-
-
-class DiskFullError(StoreError):
-    """A write failed for want of room or of quota."""
 
 
 class StoppedError(Exception):
@@ -46,21 +41,14 @@ def describe(error: BaseException) -> str:
     return with_type(error)
 
 
-def system_error(error: BaseException | None) -> OSError | None:
-    """The operating system's error, which libraries such as torch bury under their own."""
-    while error is not None and not (isinstance(error, OSError) and error.strerror):
-        error = error.__cause__ or error.__context__
-    return error
-
-
 def system_cause(error: BaseException) -> str:
-    return str(cause.strerror) if (cause := system_error(error)) else one_line(error)
-
-
-def store_error(what: str, error: BaseException) -> StoreError:
-    cause = system_error(error)
-    full = cause is not None and cause.errno in (errno.ENOSPC, errno.EDQUOT)
-    return (DiskFullError if full else StoreError)(f"{what}: {system_cause(error)}")
+    """The operating system's reason, which libraries such as torch bury under their own error."""
+    earlier: BaseException | None = error
+    while earlier is not None:
+        if isinstance(earlier, OSError) and earlier.strerror:
+            return earlier.strerror
+        earlier = earlier.__cause__ or earlier.__context__
+    return one_line(error)
 
 
 @contextmanager
@@ -71,4 +59,4 @@ def writing(path: object) -> Iterator[None]:
     except DiLoCoError:
         raise
     except Exception as error:
-        raise store_error(f"cannot write {path}", error) from error
+        raise StoreError(f"cannot write {path}: {system_cause(error)}") from error

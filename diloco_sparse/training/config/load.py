@@ -1,7 +1,7 @@
 """Turns a YAML recipe and `key=value` arguments into a checked `Config`.
 
 omegaconf reads and merges them, and resolves references such as `${oc.env:NAME}`. msgspec then
-checks each value against the schema.
+checks each value against the schema, and the rest of this file what types cannot express.
 """
 
 import difflib
@@ -17,21 +17,34 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import msgspec
+import torch
 import yaml
 from omegaconf import MISSING, DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from diloco_sparse.training.config.address import split_address
 from diloco_sparse.training.config.errors import InputError, one_line
-from diloco_sparse.training.config.schema import Config, types_by_key
-from diloco_sparse.training.config.validate import problems, refuse_secret
+from diloco_sparse.training.config.schema import Config, DataConfig, RlConfig, flatten, type_of
 
-_TYPES = types_by_key(Config)
+_TYPES = {key: type_of(key) for key in flatten(Config())}
 _SECTIONS = {key.partition(".")[0] for key in _TYPES if "." in key}
 _FILES = str | list[str] | None
-_RETIRED = "visible.spacings", "visible.displacements"
 _PACKAGE = Path(__file__).parents[2]
 # A wheel has the recipes inside the package; a checkout has them beside it.
 SHIPPED = (_PACKAGE / "recipes", _PACKAGE.parent / "recipes")
+_COLUMNS = (
+    *("text", "prompt", "completion", "question", "answer", "messages", "tools"),
+    *("instruction", "input", "output", "conversations", "system"),
+)
+_SECRET = re.compile(
+    r"""
+    ://[^@\s]*:[^@\s]*@     # A URL with a password, which may have a slash in it.
+    | https?://[^/\s]*@     # A URL with a token for a user name.
+    | ://\S*\?\S*=          # A URL with a query, such as a signature.
+    | oc\.env:\W*\w*(KEY|TOKEN|SECRET|PASSWORD|CONNECTION_STRING)\b
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 def load_config(arguments: Sequence[str] = (), *, unused: Collection[str] = ()) -> Config:
@@ -56,7 +69,7 @@ def load_config(arguments: Sequence[str] = (), *, unused: Collection[str] = ()) 
     config = msgspec.convert(OmegaConf.to_container(settings, resolve=True), Config, strict=False)
     if "site.island" in unused:
         config.site.island = next(iter(config.island_names), None) if config.between_sites else None
-    if problem := next(problems(config), None):
+    if problem := next(_problems(config), None):
         raise InputError(problem)
     return config
 
@@ -96,7 +109,7 @@ def _reading(source: object) -> Iterator[None]:
 
 
 def _find_recipe(name: str) -> Path:
-    refuse_secret("the recipe's name", name)
+    _refuse_secret("the recipe's name", name)
     path = Path(name).expanduser()
     shipped = {file.stem: file for folder in SHIPPED for file in folder.glob("*.yaml")}
     if (stem := name.removesuffix(".yaml")) in shipped and not path.is_file():
@@ -124,7 +137,7 @@ def _read_recipe(path: Path) -> dict[Any, Any]:
     # A config.yaml that has the retired keys is of a run that took SGD's step whatever was set.
     visible, outer = document.get("visible"), document.get("outer")
     if isinstance(visible, dict) and isinstance(outer, dict):
-        for name in (key.removeprefix("visible.") for key in _RETIRED):
+        for name in ("spacings", "displacements"):
             if name in visible and (in_run_folder or visible[name] is None):
                 del visible[name]
                 outer.setdefault("optimizer", "sgd")
@@ -134,7 +147,7 @@ def _read_recipe(path: Path) -> dict[Any, Any]:
 def _read_argument(argument: str) -> tuple[str, Any]:
     """A value is YAML, unless its key takes text: then `007` and `a #1` stay as they were typed."""
     key, equals, text = argument.partition("=")
-    refuse_secret("an argument", key)
+    _refuse_secret("an argument", key)
     if not equals:
         raise InputError(f"{argument}: expected key=value (a recipe file must come first)")
     if _TYPES.get(key) == _FILES and re.fullmatch(r"\[.*[,./].*\]", text):
@@ -150,7 +163,7 @@ def _set(settings: DictConfig, key: str, value: Any) -> None:
     """Set a key, or those of a section one by one: a merge would pass over a `???`."""
     if key in _TYPES:
         if key != "key_file":  # It is refused later, unquoted, unless it names a file.
-            refuse_secret(key, value)
+            _refuse_secret(key, value)
         with _reading(key):
             OmegaConf.update(settings, key, value, merge=False)
     elif key in _SECTIONS and isinstance(value, dict | None):
@@ -159,15 +172,10 @@ def _set(settings: DictConfig, key: str, value: Any) -> None:
     elif key in _SECTIONS:
         example = next(name for name in _TYPES if name.startswith(f"{key}."))
         raise InputError(f"{key} is a section; set a key in it, like {example}")
-    elif key in _RETIRED:
-        raise InputError(
-            f"{key} is gone, with the fixed rule: leave it out, also to resume a run that had it. "
-            "visible.step_scale makes the step size smaller or larger"
-        )
     else:
         close = [name for name in _TYPES if name.endswith(f".{key}")]
-        close = " or ".join(close or difflib.get_close_matches(key, _TYPES, n=1))
-        hint = f"did you mean {close}?" if close else "`diloco-sparse keys` lists them"
+        names = " or ".join(close or difflib.get_close_matches(key, _TYPES, n=1))
+        hint = f"did you mean {names}?" if names else "`diloco-sparse keys` lists them"
         raise InputError(f"unknown key {key}; {hint}")
 
 
@@ -178,7 +186,7 @@ def _check(settings: DictConfig, key: str, written: Any) -> None:
     with _reading(f"{key}={written}"):
         value = OmegaConf.select(settings, key)
         value = OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
-    refuse_secret(key, value)
+    _refuse_secret(key, value)
     # An empty text is a variable that failed to arrive. As a path it would mean this folder.
     if "" in (value if isinstance(value, list) else [value]):
         raise InputError(f"{key}={written}: the value is empty; null leaves a key unset")
@@ -193,3 +201,109 @@ def _expected(kind: Any, error: msgspec.ValidationError) -> str:
         return f"expected one of {list(get_args(kind))}"
     reason = str(error).replace("`", "").replace("array", "[list]").replace("object", "{mapping}")
     return reason + "; put text in quotes" * bool(re.search("str.*, got (int|float|bool)", reason))
+
+
+def _refuse_secret(key: str, value: object) -> None:
+    """No setting may hold a secret, so that all of them can be printed, saved and logged."""
+    if _SECRET.search(str(value)):
+        raise InputError(
+            f"{key}: settings are saved and logged, so give credentials in the environment, and "
+            "neither in a URL nor by a reference to a variable named as a key, a token or a secret"
+        )
+
+
+def _problems(config: Config) -> Iterator[str]:
+    """Yield a message for each problem. Use only the first: later checks assume earlier ones."""
+    names = config.island_names
+    for key, name in [("name", config.name or "run"), *(("islands", name) for name in names)]:
+        if not re.fullmatch(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]{0,63}", name):
+            yield f"{key}={name}: a name has 1 to 64 characters, no / \\ or :, and no leading dot"
+    if not names or len(set(names)) < len(names):
+        yield f"islands={names}: give each island a name of its own"
+
+    steps = config.sync_every if isinstance(config.sync_every, list) else [config.sync_every]
+    if isinstance(config.sync_every, list) and len(steps) != len(names):
+        yield f"sync_every={steps}: give one number, or one for each of the {len(names)} islands"
+    if any(count % config.fragments for count in steps):
+        yield f"sync_every={config.sync_every}: must be a multiple of fragments={config.fragments}"
+    if config.fragment_sync_delay >= (gap := min(steps) // config.fragments):
+        yield (
+            f"fragment_sync_delay={config.fragment_sync_delay}: "
+            f"must be below sync_every / fragments, which is {gap}"
+        )
+
+    for section in ("visible", "pulse", "topk"):
+        try:
+            config.rule(section)
+        except ValueError as error:
+            yield f"{section}: {error}"
+
+    for key, listed in (("seeds", config.seeds), ("compressors", config.compressors)):
+        if len(set(listed)) < len(listed):
+            yield f"{key}={listed}: give each only once"
+    yield from _data_problems(config.data)
+    if config.from_scratch and config.lora.rank is not None:
+        yield "lora.rank cannot be used with from_scratch: adapters need a trained model"
+    if config.inner.optimizer == "muon" and not hasattr(torch.optim, "Muon"):
+        yield "inner.optimizer=muon needs torch 2.9 or later"
+    if config.lora.rank is None and (config.lora.alpha or config.lora.targets):
+        yield "lora.alpha and lora.targets need lora.rank"
+    if config.publish_dtype == "fp8" and config.lora.rank and config.lora.publish == "adapter":
+        yield "publish_dtype=fp8 needs lora.publish=merged: an adapter is not quantized"
+    yield from _rl_problems(config)
+    yield from _site_problems(config)
+
+
+def _data_problems(data: DataConfig) -> Iterator[str]:
+    if unknown := data.columns.keys() - set(_COLUMNS):
+        yield f"data.columns: {min(unknown)} is none of {', '.join(_COLUMNS)}"
+    if not data.train and (data.streaming or data.split or data.config or data.train == []):
+        yield "data.train is missing: name files, a folder, or a dataset on the Hub"
+    if data.held_out_split and not (data.held_out or data.train):
+        yield "data.held_out_split needs data.train or data.held_out"
+
+
+def _site_problems(config: Config) -> Iterator[str]:
+    site, names = config.site, config.island_names
+    if not config.between_sites:
+        if site.island is not None:
+            yield "site.island needs site.bucket=URL or site.lighthouse=HOST:PORT, to meet at"
+        return
+    if site.lighthouse is not None:
+        if site.bucket is not None:
+            yield "sites meet at site.bucket or at site.lighthouse: give only one"
+        try:
+            split_address(site.lighthouse)
+        except InputError as error:
+            yield f"site.lighthouse={error}"
+    if site.island not in names:
+        yield f"site.island must say which island this is: one of {', '.join(names)}"
+    if config.name is None:
+        yield "a run between sites needs name=..., the same at each, by which it resumes"
+    if config.min_islands > len(names):
+        yield f"site.min_islands={site.min_islands}: there are only {len(names)} islands"
+
+
+def _rl_problems(config: Config) -> Iterator[str]:
+    if config.rl.reward is None:
+        if config.rl != RlConfig():
+            yield "the rl settings need rl.reward=file.py:function"
+        return
+    if config.data.train is None:
+        yield "rl.reward needs prompts: add data.train=FILE.jsonl"
+    if config.ranks > 1:
+        yield f"ranks={config.ranks}: with rl.reward an island has one rank; use more islands"
+    if config.lora.rank is not None:
+        yield "lora.rank cannot be used with rl.reward: workers follow a plain model's weights"
+    for key, is_set, reason in (
+        ("balance_steps", config.balance_steps, "workers sample for every step ahead"),
+        ("publish_dtype=fp8", config.publish_dtype == "fp8", "workers sample from BF16 weights"),
+        ("from_scratch", config.from_scratch, "workers load a trained model"),
+        ("data.streaming", config.data.streaming, "prompts are held in memory"),
+        ("data.accumulate", config.data.accumulate > 1, "rl.train_prompts splits its steps"),
+        ("activation_checkpointing", config.activation_checkpointing, "lower rl.train_prompts"),
+    ):
+        if is_set:
+            yield f"{key} cannot be used with rl.reward: {reason}"
+    if config.between_sites and config.publish is None:
+        yield "rl.reward between sites needs publish=URL, a store that every site's workers follow"

@@ -1,6 +1,11 @@
 """Every setting of `run` and `compare`. docs/reference/config.md lists them for users."""
 
+import ast
+import itertools
+import json
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, is_dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal, get_type_hints
 
 from msgspec import Meta
@@ -341,10 +346,24 @@ def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def types_by_key(section: Any, prefix: str = "") -> dict[str, Any]:
-    """The type of each setting of `Config`, or of one of its sections, by dotted key."""
-    flat: dict[str, Any] = {}
-    for key, kind in get_type_hints(section, include_extras=True).items():
-        is_section = is_dataclass(kind)
-        flat |= types_by_key(kind, f"{prefix}{key}.") if is_section else {prefix + key: kind}
-    return flat
+def type_of(key: str) -> Any:
+    """The type of the setting or the section with this dotted key. That of "" is `Config`."""
+    section, _, name = key.rpartition(".")
+    return get_type_hints(type_of(section), include_extras=True)[name] if key else Config
+
+
+def describe_keys() -> Iterator[tuple[str, str, str]]:
+    """Each key, its default and its meaning, which is the docstring below it in this file."""
+    meanings = {}
+    for section in ast.parse(Path(__file__).read_bytes()).body:
+        if isinstance(section, ast.ClassDef):
+            meanings[section.name, ""] = ast.get_docstring(section) or ""
+            for pair in itertools.pairwise(section.body):
+                match pair:
+                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                        meanings[section.name, name] = text
+    for key, default in flatten(Config()).items():
+        path, _, name = key.rpartition(".")
+        owner = type_of(path).__name__
+        shown = default if isinstance(default, str) else json.dumps(default)
+        yield key, shown, meanings.get((owner, name), meanings[owner, ""])

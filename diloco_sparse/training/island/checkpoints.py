@@ -26,7 +26,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from diloco_sparse import DiLoCoError, FormatError, MismatchError, StoreError
 from diloco_sparse.atomic import replacing
 from diloco_sparse.exchange.rank_group import RankGroup
-from diloco_sparse.training.config.errors import DiskFullError, store_error, writing
+from diloco_sparse.training.config.errors import system_cause, writing
 
 VERSION = 1
 KEEP = 2
@@ -71,6 +71,18 @@ def save_checkpoint(
             shutil.rmtree(partial, ignore_errors=True)
 
 
+def save_making_room(folder: Path, state: dict[str, Any], ranks: RankGroup, *, final: bool) -> None:
+    """Saves a checkpoint, if need be in place of all but the newest. Every rank calls this."""
+    try:
+        save_checkpoint(folder, state, ranks, final=final)
+    except StoreError as error:
+        # The disk may be full whatever the error says: a distributed checkpoint loses the errno.
+        if not drop_older_checkpoints(folder, ranks):
+            raise
+        logger.warning("%s; trying again without the older checkpoint", error)
+        save_checkpoint(folder, state, ranks, final=final)
+
+
 def save_checkpoint_elsewhere(
     folder: Path, state: dict[str, Any], ranks: RankGroup, *, final: bool
 ) -> tuple[Path, bool]:
@@ -112,12 +124,6 @@ def remove_checkpoints(folder: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def newest_is_final(folder: Path, ranks: RankGroup = _ONE_RANK) -> bool:
-    """Whether the newest checkpoint, which must be intact, was saved as final."""
-    newest = _newest_first(folder)[:1] if ranks.rank == 0 else []
-    return any(ranks.all_gather(any(_manifest(path).final for path in newest), bool))
-
-
 def load_checkpoint(
     folder: Path, ranks: RankGroup = _ONE_RANK, template: Callable[[], dict[str, Any]] = dict
 ) -> dict[str, Any] | None:
@@ -125,6 +131,7 @@ def load_checkpoint(
 
     One rank maps the file, so its tensors must be copied for the file's room to be freed.
     Several ranks read it into what `template` returns, which must be shaped like what they saved.
+    The result's `final` says whether it was saved as final.
     """
     if not (name := ranks.all_gather(_newest_intact(folder) if ranks.rank == 0 else "", str)[0]):
         return None
@@ -133,7 +140,7 @@ def load_checkpoint(
         state = torch.load(folder / name / "state.pt", "cpu", weights_only=True, mmap=True)
     else:
         _on_all_ranks(load, state := template(), folder / name, ranks)
-    return state
+    return state | {"final": _manifest(folder / name).final}
 
 
 def _on_all_ranks(
@@ -143,21 +150,21 @@ def _on_all_ranks(
         action(state, checkpoint_id=path, process_group=ranks.backend)
     except CheckpointException as error:  # It is a BaseException, and its text holds tracebacks.
         rank, (cause, _) = min(error.failures.items())
-        raise store_error(f"checkpoint {path}, rank {rank}", cause) from error
+        raise StoreError(f"checkpoint {path}, rank {rank}: {system_cause(cause)}") from error
 
 
 def _on_first_rank(action: Callable[[], object], path: object, ranks: RankGroup) -> str:
     """Run a write to `path` on rank 0. Every rank returns its result as text, or raises."""
-    result, failure, full = "", "", False
+    result = failure = ""
     if ranks.rank == 0:
         try:
             with writing(path):
                 result = str(action())
         except DiLoCoError as error:
-            failure, full = str(error), isinstance(error, DiskFullError)
-    result, failure, full = ranks.all_gather((result, failure, full), tuple[str, str, bool])[0]
+            failure = str(error)
+    result, failure = ranks.all_gather((result, failure), tuple[str, str])[0]
     if failure:
-        raise (DiskFullError if full else StoreError)(failure)
+        raise StoreError(failure)
     return result
 
 
@@ -211,7 +218,7 @@ def _newest_intact(folder: Path) -> str:
             damaged.append(path)
             continue
         except OSError as error:
-            raise store_error(f"cannot read the checkpoint {path}", error) from error
+            raise StoreError(f"cannot read {path}: {system_cause(error)}") from error
         # Set the damaged ones aside, or the next save would keep one of them and drop this one.
         for newer in damaged:
             newer.rename(folder / f"damaged-{newer.name}-{secrets.token_hex(4)}")

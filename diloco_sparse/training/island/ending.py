@@ -1,14 +1,17 @@
-"""How an island's ranks end together, with a checkpoint, after a failure or a signal."""
+"""How an island's ranks end together after a failure or a signal, and save even on a full disk."""
 
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-from diloco_sparse import DiLoCoError, WaitTimeoutError
+from diloco_sparse import DiLoCoError, StoreError, WaitTimeoutError
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.config.errors import describe
-from diloco_sparse.training.island.rescue import save_anywhere
+from diloco_sparse.training.island.checkpoints import (
+    save_checkpoint_elsewhere,
+    save_making_room,
+)
 from diloco_sparse.training.island.train_state import TrainState
 from diloco_sparse.training.runtime.halt import Halt
 from diloco_sparse.training.runtime.job import Job, Stopped
@@ -54,7 +57,7 @@ def save_and_end(
     # A signal interrupts a wait for other islands with an error, which is not a failure.
     causes = [failure] if final or not signalled else []
     try:
-        whereabouts = save_anywhere(job, finished or state.state_dict(), state.ranks, final=final)
+        whereabouts = _save_anywhere(job, finished or state.state_dict(), state.ranks, final=final)
     except Exception as error:
         # Log it too, because the command's final error names only one island.
         unsaved = f"no checkpoint could be saved: {describe(error)}"
@@ -66,3 +69,24 @@ def save_and_end(
         kind = WaitTimeoutError if only_waited and not notes else DiLoCoError
         raise kind("; ".join(causes + notes))
     return Stopped()
+
+
+def _save_anywhere(job: Job, state: dict[str, Any], ranks: RankGroup, *, final: bool) -> str:
+    """Saves a checkpoint in the run's folder, or else in the temporary one. Every rank calls this.
+
+    Returns a note for the user on where it is, or an empty string if it is in the run's folder.
+    """
+    try:
+        save_making_room(job.checkpoints, state, ranks, final=final)
+    except StoreError as error:
+        if job.spans_machines:  # Each machine has its own temporary folder.
+            raise
+        try:
+            saved, linked = save_checkpoint_elsewhere(job.checkpoints, state, ranks, final=final)
+        except StoreError as second:
+            raise StoreError(f"{error}, and {second}") from second
+        logger.warning("%s", error)
+        if linked:
+            return f"the checkpoint is in {saved}, where a resume will find it"
+        return f"the checkpoint is in {saved}; to resume, move that folder into {job.checkpoints}"
+    return ""

@@ -19,16 +19,13 @@ from diloco_sparse.training.inputs.model import (
 )
 from diloco_sparse.training.inputs.stream import Cursor, Stream
 from diloco_sparse.training.island import ending
-from diloco_sparse.training.island.checkpoints import load_checkpoint, newest_is_final
+from diloco_sparse.training.island.checkpoints import load_checkpoint, save_making_room
 from diloco_sparse.training.island.export import export_model, weights_digest
 from diloco_sparse.training.island.identity import remember_run
-from diloco_sparse.training.island.inner import build_inner
 from diloco_sparse.training.island.publishing import publishing
 from diloco_sparse.training.island.rendezvous import connect, form_groups
-from diloco_sparse.training.island.rescue import save_making_room
-from diloco_sparse.training.island.sync import build_diloco
+from diloco_sparse.training.island.sync import Weight, build_diloco, build_inner, weight_to_agree_on
 from diloco_sparse.training.island.train_state import TrainProgress, TrainState
-from diloco_sparse.training.island.weight import Weight, weight_to_agree_on
 from diloco_sparse.training.records.logger import RunLogger, open_run_logger
 from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.rl.task import Grpo
@@ -141,15 +138,16 @@ def _train_or_save(loop: _Loop, state: TrainState, *, finished: bool) -> Finishe
 
     # The model is exported even if a record, an upload or the last evaluation has failed.
     attempt(lambda: _evaluate(loop, state))
-    digest = weights_digest(state.model)  # After `finish`, the model holds the shared weights.
     saved = state.state_dict()  # Take it now: the export removes LoRA's adapters.
+    digests: list[str] = []  # After `finish`, the model holds the shared weights.
+    attempt(lambda: digests.append(weights_digest(state.model)))
     if job.exports:
         attempt(lambda: export_model(job, state.model, job.run_folder / "model"))
     if job.config.keep_checkpoint and not halt.reasons().failure:  # More rounds can follow from it.
         attempt(lambda: save_making_room(job.checkpoints, saved, state.ranks, final=True))
     if halt.reasons().failure:
         return ending.save_and_end(job, halt, state, saved)
-    return Finished(digest)
+    return Finished(*digests)
 
 
 def _train(loop: _Loop, state: TrainState) -> None:
@@ -237,8 +235,8 @@ def _resume(job: Job, state: TrainState) -> bool:
     """Loads the newest checkpoint, if there is one, and says whether the run has ended there."""
     job.checkpoints.mkdir(exist_ok=True, parents=True)  # Create it before the disk can fill.
     saved = load_checkpoint(job.checkpoints, state.ranks, state.state_dict)
-    if saved is not None:
-        state.load_state_dict(saved)
-        logger.warning("resuming from the checkpoint at step %d", state.progress.step)
-    final = newest_is_final(job.checkpoints, state.ranks)
-    return final and state.diloco.round >= job.config.last_round
+    if saved is None:
+        return False
+    state.load_state_dict(saved)
+    logger.warning("resuming from the checkpoint at step %d", state.progress.step)
+    return bool(saved["final"]) and state.diloco.round >= job.config.last_round

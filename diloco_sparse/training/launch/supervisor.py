@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -13,13 +14,26 @@ from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import ForkServerContext, SpawnContext
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 
 import torch
 
 from diloco_sparse import WaitTimeoutError
 from diloco_sparse.training.config.errors import IslandError, StoppedError, system_cause
+from diloco_sparse.training.config.schema import Config
+from diloco_sparse.training.inputs.corpus import Corpus
+from diloco_sparse.training.inputs.prompts import Prompts
+from diloco_sparse.training.island.rendezvous import lighthouse_url
 from diloco_sparse.training.launch.worker import work
-from diloco_sparse.training.runtime.job import Event, Failed, Finished, Job, Outcome, Stopped
+from diloco_sparse.training.runtime.job import (
+    Event,
+    Failed,
+    Finished,
+    Job,
+    Outcome,
+    Stopped,
+    find_torchrun,
+)
 from diloco_sparse.training.runtime.process import cause_of_death
 
 GRACE_SECONDS = 600
@@ -176,3 +190,29 @@ def _process_context() -> ForkServerContext | SpawnContext:
     forkserver.ensure_running()
     signal.signal(signal.SIGINT, earlier)
     return context
+
+
+@contextmanager
+def local_jobs(
+    config: Config, corpus: Corpus | Prompts, key: bytes | None, folder: Path
+) -> Iterator[list[Job]]:
+    """Yield a job for each rank that this command starts, while their rendezvous exists."""
+    names, torchrun = config.island_names, find_torchrun(config)
+    ranks = [torchrun.rank] if torchrun else range(config.ranks)
+    here = [(names.index(name), rank) for name in config.local_islands for rank in ranks]
+    with lighthouse_url(config) as lighthouse, tempfile.TemporaryDirectory() as stores:
+        yield [
+            Job(
+                config=config,
+                corpus=corpus,
+                index=index,
+                rank=rank,
+                slot=torchrun.local_rank if torchrun else slot,
+                threads=max(torch.get_num_threads() // len(here), 1),
+                lighthouse=lighthouse,
+                rendezvous=torchrun or Path(stores),
+                run_folder=folder,
+                key=key,
+            )
+            for slot, (index, rank) in enumerate(here)
+        ]

@@ -1,5 +1,10 @@
-"""Creates a run's folder, or reopens it for the same settings. It never overwrites a run."""
+"""Creates a run's folder, or reopens it for the same settings. It never overwrites a run.
 
+A stored run goes on as it was started, whatever the defaults are today. A setting in `_INHERITED`
+that the user leaves unset takes its value from the run's folder, or else from the run's bucket.
+"""
+
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -9,10 +14,13 @@ from typing import Any, ClassVar, TypeVar, cast
 import msgspec
 from filelock import FileLock, Timeout
 
-from diloco_sparse import MismatchError
+from diloco_sparse import DiLoCoError, MismatchError
 from diloco_sparse.atomic import replacing
+from diloco_sparse.bucket.formats import settings_path
+from diloco_sparse.bucket.objects import RunObjects
 from diloco_sparse.training.config.arms import arms_of
 from diloco_sparse.training.config.errors import InputError, writing
+from diloco_sparse.training.config.keyfile import read_key
 from diloco_sparse.training.config.load import as_recipe
 from diloco_sparse.training.config.schema import Config, flatten
 from diloco_sparse.training.inputs.corpus import Checksums, Corpus
@@ -53,6 +61,13 @@ _MAY_CHANGE = (
     "eval_every",
     "checkpoint_every",
 )
+_INHERITED = "outer.optimizer", "outer.lr", "outer.momentum", "weight", "data.held_out_sequences"
+
+WEIGHTS = "setting weight"
+"""The label under which islands compare `weight`, if they have left it unset.
+
+Buckets store this label and the text under it, so neither may be reworded.
+"""
 
 
 class _Manifest(msgspec.Struct):
@@ -199,3 +214,45 @@ def read_versioned(path: Path, kind: type[T], version: int) -> T | None:
 def require_version(path: Path, found: int, version: int) -> None:
     if found != version:
         raise MismatchError(f"{path} has format {found}; this release reads {version}")
+
+
+def as_started(config: Config) -> Config:
+    """The settings under which the run goes on. Those of a new run are returned as they are."""
+    return inherit(config, started_with(config) or from_bucket(bucket_settings(config)))
+
+
+def inherit(config: Config, stored: dict[str, Any]) -> Config:
+    config = copy.deepcopy(config)
+    for key, value in flatten(config).items():
+        if key in _INHERITED and value is None:
+            section, _, name = key.rpartition(".")
+            setattr(getattr(config, section) if section else config, name, stored.get(key))
+    return config
+
+
+def bucket_settings(config: Config) -> dict[str, str]:
+    """What the islands in the run's bucket have agreed on, by label.
+
+    It is empty if there is no such run, or if the bucket cannot be read. Later checks report that,
+    and the bucket refuses an island whose settings differ.
+    """
+    with suppress(DiLoCoError, InputError):
+        if config.site.bucket is not None:
+            objects = RunObjects(config.site.bucket, read_key(config))
+            if (manifest := objects.manifest()) and manifest.settings:
+                return objects.read(settings_path(manifest.settings[0]), dict[str, str]) or {}
+    return {}
+
+
+def from_bucket(agreed: dict[str, str]) -> dict[str, Any]:
+    """The settings, by dotted key, that follow from what a bucket's islands have agreed on."""
+    if not agreed:
+        return {}
+    stored: dict[str, Any] = {} if WEIGHTS in agreed else {"weight": "equal"}
+    for label in ("outer optimizer's", "outer optimizer 0's"):
+        if agreed.get(f"{label} class") == "SGD":
+            stored["outer.optimizer"] = "sgd"
+            for name in ("lr", "momentum"):
+                with suppress(KeyError, ValueError):
+                    stored[f"outer.{name}"] = float(agreed[f"{label} {name}"])
+    return stored

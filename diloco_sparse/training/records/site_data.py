@@ -1,29 +1,42 @@
 """Finds out which sites have the same data, so that they can divide it among them.
 
-Each site posts the checksums of its data before it joins a round. After a round it reads those of
-the other contributors. It keeps them in `sites.json` in the island's folder, so that a resumed run
-draws the same batches as an unbroken one.
+Each site posts the checksums of its data before it joins a round: in its bucket, or in each
+quorum's TCPStore. After a round it reads those of the other contributors. It keeps them in
+`sites.json` in its folder, so that a resumed run draws the same batches as an unbroken one.
 """
 
 import logging
 from collections import Counter
 from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
-from diloco_sparse import DiLoCoError
+from diloco_sparse import Bucket, DiLoCoError
+from diloco_sparse.bucket.objects import RunObjects
+from diloco_sparse.bucket.roster import read_seats
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.inputs.corpus import Checksums, DataShare
 from diloco_sparse.training.records.run_dir import read_versioned, write_whole
-from diloco_sparse.training.records.site_posts import Post, post, read_posts
 from diloco_sparse.training.runtime.job import Job
 
 VERSION = 1
+_KEY = "diloco_sparse/data/2"
 _TRIES = 3
 
 logger = logging.getLogger(__name__)
+
+
+class Post(msgspec.Struct):
+    """The checksums of a site's data."""
+
+    train: str
+    held_out: str
+    place: Annotated[int, msgspec.Meta(ge=0, lt=4096)]
+    """The site's index in its own list of islands."""
 
 
 class Sites(msgspec.Struct):
@@ -44,6 +57,7 @@ class SiteData:
         self._sites = read_sites(job.folder)
         """None until the first round."""
         self._answered, self._tries = {job.name}, Counter[str]()
+        self._heard: dict[str, Post] = {}
         self._announced: object = None
 
     @property
@@ -61,8 +75,38 @@ class SiteData:
         return differing_held_out(self._own, self._sites)
 
     def post(self, peers: Any) -> None:
-        if self._own is not None and self._job.rank == 0:
-            post(peers, Post(*self._own, self._job.index))
+        """Leave this site's post with its Bucket or Manager, before it joins a round."""
+        if self._own is None or self._job.rank > 0:
+            return
+        own = Post(*self._own, self._job.index)
+        if isinstance(peers, Bucket):
+            peers.note(**msgspec.structs.asdict(own))
+        else:
+            peers._pg._create_pg = partial(self._swap_posts, own, peers._pg._create_pg)
+
+    def _swap_posts(self, own: Post, connect: Any, store: Any, rank: int, size: int) -> Any:
+        """Connect to a new quorum. Its members post first, so by then all their posts are there."""
+        store.set(f"{_KEY}/{rank}", msgspec.json.encode({self._job.name: own}))
+        group = connect(store, rank, size)
+        for key in (f"{_KEY}/{member}" for member in range(size)):
+            with suppress(msgspec.DecodeError):
+                text = store.get(key) if store.check([key]) else b"{}"
+                self._heard |= msgspec.json.decode(text, type=dict[str, Post])
+        return group
+
+    def _read_posts(self, names: Collection[str]) -> dict[str, Post] | None:
+        """The posts of these sites. A bucket gives those of all sites, or in an outage None."""
+        if (url := self._job.config.site.bucket) is None:
+            return {name: self._heard[name] for name in names if name in self._heard}
+        try:
+            (objects := RunObjects(url, self._job.key)).manifest()
+            seats = read_seats(objects)
+        except DiLoCoError:
+            return None
+        for seat in (seat for seat in seats if seat and seat.name != self._job.name):
+            with suppress(msgspec.ValidationError):
+                self._heard[seat.name] = msgspec.convert(seat.notes, Post, strict=False)
+        return self._heard
 
     def ask_peers(self, names: Collection[str]) -> None:
         """Fetch the checksums that are missing for these islands. Every rank calls this."""
@@ -71,7 +115,7 @@ class SiteData:
         new = [name for name in names if name not in self._answered]
         if not new and self._announced is not None:
             return
-        answers = read_posts(self._job, new) if new and self._job.rank == 0 else {}
+        answers = self._read_posts(new) if new and self._job.rank == 0 else {}
         if (answers := self._ranks.all_gather(answers, dict[str, Post] | None)[0]) is None:
             return
         self._answered.update(answers)
@@ -87,8 +131,8 @@ class SiteData:
         self._tries.update(name for name in new if name not in answers)
         if silent := [name for name in new if self._tries[name] >= _TRIES]:
             raise DiLoCoError(
-                f"{silent[0]!r} does not say what data it has, so the data cannot be divided. "
-                "Start it with `run`, and with a lighthouse let this site reach its site.store_port"
+                f"{silent[0]!r} does not say what data it has, so the data cannot be divided; "
+                "start every site with `run`, from the same release"
             )
 
     def _describe_share(self) -> str:

@@ -1,16 +1,59 @@
-"""The `Job` that a rank's process is given, and the events that it sends back."""
+"""The `Job` that a rank's process is given, its place under torchrun, and the events it sends."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from pathlib import Path
 
+import torch.distributed as dist
 import xxhash
+from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from diloco_sparse.training.config.arms import Pooled
+from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.corpus import Corpus, DataShare
 from diloco_sparse.training.inputs.prompts import Prompts
-from diloco_sparse.training.runtime.torchrun import Torchrun
+
+
+@dataclass(frozen=True)
+class Torchrun:
+    """What torchrun's environment says. It starts the `run` command once for each rank."""
+
+    rank: int
+    local_rank: int
+    local_ranks: int
+    """How many ranks this machine has."""
+    store_address: tuple[str, int]
+    attempt: str
+    """The restart count. It prefixes the keys, because the store outlives a restart."""
+
+    def store(self, timeout: timedelta) -> Store:
+        store = TCPStore(*self.store_address, is_master=False, timeout=timeout)
+        return PrefixStore(f"diloco_sparse/{self.attempt}", store)
+
+
+def find_torchrun(config: Config) -> Torchrun | None:
+    """Read torchrun's environment, or return None if torchrun did not start this command."""
+    if not dist.is_torchelastic_launched():
+        return None
+    if not config.between_sites:
+        raise InputError(
+            "torchrun starts one site's island, with `run`, site.island and site.bucket or "
+            "site.lighthouse; local islands start their own ranks, with ranks=N"
+        )
+    if (started := int(os.environ["WORLD_SIZE"])) != config.ranks:
+        raise InputError(f"ranks={config.ranks}, but torchrun started {started}; make them equal")
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        raise InputError("torchrun must share its store: use --rdzv-backend=static or c10d")
+    return Torchrun(
+        rank=int(os.environ["RANK"]),
+        local_rank=int(os.environ["LOCAL_RANK"]),
+        local_ranks=int(os.environ["LOCAL_WORLD_SIZE"]),
+        store_address=(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])),
+        attempt=os.environ["TORCHELASTIC_RESTART_COUNT"],
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,7 +10,7 @@ import socketserver
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from http.client import HTTPConnection, HTTPException
 from http.server import BaseHTTPRequestHandler
 from typing import Any
@@ -97,14 +97,11 @@ def bits_per_second(host: str, port: int, timeout: float) -> float:
 @contextmanager
 def _get(host: str, port: int, path: str, timeout: float) -> Iterator[Any]:
     # urllib would use any proxy that the environment names, and islands do not.
-    connection = HTTPConnection(host, port, timeout=timeout)
-    try:
-        connection.request("GET", path)
-        response = connection.getresponse()
-        if response.status != 200:
-            raise OSError(f"HTTP status {response.status}")
-        yield response
-    except HTTPException as error:
-        raise OSError("the answer is not HTTP") from error
-    finally:
-        connection.close()
+    with closing(HTTPConnection(host, port, timeout=timeout)) as connection:
+        try:
+            connection.request("GET", path)
+            if (response := connection.getresponse()).status != 200:
+                raise OSError(f"HTTP status {response.status}")
+            yield response
+        except HTTPException as error:
+            raise OSError("the answer is not HTTP") from error
