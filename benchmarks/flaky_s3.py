@@ -25,6 +25,12 @@ class Faults:
     """Seconds for which reads and listings do not show a new object."""
     latency: float = 0.0
     ignores_conditions: bool = False
+    refusal: tuple[int, bytes] | None = None
+    """The status and the body that every request gets."""
+    cut_after: int | None = None
+    """The bytes of an answer's body after which its connection is dropped."""
+    trickle: float = 0.0
+    """Seconds before each KiB of an answer's body."""
 
 
 class FlakyS3(ThreadingHTTPServer):
@@ -33,6 +39,8 @@ class FlakyS3(ThreadingHTTPServer):
     def __init__(self, host="127.0.0.1", port=0, seed=0):
         super().__init__((host, port), _Handler)
         self.faults, self.objects, self.requests = Faults(), {}, Counter()
+        self.served, self.authorization = 0, ""
+        """The bytes of all answers' bodies, and the last request's credentials."""
         self.visible_from, self.lock, self.random = {}, threading.Lock(), random.Random(seed)
 
     def __enter__(self):
@@ -80,7 +88,10 @@ class _Handler(BaseHTTPRequestHandler):
         method = "LIST" if "list-type" in query else self.command
         with server.lock:
             server.requests[method] += 1
-            if server.random.random() < faults.throttled:
+            server.authorization = self.headers.get("Authorization", "")
+            if faults.refusal:
+                (status, answer), headers = faults.refusal, {}
+            elif server.random.random() < faults.throttled:
                 status, headers, answer = 409 if "If-None-Match" in self.headers else 503, {}, b""
             else:
                 status, headers, answer = getattr(self, method.lower())(key, query, body)
@@ -92,7 +103,18 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in (common | headers | {"Content-Length": len(answer)}).items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(b"" if method == "HEAD" else answer)
+        if method != "HEAD":
+            self.send_body(answer, faults)
+
+    def send_body(self, answer, faults):
+        sent = answer[: faults.cut_after]
+        self.close_connection = len(sent) < len(answer)
+        with self.server.lock:
+            self.server.served += len(sent)
+        step = 2**10 if faults.trickle else 2**30
+        for start in range(0, len(sent), step):
+            time.sleep(faults.trickle)
+            self.wfile.write(sent[start : start + step])
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = serve
 
@@ -110,7 +132,7 @@ class _Handler(BaseHTTPRequestHandler):
             return 404, {}, b""
         data = self.server.objects[key]
         if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            first, last = map(int, asked.groups())
+            first, last = int(asked[1]), min(int(asked[2]), len(data) - 1)
             span = {"Content-Range": f"bytes {first}-{last}/{len(data)}"}
             return 206, span, data[first : last + 1]
         return 200, {}, data

@@ -4,6 +4,7 @@ import glob
 import os
 import secrets
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -15,12 +16,13 @@ def replacing(path: Path, *, sole_writer: bool = True) -> Iterator[Path]:
 
     If the block succeeds, that is flushed to disk and renamed to `path`. Otherwise it is removed.
     The rename replaces an existing file, but not a folder that has contents.
-    A `sole_writer` first removes what an earlier writer left when it was killed.
+    What killed writers have left is removed first: by a `sole_writer` at once, else after a day.
     """
     prefix = f".{path.name}.partial-"
-    if sole_writer:
-        for leftover in path.parent.glob(f"{glob.escape(prefix)}*"):
-            _remove(leftover)
+    for leftover in path.parent.glob(f"{glob.escape(prefix)}*"):
+        with suppress(FileNotFoundError):
+            if sole_writer or time.time() - leftover.stat().st_mtime > 24 * 3600:
+                _remove(leftover)
     partial = path.with_name(prefix + secrets.token_hex(4))
     try:
         yield partial

@@ -52,6 +52,14 @@ def test_writers_that_share_a_path_leave_each_other_alone(tmp_path):
     assert (tmp_path / "result").read_text() == "first"
 
 
+def test_writers_that_share_a_path_remove_an_old_leftover(tmp_path):
+    (leftover := tmp_path / ".result.partial-0").touch()
+    os.utime(leftover, (0, 0))
+    with replacing(tmp_path / "result", sole_writer=False) as partial:
+        write_file(partial)
+    assert not leftover.exists()
+
+
 def test_a_mount_that_cannot_flush_folders_is_written_to(tmp_path, monkeypatch):
     def fsync(descriptor):
         if stat.S_ISDIR(os.fstat(descriptor).st_mode):

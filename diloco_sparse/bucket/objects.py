@@ -2,10 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import timedelta
 from os import PathLike
 from typing import Any, TypeVar
 
@@ -13,9 +11,10 @@ from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.formats import Manifest, Record
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.exchange.communicator import Traffic
-from diloco_sparse.store.objects import ObjectStore, SetupError
+from diloco_sparse.store.objects import RETRIES, ObjectStore, SetupError, at_once
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes
+from diloco_sparse.wire.envelope import MAX_OVERHEAD, MessageId
 from diloco_sparse.wire.headers import pack, unpack
 
 logger = logging.getLogger("diloco_sparse")
@@ -23,15 +22,7 @@ logger = logging.getLogger("diloco_sparse")
 T = TypeVar("T")
 
 _SMALL, _AT_ONCE = 2**24, 16
-_FEW_TRIES = {
-    "max_retries": 2,
-    "retry_timeout": timedelta(seconds=60),
-    "backoff": {
-        "init_backoff": timedelta(seconds=0.05),
-        "max_backoff": timedelta(seconds=1),
-        "base": 2,
-    },
-}
+_FEW_TRIES = {"max_retries": 2, **RETRIES}
 """Callers try again for as long as they may wait. obstore's own tries cannot be interrupted."""
 
 
@@ -54,12 +45,11 @@ class RunObjects:
 
     def require_create_only_puts(self) -> None:
         """Refuse a store that ignores the condition. Two islands could both close a round there."""
-        with self._writing():
-            if all(self.store.create(formats.PROBE, b"") for _ in range(2)):
-                raise SetupError(
-                    f"{self.store.name} overwrote an object in a create-only put, so it cannot "
-                    "carry rounds. Use a store that honours If-None-Match, as S3, Azure and GCS do"
-                )
+        if all(self.store.create(formats.PROBE, b"") for _ in range(2)):
+            raise SetupError(
+                f"{self.store.name} overwrote an object in a create-only put, so it cannot "
+                "carry rounds. Use a store that honours If-None-Match, as S3, Azure and GCS do"
+            )
 
     def manifest(self) -> Manifest | None:
         """Read the manifest. From then on, every other object must be of its run."""
@@ -98,8 +88,7 @@ class RunObjects:
                 self.warn(f"{error}; it is ignored")
                 return None
 
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            return list(pool.map(read, paths))
+        return list(at_once(read, paths, _AT_ONCE))
 
     def record(self, round: int) -> tuple[int, Record | None]:
         """How often all islands have finished after `round` rounds, and the next round's record."""
@@ -110,11 +99,11 @@ class RunObjects:
             sitting += 1
         return sitting, record
 
-    def download(self, path: str, limit: int) -> Bytes | None:
+    def download(self, path: str, limit: int, outwait: Callable[..., Any]) -> Bytes | None:
         """The body of an object that may be large, but not larger than `limit`."""
         with self.naming(path):
             try:
-                return self._open(path, self.store.fetch(path, limit + envelope.MAX_OVERHEAD))
+                return self._open(path, self.store.fetch(path, limit + MAX_OVERHEAD, outwait))
             except FileNotFoundError:
                 return None
 
@@ -122,13 +111,11 @@ class RunObjects:
         self.upload(path, pack(value))
 
     def upload(self, path: str, body: BytesLike) -> None:
-        with self._writing():
-            self.store.upload(path, self._seal(path, body).data)
+        self.store.upload(path, self._seal(path, body).data)
 
     def create(self, path: str, value: object) -> bool:
         """Write an object unless its path is taken. After False, only a read tells whose it is."""
-        with self._writing():
-            return self.store.create(path, self._seal(path, pack(value)).tobytes())
+        return self.store.create(path, self._seal(path, pack(value)).tobytes())
 
     def describe(self, path: str) -> str:
         return f"{self.store.name.rstrip('/')}/{path}"
@@ -140,7 +127,7 @@ class RunObjects:
             logger.warning("%s", message)
 
     def _seal(self, path: str, body: BytesLike) -> Bytes:
-        message_id = envelope.MessageId(path, 0, 0, self._writer, self._run)
+        message_id = MessageId(path, 0, 0, self._writer, self._run)
         message = envelope.wrap(body, message_id, self._key)
         with self._lock:
             self.traffic.sent += len(message)
@@ -163,10 +150,3 @@ class RunObjects:
             yield
         except (FormatError, MismatchError) as error:
             raise FormatError(f"{self.describe(path)} is damaged or foreign: {error}") from None
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError:
-            raise SetupError(f"{self.store.name}: there is no such bucket; create it") from None

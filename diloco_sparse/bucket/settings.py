@@ -45,22 +45,17 @@ class Bucket:
 
     def __post_init__(self) -> None:
         if not isinstance(self.url, str | os.PathLike):
-            raise ValueError(f"url must be a store's URL or a folder, not {self.url!r}")
+            raise ValueError(f"url must be a store's URL or a folder, not {type(self.url)}")
         if self.min_islands is None and not self.read_only:
             raise ValueError(
                 "Bucket needs min_islands, how many islands a round waits for, or the first to "
                 "start would train alone. Pass the number of sites, or a majority of them"
             )
-        for name, value in ("min_islands", self.needed), ("snapshot_every", self.snapshot_every):
-            if not isinstance(value, Integral) or value < 1:
+        for name in ["snapshot_every"] if self.read_only else ["min_islands", "snapshot_every"]:
+            if not isinstance(value := getattr(self, name), Integral) or int(value) < 1:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
         require_number("grace", self.grace, 0)
         require_number("lease", self.lease, 0.1)
-
-    @property
-    def needed(self) -> int:
-        """`min_islands`, which an island that only reads need not give."""
-        return 1 if self.min_islands is None else self.min_islands
 
     def note(self, **values: float | str) -> None:
         """Add values to this island's heartbeats, for `diloco-sparse status`, such as `loss`."""

@@ -11,6 +11,8 @@ import torch
 
 from benchmarks.flaky_s3 import Faults, FlakyS3
 from diloco_sparse import Bucket, FormatError, MismatchError, StoreError, WaitTimeoutError
+from diloco_sparse.bucket.objects import RunObjects
+from diloco_sparse.optimizer.protocol import state_transfer
 from tests.support.faults import train_all
 from tests.support.islands import Pushed, Site, in_group, mlp, nesterov, noise, same_bits, together
 
@@ -100,6 +102,67 @@ def test_snapshots_bound_the_storage(island, folder, outer):
     b = island("b", outer=outer)
     b.diloco.catch_up()
     assert same_bits(b.weights(), a.weights()) and b.train(3).reports[0].healed == "copy"
+
+
+def test_the_pieces_of_a_snapshot_travel_together_and_the_last_comes_last(island, monkeypatch):
+    monkeypatch.setattr(state_transfer, "_PART", 2**13)
+    four, done = threading.Barrier(4), []
+
+    def meeting(transfer):
+        def run(objects, path, *rest):
+            piece = int(path.rpartition("-")[2]) if path.startswith("snapshots") else None
+            if piece in range(4):
+                four.wait(30)
+            result = transfer(objects, path, *rest)
+            done.extend([] if piece is None else [piece])
+            return result
+
+        return run
+
+    for name in ("upload", "download"):
+        monkeypatch.setattr(RunObjects, name, meeting(getattr(RunObjects, name)))
+    a = island("a", ZEROS)
+    a.push(noise(0, 1.0), noise(1, 1.0))
+    a.diloco.finish()
+    assert done[-1] == len(done) - 1 > 4
+    b = island("b", ZEROS + 1)
+    b.diloco.catch_up()
+    assert same_bits(a.anchor, b.anchor)
+
+
+def test_an_island_that_dies_in_every_upload_leaves_no_pile(island, folder, monkeypatch):
+    upload, died = RunObjects.upload, threading.Event()
+
+    def dying(objects, path, body):
+        if path.startswith("snapshots") and path.endswith("-1"):
+            (folder / f"{path}#1").touch()
+            died.set()
+            raise StoreError("the island is dying")
+        upload(objects, path, body)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(RunObjects, "upload", dying)
+        for _ in range(3):
+            (a := island("a")).diloco.catch_up()
+            a.train(6)
+            assert died.wait(30)
+            leave(a), a.diloco._transport._snapshots._upload.join()
+            died.clear()
+            assert len(list(folder.glob("snapshots/*"))) == 2
+    (folder / "updates/000000000001-ab#1").touch()
+    (a := island("a", snapshot_every=1)).diloco.catch_up()
+    for _ in range(3):
+        a.train(3).finish()
+    leave(a)
+    assert not list(folder.rglob("*#*"))
+
+
+def test_an_update_crosses_a_link_that_keeps_breaking(island, server):
+    options = {"compressor": "dense", **on(server)}
+    a, b = (island(name, torch.zeros(512, 512), min_islands=2, **options) for name in "ab")
+    server.faults.cut_after = 2**17
+    together(*(lambda s=s: s.push(noise(0, 1.0, (512, 512))) for s in (a, b)))
+    assert a.diloco.round == 1 and same_bits(a.anchor, b.anchor)
 
 
 @pytest.mark.parametrize(("missed", "kept"), [(1, True), (2, True), (3, False)])

@@ -1,14 +1,18 @@
 """Credentials as AWS's and Azure's own commands take them."""
 
+import base64
 import json
 import shlex
 
 import pytest
+from cryptography.hazmat.primitives import serialization
+from cryptography.hazmat.primitives.asymmetric import rsa
 
+from benchmarks.flaky_s3 import FlakyS3
 from diloco_sparse import StoreError
 from diloco_sparse.store.credentials import discover
 from diloco_sparse.store.objects import ObjectStore
-from tests.support.clouds import ACCOUNT, ONE_TRY, SECRET
+from tests.support.clouds import ACCOUNT, NOWHERE, ONE_TRY, S3, SECRET, Azure, point_at
 
 on_s3 = pytest.mark.parametrize("cloud", ["s3"], indirect=True)
 on_azure = pytest.mark.parametrize(
@@ -61,7 +65,7 @@ def test_an_aws_profile_gives_the_key_the_region_and_the_endpoint(
 @on_s3
 def test_the_environment_goes_before_the_profile(cloud, bucket_url, tmp_path, monkeypatch):
     (config := tmp_path / "config").write_text(
-        "[default]\nregion = eu-west-3\nendpoint_url = http://127.0.0.1:1\n"
+        f"[default]\nregion = eu-west-3\nendpoint_url = {NOWHERE}\n"
         "aws_access_key_id = other\naws_secret_access_key = other\n"
     )
     monkeypatch.setenv("AWS_CONFIG_FILE", str(config))
@@ -122,3 +126,49 @@ def test_the_forms_of_a_connection_string(text, endpoint, key, monkeypatch):
     monkeypatch.delenv("AZURE_STORAGE_ACCOUNT_NAME", raising=False)
     monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
     assert discover("az://bucket/run") == {"account_name": "lab", "endpoint": endpoint, **key}
+
+
+def log_in_to_aws(name, port, file, monkeypatch):
+    point_at(S3(port), monkeypatch)
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID"), monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    file.write_text(f"[default]\naws_access_key_id = {name}\naws_secret_access_key = {SECRET}\n")
+    return f"Credential={name}/"
+
+
+def log_in_to_azure(name, port, _, monkeypatch):
+    point_at(Azure(port), monkeypatch)
+    monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", f"http://127.0.0.1:{port}")
+    monkeypatch.delenv("AZURE_STORAGE_ACCOUNT_KEY")
+    monkeypatch.setenv("AZURE_STORAGE_TOKEN", name)
+    return f"Bearer {name}"
+
+
+def log_in_to_google(name, port, file, monkeypatch):
+    """A service account signs its own token, whose header names the key."""
+    point_at(S3(port), monkeypatch)
+    monkeypatch.setenv("GOOGLE_ALLOW_HTTP", "true")
+    monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT", str(file))
+    form = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    key = rsa.generate_private_key(65537, 2048).private_bytes(*form, serialization.NoEncryption())
+    account = {"private_key": key.decode(), "private_key_id": name, "client_email": "dummy"}
+    file.write_text(json.dumps(account | {"gcs_base_url": f"http://127.0.0.1:{port}"}))
+    header = f'{{"typ":"JWT","alg":"RS256","kid":"{name}"}}'
+    return base64.urlsafe_b64encode(header.encode()).decode().rstrip("=")
+
+
+@pytest.mark.parametrize(
+    ("scheme", "log_in"), [("s3", log_in_to_aws), ("az", log_in_to_azure), ("gs", log_in_to_google)]
+)
+def test_a_renewed_login_is_used_after_a_refusal(scheme, log_in, tmp_path, monkeypatch):
+    with FlakyS3() as server:
+        where = server.server_port, tmp_path / "login", monkeypatch
+        first = log_in("first", *where)
+        store = ObjectStore(f"{scheme}://bucket/run", ONE_TRY)
+        assert store.create("small", b"one") and first in server.authorization
+        second = log_in("second", *where)
+        server.faults.refusal = 400, b"<Error><Message>The token has expired.</Message></Error>"
+        with pytest.raises(StoreError, match="has expired"):
+            store.read("small", limit=3)
+        server.faults.refusal = None
+        assert store.read("small", limit=3) == b"one" and second in server.authorization

@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import socket
 import subprocess
 from datetime import timedelta
 from email.utils import formatdate
@@ -26,7 +27,9 @@ ONE_TRY = {
         "backoff": {"init_backoff": timedelta(0), "max_backoff": timedelta(0), "base": 2},
     }
 }
-NOWHERE = "http://127.0.0.1:1"
+(_deaf := socket.socket()).bind(("127.0.0.1", 0))
+NOWHERE = f"http://127.0.0.1:{_deaf.getsockname()[1]}"
+"""A port that this process holds, and on which nothing listens."""
 ISOLATED = {
     "no_proxy": "*",
     "NO_PROXY": "*",
@@ -35,6 +38,8 @@ ISOLATED = {
     "AWS_EC2_METADATA_DISABLED": "true",
     "AWS_METADATA_ENDPOINT": NOWHERE,
     "AZURE_MSI_ENDPOINT": NOWHERE,
+    "GCE_METADATA_HOST": NOWHERE.removeprefix("http://"),
+    "GCE_METADATA_IP": NOWHERE.removeprefix("http://"),
 }
 """With these, no client reads the user's own credentials or asks a metadata service."""
 
@@ -110,7 +115,7 @@ def azure(tmp_path_factory):
 
 
 def point_at(cloud, monkeypatch):
-    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_"))]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
         monkeypatch.delenv(name)
     for name, value in (ISOLATED | cloud.environment()).items():
         monkeypatch.setenv(name, value)

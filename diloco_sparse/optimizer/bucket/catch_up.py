@@ -95,7 +95,7 @@ class CatchUp:
                     "islands do not have; load the same weights on every island"
                 )
             raise FormatError(f"round {shared.round + 1} builds on other weights than these")
-        source = Updates(session)
+        source = Updates(session, self._steps)
         quorum = source.quorum(record)
         for flaws in self._steps.each(lambda: source.fetch(record.taken), dict[str, str]):
             if flaws:

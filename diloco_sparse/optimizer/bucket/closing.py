@@ -114,9 +114,9 @@ class Closing:
         """What the round still waits for, if anything."""
         bucket, live = self._session.bucket, self._session.roster.live().values()
         present = {member.name for member in quorum.members} - misplaced
-        if len(present) < bucket.needed:
+        if len(present) < (needed := bucket.min_islands or 1):
             absent = _listed({seat.name for seat in live} - present) or "more islands"
-            return f"{absent} ({len(present)} of the {bucket.needed} needed are here)"
+            return f"{absent} ({len(present)} of the {needed} needed are here)"
         regulars = regulars_among(live, self._session)
         missing = expected_among(live, self._session) - present | misplaced
         # Otherwise an island that came late for the last round would close this one early.

@@ -4,6 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from tenacity import Retrying, retry_if_exception, wait_exponential
+
 from diloco_sparse.errors import FormatError, MismatchError, StoreError, WaitTimeoutError
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.rank_group import RankGroup
@@ -17,24 +19,13 @@ _FIRST_PAUSE, _GROWTH = 0.005, 1.3
 LONGEST_PAUSE = 2.0
 
 
-class Pauses:
-    """The pauses between polls. They grow, so that a long wait costs few requests."""
-
-    def __init__(self, longest: float = LONGEST_PAUSE) -> None:
-        self._next, self._longest = _FIRST_PAUSE, longest
-
-    def sleep(self) -> None:
-        time.sleep(self._next)
-        self._next = min(_GROWTH * self._next, self._longest)
-
-
 class Lockstep:
     """Runs work that uses the store, until the store lets it through or the deadline passes."""
 
     def __init__(self, ranks: RankGroup, deadline: Deadline, lease: float) -> None:
         self._ranks, self._deadline = ranks, deadline
         self._longest_pause = min(lease / 8, LONGEST_PAUSE)
-        self._pauses = Pauses(self._longest_pause)
+        self._pause = _FIRST_PAUSE
         self.final: tuple[type[StoreError], ...] = ()
         """Errors that are not waited out. Mid-run there are none: even a key can be renewed."""
 
@@ -62,26 +53,26 @@ class Lockstep:
         return result  # type: ignore[no-any-return]
 
     def wait(self, cause: str) -> None:
-        """Pause before the next poll, or raise `WaitTimeoutError`."""
+        """Pause before the next poll, longer each time, or raise `WaitTimeoutError`."""
         with self._ranks.giving_up_together():
             self._deadline.check(cause)
-        self._pauses.sleep()
+        time.sleep(self._pause)
+        self._pause = min(_GROWTH * self._pause, self._longest_pause)
 
     def note_progress(self) -> None:
         """Poll quickly again, as one change in the bucket is often followed by another."""
-        self._pauses = Pauses(self._longest_pause)
+        self._pause = _FIRST_PAUSE
 
     def outwait(self, work: Callable[[], T]) -> T:
         """Run `work` on this rank alone."""
-        pauses = Pauses(self._longest_pause)
-        while True:
-            try:
-                return work()
-            except self.final:
-                raise
-            except StoreError as error:
+
+        def is_outwaited(error: BaseException) -> bool:
+            if passing := isinstance(error, StoreError) and not isinstance(error, self.final):
                 self._deadline.check(f"the store: {error}")
-            pauses.sleep()
+            return passing
+
+        pauses = wait_exponential(_FIRST_PAUSE, self._longest_pause, _GROWTH)
+        return Retrying(retry=retry_if_exception(is_outwaited), wait=pauses)(work)
 
     def refusing_bad_setups(self) -> "Lockstep":
         """A twin for the first contact, where a wrong URL or key is the user's to mend now."""

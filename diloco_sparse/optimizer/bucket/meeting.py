@@ -28,7 +28,7 @@ class Meeting:
         self._session, self._steps, self._bid, self._attempt = session, steps, bid, attempt
         self._island, self._objects = session.island, session.objects
         self._round = session.island.shared.round
-        self._updates, self._closing = Updates(session), Closing(session)
+        self._updates, self._closing = Updates(session, steps), Closing(session)
         self._uploaded: set[Part] = set()
         self._posted: Offer | None = None
         self._offer = self._make_offer({})

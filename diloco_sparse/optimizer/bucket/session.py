@@ -65,7 +65,7 @@ class Session:
 
     def read_plans(self, steps: Lockstep) -> dict[str, Outlook]:
         """Wait for as many islands as a round needs, and read the plans in their heartbeats."""
-        round, needed, outlooks = self.island.shared.round, self.bucket.needed, {}
+        round, needed, outlooks = self.island.shared.round, self.bucket.min_islands or 1, {}
 
         def look() -> list[Seat]:
             self.roster.look()

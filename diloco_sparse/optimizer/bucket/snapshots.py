@@ -1,32 +1,32 @@
 """Copies of the shared state in the bucket, which bound its size and the time to catch up."""
 
-import itertools
-import logging
+import os
 import secrets
 import tempfile
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
+from threading import Event, Thread
 from typing import IO, Any
 
+from tenacity import retry, retry_if_exception_type, wait_exponential
+
 from diloco_sparse.bucket import formats
-from diloco_sparse.bucket.formats import Snapshot
+from diloco_sparse.bucket.formats import Snapshot, piece_path
 from diloco_sparse.bucket.objects import RunObjects
 from diloco_sparse.errors import FormatError, StoreError
 from diloco_sparse.optimizer.bucket.closing import expected_among, regulars_among
-from diloco_sparse.optimizer.bucket.lockstep import Lockstep, Pauses
+from diloco_sparse.optimizer.bucket.lockstep import LONGEST_PAUSE, Lockstep
 from diloco_sparse.optimizer.bucket.session import Session
 from diloco_sparse.optimizer.protocol import state_transfer
 from diloco_sparse.optimizer.protocol.state_transfer import Package
+from diloco_sparse.store.objects import at_once
 from diloco_sparse.wire import pytree
-from diloco_sparse.wire.byte_arrays import Bytes
+from diloco_sparse.wire.byte_arrays import Bytes, digest
 from diloco_sparse.wire.envelope import MessageId
 
-logger = logging.getLogger("diloco_sparse")
-
-_KEPT, _ROUNDS_AFTER_FAILURE = 2, 16
+_KEPT, _ROUNDS_AFTER_FAILURE, _AT_ONCE = 2, 16, 4
+_PAUSES = wait_exponential(0.005, LONGEST_PAUSE)
 _UPDATES_PER_SNAPSHOT, _LEAST_BYTES = 32, 2**26
 """A snapshot is due once the updates since the last have this many bytes a weight, or in all."""
 _BYTES_PER_WEIGHT, _SLACK = 64, 2**30
@@ -45,14 +45,14 @@ def download(session: Session, snapshot: Snapshot, steps: Lockstep) -> Mapping[s
     objects, rank = session.objects, session.island.ranks.rank
 
     def piece(number: int) -> Bytes:
-        path = formats.piece_path(snapshot, rank, number)
-        body = steps.outwait(lambda: objects.download(path, state_transfer.MAX_MESSAGE))
-        if body is None:
+        path = piece_path(snapshot, rank, number)
+        if (body := objects.download(path, state_transfer.MAX_MESSAGE, steps.outwait)) is None:
             raise FormatError(f"{objects.describe(path)} is missing")
         return body
 
     limit = _BYTES_PER_WEIGHT * session.island.shared.size + _SLACK
-    package = state_transfer.receive(map(piece, itertools.count()), _CONTENTS, None, limit)
+    pieces = at_once(piece, range(sum(snapshot.pieces[rank : rank + 1])), _AT_ONCE)
+    package = state_transfer.receive(pieces, _CONTENTS, None, limit)
     state: Mapping[str, Any] = pytree.unflatten(package.contents, package.tensors)
     return state
 
@@ -63,7 +63,7 @@ class Snapshots:
     def __init__(self, session: Session) -> None:
         self._session, self._island = session, session.island
         self._newest: Snapshot | None = None
-        self._upload: _Upload | None = None
+        self._upload, self._cancelled = Thread(), Event()
         self._failed_at: int | None = None
 
     def serve(self, steps: Lockstep) -> None:
@@ -72,26 +72,21 @@ class Snapshots:
             self._take()
 
     def flush(self, steps: Lockstep) -> None:
-        while any(steps.each(self._is_uploading, bool)):
+        while any(steps.each(self._upload.is_alive, bool)):
             steps.wait("the upload of a snapshot")
 
     def cancel(self) -> None:
-        if self._upload is not None:
-            self._upload.cancelled.set()
-
-    def _is_uploading(self) -> bool:
-        return self._upload is not None and self._upload.is_alive()
+        self._cancelled.set()
 
     def _is_due(self) -> bool:
         session, live = self._session, self._session.roster.live().values()
-        round, failed = self._island.shared.round, self._failed_at is not None
-        cramped = {seat.name for seat in live if seat.lacks_room} | (
-            {self._island.name} if failed else set()
-        )
+        round, cramped = self._island.shared.round, {seat.name for seat in live if seat.lacks_room}
+        if self._failed_at is not None:
+            cramped.add(self._island.name)
         members = regulars_among(live, session) or expected_among(live, session)
         keeper = min(members - cramped or members)
         resting = self._failed_at is not None and round < self._failed_at + _ROUNDS_AFTER_FAILURE
-        busy = resting or self._is_uploading()
+        busy = resting or self._upload.is_alive()
         if keeper != self._island.name or busy or not self._is_needed():
             return False
         self._newest = next(iter(read_index(session.objects)), None)  # It may be newer by now.
@@ -128,76 +123,57 @@ class Snapshots:
             except OSError as error:
                 session.objects.warn(f"no snapshot could be written to $TMPDIR: {error}")
                 sizes = []
-            tokens, pieces = zip(
-                *ranks.all_gather((secrets.token_hex(8), len(sizes)), tuple[str, int]), strict=True
-            )
+            token = digest(self._island.name.encode()).hex()[:8] + secrets.token_hex(8)
+            gathered = ranks.all_gather((token, len(sizes)), tuple[str, int])
+            tokens, pieces = zip(*gathered, strict=True)
             self._failed_at = None if all(pieces) else shared.round
             session.roster.note(lacks_room=not all(pieces))
             if not all(pieces):
                 return
             total_bytes = session.previous.total_bytes if session.previous else 0
             snapshot = Snapshot(shared.round, tokens[0], pieces, total_bytes)
-            self._upload = _Upload(session.objects, snapshot, ranks.rank, spool, sizes)
             stack.pop_all()
+        self._cancelled = Event()
+        upload = partial(self._send, snapshot, spool, sizes, self._cancelled)
+        self._upload = Thread(target=upload, name="diloco-sparse-snapshot", daemon=True)
         self._upload.start()
 
+    def _send(self, new: Snapshot, spool: IO[bytes], sizes: list[int], cancelled: Event) -> None:
+        """Upload this rank's part. The first rank then announces the snapshot."""
+        objects, rank = self._session.objects, self._island.ranks.rank
 
-class _Upload(threading.Thread):
-    """Uploads one rank's part. The first rank then announces the snapshot, and prunes."""
+        @retry(retry=retry_if_exception_type((StoreError, FileNotFoundError)), wait=_PAUSES)
+        def persist(task: Callable[..., object], *arguments: object) -> None:
+            if not cancelled.is_set():
+                task(*arguments)
 
-    def __init__(
-        self, objects: RunObjects, snapshot: Snapshot, rank: int, spool: IO[bytes], sizes: list[int]
-    ) -> None:
-        super().__init__(name="diloco-sparse-snapshot", daemon=True)
-        self._objects, self._snapshot, self._rank = objects, snapshot, rank
-        self._spool, self._sizes = spool, sizes
-        self.cancelled = threading.Event()
+        def put(number: int) -> None:
+            piece = os.pread(spool.fileno(), sizes[number], sum(sizes[:number]))
+            objects.upload(piece_path(new, rank, number), piece)
 
-    def run(self) -> None:
-        with self._spool:
-            for task in self._tasks():
-                pauses = Pauses()
-                while not self.cancelled.is_set() and not self._succeeds(task):
-                    pauses.sleep()
-                if self.cancelled.is_set():
-                    return
-
-    def _tasks(self) -> Iterator[Callable[[], object]]:
-        objects, snapshot = self._objects, self._snapshot
-        for number, size in enumerate(self._sizes):
-            path = formats.piece_path(snapshot, self._rank, number)
-            yield partial(objects.upload, path, self._spool.read(size))
-        if self._rank == 0:
-            for rank, pieces in list(enumerate(snapshot.pieces))[1:]:
-                yield partial(objects.store.size, formats.piece_path(snapshot, rank, pieces - 1))
-            yield self._announce
-
-    def _succeeds(self, task: Callable[[], object]) -> bool:
-        try:
-            task()
-        except (StoreError, FileNotFoundError) as error:
-            logger.debug("a snapshot waits: %s", error)
-            return False
-        return True
-
-    def _announce(self) -> None:
-        objects, new = self._objects, self._snapshot
-        others = [each for each in read_index(objects) if each.round != new.round]
-        kept = sorted([new, *others], key=lambda each: -each.round)[:_KEPT]
-        objects.write(formats.SNAPSHOTS, kept)
-        with suppress(StoreError):  # The next snapshot prunes what is left.
-            _prune(objects, kept)
+        with suppress(StoreError):  # An island's tokens begin alike. It may have died in an upload.
+            own, whole = f"-{new.token[:8]}", [each.token for each in (new, *read_index(objects))]
+            objects.store.prune("snapshots", lambda p: own in p and all(t not in p for t in whole))
+        with spool:
+            list(at_once(partial(persist, put), range(len(sizes) - 1), _AT_ONCE))
+            persist(put, len(sizes) - 1)  # The last tells the first rank that all are there.
+        if rank == 0:
+            for other, count in list(enumerate(new.pieces))[1:]:
+                persist(objects.store.size, piece_path(new, other, count - 1))
+            persist(_announce, objects, new)
 
 
-def _prune(objects: RunObjects, kept: list[Snapshot]) -> None:
-    """Delete older snapshots, and the updates from before the oldest one that is kept."""
+def _announce(objects: RunObjects, new: Snapshot) -> None:
+    """List a snapshot. Delete older ones, and the updates from before the oldest that is kept."""
+    others = [each for each in read_index(objects) if each.round != new.round]
+    kept = sorted([new, *others], key=lambda each: -each.round)[:_KEPT]
+    objects.write(formats.SNAPSHOTS, kept)
 
-    def older(folder: str, round: int) -> list[str]:
-        paths = (entry["path"] for entry in objects.store.listing(folder))
-        return [p for p in paths if (own := formats.round_of(p)) is not None and own < round]
+    def is_before(round: int, path: str) -> bool:
+        own = formats.round_of(path)
+        return own is not None and own < round and all(each.token not in path for each in kept)
 
-    stale = [p for p in older("snapshots", kept[0].round) if all(k.token not in p for k in kept)]
-    if len(kept) == _KEPT:
-        stale += [path for folder in formats.PRUNED for path in older(folder, kept[-1].round)]
-    with ThreadPoolExecutor(8) as pool:
-        list(pool.map(objects.store.delete, stale))
+    with suppress(StoreError):  # The next snapshot prunes what is left.
+        objects.store.prune("snapshots", partial(is_before, kept[0].round))
+        for folder in formats.PRUNED if len(kept) == _KEPT else ():
+            objects.store.prune(folder, partial(is_before, kept[-1].round))

@@ -1,11 +1,11 @@
 """Downloads and checks the updates that offers name, and turns a record into a round."""
 
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 
 from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.formats import Offer, Part, Record
 from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.optimizer.bucket.lockstep import Lockstep
 from diloco_sparse.optimizer.bucket.session import Session
 from diloco_sparse.optimizer.fragment.contribution import Contribution
 from diloco_sparse.optimizer.fragment.propose import Proposal
@@ -13,6 +13,7 @@ from diloco_sparse.optimizer.protocol.quorum import Hello, Member, Quorum
 from diloco_sparse.optimizer.protocol.shared_config import read_settings
 from diloco_sparse.optimizer.state.ledger import update_id
 from diloco_sparse.optimizer.state.replay_log import Update
+from diloco_sparse.store.objects import at_once
 from diloco_sparse.wire.byte_arrays import Bytes
 from diloco_sparse.wire.envelope import MessageId
 from diloco_sparse.wire.payload import Payload
@@ -31,8 +32,8 @@ def member_of(offer: Offer, round: int) -> Member:
 class Updates:
     """This rank's part of the updates for the island's next round."""
 
-    def __init__(self, session: Session) -> None:
-        self._objects, self._island = session.objects, session.island
+    def __init__(self, session: Session, steps: Lockstep) -> None:
+        self._objects, self._island, self._outwait = session.objects, session.island, steps.outwait
         self._shared = session.island.shared
         self._base = self._shared.digest()
         self._checked: dict[Part, tuple[Bytes, Payload]] = {}
@@ -45,8 +46,7 @@ class Updates:
     def fetch(self, offers: Iterable[Offer]) -> dict[str, str]:
         """Download what these offers name. Returns why it cannot be used, by the island's name."""
         wanted = [offer for offer in offers if offer.parts]
-        with ThreadPoolExecutor(_AT_ONCE) as pool:
-            flaws = list(pool.map(self._fetch, wanted))
+        flaws = at_once(self._fetch, wanted, _AT_ONCE)
         return {offer.name: flaw for offer, flaw in zip(wanted, flaws, strict=True) if flaw}
 
     def quorum(self, record: Record) -> Quorum:
@@ -76,7 +76,7 @@ class Updates:
             return None
         path = formats.update_path(self._shared.round, part)
         try:
-            body = self._objects.download(path, min(part.size, fragment.max_payload))
+            body = self._objects.download(path, min(part.size, fragment.max_payload), self._outwait)
             if body is None:
                 return f"{self._objects.describe(path)} is missing"
             with self._objects.naming(path):
