@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import obstore
 from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
-from obstore.store import from_url
+from obstore.store import LocalStore, from_url
 
 from diloco_sparse.atomic import fsync
 from diloco_sparse.errors import FormatError, StoreError
@@ -135,7 +135,7 @@ class ObjectStore:
                 response = obstore.get(client, path, options=options)
                 _checked(response.meta["size"], sizes)
                 for chunk in [response.bytes()] if self._folder else response.stream(2**16):
-                    data.extend(chunk)
+                    data += chunk
             return memoryview(data)
 
         requests = (partial(receive, start, bytearray()) for start in range(0, size, _RANGE))
@@ -172,11 +172,11 @@ class _Folder:
 
     def __init__(self, location: str) -> None:
         url = location if "://" in location else Path(location).expanduser().absolute().as_uri()
-        self._client: Any = from_url(url, mkdir=True)
+        self._client = LocalStore.from_url(url, mkdir=True)
         self.root = Path(self._client.prefix or "/").resolve()
         self._mount = next(filter(os.path.ismount, (self.root, *self.root.parents)))
 
-    def request(self, path: str, *, writing: bool) -> Iterator[Any]:
+    def request(self, path: str, *, writing: bool) -> Iterator[LocalStore]:
         """Yield the client for one request, and then flush what that has written."""
         folders = [self.root / parent for parent in Path(path).parents]
         with suppress(OSError):
