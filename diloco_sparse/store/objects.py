@@ -57,9 +57,7 @@ class ObjectStore:
         self.name = re.sub(r"(?s)(?<=://)[^/?]*@|\?.*", "", location)
         """The URL without the credentials that it may carry, for messages."""
         if not location or re.match(r"\w{2,}:/(?!/)|(?!\w+://).*://|memory:", location):
-            raise SetupError(
-                "give a folder, or a URL with two slashes to a bucket: s3://bucket/run"
-            )
+            raise SetupError("a store is a folder, or a URL with two slashes as in s3://bucket/run")
         if re.match(r"(?s)\w+://(?!/).*:.*@", location):
             raise SetupError("give credentials in the environment, and write a path's @ as %40")
         self._settings = {"url": location, **options}
