@@ -3,7 +3,6 @@
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from diloco_sparse.patches.tensors.tensor_bytes import schema_of
 from diloco_sparse.wire.byte_arrays import digest
 
 
-def open_patch(file: Path | BinaryIO, key: bytes | None) -> Patch:
+def open_patch(file: Path, key: bytes | None) -> Patch:
     """Open a patch by mapping its file, so that its sections are paged in as they are read."""
     try:
         data = np.asarray(np.memmap(file, np.uint8, "c"))
@@ -27,9 +26,9 @@ def open_patch(file: Path | BinaryIO, key: bytes | None) -> Patch:
 
 
 def create_file(old: Path, new: Path, output: Path, key: bytes | None) -> list[str]:
-    """Write the patch from `old` to `new`, and return the names in `new` that it leaves out.
+    """Write the patch from `old` to `new`, and return the names of the weights it leaves out.
 
-    Beside the weights it carries the safetensors headers and the small files that differ.
+    Beside the weights it carries the safetensors headers and the other files that differ.
     """
     with ExitStack() as stack:
         before, after = safetensors_file.read(old, stack), safetensors_file.read(new, stack)
@@ -60,9 +59,8 @@ def apply_file(old: Path, patch_path: Path, output: Path, key: bytes | None) -> 
         folder = partial
         if lone_file:  # It is built in a folder too, and then moved out.
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=output.parent)))
-        folder.mkdir(exist_ok=True)
         for name in files.keys() - headers.keys():
-            (folder / safetensors_file.checked_name(name)).write_bytes(files[name])
+            safetensors_file.place(folder, name).write_bytes(files[name])
         result = safetensors_file.create(folder, headers, patch.schema, stack)
         apply.rebuild(patch, base.weights, result.weights)
         if lone_file:
@@ -102,8 +100,10 @@ def _resolve(name: str, data: bytes | tuple[bytes], own: dict[str, bytes]) -> by
 def _contents(
     path: Path, opened: safetensors_file.Checkpoint
 ) -> tuple[dict[str, bytes], list[str]]:
-    files, skipped = safetensors_file.small_files(path) if path.is_dir() else ({}, [])
-    return files | opened.headers, skipped
+    names = {*safetensors_file.names_in(path)} - opened.headers.keys() if path.is_dir() else set()
+    skipped = set(filter(safetensors_file.holds_weights, names)) - {safetensors_file.INDEX}
+    files = {name: (path / name).read_bytes() for name in sorted(names - skipped)}
+    return files | opened.headers, sorted(skipped)
 
 
 def _require_unused(output: Path) -> None:

@@ -17,14 +17,22 @@ _MAX_FILE_SIZE = 4096
 KeySource = bytes | str | os.PathLike[str] | None
 
 
+class FollowersKey(bytes):
+    """A key for reading publications. Its text has a mark, so that a publisher can refuse it."""
+
+    MARK = "followers:"
+
+    def hex(self, *_: object, **__: object) -> str:
+        return self.MARK + super().hex()
+
+
 def load_key(source: KeySource) -> bytes | None:
     """Read a key from its bytes or from a file. For None, read it from the environment, if set.
 
     The word `none`, in place of a key or of a file, means no key. No error quotes its input, which
     may be the key.
     """
-    key = _load(source)
-    return key if isinstance(key, bytes) else None
+    return require_key(source, None)
 
 
 def require_key(source: KeySource, store: str | None) -> bytes | None:
@@ -32,14 +40,23 @@ def require_key(source: KeySource, store: str | None) -> bytes | None:
 
     Anything but a place on this machine needs a key, or the word `none` as the user's own choice.
     """
-    if re.match(r"(?!file:|memory:)[\w+]+://", store or "") and _load(source) is None:
+    if isinstance(source, bytes):
+        if len(source) != KEY_SIZE:
+            raise ValueError(f"a key has {KEY_SIZE} bytes, not {len(source)}")
+        return source
+    # An empty variable is a secret that failed to arrive, so it is an error and not "no key".
+    if source is None and (text := os.environ.get(_KEY_VARIABLE)) is not None:
+        return None if text == NO_KEY else _parse(text, f"${_KEY_VARIABLE}")
+    if (path := os.environ.get(_FILE_VARIABLE) if source is None else source) is not None:
+        return None if os.fspath(path) == NO_KEY else _read(path)
+    if re.match(r"(?!file:|memory:)[\w+]+://", store or ""):
         raise ValueError(
             f"there is no key, so whoever can read {store} could read the weights, and whoever "
             "can write there could forge them. Make a key with `diloco-sparse keygen FILE`, and "
             f"give FILE as the key or in ${_FILE_VARIABLE}. To write without one, give the word "
             f"`{NO_KEY}` instead, as in {_KEY_VARIABLE}={NO_KEY}"
         )
-    return load_key(source)
+    return None
 
 
 def derive(key: bytes, purpose: bytes, salt: bytes | None = None) -> bytes:
@@ -52,23 +69,8 @@ def key_id(key: bytes) -> bytes:
     return derive(key, b"key id")[:4]
 
 
-def _load(source: KeySource) -> bytes | str | None:
-    """A key, or `NO_KEY` if the user opted out, or None if the user said nothing."""
-    if isinstance(source, bytes):
-        if len(source) != KEY_SIZE:
-            raise ValueError(f"a key has {KEY_SIZE} bytes, not {len(source)}")
-        return source
-    if source is not None:
-        return _read(source)
-    # An empty variable is a secret that failed to arrive, so it is an error and not "no key".
-    if (text := os.environ.get(_KEY_VARIABLE)) is not None:
-        return NO_KEY if text == NO_KEY else _parse(text, f"${_KEY_VARIABLE}")
-    return _read(os.environ[_FILE_VARIABLE]) if _FILE_VARIABLE in os.environ else None
-
-
-def _read(path: str | os.PathLike[str]) -> bytes | str:
-    if (name := os.fspath(path)) == NO_KEY:
-        return NO_KEY
+def _read(path: str | os.PathLike[str]) -> bytes:
+    name = os.fspath(path)
     hex_digits = sum(character in string.hexdigits for character in Path(name).name)
     if hex_digits >= 1.5 * KEY_SIZE:  # The key itself may have been given in place of a path.
         name = "whose name looks like a key; give a path, or set $" + _KEY_VARIABLE
@@ -82,9 +84,9 @@ def _read(path: str | os.PathLike[str]) -> bytes | str:
 
 def _parse(text: str, where: str) -> bytes:
     try:
-        key = bytes.fromhex(text.strip())
+        key = bytes.fromhex(text.strip().removeprefix(FollowersKey.MARK))
     except ValueError:
         key = b""
     if len(key) != KEY_SIZE:
         raise ValueError(f"{where} does not hold a key: {2 * KEY_SIZE} hexadecimal digits in UTF-8")
-    return key
+    return FollowersKey(key) if FollowersKey.MARK in text else key

@@ -21,6 +21,11 @@ from tests.support.patches import (
 )
 
 
+@pytest.fixture(autouse=True)
+def without_a_key(monkeypatch):
+    monkeypatch.setenv("DILOCO_SPARSE_KEY", "none")
+
+
 @pytest.fixture
 def url(bucket_url):
     return bucket_url
@@ -114,9 +119,15 @@ def test_a_sealed_bucket_shows_no_weights_and_opens_only_to_the_key(url):
             Follower(where, step(0), key=key).update()
 
 
+def test_a_bucket_is_read_without_a_key_but_written_only_by_choice(url, monkeypatch):
+    monkeypatch.delenv("DILOCO_SPARSE_KEY")
+    with pytest.raises(ValueError, match="there is no key"):
+        Publisher(url)
+    assert publish(Publisher(url, key="none"), 1) == Follower(url, step(0)).update()
+
+
 def test_the_server_keeps_a_bucket_for_its_first_run(url):
-    store = Store(url, None, None)
-    assert store.owner() is None and [store.claim_for(run) for run in "aab"] == ["a", "a", "a"]
+    publish(Publisher(url), 2, run="a")
     before = objects(url)
     with pytest.raises(MismatchError, match="another run"), Publisher(url) as publisher:
         publisher.publish(step(1), run="b")

@@ -1,6 +1,7 @@
 """Creating and applying patches, in memory and between checkpoints."""
 
 import json
+import shutil
 import struct
 
 import numpy as np
@@ -204,6 +205,15 @@ def test_a_table_that_claims_petabytes_is_refused_at_once():
         list(section.decode(body, [Chunk("w", 0, 128)]))
 
 
+def test_the_key_is_found_in_the_environment(monkeypatch):
+    monkeypatch.setenv("DILOCO_SPARSE_KEY", KEY.hex())
+    patch = create_patch(step(1), step(2))
+    with pytest.raises(MismatchError, match="wrong key"):
+        apply_patch(step(1), patch, key="none")
+    apply_patch(target := step(1), patch)
+    assert identical(target, step(2))
+
+
 def test_sealing():
     patch = create_patch(step(1), step(2), key=KEY)
     for key in (KEY, followers_key(KEY)):
@@ -225,9 +235,11 @@ def test_a_sharded_folder_comes_back_byte_for_byte(tmp_path):
     old = save_folder(tmp_path / "old", step(1), 2, config="1", tokenizer=9999 * "x", gone="")
     new = save_folder(tmp_path / "new", step(2), 3, config="2", tokenizer=9999 * "x")
     expected = contents(new)
-    (new / "optimizer.pt").touch()
+    (new / "optimizer.pt").touch(), (new / "more").mkdir(), (new / "more/a").write_text("a")
     assert files.create_file(old, new, tmp_path / "patch", None) == ["optimizer.pt"]
     files.apply_file(old, tmp_path / "patch", tmp_path / "out", None)
+    assert (tmp_path / "out/more/a").read_text() == "a"
+    shutil.rmtree(tmp_path / "out/more")
     assert contents(tmp_path / "out") == expected
     apply_patch(tensors := step(1), (tmp_path / "patch").read_bytes())
     assert identical(tensors, step(2))
@@ -258,7 +270,9 @@ def test_a_patch_from_memory_applies_to_a_file_and_a_refusal_leaves_nothing(tmp_
     assert contents(tmp_path) == before
 
 
-@pytest.mark.parametrize("name", ["../x", "/tmp/x", "a/b", "..", "a\\b", "", "C:x", ".hidden"])
+@pytest.mark.parametrize(
+    "name", ["../x", "/tmp/x", "a/../../b", "a//b", "..", "a\\b", "", "C:x", ".hidden"]
+)
 @pytest.mark.parametrize("suffix", ["", ".safetensors"])
 def test_a_name_never_leads_outside_its_folder(name, suffix, tmp_path):
     old = save_folder(tmp_path / "old", step(1), 1)

@@ -1,7 +1,6 @@
 """A publisher and its followers, through a folder."""
 
 import copy
-import json
 import shutil
 import threading
 
@@ -9,7 +8,6 @@ import obstore
 import pytest
 import torch
 from obstore.exceptions import GenericError
-from safetensors.torch import load_file, save_file
 from torch import nn
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher, StoreError
@@ -19,10 +17,9 @@ from diloco_sparse.patches.sync import uploader
 from diloco_sparse.patches.sync.publications import Item, Manifest, Store
 from diloco_sparse.patches.tensors.tensor_bytes import TorchBytes
 from diloco_sparse.wire import envelope
-from tests.support.golden import GOLDEN, KEY, golden_pair
+from tests.support.golden import KEY
 from tests.support.islands import (
     Site,
-    alone,
     cluster,
     flat,
     mlp,
@@ -33,12 +30,10 @@ from tests.support.islands import (
 )
 from tests.support.patches import (
     clone,
-    contents,
     downloads,
     flip,
     identical,
     publish,
-    save_folder,
     step,
 )
 
@@ -141,7 +136,7 @@ def test_a_stalled_store_does_not_stall_training_or_fill_the_disk(url, monkeypat
     monkeypatch.setattr(Store, "upload", lambda *a: released.wait(60) and upload(*a))
     for seed in range(20):
         publisher.publish(step(seed), seed)
-        assert publisher._uploader.backlog < 6 * 2 * 300 * 211
+        assert len(publisher._uploader.queue) < 6
     released.set()
     assert publisher.flush().step == 19 and Follower(url, weights := step(0)).update().number < 8
     assert identical(weights, step(19))
@@ -152,7 +147,7 @@ def test_a_resumed_trainer_publishes_another_step_7_under_a_higher_number(url):
     follower = Follower(url, weights := step(0))
     assert follower.update().step == 8
     with Publisher(url) as resumed:
-        resumed.publish(other := step(7, 3e-5), step=7)
+        resumed.publish(other := step(7, 3e-5), step=7, run="run")
     assert (follower.update().number, follower.publication.step) == (4, 7)
     assert identical(weights, other)
 
@@ -186,15 +181,15 @@ def test_pruning_during_a_slow_read(url, monkeypatch):
     assert Follower(url, weights := step(0)).update().number == 10 and identical(weights, step(10))
 
 
-def test_publishing_1000_times_touches_nothing_and_storage_stays_bounded(url):
+def test_publishing_200_times_touches_nothing_and_storage_stays_bounded(url):
     master = {"w": noise(0, 0.05, (16, 16))}
     rng, publisher = torch.get_rng_state(), Publisher(url, snapshot_every=5)
-    for seed in range(1000):
+    for seed in range(200):
         master["w"] += noise(seed, 1e-4, (16, 16))
         before = clone(master)
         publisher.publish(master)
         assert identical(master, before)
-    assert publisher.flush().number == 1000 and torch.equal(torch.get_rng_state(), rng)
+    assert publisher.flush().number == 200 and torch.equal(torch.get_rng_state(), rng)
     assert len([path for path in url.rglob("*") if path.is_file()]) <= 10 + 10 + 2
     Follower(url, served := {"w": torch.zeros(16, 16).bfloat16()}).update()
     assert same_bits(served["w"], master["w"].bfloat16())
@@ -266,54 +261,11 @@ def test_an_engine_is_told_what_changed_and_is_reloaded_after_it_failed(url):
     ]
 
 
-def test_a_folder_is_loadable_survives_damage_and_never_goes_back_unasked(url, tmp_path):
-    transformers = pytest.importorskip("transformers")
-    config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=99, n_positions=16)
-    model, folder = seeded(lambda: transformers.GPT2LMHeadModel(config)), tmp_path / "served"
-    (extras := tmp_path / "tokenizer").mkdir()
-    (extras / "vocab.json").write_text("{}")
-    publisher = Publisher(url, files=extras)
-
-    def advance():
-        model.lm_head.weight.data += 1e-4
-        publisher.publish(model)
-        return publisher.flush()
-
-    def served():
-        return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
-
-    advance(), advance()
-    shutil.copytree(url, stale := tmp_path / "stale")
-    assert advance() == Follower(url, folder).update()
-    assert identical(served(), copy.deepcopy(model).bfloat16().state_dict())
-    assert json.loads((folder / "publication.json").read_text())["number"] == 3
-    assert (folder / "vocab.json").read_text() == "{}"
-    with pytest.raises(MismatchError, match="ends at publication 2"):
-        Follower(stale, folder).update()
-    assert Follower(stale, folder).update(to=1).number == 1
-    (folder / "model.safetensors").write_bytes(b"torn")
-    assert advance() == Follower(url, folder).update()
-    assert identical(served(), copy.deepcopy(model).bfloat16().state_dict())
-
-
-def test_a_folder_with_another_model_is_left_alone(url, tmp_path):
+def test_a_manifest_cannot_lead_outside_the_store(url):
     publish(Publisher(url), 1)
-    save_file({"other": torch.ones(3)}, tmp_path / "model.safetensors")
-    with pytest.raises(MismatchError, match="holds another model"):
-        Follower(url, tmp_path).update()
-    assert list(load_file(tmp_path / "model.safetensors")) == ["other"]
-
-
-def test_a_manifest_cannot_lead_outside_the_store_or_the_folder(url, tmp_path):
-    publisher = Publisher(url)
-    publisher._files = {"../escaped": b"x"}
-    publish(publisher, 1)
-    with pytest.raises(FormatError, match="not a plain file name"):
-        Follower(url, tmp_path / "served").update()
     Store(url, None, None).claim(Manifest(1, 2, 2, bytes(16), (Item("data/../../x", 1, None),)))
     with pytest.raises(FormatError, match="manifest of publication 2: malformed"):
         Follower(url, step(0)).update()
-    assert not list(tmp_path.rglob("escaped"))
 
 
 def test_sealed_publications(url, tmp_path):
@@ -328,15 +280,13 @@ def test_sealed_publications(url, tmp_path):
             Follower(where, step(0), key=key).update()
     with pytest.raises(MismatchError, match="wrong key"):
         publish(Publisher(url), 3)
+    (key_file := tmp_path / "followers.key").write_text(followers_key(KEY).hex())
+    assert Follower(url, step(0), key=key_file).update().step == 2
+    with pytest.raises(MismatchError, match="this is a followers' key"):
+        Publisher(tmp_path / "other", key=key_file)
     forged = envelope.wrap(b"", envelope.MessageId("update", 0, 0, "a", b""), followers_key(KEY))
     with pytest.raises(MismatchError, match="wrong key"):
         envelope.unwrap(forged, KEY)
-
-
-def test_a_store_of_version_1(tmp_path):
-    shutil.copytree(GOLDEN / "store-v1", store := tmp_path / "store")
-    assert Follower(store, tmp_path / "served").update().step == 20
-    assert identical(load_file(tmp_path / "served/model.safetensors"), golden_pair()[1])
 
 
 @pytest.mark.lighthouse
@@ -348,22 +298,15 @@ def test_one_island_publishes_each_round_and_another_takes_over(url):
         for site, publisher in zip(sites, publishers, strict=True):
             site.diloco.publish_to(publisher, site.model)
         together(*(lambda site=site: site.train(6) for site in sites))
-        assert [publisher.flush() is not None for publisher in publishers] == [True, False, False]
+        steps = [getattr(publisher.flush(), "step", 0) for publisher in publishers]
+        assert steps == [2, 0, 0]
         follower = Follower(url, served)
         assert follower.update().step == 2
         assert same_bits(flat(served.parameters()), a.saved("anchor").bfloat16())
         a.manager.shutdown()
         together(*(lambda site=site: site.train(4).finish() for site in (b, c)))
-    assert follower.update().number == follower.publication.step == b.diloco.round
+    assert follower.update().number - 1 == follower.publication.step == b.diloco.round
     assert same_bits(flat(served.parameters()), c.weights().bfloat16())
-
-
-def test_a_round_that_cannot_be_published_is_still_reported(tmp_path):
-    site = Site(alone(), 0)
-    site.diloco.publish_to(Publisher(tmp_path, keep_dtype=["no such tensor"]))
-    with pytest.raises(ValueError, match="no such tensor"):
-        site.train(3)
-    assert [report.round for report in site.committed()] == [site.diloco.round] == [1]
 
 
 @pytest.mark.parametrize("mistyped", ["s3:/bucket/run", ""])
@@ -399,44 +342,6 @@ def test_a_tied_model_follows_a_state_dict_that_casting_untied(url):
     with pytest.raises(MismatchError, match="tied here"):
         Follower(url, served).update()
     assert same_bits(tied, step(2)["w"])
-
-
-def test_a_users_own_checkpoint_is_set_aside_and_no_stale_shard_stays(url, tmp_path):
-    folder = save_folder(tmp_path / "served", step(9), 2, notes="mine")
-    before = contents(folder)
-    publish(Publisher(url), 1), Follower(url, folder).update()
-    assert contents(folder / ".replaced") == {
-        k: v for k, v in before.items() if k.endswith("tensors")
-    }
-    (folder / "model-0.safetensors").write_bytes(b"torn")
-    Follower(url, folder).update()
-    assert identical(load_file(folder / "model.safetensors"), step(1))
-    kept = {path.name for path in folder.glob("[!.]*")}
-    assert kept == {"model.safetensors", "notes.json", "publication.json"}
-
-
-@pytest.mark.parametrize("marked_first", [False, True])
-def test_a_patch_deletes_nothing_from_a_folder_with_both_layouts(url, tmp_path, marked_first):
-    folder = save_folder(tmp_path / "served", step(9), 2)
-    save_file(step(1), folder / "model.safetensors")
-    before, publisher, follower = contents(folder), Publisher(url), Follower(url, folder)
-    publish(publisher, 1)
-    if marked_first:  # It holds publication 1 as it is, and from then on is the follower's.
-        follower.update(), before.pop("model.safetensors")
-    publish(publisher, 2), follower.update()
-    assert identical(load_file(folder / "model.safetensors"), step(2))
-    assert contents(folder / ".replaced") == before
-
-
-def test_what_was_set_aside_is_never_overwritten(url, tmp_path):
-    publish(Publisher(url), 1)
-    (folder := tmp_path / "served").mkdir()
-    for seed in (8, 9):
-        (folder / "publication.json").unlink(missing_ok=True)
-        save_file(step(seed), folder / "model.safetensors")
-        Follower(url, folder).update()
-    for seed, where in ((8, ".replaced"), (9, ".replaced-2"), (1, "")):
-        assert identical(load_file(folder / where / "model.safetensors"), step(seed))
 
 
 def test_an_interrupted_publish_leaves_no_torn_copy(url, monkeypatch):

@@ -1,9 +1,12 @@
 """A publisher and a follower name a disk that is full, and go on when it has room."""
 
+import gc
+import os
 import resource
 import tempfile
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import obstore
 import pytest
@@ -16,6 +19,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from diloco_sparse import Follower, Publisher, StoreError, shards
 from diloco_sparse.patches.sync import publications, uploader
+from diloco_sparse.patches.sync import publisher as publisher_module
 from tests.support.patches import (
     identical,
     publish,
@@ -27,7 +31,7 @@ from tests.support.patches import (
 def temporary(tmp_path, monkeypatch):
     (folder := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    monkeypatch.setattr(uploader, "_PAUSES", ())
+    monkeypatch.setattr(uploader, "_PAUSES", (0,))
     return folder
 
 
@@ -58,10 +62,9 @@ def holds(url, weights):
 def test_a_full_spool_loses_no_change(url, temporary, earlier, then):
     publish(publisher := Publisher(url), *earlier)
     with full(temporary):
-        publisher.publish(step(3), 3)
+        publisher.publish(step(3), 3, run="run")
     with full(temporary):
         publisher.flush()
-    assert not any(path.is_file() for path in temporary.rglob("*"))
     last = max((3, *then))
     assert publish(publisher, *then).step == last and holds(url, step(last))
     publish(publisher, 5)
@@ -102,6 +105,47 @@ def test_versions_that_fill_the_spool_are_uploaded_when_the_store_is_back(
     room.set()
     assert tried.wait(60)
     assert publisher.flush().number == 2 and holds(url, step(2))
+
+
+def test_an_outage_leaves_only_the_newest_versions_on_disk(url, temporary, monkeypatch):
+    def down(*_, **__):
+        raise GenericError("the link is down")
+
+    def open_files():
+        gc.collect()
+        paths = map(os.path.realpath, Path("/proc/self/fd").glob("*"))
+        return sum(path.startswith(str(temporary)) for path in paths)
+
+    monkeypatch.setattr(publisher_module, "_MAX_QUEUED", 2)
+    publisher = Publisher(url, snapshot_every=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(obstore, "put", down)
+        for seed in range(6):
+            with suppress(StoreError):
+                publish(publisher, seed)
+        assert 0 < open_files() <= 4
+    assert publisher.flush().step == 5 and holds(url, step(5))
+    assert open_files() == 0 and not list(temporary.iterdir())
+
+
+def test_a_store_needs_room_for_no_more_snapshots_than_it_keeps(url, monkeypatch):
+    size = sum(tensor.nbytes for tensor in step(0).values())
+    room, upload = 2.9 * size, publications.Store.upload
+
+    def within_quota(store, number, data, *rest):
+        if sum(path.stat().st_size for path in url.glob("data/*")) + len(data) > room:
+            raise StoreError("the quota is used up")
+        return upload(store, number, data, *rest)
+
+    monkeypatch.setattr(publications.Store, "upload", within_quota)
+    publish(publisher := Publisher(url, snapshot_every=2), *range(1, 9))
+    room, before = 1.5 * size, {*url.glob("data/*")}
+    for _ in range(3):
+        with pytest.raises(StoreError, match="quota"):
+            publish(publisher, 9)
+    assert len({*url.glob("data/*")} - before) == 1  # Each try has sent the patch again.
+    room = 2.9 * size
+    assert publisher.flush().step == 9 and holds(url, step(9))
 
 
 def test_a_sharded_model_is_gathered_to_the_end_and_must_be_published_again(

@@ -47,9 +47,9 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def publish(publisher, *seeds):
+def publish(publisher, *seeds, run="run"):
     for seed in seeds:
-        publisher.publish(step(seed), seed)
+        publisher.publish(step(seed), seed, run=run)
     return publisher.flush()
 
 

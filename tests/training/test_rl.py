@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 
 from diloco_sparse import DiLoCoError, Publisher
+from diloco_sparse.optimizer.loop import publishing
+from diloco_sparse.patches.sync.publications import Store
 from diloco_sparse.training.commands import preflight
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.model import load_model
@@ -67,7 +69,8 @@ def test_reward_rises_and_no_kill_or_stop_changes_a_bit(cli, grpo):
     assert "patches, each worker" in output and Path("runs/test/reward.png").stat().st_size
 
     rl, folder = arm["rl"], Path("runs/test")
-    snapshot, *patches = (file.stat().st_size for file in sorted(folder.glob("store/data/*")))
+    manifests = Store(folder / "store", None, None).manifests().values()
+    snapshot, *patches = ((folder / "store" / m.items[0].path).stat().st_size for m in manifests)
     assert (rl["snapshot_bytes"], rl["patch_bytes"], len(patches)) == (snapshot, sum(patches), 8)
     weights = (folder / "model/model.safetensors").stat().st_size / 4
     assert rl["patch_dense_bytes"] == pytest.approx(8 * 2 * weights, rel=0.02)
@@ -159,6 +162,16 @@ def test_a_stop_does_not_wait_for_a_frozen_worker(island, monkeypatch):
     assert saved_step() == 0
 
 
+def test_an_island_publishes_the_round_that_a_dead_leader_owes(island, monkeypatch):
+    def as_another(self, round, run, *, leads, after_round=publishing.Publishing.after_round):
+        after_round(self, round, run, leads=False)
+
+    monkeypatch.setattr(publishing.Publishing, "after_round", as_another)
+    monkeypatch.setattr(publishing, "_PATIENCE", 0)
+    assert isinstance(island(), Finished)
+    assert [m.step for m in Store("run/store", None, None).manifests().values()] == [0, 2, 3]
+
+
 def test_a_resume_goes_on_though_an_island_that_is_behind_publishes_last(island, tiny, monkeypatch):
     def fail_after_round_2(self):
         if self._diloco.round == 2:
@@ -171,7 +184,7 @@ def test_a_resume_goes_on_though_an_island_that_is_behind_publishes_last(island,
 
     def rewind_first(self, draw, backward=task.Grpo.backward):
         with Publisher("run/store") as publisher:
-            publisher.publish(load_model(load_config(tiny).model), 0)
+            publisher.publish(load_model(load_config(tiny).model), 0, run=self._diloco.run_id)
         return backward(self, draw)
 
     monkeypatch.setattr(task.Grpo, "backward", rewind_first)

@@ -188,7 +188,7 @@ def test_only_an_allowed_version_of_the_present_lineage_is_sampled_from():
         with Publisher("store") as publisher:
             for round in rounds:
                 weights["w"][0] += 1
-                publisher.publish(weights, round)
+                publisher.publish(weights, round, run="run")
     versions = Versions("store", None)
 
     def number(*allowed):

@@ -49,8 +49,7 @@ def apply_patch(tensors: Mapping[str, Tensor], patch: bytes, *, key: KeySource =
     """
     if isinstance(patch, str | os.PathLike):
         raise ValueError("patch must be the patch's bytes, not its path")
-    opened = Patch(patch, None if key is None else load_key(key))
-    VerifiedPatch(opened, wrap_tensors(tensors), budget=_KEPT_BYTES).write()
+    VerifiedPatch(Patch(patch, load_key(key)), wrap_tensors(tensors), budget=_KEPT_BYTES).write()
 
 
 class VerifiedPatch:

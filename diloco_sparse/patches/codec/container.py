@@ -8,13 +8,12 @@ import msgspec
 import zstandard
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.patches.codec import narrow
 from diloco_sparse.patches.tensors.schema import CHUNK, Schema, sections_of
 from diloco_sparse.wire import entropy, envelope
 from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes, concatenate, digest
 from diloco_sparse.wire.envelope import MessageId
 from diloco_sparse.wire.headers import pack, unpack
-from diloco_sparse.wire.keys import derive
+from diloco_sparse.wire.keys import FollowersKey, derive
 
 MAGIC = b"DLCPATCH"
 VERSION = 2
@@ -23,7 +22,7 @@ _HEAD = MessageId("patch", 0, 0, "", b"")
 _Digest = Annotated[bytes, msgspec.Meta(min_length=16, max_length=16)]
 
 Files = dict[str, bytes | tuple[bytes]]
-"""The result's safetensors headers and small files: the bytes, or `(digest,)` if unchanged."""
+"""The result's safetensors headers and other files: the bytes, or `(digest,)` if unchanged."""
 
 
 class Head(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
@@ -41,7 +40,10 @@ class Tail(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
 
 
 def followers_key(key: bytes) -> bytes:
-    return derive(key, b"followers")
+    """The key that is derived from the islands' key to seal what they publish."""
+    if isinstance(key, FollowersKey):
+        raise MismatchError("this is a followers' key, which only reads; give the islands' key")
+    return FollowersKey(derive(key, b"followers"))
 
 
 def unwrap(message: Bytes, message_id: MessageId, key: bytes | None) -> tuple[Bytes, bytes | None]:
@@ -51,7 +53,8 @@ def unwrap(message: Bytes, message_id: MessageId, key: bytes | None) -> tuple[By
     except MismatchError:
         if key is None:
             raise
-    return envelope.expect(message, message_id, followers_key(key)), followers_key(key)
+    key = followers_key(bytes(key))  # Earlier releases let a publisher derive it twice.
+    return envelope.expect(message, message_id, key), key
 
 
 class Writer:
@@ -63,10 +66,9 @@ class Writer:
         if len(head) > MAX_HEAD:
             raise FormatError(f"the names and attached files take more than {MAX_HEAD} bytes")
         self._head, self._key = zstandard.compress(head), key
-        self._version = _version_for(schema)
 
     def start(self) -> Bytes:
-        return concatenate([MAGIC, bytes([self._version]), self._frame(self._head, _HEAD)])
+        return concatenate([MAGIC, bytes([VERSION]), self._frame(self._head, _HEAD)])
 
     def part(self, index: int, body: BytesLike) -> Bytes:
         """Frame the section with this index, or after the last of them the tail."""
@@ -99,8 +101,6 @@ class Patch:
         # Each chunk takes at least one byte of the patch, which limits the size of a valid schema.
         if self.nbytes > len(raw) * CHUNK or list(self.schema) != sorted(self.schema):
             raise FormatError("the patch's table of tensors is malformed")
-        if self.version > _version_for(self.schema):
-            raise FormatError("the patch's format version does not suit its tensors")
         self.sections = sections_of(self.schema)
         self._frames = [next(frames, None) for _ in range(len(self.sections) + 1)]
         if next(frames, None) is not None:
@@ -115,11 +115,6 @@ class Patch:
         if frame is None:
             raise FormatError("the patch is cut short")
         return envelope.expect(frame, _message_id(self._id, index), self._key)
-
-
-def _version_for(schema: Schema) -> int:
-    """Version 2 differs only for narrow values. Without any, older followers can read the patch."""
-    return 2 if any(layout.dtype in narrow.FORMATS for layout in schema.values()) else 1
 
 
 def _message_id(patch_id: bytes, index: int) -> MessageId:

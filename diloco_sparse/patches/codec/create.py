@@ -38,11 +38,10 @@ def create_patch(
     """Make the patch that turns `old` into `new`, bit for bit.
 
     Both must have the same names, dtypes and shapes, on any device. With the islands' `key`, the
-    patch is sealed for their followers; the environment is not consulted.
+    patch is sealed for their followers. It is found as for `SparseDiLoCo`.
     """
     frames: list[memoryview] = []
-    secret = None if key is None else load_key(key)
-    sealing = secret and followers_key(secret)
+    sealing = (secret := load_key(key)) and followers_key(secret)
     write(wrap_tensors(old), wrap_tensors(new), frames.append, key=sealing)
     return b"".join(frames)
 

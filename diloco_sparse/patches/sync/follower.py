@@ -2,32 +2,27 @@
 
 import logging
 import os
-import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor, nn
 
 from diloco_sparse.errors import FormatError, MismatchError, StoreError
+from diloco_sparse.patches.sync import publications
 from diloco_sparse.patches.sync.folder import FolderTarget
 from diloco_sparse.patches.sync.live import Changed, EngineTarget, TensorTarget
-from diloco_sparse.patches.sync.publications import Item, Manifest, Publication, Store
-from diloco_sparse.patches.sync.targets import PatchStep, StepError, Target
+from diloco_sparse.patches.sync.model_files import Files
+from diloco_sparse.patches.sync.publications import Item, Listing, Manifest, Publication, Store
+from diloco_sparse.patches.sync.targets import ItemError, PatchStep, Target, blaming
 from diloco_sparse.wire.keys import KeySource, load_key
 
 logger = logging.getLogger("diloco_sparse")
 
 _MAX_ROUTES = 16
 """How many routes one update tries, when objects turn out to be damaged or missing."""
-
-
-class _Route(NamedTuple):
-    """The patches and snapshots that lead to a publication, and their total size in bytes."""
-
-    size: int
-    items: tuple[tuple[Item, Manifest], ...]
 
 
 class Follower:
@@ -56,8 +51,7 @@ class Follower:
         store_options: Mapping[str, Any] | None = None,
     ) -> None:
         self._store = Store(url, load_key(key), store_options)
-        self._updating = threading.Lock()
-        self._warned_at: int | None = None
+        self._download_files = lru_cache(1)(self._store.download_files)
         self._target: Target
         if isinstance(target, nn.Module | Mapping):
             self._target = TensorTarget(target)
@@ -86,11 +80,11 @@ class Follower:
 
         Patches are downloaded, decoded and verified first, so `hold` waits only for the final
         writes. Damaged or missing objects are avoided by another route. If none reaches the goal,
-        it gets as near as it can and raises `FormatError`. It returns None if the store is empty.
-        If the store has passed to another run, it raises `MismatchError` and changes nothing.
+        it gets as near as it can and raises `FormatError`. It returns None until something is
+        published. It changes nothing and raises `MismatchError` if the store has passed to another
+        run, or `StoreError` if the store has lost its newest publications.
         """
-        self._target.lock.require_not_reading()
-        with self._updating:
+        with self._target.updating():
             return self._update(to)
 
     def verify(self) -> None:
@@ -109,8 +103,7 @@ class Follower:
 
     def resync(self) -> Publication | None:
         """Forget what the target is believed to hold, and update. An engine is loaded anew."""
-        self._target.lock.require_not_reading()
-        with self._updating:
+        with self._target.updating():
             self._target.publication = None
             return self._update(None)
 
@@ -120,48 +113,38 @@ class Follower:
         digest = bytes.fromhex(target.publication.digest) if target.publication else target.digest()
         for _ in range(_MAX_ROUTES):
             listed = self._store.manifests()
+            if max(listed, default=0) < target.last_number:  # It may have been pruned meanwhile.
+                listed = self._store.manifests()
             goal = max(listed, default=0) if to is None else to
             if to is not None and to not in listed:
                 raise StoreError(f"{self._store.name} has no publication {to}")
-            if listed:
-                self._require_same_run(listed[goal])
-            oldest = target.last_number if to is None else to
-            if goal < oldest and target.publication is None:
-                raise MismatchError(
-                    f"{self._store.name} ends at publication {goal}, but these weights have been "
-                    f"at {oldest}; ask for an older one by its number"
-                )
-            if goal < oldest and self._warned_at != goal:
-                self._warned_at = goal
-                logger.warning("%s has gone back to publication %d", self._store.name, goal)
-            if not listed or goal < oldest:
-                return target.publication
+            self._require_same_run(listed)
+            if to is None and goal < target.last_number:
+                self._require_later_step(listed.get(goal))
+            if not listed:
+                return None
+            oldest = min(target.last_number, goal) if to is None else to
             faults |= {n: str(m) for n, m in listed.items() if isinstance(m, FormatError)}
-            usable = [m for n, m in listed.items() if isinstance(m, Manifest) and n <= goal]
-            best = _furthest(usable, digest, faults)
+            best = publications.furthest(listed, goal, digest, faults)
             if best is None or best[0].number < oldest:
                 break
             end, route = best
             try:
-                if route.items:
-                    target.follow([self._fetch(*pair, fetched) for pair in route.items])
+                steps = [self._fetch(*pair, fetched) for pair in route.items]
+                target.follow(steps, end.publication, partial(self._files, end, steps))
                 if target.publication != end.publication:  # The same weights, published again.
                     with target.lock.writing():
                         target.mark(end.publication)
-            except _Unavailable as error:
-                faults[error.item] = str(error)
-                logger.warning("%s; looking for another route", error)
-            except StepError as error:
+            except ItemError as error:
                 if target.publication is not None:  # The route's earlier steps may have worked.
                     digest = bytes.fromhex(target.publication.digest)
-                believed, digest = digest, target.digest()
+                believed, digest = digest, target.digest() if error.item in fetched else digest
                 if digest != believed:
                     target.publication = None
                     logger.warning("the weights changed behind the follower's back; resyncing")
                 else:
-                    item = next(item for item, step in fetched.items() if step is error.step)
-                    faults[item] = f"{item.path}: {error}"
-                    logger.warning("%s; looking for another route", faults[item])
+                    faults[error.item] = str(error)
+                    logger.warning("%s; looking for another route", error)
             else:
                 if end.number == goal:
                     return target.publication
@@ -169,53 +152,37 @@ class Follower:
         cause = next(reversed(faults.values()), "a patch that leads to it is missing")
         raise FormatError(f"publication {goal} cannot be reached until the next snapshot: {cause}")
 
-    def _require_same_run(self, goal: Manifest | FormatError) -> None:
-        """Check the store's owner. Call it after listing, as a run writes its owner first."""
-        target = self._target
-        if isinstance(goal, Manifest) and goal.publication == target.publication:
-            return  # So that a poll that finds nothing new makes no further request.
-        owner = self._store.owner()
-        if target.last_number and target.run not in (None, owner):
-            now = "a publisher that names no run" if owner is None else f"run {owner}"
+    def _require_same_run(self, listed: Listing) -> None:
+        target, owner = self._target, self._store.owner(listed)
+        if target.last_number and owner is not None and target.run not in (None, owner):
             raise MismatchError(
                 f"{self._store.name} has passed to another run: these weights followed run "
-                f"{target.run}, and it now belongs to {now}. To follow that, start a new "
+                f"{target.run}, and it now belongs to run {owner}. To follow that, start a new "
                 "follower, and if it keeps a folder give it an empty one"
             )
-        target.run = owner
+        target.run = owner or target.run
+
+    def _require_later_step(self, newest: object) -> None:
+        """Accept lower numbers only from a later step: a new publisher found the store expired."""
+        if not isinstance(newest, Manifest) or newest.step <= self._target.last_step:
+            raise StoreError(
+                f"{self._store.name} has lost publication {self._target.last_number}, of step "
+                f"{self._target.last_step}, and has no later step. Its objects may have expired. "
+                "Wait for the next publication, or ask for an older one by its number"
+            )
 
     def _fetch(self, item: Item, manifest: Manifest, fetched: dict[Item, PatchStep]) -> PatchStep:
         if item not in fetched:
-            try:
+            with blaming(item):
                 patch = self._store.download(item)
                 if (patch.base, patch.result) != (item.base, manifest.digest):
                     raise FormatError("it is not the patch that its manifest names")
-            except FileNotFoundError:
-                raise _Unavailable(item, "it is missing") from None
-            except (FormatError, MismatchError) as error:
-                raise _Unavailable(item, str(error)) from None
-            fetched[item] = PatchStep(patch, manifest.publication)
+            fetched[item] = PatchStep(patch, manifest.publication, item)
         return fetched[item]
 
-
-class _Unavailable(Exception):
-    def __init__(self, item: Item, cause: str) -> None:
-        super().__init__(f"{item.path}: {cause}")
-        self.item = item
-
-
-def _furthest(
-    manifests: list[Manifest], start: bytes | None, faults: Mapping[object, str]
-) -> tuple[Manifest, _Route] | None:
-    """The last of the manifests that can be reached from `start`, and the cheapest way there."""
-    routes = {None: _Route(0, ()), start: _Route(0, ())}
-    furthest = None
-    for manifest in manifests:
-        options = [routes[manifest.digest]] if manifest.digest in routes else []
-        for item in manifest.items:
-            if item not in faults and (before := routes.get(item.base)) is not None:
-                options.append(_Route(before.size + item.size, (*before.items, (item, manifest))))
-        if options:
-            routes[manifest.digest] = min(options, key=lambda route: route.size)
-            furthest = manifest, routes[manifest.digest]
-    return furthest
+    def _files(self, manifest: Manifest, steps: list[PatchStep]) -> Files:
+        if manifest.files is None:  # In a store of version 1, they are in the snapshots.
+            attached = steps[0].patch.files if steps else {}
+            return {name: data for name, data in attached.items() if isinstance(data, bytes)}
+        with blaming(manifest.files):
+            return self._download_files(manifest.files)

@@ -12,7 +12,7 @@ from diloco_sparse.patches.codec.apply import VerifiedPatch, digest_of
 from diloco_sparse.patches.codec.section import SparseWrite
 from diloco_sparse.patches.models.saved import SavedView
 from diloco_sparse.patches.sync.publications import Publication
-from diloco_sparse.patches.sync.targets import PatchStep, Target, attribute_errors, rebuild_all
+from diloco_sparse.patches.sync.targets import PatchStep, Target, blaming, rebuild_all
 from diloco_sparse.patches.tensors.schema import Schema, require_same
 from diloco_sparse.patches.tensors.tensor_bytes import (
     TorchBytes,
@@ -36,7 +36,9 @@ class TensorTarget(Target):
     def digest(self) -> bytes | None:
         return digest_of(self._wrap()[0])
 
-    def follow(self, steps: Sequence[PatchStep]) -> None:
+    def follow(self, steps: Sequence[PatchStep], goal: Publication, fetch_files: object) -> None:
+        if not steps:
+            return
         self._published = steps[-1].patch.schema
         live, self._view = self._wrap()
         if live:
@@ -49,7 +51,7 @@ class TensorTarget(Target):
                 self._replace(live, scratch)
             return
         for step in steps:
-            with attribute_errors(step):
+            with blaming(step.item):
                 # If the result is wrong, the follower hashes the weights to find the cause.
                 patch = VerifiedPatch(step.patch, live, budget=float("inf"), check_base=False)
             self._apply(patch, step.publication)

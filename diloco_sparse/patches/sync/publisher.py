@@ -3,9 +3,7 @@
 import logging
 import os
 import threading
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,25 +13,21 @@ from torch import Tensor, nn
 from diloco_sparse import shards
 from diloco_sparse.errors import StoreError
 from diloco_sparse.patches.codec import create
-from diloco_sparse.patches.codec.container import Files, Tail, followers_key
+from diloco_sparse.patches.codec.container import Tail, followers_key
 from diloco_sparse.patches.models.checkpoint import Converter
+from diloco_sparse.patches.sync import model_files
+from diloco_sparse.patches.sync.disk import Scratch
 from diloco_sparse.patches.sync.gather import allocate_on_disk, gather_to_disk
-from diloco_sparse.patches.sync.publications import RUN, Publication, Store
-from diloco_sparse.patches.sync.spool import Spool
-from diloco_sparse.patches.sync.uploader import Uploader, Version
-from diloco_sparse.patches.tensors import safetensors_file
+from diloco_sparse.patches.sync.publications import PENDING, RUN, Publication, Store
+from diloco_sparse.patches.sync.uploader import Objects, Uploader, Version
 from diloco_sparse.patches.tensors.schema import Hashes, Schema
-from diloco_sparse.patches.tensors.tensor_bytes import (
-    Weights,
-    allocate,
-    schema_of,
-)
-from diloco_sparse.wire.keys import KeySource, load_key
+from diloco_sparse.patches.tensors.tensor_bytes import Weights, allocate, schema_of
+from diloco_sparse.wire.keys import KeySource, require_key
 
 logger = logging.getLogger("diloco_sparse")
 
-_MIN_BACKLOG = 2**28
-"""A snapshot replaces the queued versions once they exceed both this size and four models."""
+_MIN_BACKLOG, _MAX_QUEUED = 2**28, 256
+"""A snapshot replaces the queue past both this size and four models, or past so many open files."""
 
 
 class Publisher:
@@ -50,8 +44,10 @@ class Publisher:
             default the adapter is published alone.
         snapshot_every: Every so many versions also get a snapshot, for followers to start from.
         keep_snapshots: How many snapshots are kept, with the patches that follow them.
-        files: A folder whose small files, such as the tokenizer's, travel with each snapshot.
+        files: A folder whose files, all but weights, are published too. Unless it has a tokenizer,
+            a transformers model goes with the one that lies where it was loaded from.
         key: The islands' key, as for `SparseDiLoCo`. Everything is sealed for their followers.
+            A remote store needs a key, or the word "none".
         store_options: Passed to `obstore.store.from_url`.
     """
 
@@ -76,24 +72,21 @@ class Publisher:
         patterns = [keep_dtype] if isinstance(keep_dtype, str) else keep_dtype
         self._converter = Converter(dtype, patterns, merge_adapters)
         self._snapshot_every = snapshot_every
-        self._files = (
-            {} if files is None else safetensors_file.small_files(Path(files).expanduser())[0]
-        )
-        self._files.pop(safetensors_file.INDEX, None)
-        self._key = (secret := load_key(key)) and followers_key(secret)
-        store = Store(url, self._key, store_options)
+        self._given = self._files = model_files.read(Path(files).expanduser()) if files else {}
+        self._store = store = Store(url, None, store_options)
+        if (secret := require_key(key, store.name)) is not None:
+            store.key = followers_key(secret)
+            if any(secret.hex().encode() in data for data in self._given.values()):
+                raise ValueError(f"{files} holds the islands' key, which must not be published")
         self._uploader = Uploader(store, keep_snapshots, self._resubmit_snapshot)
-        self._spool = Spool()
         self._lock = threading.Lock()
         """Guards `_copy`, of which the uploader's thread may ask for a snapshot."""
         self._copy: Weights = {}
         self._hashes = Hashes()
-        self._files_open = ExitStack()
-        weakref.finalize(self, self._files_open.close)
         self._step = self._since_snapshot = 0
         self._run: str | None = None
         self._spool_error: str | None = None
-        """Why the newest weights could not be written to the spool, the folder of queued files."""
+        """Why the newest weights could not be spooled, that is written to a temporary file."""
 
     def __enter__(self) -> Self:
         return self
@@ -115,14 +108,14 @@ class Publisher:
         their first name. `step` is for the followers' information; by default it counts the calls.
         With a sharded model every rank calls this.
 
-        `run` is the id of the run that the weights belong to; by default, the last one given. A
-        store belongs to the first run that is named to it, and refuses every other.
+        `run` is the id of the run that the weights belong to; by default, the last one given, or
+        else a random one. A store belongs to its first run, so name a run that may be restarted.
 
         Raises:
             MismatchError: The store has refused an earlier version, and still does.
             StoreError: The temporary folder is full. The next call, or `flush`, recovers.
         """
-        if run is not None and not (isinstance(run, str) and RUN.fullmatch(run)):
+        if run not in (None, PENDING) and not (isinstance(run, str) and RUN.fullmatch(run)):
             raise ValueError(f"run must be 1 to 128 letters, digits, '.', '_' or '-', not {run!r}")
         if step is not None and not 0 <= int(step) < 2**63:
             raise ValueError(f"step must be from 0 to 2^63 - 1, not {step}")
@@ -131,11 +124,11 @@ class Publisher:
             self._take(weights, step, run)
         except StoreError as error:
             self._spool_error = str(error)
-            # The spool may be full of versions whose upload failed, so retry them.
-            self._uploader.wake()
             raise
+        finally:  # Also after a failure, as the disk may be full of versions whose upload failed.
+            self._uploader.wake()
         if refused:  # Raise the refusal now, or the trainer would learn of it only at its end.
-            self._uploader.flush()
+            self._uploader.wake().result()
 
     def flush(self) -> Publication | None:
         """Wait until all is uploaded, and return the last publication.
@@ -143,34 +136,42 @@ class Publisher:
         Raises `StoreError` if the retries fail, and `MismatchError` if the store belongs to another
         run. Nothing is lost: the next call tries again.
         """
-        self._uploader.flush()
+        self._uploader.wake().result()
         if self._spool_error is not None:
             self._resubmit_snapshot()
-            self._uploader.flush()
+            self._uploader.wake().result()
         if self._spool_error is not None:
             raise StoreError(f"the last weights must be published again: {self._spool_error}")
         return self._uploader.last
 
+    def newest(self, run: str) -> Publication | None:
+        """The store's newest publication, or None unless a new follower could get it for `run`."""
+        return self._uploader.newest(run)
+
+    def keep_exact(self, parameters: Iterable[Tensor]) -> None:
+        """Publish these parameters without a cast, as `keep_dtype` does by name."""
+        self._converter.exact.update(parameters)
+
     def _take(
         self, weights: nn.Module | Mapping[str, Tensor], step: int | None, run: str | None
     ) -> None:
-        checkpoint = self._converter(weights, self._files)
+        files = self._files  # Named tensors keep the config of a module published before them.
+        if isinstance(weights, nn.Module):
+            files = self._given = model_files.with_tokenizer(self._given, weights)
+        checkpoint = self._converter(weights, files)
         self._files = checkpoint.files
         if not any(map(shards.is_sharded, checkpoint.sources.values())):
             layers = map(checkpoint.convert, checkpoint.layers())
             self._publish({n: t for layer in layers for n, t in layer.items()}, step, run, allocate)
             return
-        with ExitStack() as stack:
-            try:
-                whole = gather_to_disk(checkpoint, stack)
-            except StoreError:
-                with self._lock:
-                    self._drop_copy()  # Otherwise `flush` would publish it as the newest weights.
-                raise
-            if whole is not None:
-                self._publish(
-                    whole, step, run, lambda schema: allocate_on_disk(schema, self._files_open)
-                )
+        try:
+            whole = gather_to_disk(checkpoint)
+        except StoreError:
+            with self._lock:
+                self._drop_copy()  # Otherwise `flush` would publish it as the newest weights.
+            raise
+        if whole is not None:
+            self._publish(whole, step, run, allocate_on_disk)
 
     def _publish(
         self, new: Weights, step: int | None, run: str | None, allocate: Callable[[Schema], Weights]
@@ -180,55 +181,52 @@ class Publisher:
             self._step = self._step + 1 if step is None else int(step)
             schema = schema_of(new)
             nbytes = sum(layout.nbytes for layout in schema.values())
-            behind = self._uploader.backlog > max(4 * nbytes, _MIN_BACKLOG)
-            files: dict[bytes | None, Path] = {}
+            queued = [len(data) for each in self._uploader.queue for data in each.objects.values()]
+            behind = sum(queued) > max(4 * nbytes, _MIN_BACKLOG) or len(queued) > _MAX_QUEUED
+            objects: Objects = {}
             if behind:
-                logger.warning(
-                    "uploads lag, so step %d replaces the versions that wait", self._step
-                )
+                logger.warning("uploads lag, so step %d replaces those that wait", self._step)
             if schema != schema_of(self._copy):
                 self._drop_copy()
                 self._copy = allocate(schema)
             elif not behind and self._spool_error is None:
-                path, tail = self._write(self._copy, new)
-                files[tail.base] = path
+                patch, tail = self._write(self._copy, new)
+                objects[tail.base] = patch
                 self._since_snapshot += 1
             try:
-                if not files or self._since_snapshot >= self._snapshot_every:
-                    files[None], tail = self._write(None, self._copy if files else new)
+                if not objects or self._since_snapshot >= self._snapshot_every:
+                    objects[None], tail = self._write(None, self._copy if objects else new)
             except StoreError as error:
-                if not files:
+                if not objects:
                     raise
                 logger.warning("step %d goes without its snapshot: %s", self._step, error)
-            self._submit(files, tail, replace=behind)
+            self._submit(objects, tail, replace=behind)
 
     def _resubmit_snapshot(self) -> None:
         """Replace the queued versions with a snapshot of the newest weights."""
         with self._lock:
             if self._copy:  # Without one, the next version will be a snapshot anyway.
-                path, tail = self._write(None, self._copy)
-                self._submit({None: path}, tail, replace=True)
+                snapshot, tail = self._write(None, self._copy)
+                self._submit({None: snapshot}, tail, replace=True)
 
-    def _write(self, old: Weights | None, new: Weights) -> tuple[Path, Tail]:
-        """Spool a patch or a snapshot, and bring the copy up to date, even if the spool is full."""
-        files: Files = dict(self._files) if old is None else {}
+    def _write(self, old: Weights | None, new: Weights) -> tuple[memoryview, Tail]:
+        """Spool a patch or a snapshot, and bring the copy up to date, even if the disk is full."""
         mirror = None if new is self._copy else create.Mirror(self._copy, self._hashes)
-        with self._spool.writing() as (path, emit):
-            try:
-                return path, create.write(old, new, emit, key=self._key, files=files, mirror=mirror)
-            except BaseException:
-                if mirror is not None:
-                    self._drop_copy()  # It may be half old and half new.
-                raise
+        try:
+            file = Scratch()
+            tail = create.write(old, new, file.append, key=self._store.key, mirror=mirror)
+        except BaseException:
+            if mirror is not None:
+                self._drop_copy()  # It may be half old and half new.
+            raise
+        return file.contents(), tail
 
     def _drop_copy(self) -> None:
         self._copy, self._hashes = {}, Hashes()
-        self._files_open.close()
 
-    def _submit(self, files: dict[bytes | None, Path], tail: Tail, *, replace: bool) -> None:
-        if None in files:
+    def _submit(self, objects: Objects, tail: Tail, *, replace: bool) -> None:
+        if None in objects:
             self._since_snapshot = 0
-        size = sum(path.stat().st_size for path in files.values())
         self._spool_error = None
-        version = Version(self._step, tail.result, files, size, self._run)
+        version = Version(self._step, tail.result, objects, self._run, self._files)
         self._uploader.submit(version, replace=replace)

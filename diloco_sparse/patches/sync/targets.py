@@ -1,14 +1,16 @@
 """The interface of what a follower keeps current, and the steps between publications."""
 
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches.codec.apply import rebuild
 from diloco_sparse.patches.codec.container import Patch
-from diloco_sparse.patches.sync.publications import Publication
+from diloco_sparse.patches.sync.model_files import Files
+from diloco_sparse.patches.sync.publications import Item, Publication
 from diloco_sparse.patches.sync.rwlock import ReadWriteLock
 from diloco_sparse.patches.tensors.schema import Hashes, require_same
 from diloco_sparse.patches.tensors.tensor_bytes import Weights, schema_of
@@ -19,42 +21,53 @@ class PatchStep(NamedTuple):
 
     patch: Patch
     publication: Publication
+    item: Item
 
 
-class StepError(Exception):
-    """A step could not be applied: either its patch or the target's weights are wrong."""
+class ItemError(Exception):
+    """An object could not be read, or not applied. Then the target's weights may be to blame."""
 
-    def __init__(self, step: PatchStep, cause: Exception) -> None:
-        super().__init__(str(cause))
-        self.step = step
+    def __init__(self, item: Item, cause: object) -> None:
+        super().__init__(f"{item.path}: {cause}")
+        self.item = item
 
 
 class Target(ABC):
     def __init__(self) -> None:
-        self.lock = ReadWriteLock()
+        self.lock, self._updating = ReadWriteLock(), threading.Lock()
         self.publication: Publication | None = None
         """The publication that the weights hold, if that is known."""
-        self.last_number = 0
-        """The number of the last publication that they were known to hold."""
+        self.last_number = self.last_step = 0
+        """The number and the step of the last publication that they were known to hold."""
         self.run: str | None = None
         """The id of the run that they have followed, if its store named one."""
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """The block of one update, which excludes all others."""
+        self.lock.require_not_reading()
+        with self._updating:
+            yield
 
     @abstractmethod
     def digest(self) -> bytes | None:
         """Compute the digest of the weights, or return None if there are none."""
 
     @abstractmethod
-    def follow(self, steps: Sequence[PatchStep]) -> None:
-        """Apply these steps. Readers see only whole versions, none older than `last_number`."""
+    def follow(
+        self, steps: Sequence[PatchStep], goal: Publication, fetch_files: Callable[[], Files]
+    ) -> None:
+        """Apply any steps to `goal`. Readers see whole versions, none before `last_number`."""
 
     def mark(self, publication: Publication) -> None:
-        self.publication, self.last_number = publication, publication.number
+        self.publication = publication
+        self.last_number, self.last_step = publication.number, publication.step
 
 
 def rebuild_all(steps: Sequence[PatchStep], start: Weights, output: Weights) -> Hashes:
     """Apply the steps to `start`, write the result to `output`, and return its chunks' hashes."""
     for step in steps:
-        with attribute_errors(step):
+        with blaming(step.item):
             require_same(schema_of(output), step.patch.schema, "the result", "the patch")
             hashes = rebuild(step.patch, None if step.patch.base is None else start, output)
         start = output
@@ -62,8 +75,10 @@ def rebuild_all(steps: Sequence[PatchStep], start: Weights, output: Weights) -> 
 
 
 @contextmanager
-def attribute_errors(step: PatchStep) -> Iterator[None]:
+def blaming(item: Item) -> Iterator[None]:
     try:
         yield
+    except FileNotFoundError:
+        raise ItemError(item, "it is missing") from None
     except (FormatError, MismatchError) as error:
-        raise StepError(step, error) from error
+        raise ItemError(item, error) from error

@@ -1,36 +1,37 @@
 """The thread that turns a publisher's versions into publications, in order."""
 
 import logging
+import secrets
 import threading
-import time
-from collections import deque
 from collections.abc import Callable
-from pathlib import Path
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import NamedTuple
 
-from diloco_sparse.errors import MismatchError, StoreError
-from diloco_sparse.patches.sync import ownership
-from diloco_sparse.patches.sync.publications import VERSION, Manifest, Publication, Store
+import tenacity
+
+from diloco_sparse.errors import DiLoCoError, MismatchError, StoreError
+from diloco_sparse.patches.sync import publications
+from diloco_sparse.patches.sync.model_files import Files
+from diloco_sparse.patches.sync.publications import PENDING, Listing, Manifest, Publication, Store
 
 logger = logging.getLogger("diloco_sparse")
 
 _PAUSES = (0.2, 1.0, 3.0)
 """Seconds before each retry. obstore has its own, for single requests."""
 
+Objects = dict[bytes | None, memoryview]
+"""Mapped temporary files: patches by the digest of their base, and under None a snapshot."""
+
 
 class Version(NamedTuple):
-    """One version of the weights, whose files wait on the local disk to be uploaded."""
+    """One version of the weights, which waits to be uploaded."""
 
     step: int
     digest: bytes
-    files: dict[bytes | None, Path]
-    """Patches by the digest of their base, and under None a snapshot."""
-    size: int
+    objects: Objects
     run: str | None
-
-    def discard(self) -> None:
-        for path in self.files.values():
-            path.unlink(missing_ok=True)
+    files: Files
 
 
 class Uploader:
@@ -39,153 +40,136 @@ class Uploader:
     def __init__(self, store: Store, keep: int, resubmit_snapshot: Callable[[], None]) -> None:
         """`resubmit_snapshot` must replace the queue with a snapshot of the newest weights."""
         self._store, self._keep, self._resubmit_snapshot = store, keep, resubmit_snapshot
-        self._changed = threading.Condition()
-        self._queue: deque[Version] = deque()
-        self._current: Version | None = None
-        self._thread: threading.Thread | None = None
-        self._error: Exception | None = None
+        self.queue: list[Version] = []
+        self._lock = threading.Lock()
+        # Python joins its thread, so a program that ends without `flush` still delivers what waits.
+        self._thread = ThreadPoolExecutor(1, "diloco-sparse-upload")
+        self._draining: Future[None] | None = None
         self._last_seen: int | None = None
         """Publications up to this number are already known, so an older step may follow them."""
-        self._run_id: str | None = None
-        """The run of the newest version. It also applies to queued versions that name none."""
+        self._own_run = f"unnamed-{secrets.token_hex(8)}"
+        """The id of the versions that name no run."""
         self.last: Publication | None = None
         self.refused = False
         """Whether the store refused the last version tried, because its run or key differs."""
 
-    @property
-    def backlog(self) -> int:
-        """The size of the queued versions in bytes."""
-        with self._changed:
-            return sum(version.size for version in self._queue)
+    def submit(self, version: Version, *, replace: bool) -> None:
+        with self._lock:
+            self.queue = [version] if replace else [*self.queue, version]
 
-    def submit(self, version: Version, *, replace: bool = False) -> None:
-        with self._changed:
-            self._drop(lambda _: replace)
-            self._queue.append(version)
-            self._run_id = version.run
-            self.wake()
+    def wake(self) -> Future[None]:
+        """Upload the queue. The future ends when it is empty, or with the error that stopped it."""
+        if self._draining is None or self._draining.running() or self._draining.done():
+            self._draining = self._thread.submit(self._drain)
+        return self._draining
 
-    def wake(self) -> None:
-        """Start uploading the queue, unless that is under way."""
-        with self._changed:
-            if self._queue and self._thread is None:
-                self._error = None
-                # Not a daemon: a program that ends without `flush` still delivers what waits.
-                self._thread = threading.Thread(
-                    target=self._run, name="diloco-sparse-upload", daemon=False
-                )
-                self._thread.start()
-
-    def flush(self) -> None:
-        """Wait until the queue is empty, or raise the error that stopped the uploads."""
-        with self._changed:
-            self.wake()
-            self._changed.wait_for(lambda: self._thread is None)
-            if self._error is not None:
-                raise self._error
+    def newest(self, run: str) -> Publication | None:
+        """The newest publication, if the store answers, is this run's and can be followed."""
+        self._last_seen = self._last_seen or 0
+        with suppress(DiLoCoError, FileNotFoundError):
+            listed = self._store.manifests()
+            self._last_seen = max(listed, default=0)
+            if run == PENDING or self._store.owner(listed) in (None, run):
+                return head.publication if (head := self._store.head(listed)) else None
+        return None
 
     def _drop(self, unwanted: Callable[[Version], bool]) -> None:
-        with self._changed:
-            for version in list(filter(unwanted, self._queue)):
-                self._queue.remove(version)
-                if version is not self._current:
-                    version.discard()
+        with self._lock:
+            self.queue = [version for version in self.queue if not unwanted(version)]
 
-    def _run(self) -> None:
-        while True:
-            with self._changed:
-                if not self._queue or self._error is not None:
-                    self._thread = self._current = None
-                    self._changed.notify_all()
-                    return
-                version = self._current = self._queue[0]
-                tried_as = version.run or self._run_id
-            try:
-                self._retry(version._replace(run=tried_as))
-            except Exception as error:
-                logger.error("step %d is not published yet: %s", version.step, error)
-                with self._changed:
-                    if version.run is None and self._run_id != tried_as:
-                        continue  # The run was named meanwhile, so the answer may differ now.
-                    self._error = error
-                    self.refused = isinstance(error, MismatchError)
-                continue
-            with self._changed:
+    def _drain(self) -> None:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(bool),
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _PAUSES)),
+            stop=tenacity.stop_after_attempt(len(_PAUSES) + 1),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+        try:
+            while self.queue:
+                if failure := retrying(self._try_next):
+                    raise StoreError(failure)
                 self.refused = False
-                if self._queue and self._queue[0] is version:
-                    self._queue.popleft()
-            version.discard()
+        except Exception as error:
+            logger.error("the newest weights are not published yet: %s", error)
+            self.refused = isinstance(error, MismatchError)
+            raise
 
-    def _retry(self, version: Version) -> None:
-        for pause in (*_PAUSES, None):
-            try:
-                while not self._publish(version):
-                    pass
-                return
-            except (StoreError, FileNotFoundError) as error:
-                if pause is None:
-                    raise StoreError(str(error)) from None
-                time.sleep(pause)
+    def _try_next(self) -> str:
+        """Return why the store failed, if it did. An exception would keep the version on disk."""
+        try:
+            if self._publish(version := self.queue[0]):
+                self._drop(lambda waiting: waiting is version)
+        except (StoreError, FileNotFoundError) as error:
+            return str(error)
+        return ""
 
     def _publish(self, version: Version) -> bool:
         """Publish a version, or return False if another publisher took its number first."""
-        manifests = self._store.manifests()
-        newest = max(manifests, default=0)
-        head = manifests.get(newest)
-        head = head if isinstance(head, Manifest) else None
+        listed = self._store.manifests()
+        newest = max(listed, default=0)
         self._last_seen = newest if self._last_seen is None else self._last_seen
-        readable = [manifest for manifest in manifests.values() if isinstance(manifest, Manifest)]
-        copies = [manifest for manifest in readable if manifest.digest == version.digest]
-        if version.run is None and copies and self._store.owner() is not None:
-            # A resumed trainer may publish its starting weights before it names its run.
-            self.last = copies[-1].publication
+        if version.run == PENDING and listed:
             return True
-        ownership.require_owner(self._store, version.run)
-        # With no run named, only the publisher's last publication tells which history is its own.
-        own = self.last if version.run is None and not copies else None
-        if head is not None and head.publication != self.last:
-            if (head.step, head.digest) == (version.step, version.digest):
+        self._require_owner(listed, version.run)
+        head = self._store.head(listed)
+        files = head.files if head else None
+        same_files = (files and files.base) == publications.files_digest(version.files)
+        if head is not None:
+            if (head.step, head.digest) == (version.step, version.digest) and same_files:
                 self.last = head.publication  # Another island published it, or an earlier try did.
                 return True
-            overtaken = head.number > self._last_seen and head.step > version.step
-            has_yielded_before = own is not None and self._last_seen > own.number
-            if overtaken and not has_yielded_before:
+            is_news = head.number > self._last_seen and head.publication != self.last
+            if is_news and head.step > version.step:
                 # Drop only the versions that are queued now. If later ones also have older steps,
                 # the trainer has rolled back on purpose.
                 logger.warning("step %d is dropped: another publisher is further on", version.step)
                 self._last_seen = head.number
                 self._drop(lambda waiting: waiting.step < head.step)
                 return True
-        if own is not None:
-            ownership.require_one_history(self._store, readable, own, version.step)
-        files = {
-            base: path
-            for base, path in version.files.items()
-            if base is None or (head is not None and base == head.digest)
-        }
-        if not files:  # The store does not end with what this patch builds on.
+        bases = [base for base in version.objects if base in (None, head and head.digest)]
+        if not bases:  # The store does not end with what this patch builds on.
             self._resubmit_snapshot()
             return True
 
-        items = tuple(self._store.upload(newest + 1, path, base) for base, path in files.items())
-        manifest = Manifest(VERSION, newest + 1, version.step, version.digest, items)
+        # The numbers go on rising even if the store's objects have expired.
+        number = max(newest, self.last.number if self.last else 0) + 1
+        earlier, has_snapshot = publications.readable(listed), None in bases
+        if has_snapshot:  # The store may have room for no more snapshots than are to be kept.
+            self._prune(earlier, max(self._keep - 1, 1))
+        items = [self._store.upload(number, version.objects[b], b, version.digest) for b in bases]
+        if has_snapshot or not same_files:  # Pruning takes all that is older than a snapshot.
+            files = self._store.upload_files(number, version.files) if version.files else None
+        run = None if version.run == PENDING else version.run or self._own_run
+        manifest = Manifest(
+            publications.VERSION, number, version.step, version.digest, tuple(items), run, files
+        )
         if not self._store.claim(manifest):
             for item in items:
                 self._store.delete(item.path)
             return False
         self.last = manifest.publication
-
-        if None in files:
-            self._prune([*readable, manifest])
+        if has_snapshot:
+            self._prune([*earlier, manifest], self._keep)
         return True
 
-    def _prune(self, manifests: list[Manifest]) -> None:
-        snapshots = [
-            manifest.number
-            for manifest in manifests
-            if any(item.base is None for item in manifest.items)
-        ]
+    def _require_owner(self, listed: Listing, run: str | None) -> None:
+        """Raise unless the store is empty or this run's. Any named run may have one with no owner.
+
+        A rival that passes this check at the same time loses the race for the next number.
+        """
+        owner = self._store.owner(listed)
+        if owner != (run or self._own_run) and (owner or (listed and not run)):
+            raise MismatchError(
+                f"{self._store.name} belongs to another run: {owner or 'one with no name'}, and "
+                f"these weights {f'are of run {run}' if run else 'name no run'}. Give each run a "
+                "folder or a prefix of its own, or empty this one. If they do continue that run, "
+                f"call publish(..., run={owner or 'NAME'!r})"
+            )
+
+    def _prune(self, manifests: list[Manifest], keep: int) -> None:
+        snapshots = [m.number for m in manifests if any(item.base is None for item in m.items)]
         try:
-            self._store.prune(before=snapshots[-self._keep :][0])
+            if snapshots:
+                self._store.prune(before=snapshots[-keep:][0])
         except StoreError as error:
             logger.warning("old publications could not be deleted: %s", error)

@@ -7,10 +7,10 @@ piece by piece. The format is a JSON header before raw bytes, so that is read he
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, BinaryIO, NamedTuple
 
 import msgspec
 
@@ -20,11 +20,10 @@ from diloco_sparse.patches.tensors.tensor_bytes import FileBytes, schema_of
 
 SUFFIX, INDEX = ".safetensors", "model.safetensors.index.json"
 SINGLE = "model.safetensors"
-MAX_SMALL_FILE = 2**25
 _MAX_HEADER = 10**8
 # One visible path component that means the same on every system.
-_NAME = re.compile(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]{0,200}")
-_OTHER_WEIGHTS = (SUFFIX, ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf")
+_NAME = re.compile(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]{0,254}")
+_WEIGHTS = (SUFFIX, ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf")
 
 _Offset = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -49,7 +48,7 @@ class Checkpoint(NamedTuple):
 
 def checked_name(name: str) -> str:
     """Refuse a file name from outside that could lead out of its folder."""
-    if not _NAME.fullmatch(name):
+    if not all(map(_NAME.fullmatch, name.split("/"))):
         raise FormatError(f"{name!r} is not a plain file name")
     return name
 
@@ -78,7 +77,7 @@ def read(path: Path, stack: ExitStack) -> Checkpoint:
         length, size = int.from_bytes(file.read(8), "little"), os.fstat(file.fileno()).st_size
         if length > min(size - 8, _MAX_HEADER):
             raise FormatError(f"{where} is not a safetensors file")
-        if _add(checkpoint, name, file.read(length), file.fileno(), str(where)) != size:
+        if _add(checkpoint, name, file.read(length), file, str(where)) != size:
             raise FormatError(f"{where} is cut short, or longer than its header says")
     return checkpoint
 
@@ -89,9 +88,9 @@ def create(
     """Create files for the caller to fill in. Their headers must describe `schema`."""
     checkpoint = Checkpoint({}, {})
     for name, header in headers.items():
-        file = stack.enter_context((folder / checked_name(name)).open("x+b", buffering=0))
+        file = stack.enter_context(place(folder, name).open("x+b", buffering=0))
         file.write(len(header).to_bytes(8, "little") + header)
-        _add(checkpoint, name, header, file.fileno(), name)
+        _add(checkpoint, name, header, file, name)
         stack.callback(os.fsync, file.fileno())
     require_same(schema_of(checkpoint.weights), schema, "the files' headers", "the weights")
     return checkpoint
@@ -108,21 +107,27 @@ def header_for(schema: Schema) -> bytes:
     return header + b" " * (-len(header) % 8)
 
 
-def small_files(folder: Path) -> tuple[dict[str, bytes], list[str]]:
-    """Read a folder's config, tokenizer and the like, and list the names that were skipped."""
-    files, skipped, weights = {}, [], shards(folder)
-    for path in sorted(folder.iterdir()):
-        if path.name in weights or not _NAME.fullmatch(path.name):
-            continue
-        other = path.suffix in _OTHER_WEIGHTS
-        if path.is_file() and not other and path.stat().st_size <= MAX_SMALL_FILE:
-            files[path.name] = path.read_bytes()
-        else:
-            skipped.append(path.name)
-    return files, skipped
+def names_in(folder: Path) -> Iterator[str]:
+    """The paths of a folder's visible files, with those of its subfolders."""
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+        if path.is_dir():
+            yield from (f"{path.name}/{name}" for name in names_in(path))
+        elif path.is_file():
+            yield checked_name(path.name)
 
 
-def _add(checkpoint: Checkpoint, name: str, header: bytes, descriptor: int, where: str) -> int:
+def holds_weights(name: str) -> bool:
+    """Whether a file is named as weights are, in any format, or as the index of their shards."""
+    return name.removesuffix(".index.json").endswith(_WEIGHTS)
+
+
+def place(folder: Path, name: str) -> Path:
+    """The path for a file whose name comes from outside. Its subfolders are made."""
+    (folder / checked_name(name)).parent.mkdir(parents=True, exist_ok=True)
+    return folder / name
+
+
+def _add(checkpoint: Checkpoint, name: str, header: bytes, file: BinaryIO, where: str) -> int:
     """Add one file's tensors, and return the size that the file must have."""
     try:
         raw = msgspec.json.decode(header, type=dict[str, msgspec.Raw])
@@ -135,7 +140,7 @@ def _add(checkpoint: Checkpoint, name: str, header: bytes, descriptor: int, wher
         layout = Layout(entry.dtype, entry.shape)
         if key in checkpoint.weights or entry.data_offsets != (end, end + layout.nbytes):
             raise FormatError(f"{where}: tensor {key!r} is repeated, or has the wrong offsets")
-        checkpoint.weights[key] = FileBytes(layout, descriptor, start + end)
+        checkpoint.weights[key] = FileBytes(layout, file, start + end)
         end += layout.nbytes
     checkpoint.headers[name] = header
     return start + end

@@ -103,18 +103,18 @@ class TorchBytes(TensorBytes):
 class FileBytes(TensorBytes):
     """A tensor's bytes in an open file. They are read and not mapped, so they take no memory."""
 
-    def __init__(self, layout: Layout, descriptor: int, offset: int) -> None:
-        self.layout, self._descriptor, self._offset = layout, descriptor, offset
+    def __init__(self, layout: Layout, file: Any, offset: int) -> None:
+        self.layout, self._file, self._offset = layout, file, offset
 
     def read(self, start: int, stop: int) -> Bytes:
         data = np.empty(stop - start, np.uint8)
-        if os.preadv(self._descriptor, [data.data], self._offset + start) != len(data):
+        if os.preadv(self._file.fileno(), [data.data], self._offset + start) != len(data):
             raise FormatError("a weights file shrank while it was being read")
         return data
 
     def write(self, start: int, data: Bytes) -> None:
         while len(data):
-            written = os.pwrite(self._descriptor, data.data, self._offset + start)
+            written = os.pwrite(self._file.fileno(), data.data, self._offset + start)
             start, data = start + written, data[written:]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from diloco_sparse import DiLoCoError, Publication, Publisher, SparseDiLoCo
-from diloco_sparse.patches.sync.publications import Store
+from diloco_sparse.patches.sync.publications import PENDING, Store
 from diloco_sparse.training.config.errors import InputError, writing
 from diloco_sparse.training.inputs.model import build_tokenizer
 from diloco_sparse.training.island.identity import earlier_claim, remember_run
@@ -35,16 +35,21 @@ class _IslandPublisher(Publisher):
         assert job.store is not None
         dtype = torch.float8_e4m3fn if job.config.publish_dtype == "fp8" else torch.bfloat16
         merge = job.config.lora.publish == "merged"
-        super().__init__(job.store, dtype=dtype, merge_adapters=merge, files=files, key=job.key)
+        key = job.key or job.config.key_file  # Without a key, that may be the word "none".
+        super().__init__(job.store, dtype=dtype, merge_adapters=merge, files=files, key=key)
         self._job, self._diloco, self._halt = job, diloco, halt
         self._earlier_claim = earlier_claim(job, job.store)
 
     def publish(self, weights: Any, step: int | None = None, *, run: str | None = None) -> None:
-        run = self._earlier_claim or run or self._diloco.run_id
         with self._halt.deferring():
-            remember_run(self._job, run)  # Save the id before it claims the store.
+            remember_run(self._job, self._diloco.run_id)  # Save the id before it claims the store.
         with self._halt.deferring():
-            super().publish(weights, step, run=run)
+            super().publish(
+                weights, step, run=self._earlier_claim or self._diloco.run_id or PENDING
+            )
+
+    def newest(self, run: str) -> Publication | None:
+        return super().newest(self._earlier_claim or run)
 
     def flush(self) -> Publication | None:
         with self._halt.deferring():

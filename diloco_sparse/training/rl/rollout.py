@@ -18,6 +18,7 @@ from diloco_sparse.training.inputs.prompts import Prompt
 from diloco_sparse.training.rl.grpo import Group
 from diloco_sparse.training.rl.sampler import Sampler
 from diloco_sparse.training.runtime.process import exit_with_parent
+from diloco_sparse.wire.keys import NO_KEY
 
 
 class Setup(NamedTuple):
@@ -54,7 +55,7 @@ class _Policy:
         self._model, self._sampler = model, Sampler(setup.config, model)
         self._names: set[str] = set()
         # The follower patches its own copy, because the model may have another dtype.
-        self._follower = Follower(setup.store, self._load, key=setup.key)
+        self._follower = Follower(setup.store, self._load, key=setup.key or NO_KEY)
 
     def _load(self, changes: list[Changed]) -> None:
         # A snapshot names every tensor, and a stopped run's store may have the names of release 1.

@@ -1,6 +1,7 @@
 """GRPO as an island's task. It requests samples ahead of time, and trains on them in order."""
 
 import logging
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
@@ -58,10 +59,10 @@ class Grpo:
 
     @contextmanager
     def running(self) -> Iterator["Grpo"]:
-        """Publish the weights that the workers start from, and stop the workers after the block."""
+        """Take the store back to a local run's checkpoint, and stop the workers after the block."""
         try:
             # A site that is behind does not publish: that would rewind other sites' workers.
-            if self._job.config.site.island is None or self._newest() <= self._first_round:
+            if self._job.config.site.island is None and self._newest() > self._first_round:
                 self._publish()
             yield self
             self._count_patches()
@@ -104,12 +105,14 @@ class Grpo:
         return fmean(group.samples[0].reward for group in groups)
 
     def _await(self, futures: list[Future[Rollout | None]]) -> list[Rollout]:
+        now = self._diloco.round
+        overdue = time.monotonic() + (now > self._first_round) * self._settings.timeout / 4
         for future in futures:
             while not wait([future], timeout=1).done:
                 if self._stop_requested():  # The step is taken again after a resume.
                     raise WaitTimeoutError("stopped while waiting for samples")
-                # Publish again if an island with an older checkpoint has rewound the store.
-                if self._diloco.round == self._first_round > self._newest():
+                # The leader has died with uploads waiting, or an island has rewound the store.
+                if time.monotonic() > overdue and self._newest() < now:
                     self._publish()
         return [rollout for future in futures if (rollout := future.result())]
 

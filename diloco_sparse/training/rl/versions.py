@@ -1,26 +1,23 @@
 """Finds the published rounds that rollout workers can sample from."""
 
-import threading
 import time
 from collections.abc import Callable
 
 from diloco_sparse import Publication, WaitTimeoutError
-from diloco_sparse.patches.sync.publications import Manifest, Store
+from diloco_sparse.patches.sync.publications import Manifest, Store, readable
 
 
 class Versions:
     """The versions in a store. A version is the round whose shared weights it holds."""
 
     def __init__(self, url: str, key: bytes | None) -> None:
-        self._store, self._lock = Store(url, key, None), threading.Lock()
+        self._store = Store(url, key, None)
 
     def lineage(self) -> list[Manifest]:
         """The manifests by rising version, without those that a resumed trainer has superseded."""
-        with self._lock:
-            listed = self._store.manifests().values()
         found: list[Manifest] = []
-        for manifest in reversed(listed):
-            if isinstance(manifest, Manifest) and (not found or manifest.step < found[-1].step):
+        for manifest in reversed(readable(self._store.manifests())):
+            if not found or manifest.step < found[-1].step:
                 found.append(manifest)
         return found[::-1]
 

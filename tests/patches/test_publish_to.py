@@ -1,0 +1,80 @@
+"""A run that ends well has published its first and its last weights, whoever was to do so."""
+
+import pytest
+
+from diloco_sparse import Bucket, Follower, MismatchError, Publisher
+from diloco_sparse.optimizer.loop import publishing
+from diloco_sparse.patches.sync.publications import Store
+from tests.support.islands import Site, alone, flat, in_group, mlp, same_bits, together
+from tests.support.patches import publish
+
+
+def served(url):
+    publication = Follower(url, model := mlp(9).bfloat16()).update()
+    return publication.step, flat(model.parameters())
+
+
+def kinds(url):
+    manifests = Store(url, None, None).manifests().values()
+    return [
+        (m.step, *("patch" if item.base else "snapshot" for item in m.items)) for m in manifests
+    ]
+
+
+@pytest.mark.parametrize("through", ["a group", "a bucket"])
+def test_each_version_from_the_start_is_published_once(url, tmp_path, through):
+    def island(peers, rank):
+        site = Site(peers, rank, name="ab"[rank])
+        site.diloco.publish_to(publisher := Publisher(url)), publisher.flush()
+        assert same_bits(site.weights(), flat(mlp().parameters()))
+        assert served(url)[0] == 0 and same_bits(served(url)[1], site.weights().bfloat16())
+        site.train(6).finish()
+        assert served(url)[0] == 2 and same_bits(served(url)[1], site.weights().bfloat16())
+
+    if through == "a group":
+        in_group(2, island)
+    else:
+        bucket = Bucket(tmp_path / "bucket", min_islands=2)
+        together(lambda: island(bucket, 0), lambda: island(bucket, 1))
+    assert kinds(url) == [(0, "snapshot"), (1, "patch"), (2, "patch")]
+
+
+def test_another_island_publishes_the_end_if_the_leader_does_not(url, monkeypatch):
+    monkeypatch.setattr(publishing, "_PATIENCE", 0)
+
+    def island(group, rank):
+        site = Site(group, rank, name="ab"[rank])
+        if rank:
+            site.diloco.publish_to(Publisher(url))
+        site.train(6).finish()
+        return site.weights().bfloat16()
+
+    final, _ = in_group(2, island)
+    assert served(url)[0] == 2 and same_bits(served(url)[1], final)
+
+
+def test_a_late_start_is_published_and_so_is_an_end_that_has_expired(url):
+    site = Site(alone(), 0).train(6)
+    site.diloco.publish_to(publisher := Publisher(url)), publisher.flush()
+    assert kinds(url) == [(2, "snapshot")]
+    next(url.glob("data/*")).unlink()
+    site.finish()
+    assert served(url)[0] == 2 and same_bits(served(url)[1], site.weights().bfloat16())
+
+
+def test_a_run_cannot_end_well_in_the_store_of_another(url):
+    publish(Publisher(url), 5)
+    site = Site(alone(), 0)
+    site.diloco.publish_to(Publisher(url))
+    with pytest.raises(MismatchError, match="belongs to another run: run"):
+        site.train(3).finish()
+    assert kinds(url) == [(5, "snapshot")]
+
+
+def test_a_round_that_cannot_be_published_is_still_reported(url, monkeypatch):
+    site = Site(alone(), 0)
+    site.diloco.publish_to(publisher := Publisher(url))
+    monkeypatch.setattr(publisher, "publish", lambda *_, **__: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        site.train(3)
+    assert [report.round for report in site.committed()] == [site.diloco.round] == [1]
