@@ -58,7 +58,7 @@ FILES = {
     "excel.csv": lambda rows: f"Export;\r\n;\r\n{table(rows, delimiter=';')};\r\n".encode(
         "utf-8-sig"
     ),
-    "d.tsv": lambda rows: table(rows, delimiter="\t").encode("utf-16"),
+    "d.tsv": lambda rows: table(rows, delimiter="\t").encode(),
 }
 
 
@@ -104,7 +104,7 @@ def test_globs_lists_folders_and_saved_datasets_do_too(load):
             load(train, "data.split=dev")
     write("data/notes.txt", b"In no split.")
     for settings, cause in (
-        (["nothing/*.csv"], "the pattern matches no file"),
+        (["nothing/*.csv"], "found no file that ends in"),
         (["data"], "notes.txt is in none"),
         (["clean.jsonl", "data.held_out_split=test"], "it has no splits"),
         (["saved", "data.held_out=saved"], "that is the training data"),
@@ -130,8 +130,21 @@ def test_a_name_goes_to_the_hub_with_its_config_and_split(load, monkeypatch):
         assert (
             load("some/name", *chosen, *more).checksums() == load("clean.jsonl", *more).checksums()
         )
-    with pytest.raises(InputError, match="the Hub does not give it: BuilderConfig 'a' not found"):
+    with pytest.raises(
+        InputError, match="the Hub's dataset cannot be read: BuilderConfig 'a' not found"
+    ):
         load("some/name", "data.config=a")
+
+
+def test_a_stream_from_the_hub_opens_a_file_only_to_read_it(load, monkeypatch):
+    write("clean.jsonl", lines(KINDS["pairs"]))
+    dataset = datasets.Dataset.from_list(KINDS["pairs"]).to_iterable_dataset(num_shards=30)
+    opened, shard = [], type(dataset).shard
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: dataset)
+    monkeypatch.setattr(type(dataset), "shard", lambda *a: opened.append(a[2]) or shard(*a))
+    held_out = load("some/name", "data.streaming=true").held_out
+    assert np.array_equal(held_out, load("clean.jsonl", "data.streaming=true").held_out)
+    assert opened == [0, 1, 2]
 
 
 def test_a_second_start_reads_the_cache_until_the_file_changes(load, monkeypatch):

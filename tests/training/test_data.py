@@ -1,5 +1,6 @@
 import codecs
 import copy
+import csv
 import gzip
 import json
 import re
@@ -42,8 +43,8 @@ def write(rows: list, name: str = "d.jsonl") -> Path:
         ({"text": "a\u2028b", "id": 3}, Example("a\u2028b")),
         ({"prompt": "2+2=", "completion": "4"}, Example("2+2=4", 4)),
         ({"question": "2+2?", "answer": 4}, Example("2+2?\n4", 5)),
+        ({"prompt": "a", "completion": '[{"role": "user"}]'}, Example('a[{"role": "user"}]', 1)),
         ({"text": "a", "messages": None}, Example("a")),
-        ({"Question": "q", "Answer": "a", "text": "as before"}, Example("as before")),
         ({"Question": "q", "Answer": "a"}, Example("q\na", 2)),
         ({"messages": [USER, ASSISTANT], "tools": "none"}, CHAT),
         ({"messages": [USER, ASSISTANT]}, CHAT),
@@ -70,8 +71,6 @@ def test_each_kind_of_row(tokenizer, row, example):
     [
         lambda text: codecs.BOM_UTF8 + text.encode(),
         lambda text: text.replace("\n", "\r\n").encode(),
-        lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-        lambda text: codecs.BOM_UTF16_BE + text.encode("utf-16-be"),
         lambda text: f"\n{text}\n \n".encode(),
         lambda text: text.rstrip().encode(),
     ],
@@ -91,21 +90,27 @@ def test_a_file_reads_the_same_however_it_was_saved(tokenizer, save, suffix):
         ("d.jsonl", b'{"text": "a"}\n\n{"text": ', "d.jsonl, line 3: not JSON"),
         ("d.json", b'[{"text": "a"},\n3]', "d.json, row 2: each row must be one object"),
         ("d.jsonl", b'"a"', "line 1: each row must be one object"),
-        ("d.jsonl", b'{"body": "a"}', "or messages; found body"),
+        ("d.jsonl", b'{"body": "a"}', "instruction and output; found body"),
         ("d.jsonl", b'{"question": "a", "answer": null}', "found question, answer (null)"),
         ("d.jsonl", b'{"text": ["a"]}', 'text must be text, not ["a"]'),
         ("d.jsonl", b'{"messages": ["hi"]}', "messages must be a list of"),
         ("d.jsonl", b'{"messages": [{"role": "user"}]}', "content must be text"),
         ("d.jsonl", rb'{"text": "\ud83d"}', "line 1: "),
-        ("d.txt", "a\ncafé".encode("cp1252"), "line 2: not UTF-8 text"),
+        ("d.txt", "café noir".encode("cp1252"), r"not UTF-8 text near b'caf\xe9 noir'"),
+        ("d.txt", "abc".encode("utf-16"), "save the file as UTF-8"),
+        ("d.json", b'{"text": "a"}\n{"text": "b"}', "and a .jsonl file one row on each line"),
         ("d.txt", "abc".encode("utf-16-le"), "save the file as UTF-8"),
         ("d.txt", b" \n", "holds no text"),
         ("d.txt", b"a few words", "too short"),
         ("d.txt", b"word " * 200, "lower data.seq_len or data.held_out_sequences"),
-        ("d.xlsx", b"a,b", "expected a file that ends in one of .txt .jsonl"),
+        ("d.xlsx", b"a,b", "found no file that ends in one of .txt .jsonl"),
         ("d.csv", b"a,b\n1,2", "found no header with known columns, and it begins with 'a,b'"),
-        ("d.csv", b"text\nfine\nwell, no", "line 3: has 2 cells, and the header has 1"),
-        ("d.csv", b'text\n"open\nmore', "line 2: not CSV"),
+        ("d.csv", b"n,text\n1,fine\n2,well, no", "line 3: it has 3 cells, and the header has 2"),
+        ("d.csv", b"n,text\n1,a\nn,text\n2,b", "line 3: it repeats the header"),
+        ("d.csv", b"text,text\na,b", "line 1: two columns are named text"),
+        ("d.csv", b"body,n\na,1\nText | Audio,2\nb,3", "found no header"),
+        ("d.csv", b'n,body\n1,"a\ntext\nb"', "found no header"),
+        ("d.csv", b'text\n"open\nmore', "line 2: unexpected end of data"),
         ("d.tsv", b'prompt\tcompletion\na\t"one\nb\tsize 5"', "line 2: a quote here joins"),
         ("d.jsonl", b'{"conversations": [{"from": "Bob", "value": ""}]}', "speaker 'bob' is none"),
         ("d.parquet", b"PAR1 cut short", "d.parquet cannot be read"),
@@ -123,48 +128,35 @@ def test_bad_data_names_the_cause(tokenizer, name, content, message):
         load_corpus(DataConfig(train=name), tokenizer)
 
 
-@pytest.mark.parametrize("levels", [100, 100_000])
-def test_a_row_that_is_nested_too_deeply_is_named(tokenizer, levels):
+@pytest.mark.parametrize(("levels", "cause"), [(100, "more than 100 levels"), (10**5, "recursion")])
+def test_a_row_that_is_nested_too_deeply_is_named(tokenizer, levels, cause):
     Path("d.jsonl").write_text('{"text": "a", "more": ' + "[" * levels + "]" * levels + "}")
-    with pytest.raises(InputError, match="line 1: the row is nested more than 100 levels deep"):
+    with pytest.raises(InputError, match=f"line 1: .*{cause}"):
         read_examples(Path("d.jsonl"), tokenizer)
-
-
-@pytest.mark.parametrize("content", [{}, {"content": None}, {"content": [{"text": "Wait."}]}])
-def test_tools_are_rendered_as_the_template_does(tokenizer, content):
-    able = copy.deepcopy(tokenizer)
-    able.chat_template = (
-        "{{ tools|tojson }}{% for m in messages %}<{{ m.role }}>"
-        "{{ m.content if m.content is string else m.content[0].text if m.content }}"
-        "{{ m.tool_calls|tojson if m.tool_calls }}{% endfor %}"
-    )
-    call = {"function": {"name": "add", "arguments": {"to": 2}}}
-    messages = [USER, {"role": "assistant", "tool_calls": [call]} | content]
-    tools = [{"type": "function", "function": {"name": "add"}}]
-    (example,) = read_examples(write([{"messages": messages, "tools": tools}]), able)
-    assert example.text == able.apply_chat_template(messages, tools=tools, tokenize=False)
-
-
-def test_parts_are_joined_for_a_template_that_would_drop_them(tokenizer):
-    unable = copy.deepcopy(tokenizer)
-    unable.chat_template = (
-        "{% for m in messages if m.content is string %}{{ m.content }}{% endfor %}"
-    )
-    row = {"messages": [USER | {"content": [{"text": "a"}, {"text": "b"}]}]}
-    assert read_examples(write([row]), unable)[0].text == "ab"
 
 
 @pytest.mark.parametrize(
     ("name", "content"),
     [
         ("d.csv", '"prompt", "completion"\n"a", "b"\n'),
-        ("d.csv", "Text\nid;prompt;completion\n1;a;b\n"),
+        ("d.csv", "Texts, as of May\n\nid;prompt;completion\n1;a;b\n"),
+        ("d.tsv", "prompt,completion\na,b\n"),
         ("d.jsonl", '{"data": [1], "prompt": "a", "completion": "b"}\n{"prompt": null}\n'),
     ],
 )
 def test_what_only_looks_like_something_else(tokenizer, name, content):
     Path(name).write_text(content)
     assert read_examples(Path(name), tokenizer) == [Example("ab", 1)]
+
+
+@pytest.mark.parametrize("separator", ",;")
+@pytest.mark.parametrize("more", [[], ["label"]])
+def test_no_row_of_a_valid_table_is_lost(tokenizer, separator, more):
+    texts = ["a;", "b, c", "Text | Audio | Video", "text", "d\nprompt,completion,x\ne", "text;f;g"]
+    with Path("d.csv").open("w", newline="") as file:
+        rows = [["text", *more], *([text, *[1] * len(more)] for text in texts)]
+        csv.writer(file, delimiter=separator).writerows(rows)
+    assert read_examples(Path("d.csv"), tokenizer) == list(map(Example, texts))
 
 
 def test_a_key_names_the_columns(tokenizer):
@@ -207,7 +199,7 @@ def test_chats_need_a_template(tokenizer):
     plain = copy.deepcopy(tokenizer)
     plain.chat_template = None
     with pytest.raises(InputError, match="no chat template"):
-        read_examples(write([{"messages": [USER]}]), plain)
+        read_examples(write([{"messages": [USER, ASSISTANT]}]), plain)
 
 
 @pytest.mark.parametrize(

@@ -1,25 +1,32 @@
-"""Turns rows, whatever file they came from, into the examples that are trained on."""
+"""Turns rows, whatever file they came from, into the examples that are trained on.
 
+A chat in OpenAI's, ShareGPT's or Alpaca's form is read into OpenAI's, with its reasoning inline.
+"""
+
+import itertools
+import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from jinja2 import TemplateError
-from transformers import PreTrainedTokenizerBase
-
 from diloco_sparse.training.config.errors import InputError, one_line
-from diloco_sparse.training.inputs.chats import read_turns, render, text_in
-from diloco_sparse.training.inputs.containers import Row, is_plain_text, read_lines, read_rows
+from diloco_sparse.training.inputs.containers import Row, format_of, read_lines, read_rows
+from diloco_sparse.training.inputs.template import ChatTemplate, Turn
 
 T = TypeVar("T")
 
-_FORMS = (
-    *({"messages"}, {"prompt", "completion"}, {"question", "answer"}, {"text"}),
-    *({"conversations"}, {"instruction", "output"}),
-)
-_KNOWN, _OPTIONAL = set[str]().union(*_FORMS), ("input", "system", "tools")
+_FORMS = ["messages", "prompt completion", "question answer", "text"]
+_FORMS += ["conversations", "instruction output"]
+_CHOSEN_ONLY = "to train on the first, set data.columns='{prompt: NAME, completion: chosen}'"
+_REASONING = "reasoning_content", "thinking", "reasoning"
+_CONTENT = "content", "value", "parts", "text", "refusal"
+_NO_TEXT = "type", "cache_control", "signature", "closed", "annotations"
+_ROLES = {"human": "user", "developer": "system", "observation": "tool", "function": "tool"}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
+_ROLES |= {role: role for role in _ROLES.values()}
+_SPEAKS = rf"""(?=.*\b(role|from)["': ]+({"|".join(_ROLES)})\b)(?=.*(content|value|parts|call))"""
 _BLOCK = 2**16
 BLOCKS = re.compile(rf"(?s).{{1,{_BLOCK}}}(?:\n|\Z)|.{{1,{_BLOCK}}}")
 """A tokenizer needs far more memory than its input, so a long text goes in blocks of lines."""
@@ -46,21 +53,19 @@ def python_reference() -> Example:
     return Example("\n\n".join(dict.fromkeys(part.strip("\n") for part in paragraphs)))
 
 
-def read_examples(
-    part: Any, tokenizer: PreTrainedTokenizerBase, columns: Mapping[str, str] = {}
-) -> Iterator[Example]:
-    """The examples in a part of a `Source`: one for each row, or a .txt file in blocks."""
-    if is_plain_text(part):
+def read_examples(part: Any, tokenizer: Any, columns: Mapping[str, str] = {}) -> Iterator[Example]:
+    """The examples in a part of a `Source`: those of each row, or a .txt file in blocks."""
+    if format_of(part) == ".txt":
         return _text_blocks(part)
-    rows = read_rows(part, partial(has_form, _FORMS, columns))
-    examples = parse_rows(rows, columns, lambda row: _encodable(_example(row, tokenizer, columns)))
-    return (example for example in examples if example.text.strip())
+    rows, template = read_rows(part, partial(has_form, _FORMS, columns)), ChatTemplate(tokenizer)
+    parsed = parse_rows(rows, columns, partial(_examples, template=template))
+    return (example for examples in parsed for example in examples if example.text.strip())
 
 
-def has_form(forms: Iterable[set[str]], columns: Mapping[str, str], names: list[str]) -> bool:
+def has_form(forms: Iterable[str], columns: Mapping[str, str], names: list[str]) -> bool:
     """Whether a table with these names has the named columns, or else those of one of the forms."""
-    forms = [set(map(_key, columns.values()))] if columns else forms
-    return any(form <= set(map(_key, names)) for form in forms)
+    needed = [columns.values()] if columns else map(str.split, forms)
+    return any({*map(str.lower, form)} <= {*map(str.lower, names)} for form in needed)
 
 
 def parse_rows(
@@ -68,97 +73,175 @@ def parse_rows(
 ) -> Iterator[T]:
     """Parse each row by the usual names of its columns. An error is reported with its place."""
     for place, values in rows:
+        row = {name.strip().lower(): value for name, value in values.items()} | values
+        named = {role: row.get(name, row.get(name.lower())) for role, name in columns.items()}
+        for role, name in columns.items():
+            if role in " ".join(_FORMS).split() and name.lower() not in row:
+                raise InputError(f"{place}: data.columns names {name}; found {', '.join(values)}")
         try:
-            parsed = parse(named(values, columns))
-        except (ValueError, TemplateError) as error:
+            yield parse(named or row)
+        except ValueError as error:
             raise InputError(f"{place}: {one_line(error)}") from None
-        yield parsed
-
-
-def named(values: dict[str, Any], columns: Mapping[str, str]) -> dict[str, Any]:
-    """The columns that `data.columns` names, or else the row. Case counts only where it must."""
-    if not columns and not _KNOWN.isdisjoint(values):
-        return values
-    row = {_key(name): value for name, value in values.items()} | values
-    for role, name in columns.items():
-        if role not in _OPTIONAL and _key(name) not in row:
-            raise ValueError(f"data.columns names {name}; found {', '.join(values) or 'no keys'}")
-    return {role: row.get(name, row.get(_key(name))) for role, name in columns.items()} or row
-
-
-def _key(name: str) -> str:
-    return name.strip().lower()
 
 
 def _text_blocks(path: Path) -> Iterator[Example]:
     """The blocks that `BLOCKS` would find in the whole text, without white space at its ends."""
-    lines, size, first = list[str](), 0, True
-    for line in read_lines(path):
-        lines.append(line)
-        if (size := size + len(line)) < 16 * _BLOCK or line.isspace():
-            continue
-        text, at = "".join(lines).lstrip() if first else "".join(lines), 0
-        settled = len(text.rstrip()) - _BLOCK - 2  # What follows cannot move a cut before this.
-        while at < settled and (block := BLOCKS.match(text, at)):
-            yield Example(block[0], first=first, last=False)
-            at, first = block.end(), False
-        lines, size = [text[at:]], len(text) - at
-    rest = BLOCKS.findall("".join(lines).strip() if first else "".join(lines).rstrip())
-    for number, text in enumerate(rest, 1):
-        yield Example(text, first=first and number == 1, last=number == len(rest))
+    text, first, lines = "", True, read_lines(path)
+    while more := "".join(itertools.islice(lines, 4096)):
+        text = (text + more).lstrip() if first else text + more
+        settled = BLOCKS.findall(text.rstrip())[:-2]  # What follows may move the last cuts.
+        text = text[sum(map(len, settled)) :]
+        for block in settled:
+            yield Example(block, first=first, last=False)
+            first = False
+    for number, block in enumerate(rest := BLOCKS.findall(text.rstrip()), 1):
+        yield Example(block, first=first and number == 1, last=number == len(rest))
 
 
-def _encodable(example: Example) -> Example:
-    example.text.encode()  # Refuse a lone surrogate, which a JSON escape can produce.
-    return example
+def _examples(row: dict[str, Any], template: ChatTemplate) -> list[Example]:
+    def chat(turns: list[Turn], answers: int = 1) -> list[Example]:
+        *earlier, whole = template.texts(*with_context(turns, row), answers)
+        return [*(Example(*text, True, last=False) for text in earlier), Example(*whole, True)]
 
-
-def _example(
-    row: dict[str, Any], tokenizer: PreTrainedTokenizerBase, columns: Mapping[str, str]
-) -> Example:
-    chat = partial(_chat, tools=row.get("tools"), tokenizer=tokenizer)
+    answer = {"role": "assistant"} | {k: row[k] for k in _REASONING if isinstance(row.get(k), str)}
     # Exported tables give every row every column, with null where it has no value.
     match given := {key: value for key, value in row.items() if value is not None}:
+        case {"chosen": chosen, "rejected": _} if chosen != given.get("messages"):
+            raise ValueError(f"it compares a chosen answer with a rejected one; {_CHOSEN_ONLY}")
+        case {"completion": _, "label": good} | {"kto_tag": good} if str(good).lower() == "false":
+            raise ValueError("its answer is labelled as a bad one; keep only the good rows")
         case {"messages": messages}:
-            system = _system(given) if "system" in columns else []
-            return chat(system + read_turns(messages, tokenizer))
-        case {"prompt": list(asked), "completion": list(answered)}:
-            return chat(asked + answered)
+            return chat(read_turns(messages, None))
+        case {"prompt": asked, "completion": said} if is_chat(asked) or is_chat(said):
+            turns = read_turns(said if is_chat(said) else answer | {"content": said})
+            return chat(read_turns(asked) + turns, len(turns))
         case {"completion": _} if "prompt" in given or ("prompt" in row and "text" not in given):
-            prompt = text_in({"prompt": ""} | given, "prompt")
-            return Example(prompt + text_in(row, "completion"), len(prompt))
+            asked, said, joint = text_in({"prompt": ""} | given, "prompt"), "completion", ""
         case {"question": _, "answer": _}:
-            question = text_in(row, "question") + "\n"
-            return Example(question + text_in(row, "answer"), len(question))
+            asked, said, joint = text_in(row, "question"), "answer", "\n"
         case {"text": _}:
-            return Example(text_in(row, "text"))
+            return [Example(text_in(row, "text"))]
         case {"conversations": messages}:
-            return chat(_system(given) + read_turns(messages, tokenizer))
+            return chat(read_turns(messages, None))
         case {"instruction": _, "output": _}:
             parts = (text_in(row, key) for key in ("instruction", "input") if key in given)
-            task, answer = "\n\n".join(filter(None, parts)), text_in(row, "output")
-            if not tokenizer.chat_template:
-                return Example(f"{task}\n{answer}", len(task) + 1)
-            turns = [{"role": "user", "content": task}, {"role": "assistant", "content": answer}]
-            return chat(_system(given) + turns)
-    if row.keys() - given.keys() == {"text"}:
-        return Example("")  # An empty cell in a table of texts.
-    found = ", ".join(key if key in given else f"{key} (null)" for key in row)
-    raise ValueError(
-        "expected text, prompt and completion, question and answer, instruction and output, "
-        f"conversations or messages; found {found or 'no keys'}. data.columns names others"
-    )
+            asked, said, joint = "\n\n".join(filter(None, parts)), "output", "\n"
+        case _ if row.keys() - given.keys() == {"text"}:
+            return []  # An empty cell in a table of texts.
+        case _:
+            forms = ", ".join(form.replace(" ", " and ") for form in _FORMS)
+            found = ", ".join(key if key in given else f"{key} (null)" for key in row)
+            raise ValueError(f"expected one of {forms}; found {found}. data.columns names others")
+    turns = read_turns(asked) + read_turns(answer | {"content": text_in(row, said)})
+    has_context, tokenizer = with_context(turns, row) != (turns, []), template.tokenizer
+    if has_context or (said == "output" and tokenizer.chat_template):
+        return chat(turns)
+    if not tokenizer.eos_token:
+        raise ValueError("the tokenizer has no end token to end an answer with")
+    if asked.strip() and not turns[-1]["content"].strip():
+        raise ValueError(f"the {said} is empty")
+    return [Example(asked + joint + turns[-1]["content"], len(asked + joint))]
 
 
-def _system(row: dict[str, Any]) -> list[dict[str, Any]]:
-    return [{"role": "system", "content": row["system"]}] if row.get("system") else []
+def with_context(turns: list[Turn], row: dict[str, Any]) -> tuple[list[Turn], list[Any]]:
+    """The turns after the row's system prompt and history, and the row's tools."""
+    history: list[Turn] = []
+    for pair in _listed(row.get("history"), "history"):
+        is_pair = isinstance(pair, list) and len(pair) == 2
+        history += read_turns(pair[0]) + read_turns(pair[1], "gpt") if is_pair else [_turn(pair)]
+    own = turns[:1] if turns[0]["role"] == "system" else []
+    prompt = row.get("system") or row.get("system_prompt")
+    system = read_turns(prompt, "system") if isinstance(prompt, str | list) else []
+    tools = list(map(_function, _listed(row.get("tools") or row.get("functions"), "tools")))
+    return (system if system != own else []) + own + history + turns[len(own) :], tools
 
 
-def _chat(messages: Any, tools: Any, tokenizer: PreTrainedTokenizerBase) -> Example:
-    turns = read_turns(messages, tokenizer)
-    text = render(turns, tools, tokenizer)
-    prompt = render(turns[:-1], tools, tokenizer, to_answer=True) if len(turns) > 1 else ""
-    shared = len(prompt)
-    while not text.startswith(prompt[:shared]):  # A template may rewrite the earlier turns.
-        shared -= 1
-    return Example(text, shared, templated=True)
+def read_turns(value: Any, role: str | None = "user") -> list[Turn]:
+    """The messages that a value holds, or else one message of this role with that content."""
+    if role and not is_chat(value):
+        return [_turn({"role": role, "content": value})]
+    return list(map(_turn, _listed(value, "messages") or [value]))
+
+
+def is_chat(value: Any) -> bool:
+    """Whether a value holds messages, which a table's cell does as JSON."""
+    text = value if isinstance(value, str) else str(_listed(value, "messages"))
+    return bool(re.fullmatch(rf"(?si)\s*\[\s*\{{{_SPEAKS}.*\}}\s*\]\s*", text))
+
+
+def text_in(row: dict[str, Any], key: str) -> str:
+    value = row.get(key)
+    # NaN, which differs from itself, is how Python's json writes a table's empty cell.
+    if type(value) not in (str, int, float) or value != value:
+        raise ValueError(f"{key} must be text, not {json.dumps(value, default=str)[:40]}")
+    return str(value).encode().decode()  # Refuse a lone surrogate, which JSON can escape.
+
+
+def _turn(message: Any) -> Turn:
+    if not isinstance(message, dict):
+        raise ValueError('messages must be a list of {"role": ..., "content": ...}')
+    turn = {key: value for key, value in message.items() if value is not None}
+    speaker = text_in(turn, "role" if "role" in turn or "from" not in turn else "from").lower()
+    if (role := _ROLES.get(speaker, turn.get("role"))) is None:
+        raise ValueError(f"the speaker {speaker!r} is none of {', '.join(_ROLES)}")
+    calls = _listed(turn.pop("tool_calls", None) or turn.pop("function_call", None), "tool_calls")
+    given = [turn[key] for key in _CONTENT if key in turn]
+    content = max(given, key=lambda each: len(str(each)), default="" if calls else None)
+    if role == "tool" and isinstance(content, dict | list) and "'type': 'text'" not in str(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    parts = list(_parts([content, *({key: turn[key]} for key in _REASONING if turn.get(key))]))
+    text = "".join(part for part, is_reasoning in parts if not is_reasoning)
+    inline, end, rest = text.rpartition("</think>")
+    if speaker == "function_call":
+        text, calls = inline + end, _listed(rest, speaker)
+    # Exports repeat the reasoning under several names.
+    thoughts = dict.fromkeys(part.strip() for part, is_reasoning in parts if is_reasoning)
+    if reasoning := "\n".join(thought for thought in thoughts if thought not in inline):
+        text = f"<think>\n{reasoning}\n</think>\n\n{text}"
+    turn = {key: turn[key] for key in turn if key not in ("from", *_CONTENT, *_REASONING)}
+    turn |= {"role": role, "content": text}
+    return turn | {"tool_calls": list(map(_call, calls))} if calls else turn
+
+
+def _parts(content: Any, is_reasoning: bool = False) -> Iterator[tuple[str, bool]]:
+    """Each text in a message's content, and whether it is reasoning."""
+    if isinstance(content, list):
+        for part in content:
+            yield from _parts(part, is_reasoning)
+    elif isinstance(content, dict):
+        kind = str(content.get("type", "text"))
+        keys = [key for key in content if key not in _NO_TEXT and content[key] is not None]
+        if not (kind.endswith(("text", *_REASONING)) and {*keys} <= {*_REASONING, *_CONTENT}):
+            raise ValueError(f"content must be text or reasoning, not {str(content)[:60]}")
+        for key in keys:
+            yield from _parts(content[key], is_reasoning or kind in _REASONING or key in _REASONING)
+    else:
+        yield text_in({"content": content}, "content"), is_reasoning
+
+
+def _function(item: Any) -> dict[str, Any]:
+    match item:
+        case {"function": {"name": str()} as function}:
+            return {"type": "function", **item, "function": dict(function)}
+        case {"name": str()}:
+            return {"type": "function", "function": dict(item)}
+    raise ValueError(f"a tool or a call must be an object with a name, not {str(item)[:60]}")
+
+
+def _call(item: Any) -> dict[str, Any]:
+    function = (call := _function(item))["function"]
+    given = next((function.pop(k) for k in ("arguments", "parameters", "args") if k in function), 0)
+    function["arguments"], *more = _listed(given, "arguments") or [{}]
+    if more or not isinstance(function["arguments"], dict):
+        raise ValueError(f"a call's arguments must be an object, not {str(given)[:60]}")
+    return call
+
+
+def _listed(value: Any, name: str) -> list[Any]:
+    """A list, which may be given as JSON, or as its only item."""
+    try:
+        if isinstance(value, str):
+            value = None if value in ("", "none") else json.loads(value, strict=False)
+    except (json.JSONDecodeError, RecursionError):
+        raise ValueError(f"{name} must be JSON, not {value[:40]!r}") from None
+    return value if isinstance(value, list) else [value] if value and value == value else []

@@ -1,7 +1,6 @@
 """Reads the prompts, holds some out, and divides the rest among the islands."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -10,25 +9,19 @@ from transformers import PreTrainedTokenizerBase
 
 from diloco_sparse.training.config.errors import InputError, with_type
 from diloco_sparse.training.config.schema import DataConfig
-from diloco_sparse.training.inputs.chats import read_turns, render, text_in
-from diloco_sparse.training.inputs.containers import Row, is_plain_text, json_rows, read_rows
-from diloco_sparse.training.inputs.corpus import (
-    HELD_OUT,
-    Checksums,
-    DataShare,
-    batch_indices,
-    checksum,
-    most_to_hold_out,
-)
-from diloco_sparse.training.inputs.formats import has_form, parse_rows
+from diloco_sparse.training.inputs import corpus, formats
+from diloco_sparse.training.inputs.containers import format_of, json_rows, read_rows
+from diloco_sparse.training.inputs.corpus import HELD_OUT, Checksums, DataShare, checksum
+from diloco_sparse.training.inputs.formats import is_chat, read_turns, text_in, with_context
 from diloco_sparse.training.inputs.packed import shuffled
 from diloco_sparse.training.inputs.sources import find_source
+from diloco_sparse.training.inputs.template import ChatTemplate
 from diloco_sparse.training.inputs.tokens import first_tokens
 from diloco_sparse.training.inputs.user_code import load_function, names_a_function
 
 ENOUGH_PROMPTS = 400
 """How many held-out prompts a verdict needs. One answer is then a quarter of a percent."""
-_FORMS = {"prompt"}, {"question"}, {"messages"}
+_FORMS = "messages", "prompt", "question"
 
 
 class Prompt(NamedTuple):
@@ -48,7 +41,7 @@ class Prompts:
         self, island: int, islands: int, step: int, vacant: tuple[int, ...] = ()
     ) -> list[Prompt]:
         share = DataShare(island, islands, vacant)
-        indices = batch_indices(len(self.train), share, step, self.batch_size, self.seed)
+        indices = corpus.batch_indices(len(self.train), share, step, self.batch_size, self.seed)
         return [self.train[index] for index in indices]
 
     def checksums(self) -> Checksums:
@@ -75,14 +68,11 @@ def load_prompts(
     seed: int = 0,
     for_verdict: bool = False,
 ) -> Prompts:
-    """Read and split the prompts.
-
-    The held-out ones do not depend on the seed, and no duplicate of one is trained on.
-    """
-    train = held_out = _read(config, tokenizer, held_out=False)
-    enough = min(ENOUGH_PROMPTS, most_to_hold_out(len(train)))
+    """Read and split the prompts. No copy of a held-out one is trained on, whatever the seed."""
+    train = held_out = _read(config, template := ChatTemplate(tokenizer), held_out=False)
+    enough = min(ENOUGH_PROMPTS, corpus.most_to_hold_out(len(train)))
     if config.held_out or config.held_out_split:
-        held_out, enough = _read(config, tokenizer, held_out=True), ENOUGH_PROMPTS
+        held_out, enough = _read(config, template, held_out=True), ENOUGH_PROMPTS
     held_out = held_out[: config.held_out_sequences or (enough if for_verdict else HELD_OUT)]
     taken = {prompt.tokens for prompt in held_out}
     train = [prompt for prompt in train if prompt.tokens not in taken]
@@ -94,69 +84,42 @@ def load_prompts(
     return Prompts(train, held_out, config.batch_size, seed)
 
 
-def _read(
-    config: DataConfig, tokenizer: PreTrainedTokenizerBase, *, held_out: bool
-) -> list[Prompt]:
+def _read(config: DataConfig, template: ChatTemplate, *, held_out: bool) -> list[Prompt]:
     """A source's prompts, shuffled so that the first few are a fair sample of it."""
-
-    def parse(row: dict[str, Any]) -> tuple[int, ...]:
-        if not (tokens := _tokenize(row, tokenizer)):
-            raise ValueError("the prompt is empty")
-        if len(tokens) > config.seq_len:
-            raise ValueError(
-                f"the prompt has {len(tokens)} tokens, more than data.seq_len={config.seq_len}"
-            )
-        return tuple(tokens)
-
     key, given = ("data.held_out", config.held_out) if held_out else ("data.train", config.train)
-    rows: list[Row]
     if isinstance(given, str) and names_a_function(given):
-        rows = list(json_rows(given, _generated(key, given)))
+        function = load_function(key, given)
+        try:  # As lines of JSON, its rows are plain data, and are checked like a file's.
+            rows = list(json_rows(given, map(json.dumps, function())))
+        except Exception as error:
+            raise InputError(f"{key}={given}: reading its rows raised {with_type(error)}") from None
     else:
         source = find_source(config, held_out=held_out)
         assert source is not None
-        if any(map(is_plain_text, source.parts)):
+        if ".txt" in map(format_of, source.parts):
             raise InputError(f"{key}={given}: prompts come from rows, as in a .jsonl file")
-        is_header = partial(has_form, _FORMS, config.columns)
+        is_header = partial(formats.has_form, _FORMS, config.columns)
         rows = [row for part in source.parts for row in read_rows(part, is_header)]
     if not rows:
         raise InputError(f"{given or config.train}: holds no prompts")
-    tokens = parse_rows(rows, config.columns, parse)
-    prompts = list(map(Prompt, tokens, (row.values for row in rows)))
-    return [prompts[place] for place in shuffled(len(prompts))]
+    parse = partial(_tokenize, template, config.seq_len)
+    tokens = list(formats.parse_rows(rows, config.columns, parse))
+    return [Prompt(tokens[place], rows[place].values) for place in shuffled(len(rows))]
 
 
-def _generated(key: str, source: str) -> Iterator[str]:
-    """A function's rows as lines of JSON, so that they are plain data and checked like a file's."""
-    function = load_function(key, source)
-    try:
-        yield from map(json.dumps, function())
-    except Exception as error:
-        raise InputError(f"{key}={source}: reading its rows raised {with_type(error)}") from None
-
-
-def _tokenize(row: dict[str, Any], tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    match {key: value for key, value in row.items() if value is not None}:
-        case {"prompt": list(messages)} | {"messages": messages}:
-            turns = read_turns(messages, tokenizer)
-            if turns[-1]["role"] == "assistant":
-                raise ValueError("the messages end with the answer; leave that to the model")
-        case {"prompt": _}:
-            return _encode(text_in(row, "prompt"), tokenizer, start=True)
-        case {"question": _} if not tokenizer.chat_template:
-            return _encode(text_in(row, "question") + "\n", tokenizer, start=True)
-        case {"question": _}:
-            turns = [{"role": "user", "content": text_in(row, "question")}]
-        case found:
-            raise ValueError(
-                f"expected prompt, question or messages; found {', '.join(found) or 'no values'}"
-            )
-    chat = render(turns, row.get("tools"), tokenizer, to_answer=True)
-    return _encode(chat, tokenizer, start=False)
-
-
-def _encode(text: str, tokenizer: PreTrainedTokenizerBase, *, start: bool) -> list[int]:
-    text.encode()  # Refuse a lone surrogate, which a JSON escape can produce.
-    tokens: list[int] = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
-    first = first_tokens(tokenizer)
-    return first + tokens if start and tokens and tokens[:1] != first else tokens
+def _tokenize(template: ChatTemplate, limit: int, row: dict[str, Any]) -> tuple[int, ...]:
+    if not (keys := [key for key in _FORMS if row.get(key) is not None]):
+        raise ValueError(f"expected prompt, question or messages; found {', '.join(row)}")
+    key, tokenizer = "prompt" if is_chat(row.get("prompt")) else keys[0], template.tokenizer
+    is_plain = key != "messages" and not is_chat(row[key])
+    turns = read_turns(text_in(row, key)) if is_plain else read_turns(row[key], None)
+    chat = with_context(turns, row)
+    if is_plain and chat == (turns, []) and (key == "prompt" or not tokenizer.chat_template):
+        text, first = turns[0]["content"] + "\n" * (key == "question"), first_tokens(tokenizer)
+    else:
+        text, first = template.prompt(*chat), []
+    if not (tokens := tokenizer(text, add_special_tokens=False, verbose=False).input_ids):
+        raise ValueError("the prompt is empty")
+    if len(tokens := first * (tokens[:1] != first) + tokens) > limit:
+        raise ValueError(f"the prompt has {len(tokens)} tokens, more than data.seq_len={limit}")
+    return tuple(tokens)

@@ -53,11 +53,13 @@ class Stream:
     def head(self, count: int) -> tuple[Sequences, tuple[int, int]]:
         """The first sequences, and the part and the row that follow them."""
         found, rows, left, end = 0, [], np.empty(0, np.int32), (0, 0)
-        for end, example in ((p, e) for n in self._parts for p, e in self._examples(n)):  # noqa: B007
+        examples = map(self._examples, range(len(self.source.parts)))
+        for end, example in itertools.chain.from_iterable(examples):  # noqa: B007
             (tokens,) = tokenize([example], self.tokenizer, self.config.mask_prompts)
             new, left = cut(np.concatenate([left, tokens]), self.config.seq_len)
             rows.append(new)
-            if (found := found + len(new)) >= count:
+            # The texts of one chat stay together, as the later ones repeat the earlier.
+            if (found := found + len(new)) >= count and (example.last or not example.templated):
                 break
         if not found:
             raise InputError(f"{self.source.label}: too short for one sequence to hold out")
@@ -65,7 +67,8 @@ class Stream:
 
     def checksum(self) -> str:
         """A stream is known by its number of parts and its first sequences."""
-        return hashlib.sha256(b"%d" % len(self._parts) + self.head(64)[0].tobytes()).hexdigest()
+        parts = b"%d" % len(self.source.parts)
+        return hashlib.sha256(parts + self.head(64)[0].tobytes()).hexdigest()
 
     def windows(self, start: Position, reader: Reader) -> Iterator[tuple[Sequences, Position]]:
         """Each window's sequences, and where the next window starts. It has no end."""
@@ -85,17 +88,13 @@ class Stream:
                 )
             yield sequences, Position(epoch + 1)
 
-    @property
-    def _parts(self) -> range:
-        return range(len(self.source.parts))
-
     def _examples(self, part: int) -> Iterator[tuple[tuple[int, int], Example]]:
         examples = read_examples(self.source.parts[part], self.tokenizer, self.config.columns)
         return (((part, row), example) for row, example in enumerate(examples))
 
     def _own_examples(self, start: Position, reader: Reader) -> Iterator[tuple[Position, Example]]:
         """The reader's examples in the rest of an epoch, each with the position after it."""
-        parts = self._parts[self.held_out_until[0] :]
+        parts = range(self.held_out_until[0], len(self.source.parts))
         by_part = len(parts) >= 4 * reader.among  # With fewer, the shares could be very unequal.
         for index, chosen in enumerate(shuffled(len(parts), self.seed, start.epoch)):
             if index < start.part or (by_part and index % reader.among != reader.number):

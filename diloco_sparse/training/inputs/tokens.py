@@ -38,7 +38,7 @@ def tokenize(
     """Each example's tokens, with the start and the end token unless it has them already."""
     start, eos = first_tokens(tokenizer), tokenizer.eos_token_id
     # A block that `BLOCKS` has cut off with its line break would be cut again.
-    texts = [BLOCKS.findall(e.text) if e.last else [e.text] for e in examples]
+    texts = [BLOCKS.findall(e.text) if e.last or e.templated else [e.text] for e in examples]
     prompts = [BLOCKS.findall(e.text[: e.prompt_length * mask_prompts]) for e in examples]
     encoded = zip(examples, _encode(texts, tokenizer), _encode(prompts, tokenizer), strict=True)
     results = []

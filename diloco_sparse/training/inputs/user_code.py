@@ -12,8 +12,7 @@ from diloco_sparse.training.config.load import SHIPPED
 
 
 def names_a_function(source: str) -> bool:
-    _, colon, name = source.rpartition(":")
-    return bool(colon) and name.isidentifier()
+    return ":" in source and source.rpartition(":")[2].isidentifier()
 
 
 def load_function(key: str, source: str) -> Callable[..., Any]:
