@@ -31,6 +31,8 @@ SMOOTHING = 12
 """A round's movement averages the noise of about this many gradients."""
 SPAN, SPACINGS = 22.0, 4.0
 """A wide matrix's step size in movements of an 8-step round, and its least in BF16 spacings."""
+MAX_UNDOING = 0.1
+"""The most `undoing` at which step sizes are held. A language model's is mostly under 0.03."""
 MAX_LOUDNESS = 15
 """Second moments are told apart up to this many factors of 4 from an island's typical one."""
 
@@ -139,13 +141,28 @@ def _width(shape: torch.Size) -> float:
     return min(max(narrowest / 128, 1 / 8), 1)
 
 
+def undoing(cosines: Sequence[float], sizes: Sequence[int]) -> float:
+    """How far a round only undid the rounding, given each tensor's cosine of movement and residual.
+
+    Under a steady step size, the dither makes the two independent unless training responds to the
+    rounding. One that rises fast adds a little, and so is held back.
+    """
+    return math.fsum(c * n for c, n in zip(cosines, sizes, strict=True)) / max(sum(sizes), 1)
+
+
 class StepSize(NamedTuple):
-    """A tensor's step size. It never falls: training adapts to the rounding that it has."""
+    """A tensor's step size. It does not follow the pace down: training adapts to its rounding."""
 
     held: float = 0.0
     path: float = 0.0
     """The sum of the RMS movements so far."""
     rounds: int = 0
+
+    def refined(self, movement: float, undoing: float) -> "StepSize":
+        """Half the step size, if the rounding keeps the loss up, as it does without noise."""
+        if undoing > MAX_UNDOING and 0 < movement < self.held / 2:
+            return self._replace(held=self.held / 2, path=self.path / 2)
+        return self
 
     def after(self, movement: float, weights: float, span: float, least: float) -> "StepSize":
         """The step size after a round with this RMS movement, of weights with this RMS."""
@@ -194,13 +211,16 @@ class ReferenceIsland:
         loud = loudness(means, [anchor.numel() for anchor in anchors.values()])
         weights = row_weights(loud, others).split(list(map(len, means)))
         self.told, sent = levels(loud, self.told), {}
+        cosines = [_cosine(movements[name], kept) for name, kept in self.residuals.items()]
+        undone = undoing(cosines, [kept.numel() for kept in self.residuals.values()])
         for (name, anchor), rows in zip(anchors.items(), weights, strict=True):
             learned = as_blocks(movements[name] - decay * anchor)
             mixed = (mixers(learned, longer, rows) @ learned).flatten(0, 1)[: len(anchor)]
             surplus = decay * anchor + mixed + self.residuals.get(name, 0)
 
             movement = min(_rms(movements[name]), longest_movement(lr, self.sync_every))
-            step = self.steps[name] = self.steps.get(name, StepSize()).after(
+            step = self.steps.get(name, StepSize()).refined(_rms(movements[name]), undone)
+            step = self.steps[name] = step.after(
                 movement=math.sqrt(longer) * movement,
                 weights=_rms(anchor),
                 span=span(anchor.shape, self.sync_every),
@@ -209,6 +229,10 @@ class ReferenceIsland:
             sent[name] = rounded(surplus, step.held, self.dithers[name]) * step.held
             self.residuals[name] = surplus - sent[name]
         return sent
+
+
+def _cosine(first: Tensor, second: Tensor) -> float:
+    return float((first * second).mean()) / (_rms(first) * _rms(second) or 1)
 
 
 def _rms(values: Tensor) -> float:

@@ -20,6 +20,7 @@ PACES = {
     "rising": [1.25**round for round in range(24)],
     "falling": [200 * 0.8**round for round in range(24)],
     "swinging": [30.0 ** (round % 3 == 1) * (round % 7 != 5) for round in range(24)],
+    "settling": 24 * [400],
 }
 
 
@@ -32,7 +33,7 @@ def dithers(slot):
     return {name: of(name, shape) for name, shape in SHAPES.items()}
 
 
-def train(group, rank, paces, **options):
+def train(group, rank, paces, pull=0.0):
     """For each round: the weights and second moments that went into it, and the state after."""
     model = nn.ParameterDict({name: noise(len(name), 0.03, s) for name, s in SHAPES.items()})
     inner = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.9), weight_decay=DECAY)
@@ -46,9 +47,7 @@ def train(group, rank, paces, **options):
         latest.update(local=copies(model), squares=copies(squares))
 
     inner.register_step_post_hook(look)
-    with SparseDiLoCo(
-        group, [model], inner, None, STEPS, weight=WEIGHTS[rank], **options
-    ) as diloco:
+    with SparseDiLoCo(group, [model], inner, None, STEPS, weight=WEIGHTS[rank]) as diloco:
         for round, pace in enumerate(paces):
             inner.param_groups[0]["lr"], anchors = 1e-5 * pace, copies(model)
             for step in range(STEPS):
@@ -56,6 +55,7 @@ def train(group, rank, paces, **options):
                     seed = 1000 * rank + 4 * round + 2 * step + index
                     loudness = noise(rank + round // 9, 1.5, (shape[0], 1)).exp()
                     model[name].grad = loudness * (noise(seed + 9, 1, shape) + noise(0, 0.4, shape))
+                    model[name].grad += pull * loudness * model[name].detach()
                 inner.step()
             state = diloco.state_dict()
             (products, magnitudes), _ = state["outer"][0]["statistics"]
@@ -67,7 +67,9 @@ def train(group, rank, paces, **options):
 
 @pytest.mark.parametrize("pace", PACES)
 def test_three_islands_follow_the_rule(pace):
-    histories = in_group(3, lambda group, rank: train(group, rank, PACES[pace]))
+    pull = 1000 * (pace == "settling")  # Towards zero, and far stronger than the noise.
+    histories = in_group(3, lambda group, rank: train(group, rank, PACES[pace], pull))
+    helds = []
     rows = sum(shape[0] for shape in SHAPES.values())
     islands = [
         rule.ReferenceIsland(STEPS, dithers(slot), torch.zeros(rows).char()) for slot in range(3)
@@ -88,9 +90,29 @@ def test_three_islands_follow_the_rule(pace):
         assert same_bits(*(flat(own["anchor"].values()) for own in seen))
         assert ((expected - flat(seen[0]["anchor"].values())).abs() > 1e-6).sum() <= 36
         told, agreement = dict(enumerate(each.told for each in islands)), seen[0]["agreement"]
+        helds.append(islands[0].steps["a"].held)
+    assert (helds[-1] < max(helds) / 2) == bool(pull)
     assert (
         flat(seen[0]["anchor"].values()) != flat(histories[0][0]["start"].values())
     ).sum() > 2000
+
+
+@pytest.mark.parametrize(("kind", "lr"), [(torch.optim.SGD, 3.0), (torch.optim.AdamW, 3e-3)])
+def test_a_regression_without_noise_is_solved_as_far_as_bf16_can_see(kind, lr):
+    target = noise(1, 0.1)
+
+    def island(group, rank):
+        model = nn.ParameterDict({"w": noise(2, 0.05)})
+        inner = kind(model.parameters(), lr, weight_decay=0)
+        with SparseDiLoCo(group, [model], inner):
+            for step in range(400):
+                inner.zero_grad()
+                inputs = noise(1000 * rank + step + 3, 1, (32, 128))
+                (inputs @ (model["w"] - target).T).square().mean().backward()
+                inner.step()
+        return model["w"].detach()
+
+    assert (in_group(2, island)[0] - target).norm() < 2 * 2**-7 * target.norm()
 
 
 def test_the_agreement_is_that_of_the_signs_of_what_was_learned():
@@ -162,7 +184,7 @@ def test_a_row_that_one_island_alone_trains_gets_the_whole_vote():
     assert rule.row_weights(loud, [(0 * told_loud, 0.75)]).tolist() == [1, 1]
 
 
-def test_a_step_size_never_falls_and_a_spike_does_not_set_it():
+def test_a_step_size_does_not_fall_with_the_pace_and_a_spike_does_not_set_it():
     def held(*wanted):
         step = rule.StepSize()
         return [(step := step.after(each, 0.0, 1.0, 0.0)).held for each in wanted]

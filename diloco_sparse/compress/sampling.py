@@ -28,6 +28,7 @@ class Sample(NamedTuple):
     movement_rms: float
     mean_product: float
     """The mean of the anchor times the movement."""
+    residual: Floats | None = None
 
     @classmethod
     def of(cls, anchor: Floats, movement: Floats) -> Self:
@@ -36,9 +37,19 @@ class Sample(NamedTuple):
         rms = math.sqrt(anchors / size), math.sqrt(movements / size)
         return cls(anchor, movement, *rms, mixed / size)
 
+    @property
+    def undoing(self) -> float:
+        """The cosine between the movement and the residual."""
+        if self.residual is None:
+            return 0.0
+        residuals, movements, mixed = moments.products(self.residual, self.movement)
+        return float(mixed / (math.sqrt(residuals * movements) or 1))
+
 
 def sample(
-    params: Sequence[Param], weights: Mapping[str, Tensor] | None = None
+    params: Sequence[Param],
+    weights: Mapping[str, Tensor] | None = None,
+    residuals: Mapping[str, Tensor] | None = None,
 ) -> dict[Param, Sample]:
     """Sample each parameter, or all of a small one. By default `weights` are the live weights."""
     weights = weights or {param.name: param.local for param in params}
@@ -48,10 +59,14 @@ def sample(
         if is_plain(local := weights[param.name]) and param.anchor.is_cpu
     }
     others = [param for param in params if param not in samples]
-    runs = device.fetch([runs_of(t) for p in others for t in (p.anchor, weights[p.name])])
-    for param, anchor, local in zip(others, runs[::2], runs[1::2], strict=True):
+    tensors = [tensor for param in others for tensor in (param.anchor, weights[param.name])]
+    tensors += [residuals[param.name] for param in params if residuals]
+    runs = iter(device.fetch(list(map(runs_of, tensors))))
+    for param, anchor, local in zip(others, runs, runs, strict=False):
         start = anchor.to(param.parameter.dtype).float()
         samples[param] = Sample.of(anchor.numpy(), (start - local.float()).numpy())
+    for param, residual in zip(params, runs, strict=False):
+        samples[param] = samples[param]._replace(residual=residual.numpy())
     return {param: samples[param] for param in params}
 
 

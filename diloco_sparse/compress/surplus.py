@@ -67,7 +67,7 @@ class Surplus:
 
     @cached_property
     def samples(self) -> dict[Param, Sample]:
-        return sample(self.params, self.weights)
+        return sample(self.params, self.weights, self.feedback.residuals)
 
     def compress(
         self,

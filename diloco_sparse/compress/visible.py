@@ -112,7 +112,9 @@ class _VisibleEncoder(Encoder):
 
     def encode(self, request: Request) -> Encoding:
         samples = {p: sample for p, sample in request.surplus.samples.items() if p.chunks}
-        sizes = {p: self._step_size(request, p, sample) for p, sample in samples.items()}
+        cosines = [sample.undoing for sample in samples.values()]
+        undoing = rule.undoing(cosines, [param.anchor.numel() for param in samples])
+        sizes = {p: self._step_size(request, p, each, undoing) for p, each in samples.items()}
         least = {
             c: self._scale * size.held or _IDLE_STEP for p, size in sizes.items() for c in p.chunks
         }
@@ -155,7 +157,9 @@ class _VisibleEncoder(Encoder):
     def _of(self, param: Param) -> _Held:
         return self._held.get(param.name, _Held())
 
-    def _step_size(self, request: Request, param: Param, sample: Sample) -> StepSize:
+    def _step_size(
+        self, request: Request, param: Param, sample: Sample, undoing: float
+    ) -> StepSize:
         """An outer optimizer's gain multiplies the rounding noise, and training's own noise too."""
         shape, gain, loop = param.parameter.shape, request.gains[param.name], self._loop
         span = rule.span(shape, loop.sync_every) / gain ** (2 / 3)
@@ -169,7 +173,8 @@ class _VisibleEncoder(Encoder):
             param.name, sample.movement_rms, loop.sync_every
         )
         least = rule.least_step(shape, 2.0 ** -MANTISSA_BITS[param.chunks[0].precision])
-        return self._of(param).size.after(movement, sample.anchor_rms / gain, span, least)
+        size = self._of(param).size.refined(sample.movement_rms, undoing)
+        return size.after(movement, sample.anchor_rms / gain, span, least)
 
 
 def _quantize(request: Request, steps: _Steps) -> dict[Chunk, Block]:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
-from diloco_sparse import MismatchError, SparseDiLoCo, Visible
+from diloco_sparse import MismatchError, SparseDiLoCo
 from tests.support.islands import (
     COMPRESSORS,
     Site,
@@ -141,8 +141,7 @@ def test_odd_parameters_train_as_under_dense():
 
     dense = run("dense")
     assert dense["strided"].mean().item() == pytest.approx(0.5, abs=0.01)
-    # These gradients have no noise, so the loss ends only as low as the step size lets it.
-    for compressor in (Visible(step_scale=1 / 32), "pulse"):
+    for compressor in ("visible", "pulse"):
         torch.testing.assert_close(run(compressor), dense, rtol=0, atol=0.03)
 
 
