@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributed._composable_state import _module_state_mapping
 
 
 def is_sharded(tensor: object) -> bool:
@@ -64,8 +65,16 @@ def like(template: Any, part: Tensor) -> Tensor:
     )
 
 
+def version(tensor: Tensor) -> int:
+    """Autograd's count of the writes to a tensor, and to its shard if it has one."""
+    return tensor._version + getattr(tensor, "_local_tensor", tensor)._version
+
+
 def fsdp_modules(models: Iterable[nn.Module]) -> list[Any]:
-    return [m for model in models for m in model.modules() if hasattr(m, "_get_fsdp_state")]
+    """FSDP2's modules within these, and those around them, which may manage their parameters."""
+    own = {module for model in models for module in model.modules()}
+    managed = [module for module in _module_state_mapping if hasattr(module, "_get_fsdp_state")]
+    return [module for module in managed if not own.isdisjoint(module.modules())]
 
 
 def reshard(models: Iterable[nn.Module]) -> None:

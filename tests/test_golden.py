@@ -383,7 +383,7 @@ def test_a_bucket_opens_and_goes_on_under_its_outer_step(name, given, way, tmp_p
         assert_goes_on(site, MOVE, outer)
     else:
         assert not same_bits(site.anchor, site.push(LOUD).anchor)
-    site.diloco.__exit__()
+    site.diloco.__exit__(RuntimeError)
     assert (site.reports[0].round, site.reports[0].healed) == (rounds + 1, way)
     later = Pushed(Bucket(url, read_only=True), START, outer, name="bern", **options)
     later.diloco.catch_up()
@@ -420,9 +420,11 @@ def test_an_older_state_resumes(name, run_id, outer):
     assert_goes_on(site, -LOUD if state["in_flight"] else MOVE, nesterov)
 
 
-def test_a_state_of_version_3_resumes():
+@pytest.mark.parametrize("name", ["state-v3", "state-v4"])
+def test_a_state_under_the_own_outer_step_resumes(name):
     """One of two islands under the own outer step and a budget, with an update in flight."""
-    site, state = resumed("state-v3", None, compressor=Visible(max_bytes=1250))
+    site, _ = resumed(name, None, compressor=Visible(max_bytes=1250))
+    state = torch.load(GOLDEN / "state-v4.pt")  # The same state, in today's format.
     (skeleton, tensors), today = pytree.flatten(state), pytree.flatten(site.diloco.state_dict())
     assert skeleton == today[0] and all(same_bits(t, today[1][k]) for k, t in tensors.items())
     assert fingerprint(site.anchor, site.residual, *statistics_of(site)) == result_of("state-v3")

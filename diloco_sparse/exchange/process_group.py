@@ -21,15 +21,17 @@ _MIN_SILENCE = 60.0
 class ProcessGroupCoordinator(Coordinator):
     """Islands in a process group. Its members never change, so a failed exchange is final."""
 
-    def __init__(self, backend: dist.ProcessGroup, island: Sequence[int]) -> None:
+    def __init__(
+        self, backend: dist.ProcessGroup, island: Sequence[int], overlap: bool = False
+    ) -> None:
         """`island` lists the global ranks that make up this island, if it has several."""
         if len(island) > 1 and len({*island} & {*dist.get_process_group_ranks(backend)}) > 1:
             raise ValueError("the process group must hold one rank of each island, not several")
         self.ranks = rank_group_of(island)
         self.name = str(backend.rank())
-        if not is_gloo(backend):
-            # NCCL needs one order of collectives across all groups, which overlap would break.
-            # Its watchdog would also end the process while it waits for a late island.
+        if not is_gloo(backend) or (overlap and backend is dist.group.WORLD):
+            # Overlap would break the order of collectives in a group that others use, and under
+            # NCCL across all groups. Its watchdog also ends a process that waits for an island.
             backend = _gloo_group_of(dist.get_process_group_ranks(backend))
         self._backend = backend
         self._roll_call = RollCall(backend, self.ranks) if backend.size() > 1 else None

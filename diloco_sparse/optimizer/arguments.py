@@ -1,7 +1,7 @@
 """Checks `SparseDiLoCo`'s arguments. Each error names the argument and what it should be."""
 
+import re
 import sys
-import warnings
 from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
@@ -16,15 +16,17 @@ from diloco_sparse.bucket.settings import Bucket
 from diloco_sparse.compress.chunks import Param
 from diloco_sparse.compress.sampling import sample
 from diloco_sparse.compress.settings import require_number
-from diloco_sparse.exchange.process_group import ProcessGroupCoordinator, is_gloo, rank_group_of
+from diloco_sparse.exchange.process_group import ProcessGroupCoordinator, rank_group_of
+from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.bucket.transport import BucketTransport
 from diloco_sparse.optimizer.collective.transport import CollectiveTransport
 from diloco_sparse.optimizer.fragment.ownership import island_ranks
 from diloco_sparse.optimizer.loop.step_plan import MAX_STEPS
 from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT
 from diloco_sparse.optimizer.protocol.transport import Transport
+from diloco_sparse.wire.keys import KeySource, require_key
 
-_MAX_NAME = 128
+_MAX_NAME, _MAX_STALENESS = 128, 4
 
 
 def modules(fragments: Any) -> list[nn.Module]:
@@ -87,6 +89,12 @@ def name(given: Any) -> str:
     return given
 
 
+def key(given: KeySource, manager: Any) -> bytes | None:
+    """The shared key. Without one, a remote bucket is only read."""
+    writes = isinstance(manager, Bucket) and not manager.read_only
+    return require_key(given, re.sub("://.*", "://...", str(manager.url)) if writes else None)
+
+
 def weight(given: Any) -> float:
     value = given.item() if hasattr(given, "item") else given
     if value != 0:
@@ -100,45 +108,20 @@ def count(argument: str, given: Any, least: int) -> int:
     return int(given)
 
 
-def warn_of_traps(
-    manager: Any, fragments: Sequence[nn.Module], inners: Sequence[Optimizer], delay: int
-) -> None:
-    """Warn of arguments that are valid, but will not do what the user expects."""
-    synced = {parameter for fragment in fragments for parameter in fragment.parameters()}
-    trained = {p for inner in inners for group in inner.param_groups for p in group["params"]}
-    if left_out := sum(parameter.requires_grad for parameter in trained - synced):
-        message = (
-            f"{left_out} trained parameters are in no fragment, and will differ between islands"
-        )
-        warnings.warn(message, stacklevel=3)
-    world = dist.group.WORLD
-    if delay and world is not None and manager is world and is_gloo(world):
-        warnings.warn(
-            "with fragment_sync_delay, rounds use the process group from another thread, and any "
-            "other collective on it can hang; pass torch.distributed.new_group(backend='gloo') in "
-            "place of WORLD",
-            stacklevel=3,
+def require_visible_steps(params: Sequence[Param], ranks: RankGroup) -> None:
+    """Refuse 16-bit matrices on which most of a round's inner steps have had no effect."""
+    narrow = [p for p in params if p.parameter.itemsize < 4 and p.anchor.ndim > 1 and p.chunks]
+    own = [float((each.movement != 0).mean()) for each in sample(narrow).values()]
+    moved = [share for shares in ranks.all_gather(own, list[float]) for share in shares if share]
+    if moved and (share := np.median(moved)) < 0.5:
+        raise ValueError(
+            f"only {share:.0%} of the 16-bit weights moved in a round: the inner steps round "
+            "away. Keep the parameters in FP32, and use autocast"
         )
 
 
-def warn_if_steps_round_away(params: Sequence[Param]) -> None:
-    """Warn of 16-bit parameters on which most of a round's inner steps have had no effect."""
-    narrow = [param for param in params if param.parameter.element_size() < 4]
-    moved = np.concatenate([[], *(each.movement != 0 for each in sample(narrow).values())])
-    if len(moved) and moved.mean() < 0.5:
-        warnings.warn(
-            f"only {moved.mean():.0%} of the {narrow[0].parameter.dtype} weights moved in a "
-            "round: the inner steps round away. Keep the parameters in FP32 and use autocast.",
-            stacklevel=2,
-        )
-
-
-def max_staleness(given: Any, transport: Transport) -> int:
-    if given is None:
-        return transport.max_staleness
-    if not isinstance(given, Integral) or int(given) < 0:
-        raise ValueError(f"max_staleness must be a whole number of at least 0, not {given!r}")
-    return int(given)
+def max_staleness(given: Any) -> int:
+    return count("max_staleness", _MAX_STALENESS if given is None else given, 0)
 
 
 def transport(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Transport:
@@ -148,7 +131,8 @@ def transport(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Trans
 
         return CollectiveTransport(ManagerCoordinator(manager, overlap=delay > 0))
     if isinstance(manager, dist.ProcessGroup):
-        return CollectiveTransport(ProcessGroupCoordinator(manager, island_ranks(fragments)))
+        ranks = island_ranks(fragments)
+        return CollectiveTransport(ProcessGroupCoordinator(manager, ranks, overlap=delay > 0))
     if isinstance(manager, Bucket):
         group = manager.island_group
         ranks = island_ranks(fragments) if group is None else dist.get_process_group_ranks(group)

@@ -18,7 +18,7 @@ from diloco_sparse.wire.byte_arrays import digest
 from diloco_sparse.wire.headers import pack, unpack
 from diloco_sparse.wire.pytree import check_tensors
 
-VERSION = 3
+VERSION = 4
 """No version adds a key: torch.distributed.checkpoint refuses to load a missing one."""
 
 
@@ -39,7 +39,7 @@ def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
         "name": private.name,
         **shared,
         # What later versions add has to share the keys of version 1: see `VERSION`.
-        "ledger": (shared["ledger"], private.run.hex()),
+        "ledger": (shared["ledger"], private.run.hex(), island.shared.untrained_digest().hex()),
         "missed": (private.missed, tuple(private.usual), plan, dict(private.progress.decays)),
         "residual": dict(private.feedback.residuals),
         "begun": private.progress.begun,
@@ -55,10 +55,13 @@ def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
     return state | {"steps": ()} | encoder
 
 
-def load(island: Island, saved: Mapping[str, Any], *, own: bool) -> OwnUpdate | None:
-    """Check all of `saved`, and only then load it. Returns the update that was in flight.
+def load(
+    island: Island, saved: Mapping[str, Any], *, own: bool, as_newcomer: bool
+) -> tuple[OwnUpdate | None, bytes]:
+    """Check all of `saved`, and only then load it.
 
     Unless the state is this island's `own`, only its shared part and its progress are taken.
+    Returns the update that was in flight, and the model's `untrained_digest` if that is known.
     """
     if "version" not in saved:
         raise FormatError("this is not the state of a SparseDiLoCo: it has no version")
@@ -66,10 +69,11 @@ def load(island: Island, saved: Mapping[str, Any], *, own: bool) -> OwnUpdate | 
         raise MismatchError(f"the state has format version {version!r}, not 1 to {VERSION}")
     shared, private = island.shared, island.private
     try:
-        for upgrade in (_from_version_1, _from_version_2)[version - 1 :]:
+        for upgrade in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
             saved = upgrade(saved)
         saved = _without_borrowed(island, saved)
-        ledger_text, run_text = saved["ledger"]
+        ledger_text, run_text, untrained_text = saved["ledger"]
+        untrained = bytes.fromhex(untrained_text)
         ledger, run = shared.check({**saved, "ledger": ledger_text}), bytes.fromhex(run_text)
         if len(run) not in (0, RUN_ID_SIZE):
             raise ValueError(f"the run's id is {run_text!r}")
@@ -83,6 +87,11 @@ def load(island: Island, saved: Mapping[str, Any], *, own: bool) -> OwnUpdate | 
         in_flight = _in_flight(island, saved) if own and saved["in_flight"] else None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise FormatError(f"the state is incomplete or malformed: {error!r}") from None
+    if not (own or as_newcomer):
+        raise MismatchError(
+            f"the state is that of {saved.get('name')!r}, not of {private.name!r}. Load this "
+            "island's own, or pass as_newcomer=True to take only what all islands share"
+        )
 
     with island.guard.changing():
         if own and residuals:
@@ -96,7 +105,7 @@ def load(island: Island, saved: Mapping[str, Any], *, own: bool) -> OwnUpdate | 
         private.run, private.active, private.undo_to = run, False, None
         island.balance.plan = plan
         shared.load(saved, ledger)
-    return in_flight
+    return in_flight, untrained
 
 
 def nest(saved: dict[str, Any], ranks: RankGroup) -> dict[str, Any]:
@@ -133,6 +142,12 @@ def _from_version_2(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A state of version 2, which has no plan of steps and knows no own outer step."""
     in_flight = saved["in_flight"] and (*saved["in_flight"], Preparation().save())
     return {**saved, "missed": (*saved["missed"], StepPlan().save(), {}), "in_flight": in_flight}
+
+
+def _from_version_3(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Version 3 has only the digest from the start, which holds while no buffer has changed."""
+    unchanged = all(value is None for *_, value in saved["buffers"])
+    return {**saved, "ledger": (*saved["ledger"], saved["constants"] * unchanged)}
 
 
 def _without_borrowed(island: Island, saved: Mapping[str, Any]) -> dict[str, Any]:

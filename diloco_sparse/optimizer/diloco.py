@@ -1,6 +1,7 @@
 """`SparseDiLoCo`: when rounds happen, and all that a user calls."""
 
 import logging
+import math
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -35,12 +36,12 @@ from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
 from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT, Stage
 from diloco_sparse.optimizer.protocol.round import Round
-from diloco_sparse.optimizer.protocol.shared_config import fixed_config
+from diloco_sparse.optimizer.protocol.shared_config import fixed_config, model_config
 from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.state.private import PrivateState
 from diloco_sparse.optimizer.state.shared import SharedState
 from diloco_sparse.optimizer.warmup import warm_up_kernels
-from diloco_sparse.wire.keys import KeySource, load_key
+from diloco_sparse.wire.keys import KeySource
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -84,7 +85,8 @@ class SparseDiLoCo:
             `record_settings`, that is first given `settings`.
         weight: This island's weight in the mean, or a function that gives it once a round.
         key: The shared key, as 32 bytes or the path of a key file. By default it is read from
-            `$DILOCO_SPARSE_KEY` or `$DILOCO_SPARSE_KEY_FILE`. Without one, nothing is sealed.
+            `$DILOCO_SPARSE_KEY` or `$DILOCO_SPARSE_KEY_FILE`. A remote bucket needs one, or the
+            word "none" to be written without.
         max_wait: Seconds after which a round stops waiting and raises `WaitTimeoutError`.
         reject_outliers: Whether an update that is far larger than both its peers' and the island's
             own past ones sits the round out. All islands must choose alike.
@@ -92,8 +94,8 @@ class SparseDiLoCo:
             with the fastest. A `weight` that is a number is scaled to the steps taken. All islands
             must choose alike.
         max_staleness: How many syncs of the whole model an island's steps may miss and still
-            count. Above 0, the steps taken during an overlap count too. By default it is 4 with a
-            `Bucket`, and otherwise 0, as in torchft.
+            count. Above 0, the steps taken during an overlap count too. By default it is 4. With 0
+            they are dropped, as in torchft.
     """
 
     def __init__(
@@ -129,7 +131,7 @@ class SparseDiLoCo:
         self._weight = weight if callable(weight) else arguments.weight(weight)
         inners = arguments.optimizers("inner_optimizer", inner_optimizer)
         outers = arguments.outer_optimizers(outer_optimizer, len(modules), inners)
-        rule, secret = compress.resolve(compressor), load_key(key)
+        rule, secret = compress.resolve(compressor), arguments.key(key, manager)
         if on_round is not None and not callable(on_round):
             raise ValueError(f"on_round must be a function or None, not {on_round!r}")
         device = arguments.backup_device(backup_device)
@@ -140,11 +142,10 @@ class SparseDiLoCo:
 
         shards.reshard(modules)
         self._transport = transport = arguments.transport(manager, modules, fragment_sync_delay)
-        staleness = arguments.max_staleness(max_staleness, transport)
+        staleness = arguments.max_staleness(max_staleness)
         self._ranks = ranks = transport.ranks
         ownership = Ownership(ranks, modules)
         self._shared = SharedState(build_fragments(modules, outers, rule, storage, ownership))
-        arguments.warn_of_traps(manager, modules, inners, fragment_sync_delay)
         self._anonymous = name is None and transport.name is None
         if name is None:
             name = transport.name or uuid.uuid4().hex[:12]
@@ -153,6 +154,7 @@ class SparseDiLoCo:
         loop = InnerLoop(sync_every, inner.muon_parameters(), self._alpha)
         self._private = PrivateState(first_ranks_name, self._shared, rule, storage, loop)
         self._model = LiveModel(modules, inner, ownership, self._shared, self._private)
+        self._model.watch.require_synced(inner.trained())
         self._island = island = Island(
             shared=self._shared,
             private=self._private,
@@ -168,6 +170,7 @@ class SparseDiLoCo:
             max_wait=max_wait,
             reject_outliers=reject_outliers,
         )
+        self.require_same(model_config(modules))
         self._loads = Loads(self._model, self._shared, self._private, island.guard, self._alpha)
         self._preparer = Preparer(self._shared, self._private, inner, ranks, self._alpha)
         self._modules, self._on_round, self._advice = modules, on_round, Advice()
@@ -180,8 +183,11 @@ class SparseDiLoCo:
         self._publishing = Publishing(self._model, ranks, marked_fp32)
         self._round: Round | None = None
         """The round under way. Between steps there is one only with overlap."""
-        self._entered = self._checked_rounding = self._interrupted = False
-        self._inside = self._caught_up = False
+        self._entered = self._interrupted = self._inside = self._caught_up = False
+        self._unfinished = False
+        """Whether steps have been taken since the last `finish`, save or error."""
+        self._rising_from: float | None = None
+        """The learning rate at the last check of the steps, which is repeated during a warm-up."""
         self._deadline: Deadline | None = None
         self._settings = {
             "compressor": type(rule).__name__.lower(),
@@ -203,13 +209,17 @@ class SparseDiLoCo:
             self.catch_up()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        """Stop counting steps. This starts no round; `finish` does."""
-        self._model.inner.detach()
-        if self._round is not None:
-            self._round.pause()
-        self._inside = self._caught_up = False
-        self._transport.leave()
+    def __exit__(self, error_type: object, *_: object) -> None:
+        """Call `finish`, unless there was an error, or the state was saved after the last step."""
+        try:
+            if self._unfinished and error_type is None:
+                self.finish()
+        finally:
+            self._model.inner.detach()
+            if self._round is not None:
+                self._round.pause()
+            self._inside = self._caught_up = self._unfinished = False
+            self._transport.leave()
 
     @property
     def settings(self) -> Mapping[str, object]:
@@ -280,8 +290,9 @@ class SparseDiLoCo:
         """
         if not self._entered and not self._private.progress.begun:
             raise RuntimeError("no step was counted: train inside `with SparseDiLoCo(...)`")
-        self._island.balance.plan.left = 0
+        self._island.balance.plan.left, self._unfinished = 0, False
         self._before_step()
+        self._shared.hash_frozen(always=True)
         progress = self._private.progress
         if self._round is not None:
             self._complete(self._alpha)
@@ -363,13 +374,16 @@ class SparseDiLoCo:
         if not self._private.progress.begun:
             self._shared.capture(self._transport.first_round())
         in_flight = current.own if current is not None and current.in_flight else None
+        self._unfinished = False
+        self._shared.hash_frozen()
         return checkpoint.nest(checkpoint.save(self._island, in_flight), self._ranks)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> bool:
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, as_newcomer: bool = False) -> bool:
         """Load what `state_dict` returned, or raise and change nothing. The model is not touched.
 
-        Returns whether the state is this island's own. From another island's state, the residual
-        is left out: only its owner may send it.
+        The state must be this island's own, and the model that was saved with it must be loaded
+        before the next step. With `as_newcomer` neither need hold: the model is given the shared
+        weights, and another island's residual is left out. Returns whether the state is its own.
         """
         if self._transport.healing:
             return False  # See `state_dict`.
@@ -378,12 +392,12 @@ class SparseDiLoCo:
         state_dict = checkpoint.unnest(state_dict, self._ranks)
         owner = state_dict.get("name")
         own = self._anonymous or owner == self.name
-        in_flight = checkpoint.load(self._island, state_dict, own=own)
-        self._loads.note_resume()
+        in_flight, untrained = checkpoint.load(
+            self._island, state_dict, own=own, as_newcomer=as_newcomer
+        )
+        self._loads.note_resume(untrained, as_newcomer)
         if own:
             self._private.name = str(owner)
-        else:
-            logger.warning("%r loaded the state of %r, and so has no residual", self.name, owner)
         self._round = None
         if in_flight is not None:
             self._round = Round(self._island, self._transport, in_flight, Stage.TRAINING)
@@ -441,6 +455,13 @@ class SparseDiLoCo:
 
     def _after_step(self, steps: int, optimizer: Optimizer) -> None:
         progress, balance = self._private.progress, self._island.balance
+        self._unfinished = False
+        if self._rising_from is None:
+            self._transport.check(self._island)
+            self._rising_from = self._model.inner.top_rate()
+        if steps and not (balance.plan.met or self._settings["balance_steps"]):
+            position = self.round * self._period + progress.steps + steps
+            self._model.inner.schedules.follow(self._private.missed * self._period, position)
         self._preparer.note_step(optimizer)
         progress.steps += balance.count(steps, self.round, progress.steps)
         progress.unsent.update(range(len(self._shared.fragments)))
@@ -453,6 +474,7 @@ class SparseDiLoCo:
             if progress.steps >= self._period:
                 self._advance()
         balance.resume()
+        self._unfinished = True
 
     def _advance(self) -> None:
         """Run the round if it is due. With overlap, start it in the background before that."""
@@ -474,11 +496,12 @@ class SparseDiLoCo:
         """Begin a round with the weights as they are now."""
         fragment, inner, local = self._shared.fragment, self._model.inner, None
         self._model.watch.require_same_parameters()
+        self._model.watch.require_synced(inner.trained())
+        self._shared.hash_frozen(always=self.round.bit_count() == 1)
         if weight is None:
             weight = self._next_weight() if sends else 0.0
-        if sends and not self._checked_rounding:
-            self._checked_rounding = True
-            arguments.warn_if_steps_round_away(fragment.params)
+        if sends:
+            self._check_steps()
         # A second moment can overflow and freeze its weights, which then stay finite.
         if inner.scrub(self.round % _SCRUB_ROUNDS, _SCRUB_ROUNDS):
             logger.warning("%r reset inner optimizer state that was not finite", self.name)
@@ -490,6 +513,15 @@ class SparseDiLoCo:
         own = OwnUpdate(self._island, local, weight)
         self._round = Round(self._island, self._transport, own, stage)
         return self._round
+
+    def _check_steps(self) -> None:
+        """Refuse steps that round away, in the first round in which the rate has not risen."""
+        if self._rising_from is not None and self._rising_from < math.inf:
+            rate = self._model.inner.top_rate()
+            rising = rate > self._rising_from or not rate
+            if not rising:
+                arguments.require_visible_steps(self._shared.fragment.params, self._ranks)
+            self._rising_from = rate if rising else math.inf
 
     def _next_weight(self) -> float:
         """The island's weight in the mean. A function is taken to measure the work itself."""

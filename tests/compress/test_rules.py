@@ -67,7 +67,7 @@ def test_dense_matches_stock_torchft(fragments, delay, alpha, outer):
             return [site.weights() for site in sites]
 
     stock = run(wrapper=pytest.importorskip("torchft.local_sgd").DiLoCo)
-    for ours, theirs in zip(run(compressor="dense"), stock, strict=True):
+    for ours, theirs in zip(run(compressor="dense", max_staleness=0), stock, strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4 if outer is adam else 3e-6)
 
 

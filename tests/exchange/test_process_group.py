@@ -46,7 +46,7 @@ def test_islands_that_gave_up_in_turn_meet_later_and_lose_nothing(delay):
 
     # New wrappers take over from the saved state, on groups that still hold the old messages.
     def resume(site):
-        site.diloco.__exit__()
+        site.diloco.__exit__(RuntimeError)
         resumed = Site(site.manager, site.index, model=site.model, **options)
         resumed.inner.load_state_dict(site.inner.state_dict())
         resumed.diloco.load_state_dict(site.diloco.state_dict())
@@ -105,7 +105,14 @@ inner, outer = (torch.optim.SGD(model.parameters(), 0.1) for _ in range(2))
 group = dist.new_group(backend="cuda:gloo")
 with SparseDiLoCo(group, [model], inner, outer, 2, fragment_sync_delay=1) as diloco:
     inner.step(), inner.step()
-assert diloco.round == 1
+assert diloco.round == 2  # The step of the overlap has gone into a last one.
+
+# The loop's own collectives may run beside a round in WORLD.
+with SparseDiLoCo(dist.group.WORLD, [model], inner, outer, 2, fragment_sync_delay=1) as diloco:
+    for _ in range(20):
+        inner.step()
+        dist.all_reduce(total := torch.ones(1))
+        assert total == 2
 
 if rank == 0:
     with SparseDiLoCo(dist.group.WORLD, [model], inner, outer, 1, max_wait=0.1):

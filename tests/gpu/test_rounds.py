@@ -71,7 +71,7 @@ def take_turns(where, url, **options):
     for name in "ab":
         arguments = Bucket(url, min_islands=1, grace=0), noise(0, 0.05, shape).to(where), None
         sites.append(Pushed(*arguments, partial(torch.optim.AdamW, lr=1e-3), name=name, **options))
-        sites[-1].diloco.__exit__()
+        sites[-1].diloco.__exit__(RuntimeError)
     for turn in range(3):
         site = sites[turn % 2]
         with site.diloco:

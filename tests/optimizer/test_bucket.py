@@ -37,7 +37,7 @@ def island(folder):
             made = Site(bucket, ord(name) - ord("a"), **options)
         else:
             made = Pushed(bucket, start, **options)
-        stack.callback(made.diloco.__exit__)
+        stack.callback(made.diloco.__exit__, RuntimeError)
         return made
 
     with ExitStack() as stack:
@@ -56,7 +56,7 @@ def on(server):
 
 def leave(*sites):
     for site in sites:
-        site.diloco.__exit__()
+        site.diloco.__exit__(RuntimeError)
 
 
 def pair(island, steps, **options):
@@ -347,8 +347,8 @@ def test_a_reader_writes_nothing(island, folder):
 def test_another_run_and_a_bucket_that_has_lost_rounds_are_refused(island, folder):
     saved = island("a", url=folder.with_name("other")).train(6).diloco.state_dict()
     leave(own := island("a").train(6))
-    (b := island("a")).diloco.load_state_dict(saved)
-    with pytest.raises(MismatchError, match="has trained in run"), pytest.warns(UserWarning):
+    (b := island("a")).diloco.load_state_dict(saved, as_newcomer=True)
+    with pytest.raises(MismatchError, match="has trained in run"):
         b.train(1)
     (folder / "log/000000000001-0").unlink()
     (b := island("a", model=own.model)).diloco.load_state_dict(own.diloco.state_dict())

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from diloco_sparse import FormatError, MismatchError
-from tests.support.islands import COMPRESSORS, Site, alone, in_group, mlp, nesterov, same_bits
+from tests.support.islands import COMPRESSORS, Site, alone, flat, in_group, mlp, nesterov, same_bits
 
 
 def load(model):
@@ -124,13 +124,16 @@ def test_a_rollback_of_model_and_state_together_is_no_new_start(order):
 
 
 @pytest.mark.parametrize("steps", [6, 7])
-def test_a_state_loaded_without_its_model_brings_the_shared_weights(steps):
+def test_a_state_loaded_without_its_model_is_refused_unless_the_shared_weights_are_wanted(steps):
     trained = Site(alone(), 0).train(steps)
     resumed = Site(alone(), 0, model=mlp(7), lr=0.0)
     resumed.diloco.load_state_dict(trained.diloco.state_dict())
-    with pytest.warns(UserWarning, match="does not hold the weights that were saved"):
-        resumed.train(1)
-    assert same_bits(resumed.weights(), trained.saved("anchor"))
+    for _ in range(2):
+        with pytest.raises(MismatchError, match="does not hold the weights that were saved"):
+            resumed.train(1)
+    assert same_bits(resumed.weights(), flat(mlp(7).parameters()))
+    resumed.diloco.load_state_dict(trained.diloco.state_dict(), as_newcomer=True)
+    assert same_bits(resumed.train(1).weights(), trained.saved("anchor"))
 
 
 def test_a_pickled_model_does_not_need_this_package():

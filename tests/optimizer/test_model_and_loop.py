@@ -169,7 +169,7 @@ def test_changed_buffers_are_averaged_or_taken_from_the_lowest_name():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_narrow_parameters_have_fp32_state_and_a_warning_when_steps_round_away(dtype):
+def test_narrow_parameters_have_fp32_state_and_are_refused_if_steps_round_away(dtype):
     def run(lr):
         model = mlp().to(dtype)
         inner = torch.optim.AdamW(model.parameters(), lr, eps=1e-4)
@@ -179,10 +179,9 @@ def test_narrow_parameters_have_fp32_state_and_a_warning_when_steps_round_away(d
                 inner.step()
         return model, diloco.state_dict()
 
-    with pytest.warns(UserWarning, match="round away"):
+    with pytest.raises(ValueError, match="round away"):
         run(1e-7)
-    with warnings.catch_warnings(action="error"):
-        model, state = run(1e-2)
+    model, state = run(1e-2)
     anchor, velocity = flat(state["anchor"].values()), state["outer"][0]["state"]["0.weight"]
     kept = anchor, state["residual"]["0.weight"], velocity["momentum_buffer"]
     assert {tensor.dtype for tensor in kept} == {torch.float32}
@@ -340,21 +339,11 @@ def test_finish_at_the_end_of_a_round_takes_no_outer_step():
         assert same_bits(before, after) and rounds == 2
 
 
-def test_leaving_the_block_does_not_communicate():
-    def island(group, rank):
-        site = Site(group, rank).train(2)
-        if rank:
-            site.diloco.__exit__(None, None, None)
-            site.train(5)
-        return site.reports
-
-    assert in_group(2, island) == [[], []]
-
-
 @pytest.mark.parametrize("delay", [0, 2])
 def test_shared_weights_are_shown_and_training_goes_on_untouched(delay):
     def site():
-        return Site(alone(), 0, model=seeded(with_buffers), fragment_sync_delay=delay)
+        options = {"fragment_sync_delay": delay, "max_staleness": 0}
+        return Site(alone(), 0, model=seeded(with_buffers), **options)
 
     watched = site().train(3)
     shared = copy.deepcopy(watched.model.state_dict())

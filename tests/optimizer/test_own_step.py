@@ -105,7 +105,7 @@ def test_a_bucket_gives_the_bits_of_a_process_group_and_a_newcomer_replays_them(
     newcomer = Site(Bucket(**bucket), 2, outer=None, name="site2")
     newcomer.diloco.catch_up()
     for site in (first, second, newcomer):
-        site.diloco.__exit__()
+        site.diloco.__exit__(RuntimeError)
     sites = [first, newcomer, in_group(2, island)[0]]
     assert same_bits(*(site.weights() for site in sites)) and same_statistics(*sites)
 

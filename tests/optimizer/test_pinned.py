@@ -57,7 +57,6 @@ def pinned(name, found):
 
 
 @pytest.mark.parametrize("name", RUNS)
-@pytest.mark.filterwarnings("ignore:only .* weights moved")
 def test_a_run_has_its_pinned_bits(name):
     found = run(**RUNS[name])
     assert found == pinned(name, found)

@@ -197,7 +197,7 @@ def test_a_latecomer_spreads_its_steps_over_the_rounds_that_are_left(tmp_path):
 def test_the_plan_of_an_island_that_is_away_still_sets_the_end(tmp_path):
     a, b = met_in(Bucket(tmp_path, min_islands=1), a=24, b=6)
     together(lambda: a.train(4), lambda: b.train(1))
-    a.diloco.__exit__()
+    a.diloco.__exit__(RuntimeError)
     wait_for(lambda: not look(b))
     b.train(5)
     assert list(b.steps_by_round.values()) == 6 * [1]

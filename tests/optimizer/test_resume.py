@@ -42,7 +42,7 @@ class Scheduled(Site):
         torch.save(
             [self.steps, *(part.state_dict() for part in self.parts())], file := io.BytesIO()
         )
-        self.diloco.__exit__()
+        self.diloco.__exit__(RuntimeError)
         return file.getvalue()
 
     def load(self, saved):
@@ -129,7 +129,9 @@ def test_a_checkpoint_taken_in_on_round_resumes():
 
 def test_another_islands_checkpoint_brings_no_residual():
     donor, newcomer = Site(alone(), 0, name="a").train(6), Site(alone(), 1, name="b")
-    newcomer.diloco.load_state_dict(donor.diloco.state_dict())
+    with pytest.raises(MismatchError, match="that of 'a', not of 'b'"):
+        newcomer.diloco.load_state_dict(donor.diloco.state_dict())
+    assert not newcomer.diloco.load_state_dict(donor.diloco.state_dict(), as_newcomer=True)
     assert same_bits(newcomer.saved("anchor"), donor.saved("anchor"))
     with newcomer.diloco.shared_weights():  # Its model was not loaded.
         assert same_bits(newcomer.weights(), donor.weights())
@@ -149,7 +151,7 @@ def test_a_dense_run_can_go_on_sparse_but_a_residual_is_never_dropped():
     ("change", "error", "cause"),
     [
         (lambda state: state.clear(), FormatError, "no version"),
-        (lambda state: state.update(version=4), MismatchError, "format version 4"),
+        (lambda state: state.update(version=5), MismatchError, "format version 5"),
         (lambda state: state.pop("ledger"), FormatError, "ledger"),
         (lambda state: state.pop("residual"), FormatError, "residual"),
         (lambda state: state["residual"].pop("4.bias"), MismatchError, r"'4\.bias' is missing"),

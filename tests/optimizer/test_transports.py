@@ -60,7 +60,7 @@ def run(request, tmp_path, monkeypatch):
 
         def island(name, *arguments, build=Site, **options):
             made = build(connect(name), *arguments or [ord(name) - ord("a")], name=name, **options)
-            stack.callback(made.diloco.__exit__)
+            stack.callback(made.diloco.__exit__, RuntimeError)
             return made
 
         return island

@@ -134,8 +134,8 @@ def in_one_world(index, folder):
         rank = build(kind, seed=island, fragment_sync_delay=1)
         start = rank.loss()
         rank.diloco.publish_to(Publisher(url))
-        shared = rank.train(6).flat()
-        assert_same_everywhere(shared)
+        with rank.train(6).diloco.shared_weights():
+            assert_same_everywhere(shared := rank.flat())
         assert rank.reports[1].healed == ("copy" if island else None)
         local = rank.train(2).flat()
         with rank.diloco.shared_weights():
@@ -149,7 +149,7 @@ def in_one_world(index, folder):
         assert rank.loss() < 0.8 * start
 
         resumed = build(kind, fragment_sync_delay=1)
-        resumed.diloco.__exit__()  # get_state_dict steps an optimizer that has no state yet.
+        resumed.diloco.__exit__(None)  # get_state_dict steps an optimizer that has no state yet.
         dcp.load(state := resumed.state() | {"diloco": resumed.diloco}, **options)
         resumed.load(state)
         resumed.diloco.__enter__()
@@ -169,7 +169,16 @@ def in_one_world(index, folder):
         for _ in range(2):
             rank.inner.step()
         assert rank.reports[-1].contributors == ("0",)
-        assert_same_everywhere(rank.train(3).flat())
+        rank.train(3).diloco.finish()
+        assert_same_everywhere(rank.flat())
+
+    # The root lies in no fragment, and keeps whole parameters after an evaluation.
+    fully_shard(root := mlp(), mesh=own)
+    site = Site(peers, index, model=root, fragments=3, compressor="dense").train(10)
+    with torch.no_grad():
+        root(inputs := torch.ones(1, 64))
+        site.finish()
+        assert_same_everywhere(root(inputs))
 
     with pytest.raises(MismatchError, match=r"shape of .* as \[Shard"):
         build("ddp" if island else "fsdp").train(3)
@@ -200,7 +209,10 @@ def with_copies(index, folder):
         return flat(shards.whole(parameter) for parameter in site.model.parameters())
 
     for layout in ("hsdp", "tp"):
-        budget, overlap = {"compressor": Visible(max_bytes=3000)}, {"fragment_sync_delay": 1}
+        budget, overlap = (
+            {"compressor": Visible(max_bytes=3000)},
+            {"fragment_sync_delay": 1, "max_staleness": 0},
+        )
         for options in ({"outer": nesterov}, budget, overlap):
             site = build(layout, seed=island, **options)
             assert_same_everywhere(shared := whole(site.train(12)))

@@ -102,6 +102,7 @@ class CatchUp:
                 raise FormatError("; ".join(flaws.values()))
         updates, contributions = source.terms(record, quorum)
         taken = {o.name: Entry(o.slot, o.parts[island.ranks.rank].id) for o in record.taken}
+        shared.fragment.make_room()
         with island.guard.changing():
             self._prepare("replay", shared.ledger | taken)
             assert quorum.outer_settings is not None

@@ -15,6 +15,7 @@ from diloco_sparse.optimizer.bucket.updates import Updates
 from diloco_sparse.optimizer.fragment.plan import Participants
 from diloco_sparse.optimizer.protocol.attempt import Attempt
 from diloco_sparse.optimizer.protocol.quorum import Stage
+from diloco_sparse.optimizer.protocol.shared_config import comparable
 from diloco_sparse.optimizer.protocol.transport import Bid
 from diloco_sparse.optimizer.state.ledger import slots
 from diloco_sparse.wire.byte_arrays import digest
@@ -115,7 +116,8 @@ class Meeting:
             assert own.proposal is not None
             own.sent[tuple(weights)] = own.proposal
             parts = island.ranks.all_gather(self._updates.add_own(own.proposal), Part)
-        settings = island.ranks.all_gather(digest(pack(sorted(config.fixed.items()))), bytes)
+        fixed, _ = comparable([config.fixed, {}])  # The model's settings were compared on entry.
+        settings = island.ranks.all_gather(digest(pack(sorted(fixed.items()))), bytes)
         seat, outer = island.ranks.all_gather(
             (max(self._session.roster.seat, 0), config.outer), tuple[int, bytes]
         )[0]

@@ -149,9 +149,7 @@ class Session:
         if not (stored := next(iter(self.objects.read_sound(paths, dict[str, str])), None)):
             raise MismatchError(f"the settings differ from those of {self.objects.store.name}")
         shared_config.follow_stored_run(self.island.shared, stored)
-        own, theirs = (
-            shared_config.comparable(each, manifest.version) for each in (self._settings(), stored)
-        )
+        own, theirs = shared_config.comparable([self._settings(), stored], manifest.version)
         if own != theirs:
             field = admission.first_difference(own, theirs)
             raise MismatchError(

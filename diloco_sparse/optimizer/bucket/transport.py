@@ -23,8 +23,6 @@ from diloco_sparse.optimizer.report import HealKind, Stopwatch
 class BucketTransport(Transport):
     """Islands that never reach one another. The store is outwaited, so no attempt is repeated."""
 
-    max_staleness = 4
-
     def __init__(self, bucket: Bucket, ranks: RankGroup) -> None:
         self._bucket, self.ranks = bucket, ranks
         self._session: Session | None = None

@@ -133,6 +133,8 @@ class Heal:
             ledger, install = self._check_replay(state) if replay else self._check_copy(state)
         copied = None if replay else self._users.unflatten(contents.users, package.tensors)
         sent = own.may_be_taken
+        for fragment in shared.fragments:
+            fragment.make_room()
         if replay or shared.ledger:  # Otherwise it has trained from other weights than the run's.
             island.late_work.set_aside()
         with island.guard.changing():

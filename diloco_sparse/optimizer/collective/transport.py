@@ -3,6 +3,9 @@
 join -> handshake -> (heal) -> exchange -> vote
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from diloco_sparse.errors import ExchangeError, FormatError, MismatchError
 from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.coordinator import Coordinator
@@ -55,15 +58,24 @@ class CollectiveTransport(Transport):
         survives = self._coordinator.survives_faults
         return isinstance(error, ExchangeError | FormatError if survives else HealDeferred)
 
+    def check(self, island: Island) -> None:
+        with self._healing():
+            UserState(island, self._coordinator).flatten()
+
     def first_round(self) -> int:
         return self._coordinator.first_round()
 
     def _heal(self, island: Island, quorum: Quorum, own: OwnUpdate) -> HealKind | None:
         users = UserState(island, self._coordinator)
         heal = Heal(island, quorum, users)  # In the background, this raises `HealDeferred`.
+        with self._healing():
+            return heal.run(self._peers, own)
+
+    @contextmanager
+    def _healing(self) -> Iterator[None]:
         self.healing = True
         try:
-            return heal.run(self._peers, own)
+            yield
         finally:
             self.healing = False
 

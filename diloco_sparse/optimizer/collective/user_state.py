@@ -38,8 +38,7 @@ class UserState:
             try:
                 skeletons[key], found = pytree.flatten(state, f"state {key!r}")
             except TypeError as error:
-                logger.error("a heal leaves out one of %r's states: %s", self._island.name, error)
-                continue
+                raise ValueError(f"no heal could carry what the Manager holds: {error}") from None
             tensors |= {p: t for p, t in found.items() if not only_settings or _is_setting(p, t)}
         return skeletons, tensors
 

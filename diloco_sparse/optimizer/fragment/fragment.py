@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from diloco_sparse.compress import Compressor
@@ -24,6 +25,9 @@ from diloco_sparse.wire import payload as wire
 from diloco_sparse.wire.byte_arrays import Bytes, digest
 from diloco_sparse.wire.headers import pack
 from diloco_sparse.wire.payload import EMPTY, Block, Payload, Table
+
+_CHUNKS_IN_USE = 16
+"""A bound on the tensors of a chunk's size that a commit holds at once."""
 
 
 class LocalWeights(NamedTuple):
@@ -123,6 +127,15 @@ class Fragment:
     def density(self, payload: Payload) -> float:
         """The share of the weights for which a payload has a value."""
         return sum(map(self.compressor.count, self.chunks, payload.blocks)) / max(self.size, 1)
+
+    def make_room(self) -> None:
+        """Run out of memory now, if a commit would. What is freed stays in torch's cache for it."""
+        whole = self.outer.allocate(self.params)
+        passing = _CHUNKS_IN_USE * max(self._sizes, default=0)
+        homes = {param.anchor.device for param in self.params}
+        for where in homes | {param.parameter.device for param in self.params}:
+            if where.type == "cuda":
+                torch.empty(passing + whole * (where in homes), dtype=torch.float32, device=where)
 
     def restart(self) -> None:
         """Give the model the shared weights."""

@@ -51,6 +51,15 @@ class Outer:
                 )
         self.group_of = {param: indices[param.parameter] for param in params}
 
+    def allocate(self, params: Sequence[Param]) -> int:
+        """Allocate the momentum, and return how many more values the next step may take."""
+        if self.fusable:
+            for param in params:
+                self.sgd(param, 1.0)
+            return 0
+        # The gradient and as much for temporaries, and two moments in the first step.
+        return sum(p.anchor.numel() * (2 if self._state(p) else 4) for p in params)
+
     def describe(self) -> dict[str, str]:
         """The class and its defaults, which every island must agree on."""
         if self.is_own:

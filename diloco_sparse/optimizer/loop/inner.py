@@ -13,25 +13,26 @@ from torch.utils.hooks import RemovableHandle
 
 from diloco_sparse import shards
 from diloco_sparse.kernels import device
+from diloco_sparse.optimizer.loop.schedules import Schedules
 from diloco_sparse.optimizer.loop.step_counter import StepCounter
 
 _RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
 _DECAYS_BY_RATE = re.compile(r"(Paged)?(AdamW|Lion)|SGD$")
-_WEIGHT_COPIES = frozenset("xyz")
-"""The keys under which schedule-free optimizers keep copies of the weights."""
+_SCHEDULE_FREE_COPIES = frozenset("xyz")
 
 
 class Inner:
     """The inner optimizers of one island.
 
-    Schedule-free optimizers need care. They keep copies of the weights, and their `eval()` and
-    `train()` rewrite the parameters from those.
+    Some keep copies of the weights in their state, from which they rewrite the parameters. Those
+    with master weights do so in each step, and schedule-free ones in `eval()` and `train()` too.
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = [_unwrap(optimizer) for optimizer in optimizers]
         self._schedule_free: list[Any] = list(filter(_is_schedule_free, self._optimizers))
         self._counter = StepCounter(self._optimizers)
+        self.schedules = Schedules(self._optimizers)
         self._hooks: list[RemovableHandle] = []
 
     def attach(self, before: Callable[[], None], after: Callable[[int, Optimizer], None]) -> None:
@@ -40,6 +41,11 @@ class Inner:
             raise RuntimeError("this SparseDiLoCo is already in use by a `with` block")
 
         def pre_hook(*_: object) -> None:
+            if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "an optimizer step that a CUDA graph replays cannot start a round; capture "
+                    "the forward and backward passes, and call step() outside the graph"
+                )
             before()
 
         def post_hook(optimizer: Optimizer, *_: object) -> None:
@@ -88,6 +94,11 @@ class Inner:
                 return _plain(mean)
         return None
 
+    def trained(self) -> list[Tensor]:
+        """All that the optimizers step. A master copy may have a gradient without requiring one."""
+        held = (p for each in self._optimizers for g in each.param_groups for p in g["params"])
+        return [p for p in held if p.requires_grad or p.grad is not None]
+
     def rates(self) -> dict[nn.Parameter, float]:
         """Each parameter's learning rate. Some optimizers choose their own, and state none."""
         rates: dict[nn.Parameter, float] = {}
@@ -95,6 +106,9 @@ class Inner:
             if group.get("lr") is not None:
                 rates |= dict.fromkeys(group["params"], float(group["lr"]))
         return rates
+
+    def top_rate(self) -> float:
+        return max(self.rates().values(), default=1.0)
 
     def muon_parameters(self) -> frozenset[nn.Parameter]:
         """What Muon trains. Optimizers that join it to Adam mark their groups with `use_muon`."""
@@ -141,10 +155,12 @@ class Inner:
         return bool(self._schedule_free)
 
     def _weight_copies(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for optimizer in self._schedule_free:
+        for optimizer in self._optimizers:
+            keys = _SCHEDULE_FREE_COPIES if optimizer in self._schedule_free else ()
             for parameter, state in optimizer.state.items():
-                for key in _WEIGHT_COPIES & state.keys():
-                    yield shards.local(parameter), shards.local(state[key])
+                for key, copy in state.items() if isinstance(state, dict) else ():
+                    if key in keys or ("master" in key and _is_like(copy, parameter)):
+                        yield shards.local(parameter), shards.local(copy)
 
 
 def decay_rates(optimizer: Optimizer) -> Iterator[tuple[nn.Parameter, float]]:
@@ -163,6 +179,10 @@ def decay_rates(optimizer: Optimizer) -> Iterator[tuple[nn.Parameter, float]]:
 
 def _is_schedule_free(optimizer: Optimizer) -> bool:
     return "train_mode" in optimizer.defaults
+
+
+def _is_like(value: object, parameter: Tensor) -> bool:
+    return torch.is_tensor(value) and value.is_floating_point() and value.shape == parameter.shape
 
 
 def _plain(state: Tensor) -> Tensor:

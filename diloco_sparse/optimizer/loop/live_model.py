@@ -39,6 +39,7 @@ class LiveModel:
         All ranks call this together. With `frozen`, the frozen parameters are broadcast too.
         """
         self.ownership.refresh(frozen=frozen)
+        self._shared.hash_frozen(always=frozen)
         self._private.progress.unsent.clear()
         self.inner.rebase()
         self.watch.unmark()

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import warnings
 from collections.abc import Mapping
 from enum import Enum, auto
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from diloco_sparse.compress.sampling import sample
+from diloco_sparse.errors import MismatchError
 from diloco_sparse.optimizer.fragment import movement
 from diloco_sparse.optimizer.loop.live_model import LiveModel
 from diloco_sparse.optimizer.state.guard import Guard
@@ -40,6 +40,7 @@ class Loads:
         self._model, self._watch, self._alpha = model, model.watch, alpha
         self._shared, self._private, self._guard = shared, private, guard
         self._resume: _Resume | None = None
+        self._untrained, self._as_newcomer = b"", False
 
     def begin(self, first_round: int) -> None:
         """Take the model as the start. This waits for the first step, so that late loads count."""
@@ -49,9 +50,9 @@ class Loads:
         self._follow_loads()
         self._watch.unmark()
 
-    def note_resume(self) -> None:
-        """Learn that `load_state_dict` has loaded a state."""
-        self._resume = None
+    def note_resume(self, untrained: bytes, as_newcomer: bool) -> None:
+        """Learn that a state was loaded, whose model had this `untrained_digest`."""
+        self._resume, self._untrained, self._as_newcomer = None, untrained, as_newcomer
         if self._private.progress.begun:
             self._follow_loads()
             exact = not self._alpha and self._model_fits_state()
@@ -96,20 +97,29 @@ class Loads:
         logger.warning("%r starts again from weights that were loaded", self._private.name)
 
     def _check_resumed_model(self) -> None:
-        """Give the model the shared weights if it was not loaded along with the state."""
+        """Refuse a model that was not saved with the state. A newcomer takes the shared weights."""
         # After a resume that was complete, another load is a new start and no part of the resume.
         complete = self._resume is _Resume.WITH_ITS_MODEL and not self._private.progress.unsent
+        self._shared.hash_frozen(always=True)
+        flaw = "" if complete or self._model_fits_state() else "trained"
+        if self._shared.frozen and self._untrained not in (b"", self._shared.untrained_digest()):
+            flaw = "frozen"
+        flaws = set(self._model.ownership.ranks.all_gather(flaw, str)) - {""}
+        if "frozen" in flaws:
+            raise MismatchError(
+                "the model's frozen parameters are not those with which the state of SparseDiLoCo "
+                "was saved. Load the same base model, in the same dtype"
+            )
+        if flaws and not self._as_newcomer:
+            raise MismatchError(
+                "the model does not hold the weights that were saved with the state of "
+                "SparseDiLoCo. Load them too, or load the state with as_newcomer=True, which gives "
+                "the model the shared weights"
+            )
         self._resume = None
         if not complete:
             self._watch.unmark()
-        fits = complete or self._model_fits_state()
-        if not all(self._model.ownership.ranks.all_gather(fits, bool)):
-            warnings.warn(
-                "the model does not hold the weights that were saved with the loaded state of "
-                "SparseDiLoCo, and is given the shared weights. To train on from other weights, "
-                "call finish() and then load them",
-                stacklevel=2,
-            )
+        if flaws:
             self._model.restart()
 
     def _model_fits_state(self) -> bool:

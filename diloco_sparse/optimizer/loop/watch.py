@@ -1,7 +1,7 @@
 """Notices when something other than training changes the model."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +40,15 @@ class Watch:
                         "cannot be synced; change the model first, or build a new SparseDiLoCo"
                     )
 
+    def require_synced(self, trained: Iterable[Tensor]) -> None:
+        """Refuse an inner optimizer that steps tensors which no round would reach."""
+        if strays := [p for p in trained if p not in self._names]:
+            raise ValueError(
+                f"the inner optimizer steps {len(strays)} tensors that are in no fragment, such as "
+                f"one of shape {list(strays[0].shape)}, so the islands would end with different "
+                "models. Put all that is trained in model_fragments, and use no master copy of it"
+            )
+
     def follow_loads(self) -> None:
         """From now on, `mark` the weights before any module loads a state."""
         if not self._hooks:
@@ -55,7 +64,7 @@ class Watch:
 
     def note_versions(self) -> None:
         """Note how often each parameter has been written to, once training has had its turn."""
-        self._versions = list(map(_version, self._trainable))
+        self._versions = list(map(shards.version, self._trainable))
 
     def before_load(self) -> None:
         """Mark the weights. Those that have been written to already count as loaded.
@@ -66,7 +75,7 @@ class Watch:
         if self._marked is None and not self.paused:
             self._marked = self._digests()
             for parameter, version in zip(self._trainable, self._versions, strict=False):
-                if _version(parameter) != version:
+                if shards.version(parameter) != version:
                     self._marked[parameter] = b""
 
     def unmark(self) -> None:
@@ -105,11 +114,6 @@ class _BeforeLoad:
     def __reduce__(self) -> tuple[object, tuple[str, str]]:
         """A copy or a pickle of the model gets a built-in that ignores its arguments."""
         return getattr, ("", "format")
-
-
-def _version(parameter: Tensor) -> int:
-    """Autograd's count of the writes to a parameter, and to its shard if it has one."""
-    return parameter._version + getattr(parameter, "_local_tensor", parameter)._version
 
 
 def _remove(hooks: list[RemovableHandle]) -> None:

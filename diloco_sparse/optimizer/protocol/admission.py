@@ -52,7 +52,10 @@ def require_one_run(members: list[Member]) -> None:
 
 
 def require_same_start(members: list[Member]) -> None:
-    """Refuse weights that only some islands loaded. As a fork, they could replace the others'."""
+    """Refuse weights that only some islands loaded, or frozen ones that only some changed.
+
+    As a fork, the first could replace the others'. The second would differ to the end.
+    """
     trained = [member for member in members if member.seniority]
     newest = max((member.state_id[0] for member in trained), default=0)
     current = [member for member in trained if member.state_id[0] == newest]
@@ -62,6 +65,13 @@ def require_same_start(members: list[Member]) -> None:
             f"{names(loaders)} loaded weights after round {newest} that the other islands do not "
             "have; load the same weights on every island",
             loaders,
+        )
+    frozen = {member.rank: member.hello.constants_digest for member in current}
+    if len(set(frozen.values())) > 1:
+        raise Conflict(
+            f"the frozen parameters of {names(current)} have come to differ. Leave them as they "
+            "are, or change them alike on every island, or register them as buffers",
+            losers(current, frozen),
         )
 
 

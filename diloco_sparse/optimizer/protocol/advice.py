@@ -49,9 +49,8 @@ class Advice:
         self._rounds_alone = self._rounds_alone + 1 if alone else 0
         if island.private.missed and self._rounds_alone > len(island.shared.fragments):
             self._warn(
-                "%r trains on alone: the others have finished, but it missed %d rounds and its "
-                "schedule did not skip them. Count progress by `diloco.round`, and register the "
-                "learning-rate scheduler with the Manager or resume from a checkpoint",
+                "%r trains on alone: the others have finished, but its loop did not skip the %d "
+                "rounds that it missed. Count progress by `diloco.round`",
                 island.name,
                 island.private.missed,
             )

@@ -1,5 +1,6 @@
 """Runs an attempt at a round behind the inner steps, for `fragment_sync_delay`."""
 
+import ctypes
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -11,6 +12,7 @@ from diloco_sparse.optimizer.protocol.attempt import Attempt
 
 _GRACE = 5.0
 """How many seconds `pause` waits for the thread."""
+_RELAXED_CAPTURE = 2
 
 
 class Background:
@@ -30,6 +32,7 @@ class Background:
             try:
                 if gpu is not None:  # Each thread has its own current device.
                     torch.cuda.set_device(gpu)
+                    _spare_graph_captures()
                 future.set_result(work())
             except BaseException as error:
                 future.set_exception(error)
@@ -53,3 +56,10 @@ class Background:
             if ended and (future.exception() or not future.result().met):
                 self._future = None
         deadline.interrupted = False
+
+
+def _spare_graph_captures() -> None:
+    """By default, a wait on any thread spoils a CUDA graph that the training thread captures."""
+    if torch.version.cuda:
+        mode = ctypes.c_int(_RELAXED_CAPTURE)
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

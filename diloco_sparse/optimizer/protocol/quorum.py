@@ -61,7 +61,7 @@ class Hello(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=
     missed: int = 0
     """How many rounds went by without it."""
     constants_digest: bytes = b""
-    """The digest of its frozen parameters and initial buffers."""
+    """The digest of its frozen parameters, as they were and are, and of its initial buffers."""
     state_of_ranks: tuple[int, bytes] | None = None
     """If it has several ranks: their lowest round, and the digest of all their states."""
     run: Annotated[bytes, msgspec.Meta(max_length=RUN_ID_SIZE)] = b""

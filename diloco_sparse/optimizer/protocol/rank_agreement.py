@@ -68,7 +68,7 @@ def agree_on_hello(island: Island, own: OwnUpdate, stage: Stage, overlapping: bo
         overlapping=overlapping,
         nonfinite_tensor=tensor,
         missed=private.missed,
-        constants_digest=shared.constants_digest[:8],
+        constants_digest=shared.frozen_digest(),
         state_of_ranks=state_of_ranks if len(ranks) > 1 else None,
         run=run or ranks[0].proposed_run,
         joined=bool(run),

@@ -80,6 +80,7 @@ class Round:
         island, shared, private = self._island, self._island.shared, self._island.private
         assert attempt.quorum is not None
         index, outer, accepted = shared.fragment_index, shared.fragment.outer, None
+        shared.fragment.make_room()
         with attempt.clock("commit"), island.guard.changing():
             keeps_overlap = False
             if attempt.proposal is not None:

@@ -31,8 +31,6 @@ class Transport(ABC):
     """The island's name, if the transport knows one."""
     ranks: RankGroup
     """The ranks of this island."""
-    max_staleness = 0
-    """The default of `SparseDiLoCo`'s argument."""
     healing = False
     """Whether the states that the user registered are being saved or loaded for a heal."""
 
@@ -55,6 +53,10 @@ class Transport(ABC):
     def read_plans(self, island: Island, deadline: Deadline) -> dict[str, Outlook] | None:
         """The other islands' plans, or None if only a handshake can tell them."""
         return None
+
+    def check(self, island: Island) -> None:
+        """Refuse, before the first round, what would make a later heal fail."""
+        return
 
     def first_round(self) -> int:
         """How many rounds came before this island's first, if it has no checkpoint."""

@@ -1,6 +1,7 @@
 """The state that has the same bits on every island, and that a heal copies."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 from diloco_sparse import shards
@@ -37,6 +38,8 @@ class SharedState:
         self.ledger: Ledger = {}
         self.constants_digest = b""
         """The digest of the frozen parameters and the buffers as they were at the start."""
+        self._frozen_digests: list[bytes] = []
+        self._frozen_versions: list[int] | None = None
         self.reloaded = False
         """Whether weights have been loaded as a new start since the last round."""
 
@@ -93,11 +96,25 @@ class SharedState:
     def capture(self, round: int) -> None:
         """Take the model's weights as the start."""
         self.round = round
-        self.constants_digest = digest(
-            *(digest(tensor_bytes(shards.local(parameter))) for parameter in self.frozen.values()),
-            *(buffer.digest for buffer in self.buffers.values()),
-        )
+        self.hash_frozen(always=True)
+        self.constants_digest = self.untrained_digest()
         self._copy_to_anchors(self.params.values())
+
+    def hash_frozen(self, *, always: bool = False) -> None:
+        """Hash the frozen parameters again if they were written to, which `.data` can hide."""
+        versions = list(map(shards.version, self.frozen.values()))
+        if always or versions != self._frozen_versions:
+            frozen = map(shards.local, self.frozen.values())
+            self._frozen_digests = [digest(tensor_bytes(parameter)) for parameter in frozen]
+            self._frozen_versions = versions
+
+    def untrained_digest(self) -> bytes:
+        """The digest of the frozen parameters as they were last hashed, and the agreed buffers."""
+        return digest(*self._frozen_digests, *(buffer.digest for buffer in self.buffers.values()))
+
+    def frozen_digest(self) -> bytes:
+        """What islands compare in each round, as no round carries a frozen parameter."""
+        return reduce(digest, self._frozen_digests, self.constants_digest)[:8]
 
     def recapture(self, loaded: Collection[Param]) -> None:
         """Take these parameters as a new start, without the old one's momentum and statistics."""
