@@ -31,6 +31,7 @@ from diloco_sparse.training.runtime.lighthouse import (
     JOIN_TIMEOUT,
     serve_lighthouse,
 )
+from diloco_sparse.wire.keys import NO_KEY
 
 
 class _Commands(TyperGroup):
@@ -65,7 +66,7 @@ _RECIPES = "datasets", "jinja2", "matplotlib", "omegaconf", "transformers", "wan
 Weights = Annotated[Path, typer.Argument(help="A safetensors file or a Hugging Face folder.")]
 PatchFile = Annotated[Path, typer.Argument(metavar="PATCH")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="It must not exist yet.")]
-Key = Annotated[Path | None, typer.Option(metavar="FILE", help="A key file, for sealing.")]
+Key = Annotated[Path | None, typer.Option(metavar="FILE", help="By default, the environment's.")]
 Settings = Annotated[
     list[str] | None,
     typer.Argument(
@@ -92,11 +93,6 @@ def _load(settings: list[str] | None, *unused: str) -> Config:
     from diloco_sparse.training.config.load import load_config
 
     return load_config(settings or (), unused=unused)
-
-
-def _followers_key(key_file: Path | None) -> bytes | None:
-    islands_key = read_key_file(key_file)
-    return None if islands_key is None else followers_key(islands_key)
 
 
 def _print_version(asked: bool) -> None:
@@ -195,7 +191,7 @@ def status(
     """Show a run's round, its sites and the time left, from its bucket."""
     from diloco_sparse.training.commands.status import show_status
 
-    show_status(url, read_key_file(key, or_environment=True), _console())
+    show_status(url, read_key_file(key), _console())
 
 
 @app.command()
@@ -265,7 +261,8 @@ def keygen(
     ] = None,
 ) -> None:
     """Make the key that encrypts and authenticates a run's traffic."""
-    fingerprint = write_key(file, _followers_key(for_followers_of))
+    islands_key = for_followers_of and read_key_file(for_followers_of)
+    fingerprint = write_key(file, followers_key(islands_key) if islands_key else None)
     where = "follower" if for_followers_of else "site"
     _console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to every {where}")
 
@@ -288,7 +285,7 @@ def follow(
     if vllm and sglang:
         raise InputError("give --vllm or --sglang, not both")
     server = Vllm(vllm, folder) if vllm else Sglang(sglang, folder) if sglang else None
-    follower = Follower(url, folder, key=read_key_file(key, or_environment=True))
+    follower = Follower(url, folder, key=read_key_file(key) or NO_KEY)
     if not once and to is None:
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
@@ -302,7 +299,8 @@ def follow(
 @patch.command("create")
 def create_patch(old: Weights, new: Weights, output: Output, key: Key = None) -> None:
     """Write the patch that turns OLD into NEW."""
-    skipped = files.create_file(old, new, output, _followers_key(key))
+    secret = read_key_file(key)
+    skipped = files.create_file(old, new, output, secret and followers_key(secret))
     console = _console()
     console.print(f"wrote {output}, {output.stat().st_size:,} bytes")
     if skipped:

@@ -70,6 +70,7 @@ def test_a_checkpoint_that_cannot_be_written_goes_to_the_temporary_folder(cli, t
     (line,) = cli("run", *settings, expect=1).stderr.splitlines()
     assert f"cannot write {checkpoints}: File exists" in line
     spare = Path(re.search(r"the checkpoint is in (\S+), where a resume will find it", line)[1])
+    (checkpoints / "partial").unlink()
     assert "resuming from the checkpoint at step 8" in cli("run", *settings).output
     assert not spare.parent.exists()
 

@@ -30,7 +30,7 @@ def read_key(config: Config) -> bytes | None:
     # The message omits the value, which may be a key that was given in place of a path.
     if name not in (None, NO_KEY) and not Path(str(name)).expanduser().is_file():
         raise InputError("key_file: no such file; `diloco-sparse keygen FILE` makes one")
-    return read_key_file(name, or_environment=True)
+    return read_key_file(name)
 
 
 def read_key_to_train(config: Config) -> bytes | None:
@@ -48,9 +48,9 @@ def read_key_to_train(config: Config) -> bytes | None:
     return key
 
 
-def read_key_file(path: Path | str | None, *, or_environment: bool = False) -> bytes | None:
+def read_key_file(path: Path | str | None) -> bytes | None:
     try:
-        return load_key(path) if path is not None or or_environment else None
+        return load_key(path)
     except ValueError as error:
         raise InputError(str(error)) from None
 

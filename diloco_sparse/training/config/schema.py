@@ -118,21 +118,19 @@ class RlConfig:
 
 
 @dataclass
-class VisibleConfig:
-    """The arguments of `Visible`."""
-
-    precision: str = Visible().precision
-    precision_by_name: dict[str, str] = field(default_factory=dict)
-    max_bytes: float | None = None  # A float, so that 2e6 can be read.
-    step_scale: float = Visible().step_scale
-
-
-@dataclass
 class PulseConfig:
     """The arguments of `Pulse`."""
 
     precision: str = Pulse().precision
     precision_by_name: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class VisibleConfig(PulseConfig):
+    """The arguments of `Visible`."""
+
+    max_bytes: float | None = None  # A float, so that 2e6 can be read.
+    step_scale: float = Visible().step_scale
 
 
 @dataclass
