@@ -8,6 +8,7 @@ A recipe of your own returns `sparse(config)`.
 import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -100,24 +101,32 @@ class _Trainer(FaultTolerantTrainer):  # type: ignore[misc]
         config.fault_tolerance = replace(settings, semi_sync_method=None)
         if config.checkpointer is not None:
             engine.checkpointer.states["diloco_sparse"] = self.diloco
+            engine.checkpointer._is_checkpoint_owner = lambda: True
+            engine.checkpointer.load = partial(self._load, engine.checkpointer.load)
         if config.validator is not None:
             self.validator.validate = self.diloco.shared_weights()(self.validator.validate)
-        self._finished = False
 
     def train(self) -> None:
         with self.diloco:
             super().train()
-            self._finish()  # The data may have run out before the last step.
+            if self.should_continue_training():  # The data has run out before the last step.
+                self.diloco.finish()
 
     def train_step(self, data_iterator: Iterator[Any]) -> None:
+        # Plan at each step, as a heal may have moved the count.
+        self.diloco.plan(self.config.training.steps - self.engine.num_completed_steps)
         super().train_step(data_iterator)
         if not self.should_continue_training():
-            self._finish()  # Finish here, so that the last checkpoint includes every step.
+            self.diloco.finish()  # Finish here, so that the last checkpoint includes every step.
 
-    def _finish(self) -> None:
-        if not self._finished:
-            self._finished = True
-            self.diloco.finish()
+    def _load(self, load: Callable[..., bool], step: int) -> bool:
+        """Each replica has a folder of its own. One with no checkpoint starts from replica 0's."""
+        checkpointer, replica = self.engine.checkpointer, self.config.fault_tolerance.replica_id
+        own = f"{checkpointer.folder}/replica-{replica}" if replica else checkpointer.folder
+        if checkpointer._find_load_step(own) != -1:
+            checkpointer.folder = own
+        loaded, checkpointer.folder = load(step=step), own
+        return loaded
 
 
 def _log(report: RoundReport) -> None:

@@ -25,7 +25,7 @@ def run(processes, tiny, tmp_path, monkeypatch):
 
     def run(*commands, **options):
         with cluster(2) as made:
-            options |= {"lighthouse": f"127.0.0.1:{made.port}", "tokenizer": tiny, "interval": 4}
+            options |= {"lighthouse": f"127.0.0.1:{made.port}", "tokenizer": tiny}
             own = ({"island": i, "arguments": line.split()} for i, line in enumerate(commands))
             return processes("torchtitan", tmp_path, *(options | each for each in own))
 
@@ -34,15 +34,18 @@ def run(processes, tiny, tmp_path, monkeypatch):
 
 @pytest.mark.process
 def test_the_debug_model_trains_sparse_and_resumes(run):
-    """The run begins under an outer optimizer of the user's, and resumes with none given."""
-    first, second = run(OWN, STOCK, outer=nesterov)
+    """It begins with uneven replicas and an outer optimizer, and resumes with none given."""
+    first, second = run(OWN, STOCK, outer=nesterov, interval=4, steps=(7, 4))
     assert "nesterov" in str(first.settings["outer"])
     assert first.weights == second.weights
     assert first.losses != second.losses and min(first.losses[-5:]) < first.losses[0] - 1
     rounds = [(r.round, r.fragment, len(r.contributors)) for r in first.reports]
-    assert rounds == [(1, 0, 2), (2, 1, 2), (3, 0, 2), (4, 1, 2), (5, 0, 2)]
+    assert rounds == [(1, 0, 2), (2, 1, 2), (3, 0, 2), (4, 1, 2), (5, 0, 1)]
     assert all(8 * r.bytes_sent < r.dense_bytes for r in first.reports)
 
-    first, second = run(OWN, OWN, load_step=4)
+    first, second = run(OWN, OWN, load_step=4, interval=5)  # Only replica 0 has a checkpoint.
     assert first.weights == second.weights
     assert [(r.round, r.healed) for r in second.reports] == [(3, None), (4, None), (5, None)]
+
+    resumed = run(OWN, OWN, load_step=5, interval=5)  # Each has its own, from within a round.
+    assert [replica.weights for replica in resumed] == 2 * [first.weights]

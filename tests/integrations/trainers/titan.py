@@ -60,7 +60,9 @@ def write_data(text):
     path.write_text("\n".join(json.dumps({"text": document}) for document in documents))
 
 
-def train(lighthouse, island, tokenizer, arguments, interval, load_step=-1, outer=None):
+def train(
+    lighthouse, island, tokenizer, arguments, interval, load_step=-1, outer=None, steps=(7, 7)
+):
     """Seven steps, with two fragments that take turns every two steps."""
     _store = join(lighthouse)
     os.environ["ISLAND"] = str(island)
@@ -81,7 +83,7 @@ def train(lighthouse, island, tokenizer, arguments, interval, load_step=-1, oute
     config.activation_remat = None
     config.dataloader.max_num_documents = 8
     config.debug.seed = 0
-    config.training.steps = 7
+    config.training.steps = steps[island]
     config.training.max_context_length = config.training.num_tokens_per_microbatch_per_dp_rank = 64
     config.training.mixed_precision_param = "float32"
     config.training.disable_cuda_graphs = True
@@ -94,6 +96,9 @@ def train(lighthouse, island, tokenizer, arguments, interval, load_step=-1, oute
     trainer = config.build()
     log = trainer.metrics_processor.log
     trainer.metrics_processor.log = lambda *row, **more: (losses.append(row[1]), log(*row, **more))
+    # torchtitan saves a cached state of the optimizers, with the learning rate of the first step.
+    optimizers = trainer.engine.optim.optimizers
+    optimizers.state_dict = super(type(optimizers), optimizers).state_dict
     trainer.train()
     trainer.close()
     weights = [p.full_tensor() for p in trainer.engine.model_parts[0].parameters()]
