@@ -5,10 +5,13 @@ Trainer(..., callbacks=[SparseDiLoCoCallback(bucket, sync_every=8, name="paris")
 """
 
 import inspect
+import math
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,19 +23,19 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 try:
-    from accelerate.data_loader import SeedableRandomSampler
     from accelerate.utils import gather_object
-    from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+    from transformers import DefaultFlowCallback, TrainerCallback, TrainerState, TrainingArguments
 except ModuleNotFoundError as error:
     message = "the Trainer callback needs two packages: pip install transformers accelerate"
     raise ModuleNotFoundError(message, name=error.name) from error
 
-from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, naming, shards
+from diloco_sparse import Bucket, MismatchError, Pulse, SparseDiLoCo, Visible, naming, shards
 from diloco_sparse.atomic import replacing
 
 if TYPE_CHECKING:
     from torchft import Manager
 
+    from diloco_sparse import RoundReport
     from diloco_sparse.integrations.wandb import WandbCallback
 
 __all__ = ["SparseDiLoCoCallback"]
@@ -51,6 +54,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         sync_every: The most optimizer steps from one round to the next.
         outer_optimizer: Builds the outer optimizer from the trainable parameters. By default the
             library takes its own outer step.
+        as_newcomer: Whether a checkpoint may be resumed that lacks this island's own state.
         **options: Any other keyword of `SparseDiLoCo`, except `balance_steps`.
     """
 
@@ -63,6 +67,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         *,
         sync_every: int,
         outer_optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
+        as_newcomer: bool = False,
         **options: Any,
     ) -> None:
         if outer_optimizer is not None and not callable(outer_optimizer):
@@ -77,80 +82,66 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._manager, self._sync_every, self._outer = manager, sync_every, outer_optimizer
         self._on_round, self._options = options.pop("on_round", None), options
         self._attached, self._showing_shared = ExitStack(), ExitStack()
-        self._training = False
+        self._as_newcomer, self._training, self._islands = as_newcomer, False, 1
         self._wandb: WandbCallback | None = None
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, *_: Any, **parts: Any) -> None:
+        self._detach()  # An earlier call of train() may have ended in an error.
+        self._trainer, checkpoint = _running_train()
+        if checkpoint or not hasattr(self, "diloco"):
+            self.diloco = self._build(on_round=self._report)
+            self._optimizer = parts["optimizer"]
+        elif parts["optimizer"] is not self._optimizer:
+            raise ValueError(
+                "this callback has trained with another optimizer: resume its run from a "
+                "checkpoint, or start a new one with a new callback and, for a Bucket, a new path"
+            )
         # The Trainer hides its DDP wrapper, so `SparseDiLoCo` cannot make this check itself.
-        if isinstance(self._manager, dist.ProcessGroup):
-            _require_one_island(1, args)
-        self._showing_shared.close()  # An earlier call of train() may have ended in an error.
-        self._attached.close()
-        model = parts["model"]
-        trainable = [p for p in model.parameters() if p.requires_grad]
-        self.diloco = SparseDiLoCo(
-            self._manager,
-            [model],
-            parts["optimizer"],
-            self._outer(trainable) if self._outer else None,
-            self._sync_every,
-            on_round=self._report,
-            **self._options,
-        )
-        _require_one_island(self.diloco.ranks, args)
-        self._wandb = _join_wandb(self._sync_every) if state.is_world_process_zero else None
-        if self._wandb is not None:
+        if self.diloco.ranks < (size := args.world_size):
+            raise ValueError(
+                f"{size} ranks train this model together, so they are one island: give each a "
+                f"torchft Manager with its rank, world_size={size} and the island's replica_id, as "
+                "build_manager does when given island_group, or give the Bucket an island_group"
+            )
+        if args.process_index == 0 and getattr(sys.modules.get("wandb"), "run", None) is not None:
+            from diloco_sparse.integrations.wandb import WandbCallback
+
+            self._wandb = WandbCallback(steps_per_round=self._sync_every)
             self._wandb.record_settings(self.diloco.settings)
-        if state.global_step:
-            self._resume(_state_file(args, _resumed_from() or _checkpoint(args, state)), model)
-        _reseed_sampler(parts["train_dataloader"], self.diloco.name)
+        self._file = f"diloco_sparse-{args.process_index}-of-{args.world_size}.pt"
+        if checkpoint:
+            self._resume(Path(checkpoint, self._file))
+        reseeded = _reseed_sampler(parts["train_dataloader"], self.diloco.name)
+        self._has_own_batches = reseeded or self.diloco.run_id is not None
         self._attached.enter_context(self.diloco)
-        self._plan(args, state)
+        self.on_step_begin()
         self.diloco.catch_up()
         self._training = True
-        if args.eval_on_start:
-            self._show_shared()
+        self._hook_into_trainer()
 
-    def on_step_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
-        # Restore the local weights here, as `on_evaluate` runs once for each evaluation set.
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
         self._showing_shared.close()
-        self._plan(args, state)  # A step that overflowed is used up, though no hook has seen it.
+        # Plan at each step, as one that overflowed is used up, though no hook has seen it.
+        args, state = self._trainer.args, self._trainer.state
+        on_a_rank = state.train_batch_size or args.train_batch_size
+        batch_size = on_a_rank * args.gradient_accumulation_steps * args.world_size
+        self.diloco.plan(max(state.max_steps - state.global_step, 0), batch_size)
 
-    def on_step_end(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
-    ) -> None:
+    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
         if state.global_step >= state.max_steps:
             # Finish now, so that the last evaluation and checkpoint include every step.
             self._finish()
         elif control.should_evaluate or control.should_save:
             self._show_shared()
 
-    on_epoch_end = on_step_end
+    def _show_shared(self, *_: Any, **__: Any) -> None:
+        self._showing_shared.enter_context(self.diloco.shared_weights())
+
+    on_epoch_end = on_save = _show_shared
 
     def on_evaluate(self, *_: Any, **parts: Any) -> None:
         if self._wandb is not None:
             self._wandb.log({k: v for k, v in parts["metrics"].items() if k.endswith("_loss")})
-
-    def on_save(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any
-    ) -> None:
-        if args.save_only_model:
-            return
-        self._showing_shared.close()
-        saved = {
-            "version": _VERSION,
-            "diloco": self.diloco.state_dict(),
-            "local": _changing_tensors(parts["model"]),
-            "wandb": self._wandb and self._wandb.state_dict(),
-        }
-        path = _state_file(args, _checkpoint(args, state))
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as temporary:
-            torch.save(saved, temporary)
 
     def on_log(self, *_: Any, **parts: Any) -> None:
         if isinstance(self._manager, Bucket) and "loss" in parts["logs"]:
@@ -159,77 +150,146 @@ class SparseDiLoCoCallback(TrainerCallback):
         if "train_runtime" in parts["logs"]:
             self._finish()
 
-    def on_train_end(self, *_: Any, **__: Any) -> None:
-        self._finish()
+    def on_train_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+        self._detach()
+        if args.load_best_model_at_end:
+            self._agree_on_best_model()
         if self._wandb is not None:
             self._wandb.flush()
             self._wandb = None
 
-    def _plan(self, args: TrainingArguments, state: TrainerState) -> None:
-        on_a_rank = state.train_batch_size or args.train_batch_size
-        batch_size = on_a_rank * args.gradient_accumulation_steps * args.world_size
-        self.diloco.plan(max(state.max_steps - state.global_step, 0), batch_size)
+    def _build(self, path: str = "", islands: int = 1, **overrides: Any) -> SparseDiLoCo:
+        """The run, or at a `path` a fresh one beside it, in which islands settle one question."""
+        args, model, options = self._trainer.args, self._trainer.model, self._options | overrides
+        if isinstance(peers := self._manager, Bucket) and path:
+            peers = replace(peers, url=f"{str(peers.url).rstrip('/')}/{path}", min_islands=islands)
+        rule = options.get("compressor", "visible")
+        rule = {"visible": Visible(), "pulse": Pulse()}.get(str(rule), rule)
+        if args.fp16 and getattr(rule, "precision", None) == "bf16":
+            options["compressor"] = replace(rule, precision="fp16")
+        trainable = [p for p in model.parameters() if p.requires_grad]
+        inner, outer = self._trainer.optimizer, self._outer(trainable) if self._outer else None
+        diloco = SparseDiLoCo(peers, [model], inner, outer, self._sync_every, **options)
+        if args.metric_for_best_model is not None:
+            # No metric crosses the wire, so islands decide alike only if they measure alike.
+            data = self._trainer.eval_dataset or ()
+            sets = data.values() if isinstance(data, dict) else [data]
+            rows = _digest([list(islice(each, 256)) for each in sets])
+            label = "metric_for_best_model, eval_dataset or load_best_model_at_end (set them alike)"
+            judged = args.metric_for_best_model, rows, args.load_best_model_at_end
+            diloco.require_same({label: str(judged)})
+        return diloco
 
-    def _report(self, report: RoundReport) -> None:
+    def _hook_into_trainer(self) -> None:
+        """Go before the other callbacks, and wrap what they can ask of the Trainer at any time."""
+        trainer, handler = self._trainer, self._trainer.callback_handler
+        ahead = [each for each in handler.callbacks if isinstance(each, DefaultFlowCallback)]
+        handler.callbacks = list(dict.fromkeys([*ahead, self, *handler.callbacks]))
+        wrapped = {
+            "_evaluate": partial(self._evaluate_once, trainer._evaluate),
+            "_save_checkpoint": partial(self._save, trainer._save_checkpoint),
+            "get_batch_samples": partial(self._draw, trainer.get_batch_samples),
+        }
+        for name in ("evaluate", "predict", "save_model"):
+            wrapped[name] = self.diloco.shared_weights()(getattr(trainer, name))
+        for name, method in wrapped.items():
+            self._attached.callback(setattr, trainer, name, getattr(trainer, name))
+            setattr(trainer, name, method)
+
+    def _evaluate_once(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Evaluate a round once, as a repeat would pass for a plateau. Save what may be best."""
+        trainer, history = self._trainer, self._trainer.state.log_history
+        metrics = {key: value for row in history for key, value in row.items()}
+        if metrics.get("diloco_round") != self.diloco.round:
+            metrics = evaluate(*args, **kwargs)
+            history[-1]["diloco_round"] = self.diloco.round
+            trainer.control.should_save |= trainer.args.load_best_model_at_end
+        return metrics
+
+    def _save(self, save_checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Write this rank's file first, as the Trainer goes on to delete older checkpoints."""
+        if not (trainer := self._trainer).args.save_only_model:
+            self._showing_shared.close()
+            saved = {
+                "version": _VERSION,
+                "diloco": self.diloco.state_dict(),
+                "local": _changing_tensors(trainer.model),
+                "wandb": self._wandb and self._wandb.state_dict(),
+            }
+            folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            with replacing(folder / self._file) as temporary:
+                torch.save(saved, temporary)
+        save_checkpoint(*args, **kwargs)
+
+    def _draw(self, get_batch_samples: Callable[..., Any], *args: Any) -> Any:
+        """Claim the digest of the first batches as a name, which only one island can have."""
+        drawn = get_batch_samples(*args)
+        if not self._has_own_batches:
+            name = f"batches-{gather_object([_digest(drawn[0])])[0]}"
+            with self._build(name, name=name, fragment_sync_delay=0) as claim:
+                if isinstance(self._manager, Bucket):
+                    claim.require_same({"owner of these batches": self.diloco.name})
+                claim.plan(1)
+                try:
+                    claim.catch_up()
+                except MismatchError as error:
+                    cure = "give each its own shard of the data, or shuffle with a seed of its own"
+                    raise MismatchError(f"two islands draw the same batches: {cure}") from error
+                if (state := claim.state_dict())["round"] > self.diloco.round:  # It was healed.
+                    self.diloco.load_state_dict(state)
+            self._has_own_batches = True
+        return drawn
+
+    def _agree_on_best_model(self) -> None:
+        """Islands may have evaluated other rounds. Fresh ones take the lowest name's weights."""
+        state, sign = self._trainer.state, -1 if self._trainer.args.greater_is_better else 1
+        loss = sign * state.best_metric if state.best_model_checkpoint else math.inf
+        name = f"{2 + math.atan(loss):.16f}-{_digest(self.diloco.name)}"  # It sorts as the loss.
+        with self._build(f"best-{self.diloco.round}", self._islands, name=name) as vote:
+            vote.finish()
+
+    def _report(self, report: "RoundReport") -> None:
+        self._islands = report.islands
         for listener in (self._wandb, self._on_round):
             if listener is not None:
                 listener(report)
 
-    def _show_shared(self) -> None:
-        self._showing_shared.enter_context(self.diloco.shared_weights())
-
     def _finish(self) -> None:
+        self._showing_shared.close()
         if self._training:
             self._training = False
-            self._showing_shared.close()
-            with self._attached:
-                self.diloco.finish()
+            self.diloco.finish()
 
-    def _resume(self, path: Path, model: nn.Module) -> None:
+    def _detach(self) -> None:
+        """Leave as if by an error, since a clean exit from `SparseDiLoCo` would take a round."""
+        self._showing_shared.close()
+        self._attached.__exit__(GeneratorExit, GeneratorExit(), None)
+
+    def _resume(self, path: Path) -> None:
         if not all(gather_object([path.exists()])):
-            warnings.warn(
-                f"{path.parent} lacks the state of a SparseDiLoCoCallback with this many ranks, so "
-                "this island starts as a newcomer, from the checkpoint's weights",
-                stacklevel=2,
+            if self._as_newcomer:
+                return
+            raise MismatchError(
+                f"{path.parent} lacks the state of a SparseDiLoCoCallback with this many ranks. "
+                "Resume from another checkpoint, or pass as_newcomer=True to take only its weights"
             )
-            return
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         if saved.get("version") != _VERSION:
             raise MismatchError(f"{path} has version {saved.get('version')!r}, not {_VERSION}")
         if not self.diloco.load_state_dict(saved["diloco"]):
             return  # The checkpoint is another island's, and only it may send its local progress.
-        for name, tensor in _changing_tensors(model).items():
+        for name, tensor in _changing_tensors(self._trainer.model).items():
             tensor.copy_(saved["local"][name])
         if self._wandb is not None and saved["wandb"]:
             self._wandb.load_state_dict(saved["wandb"])
 
 
-def _checkpoint(args: TrainingArguments, state: TrainerState) -> Path:
-    return Path(args.output_dir or "", f"checkpoint-{state.global_step}")
-
-
-def _state_file(args: TrainingArguments, checkpoint: Path) -> Path:
-    return checkpoint / f"diloco_sparse-{args.process_index}-of-{args.world_size}.pt"
-
-
-def _require_one_island(ranks: int, args: TrainingArguments) -> None:
-    """Refuse a Manager that spans fewer ranks than the Trainer averages its gradients over."""
-    if ranks < (size := args.world_size):
-        raise ValueError(
-            f"{size} ranks train this model together, so they are one island: give each a torchft "
-            f"Manager with its rank, world_size={size} and the island's replica_id, as "
-            "build_manager does when it is given island_group, or give the Bucket an island_group"
-        )
-
-
-def _resumed_from() -> Path | None:
-    """The checkpoint that `train()` resumed from. Callbacks are not told, so search the stack."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(given := frame.f_locals.get("resume_from_checkpoint"), str | Path):
-            return Path(given)
-        frame = frame.f_back
-    return None
+def _running_train() -> tuple[Any, str | None]:
+    """The Trainer and the checkpoint that it resumes. Callbacks are not told, so ask the stack."""
+    scopes = (call.frame.f_locals for call in inspect.stack(0))
+    scope = next(each for each in scopes if "resume_from_checkpoint" in each)
+    return scope["self"], scope["resume_from_checkpoint"]
 
 
 def _changing_tensors(model: nn.Module) -> Mapping[str, Tensor]:
@@ -242,24 +302,24 @@ def _changing_tensors(model: nn.Module) -> Mapping[str, Tensor]:
     }
 
 
-def _reseed_sampler(loader: Any, island: str) -> None:
-    """Mix the island's name into the sampler's seed, or all islands would draw the same batches."""
-    sampler = loader.get_sampler() if hasattr(loader, "get_sampler") else None
-    if isinstance(sampler, SeedableRandomSampler):
-        mixed = xxhash.xxh3_128_digest(msgspec.msgpack.encode([sampler.initial_seed, island]))
-        sampler.initial_seed = int.from_bytes(mixed[:4])
-    else:
-        warnings.warn(
-            "SparseDiLoCoCallback cannot reshuffle this training data. Give each island its own "
-            "shard or order of it: otherwise they all train on the same batches.",
-            stacklevel=2,
-        )
+def _reseed_sampler(loader: Any, island: str) -> bool:
+    """Mix the island's name into the sampler's seed, and return whether it has one."""
+    batches = getattr(loader, "batch_sampler", None)  # With several ranks, it wraps another.
+    sampler: Any = getattr(getattr(batches, "batch_sampler", batches), "sampler", None)
+    if not isinstance(generator := getattr(sampler, "generator", False), torch.Generator | None):
+        return False
+    seed = getattr(sampler, "initial_seed", (generator or torch.default_generator).initial_seed())
+    sampler.initial_seed = int(_digest([seed, island]), 16)  # Accelerate's seeds each epoch by it.
+    sampler.generator = torch.Generator().manual_seed(sampler.initial_seed)
+    return True
 
 
-def _join_wandb(sync_every: int) -> "WandbCallback | None":
-    """A callback on the Trainer's wandb run, if `report_to="wandb"` has opened one."""
-    if getattr(sys.modules.get("wandb"), "run", None) is None:
-        return None
-    from diloco_sparse.integrations.wandb import WandbCallback
+def _digest(data: Any) -> str:
+    """A digest of plain values and arrays. Other objects, such as images, count by their type."""
 
-    return WandbCallback(steps_per_round=sync_every)
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return dict(value)
+        return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+    return xxhash.xxh3_128_hexdigest(msgspec.msgpack.encode(data, enc_hook=plain))[:8]

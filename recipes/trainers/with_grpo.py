@@ -6,8 +6,6 @@ python with_grpo.py 127.0.0.1:29510 west
 """
 
 import argparse
-import warnings
-import zlib
 
 import torch
 from datasets import Dataset
@@ -39,7 +37,6 @@ def main() -> None:
         digits,
         GRPOConfig(
             f"runs/grpo/{args.name}",
-            shuffle_dataset=False,
             max_steps=24,
             per_device_train_batch_size=32,
             per_device_eval_batch_size=32,
@@ -48,12 +45,10 @@ def main() -> None:
             model_init_kwargs={"dtype": torch.float32},
             bf16=torch.cuda.is_available(),
         ),
-        # The callback cannot reshuffle GRPOTrainer's sampler, so each island brings its own order.
-        train_dataset=data["train"].shuffle(zlib.crc32(args.name.encode())),
+        train_dataset=data["train"],
         eval_dataset=data["test"],
         callbacks=[SparseDiLoCoCallback(manager, sync_every=4)],
     )
-    warnings.filterwarnings("ignore", "SparseDiLoCoCallback cannot reshuffle")
     trainer.train()
     torch.manual_seed(0)  # The evaluation samples too.
     trainer.evaluate()

@@ -1,4 +1,4 @@
-"""A LightningModule as an island: two hooks start and end it, and two show the shared weights.
+"""A LightningModule as an island: it validates and saves the shared weights.
 
 diloco-sparse lighthouse 127.0.0.1:29510 --min-islands 2 &
 python with_lightning.py 127.0.0.1:29510 --shard 0 &
@@ -6,8 +6,10 @@ python with_lightning.py 127.0.0.1:29510 --shard 1
 """
 
 import argparse
+import copy
 from contextlib import ExitStack
 from pydoc_data.topics import topics
+from typing import Any
 
 import lightning
 import torch
@@ -42,9 +44,20 @@ class NextByte(lightning.LightningModule):
         diloco.plan(self.trainer.estimated_stepping_batches - self.global_step)
         self.diloco = self.fitting.enter_context(diloco)
 
+    def on_train_batch_end(self, *_: object) -> None:
+        if self.global_step >= self.trainer.estimated_stepping_batches:
+            self.on_train_end()  # The last validation and checkpoint must include every step.
+
     def on_train_end(self) -> None:
-        with self.fitting:
-            self.diloco.finish()
+        if self.diloco is not None:
+            with self.fitting:
+                self.diloco.finish()
+            self.diloco = None
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self.diloco is not None:
+            with self.diloco.shared_weights():
+                checkpoint["state_dict"] = copy.deepcopy(self.state_dict())
 
     def on_validation_epoch_start(self) -> None:
         if self.diloco is not None:  # The sanity check comes before training starts.
@@ -77,7 +90,7 @@ def main() -> None:
         enable_progress_bar=False,
     )
     trainer.fit(model, DataLoader(shard, 64, shuffle=True), held_out)
-    (metrics,) = trainer.validate(model, held_out, verbose=False)
+    (metrics,) = trainer.validate(model, held_out, ckpt_path="best", verbose=False)
     print(f"held-out loss {metrics['held_out_loss']:.6f}")
     manager.shutdown()
 

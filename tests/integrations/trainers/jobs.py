@@ -5,7 +5,6 @@ import hashlib
 import io
 import runpy
 import sys
-import warnings
 from pydoc_data.topics import topics
 from types import SimpleNamespace
 
@@ -21,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from transformers import (
     AutoTokenizer,
+    EarlyStoppingCallback,
     LlamaConfig,
     LlamaForCausalLM,
     PreTrainedTokenizerFast,
@@ -30,8 +30,9 @@ from transformers import (
     set_seed,
 )
 from trl import SFTConfig, SFTTrainer
+from trl.trainer.utils import RepeatSampler
 
-from diloco_sparse import Bucket, SparseDiLoCo, build_manager
+from diloco_sparse import Bucket, DiLoCoError, SparseDiLoCo, build_manager
 from diloco_sparse.integrations.huggingface import SparseDiLoCoCallback
 from tests.integrations.trainers import titan
 from tests.integrations.trainers.launch import join
@@ -139,9 +140,7 @@ def train(
             batches.append(inputs["input_ids"].tolist())
 
     trainer.model.register_forward_pre_hook(record, with_kwargs=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer.train(resume)
+    trainer.train(resume)
     trainer.save_model(f"{trainer.args.output_dir}/final")
     trainer.accelerator.wait_for_everyone()
     if not bucket:
@@ -155,7 +154,6 @@ def train(
         losses={row["step"]: row["eval_a_loss"] for row in log if "eval_a_loss" in row},
         second_losses={row["step"]: row["eval_b_loss"] for row in log if "eval_b_loss" in row},
         synced=list(callback.diloco.state_dict().get("anchor", ())),
-        warnings="\n".join(str(warning.message) for warning in caught),
     )
 
 
@@ -165,7 +163,8 @@ class Regression(torch.nn.Module):
         self.net = mlp(width=8)
 
     def forward(self, x, labels):
-        return {"loss": (self.net(x) - labels).square().mean()}
+        logits = self.net(x)
+        return {"loss": (logits - labels).square().mean(), "logits": logits}
 
 
 def one_epoch(name, rows, batch_size=2, islands=1, resume=None, outer=None, **settings):
@@ -193,6 +192,97 @@ def one_epoch(name, rows, batch_size=2, islands=1, resume=None, outer=None, **se
     steps = trainer.train(resume).global_step
     weights = fingerprint(trainer.model.parameters())
     return SimpleNamespace(weights=weights, rounds=rounds, steps=steps)
+
+
+class Onlooker(TrainerCallback):
+    """Asks for evaluations and saves in the middle of rounds, and notes the weights it sees."""
+
+    def __init__(self):
+        self.seen = []
+
+    def look(self, args, state, control, model, **_):
+        self.seen.append((state.global_step, fingerprint(model.parameters())))
+
+    on_evaluate = on_save = on_epoch_end = on_train_end = look
+
+    def on_step_end(self, args, state, control, **_):
+        control.should_evaluate |= state.global_step == 2
+        control.should_save |= state.global_step == 5
+        if state.global_step == 7:
+            self.trainer.evaluate()
+            self.trainer.save_model(f"{args.output_dir}/asked")
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+def site(
+    name,
+    *,
+    islands=2,
+    lighthouse=None,
+    data=0,
+    held_out=0,
+    order=None,
+    onlooker=None,
+    patience=None,
+    best_step=None,
+    again=None,
+    max_wait=60,
+    **settings,
+):
+    """14 steps in rounds of four, and epochs of six. `data` and `held_out` seed the rows."""
+
+    def rows(seed):
+        return [{"x": x, "labels": x[:4].sin()} for x in noise(seed, 1.0, (24, 64))]
+
+    def distance(_):
+        return {"distance": abs(trainer.state.global_step - best_step)}
+
+    def build():
+        return Trainer(
+            Regression(),
+            TrainingArguments(name, use_cpu=True, disable_tqdm=True, **defaults | settings),
+            train_dataset=Stream(rows(data)) if order == "stream" else rows(data),
+            eval_dataset=rows(held_out),
+            compute_metrics=best_step and distance,
+            callbacks=callbacks,
+        )
+
+    defaults = {"max_steps": 14, "per_device_train_batch_size": 4, "learning_rate": 1e-3}
+    peers = Bucket("bucket", min_islands=islands)
+    if lighthouse:
+        peers = build_manager(name, lighthouse, min_islands=islands)
+    callback, watching = (
+        SparseDiLoCoCallback(peers, sync_every=4, name=name, max_wait=max_wait),
+        Onlooker(),
+    )
+    callbacks = {"first": [watching, callback], "last": [callback, watching]}.get(
+        onlooker, [callback]
+    )
+    callbacks += [EarlyStoppingCallback(patience)] if patience else []
+    watching.trainer = trainer = build()
+    if order == "grpo":
+        trainer._get_train_sampler = lambda dataset: RepeatSampler(dataset, 2, 2, seed=0)
+    result = SimpleNamespace(weights=[], batches=[], error=None, seen=watching.seen)
+    trainer.model.net.register_forward_pre_hook(lambda _, x: result.batches.append(x[0].tolist()))
+    try:
+        for each in {None: [trainer], "same": [trainer] * 2, "new": [trainer, build()]}[again]:
+            each.train()
+            result.weights.append(fingerprint(each.model.parameters()))
+    except (DiLoCoError, ValueError) as error:
+        result.error = str(error)
+    if lighthouse:
+        peers.shutdown()
+    result.state, result.round = trainer.state, callback.diloco.round
+    result.rate = trainer.optimizer.param_groups[0]["lr"]
+    result.precision = callback.diloco.settings["compressor_settings"]["precision"]
+    return result
 
 
 def refusals():

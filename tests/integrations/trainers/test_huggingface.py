@@ -54,13 +54,12 @@ def test_a_round_counts_optimizer_steps_and_the_last_one_is_partial(unbroken):
 
 def test_islands_draw_different_batches(unbroken):
     assert all(batch not in unbroken.west.batches for batch in unbroken.east.batches)
-    assert "same batches" not in unbroken.east.warnings
 
 
 def test_evaluations_and_saved_models_hold_the_shared_weights(unbroken):
     losses = unbroken.east.losses
     assert losses == unbroken.west.losses == unbroken.east.second_losses
-    assert losses[4] == losses[6] != losses[8]
+    assert list(losses) == [*range(0, 30, 4), 30]
     assert losses[28] != losses[30]
     for saved in (["checkpoint-4", "checkpoint-6"], ["checkpoint-30", "final"]):
         assert len({model_file(unbroken.folder / n / s) for n in NAMES for s in saved}) == 1
@@ -74,11 +73,11 @@ def test_a_resumed_run_equals_the_unbroken_one(unbroken, islands, tmp_path):
         assert east.losses == unbroken.east.losses
 
 
-def test_a_checkpoint_without_our_state_makes_a_newcomer(unbroken, islands, tmp_path):
+def test_a_newcomer_resumes_a_checkpoint_without_our_state(unbroken, islands, tmp_path):
     shutil.copytree(unbroken.folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "west/checkpoint-22/diloco_sparse-0-of-1.pt").unlink()
-    east, west = islands(tmp_path, lora=unbroken.lora, **resume_from(tmp_path, 22))
-    assert "newcomer" in west.warnings and "newcomer" not in east.warnings
+    options = {"lora": unbroken.lora, "diloco": {"as_newcomer": True}}
+    east, west = islands(tmp_path, **options, **resume_from(tmp_path, 22))
     assert west.reports[0].healed == "copy"
     assert east.weights == west.weights
 
@@ -107,7 +106,7 @@ def test_a_stopped_run_goes_on_with_overlap_bf16_and_wandb(islands, tmp_path):
     assert last["diloco/bytes"] == moved
 
 
-def test_an_early_stop_keeps_the_best_model_and_another_version_is_refused(islands, tmp_path):
+def test_an_early_stop_keeps_the_best_model_and_a_bad_state_is_refused(islands, tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "a_loss"}
     east, west = islands(tmp_path, stop=6, **best)
     assert east.weights == west.weights and len(east.reports) == 2
@@ -116,6 +115,10 @@ def test_an_early_stop_keeps_the_best_model_and_another_version_is_refused(islan
     for path in tmp_path.glob("*/checkpoint-6/diloco_sparse-*.pt"):
         torch.save(torch.load(path) | {"version": 2}, path)
     with pytest.raises(MismatchError, match="has version 2, not 1"):
+        islands(tmp_path, resume=True)
+    for path in tmp_path.glob("*/checkpoint-6/diloco_sparse-*.pt"):
+        path.unlink()
+    with pytest.raises(MismatchError, match=r"lacks the state.*as_newcomer=True"):
         islands(tmp_path, resume=True)
 
 
@@ -145,13 +148,17 @@ def test_one_epoch_of_uneven_data_counts_in_proportion_until_the_end(processes, 
 
 
 def test_uneven_islands_end_identical(islands, tmp_path):
-    """West's first step overflows and is skipped, and it has fewer than east. Neither shuffles."""
-    options = {"optim": "adamw_torch", "max_grad_norm": 0, "train_sampling_strategy": "sequential"}
+    """West's first step overflows and is skipped, and it has fewer than east."""
+    options = {
+        "optim": "adamw_torch",
+        "max_grad_norm": 0,
+        "train_sampling_strategy": "group_by_length",
+    }
     west = {"loss_scale": 3e38, "max_steps": 5}
     east, west = islands(tmp_path, max_steps=10, west=west, **options)
     assert east.weights == west.weights
     assert [report.contributors for report in west.reports] == [NAMES, NAMES, ("east",)]
-    assert "same batches" in east.warnings
+    assert all(batch not in east.batches for batch in west.batches)
 
 
 def test_bad_options_are_refused_at_once(processes, tmp_path):
