@@ -170,14 +170,14 @@ class SparseDiLoCoCallback(TrainerCallback):
         trainable = [p for p in model.parameters() if p.requires_grad]
         inner, outer = self._trainer.optimizer, self._outer(trainable) if self._outer else None
         diloco = SparseDiLoCo(peers, [model], inner, outer, self._sync_every, **options)
-        if args.metric_for_best_model is not None:
-            # No metric crosses the wire, so islands decide alike only if they measure alike.
-            data = self._trainer.eval_dataset or ()
-            sets = data.values() if isinstance(data, dict) else [data]
-            rows = _digest([list(islice(each, 256)) for each in sets])
-            label = "metric_for_best_model, eval_dataset or load_best_model_at_end (set them alike)"
-            judged = args.metric_for_best_model, rows, args.load_best_model_at_end
-            diloco.require_same({label: str(judged)})
+        # No metric crosses the wire, so islands decide alike only if they measure alike.
+        data = (args.metric_for_best_model and self._trainer.eval_dataset) or ()
+        sets = data.values() if isinstance(data, dict) else [data]
+        rows = _digest([list(islice(each, 256)) for each in sets])
+        judged = args.metric_for_best_model, rows, args.load_best_model_at_end
+        # Under this prefix, a stored run that lacks the label still opens.
+        label = "model's setting of metric_for_best_model, eval_dataset or load_best_model_at_end"
+        diloco.require_same({label: f"{judged}, which all islands must share"})
         return diloco
 
     def _hook_into_trainer(self) -> None:
@@ -237,7 +237,7 @@ class SparseDiLoCoCallback(TrainerCallback):
                     cure = "give each its own shard of the data, or shuffle with a seed of its own"
                     raise MismatchError(f"two islands draw the same batches: {cure}") from error
                 if (state := claim.state_dict())["round"] > self.diloco.round:  # It was healed.
-                    self.diloco.load_state_dict(state)
+                    self.diloco.load_state_dict(state, as_newcomer=True)
             self._has_own_batches = True
         return drawn
 
@@ -277,7 +277,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         if saved.get("version") != _VERSION:
             raise MismatchError(f"{path} has version {saved.get('version')!r}, not {_VERSION}")
-        if not self.diloco.load_state_dict(saved["diloco"]):
+        if not self.diloco.load_state_dict(saved["diloco"], as_newcomer=self._as_newcomer):
             return  # The checkpoint is another island's, and only it may send its local progress.
         for name, tensor in _changing_tensors(self._trainer.model).items():
             tensor.copy_(saved["local"][name])

@@ -87,7 +87,7 @@ class _Trainer(FaultTolerantTrainer):  # type: ignore[misc]
         options = {"on_round": _log, **config.diloco_sparse}
         outer = options.pop("outer_optimizer", None)
         trainable = ([p for p in part.parameters() if p.requires_grad] for part in fragments)
-        self.diloco = SparseDiLoCo(
+        self.diloco: Any = SparseDiLoCo(
             engine.ft_manager.manager,
             fragments,
             engine.optim.optimizers,
@@ -123,6 +123,7 @@ class _Trainer(FaultTolerantTrainer):  # type: ignore[misc]
         """Each replica has a folder of its own. One with no checkpoint starts from replica 0's."""
         checkpointer, replica = self.engine.checkpointer, self.config.fault_tolerance.replica_id
         own = f"{checkpointer.folder}/replica-{replica}" if replica else checkpointer.folder
+        self.diloco.load_state_dict = partial(self.diloco.load_state_dict, as_newcomer=True)
         if checkpointer._find_load_step(own) != -1:
             checkpointer.folder = own
         loaded, checkpointer.folder = load(step=step), own
