@@ -13,6 +13,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 from diloco_sparse import DiLoCoError, MismatchError, Publication
 
 _TIMEOUT = 1800
+_KEY, _ADMIN_KEY = "DILOCO_SPARSE_SERVER_KEY", "DILOCO_SPARSE_SERVER_ADMIN_KEY"
 _VLLM_START = (
     "start it with VLLM_SERVER_DEV_MODE=1 and "
     """--weight-transfer-config '{"backend": "diloco_sparse"}'"""
@@ -20,7 +21,7 @@ _VLLM_START = (
 
 
 class ServerError(DiLoCoError):
-    """The server did not answer, or refused."""
+    """The server did not answer, or failed. Another try may work."""
 
 
 class Server(ABC):
@@ -44,10 +45,10 @@ class Server(ABC):
     @abstractmethod
     def _load(self, publication: Publication, version: str) -> None: ...
 
-    def _call(self, route: str, body: object = None, hint: str = "") -> Any:
+    def _call(self, route: str, body: object = None, hint: str = "", variable: str = _KEY) -> Any:
         """A GET, or with a body a POST. A proxy in the environment is for the store alone."""
         headers = {"Content-Type": "application/json"}
-        if key := os.environ.get("DILOCO_SPARSE_SERVER_KEY"):
+        if key := os.environ.get(variable) or os.environ.get(_KEY):
             headers["Authorization"] = f"Bearer {key}"
         data = None if body is None else json.dumps(body).encode()
         try:
@@ -57,37 +58,37 @@ class Server(ABC):
         except HTTPError as error:
             answer = " ".join(error.read(300).decode(errors="replace").split())
             cause = f"HTTP {error.code}, {answer}" + (hint and f"; {hint}")
+            if error.code in (401, 403):
+                raise MismatchError(f"{route}: {cause}; put its key in ${variable}") from None
         except (OSError, HTTPException, ValueError, TypeError) as error:
             cause = str(getattr(error, "reason", error))
         raise ServerError(f"{self._url}{route}: {cause}")
 
 
 class Vllm(Server):
-    def __init__(self, url: str, folder: Path) -> None:
-        super().__init__(url, folder)
-        self._paused: bool | None = None
-        """Whether a load was cut short, perhaps an earlier process's. None until it is known."""
+    _may_be_paused = True
+    """Whether a load may have been cut short, be it an earlier process's."""
 
     def _version(self) -> object:
         version = self._call("/weight_info", hint=_VLLM_START).get("weight_version")
-        if self._paused is None:
-            self._paused = bool(self._call("/is_paused").get("is_paused"))
-        return None if self._paused else version
+        if self._may_be_paused and self._call("/is_paused").get("is_paused"):
+            self._call("/resume", {})
+        self._may_be_paused = False
+        return version
 
     def _load(self, publication: Publication, version: str) -> None:
         folder = {"folder": str(self._folder)}
         self._call("/init_weight_transfer_engine", {"init_info": folder}, _VLLM_START)
-        if self._paused:
-            with suppress(ServerError):  # An update that fails ends the one that was left open.
-                self._call("/update_weights", {"update_info": {}})
-        self._paused = True
-        # Requests wait, and those under way are computed again without the old weights' caches.
-        self._call("/pause?mode=keep&clear_cache=true", {})
-        self._call("/start_weight_update", {})
-        self._call("/update_weights", {"update_info": folder | {"digest": publication.digest}})
-        self._call("/finish_weight_update", {"weight_version": version})
-        self._call("/resume", {})
-        self._paused = False
+        try:
+            self._may_be_paused = True
+            # Requests wait, and those under way are computed again without the old weights' caches.
+            self._call("/pause?mode=keep&clear_cache=true", {})
+            with suppress(ServerError):  # An update that was left open serves as well.
+                self._call("/start_weight_update", {})
+            self._call("/update_weights", {"update_info": folder | {"digest": publication.digest}})
+            self._call("/finish_weight_update", {"weight_version": version})
+        finally:  # This is safe, as a worker holds one whole version or has stopped.
+            self._call("/resume", {})
 
 
 class Sglang(Server):
@@ -95,5 +96,8 @@ class Sglang(Server):
         return self._call("/model_info").get("weight_version")
 
     def _load(self, publication: Publication, version: str) -> None:
+        if self._call("/server_info").get("hicache_storage_backend"):
+            raise MismatchError("--hicache-storage-backend keeps old weights' caches; leave it out")
         request = {"model_path": str(self._folder), "weight_version": version}
-        self._call("/update_weights_from_disk", request)
+        hint = "SGLang needs --admin-api-key, and must see the folder"
+        self._call("/update_weights_from_disk", request, hint, _ADMIN_KEY)

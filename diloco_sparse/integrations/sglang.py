@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
+
+from diloco_sparse.integrations.versions import require_version
 
 if TYPE_CHECKING:  # Importing `patches` loads numba, which keeps some workers from starting.
     from torch import Tensor
@@ -23,6 +23,9 @@ class Loader:
     """
 
     def __init__(self, engine: Any) -> None:
+        require_version("sglang", (1, 0))
+        if engine.server_args.hicache_storage_backend:
+            raise ValueError("hicache_storage_backend keeps old weights' caches; leave it unset")
         self._engine = engine
         self._layers: dict[str, dict[str, Tensor]] = {}
         """References to all of the follower's tensors, which its first call lists."""
@@ -33,21 +36,13 @@ class Loader:
         layers = [self._layers[key] for key in dict.fromkeys(_layer_of(c.name) for c in changes)]
         if not layers:
             return
-        with self._session():
+        _require(self._engine.begin_weight_update())
+        try:
             for layer in layers:
                 # SGLang moves what it is given into shared memory, so it gets copies.
                 pairs = [(name, tensor.clone()) for name, tensor in layer.items()]
                 last = layer is layers[-1]
                 _require(self._engine.update_weights_from_tensor(pairs, flush_cache=last))
-
-    @contextmanager
-    def _session(self) -> Iterator[None]:
-        if not hasattr(self._engine, "begin_weight_update"):  # Older versions have no sessions.
-            yield
-            return
-        _require(self._engine.begin_weight_update())
-        try:
-            yield
         finally:
             outcome = self._engine.end_weight_update()
         _require(outcome)

@@ -5,11 +5,11 @@ and a machine holds one copy of the weights however many workers it has.
 """
 
 import json
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
@@ -17,7 +17,10 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferUpdateInfo,
 )
 
-from diloco_sparse.integrations.vllm import require_reloadable
+from diloco_sparse.integrations.versions import require_version
+from diloco_sparse.integrations.vllm import OLDEST, repack_head, require_reloadable
+
+require_version("vllm", OLDEST)  # A server that names this backend imports it as it starts.
 
 
 @dataclass
@@ -34,48 +37,54 @@ class UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
 
 
 class FolderEngine(WeightTransferEngine):  # type: ignore[misc]
-    """It loads within vLLM's reload, which repacks, quantizes and derives as at the start."""
+    """Reloads in a single call, so that a follower which dies cannot leave half a model."""
 
     init_info_cls, update_info_cls = InitInfo, UpdateInfo
     supports_draft_weight_update = False
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
-        require_reloadable(self.model)
-        _marker(Path(init_info.folder))
-
-    def start_weight_update(self) -> None:
-        from vllm.model_executor.model_loader.reload import start_reload
-
-        start_reload(self.model)
+        require_reloadable(self.model, self.vllm_config)
+        _read(Path(init_info.folder, "publication.json"))
+        path = Path(init_info.folder, "config.json")
+        config = {"quantization_config": None} | (_read(path) if path.exists() else {})
+        # With other values of these, vLLM would misread the tensors without an error.
+        for key in config.keys() & {"quantization_config", "tie_word_embeddings"}:
+            if bool(config[key]) != bool(getattr(self.model_config.hf_config, key, None)):
+                raise ValueError(f"vLLM has another {key}; restart it on {init_info.folder}")
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        folder = Path(update_info.folder)
-        self.model.load_weights(_tensors(folder, update_info.digest))
+        from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
-    def finish_weight_update(self) -> None:
-        from vllm.model_executor.model_loader.reload import finish_reload
-
-        finish_reload(self.model, self.model_config, self.device)
+        tensors = _tensors(Path(update_info.folder), update_info.digest)
+        try:
+            reload_weights(self.vllm_config, self.model, iter(tensors), None, True)
+            repack_head(self.model)
+        except Exception as error:  # vLLM cannot roll back, and would go on after an exception.
+            raise SystemExit(f"the weights are half loaded, so vLLM stops: {error!r}") from error
 
     def shutdown(self) -> None:
-        """There is nothing to release."""
+        """There is nothing to release, and nothing to do around a reload."""
+
+    start_weight_update = finish_weight_update = shutdown
 
 
-def _tensors(folder: Path, digest: str) -> Iterator[tuple[str, Tensor]]:
-    def require_version() -> None:
-        if (marker := _marker(folder))["digest"] != digest or not marker["whole"]:
-            raise ValueError(f"{folder} does not hold the weights {digest} on this machine")
+def _tensors(folder: Path, digest: str) -> list[tuple[str, Tensor]]:
+    """The tensors that transformers would load. They are mapped, so they outlast their files."""
+    marker = _read(folder / "publication.json")
+    if (single := folder / "model.safetensors").exists():
+        tensors = load_file(single)
+    else:
+        index = _read(folder / "model.safetensors.index.json")["weight_map"]
+        shards = {file: load_file(folder / file) for file in {*index.values()}}
+        tensors = {name: shards[file][name] for name, file in index.items()}
+    swapped = marker != _read(folder / "publication.json")
+    if swapped or marker["digest"] != digest or not marker["whole"]:
+        raise ValueError(f"{folder} does not hold the weights {digest} on this machine")
+    return sorted(tensors.items())
 
-    require_version()
-    for path in sorted(folder.glob("model*.safetensors")):
-        with safe_open(path, "pt") as file:
-            for name in sorted(file.keys()):
-                yield name, file.get_tensor(name)
-    require_version()
 
-
-def _marker(folder: Path) -> dict[str, object]:
+def _read(path: Path) -> dict[str, Any]:
     try:
-        return dict(json.loads((folder / "publication.json").read_bytes()))
+        return dict(json.loads(path.read_bytes()))
     except OSError as error:
-        raise ValueError(f"this worker cannot read {folder}: {error.strerror}") from None
+        raise ValueError(f"this worker cannot read {path}: {error.strerror}") from None

@@ -42,6 +42,8 @@ class LLM(Engine, vllm.WorkerExtension):
     """vLLM's `LLM`, its worker and its model in one."""
 
     device, idle, plain = torch.device("cpu"), True, True
+    vllm_config = SimpleNamespace(kv_transfer_config=None)
+    model_runner = SimpleNamespace(on_target_weights_replaced=lambda: None)
 
     def diloco_sparse_is_plain(self):
         return self.plain
@@ -59,20 +61,14 @@ class LLM(Engine, vllm.WorkerExtension):
     def reload_weights(self, weights_iterator):
         self.load_weights(weights_iterator, "reload")
 
-    def reset_prefix_cache(self):
-        self.log.append(("reset",))
+    def reset_prefix_cache(self, reset_running_requests=False, reset_connector=False):
+        self.log.append(("reset",) if reset_connector else ("kept the connector's cache",))
         return self.idle
 
 
-class OldSGLang(Engine):
-    def update_weights_from_tensor(self, named_tensors, flush_cache):
-        self.load_weights(named_tensors)
-        self.log.append(("reset",) if flush_cache else ("call",))
-        return True, "Success"
-
-
-class SGLang(OldSGLang):
+class SGLang(Engine):
     in_session, full = False, False
+    server_args = SimpleNamespace(hicache_storage_backend=None)
 
     def begin_weight_update(self):
         was_open, self.in_session = self.in_session, True
@@ -81,7 +77,9 @@ class SGLang(OldSGLang):
     def update_weights_from_tensor(self, named_tensors, flush_cache):
         if self.full or not self.in_session:
             return False, "no room"
-        return super().update_weights_from_tensor(named_tensors, flush_cache)
+        self.load_weights(named_tensors)
+        self.log.append(("reset",) if flush_cache else ("call",))
+        return True, "Success"
 
     def end_weight_update(self):
         self.in_session = False
@@ -90,7 +88,7 @@ class SGLang(OldSGLang):
 
 @pytest.fixture
 def hook(monkeypatch):
-    """vLLM's module for sparse patches."""
+    """vLLM's modules for updates in place."""
 
     def load(engine, patches):
         for name, shape, dtype, values, indices in patches:
@@ -106,6 +104,8 @@ def hook(monkeypatch):
         load_checkpoint_weight_patches=load,
     )
     monkeypatch.setitem(sys.modules, vllm._PATCH_HOOK, module)
+    loading = SimpleNamespace(finalize_model_weights=lambda model: None)
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.model_loader.weight_utils", loading)
     return module
 
 
@@ -145,8 +145,7 @@ def test_vllm_follows_training(tmp_path, hook, mode, monkeypatch):
     assert not llm.log
 
 
-@pytest.mark.parametrize("lack", ["no hook", "a model that the hook cannot patch"])
-def test_vllm_falls_back_to_whole_tensors(tmp_path, hook, lack, monkeypatch):
+def test_vllm_falls_back_to_whole_tensors(tmp_path, hook):
     load = hook.load_checkpoint_weight_patches
 
     def give_up(engine, patches):
@@ -154,9 +153,7 @@ def test_vllm_falls_back_to_whole_tensors(tmp_path, hook, lack, monkeypatch):
         raise NotImplementedError
 
     hook.load_checkpoint_weight_patches = give_up
-    if lack == "no hook":
-        monkeypatch.setitem(sys.modules, vllm._PATCH_HOOK, None)
-    Run(tmp_path, llm := LLM(), vllm.Loader(llm)).train()
+    Run(tmp_path, llm := LLM(), vllm.Loader(llm, mode="sparse")).train()
     assert llm.loaded("whole") > llm.loaded("sparse")
 
 
@@ -171,7 +168,8 @@ def test_a_worker_is_plain_only_with_a_known_model_on_cuda_and_nothing_derived()
     def is_plain(model, device="cuda", **config):
         worker = vllm.WorkerExtension()
         worker.get_model, worker.device = lambda: model, torch.device(device)
-        worker.vllm_config = SimpleNamespace(**config)
+        unset = dict.fromkeys(["speculative_config", "lora_config", "kv_transfer_config"])
+        worker.vllm_config = SimpleNamespace(**unset | config)
         return worker.diloco_sparse_is_plain()
 
     model = llama()
@@ -186,7 +184,7 @@ def test_vllm_gets_sparse_changes_in_batches(tmp_path, hook, monkeypatch):
     monkeypatch.setattr(vllm, "_CALL_BYTES", 1)
     load, sizes = hook.load_checkpoint_weight_patches, []
     hook.load_checkpoint_weight_patches = lambda e, p: sizes.append(len(p)) or load(e, p)
-    Run(tmp_path, llm := LLM(), vllm.Loader(llm)).train()
+    Run(tmp_path, llm := LLM(), vllm.Loader(llm, mode="sparse")).train()
     assert len(sizes) > 3 and set(sizes) == {1}
 
 
@@ -198,7 +196,7 @@ def test_sglang_gets_a_changed_tensor_with_the_rest_of_its_layer(tmp_path):
 
 
 def test_vllm_gets_a_tensor_with_a_new_nan_whole(tmp_path, hook):
-    run = Run(tmp_path, llm := LLM(), vllm.Loader(llm))
+    run = Run(tmp_path, llm := LLM(), vllm.Loader(llm, mode="sparse"))
     next(train(run.trainer, 1))
     run.trainer.get_parameter(UP).data[3, 3] = torch.nan
     run.sync()
@@ -211,7 +209,7 @@ def test_vllm_packs_a_tied_head_again_after_a_reload(tmp_path):
 
     pack(head := (llm := LLM()).model.lm_head)
     head.tie_weights, head.quant_method = None, SimpleNamespace(process_weights_after_loading=pack)
-    Run(tmp_path, llm, vllm.Loader(llm, mode="reload")).train()
+    Run(tmp_path, llm, vllm.Loader(llm)).train()
     assert same_bits(head.cpu_linear, head.weight)
 
 
@@ -234,9 +232,37 @@ def test_vllm_names_its_extension_and_its_modes():
         vllm.Loader(LLM(), mode="dense")
 
 
-@pytest.mark.parametrize("kind", [SGLang, OldSGLang])
-def test_sglang_follows_training_a_layer_at_a_time(tmp_path, kind):
-    Run(tmp_path, engine := kind(), sglang.Loader(engine)).train()
+def test_old_engines_are_refused(monkeypatch):
+    for name, version in ("vllm", "0.32.0+cpu"), ("sglang", "0.5.23"):
+        monkeypatch.setitem(sys.modules, name, SimpleNamespace(__version__=version))
+    vllm.Loader(LLM())
+    with pytest.raises(ValueError, match=r"too old: install 0\.35 or later"):
+        vllm.Loader(LLM(), mode="sparse")
+    with pytest.raises(ValueError, match=r"too old: install 1\.0 or later"):
+        sglang.Loader(SGLang())
+
+
+def test_caches_that_cannot_be_emptied_are_refused(tmp_path, monkeypatch):
+    base = type("Base", (), {"reset_cache": lambda self: None})
+    connectors = [type("Offloading", (base,), {"reset_cache": lambda self: True})()]
+    group = SimpleNamespace(_connectors=connectors)
+    module = SimpleNamespace(get_kv_transfer_group=lambda: group, KVConnectorBase_V1=base)
+    for name in "", ".kv_connector.v1":
+        monkeypatch.setitem(sys.modules, f"vllm.distributed.kv_transfer{name}", module)
+    transfer = SimpleNamespace(is_kv_transfer_instance=True)
+    (llm := LLM()).vllm_config = SimpleNamespace(kv_transfer_config=transfer)
+    run = Run(tmp_path, llm, vllm.Loader(llm))
+    connectors.append(type("LMCache", (base,), {})())
+    with pytest.raises(ValueError, match="LMCache cannot empty its cache"):
+        run.train()
+
+    (engine := SGLang()).server_args = SimpleNamespace(hicache_storage_backend="file")
+    with pytest.raises(ValueError, match="hicache_storage_backend keeps"):
+        sglang.Loader(engine)
+
+
+def test_sglang_follows_training_a_layer_at_a_time(tmp_path):
+    Run(tmp_path, engine := SGLang(), sglang.Loader(engine)).train()
     assert engine.log.count(("call",)) == 2  # The embedding and two layers; the last call flushes.
 
 

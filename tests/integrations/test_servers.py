@@ -1,22 +1,21 @@
-"""`follow --vllm` and `--sglang`, against HTTP stand-ins that hold a real model.
-
-With vLLM installed, the stand-in loads through the plug-in, as vLLM's own factory builds it.
-"""
+"""`follow --vllm` and `--sglang`, against HTTP stand-ins that hold a real model."""
 
 import json
+import runpy
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from importlib.util import find_spec
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import torch
+from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
-from diloco_sparse import Publisher
+from diloco_sparse import Follower, MismatchError, Publisher, integrations
 from diloco_sparse.cli import app
-from diloco_sparse.integrations import vllm
+from diloco_sparse.integrations.servers import Sglang
+from diloco_sparse.training.commands.follow import keep_following
 from tests.support.engines import llama, train
 from tests.support.patches import identical
 
@@ -24,8 +23,9 @@ from tests.support.patches import identical
 class Base:
     """What the plug-in inherits from vLLM's `WeightTransferEngine`."""
 
-    def __init__(self, config, vllm_config, device, model):
-        self.model, self.device, self.model_config = model, device, None
+    def __init__(self, model):
+        self.model, self.model_config = model, SimpleNamespace(hf_config=model.config)
+        self.vllm_config = SimpleNamespace(kv_transfer_config=None)
 
     def parse_init_info(self, info):
         return self.init_info_cls(**info)
@@ -40,6 +40,7 @@ class Server(HTTPServer):
         self.model, self.log, self.version = llama(seed=1).bfloat16(), [], "default"
         self.model.load_weights = lambda pairs: self.model.load_state_dict(dict(pairs), False)
         self.engine, self.broken, self.paused = make_engine(self.model), None, False
+        self.keys, self.updating = {}, False
 
     def answer(self, route, body):
         self.log.append(route)
@@ -50,6 +51,9 @@ class Server(HTTPServer):
         elif route == "/update_weights":
             self.engine.update_weights(body["update_info"])
         elif route.endswith("_weight_update"):
+            if self.updating == (starts := route.startswith("/start")):
+                raise ValueError("an update is open already, or not at all")
+            self.updating = starts
             getattr(self.engine, route[1:])()
         elif route == "/update_weights_from_disk":
             self.model = type(self.model).from_pretrained(body["model_path"])
@@ -61,8 +65,12 @@ class Server(HTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        route = self.path.partition("?")[0]
         try:
-            status, answer = 200, self.server.answer(self.path.partition("?")[0], body)
+            if (key := self.server.keys.get(route)) and self.headers["Authorization"] != key:
+                status, answer = 401, {"error": "Unauthorized"}
+            else:
+                status, answer = 200, self.server.answer(route, body)
         except (TypeError, ValueError) as error:
             status, answer = 500, {"error": str(error)}
         self.send_response(status)
@@ -77,32 +85,18 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
-    def make_engine(model):
-        config = SimpleNamespace(backend="diloco_sparse")
-        parts = (
-            config,
-            SimpleNamespace(parallel_config=None, model_config=None),
-            torch.device("cpu"),
-        )
-        if find_spec("vllm"):
-            from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory
+    def reload_weights(config, model, weights_iterator, weights_path, is_checkpoint_format):
+        model.load_weights(weights_iterator)
 
-            vllm.register()
-            monkeypatch.setattr(torch.accelerator, "synchronize", lambda: None)
-            engine = WeightTransferEngineFactory.create_engine(*parts, model)
-        else:
-            infos = {"WeightTransferInitInfo": object, "WeightTransferUpdateInfo": object}
-            base = SimpleNamespace(WeightTransferEngine=Base, **infos)
-            monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer.base", base)
-            from diloco_sparse.integrations.vllm_engine import FolderEngine
-
-            engine = FolderEngine(*parts, model)
-        reload = SimpleNamespace(start_reload=lambda _: None, finish_reload=lambda *_: None)
-        monkeypatch.setitem(sys.modules, "vllm.model_executor.model_loader.reload", reload)
-        return engine
+    infos = {"WeightTransferInitInfo": object, "WeightTransferUpdateInfo": object}
+    module = SimpleNamespace(WeightTransferEngine=Base, reload_weights=reload_weights, **infos)
+    for name in "distributed.weight_transfer.base", "model_executor.model_loader.reload.inplace":
+        monkeypatch.setitem(sys.modules, f"vllm.{name}", module)
+    path = Path(integrations.__file__).with_name("vllm_engine.py")
+    engine = runpy.run_path(str(path))["FolderEngine"]  # An import would keep the stand-ins.
 
     monkeypatch.chdir(tmp_path)
-    with Server(make_engine) as running:
+    with Server(engine) as running:
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield running
         running.shutdown()
@@ -134,26 +128,69 @@ def test_a_server_follows_and_is_left_alone_while_it_is_current(server, flag):
     assert follow(server, flag).exit_code == 0 and digest in server.version
 
 
-@pytest.mark.parametrize(
-    ("broken", "paused"),
-    [("/init_weight_transfer_engine", False), ("/update_weights", True), ("/resume", True)],
-)
-def test_vllm_never_serves_half_a_version(server, broken, paused):
+def publish(model=None):
     with Publisher("store") as publisher:
-        publisher.publish(llama())
-    server.broken = broken
+        publisher.publish(model or llama())
+    return publisher.flush()
+
+
+@pytest.mark.parametrize(
+    "broken", ["/init_weight_transfer_engine", "/pause", "/update_weights", "/finish_weight_update"]
+)
+def test_vllm_is_never_left_paused(server, broken):
+    digest, server.broken = publish().digest, broken
     (line,) = follow(server, "--vllm").stderr.splitlines()
-    assert f"{broken}: HTTP 500" in line and "out of memory" in line
-    assert server.paused == paused
+    assert broken in line and "HTTP 500" in line and "out of memory" in line
+    assert not server.paused and server.version == "default"
     server.broken = None
     assert follow(server, "--vllm").exit_code == 0 and not server.paused
+    assert digest in server.version
+
+    server.paused = True  # As a follower leaves it that is killed just before it resumes it.
+    assert follow(server, "--vllm").exit_code == 0 and not server.paused
+
+
+def test_a_worker_with_half_a_version_stops(server):
+    info = {"folder": "served", "digest": publish(llama(vocab_size=128)).digest}
+    Follower("store", "served").update()
+    with pytest.raises(SystemExit, match="half loaded"):
+        server.engine.update_weights(info)
+
+
+@pytest.mark.parametrize("key", ["quantization_config", "tie_word_embeddings"])
+def test_vllm_is_not_given_tensors_that_it_would_misread(server, key):
+    publish()
+    setattr(server.model.config, key, not getattr(server.model.config, key, None))
+    assert f"vLLM has another {key}; restart it" in follow(server, "--vllm").stderr
+    assert "/pause" not in server.log
+
+
+def test_a_worker_reads_only_what_the_index_names(server):
+    info = {"folder": "served", "digest": publish().digest}
+    Follower("store", "served").update()
+    tensors = load_file(Path("served/model.safetensors").rename("served/model-1.safetensors"))
+    save_file({name: 0 * tensor for name, tensor in tensors.items()}, "served/model-2.safetensors")
+    index = {"weight_map": dict.fromkeys(tensors, "model-1.safetensors")}
+    Path("served/model.safetensors.index.json").write_text(json.dumps(index))
+    server.engine.update_weights(info)
+    assert identical(server.model.state_dict(), llama().bfloat16().state_dict())
+
+
+def test_sglang_gets_each_of_its_keys_and_a_refusal_ends_following(server, monkeypatch):
+    digest = publish().digest
+    server.keys = {"/model_info": "Bearer ordinary", "/update_weights_from_disk": "Bearer admin"}
+    monkeypatch.setenv("DILOCO_SPARSE_SERVER_KEY", "ordinary")
+    client = Sglang(f"127.0.0.1:{server.server_port}", Path("served"))
+    with pytest.raises(MismatchError, match=r"--admin-api-key.*\$DILOCO_SPARSE_SERVER_ADMIN_KEY"):
+        keep_following(Follower("store", "served"), 0, pytest.fail, client)
+    monkeypatch.setenv("DILOCO_SPARSE_SERVER_ADMIN_KEY", "admin")
+    assert follow(server, "--sglang").exit_code == 0 and digest in server.version
 
 
 def test_a_worker_refuses_a_folder_that_is_absent_or_of_another_version(server):
     with pytest.raises(ValueError, match="this worker cannot read elsewhere"):
         server.answer("/init_weight_transfer_engine", {"init_info": {"folder": "elsewhere"}})
-    with Publisher("store") as publisher:
-        publisher.publish(llama())
+    publish()
     follow(server, "--vllm")
     with pytest.raises(ValueError, match="does not hold the weights 00"):
         server.answer("/update_weights", {"update_info": {"folder": "served", "digest": "00"}})

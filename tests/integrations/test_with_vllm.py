@@ -21,7 +21,7 @@ from tests.support.islands import free_port, noise
 from tests.support.patches import identical
 from tests.training.outputs import wait_for
 
-pytest.importorskip("vllm.model_executor.model_loader.reload")
+pytest.importorskip("vllm")
 
 
 def start(folder):
