@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.inputs.corpus import Batch, Corpus, DataShare
-from diloco_sparse.training.inputs.model import autocast
+from diloco_sparse.training.inputs.model import autocast, router_weight
 from diloco_sparse.training.inputs.stream import Cursor, Reader
 from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.runtime.job import Job
@@ -70,9 +70,9 @@ class NextToken:
             later = isinstance(self._wrapped, DistributedDataParallel) and batch is not batches[-1]
             with cast(Any, self._wrapped).no_sync() if later else nullcontext():
                 with autocast(self._job.config, self._device):
-                    loss = self._forward(self._wrapped, batch) * (batch.targets / targets)
-                loss.backward()
-            mean += loss.item()
+                    loss, plain = self._forward(self._wrapped, batch)
+                (loss * (batch.targets / targets)).backward()
+            mean += (plain * (batch.targets / targets)).item()
         gathered = ranks.all_gather((mean, targets), tuple[float, int])
         losses, counts = zip(*gathered, strict=True)
         return StepResult(sum(counts), {"train_loss": fmean(losses)})
@@ -92,11 +92,13 @@ class NextToken:
         for first in range(0, len(batches), ranks.size):
             # FSDP2 gathers weights in each pass, so a rank with no batch left must still make one.
             batch = batches[min(first + ranks.rank, len(batches) - 1)]
-            loss = self._forward(self._model, batch).item()
+            loss = self._forward(self._model, batch)[1].item()
             total += loss * batch.targets if first + ranks.rank < len(batches) else 0
         return sum(ranks.all_gather(total, float)) / sum(batch.targets for batch in batches)
 
-    def _forward(self, model: nn.Module, batch: Batch) -> Tensor:
+    def _forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The loss to train on, and the same without a mixture's balancing loss."""
         input_ids, labels = (tensor.to(self._device) for tensor in batch)
-        loss: Tensor = model(input_ids=input_ids, labels=labels, use_cache=False).loss
-        return loss
+        routing = {"output_router_logits": True} if (weight := router_weight(self._model)) else {}
+        output = model(input_ids=input_ids, labels=labels, use_cache=False, **routing)
+        return output.loss, output.loss - weight * output.get("aux_loss", 0)

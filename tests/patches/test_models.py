@@ -12,6 +12,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import core_model_loading as loading
 
 from diloco_sparse import Follower, Publisher, Visible
 from tests.support.architectures import CONFIGS, build, load_whole, logits
@@ -57,7 +58,6 @@ def test_a_module_follows_a_store_that_has_its_own_names():
 
 
 def test_a_module_follows_tensors_that_are_saved_as_one():
-    loading = pytest.importorskip("transformers.core_model_loading")  # It came with version 5.
     model, live = build("llama"), build("llama", seed=1).bfloat16()
     for each in (model, live):
         split = ["q_proj.weight", "k_proj.weight", "v_proj.weight"]
@@ -90,8 +90,18 @@ def test_an_adapter_is_merged_if_asked_and_the_trainer_keeps_it():
     versions(model, "served", merge_adapters=True)
     merged = model.merge_and_unload().bfloat16()
     assert identical(load_whole("served").state_dict(), merged.state_dict())
-    with pytest.raises(ValueError, match="only plain LoRA"):
-        Publisher("other", merge_adapters=True).publish(adapted(use_dora=True))
+
+
+@pytest.mark.parametrize(
+    ("options", "merge", "cure"),
+    [
+        ({"alora_invocation_tokens": [1]}, True, "publish the adapter itself"),
+        ({"init_lora_weights": "pissa_niter_2"}, False, "set merge_adapters=True"),
+    ],
+)
+def test_an_adapter_is_refused_in_a_form_that_cannot_hold_it(options, merge, cure):
+    with pytest.raises(ValueError, match=cure):
+        Publisher("store", merge_adapters=merge).publish(adapted(**options))
 
 
 @pytest.mark.parametrize("already", [False, True])
@@ -140,6 +150,33 @@ def test_fp8_loads_and_has_the_error_of_a_fresh_quantization(kind):
     for name, served in load_whole("served").state_dict().items():
         master = model.state_dict()[name]
         assert (served - master).norm() <= 0.03 * master.norm()  # Three mantissa bits give 2.7%.
+
+
+def fp8_layout(model):
+    """The size of a block, the modules that are exempt, and those that are quantized."""
+    versions(model, "served", dtype=FP8)
+    assert (logits(load_whole("served")) - logits(model)).norm() < 0.2 * logits(model).norm()
+    config = json.loads(Path("served/config.json").read_text())["quantization_config"]
+    codes = [n for n, t in load_file("served/model.safetensors").items() if t.dtype == FP8]
+    quantized = {name.split(".")[-2] for name in codes}
+    return config["weight_block_size"][0], config["modules_to_not_convert"], quantized
+
+
+def test_a_narrow_matrix_stays_in_bf16_with_those_that_engines_fuse_it_to():
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_key_value_heads": 1}
+    block, exempt, quantized = fp8_layout(build("llama", **sizes))
+    assert block == 128 and quantized == {"o_proj", "gate_proj", "up_proj", "down_proj"}
+    assert {f"model.layers.0.self_attn.{part}_proj" for part in "qkv"} <= {*exempt}
+
+
+def test_experts_that_stay_in_bf16_are_exempt_under_the_name_that_vllm_gives_them():
+    _, exempt, quantized = fp8_layout(build("granitemoe"))
+    assert "model.layers.0.block_sparse_moe.experts" in exempt
+    assert quantized == {f"{part}_proj" for part in "qkvo"}
+
+
+def test_a_vision_tower_stays_in_bf16():
+    assert not {"fc1", "out_proj"} & fp8_layout(build("gemma3"))[2]
 
 
 def test_a_scale_changes_only_when_its_block_needs_it():

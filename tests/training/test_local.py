@@ -15,7 +15,6 @@ from diloco_sparse import naming
 from diloco_sparse.integrations.wandb_view import comparison_view
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.corpus import Batch, load_corpus
-from diloco_sparse.training.inputs.lora import merge_adapters
 from diloco_sparse.training.inputs.model import (
     build_model,
     load_model,
@@ -200,19 +199,6 @@ def test_the_given_gpu_is_asked_about_bf16(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", select)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: current[-1] == 1)
     assert [uses_bf16(load_config(), torch.device("cuda", i)) for i in (0, 1)] == [False, True]
-
-
-@pytest.mark.parametrize("targets", ["c_attn", "lm_head", "wte", "wte,lm_head"])
-def test_merged_adapters_compute_the_same_on_tied_weights(tiny, targets):
-    model = build_model(load_config([*tiny, "lora.rank=2", f"lora.targets=[{targets}]"])).eval()
-    for parameter in trainable(model):
-        torch.nn.init.normal_(parameter, std=0.1)
-    tokens = torch.arange(32)[None]
-    expected = model(tokens).logits
-    merge_adapters(model).save_pretrained("merged")
-    merged = load_model("./merged")
-    torch.testing.assert_close(merged(tokens).logits, expected, atol=1e-4, rtol=0)
-    assert merged.config.tie_word_embeddings == (targets == "c_attn")
 
 
 @pytest.mark.parametrize("count", [2, 5, 16])

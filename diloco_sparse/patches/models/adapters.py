@@ -1,12 +1,14 @@
 """A peft model as it is served: its adapter alone, or its base with the adapter merged in."""
 
+import copy
 import json
-from collections import Counter
+import re
+from contextlib import suppress
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from diloco_sparse import naming, shards
+from diloco_sparse import naming
 
 CONFIG = "adapter_config.json"
 _PREFIX = "base_model.model."
@@ -27,9 +29,12 @@ def adapter_tensors(model: Any, tensors: Tensors) -> Tensors:
     """The active adapter's tensors among a model's, under the names that peft saves."""
     from peft import get_peft_model_state_dict
 
-    # With its default for the embeddings, peft would ask the Hub about the base model.
-    found = get_peft_model_state_dict(model, tensors, _active(model), save_embedding_layers=False)
-    prefix = _PREFIX if base_of(model) is model else ""
+    base, resized = base_of(model), False
+    with suppress(OSError, AttributeError):  # peft would ask the Hub, and not only its cache.
+        source = base.config.from_pretrained(base.name_or_path, local_files_only=True)
+        resized = source.get_text_config().vocab_size != base.config.get_text_config().vocab_size
+    found = get_peft_model_state_dict(model, tensors, _active(model), save_embedding_layers=resized)
+    prefix = _PREFIX if base is model else ""
     return {prefix + name: tensor for name, tensor in found.items()}
 
 
@@ -43,75 +48,64 @@ def require_all_that_is_trained(model: Any, tensors: Tensors, published: Tensors
             )
 
 
-def adapter_files(model: Any) -> dict[str, bytes]:
+def adapter_files(model: Any, architecture: type) -> dict[str, bytes]:
     config = model.peft_config[_active(model)].to_dict() | {"inference_mode": True}
+    if re.match("pissa_niter|corda|astra|lora_ga", start := str(config.get("init_lora_weights"))):
+        raise ValueError(f"{start} has changed the base for good: set merge_adapters=True")
+    # Without a task, `AutoPeftModel` finds the base's class by this.
+    module, name = architecture.__module__, architecture.__name__
+    config["auto_mapping"] = {"parent_library": module, "base_model_class": name}
     return {CONFIG: json.dumps(config, indent=2, sort_keys=True, default=sorted).encode()}
 
 
 class Merger:
-    """Adds a LoRA adapter to its base's tensors, and leaves the model as it is."""
+    """Has peft merge the adapters into copies of their layers, and leaves the model as it is."""
 
     def __init__(self, model: Any) -> None:
-        from peft.tuners import lora
-        from peft.tuners.tuners_utils import BaseTunerLayer
+        from peft.tuners.tuners_utils import BaseTunerLayer as Tuner
 
-        self._adapter, self.base = _active(model), base_of(model)
-        self._layers: dict[str, Any] = {
-            prefix: module
-            for prefix, module in naming.modules(self.base)
-            if isinstance(module, BaseTunerLayer)
-        }
-        config = model.peft_config[self._adapter]
-        if not self._layers or getattr(config, "trainable_token_indices", None):
-            raise ValueError("merge_adapters takes only plain LoRA; publish the adapter itself")
-        uses = Counter(map(id, naming.tensors(self.base).values()))
-        for prefix, layer in self._layers.items():
-            is_lora = isinstance(layer, lora.Linear | lora.Embedding) or _wraps_parameter(layer)
-            if not is_lora or layer.lora_variant or getattr(config, "lora_bias", False):
-                raise ValueError(f"merge_adapters takes only plain LoRA, and {prefix[:-1]} is not")
-            if _wraps_parameter(layer):
-                if any(map(shards.is_sharded, layer.parameters())):
-                    raise ValueError(
-                        f"merge_adapters: the adapter of {prefix[:-1]} cannot be merged while it "
-                        "is sharded; adapt only linear layers, or publish the adapter itself"
-                    )
-            elif uses[id(layer.get_base_layer().weight)] > 1:
-                raise ValueError(
-                    f"merge_adapters: {prefix[:-1]} is adapted and tied to another layer; "
-                    "publish the adapter itself"
-                )
-
-    def merged_name(self, name: str) -> str | None:
-        """A tensor's name in the merged model, or None if it has no place there."""
-        name = name.replace(f".modules_to_save.{self._adapter}.", ".").replace(".base_layer", "")
-        gone = ".lora_", ".original_module.", ".modules_to_save."
-        return None if any(part in name for part in gone) else name
+        self.base = base_of(model)
+        modules = dict(naming.modules(self.base))
+        self._layers: dict[str, Any] = {p: m for p, m in modules.items() if isinstance(m, Tuner)}
+        variants = [v for m in modules.values() for v in vars(m).get("lora_variant", {}).values()]
+        linear = all("Dora" in type(variant).__name__ for variant in variants)
+        if not self._layers or not linear or getattr(self.base, "is_quantized", False):
+            raise ValueError(
+                "merge_adapters: a quantized base, a learned prompt and the variants of LoRA other "
+                "than DoRA cannot be merged; publish the adapter itself"
+            )
+        added = {t for m in self._layers.values() for t in _held(m) - _held(m.get_base_layer())}
+        kept = [name for name, tensor in naming.tensors(self.base).items() if tensor not in added]
+        wrappers = rf"base_layer|token_adapter|original_module|modules_to_save\.{_active(model)}"
+        # A module to save follows its original, and so takes the name from it.
+        names = {re.sub(rf"\.({wrappers})(?=\.)", "", name): name for name in kept}
+        self.names = {own: name for name, own in names.items() if ".modules_to_save." not in name}
+        """The names that the base's tensors have in the merged model."""
 
     def __call__(self, tensors: Tensors) -> Tensors:
-        """Merge whole layers of the base's tensors."""
-        merged = {new: t for name, t in tensors.items() if (new := self.merged_name(name))}
+        """Merge whole layers of the base's tensors, under the names that they have."""
         for prefix, layer in self._layers.items():
-            name = self.merged_name(prefix + getattr(layer, "parameter_name", "weight"))
-            pending = self._adapter in layer.scaling and self._adapter not in layer.merged_adapters
-            if name in merged and pending:
-                weight = merged[name]
-                merged[name] = (weight + self._delta(prefix, layer, tensors)).to(weight.dtype)
-        return merged
-
-    def _delta(self, prefix: str, layer: Any, tensors: Tensors) -> Any:
-        """The layer's own parameters may be sharded, and `tensors` are whole."""
-        if _wraps_parameter(layer):
-            return layer.get_delta_weight(self._adapter).detach()
-        embeds = self._adapter in layer.lora_embedding_A
-        form = "{}lora_embedding_{}.{}" if embeds else "{}lora_{}.{}.weight"
-        down, up = (tensors[form.format(prefix, part, self._adapter)].float() for part in "AB")
-        delta = up @ down * layer.scaling[self._adapter]
-        return delta.T if embeds or layer.fan_in_fan_out else delta
+            if not layer.merged and any(name.startswith(prefix) for name in tensors):
+                own = naming.tensors(layer).items()
+                twin = _twin(layer, {id(t): tensors[prefix + name] for name, t in own})
+                twin.merge()
+                tensors = tensors | {prefix + n: t.data for n, t in naming.tensors(twin).items()}
+        return tensors
 
 
-def _wraps_parameter(layer: Any) -> bool:
-    """Whether it adapts a bare parameter, as peft does for fused experts and their routers."""
-    return hasattr(layer, "parameter_name")
+def _held(module: nn.Module) -> set[Tensor]:
+    return {*naming.tensors(module).values()}
+
+
+def _twin(module: Any, whole: dict[int, Tensor]) -> Any:
+    """A copy of a module with these tensors. FSDP forbids `deepcopy`, and its tensors are parts."""
+    twin = object.__new__(type(module))
+    for key, value in vars(module).items():
+        vars(twin)[key] = copy.copy(value) if isinstance(value, dict | list) else value
+    twin._modules.update({name: _twin(child, whole) for name, child in module.named_children()})
+    for name, own in module.named_parameters(recurse=False):
+        twin._parameters[name] = nn.Parameter(whole[id(own)].clone(), requires_grad=False)
+    return twin
 
 
 def _active(model: Any) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from diloco_sparse import naming, shards
 from diloco_sparse.patches.models import adapters, fp8, saved
-from diloco_sparse.patches.models.saved import Tensors
+from diloco_sparse.patches.models.adapters import Tensors
 from diloco_sparse.patches.tensors.tensor_bytes import TorchBytes, find_ties, wrap_tensors
 
 Files = dict[str, bytes]
@@ -40,7 +40,8 @@ class _Source:
     def __init__(self, weights: nn.Module | Mapping[str, Tensor], merge: bool) -> None:
         self.model: Any = None
         """The transformers model, unless only an adapter is published."""
-        self.adapter_files: dict[str, bytes] = {}
+        self.files: Files = {}
+        """The adapter's config, if that is what is published."""
         self._merger: adapters.Merger | None = None
         if isinstance(weights, nn.Module):
             shards.reshard([weights])
@@ -51,27 +52,36 @@ class _Source:
                 self._merger = adapters.Merger(model)
                 weights = self.model = self._merger.base
             else:
-                self.adapter_files = adapters.adapter_files(model)
-                tensors = naming.tensors(weights)
+                base = saved.architecture(adapters.base_of(model))
+                self.files, tensors = adapters.adapter_files(model, base), naming.tensors(weights)
                 weights = adapters.adapter_tensors(model, tensors)
                 adapters.require_all_that_is_trained(model, tensors, weights)
         self.module = weights if isinstance(weights, nn.Module) else None
         self.tensors = naming.tensors(weights) if isinstance(weights, nn.Module) else weights
-        self._ties = _ties(self.tensors)
+        if not isinstance(self.tensors, Mapping):
+            raise ValueError(f"expected a module or named tensors, not {type(weights).__name__}")
+        if not self.tensors:
+            raise ValueError("there are no tensors to publish")
+        parts = {n: shards.local(t) if shards.is_sharded(t) else t for n, t in self.tensors.items()}
+        ties = find_ties(wrap_tensors(parts))  # A rank whose shard is empty sees no tie.
+        names = self._merger.names if self._merger else {name: name for name in self.tensors}
+        # A merge changes an adapted layer's weight, and not the one that it is tied to.
+        same = {n: n if ".base_layer." in own else ties.get(own, own) for own, n in names.items()}
+        # A tied tensor is left out only if its loader will tie it again, which peft's does not.
+        retied = {} if self.files else getattr(self.model, "all_tied_weights_keys", ties)
+        self.untied = any(same.get(target) != same.get(source) for target, source in retied.items())
+        self.names = {own: n for own, n in names.items() if self.untied or n not in retied}
 
     def as_saved(self, layers: Tensors) -> Tensors:
-        layers = {name: tensor for name, tensor in layers.items() if name not in self._ties}
-        return saved.renamed(self.model, self._merger(layers) if self._merger else layers)
+        layers = self._merger(layers) if self._merger else layers
+        chosen = {self.names[name]: tensor for name, tensor in layers.items() if name in self.names}
+        return saved.renamed(self.model, chosen)
 
     def shapes(self, names: Collection[str]) -> dict[str, torch.Size]:
         """What some tensors are saved as. On the meta device the conversion costs nothing."""
-        merged = {
-            self._merger.merged_name(n) if self._merger else n: n for n in {*names} - self._ties
-        }
         outline = {
-            new: torch.empty(self.tensors[name].shape, device="meta")
-            for new, name in merged.items()
-            if new is not None
+            self.names[name]: torch.empty(self.tensors[name].shape, device="meta")
+            for name in self.names.keys() & names
         }
         return {name: tensor.shape for name, tensor in saved.renamed(self.model, outline).items()}
 
@@ -84,6 +94,7 @@ class Converter:
         self._dtype = torch.bfloat16 if self._quantizes else dtype
         self._keep_dtype = list(keep_dtype)
         self._quantizer: fp8.Quantizer | None = None
+        self._processor: Files = {}
         self.exact: set[Tensor] = set()
         """Further parameters that are not cast."""
 
@@ -91,7 +102,11 @@ class Converter:
         """`files` are those that travel with the weights, unless the model has its own."""
         source = _Source(weights, self._merge)
         exact = self._not_cast(source)
-        files = files | source.adapter_files | saved.config_files(source.model, self._dtype)
+        if source.model is not None:  # Loaders would take the folder for an adapter.
+            files = {name: data for name, data in files.items() if name != adapters.CONFIG}
+        configs = saved.config_files(source.model, self._dtype, untied=source.untied)
+        self._processor = self._processor or saved.processor_files(source.model)
+        files = self._processor | files | source.files | configs
         if self._quantizes:  # Without this, a loader would take the codes for the weights.
             config = json.loads(files.get("config.json", b"{}"))
             config["quantization_config"] = self._plan_fp8(source, exact)
@@ -104,9 +119,7 @@ class Converter:
         own = {name for name, tensor in tensors.items() if tensor in self.exact}
         own |= fp8.scales_among(tensors) | _matching(patterns, tensors)
         if source.module is not None:
-            own |= {
-                name for name, tensor in tensors.items() if not isinstance(tensor, nn.Parameter)
-            }
+            own |= {name for name, t in tensors.items() if not isinstance(t, nn.Parameter)}
         saved_names = source.shapes(tensors) if patterns else {}
         for pattern in patterns:
             if not _matching([pattern], [*tensors, *saved_names]):
@@ -115,16 +128,18 @@ class Converter:
 
     def _plan_fp8(self, source: _Source, exact: set[str]) -> dict[str, object]:
         """Choose the matrices to quantize, and return the config that says so."""
-        if source.adapter_files:
+        if source.files:
             raise ValueError("an adapter is not published in FP8: set merge_adapters=True")
         names = {n for n, t in source.tensors.items() if t.is_floating_point() and t.itemsize > 1}
-        names &= fp8.in_layers(names) if source.module is None else fp8.quantizable(source.module)
-        shapes = source.shapes(names).items()
-        chosen = {n: shape for n, shape in shapes if fp8.fits(n, shape) and n not in exact}
+        names &= names if source.module is None else fp8.quantizable(source.module)
+        matrices = {n: size for n, size in source.shapes(source.tensors).items() if len(size) > 1}
+        block, chosen = fp8.plan(matrices, source.shapes(names).keys() - exact)
         if self._quantizer is None or self._quantizer.shapes != chosen:
-            self._quantizer = fp8.Quantizer(chosen)
-        matrices = {name for name, shape in source.shapes(source.tensors).items() if len(shape) > 1}
-        return self._quantizer.config(matrices - chosen.keys())
+            self._quantizer = fp8.Quantizer(block, chosen)
+        # Loaders look for experts under their name in memory, which the saved ones may lack.
+        experts = (n for n in source.names if ".experts." in n and source.tensors[n].ndim > 2)
+        kept = {source.names[n] for n in experts if chosen.keys().isdisjoint(source.shapes([n]))}
+        return self._quantizer.config(kept | (matrices.keys() - chosen.keys()))
 
     def _convert(
         self, as_saved: Callable[[Tensors], Tensors], exact: set[str], layer: Tensors
@@ -143,16 +158,6 @@ class Converter:
                 tensor = tensor.to("cpu", dtype)
             published[name] = TorchBytes(name, tensor, dtype)
         return published
-
-
-def _ties(tensors: Mapping[str, Tensor]) -> set[str]:
-    """The names of tied tensors, but for their first. A rank whose shard is empty sees no tie."""
-    if not isinstance(tensors, Mapping):
-        raise ValueError(f"expected a module or named tensors, not {type(tensors).__name__}")
-    if not tensors:
-        raise ValueError("there are no tensors to publish")
-    parts = {name: shards.local(t) if shards.is_sharded(t) else t for name, t in tensors.items()}
-    return set(find_ties(wrap_tensors(parts)))
 
 
 def _matching(patterns: Sequence[str], names: Collection[str]) -> set[str]:

@@ -14,55 +14,60 @@ from torch import Tensor, nn
 from diloco_sparse import naming
 
 DTYPE = torch.float8_e4m3fn
-_LARGEST, _BLOCK, _SMALLEST_BLOCK = 448, 128, 32
+_LARGEST, _BLOCKS = 448, (128, 64, 32)
 _HEADROOM, _SLACK = 2, 16
 """A new scale leaves room for a block to double. It is kept until the block is 16 times too small.
 
 FP8 is a floating-point format, so a factor of two moves no value but the very smallest.
 """
-_ROUTER = re.compile(r"(\.|_)(gate|router)\.(\w+\.)?weight$")
+_IN_LAYER = re.compile(r"(^|\.)\d+\.(.*\.)?weight$")
+_KEPT = re.compile(r"(\.|_)(gate|router)\.(\w+\.)?weight$|vision|visual|audio|projector")
+_FUSED = re.compile(r"(?<=\.experts)\..*|\b([qkv]|q_a|gate|up)_proj\..*|kv_a_proj_with_mqa\..*")
+"""Names that differ only in this belong to one module of an engine, which has one precision."""
 _SCALE = re.compile(r"scale|absmax|amax|quant_map")
+Shapes = Mapping[str, torch.Size]
 
 
 def quantizable(module: nn.Module) -> set[str]:
-    """The matrices of a model's layers and experts, without its embeddings, head and routers."""
+    """The matrices of a model's linear layers and experts."""
     linear = {f"{p}weight" for p, each in naming.modules(module) if isinstance(each, nn.Linear)}
     experts = {n for n, t in naming.tensors(module).items() if ".experts." in n and t.ndim == 3}
-    return in_layers(linear | experts)
-
-
-def in_layers(names: Collection[str]) -> set[str]:
-    return {name for name in names if re.search(r"(^|\.)\d+\.", name) and not _ROUTER.search(name)}
+    return linear | experts
 
 
 def scales_among(tensors: Mapping[str, Tensor]) -> set[str]:
     """The scales of a checkpoint that is quantized already, which must not be rounded."""
-    matrices = (tensor for tensor in tensors.values() if tensor.ndim > 1)
-    if not any(
-        t.itemsize == 1 or t.dtype == torch.int32 for t in matrices if t.dtype != torch.bool
-    ):
+    dtypes = {tensor.dtype for tensor in tensors.values() if tensor.ndim > 1} - {torch.bool}
+    if not any(dtype.itemsize == 1 or dtype == torch.int32 for dtype in dtypes):
         return set()
     return {name for name in tensors if _SCALE.search(name.rpartition(".")[2])}
 
 
-def fits(name: str, shape: torch.Size) -> bool:
-    """Whether a saved tensor can be cut into whole blocks, which transformers needs."""
-    whole = all(size and size % _SMALLEST_BLOCK == 0 for size in shape)
-    return name.endswith(".weight") and len(shape) == 2 and whole
+def plan(matrices: Shapes, wanted: Collection[str]) -> tuple[int, Shapes]:
+    """The size of a block, and the matrices to quantize. transformers needs whole blocks.
+
+    Engines' fast kernels need 128, so a smaller block is taken only if most weights need it.
+    """
+    wanted = {name for name in wanted if _IN_LAYER.search(name) and not _KEPT.search(name)}
+    sizes, plans = {n: math.gcd(*s) for n, s in matrices.items() if n in wanted and len(s) == 2}, {}
+    for block in _BLOCKS:
+        fitting = {name for name, size in sizes.items() if size % block == 0}
+        unfit = {_FUSED.sub("", name) for name in matrices.keys() - fitting}
+        plans[block] = {n: matrices[n] for n in fitting if _FUSED.sub("", n) not in unfit}
+    weights = {block: sum(map(torch.Size.numel, plans[block].values())) for block in _BLOCKS}
+    if not (most := max(weights.values())):
+        raise ValueError(
+            "dtype=float8_e4m3fn: the model has no linear layer whose sizes are multiples of "
+            f"{min(_BLOCKS)}, so there is nothing to quantize"
+        )
+    return next((block, plans[block]) for block in _BLOCKS if 2 * weights[block] > most)
 
 
 class Quantizer:
     """Quantizes the versions of one model."""
 
-    def __init__(self, shapes: Mapping[str, torch.Size]) -> None:
-        """`shapes` are those of the matrices to quantize. Blocks are smaller if they must be."""
-        if not shapes:
-            raise ValueError(
-                "dtype=float8_e4m3fn: the model has no linear layer whose sizes are multiples of "
-                f"{_SMALLEST_BLOCK}, so there is nothing to quantize"
-            )
-        self.shapes = dict(shapes)
-        self._block = math.gcd(_BLOCK, *(size for shape in shapes.values() for size in shape))
+    def __init__(self, block: int, shapes: Shapes) -> None:
+        self._block, self.shapes = block, shapes
         self._scales: dict[str, Tensor] = {}
 
     def config(self, others: Collection[str]) -> dict[str, object]:

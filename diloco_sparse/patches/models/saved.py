@@ -6,8 +6,9 @@ transformers fuses a mixture's experts when it loads them, and peft saves only i
 import copy
 import json
 import re
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from torch.overrides import TorchFunctionMode
 
 from diloco_sparse import naming
 from diloco_sparse.patches.models import adapters
+from diloco_sparse.patches.models.adapters import Tensors
 from diloco_sparse.patches.tensors.tensor_bytes import find_ties, wrap_tensors
 
-Tensors = dict[str, Tensor]
+_PROCESSORS = "processor", "preprocessor", "video_preprocessor", "audio_tokenizer"
+_PROCESSOR_FILES = *(f"{kind}_config.json" for kind in _PROCESSORS), "chat_template.json"
 
 
 def pretrained(module: nn.Module) -> Any:
@@ -27,36 +30,51 @@ def pretrained(module: nn.Module) -> Any:
     return next((each for each in outermost if hasattr(type(each), "save_pretrained")), None)
 
 
-def config_files(model: Any, dtype: torch.dtype | None) -> dict[str, bytes]:
+def architecture(model: Any) -> type:
+    """The model's class as loaders know it, and not FSDP's subclass or a user's."""
+    classes = [each for each in type(model).__mro__ if not each.__name__.startswith("FSDP")]
+    named = getattr(getattr(model, "config", None), "architectures", None) or ()
+    return next((each for each in classes if each.__name__ in named), classes[0])
+
+
+def config_files(model: Any, dtype: torch.dtype | None, *, untied: bool) -> dict[str, bytes]:
     """The files that make a followed folder loadable."""
     files = {}
     for name in ("config", "generation_config"):
-        config: Any = getattr(model, name, None)
-        if hasattr(config, "to_json_string"):
-            values = json.loads(config.to_json_string())
-            if name == "config":
-                # Engines know no subclass of a user's, so a name that fits the model is kept.
-                classes = [each.__name__.removeprefix("FSDP") for each in type(model).__mro__]
-                named = [each for each in values.get("architectures") or () if each in classes]
-                values["architectures"] = named or classes[:1]
-                if dtype is not None and values.get("dtype") in (None, "float32", "float64"):
-                    values["dtype"] = str(dtype).removeprefix("torch.")
-            files[f"{name}.json"] = json.dumps(values, indent=2).encode()
-    return files
+        if to_json := getattr(getattr(model, name, None), "to_json_string", None):
+            files[name] = json.loads(to_json())
+    if config := files.get("config"):
+        config["architectures"] = [architecture(model).__name__]
+        for part in config, config.get("text_config") or {}:
+            if untied:
+                part["tie_word_embeddings"] = False
+            if dtype is not None and part.get("dtype") in (None, "float32", "float64"):
+                part["dtype"] = str(dtype).removeprefix("torch.")
+    return {f"{name}.json": json.dumps(values, indent=2).encode() for name, values in files.items()}
+
+
+def processor_files(model: Any, *, download: bool = False) -> dict[str, bytes]:
+    """What prepares a multimodal model's images and sound, from where the model was loaded."""
+    options = {"local_files_only": not download, "_raise_exceptions_for_missing_entries": False}
+    paths = {}
+    if getattr(model, "name_or_path", None) and model.config.sub_configs:
+        from transformers.utils.hub import cached_file
+
+        with suppress(OSError):  # It may have been loaded from a checkpoint that is gone.
+            paths = {n: cached_file(model.name_or_path, n, **options) for n in _PROCESSOR_FILES}
+    return {name: Path(path).read_bytes() for name, path in paths.items() if path}
 
 
 def renamed(model: Any, tensors: Tensors) -> Tensors:
     """Whole layers of a model's tensors as it saves them. Where possible they are views."""
-    loading = sys.modules.get("transformers.core_model_loading")  # transformers 4 has none.
-    if loading is None or not hasattr(model, "config") or not tensors:
+    if not hasattr(model, "_keys_to_ignore_on_save") or not tensors:  # It is not transformers'.
         return tensors
-    unsaved = getattr(model, "_keys_to_ignore_on_save", None) or ()
+    from transformers.core_model_loading import revert_weight_conversion
+
+    unsaved = model._keys_to_ignore_on_save or ()
+    saved = {name: tensor for name, tensor in tensors.items() if name not in unsaved}
     with _WithoutCopies():
-        return dict(
-            loading.revert_weight_conversion(
-                model, {name: tensor for name, tensor in tensors.items() if name not in unsaved}
-            )
-        )
+        return dict(revert_weight_conversion(model, saved))
 
 
 def by_layer(names: Collection[str]) -> list[list[str]]:
@@ -126,8 +144,10 @@ class SavedView:
 def _as_loaded(model: Any) -> Iterator[Any]:
     """The model, and twins that save as if they had been built anew or loaded from old names."""
     yield model
-    if hasattr(model, "config") and (mapping := sys.modules.get("transformers.conversion_mapping")):
-        legacy = mapping.get_model_conversion_mapping(model, add_legacy=True)
+    if hasattr(model, "_keys_to_ignore_on_save"):
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        legacy = get_model_conversion_mapping(model, add_legacy=True)
         for conversions in (None, [c for c in legacy if type(c).__name__ != "PrefixChange"]):
             (twin := copy.copy(model))._weight_conversions = conversions
             yield twin

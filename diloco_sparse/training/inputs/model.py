@@ -19,6 +19,7 @@ from transformers import (
 )
 
 from diloco_sparse import naming
+from diloco_sparse.patches.models.saved import processor_files
 from diloco_sparse.training.config.errors import InputError, one_line
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs.lora import add_adapters
@@ -32,19 +33,34 @@ def load_tokenizer(name: str, key: str = "model") -> PreTrainedTokenizerBase:
 
 
 def build_tokenizer(config: Config) -> PreTrainedTokenizerBase:
-    if config.tokenizer is None:
-        return load_tokenizer(config.model)
-    return load_tokenizer(config.tokenizer, "tokenizer")
+    key = "model" if config.tokenizer is None else "tokenizer"
+    return load_tokenizer(getattr(config, key), key)
 
 
-def load_model(name: str, dtype: torch.dtype = torch.float32) -> PreTrainedModel:
+def load_model(name: str, dtype: torch.dtype | str = torch.float32) -> PreTrainedModel:
     """Load a model, by default in FP32: most fine-tuning steps would round away in BF16."""
-    return cast(PreTrainedModel, _load(AutoModelForCausalLM, name, dtype=dtype))
+    source = _load(AutoConfig, name)
+    # Of some multimodal models, the causal class would load only the part that reads text.
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(source), None)
+    wrapped = causal and causal.config_class is source.sub_configs.get("text_config")
+    whole = wrapped and causal.__name__ not in (source.architectures or ())
+    auto = transformers.AutoModelForImageTextToText if whole else AutoModelForCausalLM
+    return cast(PreTrainedModel, _load(auto, name, dtype=dtype))
+
+
+def stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    ends = model.generation_config.eos_token_id
+    ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+    return [token for token in dict.fromkeys(ends) if token is not None]
 
 
 def build_model(config: Config) -> nn.Module:
     """The run's initial model, on the host, with its LoRA adapters if it has any."""
     model = _random_model(config) if config.from_scratch else load_model(config.model)
+    # The model learns to end with the tokenizer's token, so generation must stop at that too.
+    tokenizer = build_tokenizer(config)
+    ends = [tokenizer.eos_token_id] if config.from_scratch else stop_tokens(model, tokenizer)
+    model.generation_config.eos_token_id = ends[0] if len(ends) == 1 else ends or None
     if config.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
     return cast(nn.Module, model if config.lora.rank is None else add_adapters(model, config))
@@ -85,6 +101,14 @@ def trainable(model: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
+def router_weight(model: Any) -> float:
+    """How much the balancing loss of a mixture of experts counts. It is 0 for other models."""
+    routes = any("experts" in name or "router" in name for name, _ in model.named_parameters())
+    holder = model if hasattr(model, "router_aux_loss_coef") else model.config.get_text_config()
+    weight = getattr(holder, "router_aux_loss_coef", getattr(holder, "aux_loss_coef", 0))
+    return float(weight) if routes else 0
+
+
 class ModelSize(NamedTuple):
     weights: int
     trained: int
@@ -96,14 +120,15 @@ def check_model(config: Config) -> ModelSize:
         with torch.device("meta"):
             model = _random_model(config)
     else:
-        model = _load(AutoModelForCausalLM, config.model, dtype="auto")
+        model = load_model(config.model, "auto")
+    processor_files(model, download=True)
     if config.activation_checkpointing and not model.supports_gradient_checkpointing:
         raise InputError(f"activation_checkpointing: {type(model).__name__} does not support it")
     if config.from_scratch or config.tokenizer:
         tokens, rows = len(build_tokenizer(config)), model.get_input_embeddings().num_embeddings
         if tokens > rows:
             raise InputError(f"the tokenizer has {tokens} tokens, and the model only {rows}")
-    limit = getattr(model.config, "max_position_embeddings", None)
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if limit and config.data.seq_len > limit:
         raise InputError(f"data.seq_len={config.data.seq_len}: the model takes at most {limit}")
     if limit and config.rl.reward and config.data.seq_len + config.rl.answer_tokens > limit:
@@ -130,11 +155,7 @@ def check_devices(config: Config, ranks_here: int) -> None:
 def _load(auto: Any, name: str, key: str = "model", **options: Any) -> Any:
     """Call `from_pretrained`, and turn its errors into one line that names the setting."""
     path = Path(name).expanduser()
-    if auto is AutoConfig and path.is_file():
-        name = str(path)
-    elif auto is AutoTokenizer and path.is_file():
-        raise _no_tokenizer(key, name)
-    elif name.startswith((".", "/", "~")) and not path.is_dir():
+    if name.startswith((".", "/", "~")) and not path.exists():
         raise InputError(f"{key}={name}: no such folder")
     if key == "model" and path.is_dir() and not (path / "config.json").exists():
         hint = f"; did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
@@ -142,10 +163,10 @@ def _load(auto: Any, name: str, key: str = "model", **options: Any) -> Any:
     if path.exists() or multiprocessing.parent_process():  # Only the command shows a download.
         transformers.logging.disable_progress_bar()
     try:
-        source = str(path) if path.is_dir() else name
+        source = str(path) if path.exists() else name
         return auto.from_pretrained(source, trust_remote_code=False, **options)
     except Exception as error:
-        if auto is AutoTokenizer and path.is_dir() and not any(path.glob("tokenizer*")):
+        if auto is AutoTokenizer and path.exists() and not any(path.glob("tokenizer*")):
             raise _no_tokenizer(key, name) from error
         raise InputError(f"{key}={name} cannot be loaded: {one_line(error)[:300]}") from error
 
@@ -192,29 +213,26 @@ def split_model(model: nn.Module, count: int) -> list[nn.Module]:
         room = sum(parameter.numel() for _, parameter in left) / remaining
         while len(left) >= remaining and (room > 0 or remaining == 1):
             name, parameter = left.pop(0)
-            _attach(fragment, name, parameter)
+            setattr(*_place(fragment, name), parameter)
             room -= parameter.numel()
         fragments.append(fragment)
     for name, parameter in model.named_parameters():
         # A frozen weight is never sent, but islands must agree on it.
         if not parameter.requires_grad:
-            _attach(fragments[0], name, parameter)
+            setattr(*_place(fragments[0], name), parameter)
     for (owner, _), name in naming.buffers(model).items():
         # Share the dict of buffers itself, as a module may replace a buffer with another tensor.
-        twin = _parent(fragments[0], name)
+        twin, _ = _place(fragments[0], name)
         twin._buffers = owner._buffers
         twin._non_persistent_buffers_set = owner._non_persistent_buffers_set
     return fragments
 
 
-def _attach(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-    _parent(module, name).register_parameter(name.rpartition(".")[2], parameter)
-
-
-def _parent(module: nn.Module, name: str) -> nn.Module:
-    """The module that holds the tensor of this name, made if need be."""
-    for parent in name.split(".")[:-1]:
+def _place(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    """The module that holds the tensor of this name, made if need be, and the name in there."""
+    *parents, leaf = name.split(".")
+    for parent in parents:
         if not hasattr(module, parent):
             module.add_module(parent, nn.Module())
         module = module.get_submodule(parent)
-    return module
+    return module, leaf

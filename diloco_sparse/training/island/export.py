@@ -1,20 +1,20 @@
-"""Exports the model at the end of a run."""
+"""Exports the model at the end of a run, as it would be published in full precision."""
 
 import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import xxhash
-from torch import nn
+from safetensors.torch import save_file
+from torch import Tensor, nn
 
 from diloco_sparse import StoreError, shards
 from diloco_sparse.atomic import replacing
+from diloco_sparse.patches.models.checkpoint import Converter, Files
+from diloco_sparse.patches.tensors.tensor_bytes import find_ties, wrap_tensors
 from diloco_sparse.training.config.errors import writing
-from diloco_sparse.training.config.schema import Config
-from diloco_sparse.training.inputs.lora import merge_adapters, save_adapters
-from diloco_sparse.training.inputs.model import build_model, build_tokenizer
+from diloco_sparse.training.inputs.model import build_tokenizer
 from diloco_sparse.training.runtime.job import Job
 
 
@@ -26,66 +26,43 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def export_model(job: Job, model: Any, folder: Path) -> None:
-    """Write a Hugging Face folder from rank 0. Every rank calls this, and it consumes the model.
+def export_model(job: Job, model: nn.Module, folder: Path) -> None:
+    """Write a Hugging Face folder from rank 0. Every rank calls this.
 
     If it cannot be written there, it is written to the temporary one, and the error says so.
     """
-    if any(map(shards.is_sharded, model.parameters())):
-        sharded = model
-        model = build_model(job.config) if job.rank == 0 else None
-        targets = {} if model is None else model.state_dict()
-        for name, tensor in sharded.state_dict().items():
-            whole = shards.whole(tensor)
-            if targets:
-                targets[name].copy_(whole)
+    parts = {"model.safetensors": _gather(job, model, merge=True)}
+    if job.config.lora.rank is not None:
+        parts["adapter/adapter_model.safetensors"] = _gather(job, model, merge=False)
     if job.rank != 0:
         return
-    export = _Export(job.config, model)
     try:
-        export.write(folder)
+        _write(job, parts, folder)
     except StoreError as error:
-        if (spare := export.write_to_temporary_folder()) is None:
-            raise
-        raise StoreError(f"{error}; the trained model is in {spare}") from error
+        with suppress(OSError, StoreError):
+            spare = Path(tempfile.mkdtemp(prefix="diloco-sparse-model-"), "model")
+            _write(job, parts, spare)
+            error.args = (f"{error}; the trained model is in {spare}",)
+        raise
 
 
-class _Export:
-    """A model that can be written to a second folder if the first fails."""
+def _gather(job: Job, model: nn.Module, *, merge: bool) -> tuple[Files, dict[str, Tensor]]:
+    checkpoint, tensors = Converter(None, (), merge)(model, {}), dict[str, Tensor]()
+    for layer in checkpoint.layers():
+        converted = checkpoint.convert(layer) if job.rank == 0 else {}
+        tensors |= {name: each.tensor.cpu().contiguous() for name, each in converted.items()}
+    ties = find_ties(wrap_tensors(tensors))  # safetensors refuses tensors that share memory.
+    return checkpoint.files, tensors | {name: tensors[name].clone() for name in ties}
 
-    def __init__(self, config: Config, model: Any) -> None:
-        self._model, self._tokenizer = model, build_tokenizer(config)
-        self._unmerged = config.lora.rank is not None
-        self._adapter_files: dict[str, bytes] = {}
-        """The adapter's files, kept for a second try because merging removes the adapters."""
 
-    def write(self, folder: Path) -> None:
-        """Writes the folder whole or not at all."""
-        with writing(folder), replacing(folder) as partial:
-            partial.mkdir(parents=True)
-            self._write_adapters(partial / "adapter")
-            self._model.save_pretrained(partial)
-            self._tokenizer.save_pretrained(partial)
-            # The folder exists if this same run was killed after it had exported.
-            shutil.rmtree(folder, ignore_errors=True)
-
-    def write_to_temporary_folder(self) -> Path | None:
-        """Write to the temporary folder and return the path, or None if that fails too."""
-        with suppress(OSError):
-            spare = Path(tempfile.mkdtemp(prefix="diloco-sparse-model-"))
-            try:
-                self.write(spare / "model")
-                return spare / "model"
-            except StoreError:
-                spare.rmdir()
-        return None
-
-    def _write_adapters(self, folder: Path) -> None:
-        if self._unmerged:
-            save_adapters(self._model, folder)
-            self._adapter_files = {path.name: path.read_bytes() for path in folder.iterdir()}
-            self._model, self._unmerged = merge_adapters(self._model), False
-        elif self._adapter_files:
-            folder.mkdir(parents=True)
-            for name, content in self._adapter_files.items():
-                (folder / name).write_bytes(content)
+def _write(job: Job, parts: dict[str, tuple[Files, dict[str, Tensor]]], folder: Path) -> None:
+    """Write the folder whole or not at all."""
+    with writing(folder), replacing(folder) as partial:
+        for path, (files, tensors) in parts.items():
+            (weights := partial / path).parent.mkdir(parents=True)
+            save_file(tensors, weights, {"format": "pt"})
+            for name, content in files.items():
+                weights.with_name(name).write_bytes(content)
+        build_tokenizer(job.config).save_pretrained(partial)
+        # The folder exists if this same run was killed after it had exported.
+        shutil.rmtree(folder, ignore_errors=True)

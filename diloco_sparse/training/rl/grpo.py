@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from diloco_sparse.training.rl.policy import Answer, Tokens, log_probs
+from diloco_sparse.training.inputs.model import router_weight
+from diloco_sparse.training.rl.policy import Answer, Tokens, log_probs, router_loss
 
 
 class Sample(NamedTuple):
@@ -41,7 +42,7 @@ class Group(NamedTuple):
 def grpo_loss(
     model: PreTrainedModel, groups: Sequence[Group], *, temperature: float, clip: float
 ) -> Tensor:
-    """The clipped surrogate loss, summed over tokens. Each group must have an advantage.
+    """The clipped surrogate loss and any router loss, summed over tokens. Groups need advantages.
 
     The ratio is to the sampler's own probabilities. So it corrects both for weights that are some
     rounds old and for their rounding to BF16, and the clip drops what has drifted too far.
@@ -53,4 +54,9 @@ def grpo_loss(
         [(old, a) for pairs in merged for answer, a in pairs for old in answer.log_probs]
     ).T
     ratio = (current - sampled).exp()
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).sum()
+    loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).sum()
+    if weight := router_weight(model):
+        pairs = [(group.prompt, each.answer.tokens) for group in groups for each in group.samples]
+        tokens = sum(len(answer) for _, answer in pairs)
+        loss = loss + weight * tokens * router_loss(model, [[*p, *answer] for p, answer in pairs])
+    return loss

@@ -4,7 +4,7 @@ Both read each prompt once, and share its keys and values among all its answers.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -70,6 +70,15 @@ def log_probs(
     return scores.gather(1, torch.cat(rows)[:, None])[:, 0]
 
 
+def router_loss(model: PreTrainedModel, sequences: Sequence[Tokens]) -> Tensor | float:
+    """A mixture's balancing loss. transformers computes it only over a pass without a cache."""
+    rows = [torch.tensor(sequence, device=model.device) for sequence in sequences]
+    tokens = pad_sequence(rows, batch_first=True, padding_value=-1)
+    options = {"output_router_logits": True, "use_cache": False, "logits_to_keep": 1}
+    output = model(input_ids=tokens.clamp(min=0), attention_mask=(tokens >= 0).long(), **options)
+    return cast(Tensor | float, output.get("aux_loss", 0.0))
+
+
 def _draw(logits: Tensor, temperature: float, count: int) -> tuple[Tensor, Tensor]:
     """Draw `count` tokens for each row of logits. Returns them and their log-probabilities."""
     scores = (logits[:, 0].float() / (temperature or 1)).log_softmax(-1)
@@ -108,6 +117,7 @@ class _Decoder:
             attention_mask=self._mask,
             position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
             use_cache=True,
+            output_router_logits=False,
             logits_to_keep=keep,
             **{_CACHE: self._cache},
         )

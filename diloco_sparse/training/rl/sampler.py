@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from diloco_sparse.training.config.errors import RolloutError, with_type
 from diloco_sparse.training.config.schema import Config
-from diloco_sparse.training.inputs.model import build_tokenizer
+from diloco_sparse.training.inputs.model import build_tokenizer, stop_tokens
 from diloco_sparse.training.inputs.prompts import Prompt
 from diloco_sparse.training.inputs.user_code import load_function
 from diloco_sparse.training.rl.grpo import Group, Sample
@@ -19,9 +19,7 @@ class Sampler:
         self._model, self._settings = model, config.rl
         self._tokenizer = build_tokenizer(config)
         self._reward = load_function("rl.reward", str(config.rl.reward))
-        ends = model.generation_config.eos_token_id
-        ends = [*(ends if isinstance(ends, list) else [ends]), self._tokenizer.eos_token_id]
-        self._stop = [token for token in ends if token is not None]
+        self._stop = stop_tokens(model, self._tokenizer)
 
     def groups(self, prompts: Sequence[Prompt], *, greedy: bool = False) -> list[Group]:
         settings = self._settings

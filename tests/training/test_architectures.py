@@ -1,0 +1,130 @@
+"""A run trains a model with its own losses, and exports it as the architecture that it was."""
+
+import json
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+from diloco_sparse import Follower
+from diloco_sparse.training.inputs.model import router_weight
+from diloco_sparse.training.records.metrics_file import read_records
+from diloco_sparse.training.rl.grpo import Group, Sample, grpo_loss
+from diloco_sparse.training.rl.policy import log_probs, sample
+from tests.support.architectures import build, load_whole, logits
+from tests.support.islands import same_bits
+from tests.training.runs import train_here
+
+
+@pytest.fixture
+def run(tiny, tokenizer, in_process):
+    def on(model, *settings, folder="run"):
+        model.save_pretrained("start")
+        tokenizer.save_pretrained("start")
+        steps = "islands=1", "rounds=2", "sync_every=1", "compressor=dense"
+        train_here([*tiny, "model=./start", *steps, *settings], folder)
+
+    return on
+
+
+def test_a_multimodal_model_stays_one_and_stops_at_the_token_that_it_learned(run, tokenizer):
+    Path("start").mkdir()
+    Path("start/processor_config.json").write_text("{}")
+    (source := build("qwen3_5")).generation_config.eos_token_id = 9
+    run(source, "lora.rank=2", "lora.targets=[q_proj,lm_head]", "lora.publish=merged", "publish=s")
+    Follower("s", "served").update()
+    for folder in "run/model", "served":
+        assert type(model := load_whole(folder)) is type(source)
+        assert model.generation_config.eos_token_id == [9, tokenizer.eos_token_id]
+        assert Path(folder, "processor_config.json").read_text() == "{}"
+    merged = logits(load_whole("run/model", torch.float32))
+    adapted = logits(peft.AutoPeftModel.from_pretrained("run/model/adapter"))
+    torch.testing.assert_close(adapted, merged, atol=1e-4, rtol=1e-4)
+    assert not same_bits(merged, logits(source))
+
+
+@pytest.mark.process
+def test_sharded_adapters_of_experts_and_of_a_tied_head_are_merged(tiny, tokenizer, cli):
+    (source := build("mixtral", tie_word_embeddings=True)).save_pretrained("start")
+    tokenizer.save_pretrained("start")
+    lora = "lora.rank=2", "lora.targets=[w1,w2,w3,lm_head]", "lora.publish=merged", "publish=s"
+    cli("run", *tiny, "model=./start", "islands=1", "ranks=2", "rounds=1", *lora)
+    Follower("s", "served").update()
+    assert same_bits(logits(load_whole("served")), logits(load_whole("runs/test/model")))
+    merged = load_whole("runs/test/model", torch.float32)
+    adapted = peft.AutoPeftModel.from_pretrained("runs/test/model/adapter")
+    torch.testing.assert_close(logits(adapted), logits(merged), atol=1e-4, rtol=1e-4)
+    assert not same_bits(*(each.model.layers[0].mlp.experts.down_proj for each in (merged, source)))
+
+
+def test_a_generation_config_that_transformers_would_not_save_is_exported(run, monkeypatch):
+    save = transformers.GenerationConfig.save_pretrained
+
+    def sloppily(config, folder):
+        save(config, folder)
+        Path(folder, "generation_config.json").write_text('{"temperature": 0.6}')
+
+    monkeypatch.setattr(transformers.GenerationConfig, "save_pretrained", sloppily)
+    run(build("llama"))
+    assert json.loads(Path("run/model/generation_config.json").read_text())["temperature"] == 0.6
+
+
+def idle_mixture(weight=0.5, **config):
+    """Its experts add nothing, so that only the balancing loss has a gradient at its router."""
+    model = build("mixtral", router_aux_loss_coef=weight, **config)
+    for tensor in model.model.layers[0].mlp.experts.parameters():
+        tensor.data.zero_()
+    return model
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_fine_tuning_balances_the_router_and_reports_the_plain_loss(run, always):
+    losses = []
+    for weight in 0.0, 0.5:
+        run(
+            model := idle_mixture(weight, output_router_logits=always),
+            "rounds=1",
+            folder=f"{weight}",
+        )
+        trained = load_whole(f"{weight}/model", torch.float32)
+        moved = not torch.equal(
+            *(each.model.layers[0].mlp.gate.weight for each in (model, trained))
+        )
+        assert moved == bool(weight)
+        records = read_records(Path(f"{weight}/islands/island-0"))
+        losses.append(
+            [records.evaluations[0].held_out_loss, records.trainings[0].metrics["train_loss"]]
+        )
+    assert losses[1] == pytest.approx(losses[0])
+
+
+@pytest.mark.parametrize("always", [False, True])
+def test_grpo_balances_the_router(always):
+    model, prompts = idle_mixture(output_router_logits=always), [[1, 2, 3], [4]]
+    answers = sample(model, prompts, count=2, max_tokens=3, temperature=1, stop=[])
+    groups = [
+        Group(prompt, [Sample(answer, reward) for reward, answer in enumerate(pair)])
+        for prompt, pair in zip(prompts, answers, strict=True)
+    ]
+    router = model.model.layers[0].mlp.gate.weight
+    (found,) = torch.autograd.grad(grpo_loss(model, groups, temperature=1, clip=0.2), router)
+
+    rows = [[*group.prompt, *each.answer.tokens] for group in groups for each in group.samples]
+    outputs = [model(torch.tensor([row]), output_router_logits=True) for row in rows]
+    gates = (torch.cat([output.router_logits[0] for output in outputs]),)
+    balance = transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func(gates, 3, 2)
+    torch.testing.assert_close(found, torch.autograd.grad(0.5 * 12 * balance, router)[0])
+
+
+def test_a_multimodal_policy_agrees_with_a_plain_pass():
+    model = build("qwen3_5")
+    found = log_probs(model, [[0, 1, 2], [0]], [[[3, 4]], [[1, 2]]], 1)
+    plain = logits(model)[0].log_softmax(-1)
+    torch.testing.assert_close(found, plain[[2, 3, 0, 1], [3, 4, 1, 2]])
+
+
+def test_the_weight_of_the_router_loss_is_found_under_each_of_its_names():
+    assert router_weight(build("jetmoe", aux_loss_coef=0.25)) == 0.25
+    assert router_weight(build("llama", router_aux_loss_coef=0.25)) == 0  # It has no experts.
