@@ -1,5 +1,7 @@
 """A run that ends well has published its first and its last weights, whoever was to do so."""
 
+import copy
+
 import pytest
 
 from diloco_sparse import Bucket, Follower, MismatchError, Publisher
@@ -60,6 +62,16 @@ def test_a_late_start_is_published_and_so_is_an_end_that_has_expired(url):
     next(url.glob("data/*")).unlink()
     site.finish()
     assert served(url)[0] == 2 and same_bits(served(url)[1], site.weights().bfloat16())
+
+
+def test_a_resumed_run_goes_on_with_patches(url):
+    first = Site(alone(), 0)
+    first.diloco.publish_to(Publisher(url)), first.train(3).finish()
+    resumed = Site(alone(), 0, model=copy.deepcopy(first.model))
+    resumed.diloco.load_state_dict(first.diloco.state_dict())
+    resumed.diloco.publish_to(publisher := Publisher(url)), publisher.flush()
+    resumed.train(3).finish()
+    assert kinds(url) == [(0, "snapshot"), (1, "patch"), (2, "patch")]
 
 
 def test_a_run_cannot_end_well_in_the_store_of_another(url):

@@ -39,10 +39,10 @@ class Publishing:
         self._publishers[publisher], self._begun_as = model, None
 
     def begin(self, round: int, run: str | None) -> None:
-        """Publish the weights that training starts from, unless the store has got that far."""
+        """Publish the weights that training starts from, unless the store is further on."""
         run = run or PENDING
         if self._begun_as in (None, PENDING) and self._begun_as != run:
-            self._publish(round, run, unless=partial(self._has_start, round, run))
+            self._publish(round, run, unless=partial(self._is_behind, round, run))
             self._begun_as = run
 
     def after_round(self, round: int, run: str | None, *, leads: bool) -> None:
@@ -57,11 +57,11 @@ class Publishing:
         for publisher in self._publishers:
             publisher.flush()
 
-    def _has_start(self, round: int, run: str, publisher: Publisher) -> bool:
+    def _is_behind(self, round: int, run: str, publisher: Publisher) -> bool:
         newest = publisher.newest(run)
         if newest is not None and newest.step > round:
             self._ahead.add(newest)
-        return newest is not None and newest.step >= round
+        return newest in self._ahead
 
     def _await_end(self, round: int, run: str, publisher: Publisher) -> bool:
         publisher.flush()
