@@ -1,5 +1,6 @@
 """A run trains a model with its own losses, and exports it as the architecture that it was."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -57,6 +58,15 @@ def test_sharded_adapters_of_experts_and_of_a_tied_head_are_merged(tiny, tokeniz
     adapted = peft.AutoPeftModel.from_pretrained("runs/test/model/adapter")
     torch.testing.assert_close(logits(adapted), logits(merged), atol=1e-4, rtol=1e-4)
     assert not same_bits(*(each.model.layers[0].mlp.experts.down_proj for each in (merged, source)))
+
+
+def test_a_new_model_stops_at_its_tokenizers_tokens_and_not_at_its_configs(run, tokenizer):
+    (tokenizer := copy.deepcopy(tokenizer)).add_tokens(["<turn>"], special_tokens=True)
+    tokenizer.save_pretrained("words")
+    turn = tokenizer.convert_tokens_to_ids("<turn>")
+    transformers.GenerationConfig(eos_token_id=turn).save_pretrained("words")
+    run(build("llama", vocab_size=400), "from_scratch=true", "tokenizer=./words")
+    assert load_whole("run/model").generation_config.eos_token_id == [turn, tokenizer.eos_token_id]
 
 
 def test_a_generation_config_that_transformers_would_not_save_is_exported(run, monkeypatch):

@@ -22,6 +22,7 @@ from diloco_sparse import naming
 from diloco_sparse.patches.models.saved import processor_files
 from diloco_sparse.training.config.errors import InputError, one_line
 from diloco_sparse.training.config.schema import Config
+from diloco_sparse.training.inputs import template
 from diloco_sparse.training.inputs.lora import add_adapters
 
 
@@ -48,18 +49,18 @@ def load_model(name: str, dtype: torch.dtype | str = torch.float32) -> PreTraine
     return cast(PreTrainedModel, _load(auto, name, dtype=dtype))
 
 
-def stop_tokens(model: Any, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    ends = model.generation_config.eos_token_id
-    ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id]
+def stop_tokens(own: list[int] | int | None, tokenizer: PreTrainedTokenizerBase) -> list[int]:
+    learned = template.stop_tokens(tokenizer) if tokenizer.eos_token else []
+    ends = [*(own if isinstance(own, list) else [own]), *map(tokenizer.get_vocab().get, learned)]
     return [token for token in dict.fromkeys(ends) if token is not None]
 
 
 def build_model(config: Config) -> nn.Module:
     """The run's initial model, on the host, with its LoRA adapters if it has any."""
     model = _random_model(config) if config.from_scratch else load_model(config.model)
-    # The model learns to end with the tokenizer's token, so generation must stop at that too.
-    tokenizer = build_tokenizer(config)
-    ends = [tokenizer.eos_token_id] if config.from_scratch else stop_tokens(model, tokenizer)
+    # Generation must also stop at the tokens that the model will learn to end with.
+    own = None if config.from_scratch else model.generation_config.eos_token_id
+    ends = stop_tokens(own, build_tokenizer(config))
     model.generation_config.eos_token_id = ends[0] if len(ends) == 1 else ends or None
     if config.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})

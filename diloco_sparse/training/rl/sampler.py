@@ -19,7 +19,7 @@ class Sampler:
         self._model, self._settings = model, config.rl
         self._tokenizer = build_tokenizer(config)
         self._reward = load_function("rl.reward", str(config.rl.reward))
-        self._stop = stop_tokens(model, self._tokenizer)
+        self._stop = stop_tokens(model.generation_config.eos_token_id, self._tokenizer)
 
     def groups(self, prompts: Sequence[Prompt], *, greedy: bool = False) -> list[Group]:
         settings = self._settings
