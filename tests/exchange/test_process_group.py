@@ -77,8 +77,9 @@ def test_a_round_that_was_cut_short_is_retried_without_another_step(delay):
             site.train(3)
     assert together(a.diloco.retry_round, b.diloco.retry_round) == [True, True]
     assert not a.diloco.retry_round()
-    expected, _ = in_group(2, lambda g, rank: Site(g, rank, fragment_sync_delay=delay).train(3))
-    assert a.diloco.round == 1 and same_bits(expected.weights(), a.weights(), b.weights())
+    unbroken = in_group(2, lambda g, rank: Site(g, rank, fragment_sync_delay=delay).train(3))
+    for site, expected in zip(sites, unbroken, strict=True):
+        assert site.diloco.round == 1 and same_bits(expected.weights(), site.weights())
     assert (a.diloco.name, a.diloco.ranks) == ("0", 1)
 
 

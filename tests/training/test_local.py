@@ -110,7 +110,7 @@ def test_uneven_overlapped_weighted_and_sealed(cli, tiny):
     for island, steps in (("fast", 12), ("slow", 6)):
         records = read_records(Path("runs/test/islands", island))
         synced = [r.fragment for r in records.reports if r.contributors]
-        assert synced == [0, 1, 2, 0, 1, 2, 0, 1]  # The last two send the steps that were left.
+        assert synced == [0, 1, 2] * 3  # The last three send the steps that were left.
         assert [evaluation.step for evaluation in records.evaluations] == [0, steps, 2 * steps]
 
 
@@ -169,7 +169,8 @@ def test_output_is_never_overwritten(cli, tiny):
         ("key_file=no.key", "key_file: no such file"),
         ("compressor=dense", "that is the baseline"),
         ("backup_device=cuda", "this run trains on the CPU"),
-        ("publish=nowhere://bucket", "publish: "),
+        ("publish=s3://bucket/store", "key_file: there is no key"),
+        ("publish=file://no/such/host", "publish: "),
         ("lora={rank: 2, targets: [nothing]}", "lora.targets=['nothing']"),
     ],
 )

@@ -64,7 +64,7 @@ def test_two_ranks_train_as_one_does_on_both_their_batches(cli, tiny, monkeypatc
         monkeypatch.setattr(rendezvous, "has_torchft", lambda: False)  # DDP tries the other way.
     steps = [len(read_records(island).reports) for island in Path(folder).glob("islands/*")]
     assert steps == [2, 2]
-    assert int(max(Path("store/versions").iterdir()).name) == 2
+    assert int(max(Path("store/versions").iterdir()).name) == 3  # The start, and two rounds.
 
 
 @pytest.mark.process
