@@ -353,6 +353,9 @@ def loop(framework):
         def on_train_start(self):
             self.diloco = wrap(self.optimizers()).__enter__()
 
+        def on_train_end(self):
+            self.diloco.finish()
+
     if framework == "lightning":
         module = Module()
         module.net = model

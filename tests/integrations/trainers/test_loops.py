@@ -17,7 +17,7 @@ SCRIPTS = sorted(set(RECIPES.glob("with_*.py")) - {RECIPES / "with_grpo.py"})  #
 def test_a_framework_changes_no_bit_of_a_plain_loop(processes, tmp_path):
     frameworks = ({"framework": name} for name in (None, "accelerate", "lightning"))
     ((rounds, _),) = set(processes("loop", tmp_path, *frameworks))
-    assert rounds == 3
+    assert rounds == 4
 
 
 def test_a_wrapper_that_hides_its_steps_is_refused():
