@@ -203,7 +203,8 @@ class ManagerCoordinator(Coordinator):
             return RankGroup()
         prefix = "diloco_sparse/" + store.get(REPLICA_ID_KEY).decode()
         prefix += f"/{(store.add(prefix, 1) - 1) // size}"  # The store may outlive a rank group.
-        return RankGroup(gloo_group(PrefixStore(prefix, store), rank, size, TIMEOUT))
+        host = getattr(manager._pg, "_host", None)  # That of `build_manager`.
+        return RankGroup(gloo_group(PrefixStore(prefix, store), rank, size, TIMEOUT, host))
 
     def _new_communicator(self, quorum: Any) -> Communicator:
         backend, failure = self._manager._pg, self._manager.errored()

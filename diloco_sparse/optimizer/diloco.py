@@ -332,10 +332,11 @@ class SparseDiLoCo:
         return True
 
     def publish_to(self, publisher: "Publisher", model: nn.Module | None = None) -> None:
-        """Publish the shared weights after each committed round, with the round as the step.
+        """Publish the starting weights and each committed round, with the round as the step.
 
         Call it on every island. Of a round's members the one with the lowest name publishes, so
-        another takes over if it dies. With several fragments, `model` must hold them all.
+        another takes over if it dies. `finish` returns once the store has the last round. With
+        several fragments, `model` must hold them all.
         """
         if model is None and len(self._modules) > 1:
             raise ValueError("with several fragments, publish_to needs the whole model")

@@ -158,7 +158,7 @@ def in_one_world(index, folder):
         assert same_bits(resumed.flat(), rank.flat())
 
         dist.barrier()
-        assert Follower(url, served := build_model(9).bfloat16()).update().number == 6
+        assert Follower(url, served := build_model(9).bfloat16()).update().step == 6
         for name, tensor in rank.weights().items():
             assert same_bits(served.state_dict()[name], tensor.bfloat16())
 

@@ -80,7 +80,8 @@ def model_config(modules: Sequence[nn.Module]) -> dict[str, str]:
             if module is not root and "Dropout" not in type(module).__name__:
                 own = _leaves(vars(module), prefix)
                 found |= {path: value for path, value in own if type(value) is float}
-            if hasattr(config := vars(module).get("config"), "to_diff_dict"):
+            config: Any = vars(module).get("config")
+            if hasattr(config, "to_diff_dict"):
                 found |= {k: v for k, v in _leaves(config.to_dict(), "config.") if k not in found}
     return {
         f"{_MODEL}{path!r}": show(value)

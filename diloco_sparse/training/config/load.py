@@ -34,7 +34,7 @@ _PACKAGE = Path(__file__).parents[2]
 SHIPPED = (_PACKAGE / "recipes", _PACKAGE.parent / "recipes")
 _COLUMNS = (
     *("text", "prompt", "completion", "question", "answer", "messages", "tools"),
-    *("instruction", "input", "output", "conversations", "system"),
+    *("instruction", "input", "output", "conversations", "system", "history", "reasoning"),
 )
 _SECRET = re.compile(
     r"""

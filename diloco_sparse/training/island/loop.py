@@ -99,10 +99,6 @@ def train_island(job: Job, emit: Callable[[Event], None]) -> Finished | Stopped:
         task: Task
         if config.rl.reward is None:
             task = NextToken(job, groups.ranks, site_data, device, model, forward, cursors)
-            # Publish the final weights again, in case their upload is what failed.
-            if final and publisher is not None and (job.rank == 0 or config.parallel == "fsdp"):
-                publisher.publish(model, diloco.round)
-                publisher.flush()
         else:
             assert publisher is not None
             grpo = Grpo(job, site_data, model, diloco, publisher, run_logger, halt.requested)
