@@ -150,6 +150,7 @@ def start_s3(stack):
         AWS_ACCESS_KEY_ID="dummy",
         AWS_SECRET_ACCESS_KEY="dummy",
         AWS_REGION="us-east-1",
+        DILOCO_SPARSE_KEY="none",
         no_proxy="127.0.0.1",
         NO_PROXY="127.0.0.1",
     )

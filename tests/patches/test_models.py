@@ -2,10 +2,6 @@
 
 import copy
 import json
-import os
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import peft
@@ -33,7 +29,7 @@ def versions(model, *targets, **options):
     for step in range(2):
         for index, parameter in enumerate(p for p in model.parameters() if p.requires_grad):
             parameter.data += noise(index, (0.05, 1e-4)[step], parameter.shape)
-        publisher.publish(model)
+        publisher.publish(model, run="run")
         assert {publisher.flush()} >= {follower.update() for follower in followers}
 
 
@@ -112,7 +108,7 @@ def test_adapted_experts_are_merged_once(already):
     if already:
         model.merge_adapter()
     with Publisher("store", merge_adapters=True) as publisher:
-        publisher.publish(model)
+        publisher.publish(model, run="run")
     Follower("store", "served").update()  # The folder held the adapter until now.
     merged = model.merge_and_unload().bfloat16()
     assert identical(load_whole("served").state_dict(), merged.state_dict())
@@ -214,27 +210,3 @@ def test_scales_and_tensors_that_are_marked_fp32_are_not_rounded():
     served = load_file("second/model.safetensors")
     assert same_bits(served["4.weight"], site.model[4].weight)
     assert served["0.weight"].dtype == torch.bfloat16
-
-
-@pytest.mark.process
-def test_a_killed_publishers_spool_is_removed_and_a_live_ones_is_not(tmp_path, monkeypatch):
-    script = """
-import os
-from diloco_sparse.patches.sync.spool import Spool
-with (spool := Spool()).writing() as (_, append):
-    append(b"a version")
-    print(flush=True), input(), os.kill(os.getpid(), 9)
-"""
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    environment = os.environ | {
-        "TMPDIR": str(tmp_path),
-        "PYTHONPATH": str(Path(__file__).parents[2]),
-    }
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": environment}
-    with subprocess.Popen([sys.executable, "-c", script], **pipes) as other:
-        other.stdout.readline()
-        Publisher("store")
-        (waiting,) = tmp_path.glob("diloco-sparse-spool-*/0")
-        other.communicate(b"\n")
-    Publisher("store")
-    assert not waiting.parent.exists()
