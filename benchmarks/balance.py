@@ -39,7 +39,11 @@ def island(index, where, barrier, text, seed, steps, uneven):
         peers = Bucket(f"s3://bucket/{seed}-{uneven}", min_islands=count, store_options=where)
     else:
         peers = testbed.stock_manager(name, where, min_replica_size=count)
-    options = {"balance_steps": uneven, "fragment_sync_delay": round(OVERLAP * steps / STEPS)}
+    options = {
+        "key": "none",
+        "balance_steps": uneven,
+        "fragment_sync_delay": round(OVERLAP * steps / STEPS),
+    }
     SparseDiLoCo.warm_up()
     barrier.wait()
     with SparseDiLoCo(

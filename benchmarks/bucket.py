@@ -37,7 +37,9 @@ def measure(count, args):
         options = {"min_islands": count, "lease": 3600, "store_options": server.options()}
         parts = Bucket("s3://bucket/run", **options), [model], inner
         outer, name = testbed.nesterov(model.parameters()), f"island-{index}"
-        with SparseDiLoCo(*parts, outer, 1, name=name, on_round=reports.append) as diloco:
+        with SparseDiLoCo(
+            *parts, outer, 1, name=name, key="none", on_round=reports.append
+        ) as diloco:
             diloco.catch_up()
             for _ in range(2 + args.rounds):
                 model["w"].grad = torch.randn(512, 512)

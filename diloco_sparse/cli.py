@@ -286,8 +286,8 @@ def follow(
         raise InputError("give --vllm or --sglang, not both")
     server = Vllm(vllm, folder) if vllm else Sglang(sglang, folder) if sglang else None
     follower = Follower(url, folder, key=read_key_file(key) or NO_KEY)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A paused server is then resumed.
     if not once and to is None:
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
         with suppress(KeyboardInterrupt):
             keep_following(follower, every, console.print, server)
     elif publication := update(follower, server, to):

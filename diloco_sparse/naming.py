@@ -1,10 +1,18 @@
-"""The names that a model's tensors have without wrappers such as DDP or `torch.compile`."""
+"""A model's tensors and settings by name, without wrappers such as DDP or `torch.compile`."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from torch import Tensor, nn
 
 _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+SETTING = "model's setting "
+"""Versions of a model's code differ, so islands compare only such labels as they all have."""
+_LEAVES_OUTPUT_ALONE = re.compile(
+    r"drop|noise|cache|checkpointing|^(output|return)_"
+    r"|(dtype|version|token_id|architectures|name_or_path|problem_type)$"
+)
 
 
 def modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -48,3 +56,29 @@ def tensors(model: nn.Module) -> dict[str, Tensor]:
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 found[prefix + name] = tensor
     return found
+
+
+def settings(model: nn.Module, prefix: str = "") -> dict[str, str]:
+    """What shapes a model's output beside its tensors, such as `lora_alpha` or `rope_theta`.
+
+    That is the real numbers that its layers hold, and its config if transformers made it.
+    """
+    found: dict[str, object] = {}
+    for path, module in modules(model, prefix):
+        if module is not model and "Dropout" not in type(module).__name__:
+            found |= {k: v for k, v in _leaves(vars(module), path) if type(v) is float}
+        config: Any = vars(module).get("config")
+        if hasattr(config, "to_diff_dict"):
+            found = dict(_leaves(config.to_dict(), "config.")) | found
+    return {
+        f"{SETTING}{path!r}": repr(float(value) if type(value) is int else value)
+        for path, value in found.items()
+        if not _LEAVES_OUTPUT_ALONE.search(path.rpartition(".")[2])
+    }
+
+
+def _leaves(tree: Mapping[Any, object], prefix: str) -> Iterator[tuple[str, object]]:
+    for key, value in tree.items():
+        if not str(key).startswith("_"):
+            name = f"{prefix}{key}"
+            yield from _leaves(value, f"{name}.") if isinstance(value, dict) else [(name, value)]

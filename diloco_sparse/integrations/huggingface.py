@@ -175,8 +175,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         sets = data.values() if isinstance(data, dict) else [data]
         rows = _digest([list(islice(each, 256)) for each in sets])
         judged = args.metric_for_best_model, rows, args.load_best_model_at_end
-        # Under this prefix, a stored run that lacks the label still opens.
-        label = "model's setting of metric_for_best_model, eval_dataset or load_best_model_at_end"
+        label = f"{naming.SETTING}of metric_for_best_model, eval_dataset or load_best_model_at_end"
         diloco.require_same({label: f"{judged}, which all islands must share"})
         return diloco
 

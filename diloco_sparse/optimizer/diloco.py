@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
-from diloco_sparse import compress, shards
+from diloco_sparse import compress, naming, shards
 from diloco_sparse.bucket.settings import Bucket
 from diloco_sparse.compress.base import InnerLoop
 from diloco_sparse.compress.settings import require_number
@@ -36,7 +36,7 @@ from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
 from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT, Stage
 from diloco_sparse.optimizer.protocol.round import Round
-from diloco_sparse.optimizer.protocol.shared_config import fixed_config, model_config
+from diloco_sparse.optimizer.protocol.shared_config import fixed_config
 from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.state.private import PrivateState
 from diloco_sparse.optimizer.state.shared import SharedState
@@ -170,7 +170,8 @@ class SparseDiLoCo:
             max_wait=max_wait,
             reject_outliers=reject_outliers,
         )
-        self.require_same(model_config(modules))
+        for index, module in enumerate(modules):
+            self.require_same(naming.settings(module, f"{index}/" if len(modules) > 1 else ""))
         self._loads = Loads(self._model, self._shared, self._private, island.guard, self._alpha)
         self._preparer = Preparer(self._shared, self._private, inner, ranks, self._alpha)
         self._modules, self._on_round, self._advice = modules, on_round, Advice()

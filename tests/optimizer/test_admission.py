@@ -38,7 +38,7 @@ Applicant = namedtuple("Applicant", "rank name seniority round")
 
 def restore(site, saved):
     site.model.load_state_dict(saved.model.state_dict())
-    site.diloco.load_state_dict(copy.deepcopy(saved.diloco.state_dict()))
+    site.diloco.load_state_dict(copy.deepcopy(saved.diloco.state_dict()), as_newcomer=True)
     return site
 
 

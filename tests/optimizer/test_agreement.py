@@ -38,7 +38,7 @@ def test_different_initial_weights_are_made_equal_once_frozen_ones_too(delay):
         return Site(group, rank, model=model, fragment_sync_delay=delay).train(9)
 
     sites = in_group(3, island)
-    assert same_bits(*(site.weights() for site in sites))
+    assert same_bits(*(site.saved("anchor") for site in sites))
     assert same_bits(sites[0].model[0].weight, mlp(1)[0].weight)  # The larger side won.
     heals = [[report.healed for report in site.committed()] for site in sites]
     assert heals == [["copy", None, None], [None] * 3, [None] * 3]

@@ -33,6 +33,7 @@ def island(folder):
         chosen = {key: options.pop(key) for key in BUCKET_OPTIONS & options.keys()}
         bucket = Bucket(url, **{"min_islands": 1, "grace": 0, "lease": 1} | chosen)
         options |= {"name": name, "max_wait": options.get("max_wait", 60)}
+        options.setdefault("key", "none")
         if start is None:
             made = Site(bucket, ord(name) - ord("a"), **options)
         else:

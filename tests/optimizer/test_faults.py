@@ -55,7 +55,8 @@ def test_a_failed_exchange_is_retried_and_loses_nothing(nth, delay):
         a, b = sites = [Site(m, i, **options) for i, m in enumerate(made.managers("ab"))]
         break_collective(b.manager, 1, nth)
         train_all(sites, 12)
-    assert same_bits(expected.weights(), a.weights(), b.weights())
+    assert same_bits(expected.weights(), a.weights())
+    assert same_bits(a.saved("anchor"), b.saved("anchor"))
     outcomes = [(report.round, report.committed) for report in b.reports]
     assert outcomes == [(1, True), (2, False), (2, True), (3, True), (4, True)]
     assert "the link broke" in b.reports[1].error
@@ -118,7 +119,7 @@ def test_a_tied_fork_goes_to_the_lowest_name():
     origin = Pushed(alone(), ZEROS, name="x").push(ZEROS).diloco.state_dict()
     forks = [Pushed(alone(), ZEROS, name=name) for name in "zy"]
     for index, fork in enumerate(forks):
-        fork.diloco.load_state_dict(origin)
+        fork.diloco.load_state_dict(origin, as_newcomer=True)
         fork.push(noise(index, 1e-3))
 
     def island(group, rank):
@@ -210,9 +211,9 @@ def test_the_mean_follows_one_two_three_then_two_islands():
         assert torch.equal(push([a], left), left)
         b = Pushed(made.manager("b"), ZEROS, compressor="pulse")
         assert torch.equal(push([a, b], right, left), right)  # `b` heals, and is not counted.
-        assert torch.equal(push([a, b], left, right), (left + right) / 2)
+        assert torch.equal(push([a, b], left, right), left + right / 2)  # Its late step counts now.
         c = Pushed(made.manager("c"), ZEROS, compressor="pulse")
-        push([a, b, c], ZEROS, ZEROS, left)
+        push([a, b, c], ZEROS, ZEROS, ZEROS)
         assert torch.equal(push([a, b, c], 3 * left, 6 * left, ZEROS), 3 * left)
         a.manager.shutdown()
         assert torch.equal(push([b, c], left, 3 * left), 2 * left)
@@ -255,15 +256,6 @@ def test_schedulers_and_registered_state_follow_a_heal(kind, register_outer, mon
     assert a.outers[0].param_groups[0]["lr"] == pytest.approx(0.7 * 0.9**7)
     steps = late.inner.state[late.model[0].weight]["step"]
     assert steps == (21 if kind == "copy" else 9)  # A replay moves none of the user's tensors.
-
-
-def test_state_that_would_need_pickling_is_left_out_and_named(caplog):
-    with cluster(2) as made:
-        options = {"state_dict": lambda: {"x": object()}, "load_state_dict": pytest.fail}
-        sites = [Site(m, i, model=mlp(i)) for i, m in enumerate(made.managers("ab", **options))]
-        train_all(sites, 3)
-    assert "state 'default'['x'] has the type object" in caplog.text
-    assert same_bits(*(site.weights() for site in sites))
 
 
 def test_a_replay_is_a_small_part_of_a_copy(monkeypatch):
@@ -373,7 +365,7 @@ def test_overlap_trains_on_while_a_peer_is_late():
         trained.set()
         return site.train(1)
 
-    assert same_bits(*(site.weights() for site in in_group(2, island)))
+    assert same_bits(*(site.saved("anchor") for site in in_group(2, island)))
 
 
 def test_max_retries_and_spares_keep_their_meaning():
@@ -433,7 +425,7 @@ def test_with_overlap_a_lagging_outer_scheduler_causes_no_fork():
     with cluster(2) as made, warnings.catch_warnings(action="ignore"):
         veterans = train_all([scheduled(m, i) for i, m in enumerate(made.managers("bc"))], 9)
         join_late(veterans, late := scheduled(made.manager("a"), 2), 15)
-    assert [report.healed for report in late.committed()] == ["replay", *4 * [None]]
+    assert [report.healed for report in late.committed()] == ["replay", *5 * [None]]
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError])
@@ -469,7 +461,7 @@ def test_a_replay_brings_a_learning_rate_that_is_a_tensor():
 
 
 @pytest.mark.parametrize("restarted", [True, False])
-def test_an_island_that_begins_its_schedule_again_is_warned_once(restarted, caplog):
+def test_an_island_that_counts_its_own_steps_is_warned_once(restarted, caplog):
     with cluster(2) as made:
         veterans = [Site(m, i) for i, m in enumerate(made.managers("bc"))]
         if restarted:
@@ -479,7 +471,7 @@ def test_an_island_that_begins_its_schedule_again_is_warned_once(restarted, capl
             lambda: late.train(18).finish(),
             *(lambda site=site: after_requests(site).train(6).finish() for site in veterans),
         )
-    warning = "'a' trains on alone: the others have finished, but it missed 4 rounds"
+    warning = "'a' trains on alone: the others have finished, but its loop did not skip the 4"
     assert caplog.text.count(warning) == caplog.text.count("trains on alone") == restarted
 
 

@@ -45,6 +45,7 @@ def run(request, tmp_path, monkeypatch):
     kind = request.param
     if kind in ("s3", "azure"):
         point_at(cloud := request.getfixturevalue(kind), monkeypatch)
+        monkeypatch.setenv("DILOCO_SPARSE_KEY", "none")
 
     def new_run(min_islands, grace=20):
         url = tmp_path / (name := f"run-{secrets.token_hex(4)}")

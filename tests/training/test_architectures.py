@@ -10,8 +10,10 @@ import torch
 import transformers
 
 from diloco_sparse import Follower
-from diloco_sparse.training.inputs.model import router_weight
+from diloco_sparse.training.config.load import load_config
+from diloco_sparse.training.inputs.model import load_model, router_weight
 from diloco_sparse.training.records.metrics_file import read_records
+from diloco_sparse.training.records.run_dir import as_started, check_folder, claim_folder
 from diloco_sparse.training.rl.grpo import Group, Sample, grpo_loss
 from diloco_sparse.training.rl.policy import log_probs, sample
 from tests.support.architectures import build, load_whole, logits
@@ -44,6 +46,18 @@ def test_a_multimodal_model_stays_one_and_stops_at_the_token_that_it_learned(run
     adapted = logits(peft.AutoPeftModel.from_pretrained("run/model/adapter"))
     torch.testing.assert_close(adapted, merged, atol=1e-4, rtol=1e-4)
     assert not same_bits(merged, logits(source))
+
+
+def test_a_stored_run_of_a_multimodal_model_goes_on_with_the_part_that_it_has(tiny):
+    build("qwen3_5").save_pretrained("start")
+    config = load_config([*tiny, "model=./start"])
+    with claim_folder(config, "run") as folder:
+        assert as_started(config).text_only is None
+    stored = json.loads((folder / "run.json").read_text())
+    del stored["settings"]["text_only"]
+    (folder / "run.json").write_text(json.dumps(stored))
+    check_folder(config := as_started(config), "run")
+    assert type(load_model("start", text_only=config.text_only)).__name__ == "Qwen3_5ForCausalLM"
 
 
 @pytest.mark.process

@@ -2,6 +2,7 @@
 
 import time
 import weakref
+from functools import partial
 
 from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.formats import Manifest, Record, Seat
@@ -16,6 +17,8 @@ from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.store.objects import SetupError
 from diloco_sparse.wire.byte_arrays import digest
 from diloco_sparse.wire.headers import pack
+
+_PRECISION = "compressor's precision"
 
 
 class Session:
@@ -117,6 +120,8 @@ class Session:
         island, objects, private = self.island, self.objects, self.island.private
         settings = self._settings()
         digests = tuple(island.ranks.all_gather(digest(pack(sorted(settings.items()))), bytes))
+        path = formats.settings_path(digests[island.ranks.rank])
+        store_settings = partial(objects.create, path, settings)
         if self.bucket.read_only:
             if not all(manifests := steps.each(objects.manifest, Manifest | None)):
                 raise SetupError(f"{objects.store.name} holds no run")
@@ -125,15 +130,13 @@ class Session:
             run = private.run or private.proposed_run
             proposed = Manifest(formats.VERSION, run, island.shared.round, digests)
             while not all(manifests := steps.each(objects.manifest, Manifest | None)):
+                steps.each(store_settings, bool)  # First, for the islands that start with this one.
                 steps.first(lambda: objects.create(formats.MANIFEST, proposed), bool)
                 steps.wait("the run's manifest")
         manifest = manifests[0]
         assert manifest is not None
         if manifest.settings != digests:
             steps.each(lambda: self._compare_settings(manifest), None)
-        elif not self.bucket.read_only:  # For later islands, to name what they have set otherwise.
-            path = formats.settings_path(digests[island.ranks.rank])
-            steps.each(lambda: objects.create(path, settings), bool)
         return manifest
 
     def _settings(self) -> dict[str, str]:
@@ -150,6 +153,8 @@ class Session:
             raise MismatchError(f"the settings differ from those of {self.objects.store.name}")
         shared_config.follow_stored_run(self.island.shared, stored)
         own, theirs = shared_config.comparable([self._settings(), stored], manifest.version)
+        if own.get(_PRECISION) == "'fp16'":  # It decodes alike, and older runs in FP16 say bf16.
+            theirs[_PRECISION] = own[_PRECISION]
         if own != theirs:
             field = admission.first_difference(own, theirs)
             raise MismatchError(

@@ -1,11 +1,8 @@
 """The settings that islands compare in the handshake. The labels cross the wire as text."""
 
-import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
 
 import msgspec
-from torch import nn
 
 from diloco_sparse import naming, shards
 from diloco_sparse.compress import Compressor
@@ -25,12 +22,6 @@ _NOT_IN_VERSION_1 = (
     *(f"compressor's {k}" for k in ("adaptive", "spacings", "displacements")),
 )
 """What is not compared with a stored run of format version 1. No update depends on these."""
-_MODEL = "model's setting "
-"""Versions of a model's code have different settings, so only those that all have are compared."""
-_LEAVES_OUTPUT_ALONE = re.compile(
-    r"drop|noise|cache|checkpointing|^(output|return)_"
-    r"|(dtype|version|token_id|architectures|name_or_path|problem_type)$"
-)
 
 
 class SharedConfig(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
@@ -69,35 +60,6 @@ def fixed_config(
     return config
 
 
-def model_config(modules: Sequence[nn.Module]) -> dict[str, str]:
-    """What shapes a model's output beside its tensors, such as `lora_alpha` or `rope_theta`.
-
-    That is the real numbers that its layers hold, and its config if transformers made it.
-    """
-    found: dict[str, Any] = {}
-    for index, root in enumerate(modules):
-        for prefix, module in naming.modules(root, f"{index}/" * (len(modules) > 1)):
-            if module is not root and "Dropout" not in type(module).__name__:
-                own = _leaves(vars(module), prefix)
-                found |= {path: value for path, value in own if type(value) is float}
-            config: Any = vars(module).get("config")
-            if hasattr(config, "to_diff_dict"):
-                found |= {k: v for k, v in _leaves(config.to_dict(), "config.") if k not in found}
-    return {
-        f"{_MODEL}{path!r}": show(value)
-        for path, value in found.items()
-        if not _LEAVES_OUTPUT_ALONE.search(path.rpartition(".")[2])
-    }
-
-
-def _leaves(tree: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, object]]:
-    for key, value in tree.items():
-        if isinstance(value, dict) and not str(key).startswith("_"):
-            yield from _leaves(value, f"{prefix}{key}.")
-        elif isinstance(value, int | float | str | list | None) and not str(key).startswith("_"):
-            yield f"{prefix}{key}", value
-
-
 def _outer_config(shared: SharedState) -> dict[str, str]:
     config: dict[str, str] = {}
     for label, outer in _labelled_outers(shared):
@@ -129,7 +91,7 @@ def comparable(configs: Collection[Mapping[str, str]], version: int = 2) -> list
     """The parts of these fixed configs that count, in a run of this format version."""
 
     def counts(label: str) -> bool:
-        if label.startswith(_MODEL):
+        if label.startswith(naming.SETTING):
             return all(label in config for config in configs)
         return version > 1 or label not in _NOT_IN_VERSION_1
 

@@ -191,6 +191,8 @@ class Config:
     """A causal language model: its name on the Hugging Face Hub, or its folder."""
     from_scratch: bool = False
     """Start from random weights. Then `model` needs only a config, and may be its JSON file."""
+    text_only: bool | None = None
+    """Of a multimodal model, keep only the part that reads text, as runs before 0.4 did."""
     tokenizer: str | None = None
     """A tokenizer's name or folder. By default, the model's."""
     islands: Count | list[str] = 2

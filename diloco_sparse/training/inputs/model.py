@@ -1,6 +1,7 @@
 """Loads a Hugging Face model, picks its device, and splits it into shards and fragments."""
 
 import multiprocessing
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
@@ -38,13 +39,15 @@ def build_tokenizer(config: Config) -> PreTrainedTokenizerBase:
     return load_tokenizer(getattr(config, key), key)
 
 
-def load_model(name: str, dtype: torch.dtype | str = torch.float32) -> PreTrainedModel:
+def load_model(
+    name: str, dtype: torch.dtype | str = torch.float32, *, text_only: bool | None = None
+) -> PreTrainedModel:
     """Load a model, by default in FP32: most fine-tuning steps would round away in BF16."""
     source = _load(AutoConfig, name)
     # Of some multimodal models, the causal class would load only the part that reads text.
     causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(source), None)
     wrapped = causal and causal.config_class is source.sub_configs.get("text_config")
-    whole = wrapped and causal.__name__ not in (source.architectures or ())
+    whole = wrapped and not text_only and causal.__name__ not in (source.architectures or ())
     auto = transformers.AutoModelForImageTextToText if whole else AutoModelForCausalLM
     return cast(PreTrainedModel, _load(auto, name, dtype=dtype))
 
@@ -57,7 +60,8 @@ def stop_tokens(own: list[int] | int | None, tokenizer: PreTrainedTokenizerBase)
 
 def build_model(config: Config) -> nn.Module:
     """The run's initial model, on the host, with its LoRA adapters if it has any."""
-    model = _random_model(config) if config.from_scratch else load_model(config.model)
+    load = partial(load_model, config.model, text_only=config.text_only)
+    model = _random_model(config) if config.from_scratch else load()
     # Generation must also stop at the tokens that the model will learn to end with.
     own = None if config.from_scratch else model.generation_config.eos_token_id
     ends = stop_tokens(own, build_tokenizer(config))
@@ -121,7 +125,7 @@ def check_model(config: Config) -> ModelSize:
         with torch.device("meta"):
             model = _random_model(config)
     else:
-        model = load_model(config.model, "auto")
+        model = load_model(config.model, "auto", text_only=config.text_only)
     processor_files(model, download=True)
     if config.activation_checkpointing and not model.supports_gradient_checkpointing:
         raise InputError(f"activation_checkpointing: {type(model).__name__} does not support it")

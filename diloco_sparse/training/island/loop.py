@@ -134,7 +134,7 @@ def _train_or_save(loop: _Loop, state: TrainState, *, finished: bool) -> Finishe
 
     # The model is exported even if a record, an upload or the last evaluation has failed.
     attempt(lambda: _evaluate(loop, state))
-    saved = state.state_dict()  # Take it now: the export removes LoRA's adapters.
+    saved = state.state_dict()
     digests: list[str] = []  # After `finish`, the model holds the shared weights.
     attempt(lambda: digests.append(weights_digest(state.model)))
     if job.exports:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from diloco_sparse import SparseDiLoCo
+from diloco_sparse import SparseDiLoCo, naming
 from diloco_sparse.training.config.schema import InnerConfig
 from diloco_sparse.training.inputs.model import split_model, trainable
 from diloco_sparse.training.island.train_state import TrainProgress
@@ -82,14 +82,14 @@ def build_diloco(
         fragment_update_alpha=config.fragment_update_alpha,
         compressor=config.rule(config.compressor),
         name=job.name,
-        key=job.key,
+        key=job.key or config.key_file,  # Without a key, that may be the word "none".
         max_wait=config.max_wait,
         reject_outliers=config.reject_outliers,
         balance_steps=config.balance_steps,
         max_staleness=config.max_staleness,
         **options,
     )
-    diloco.require_same({"run's name": str(config.name)})
+    diloco.require_same({"run's name": str(config.name)} | naming.settings(model))
     return diloco
 
 

@@ -14,7 +14,7 @@ from typing import Any, ClassVar, TypeVar, cast
 import msgspec
 from filelock import FileLock, Timeout
 
-from diloco_sparse import DiLoCoError, MismatchError
+from diloco_sparse import DiLoCoError, MismatchError, naming
 from diloco_sparse.atomic import replacing
 from diloco_sparse.bucket.formats import settings_path
 from diloco_sparse.bucket.objects import RunObjects
@@ -61,7 +61,10 @@ _MAY_CHANGE = (
     "eval_every",
     "checkpoint_every",
 )
-_INHERITED = "outer.optimizer", "outer.lr", "outer.momentum", "weight", "data.held_out_sequences"
+_INHERITED = (
+    *("outer.optimizer", "outer.lr", "outer.momentum"),
+    *("weight", "data.held_out_sequences", "text_only"),
+)
 
 WEIGHTS = "setting weight"
 """The label under which islands compare `weight`, if they have left it unset.
@@ -115,6 +118,7 @@ def _read_manifest(folder: Path) -> _Manifest | None:
         manifest = msgspec.convert(json.loads((folder / "run.json").read_bytes()), _Manifest)
         if manifest.version == 1:
             manifest.version, manifest.settings["outer.optimizer"] = VERSION, "sgd"
+        manifest.settings.setdefault("text_only", True)
         return manifest
     return None
 
@@ -249,6 +253,8 @@ def from_bucket(agreed: dict[str, str]) -> dict[str, Any]:
     if not agreed:
         return {}
     stored: dict[str, Any] = {} if WEIGHTS in agreed else {"weight": "equal"}
+    if not any(label.startswith(naming.SETTING) for label in agreed):  # It is from before 0.4.
+        stored["text_only"] = True
     for label in ("outer optimizer's", "outer optimizer 0's"):
         if agreed.get(f"{label} class") == "SGD":
             stored["outer.optimizer"] = "sgd"

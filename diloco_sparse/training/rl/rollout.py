@@ -51,7 +51,8 @@ class _Policy:
         if device.type == "cuda":
             torch.cuda.set_device(device)
         dtype = torch.bfloat16 if uses_bf16(setup.config, device) else torch.float32
-        model = load_model(setup.config.model, dtype).to(device).eval()
+        model = load_model(setup.config.model, dtype, text_only=setup.config.text_only)
+        model.to(device).eval()
         self._model, self._sampler = model, Sampler(setup.config, model)
         self._names: set[str] = set()
         # The follower patches its own copy, because the model may have another dtype.
