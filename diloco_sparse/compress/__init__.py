@@ -1,9 +1,7 @@
 """The rules for what an island sends, and the error feedback that keeps what it does not."""
 
 from diloco_sparse.compress.base import Compressor
-from diloco_sparse.compress.dense import Dense
-from diloco_sparse.compress.pulse import Pulse
-from diloco_sparse.compress.topk import TopK
+from diloco_sparse.compress.baselines import Dense, Pulse, TopK
 from diloco_sparse.compress.visible import Visible
 
 __all__ = ["Compressor", "Dense", "Pulse", "TopK", "Visible", "resolve"]

@@ -10,8 +10,7 @@ from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.fragment import LocalWeights
 from diloco_sparse.optimizer.loop.step_plan import StepPlan
-from diloco_sparse.optimizer.protocol.island import Island
-from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
+from diloco_sparse.optimizer.protocol.island import Island, OwnUpdate
 from diloco_sparse.optimizer.state.ledger import Ledger
 from diloco_sparse.optimizer.state.private import RUN_ID_SIZE, Progress
 from diloco_sparse.wire.byte_arrays import digest

@@ -31,12 +31,11 @@ from diloco_sparse.optimizer.loop.preparer import Preparer
 from diloco_sparse.optimizer.loop.publishing import Publishing
 from diloco_sparse.optimizer.loop.step_plan import StepPlan
 from diloco_sparse.optimizer.protocol.advice import Advice
-from diloco_sparse.optimizer.protocol.attempt import Attempt
-from diloco_sparse.optimizer.protocol.island import Island
-from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
+from diloco_sparse.optimizer.protocol.island import Island, OwnUpdate
 from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT, Stage
 from diloco_sparse.optimizer.protocol.round import Round
 from diloco_sparse.optimizer.protocol.shared_config import fixed_config
+from diloco_sparse.optimizer.protocol.transport import Attempt
 from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.state.private import PrivateState
 from diloco_sparse.optimizer.state.shared import SharedState

@@ -13,7 +13,7 @@ from diloco_sparse import MismatchError, Visible
 from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.torchft import ManagerCoordinator
-from diloco_sparse.optimizer.collective.handshake import HELLO_VERSION
+from diloco_sparse.optimizer.collective.transport import HELLO_VERSION
 from diloco_sparse.optimizer.protocol.admission import losers
 from diloco_sparse.optimizer.protocol.quorum import Seniority
 from diloco_sparse.wire.byte_arrays import as_bytes

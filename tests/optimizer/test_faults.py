@@ -460,21 +460,6 @@ def test_a_replay_brings_a_learning_rate_that_is_a_tensor():
     assert late.inner.state[late.model[0].weight]["step"] == 6
 
 
-@pytest.mark.parametrize("restarted", [True, False])
-def test_an_island_that_counts_its_own_steps_is_warned_once(restarted, caplog):
-    with cluster(2) as made:
-        veterans = [Site(m, i) for i, m in enumerate(made.managers("bc"))]
-        if restarted:
-            train_all(veterans, 12)
-        late = Site(made.manager("a"), 2)
-        together(
-            lambda: late.train(18).finish(),
-            *(lambda site=site: after_requests(site).train(6).finish() for site in veterans),
-        )
-    warning = "'a' trains on alone: the others have finished, but its loop did not skip the 4"
-    assert caplog.text.count(warning) == caplog.text.count("trains on alone") == restarted
-
-
 def without(key):
     return lambda ours: {name: value for name, value in ours.items() if name != key}
 

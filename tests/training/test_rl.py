@@ -15,7 +15,7 @@ from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.model import load_model
 from diloco_sparse.training.island.checkpoints import load_checkpoint
 from diloco_sparse.training.records.metrics_file import read_records
-from diloco_sparse.training.rl import rollout, task
+from diloco_sparse.training.rl import task, workers
 from diloco_sparse.training.runtime.job import Finished, Stopped
 from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
 from tests.training.outputs import arms, digest, wandb_rows
@@ -105,7 +105,7 @@ class WorkerInAThread:
     closed = False
 
     def __init__(self, setups):
-        self.roll_out = rollout._Policy(*setups).roll_out
+        self.roll_out = workers._Policy(*setups).roll_out
 
     def close(self):
         self.closed = True

@@ -16,12 +16,10 @@ from diloco_sparse.training.inputs.prompts import Prompt, load_prompts
 from diloco_sparse.training.inputs.user_code import load_function
 from diloco_sparse.training.island.publishing import check_store
 from diloco_sparse.training.records.metrics_file import Published
-from diloco_sparse.training.rl.grpo import Group, Sample, grpo_loss
+from diloco_sparse.training.rl.grpo import Group, Sample, Sampler, grpo_loss
 from diloco_sparse.training.rl.policy import Answer, log_probs, sample
-from diloco_sparse.training.rl.rollout import Request, Setup
-from diloco_sparse.training.rl.sampler import Sampler
 from diloco_sparse.training.rl.versions import Versions
-from diloco_sparse.training.rl.workers import Workers
+from diloco_sparse.training.rl.workers import Request, Setup, Workers
 
 PROMPTS = [(1, 2, 3, 4), (5,), (6, 7)]
 

@@ -9,10 +9,9 @@ from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.formats import Record, Snapshot
 from diloco_sparse.errors import FormatError, MismatchError, WaitTimeoutError
 from diloco_sparse.optimizer.bucket import snapshots
-from diloco_sparse.optimizer.bucket.lockstep import Lockstep
-from diloco_sparse.optimizer.bucket.session import Session
+from diloco_sparse.optimizer.bucket.session import Lockstep, Session
 from diloco_sparse.optimizer.bucket.updates import Updates
-from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
+from diloco_sparse.optimizer.protocol.island import OwnUpdate
 from diloco_sparse.optimizer.report import HealKind
 from diloco_sparse.optimizer.state.ledger import Entry, Ledger
 

@@ -9,8 +9,7 @@ from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.formats import Offer, Record, Seat
 from diloco_sparse.bucket.roster import StoreClock
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.optimizer.bucket.lockstep import LONGEST_PAUSE
-from diloco_sparse.optimizer.bucket.session import Session
+from diloco_sparse.optimizer.bucket.session import LONGEST_PAUSE, Session
 from diloco_sparse.optimizer.bucket.updates import member_of
 from diloco_sparse.optimizer.fragment import movement
 from diloco_sparse.optimizer.protocol import admission, shared_config

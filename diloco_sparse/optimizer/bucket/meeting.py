@@ -9,14 +9,12 @@ from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.formats import Offer, Part, Record
 from diloco_sparse.errors import FormatError
 from diloco_sparse.optimizer.bucket.closing import Closing, Verdict
-from diloco_sparse.optimizer.bucket.lockstep import Lockstep
-from diloco_sparse.optimizer.bucket.session import Session
+from diloco_sparse.optimizer.bucket.session import Lockstep, Session
 from diloco_sparse.optimizer.bucket.updates import Updates
 from diloco_sparse.optimizer.fragment.plan import Participants
-from diloco_sparse.optimizer.protocol.attempt import Attempt
 from diloco_sparse.optimizer.protocol.quorum import Stage
 from diloco_sparse.optimizer.protocol.shared_config import comparable
-from diloco_sparse.optimizer.protocol.transport import Bid
+from diloco_sparse.optimizer.protocol.transport import Attempt, Bid
 from diloco_sparse.optimizer.state.ledger import slots
 from diloco_sparse.wire.byte_arrays import digest
 from diloco_sparse.wire.headers import pack

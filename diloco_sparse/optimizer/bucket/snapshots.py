@@ -16,8 +16,7 @@ from diloco_sparse.bucket.formats import Snapshot, piece_path
 from diloco_sparse.bucket.objects import RunObjects
 from diloco_sparse.errors import FormatError, StoreError
 from diloco_sparse.optimizer.bucket.closing import expected_among, regulars_among
-from diloco_sparse.optimizer.bucket.lockstep import LONGEST_PAUSE, Lockstep
-from diloco_sparse.optimizer.bucket.session import Session
+from diloco_sparse.optimizer.bucket.session import LONGEST_PAUSE, Lockstep, Session
 from diloco_sparse.optimizer.protocol import state_transfer
 from diloco_sparse.optimizer.protocol.state_transfer import Package
 from diloco_sparse.store.objects import at_once

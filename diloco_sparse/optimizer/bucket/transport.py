@@ -8,15 +8,12 @@ from diloco_sparse.exchange.communicator import Traffic
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.bucket.catch_up import CatchUp
-from diloco_sparse.optimizer.bucket.lockstep import Lockstep
 from diloco_sparse.optimizer.bucket.meeting import Meeting
-from diloco_sparse.optimizer.bucket.session import Session
+from diloco_sparse.optimizer.bucket.session import Lockstep, Session
 from diloco_sparse.optimizer.bucket.snapshots import Snapshots
 from diloco_sparse.optimizer.loop.step_plan import Outlook
-from diloco_sparse.optimizer.protocol.attempt import Attempt
-from diloco_sparse.optimizer.protocol.island import Island
-from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
-from diloco_sparse.optimizer.protocol.transport import Bid, Transport
+from diloco_sparse.optimizer.protocol.island import Island, OwnUpdate
+from diloco_sparse.optimizer.protocol.transport import Attempt, Bid, Transport
 from diloco_sparse.optimizer.report import HealKind, Stopwatch
 
 

@@ -5,9 +5,8 @@ from collections.abc import Iterable
 from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.formats import Offer, Part, Record
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.optimizer.bucket.lockstep import Lockstep
-from diloco_sparse.optimizer.bucket.session import Session
-from diloco_sparse.optimizer.fragment.contribution import Contribution
+from diloco_sparse.optimizer.bucket.session import Lockstep, Session
+from diloco_sparse.optimizer.fragment.fragment import Contribution
 from diloco_sparse.optimizer.fragment.propose import Proposal
 from diloco_sparse.optimizer.protocol.quorum import Hello, Member, Quorum
 from diloco_sparse.optimizer.protocol.shared_config import read_settings

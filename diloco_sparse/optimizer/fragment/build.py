@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 from diloco_sparse import naming, shards
 from diloco_sparse.compress import Compressor
 from diloco_sparse.compress.chunks import Chunk, Param
-from diloco_sparse.optimizer.fragment.budget import Budget
 from diloco_sparse.optimizer.fragment.buffers import Buffer
 from diloco_sparse.optimizer.fragment.fragment import Fragment
 from diloco_sparse.optimizer.fragment.outer import Outer
 from diloco_sparse.optimizer.fragment.ownership import Ownership
+from diloco_sparse.optimizer.fragment.plan import Budget
 from diloco_sparse.optimizer.fragment.storage import Storage
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)

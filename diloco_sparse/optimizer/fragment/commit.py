@@ -16,8 +16,7 @@ from diloco_sparse.kernels import device
 from diloco_sparse.kernels.dispatch import kernels_for
 from diloco_sparse.kernels.reference import Pending
 from diloco_sparse.kernels.threads import parallel_map
-from diloco_sparse.optimizer.fragment.contribution import Contribution, decode_chunk
-from diloco_sparse.optimizer.fragment.fragment import Fragment
+from diloco_sparse.optimizer.fragment.fragment import Contribution, Fragment, decode_chunk
 from diloco_sparse.optimizer.fragment.propose import Proposal
 from diloco_sparse.optimizer.fragment.statistics import step_fraction
 

@@ -10,16 +10,16 @@ from torch import Tensor
 from diloco_sparse.compress import Compressor
 from diloco_sparse.compress.base import Assignment, Reader
 from diloco_sparse.compress.chunks import Chunk, Param, sweep
+from diloco_sparse.compress.delta import Delta, WeightedDeltas
 from diloco_sparse.compress.preparation import Preparation
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels.dispatch import kernels_for
 from diloco_sparse.kernels.reference import Pending
 from diloco_sparse.optimizer.fragment import statistics
-from diloco_sparse.optimizer.fragment.budget import Budget
 from diloco_sparse.optimizer.fragment.buffers import Buffer, is_finite
 from diloco_sparse.optimizer.fragment.outer import Outer
-from diloco_sparse.optimizer.fragment.plan import Participants, Plan
+from diloco_sparse.optimizer.fragment.plan import Budget, Participants, Plan
 from diloco_sparse.optimizer.fragment.storage import Storage
 from diloco_sparse.wire import payload as wire
 from diloco_sparse.wire.byte_arrays import Bytes, digest
@@ -149,3 +149,28 @@ class Fragment:
         if checksums is None:
             checksums = sweep(lambda c: kernels_for(c.anchor).checksum(c.anchor), self.chunks)
         self.digest = digest(*(struct.pack("<i", checksum()) for checksum in checksums))
+
+
+class Contribution(NamedTuple):
+    """What the island in `slot` sent, and its weight in the sum."""
+
+    payload: Payload
+    slot: int
+    weight: float
+
+
+def decode_chunk(
+    fragment: Fragment, chunk: Chunk, *sums: Iterable[Contribution]
+) -> list[WeightedDeltas]:
+    """The terms that each sum has for a chunk. A block that is in several is decoded once."""
+    decoded: dict[int, Delta] = {}
+    results: list[WeightedDeltas] = [[] for _ in sums]
+    for contributions, deltas in zip(sums, results, strict=True):
+        for payload, slot, weight in contributions:
+            block = payload.blocks[chunk.index]
+            if block.is_empty:
+                continue
+            if id(block) not in decoded:
+                decoded[id(block)] = fragment.reader(payload).decode(chunk, block, slot)
+            deltas.append((decoded[id(block)], weight))
+    return results

@@ -17,8 +17,12 @@ from diloco_sparse.compress.feedback import ErrorFeedback
 from diloco_sparse.compress.surplus import NonFinite, Surplus
 from diloco_sparse.optimizer.fragment import movement
 from diloco_sparse.optimizer.fragment.buffers import is_finite
-from diloco_sparse.optimizer.fragment.contribution import Contribution, decode_chunk
-from diloco_sparse.optimizer.fragment.fragment import Fragment, LocalWeights
+from diloco_sparse.optimizer.fragment.fragment import (
+    Contribution,
+    Fragment,
+    LocalWeights,
+    decode_chunk,
+)
 from diloco_sparse.optimizer.fragment.movement import Movement
 from diloco_sparse.optimizer.report import Stopwatch
 from diloco_sparse.wire.byte_arrays import Bytes, tensor_bytes

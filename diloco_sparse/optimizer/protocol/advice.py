@@ -5,7 +5,7 @@ from collections import Counter
 
 from diloco_sparse.optimizer.fragment import movement
 from diloco_sparse.optimizer.protocol.island import Island
-from diloco_sparse.optimizer.protocol.quorum import Quorum, Stage
+from diloco_sparse.optimizer.protocol.quorum import Quorum
 from diloco_sparse.optimizer.report import RoundReport
 
 logger = logging.getLogger("diloco_sparse")
@@ -19,14 +19,12 @@ class Advice:
     def __init__(self) -> None:
         self._twins: set[str] = set()
         """The islands that moved as this one did in the last round."""
-        self._rounds_alone = 0
         self._noisy_rounds: Counter[int] = Counter()
         """For each fragment, in how many rounds in a row the error was large."""
         self._given: set[str] = set()
 
     def consider(self, island: Island, quorum: Quorum, report: RoundReport) -> None:
         self._check_batches(island, quorum)
-        self._check_schedule(island, quorum)
         self._check_error(island, report)
 
     def _check_batches(self, island: Island, quorum: Quorum) -> None:
@@ -40,20 +38,6 @@ class Advice:
                 ", ".join(map(repr, sorted(again))),
             )
         self._twins = twins
-
-    def _check_schedule(self, island: Island, quorum: Quorum) -> None:
-        """Warn an island that outlasts the others because it counts only its own steps."""
-        others = [member for member in quorum.members if member.name != island.name]
-        finished = [member for member in others if member.hello.stage is Stage.DONE]
-        alone = bool(finished) and all(m.hello.missed for m in others if m not in finished)
-        self._rounds_alone = self._rounds_alone + 1 if alone else 0
-        if island.private.missed and self._rounds_alone > len(island.shared.fragments):
-            self._warn(
-                "%r trains on alone: the others have finished, but its loop did not skip the %d "
-                "rounds that it missed. Count progress by `diloco.round`",
-                island.name,
-                island.private.missed,
-            )
 
     def _check_error(self, island: Island, report: RoundReport) -> None:
         """Warn of rounding that the user's settings have made large beside the weights."""

@@ -10,10 +10,9 @@ from typing import NamedTuple
 from diloco_sparse.errors import ExchangeError, MismatchError
 from diloco_sparse.optimizer.fragment import movement
 from diloco_sparse.optimizer.fragment.movement import Claim, Movement
-from diloco_sparse.optimizer.protocol.attempt import Attempt
-from diloco_sparse.optimizer.protocol.island import Island
-from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
+from diloco_sparse.optimizer.protocol.island import Island, OwnUpdate
 from diloco_sparse.optimizer.protocol.quorum import Hello, Stage
+from diloco_sparse.optimizer.protocol.transport import Attempt
 from diloco_sparse.wire.byte_arrays import digest
 
 

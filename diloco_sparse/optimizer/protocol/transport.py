@@ -1,16 +1,82 @@
-"""The interface through which a round reaches the other islands."""
+"""The interface through which a round reaches the other islands, and what an attempt gives."""
 
+import time
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from diloco_sparse.exchange.communicator import Traffic
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.optimizer.fragment.fragment import Contribution
+from diloco_sparse.optimizer.fragment.movement import Movement
+from diloco_sparse.optimizer.fragment.propose import Proposal
 from diloco_sparse.optimizer.loop.step_plan import Outlook
-from diloco_sparse.optimizer.protocol.attempt import Attempt
-from diloco_sparse.optimizer.protocol.island import Island
-from diloco_sparse.optimizer.protocol.own_update import OwnUpdate
-from diloco_sparse.optimizer.protocol.quorum import Hello
+from diloco_sparse.optimizer.protocol.island import Island, OwnUpdate
+from diloco_sparse.optimizer.protocol.quorum import Hello, Quorum
 from diloco_sparse.optimizer.protocol.shared_config import SharedConfig
+from diloco_sparse.optimizer.report import HealKind, RoundReport, Stopwatch
+from diloco_sparse.optimizer.state.replay_log import Update
+
+
+@dataclass
+class Attempt:
+    """One attempt's results, which are filled in as far as it gets."""
+
+    clock: Stopwatch = field(default_factory=Stopwatch)
+    traffic: Traffic = field(default_factory=Traffic)
+    met: bool = False
+    """Whether it got as far as the other islands, who may then commit the round."""
+    quorum: Quorum | None = None
+    healed: HealKind | None = None
+    all_done: bool = False
+    """Whether every island has finished, so that there is no round to take."""
+    missed: bool = False
+    """Whether the round has closed without this island, which has to catch up."""
+    proposal: Proposal | None = None
+    """This island's update, if it is among `updates`."""
+    updates: list[Update] = field(default_factory=list)
+    contributions: list[Contribution] = field(default_factory=list)
+    """The decoded `updates`."""
+    error: Exception | None = None
+    committed: bool = False
+    blocked_since: float = 0.0
+    """When training began to wait for this attempt, by `time.perf_counter`."""
+
+    def report(self, island: Island, own: OwnUpdate) -> RoundReport:
+        """The report for `on_round`, once the attempt has been committed or has failed."""
+        shared = island.shared
+        number = shared.round if self.committed else shared.round + 1
+        index = (number - 1) % len(shared.fragments)
+        fragment = shared.fragments[index]
+        islands = len(self.quorum.members) if self.quorum else 0
+        dense = sum(p.anchor.numel() * p.parameter.element_size() for p in fragment.params)
+        # In a relayed round, this is the island's own update before it took in the others'.
+        proposal = own.proposal if self.proposal else None
+        sat_out = own.outlier_cause or None
+        if own.nonfinite_tensor:
+            sat_out = f"non-finite values in {own.nonfinite_tensor!r}"
+        moved = proposal.movement if proposal and self.committed else Movement()
+        held_back = island.private.feedback.norm_of(fragment.chunks)
+        return RoundReport(
+            round=number,
+            fragment=index,
+            committed=self.committed,
+            islands=islands,
+            contributors=tuple(u.island for u in self.updates) if self.committed else (),
+            density=fragment.density(proposal.sent) if proposal else 0.0,
+            payload_bytes=len(proposal.body) if proposal else 0,
+            bytes_sent=self.traffic.sent,
+            bytes_received=self.traffic.received,
+            dense_bytes=4 * dense * (islands - 1) // islands if islands else 0,
+            residual_norm=island.private.feedback.norm,
+            error_to_movement=held_back / moved.norm if moved.norm else 0.0,
+            error_to_weights=held_back / moved.weights_norm if moved.weights_norm else 0.0,
+            seconds=self.clock.seconds,
+            blocked_seconds=time.perf_counter() - self.blocked_since,
+            healed=self.healed,
+            error=str(self.error) if self.error else sat_out,
+        )
 
 
 class Bid(NamedTuple):

@@ -14,8 +14,7 @@ from diloco_sparse.atomic import replacing
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches.codec.apply import digest_of
 from diloco_sparse.patches.models import adapters
-from diloco_sparse.patches.sync.disk import writing_to
-from diloco_sparse.patches.sync.gather import copy
+from diloco_sparse.patches.sync.disk import copy, writing_to
 from diloco_sparse.patches.sync.model_files import CONFIG, Files, goes_with_tokenizer, has_tokenizer
 from diloco_sparse.patches.sync.publications import Publication
 from diloco_sparse.patches.sync.targets import PatchStep, Target, rebuild_all

@@ -16,8 +16,7 @@ from diloco_sparse.patches.codec import create
 from diloco_sparse.patches.codec.container import Tail, followers_key
 from diloco_sparse.patches.models.checkpoint import Converter
 from diloco_sparse.patches.sync import model_files
-from diloco_sparse.patches.sync.disk import Scratch
-from diloco_sparse.patches.sync.gather import allocate_on_disk, gather_to_disk
+from diloco_sparse.patches.sync.disk import Scratch, allocate_on_disk, gather_to_disk
 from diloco_sparse.patches.sync.publications import PENDING, RUN, Publication, Store
 from diloco_sparse.patches.sync.uploader import Objects, Uploader, Version
 from diloco_sparse.patches.tensors.schema import Hashes, Schema

@@ -21,8 +21,7 @@ from diloco_sparse.training.inputs.stream import Cursor, Stream
 from diloco_sparse.training.island import ending
 from diloco_sparse.training.island.checkpoints import load_checkpoint, save_making_room
 from diloco_sparse.training.island.export import export_model, weights_digest
-from diloco_sparse.training.island.identity import remember_run
-from diloco_sparse.training.island.publishing import publishing
+from diloco_sparse.training.island.publishing import publishing, remember_run
 from diloco_sparse.training.island.rendezvous import connect, form_groups
 from diloco_sparse.training.island.sync import Weight, build_diloco, build_inner, weight_to_agree_on
 from diloco_sparse.training.island.train_state import TrainProgress, TrainState

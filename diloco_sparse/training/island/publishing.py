@@ -1,10 +1,16 @@
-"""Publishes a run's weights after each round."""
+"""Publishes a run's weights after each round.
+
+A store belongs to the id of the run that first published there. That id is in the checkpoints, so
+islands that were all killed before their first agree on a new one, which the store would refuse.
+So an island also saves its first id in `identity.json`, in its folder.
+"""
 
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 
@@ -12,9 +18,12 @@ from diloco_sparse import DiLoCoError, Publication, Publisher, SparseDiLoCo
 from diloco_sparse.patches.sync.publications import PENDING, Store
 from diloco_sparse.training.config.errors import InputError, writing
 from diloco_sparse.training.inputs.model import build_tokenizer
-from diloco_sparse.training.island.identity import earlier_claim, remember_run
+from diloco_sparse.training.records.run_dir import read_versioned, write_whole
 from diloco_sparse.training.runtime.halt import Halt
 from diloco_sparse.training.runtime.job import Job
+
+VERSION = 1
+_FILE = "identity.json"
 
 
 def check_store(url: str, key: bytes | None) -> None:
@@ -73,3 +82,23 @@ def publishing(
     diloco.publish_to(publisher, model)
     with publisher:
         yield publisher
+
+
+class _Identity(msgspec.Struct):
+    version: int
+    run_id: str = ""
+
+
+def remember_run(job: Job, run_id: str | None) -> None:
+    """Save the run's id, unless the island has saved one before."""
+    path = job.folder / _FILE
+    if job.rank == 0 and run_id is not None and not path.exists():
+        write_whole(path, msgspec.json.encode(_Identity(VERSION, run_id)).decode())
+
+
+def earlier_claim(job: Job, store: str) -> str | None:
+    """The saved id, if an earlier start of this run claimed the store with it."""
+    saved = read_versioned(job.folder / _FILE, _Identity, VERSION)
+    if saved is None or Store(store, job.key, None).owner() != saved.run_id:
+        return None
+    return saved.run_id

@@ -14,11 +14,9 @@ from diloco_sparse.training.inputs.prompts import Prompt, Prompts
 from diloco_sparse.training.records.logger import RunLogger
 from diloco_sparse.training.records.metrics_file import Published
 from diloco_sparse.training.records.site_data import SiteData
-from diloco_sparse.training.rl.grpo import grpo_loss
-from diloco_sparse.training.rl.rollout import Request, Rollout, Setup
-from diloco_sparse.training.rl.sampler import Sampler
+from diloco_sparse.training.rl.grpo import Sampler, grpo_loss
 from diloco_sparse.training.rl.versions import Versions
-from diloco_sparse.training.rl.workers import Workers
+from diloco_sparse.training.rl.workers import Request, Rollout, Setup, Workers
 from diloco_sparse.training.runtime.job import Job
 from diloco_sparse.training.task import StepResult
 
