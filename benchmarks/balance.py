@@ -41,6 +41,7 @@ def island(index, where, barrier, text, seed, steps, uneven):
         peers = testbed.stock_manager(name, where, min_replica_size=count)
     options = {
         "key": "none",
+        "max_staleness": 4 * isinstance(where, dict),
         "balance_steps": uneven,
         "fragment_sync_delay": round(OVERLAP * steps / STEPS),
     }

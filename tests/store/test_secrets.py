@@ -1,5 +1,6 @@
 """No error of a store shows a secret, wherever that was given."""
 
+import itertools
 import traceback
 
 import pytest
@@ -46,6 +47,7 @@ def test_a_password_in_a_url_is_refused_unseen(server, before, odd):
         ("az://bucket/run", AZURE | {"endpoint": f"http://id:a/ {HIDDEN} @{HOST}"}),
         ("gs://bucket/run", {"config": {"service_account": f'{{"private_key": "{HIDDEN}"}}'}}),
     ],
+    ids=itertools.count(),  # The URLs hold a port, which differs between pytest's workers.
 )
 def test_a_failure_shows_no_secret(url, options):
     assert HIDDEN not in shown(url, options)
