@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.inputs.corpus import Batch, Corpus, DataShare
-from diloco_sparse.training.inputs.model import autocast, router_weight
+from diloco_sparse.training.inputs.model import autocast, balancing_loss, router_weight
 from diloco_sparse.training.inputs.stream import Cursor, Reader
 from diloco_sparse.training.records.site_data import SiteData
 from diloco_sparse.training.runtime.job import Job
@@ -101,4 +101,5 @@ class NextToken:
         input_ids, labels = (tensor.to(self._device) for tensor in batch)
         routing = {"output_router_logits": True} if (weight := router_weight(self._model)) else {}
         output = model(input_ids=input_ids, labels=labels, use_cache=False, **routing)
-        return output.loss, output.loss - weight * output.get("aux_loss", 0)
+        plain = output.loss - weight * output.get("aux_loss", 0)
+        return plain + weight * balancing_loss(self._model, output) if weight else plain, plain

@@ -30,10 +30,19 @@ _MORE = {
         | {"image_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
         "mm_tokens_per_image": 4,
     },
+    "jamba": _EXPERTS | {"num_hidden_layers": 2, "attn_layer_offset": 1, "num_experts": 2},
+    "qwen3_5_text": _ATTENTION
+    | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "head_dim": 32},
+    "llama4_text": _EXPERTS | {"num_local_experts": 3, "head_dim": 32},
     "qwen3_5": {
         "text_config": _ATTENTION | {"head_dim": 32, "layer_types": ["full_attention"]},
         "vision_config": _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 64},
     },
+}
+_MORE["llava"] = _MORE["paligemma"] = {
+    "text_config": _ATTENTION,
+    "vision_config": _MORE["gemma3"]["vision_config"],
 }
 
 

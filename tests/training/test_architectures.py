@@ -10,6 +10,7 @@ import torch
 import transformers
 
 from diloco_sparse import Follower
+from diloco_sparse.training.config.errors import InputError
 from diloco_sparse.training.config.load import load_config
 from diloco_sparse.training.inputs.model import load_model, router_weight
 from diloco_sparse.training.records.metrics_file import read_records
@@ -46,6 +47,27 @@ def test_a_multimodal_model_stays_one_and_stops_at_the_token_that_it_learned(run
     adapted = logits(peft.AutoPeftModel.from_pretrained("run/model/adapter"))
     torch.testing.assert_close(adapted, merged, atol=1e-4, rtol=1e-4)
     assert not same_bits(merged, logits(source))
+
+
+def test_a_wrapper_without_a_causal_class_trains_unless_it_would_see_its_targets(run):
+    run(source := build("llava"))
+    assert type(model := load_whole("run/model", torch.float32)) is type(source)
+    assert not same_bits(logits(model), logits(source))
+    build("paligemma").save_pretrained("prefix")
+    with pytest.raises(InputError, match="cannot be loaded"):
+        load_model("prefix")
+
+
+def test_llama_4_gets_adapters_and_the_balancing_loss_that_its_config_names(run):
+    (source := build("llama4_text")).model.layers[0].feed_forward.experts.down_proj.data.zero_()
+    run(source, "rounds=1")
+    trained = load_whole("run/model", torch.float32)
+    routers = (each.model.layers[0].feed_forward.router.weight for each in (source, trained))
+    assert not torch.equal(*routers)
+    run(source, "rounds=1", "lora.rank=2", folder="adapted")
+    adapted = logits(peft.AutoPeftModel.from_pretrained("adapted/model/adapter"))
+    merged = logits(load_whole("adapted/model", torch.float32))
+    torch.testing.assert_close(adapted, merged, atol=1e-4, rtol=1e-4)
 
 
 def test_a_stored_run_of_a_multimodal_model_goes_on_with_the_part_that_it_has(tiny):
@@ -142,11 +164,14 @@ def test_grpo_balances_the_router(always):
     torch.testing.assert_close(found, torch.autograd.grad(0.5 * 12 * balance, router)[0])
 
 
-def test_a_multimodal_policy_agrees_with_a_plain_pass():
-    model = build("qwen3_5")
-    found = log_probs(model, [[0, 1, 2], [0]], [[[3, 4]], [[1, 2]]], 1)
-    plain = logits(model)[0].log_softmax(-1)
-    torch.testing.assert_close(found, plain[[2, 3, 0, 1], [3, 4, 1, 2]])
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_text", "jamba"])
+def test_a_multimodal_or_recurrent_policy_agrees_with_a_plain_pass(kind):
+    weight = (model := build(kind)).get_input_embeddings().weight
+    found = log_probs(model, [[1, 2, 3], [1]], [[[4, 5, 6], [4]], [[2, 3]]], 1)
+    scores = model(torch.arange(1, 6)[None], use_cache=False).logits[0].log_softmax(-1)
+    plain = scores[[2, 3, 4, 2, 0, 1], [4, 5, 6, 4, 2, 3]]
+    both = [(each, torch.autograd.grad(each.sum(), weight)) for each in (found, plain)]
+    torch.testing.assert_close(*both, atol=1e-3, rtol=1e-3)
 
 
 def test_the_weight_of_the_router_loss_is_found_under_each_of_its_names():

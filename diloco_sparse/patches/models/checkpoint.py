@@ -79,10 +79,8 @@ class _Source:
 
     def shapes(self, names: Collection[str]) -> dict[str, torch.Size]:
         """What some tensors are saved as. On the meta device the conversion costs nothing."""
-        outline = {
-            self.names[name]: torch.empty(self.tensors[name].shape, device="meta")
-            for name in self.names.keys() & names
-        }
+        kept = self.names.keys() & names
+        outline = {self.names[n]: torch.empty(self.tensors[n].shape, device="meta") for n in kept}
         return {name: tensor.shape for name, tensor in saved.renamed(self.model, outline).items()}
 
 

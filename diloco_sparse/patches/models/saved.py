@@ -6,7 +6,7 @@ transformers fuses a mixture's experts when it loads them, and peft saves only i
 import copy
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -89,13 +89,7 @@ def by_layer(names: Collection[str]) -> list[list[str]]:
 class _WithoutCopies(TorchFunctionMode):
     """transformers makes each part of a split contiguous, which would copy all the experts."""
 
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: tuple[Any, ...] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return args[0] if func in (Tensor.contiguous, Tensor.clone) else func(*args, **kwargs or {})
 
 
@@ -117,9 +111,7 @@ class SavedView:
         else:
             ties = find_ties(wrap_tensors(self._own))
             untied = {name: tensor for name, tensor in self._own.items() if name not in ties}
-            fitting = (
-                m for m in _as_loaded(self._model) if renamed(m, untied).keys() == {*published}
-            )
+            fitting = (m for m in _as_loaded(self._model) if {*renamed(m, untied)} == {*published})
             self._model = next(fitting, self._model) if published else self._model
             self.tensors = renamed(self._model, untied)
             viewed = set(map(_storage, self.tensors.values()))

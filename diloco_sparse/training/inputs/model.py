@@ -11,13 +11,8 @@ import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from transformers import (
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoTokenizer,
-    PreTrainedModel,
-    PreTrainedTokenizerBase,
-)
+from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from diloco_sparse import naming
 from diloco_sparse.patches.models.saved import processor_files
@@ -26,11 +21,13 @@ from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs import template
 from diloco_sparse.training.inputs.lora import add_adapters
 
+_NO_TOKENIZER = "has no tokenizer; name one with tokenizer=..."
+
 
 def load_tokenizer(name: str, key: str = "model") -> PreTrainedTokenizerBase:
     tokenizer = _load(AutoTokenizer, name, key)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one.
-        raise _no_tokenizer(key, name)
+        raise InputError(f"{key}={name} {_NO_TOKENIZER}")
     return cast(PreTrainedTokenizerBase, tokenizer)
 
 
@@ -44,11 +41,15 @@ def load_model(
 ) -> PreTrainedModel:
     """Load a model, by default in FP32: most fine-tuning steps would round away in BF16."""
     source = _load(AutoConfig, name)
-    # Of some multimodal models, the causal class would load only the part that reads text.
     causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(source), None)
-    wrapped = causal and causal.config_class is source.sub_configs.get("text_config")
-    whole = wrapped and not text_only and causal.__name__ not in (source.architectures or ())
-    auto = transformers.AutoModelForImageTextToText if whole else AutoModelForCausalLM
+    if causal:
+        # Of some multimodal models, the causal class would load only the part that reads text.
+        wrapped = causal.config_class is source.sub_configs.get("text_config")
+        whole = wrapped and not text_only and causal.__name__ not in (source.architectures or ())
+    else:  # Others have no such class. They will do, unless a token sees those that follow it.
+        sees_ahead = getattr(source.get_text_config(), "use_bidirectional_attention", False)
+        whole = hasattr(source, "vision_config") and not (sees_ahead or source.is_encoder_decoder)
+    auto = transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
     return cast(PreTrainedModel, _load(auto, name, dtype=dtype))
 
 
@@ -76,7 +77,7 @@ def _random_model(config: Config) -> Any:
     architecture = _load(AutoConfig, config.model)
     torch.manual_seed(config.seed)
     try:
-        return AutoModelForCausalLM.from_config(architecture, dtype=torch.float32)
+        return transformers.AutoModelForCausalLM.from_config(architecture, dtype=torch.float32)
     except Exception as error:
         raise InputError(f"model={config.model} cannot be built: {one_line(error)[:300]}") from None
 
@@ -114,6 +115,14 @@ def router_weight(model: Any) -> float:
     return float(weight) if routes else 0
 
 
+def balancing_loss(model: Any, output: Any, mask: Any = None) -> torch.Tensor | float:
+    """The routers' loss in a pass that gave their logits. transformers leaves out Llama 4's."""
+    if "aux_loss" in output or not output.get("router_logits"):
+        return cast(torch.Tensor | float, output.get("aux_loss", 0))
+    logits, chosen = output.router_logits, model.config.get_text_config().num_experts_per_tok
+    return load_balancing_loss_func(logits, logits[0].shape[-1], chosen, mask)
+
+
 class ModelSize(NamedTuple):
     weights: int
     trained: int
@@ -134,13 +143,10 @@ def check_model(config: Config) -> ModelSize:
         if tokens > rows:
             raise InputError(f"the tokenizer has {tokens} tokens, and the model only {rows}")
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if limit and config.data.seq_len > limit:
-        raise InputError(f"data.seq_len={config.data.seq_len}: the model takes at most {limit}")
-    if limit and config.rl.reward and config.data.seq_len + config.rl.answer_tokens > limit:
-        raise InputError(
-            f"data.seq_len={config.data.seq_len} and rl.answer_tokens={config.rl.answer_tokens}: "
-            f"the model takes at most {limit} tokens in all"
-        )
+    length, answer = config.data.seq_len, config.rl.answer_tokens if config.rl.reward else 0
+    if limit and length + answer > limit:
+        keys = f"data.seq_len={length}" + (f" and rl.answer_tokens={answer}" if answer else "")
+        raise InputError(f"{keys}: the model takes at most {limit} tokens in all")
     weights = sum(parameter.numel() for parameter in model.parameters())
     if config.lora.rank is not None:
         model = add_adapters(model, config)
@@ -172,12 +178,8 @@ def _load(auto: Any, name: str, key: str = "model", **options: Any) -> Any:
         return auto.from_pretrained(source, trust_remote_code=False, **options)
     except Exception as error:
         if auto is AutoTokenizer and path.exists() and not any(path.glob("tokenizer*")):
-            raise _no_tokenizer(key, name) from error
+            raise InputError(f"{key}={name} {_NO_TOKENIZER}") from error
         raise InputError(f"{key}={name} cannot be loaded: {one_line(error)[:300]}") from error
-
-
-def _no_tokenizer(key: str, name: str) -> InputError:
-    return InputError(f"{key}={name} has no tokenizer; name one with tokenizer=...")
 
 
 def pick_device(config: Config, slot: int) -> torch.device:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from statistics import fmean, pstdev
 from typing import NamedTuple
 
@@ -100,9 +101,7 @@ class Sampler:
             reward = self._reward(text, dict(prompt.row))
         except (Exception, SystemExit) as error:
             raise bad_reward(f"raised {with_type(error):.200}") from error
-        try:
+        with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(reward):
                 return float(reward)
-        except (TypeError, ValueError, OverflowError):
-            pass
         raise bad_reward(f"returned {reward!r:.40}, which is not a finite number")

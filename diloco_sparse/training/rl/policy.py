@@ -1,16 +1,19 @@
 """A language model as a policy: it samples answers, and says how likely given answers are.
 
-Both read each prompt once, and share its keys and values among all its answers.
+Both read each prompt once if they can, and share its keys and values among all its answers.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
+
+from diloco_sparse.training.inputs.model import balancing_loss
 
 Tokens = Sequence[int]
 
@@ -60,23 +63,30 @@ def log_probs(
     temperature: float,
 ) -> Tensor:
     """The log-probabilities of all the answers' tokens, concatenated, with gradients."""
-    rows = [torch.tensor(answer, device=model.device) for group in answers for answer in group]
-    tokens = pad_sequence(rows, batch_first=True, padding_value=-1)
     decoder = _Decoder(model, prompts, [len(group) for group in answers])
-    logits = decoder.first.index_select(0, decoder.prompt_of_row)
-    if tokens.shape[1] > 1:
-        logits = torch.cat([logits, decoder.read(tokens[:, :-1].clamp(min=0))], 1)
+    rows = [answer for group in answers for answer in group]
+    tokens = _padded(model, rows, "left" if decoder.is_recurrent else "right")
+    if decoder.is_recurrent:  # Its state is overwritten in place, so no gradient passes a cache.
+        whole = [[*p, *a[:-1]] for p, group in zip(prompts, answers, strict=True) for a in group]
+        logits = _Decoder(model, whole, [1] * len(whole), keep=tokens.shape[1]).first
+    else:
+        logits = decoder.first.index_select(0, decoder.prompt_of_row)
+        if tokens.shape[1] > 1:
+            logits = torch.cat([logits, decoder.read(tokens[:, :-1].clamp(min=0))], 1)
     scores = (logits[tokens >= 0].float() / temperature).log_softmax(-1)
-    return scores.gather(1, torch.cat(rows)[:, None])[:, 0]
+    return scores.gather(1, tokens[tokens >= 0][:, None])[:, 0]
 
 
 def router_loss(model: PreTrainedModel, sequences: Sequence[Tokens]) -> Tensor | float:
     """A mixture's balancing loss. transformers computes it only over a pass without a cache."""
-    rows = [torch.tensor(sequence, device=model.device) for sequence in sequences]
-    tokens = pad_sequence(rows, batch_first=True, padding_value=-1)
+    mask = (tokens := _padded(model, sequences, "right")).ge(0).long()
     options = {"output_router_logits": True, "use_cache": False, "logits_to_keep": 1}
-    output = model(input_ids=tokens.clamp(min=0), attention_mask=(tokens >= 0).long(), **options)
-    return cast(Tensor | float, output.get("aux_loss", 0.0))
+    return balancing_loss(model, model(tokens.clamp(min=0), attention_mask=mask, **options), mask)
+
+
+def _padded(model: PreTrainedModel, sequences: Sequence[Tokens], side: str) -> Tensor:
+    rows = [torch.tensor(sequence, device=model.device) for sequence in sequences]
+    return pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
 
 
 def _draw(logits: Tensor, temperature: float, count: int) -> tuple[Tensor, Tensor]:
@@ -93,15 +103,16 @@ class _Decoder:
     """Prefills the KV cache with the prompts, then continues prompt i in `counts[i]` rows."""
 
     def __init__(
-        self, model: PreTrainedModel, prompts: Sequence[Tokens], counts: Sequence[int]
+        self, model: PreTrainedModel, prompts: Sequence[Tokens], counts: list[int], keep: int = 1
     ) -> None:
-        rows = [torch.tensor(prompt, device=model.device) for prompt in prompts]
-        tokens = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        tokens = _padded(model, prompts, "left")
         self._model, self._mask, self._branched = model, (tokens >= 0).long(), False
         self._cache: Any = None
         self.prompt_of_row = torch.repeat_interleave(torch.tensor(counts, device=model.device))
-        self.first = self._forward(tokens.clamp(min=0), keep=1)
-        """The logits that follow each prompt."""
+        self.first = self._forward(tokens.clamp(min=0), keep)
+        """The logits that follow the last `keep` tokens of each prompt."""
+        kinds = set(map(type, getattr(self._cache, "layers", [None])))
+        self.is_recurrent = not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
 
     def read(self, tokens: Tensor) -> Tensor:
         """Append these tokens, and return the logits that follow each."""
