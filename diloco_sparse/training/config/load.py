@@ -152,7 +152,7 @@ def _read_argument(argument: str) -> tuple[str, Any]:
         raise InputError(f"{argument}: expected key=value (a recipe file must come first)")
     if _TYPES.get(key) == _FILES and re.fullmatch(r"\[.*[,./].*\]", text):
         return key, [name.strip().strip("'\"") for name in text[1:-1].split(",")]
-    if _TYPES.get(key) in (str, str | None, _FILES) and text.lower() not in ("", "~", "null"):
+    if _TYPES.get(key) in (str, str | None, _FILES) and text.lower() not in ("~", "null"):
         return key, text
     with _reading(key):
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
@@ -291,11 +291,9 @@ def _rl_problems(config: Config) -> Iterator[str]:
         return
     if config.data.train is None:
         yield "rl.reward needs prompts: add data.train=FILE.jsonl"
-    if config.ranks > 1:
-        yield f"ranks={config.ranks}: with rl.reward an island has one rank; use more islands"
-    if config.lora.rank is not None:
-        yield "lora.rank cannot be used with rl.reward: workers follow a plain model's weights"
     for key, is_set, reason in (
+        (f"ranks={config.ranks}", config.ranks > 1, "an island has one rank; use more islands"),
+        ("lora.rank", config.lora.rank, "workers follow a plain model's weights"),
         ("balance_steps", config.balance_steps, "workers sample for every step ahead"),
         ("publish_dtype=fp8", config.publish_dtype == "fp8", "workers sample from BF16 weights"),
         ("from_scratch", config.from_scratch, "workers load a trained model"),

@@ -290,9 +290,7 @@ class Config:
     def min_islands(self) -> int:
         """How many islands a round needs. A local run needs all, so that it is reproducible."""
         count = len(self.island_names)
-        if not self.between_sites:
-            return count
-        return self.site.min_islands or count // 2 + 1
+        return (self.site.min_islands or count // 2 + 1) if self.between_sites else count
 
     @property
     def last_round(self) -> int:
@@ -325,14 +323,8 @@ class Config:
 
     def rule(self, name: str) -> Visible | Pulse | Dense | TopK:
         """The compressor of that name, with its section's settings."""
-        match name:
-            case "visible":
-                return Visible(**vars(self.visible))
-            case "pulse":
-                return Pulse(**vars(self.pulse))
-            case "topk":
-                return TopK(**vars(self.topk))
-        return Dense()
+        rules: dict[str, Any] = {"visible": Visible, "pulse": Pulse, "topk": TopK}
+        return rules[name](**vars(getattr(self, name))) if name in rules else Dense()
 
 
 def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
