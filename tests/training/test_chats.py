@@ -42,6 +42,8 @@ TOOLS = [{"type": "function", "function": SCHEMA}]
 THOUGHTS = [user("Q1"), said("<think>\nR1\n</think>\n\nA1"), user("Q2")]
 THOUGHTS += [said("<think>\nR2\n</think>\n\nA2")]
 USES_A_TOOL = [user("Q1"), said("", tool_calls=[CALL]), RESULT, said("A2")]
+NOW = CALL | {"function": {"name": "now", "arguments": {}}}
+TWO_CALLS = [user("Q1"), said("", tool_calls=[CALL, NOW]), RESULT, RESULT, said("A2")]
 
 
 @pytest.fixture
@@ -130,6 +132,7 @@ def test_each_answers_reasoning_is_in_the_form_in_which_the_model_writes_it(
     [
         said("A", reasoning_content="R"),
         said("A", thinking="R", reasoning="R"),
+        said("A", thought="R"),
         said("<think>R</think>A", reasoning_content="R"),
         said("R\n</think>\n\nA"),
         said([{"type": "thinking", "thinking": "R"}, {"type": "output_text", "text": "A"}]),
@@ -222,6 +225,9 @@ def test_preference_data_trains_once_the_chosen_answer_is_named(tokenizer):
         ("qwen3", {"messages": [user("Q"), said("A<think>R</think>A")]}, "assistant's text out"),
         ("qwen3", {"messages": [user("A") | {"role": "judge"}, said("A")]}, "judge's text out"),
         ("llama3_1", {"messages": [user("A"), said("A", tool_calls=[CALL])]}, "assistant's text"),
+        ("qwen3", {"messages": [user("Q"), said("A")], "label": False}, "labelled as a bad one"),
+        ("qwen3", {"messages": [user("Q") | {"functions": "f"}, said("A")]}, "functions out"),
+        ("gptoss", {"messages": TWO_CALLS}, "leaves tool calls out"),
         ("phi3", {"messages": [user("18:02"), RESULT, said("A")]}, "leaves the tool's text out"),
         ("smollm2", {"messages": [user("tide"), said("A")], "tools": TOOLS}, "leaves tools out"),
         ("gemma", {"instruction": "Q", "output": "A", "system": "S"}, "System role not supported"),

@@ -140,6 +140,8 @@ def test_a_row_that_is_nested_too_deeply_is_named(tokenizer, levels, cause):
     [
         ("d.csv", '"prompt", "completion"\n"a", "b"\n'),
         ("d.csv", "Texts, as of May\n\nid;prompt;completion\n1;a;b\n"),
+        ("d.csv", "Text\n\nprompt,completion\na,b\n"),
+        ("d.csv", "Text;;\n;;\nid;prompt;completion\n1;a;b\n"),
         ("d.tsv", "prompt,completion\na,b\n"),
         ("d.jsonl", '{"data": [1], "prompt": "a", "completion": "b"}\n{"prompt": null}\n'),
     ],

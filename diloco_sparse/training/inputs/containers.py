@@ -145,13 +145,21 @@ def _find_header(path: Path, head: list[str], is_header: IsHeader) -> tuple[int,
             tables = (csv.reader(head[: title + 1], delimiter=each) for each in _SEPARATORS)
             widths = ([len(_names(cells)) for cells in table][-3:] for table in tables)
             record = _names(next(csv.reader(head[title:], delimiter=separator)))
-            if is_header(record) and not any(last == [max(*last, 2)] * 3 for last in widths):
+            is_title = len(record) == 1 and _is_table(head[title + 1 :], is_header)
+            if is_header(record) and not (is_title or any(w == [max(*w, 2)] * 3 for w in widths)):
                 return title, separator
     first = next((line.strip() for line in head if line.strip()), "")
     raise InputError(
         f"{path}: found no header with known columns, and it begins with {first[:80]!r}; "
         "name the columns, as in data.columns='{text: body}'"
     )
+
+
+def _is_table(lines: list[str], is_header: IsHeader) -> bool:
+    """Whether the lines are a known header and rows as wide, so that a name above is a title."""
+    tables = ([*filter(any, csv.reader(lines, delimiter=each))] for each in _SEPARATORS)
+    even = (rows for rows in tables if len({*map(len, rows[:-1])}) == 1)  # The last may be cut.
+    return any(len(rows[0]) == len(rows[1]) > 1 and is_header(_names(rows[0])) for rows in even)
 
 
 def _names(cells: list[str]) -> list[str]:

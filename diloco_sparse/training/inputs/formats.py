@@ -20,7 +20,8 @@ T = TypeVar("T")
 _FORMS = ["messages", "prompt completion", "question answer", "text"]
 _FORMS += ["conversations", "instruction output"]
 _CHOSEN_ONLY = "to train on the first, set data.columns='{prompt: NAME, completion: chosen}'"
-_REASONING = "reasoning_content", "thinking", "reasoning"
+_LABELLED = {"completion", "messages", "conversations", "kto_tag"}
+_REASONING = "reasoning_content", "thinking", "thought", "reasoning"
 _CONTENT = "content", "value", "parts", "text", "refusal"
 _NO_TEXT = "type", "cache_control", "signature", "closed", "annotations"
 _ROLES = {"human": "user", "developer": "system", "observation": "tool", "function": "tool"}
@@ -108,7 +109,7 @@ def _examples(row: dict[str, Any], template: ChatTemplate) -> list[Example]:
     match given := {key: value for key, value in row.items() if value is not None}:
         case {"chosen": chosen, "rejected": _} if chosen != given.get("messages"):
             raise ValueError(f"it compares a chosen answer with a rejected one; {_CHOSEN_ONLY}")
-        case {"completion": _, "label": good} | {"kto_tag": good} if str(good).lower() == "false":
+        case {"kto_tag": ok} | {"label": ok} if _LABELLED & {*given} and str(ok).lower() == "false":
             raise ValueError("its answer is labelled as a bad one; keep only the good rows")
         case {"messages": messages}:
             return chat(read_turns(messages, None))

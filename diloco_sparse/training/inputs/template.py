@@ -25,8 +25,8 @@ _CODES = [f"%{flag}{code}" for flag in ("", "-") for code in "aAbBcdDeFHIjmMpRST
 _DATE = "".join(f"|replace('{code}', '{datetime(2025, 1, 1):{code}}')" for code in _CODES)
 _CLOCK = "{% macro strftime_now(format) %}{{ format" + _DATE + " }}{% endmacro %}\n"
 """It hides the clock that transformers gives templates, so that tokens are the same on any day."""
-_TEXTS = "content", "tool_calls", "tool_plan", "tool_responses", "function_calls", "tools"
-_MARK, _TAG_OR_TEXT = re.compile(r"@~\d+:\w+~@"), re.compile(r"<[^<>\s]*>|(\S([^<]*[^<\s])?)")
+_TEXTS = re.compile(r"content|tool(s|_calls|_plan|_responses)|function(s|_calls)")
+_MARK, _TAG_OR_TEXT = re.compile(r"@~\d+:[\w:]+~@"), re.compile(r"<[^<>\s]*>|(\S([^<]*[^<\s])?)")
 _REASONING = re.compile(r"(?s)\s*+(?:<think>)?+((?:(?!<think>).)*?)</think>\n*(.*)")
 """An answer's reasoning and its rest. The `<think>` is missing if a prompt ended with it."""
 _CURE = "remove that from the data, or give tokenizer= a folder with another template"
@@ -145,29 +145,30 @@ def _marked(turns: list[Turn], tools: list[Any]) -> tuple[list[Turn], list[Any]]
     """The chat with marks that name the turn and the key of each text. Of tools, only names."""
     turns, tools = deepcopy((turns, tools))
     for index, turn in enumerate(turns):
-        turn |= {key: _mark(turn[key], f"@~{index}:{key}~@") for key in _TEXTS if key in turn}
-    for tool in tools:
-        tool["function"]["name"] += "@~0:tools~@"
+        turn |= {key: _mark(turn[key], f"{index}:{key}") for key in filter(_TEXTS.fullmatch, turn)}
+    for number, tool in enumerate(tools):
+        tool["function"]["name"] += f"@~0:tools:{number}~@"
     return turns, tools
 
 
-def _mark(value: Any, mark: str) -> Any:
+def _mark(value: Any, name: str) -> Any:
     """Tags and the white space around a text stay outside the marks, as templates act on them."""
     if isinstance(value, dict):
-        return {k: v if k in ("type", "id") else _mark(v, mark) for k, v in value.items()}
+        return {k: v if k in ("type", "id") else _mark(v, name) for k, v in value.items()}
+    if isinstance(value, list):  # A call that is shown twice must not make up for a lost one.
+        return [_mark(item, f"{name}:{number}") for number, item in enumerate(value)]
     if isinstance(value, str):
-        return _TAG_OR_TEXT.sub(lambda it: mark + it[0] + mark if it[1] else it[0], value)
-    return [_mark(item, mark) for item in value] if isinstance(value, list) else value
+        return _TAG_OR_TEXT.sub(lambda m: f"@~{name}~@{m[0]}@~{name}~@" if m[1] else m[0], value)
+    return value
 
 
 def _left_out(turns: list[Turn], marked: object, text: str, may_lose: Any) -> list[int]:
     """The earlier turns that lost text, of those that `may_lose` it. Any other loss is refused."""
     marks = Counter(_MARK.findall(str(marked))) - Counter(_MARK.findall(text))
-    lost = [(int(index), key) for index, key in (mark.strip("@~").split(":") for mark in marks)]
+    lost = [(int(index), key) for index, key, *_ in (m.strip("@~").split(":") for m in marks)]
     for index, key in lost:
         if key != "content" or index == len(turns) - 1 or not may_lose(turns[index]):
-            what = (
-                f"the {turns[index]['role']}'s text" if key == "content" else key.replace("_", " ")
-            )
+            role = turns[index]["role"]
+            what = f"the {role}'s text" if key == "content" else key.replace("_", " ")
             raise ValueError(f"the model's chat template leaves {what} out; {_CURE}")
     return [index for index, _ in lost]
