@@ -13,7 +13,7 @@ from typer.core import TyperGroup
 
 from diloco_sparse import DiLoCoError, Follower, StoreError, WaitTimeoutError
 from diloco_sparse.extras import how_to_install
-from diloco_sparse.integrations.servers import Sglang, Vllm
+from diloco_sparse.integrations.servers import ServerError, Sglang, Vllm
 from diloco_sparse.patches import files
 from diloco_sparse.patches.codec.container import followers_key
 from diloco_sparse.training.commands.follow import describe_publication, keep_following, update
@@ -254,10 +254,7 @@ def doctor(
 def keygen(
     file: Annotated[Path, typer.Argument(help="Where to write the key.")],
     for_followers_of: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="FILE", help="Derive the followers' key from this key of the islands."
-        ),
+        Path | None, typer.Option(metavar="FILE", help="Derive the followers' key from this one.")
     ] = None,
 ) -> None:
     """Make the key that encrypts and authenticates a run's traffic."""
@@ -286,7 +283,12 @@ def follow(
         raise InputError("give --vllm or --sglang, not both")
     server = Vllm(vllm, folder) if vllm else Sglang(sglang, folder) if sglang else None
     follower = Follower(url, folder, key=read_key_file(key) or NO_KEY)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # A paused server is then resumed.
+    for ending in signal.SIGTERM, signal.SIGHUP:  # A paused server is then resumed.
+        if signal.getsignal(ending) != signal.SIG_IGN:
+            signal.signal(ending, signal.default_int_handler)
+    if server is not None:
+        with suppress(ServerError):
+            server.version()  # This resumes one that was left paused, even if the store is down.
     if not once and to is None:
         with suppress(KeyboardInterrupt):
             keep_following(follower, every, console.print, server)

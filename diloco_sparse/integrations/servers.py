@@ -28,6 +28,8 @@ class Server(ABC):
     """The server itself says which version it has, so one that has restarted is loaded again."""
 
     def __init__(self, url: str, folder: Path) -> None:
+        if "@" in url:
+            raise MismatchError(f"a server's URL takes no password; put its key in ${_KEY}")
         self._url = (url if "://" in url else f"http://{url}").rstrip("/")
         self._folder = folder.expanduser().absolute()
 
@@ -36,11 +38,11 @@ class Server(ABC):
         if (self._folder / "adapter_config.json").exists():
             raise MismatchError("the store holds an adapter; publish the merged model for a server")
         version = f"step-{publication.step}-{publication.digest}"
-        if self._version() != version:
+        if self.version() != version:
             self._load(publication, version)
 
     @abstractmethod
-    def _version(self) -> object: ...
+    def version(self) -> object: ...
 
     @abstractmethod
     def _load(self, publication: Publication, version: str) -> None: ...
@@ -49,7 +51,7 @@ class Server(ABC):
         """A GET, or with a body a POST. A proxy in the environment is for the store alone."""
         headers = {"Content-Type": "application/json"}
         if key := os.environ.get(variable) or os.environ.get(_KEY):
-            headers["Authorization"] = f"Bearer {key}"
+            headers["Authorization"] = " ".join(["Bearer", *key.split()])
         data = None if body is None else json.dumps(body).encode()
         try:
             request = Request(self._url + route, data, headers)
@@ -69,7 +71,7 @@ class Vllm(Server):
     _may_be_paused = True
     """Whether a load may have been cut short, be it an earlier process's."""
 
-    def _version(self) -> object:
+    def version(self) -> object:
         version = self._call("/weight_info", hint=_VLLM_START).get("weight_version")
         if self._may_be_paused and self._call("/is_paused").get("is_paused"):
             self._call("/resume", {})
@@ -92,7 +94,7 @@ class Vllm(Server):
 
 
 class Sglang(Server):
-    def _version(self) -> object:
+    def version(self) -> object:
         return self._call("/model_info").get("weight_version")
 
     def _load(self, publication: Publication, version: str) -> None:

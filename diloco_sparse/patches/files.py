@@ -11,6 +11,7 @@ from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches.codec import apply, create
 from diloco_sparse.patches.codec.container import Files, Patch
 from diloco_sparse.patches.tensors import safetensors_file
+from diloco_sparse.patches.tensors.safetensors_file import INDEX, PLAIN_PATH, SUFFIX, holds_weights
 from diloco_sparse.patches.tensors.schema import require_same
 from diloco_sparse.patches.tensors.tensor_bytes import schema_of
 from diloco_sparse.wire.byte_arrays import digest
@@ -26,7 +27,7 @@ def open_patch(file: Path, key: bytes | None) -> Patch:
 
 
 def create_file(old: Path, new: Path, output: Path, key: bytes | None) -> list[str]:
-    """Write the patch from `old` to `new`, and return the names of the weights it leaves out.
+    """Write the patch from `old` to `new`, and return the names of the files it leaves out.
 
     Beside the weights it carries the safetensors headers and the other files that differ.
     """
@@ -52,9 +53,7 @@ def apply_file(old: Path, patch_path: Path, output: Path, key: bytes | None) -> 
         require_same(schema_of(base.weights), patch.schema, str(old), "the patch")
         own = _contents(old, base)[0]
         files = {name: _resolve(name, data, own) for name, data in patch.files.items()} or own
-        headers = {
-            name: data for name, data in files.items() if name.endswith(safetensors_file.SUFFIX)
-        }
+        headers = {name: data for name, data in files.items() if name.endswith(SUFFIX)}
         lone_file = not old.is_dir() and len(files) == 1
         folder = partial
         if lone_file:  # It is built in a folder too, and then moved out.
@@ -90,9 +89,7 @@ def _resolve(name: str, data: bytes | tuple[bytes], own: dict[str, bytes]) -> by
     if isinstance(data, bytes):
         return data
     # A header may differ in its metadata. The tensors have digests of their own.
-    if name not in own or (
-        digest(own[name]) != data[0] and not name.endswith(safetensors_file.SUFFIX)
-    ):
+    if name not in own or (digest(own[name]) != data[0] and not name.endswith(SUFFIX)):
         raise MismatchError(f"wrong base: its {name!r} is missing, or not the patch's")
     return own[name]
 
@@ -101,7 +98,8 @@ def _contents(
     path: Path, opened: safetensors_file.Checkpoint
 ) -> tuple[dict[str, bytes], list[str]]:
     names = {*safetensors_file.names_in(path)} - opened.headers.keys() if path.is_dir() else set()
-    skipped = set(filter(safetensors_file.holds_weights, names)) - {safetensors_file.INDEX}
+    skipped = {name for name in names if holds_weights(name) or not PLAIN_PATH.fullmatch(name)}
+    skipped -= {INDEX}
     files = {name: (path / name).read_bytes() for name in sorted(names - skipped)}
     return files | opened.headers, sorted(skipped)
 

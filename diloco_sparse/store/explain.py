@@ -11,6 +11,8 @@ _REMEDIES = {
     r"S3 error.*builder error": "The endpoint is plain HTTP: set AWS_ALLOW_HTTP=true",
     r"Azure error.*builder error": "The endpoint is plain HTTP: set AZURE_ALLOW_HTTP=true",
     r"GCS error.*builder error": "The endpoint is plain HTTP: set GOOGLE_ALLOW_HTTP=true",
+    r"InvalidUri|RelativeUrl": "The endpoint must be a URL such as https://HOST, with no space",
+    r"InvalidHeaderValue": "Remove the line break from the credentials",
     r"without LOCATION|AuthorizationHeaderMalformed": "Set AWS_REGION to the bucket's region",
     r"S3 error.*/latest/(api/token|meta-data)": (
         "No credentials were found. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or install "
@@ -42,7 +44,7 @@ _SECRET = re.compile(r"(?is)key|token|credential|service_account|connection|auth
 """What marks a setting as secret, in its name or its value."""
 
 
-def explain(error: Exception, settings: Mapping[str, Any]) -> str:
+def explain(error: BaseException, settings: Mapping[str, Any]) -> str:
     """The error on one line, without the server's XML, a URL's credentials or a secret setting."""
     clouds = {k: v for k, v in os.environ.items() if k.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
     message, _, dump = _hide(clouds | dict(settings), str(error)).partition("Debug source")
@@ -62,6 +64,6 @@ def _hide(settings: Mapping[str, Any], text: str) -> str:
     return text
 
 
-def remedy(error: Exception) -> str:
+def remedy(error: BaseException) -> str:
     message = str(error).partition("Debug source")[0]
     return next((cure for sign, cure in _REMEDIES.items() if re.search(sign, message, re.S)), "")

@@ -37,6 +37,7 @@ _CLIENT_OPTIONS = (
     *("allow_http", "allow_invalid_certificates", "connect_timeout", "timeout", "user_agent"),
     *("proxy_url", "proxy_ca_certificate", "proxy_excludes"),
 )
+_FAILURES = BaseError, OSError, ValueError, NotImplementedError
 _first_user = cache(os.getpid)
 
 
@@ -92,12 +93,11 @@ class ObjectStore:
         """The pieces of an object of a known size, in order."""
         return self._ranges(path, range(size, size + 1), call)
 
-    def upload(self, path: str, file: Path | memoryview) -> None:
-        """Store a file's contents, or bytes. The object appears whole or not at all."""
-        size = file.stat().st_size if isinstance(file, Path) else file.nbytes
-        part = max(size // _MAX_PARTS, _PART)
-        with self._request(path, sending=min(size, part)) as client:
-            obstore.put(client, path, file, chunk_size=part, max_concurrency=_AT_ONCE)
+    def upload(self, path: str, data: memoryview) -> None:
+        """Store an object, which appears whole or not at all."""
+        part = max(data.nbytes // _MAX_PARTS, _PART)
+        with self._request(path, sending=min(data.nbytes, part)) as client:
+            obstore.put(client, path, data, chunk_size=part, max_concurrency=_AT_ONCE)
 
     def create(self, path: str, data: bytes) -> bool:
         """Store a small object, or return False if its path is taken."""
@@ -157,7 +157,9 @@ class ObjectStore:
     def _errors(self, *, may_be_missing: bool = False) -> Iterator[None]:
         try:
             yield
-        except (BaseError, OSError, ValueError, NotImplementedError) as error:
+        except BaseException as error:  # A panic in obstore has a type that cannot be imported.
+            if not isinstance(error, _FAILURES) and type(error).__name__ != "PanicException":
+                raise
             if may_be_missing and isinstance(error, FileNotFoundError) and not remedy(error):
                 raise FileNotFoundError(f"{self.name} has no such object") from None
             self._bucket.cache_clear()  # The next client finds a login that has been renewed.

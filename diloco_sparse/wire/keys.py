@@ -18,7 +18,7 @@ KeySource = bytes | str | os.PathLike[str] | None
 
 
 class FollowersKey(bytes):
-    """A key for reading publications. Its text has a mark, so that a publisher can refuse it."""
+    """A key for reading publications. Its text has a mark, so that a writer can refuse it."""
 
     MARK = "followers:"
 
@@ -32,14 +32,6 @@ def load_key(source: KeySource) -> bytes | None:
     The word `none`, in place of a key or of a file, means no key. No error quotes its input, which
     may be the key.
     """
-    return require_key(source, None)
-
-
-def require_key(source: KeySource, store: str | None) -> bytes | None:
-    """Read the key with which to write to `store`, a folder or a URL without its credentials.
-
-    Anything but a place on this machine needs a key, or the word `none` as the user's own choice.
-    """
     if isinstance(source, bytes):
         if len(source) != KEY_SIZE:
             raise ValueError(f"a key has {KEY_SIZE} bytes, not {len(source)}")
@@ -47,16 +39,26 @@ def require_key(source: KeySource, store: str | None) -> bytes | None:
     # An empty variable is a secret that failed to arrive, so it is an error and not "no key".
     if source is None and (text := os.environ.get(_KEY_VARIABLE)) is not None:
         return None if text == NO_KEY else _parse(text, f"${_KEY_VARIABLE}")
-    if (path := os.environ.get(_FILE_VARIABLE) if source is None else source) is not None:
-        return None if os.fspath(path) == NO_KEY else _read(path)
-    if re.match(r"(?!file:|memory:)[\w+]+://", store or ""):
+    path = os.environ.get(_FILE_VARIABLE, NO_KEY) if source is None else source
+    return None if os.fspath(path) == NO_KEY else _read(path)
+
+
+def require_key(source: KeySource, store: str | None) -> bytes | None:
+    """Read the key with which to write to `store`, a folder or a URL without its credentials.
+
+    Anything but a place on this machine needs a key, or the word `none` as the user's own choice.
+    """
+    if isinstance(key := load_key(source), FollowersKey):
+        raise ValueError("this is a followers' key, which only reads; give the islands' key")
+    chosen = source is not None or _KEY_VARIABLE in os.environ or _FILE_VARIABLE in os.environ
+    if not chosen and re.match(r"(?!file:|memory:)[\w+]+://", store or ""):
         raise ValueError(
             f"there is no key, so whoever can read {store} could read the weights, and whoever "
             "can write there could forge them. Make a key with `diloco-sparse keygen FILE`, and "
             f"give FILE as the key or in ${_FILE_VARIABLE}. To write without one, give the word "
             f"`{NO_KEY}` instead, as in {_KEY_VARIABLE}={NO_KEY}"
         )
-    return None
+    return key
 
 
 def derive(key: bytes, purpose: bytes, salt: bytes | None = None) -> bytes:

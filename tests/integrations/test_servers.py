@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import signal
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -14,7 +15,7 @@ from typer.testing import CliRunner
 
 from diloco_sparse import Follower, MismatchError, Publisher, integrations
 from diloco_sparse.cli import app
-from diloco_sparse.integrations.servers import Sglang
+from diloco_sparse.integrations.servers import Sglang, Vllm
 from diloco_sparse.training.commands.follow import keep_following
 from tests.support.engines import llama, train
 from tests.support.patches import identical
@@ -98,7 +99,10 @@ def server(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     with Server(engine) as running:
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
+        handlers = {s: signal.signal(s, signal.SIG_DFL) for s in (signal.SIGTERM, signal.SIGHUP)}
         yield running
+        for ending, handler in handlers.items():
+            signal.signal(ending, handler)
         running.shutdown()
 
 
@@ -117,7 +121,7 @@ def test_a_server_follows_and_is_left_alone_while_it_is_current(server, flag):
         assert follow(server, flag).exit_code == 0
         assert server.version == f"step-{step}-{digest}"
     if flag == "--vllm":
-        assert (server.log[3], server.log[-1]) == ("/pause", "/resume")
+        assert (server.log[-5], server.log[-1]) == ("/pause", "/resume")
     assert identical(server.model.state_dict(), trainer.bfloat16().state_dict())
     assert follow(server, flag).exit_code == 0 and {*server.log} <= {
         "/weight_info",
@@ -147,7 +151,28 @@ def test_vllm_is_never_left_paused(server, broken):
     assert digest in server.version
 
     server.paused = True  # As a follower leaves it that is killed just before it resumes it.
-    assert follow(server, "--vllm").exit_code == 0 and not server.paused
+    Path("store").rename("gone")
+    assert follow(server, "--vllm").exit_code == 1 and not server.paused
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_within_a_load_resumes_vllm(server, monkeypatch, ending):
+    def call(client, route, *arguments, real=Vllm._call, **options):
+        if route == "/update_weights":
+            signal.raise_signal(ending)
+        return real(client, route, *arguments, **options)
+
+    publish(), monkeypatch.setattr(Vllm, "_call", call)
+    assert follow(server, "--vllm").exit_code and "/pause" in server.log and not server.paused
+
+
+def test_a_servers_key_is_never_shown(server, monkeypatch):
+    publish(), monkeypatch.setenv("DILOCO_SPARSE_SERVER_KEY", "hunter22\n")
+    server.keys = {"/weight_info": "Bearer hunter22"}
+    assert follow(server, "--vllm").exit_code == 0
+    with pytest.raises(MismatchError, match="takes no password") as refusal:
+        Vllm(f"http://id:hunter22@127.0.0.1:{server.server_port}", Path("served"))
+    assert "hunter22" not in str(refusal.value)
 
 
 def test_a_worker_with_half_a_version_stops(server):

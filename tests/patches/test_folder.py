@@ -1,6 +1,7 @@
 """A followed folder holds exactly one publication's files, and loses none of the user's."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher
 from diloco_sparse.patches.codec.container import followers_key
+from diloco_sparse.patches.files import apply_file, create_file
 from tests.support.golden import GOLDEN, KEY, golden_pair
 from tests.support.islands import together
 from tests.support.patches import downloads, identical, publish, save_folder, step
@@ -147,6 +149,54 @@ def test_a_model_goes_with_its_tokenizer_or_the_folder_has_none_that_loads():
     fill("bare", {name: data for name, data in tree("start").items() if "token" in name})
     Follower("resized", "bare").update()
     assert hf.AutoTokenizer.from_pretrained("bare").encode("ba") == [1, 0]
+
+
+@pytest.mark.parametrize("has_code", [False, True])
+def test_only_the_tokenizer_is_taken_from_where_a_model_was_loaded(has_code):
+    config = b'{"auto_map": {}}' if has_code else b"{}"
+    wanted = {"tokenizer.json", "tokenizer_config.json", "additional_chat_templates/tools.jinja"}
+    others = {"hf_token.txt", "tokenized/train.arrow", "logs/10:00.txt", "code.py"}
+    model = pytest.importorskip("tests.support.architectures").build("gemma3")
+    model.config.save_pretrained(fill("start", dict.fromkeys(wanted | others, config)))
+    model.name_or_path, publisher = "start", Publisher("store")
+    publisher.publish(model), publisher.flush(), Follower("store", "served").update()
+    assert tree("served").keys() & (wanted | others) == wanted | (
+        {"code.py"} if has_code else set()
+    )
+
+    model.resize_token_embeddings(model.config.text_config.vocab_size + 1, mean_resizing=False)
+    publisher = Publisher("resized")
+    publisher.publish(model), publisher.flush(), Follower("resized", "bare").update()
+    assert not Path("bare/tokenizer.json").exists()
+
+
+def test_a_store_among_the_files_is_not_published_into_itself():
+    fill("out", NEW)
+    for version in (1, 2):
+        publish(Publisher("out/store", files="out"), version)
+    Follower("out/store", "served").update()
+    assert_holds(NEW, step(2))
+
+
+def test_a_patch_names_the_files_that_it_cannot_carry():
+    old, new = (save_folder(Path(f"v{seed}"), step(seed), 1) for seed in (1, 2))
+    before = tree(new)
+    fill(old, {"10:00.log": b""}), fill(new, {"logs/11:00.log": b""})
+    assert create_file(old, new, Path("patch"), None) == ["logs/11:00.log"]
+    apply_file(old, Path("patch"), Path("result"), None)
+    assert tree("result") == before
+
+
+def test_nothing_piles_up_where_a_move_changes_a_files_time(monkeypatch):
+    def move(path, target, replace=Path.replace):
+        os.utime(replace(path, target), (1, 1))
+
+    monkeypatch.setattr(Path, "replace", move)
+    publisher = Publisher("store", files=fill("new", NEW))
+    for version in (1, 2):
+        publish(publisher, version), Follower("store", "served").update()
+    assert_holds(NEW, step(2))
+    assert not list(Path("served").glob(".replaced*"))
 
 
 def test_a_file_cannot_lead_outside_the_folder():

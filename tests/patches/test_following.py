@@ -282,7 +282,7 @@ def test_sealed_publications(url, tmp_path):
         publish(Publisher(url), 3)
     (key_file := tmp_path / "followers.key").write_text(followers_key(KEY).hex())
     assert Follower(url, step(0), key=key_file).update().step == 2
-    with pytest.raises(MismatchError, match="this is a followers' key"):
+    with pytest.raises(ValueError, match="this is a followers' key"):
         Publisher(tmp_path / "other", key=key_file)
     forged = envelope.wrap(b"", envelope.MessageId("update", 0, 0, "a", b""), followers_key(KEY))
     with pytest.raises(MismatchError, match="wrong key"):

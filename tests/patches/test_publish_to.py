@@ -64,6 +64,13 @@ def test_a_late_start_is_published_and_so_is_an_end_that_has_expired(url):
     assert served(url)[0] == 2 and same_bits(served(url)[1], site.weights().bfloat16())
 
 
+def test_the_start_replaces_that_of_islands_which_never_met(url):
+    for seed in (1, 2):
+        site = Site(alone(), 0, model=mlp(seed))
+        site.diloco.publish_to(publisher := Publisher(url)), publisher.flush()
+        assert served(url)[0] == 0 and same_bits(served(url)[1], site.weights().bfloat16())
+
+
 def test_a_resumed_run_goes_on_with_patches(url):
     first = Site(alone(), 0)
     first.diloco.publish_to(Publisher(url)), first.train(3).finish()

@@ -125,9 +125,8 @@ def folder_url(request, tmp_path):
     return tmp_path / "store" if request.param == "folder" else (tmp_path / "store").as_uri()
 
 
-def round_trip(store, tmp_path):
-    (file := tmp_path / "file").write_bytes(LARGE)
-    store.upload("data/large", file)
+def round_trip(store):
+    store.upload("data/large", memoryview(LARGE))
     assert b"".join(store.download("data/large", len(LARGE))) == LARGE
     for wrong in (len(LARGE) - 1, 10):
         with pytest.raises(FormatError, match=f"should have {wrong}"):
@@ -142,8 +141,8 @@ def round_trip(store, tmp_path):
         next(store.download("data/large", len(LARGE)))
 
 
-def test_objects_in_a_bucket(bucket_url, tmp_path):
-    round_trip(ObjectStore(bucket_url), tmp_path)
+def test_objects_in_a_bucket(bucket_url):
+    round_trip(ObjectStore(bucket_url))
 
 
 def test_objects_in_a_folder_are_flushed_with_the_folders_above_them(
@@ -151,7 +150,7 @@ def test_objects_in_a_folder_are_flushed_with_the_folders_above_them(
 ):
     flushed = []
     monkeypatch.setattr(objects, "fsync", flushed.append)
-    round_trip(ObjectStore(folder_url), tmp_path)
+    round_trip(ObjectStore(folder_url))
     names = ["data/large", "data", ".", *2 * ["data/small", "data", "."]]
     assert flushed == [tmp_path / "store" / name for name in names]
 

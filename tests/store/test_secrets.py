@@ -7,8 +7,10 @@ import pytest
 
 from benchmarks.flaky_s3 import FlakyS3
 from diloco_sparse import Bucket, StoreError
-from diloco_sparse.store.objects import ObjectStore
+from diloco_sparse.patches.codec.container import followers_key
+from diloco_sparse.store.objects import ObjectStore, SetupError
 from tests.support.clouds import NOWHERE, ONE_TRY, S3, point_at
+from tests.support.islands import Site
 
 HIDDEN = "hunter22"
 HOST = NOWHERE.removeprefix("http://")
@@ -84,3 +86,22 @@ def test_a_path_may_hold_an_at_sign(server, path):
     store = ObjectStore(f"s3://bucket/{path}")
     assert store.create("object", b"") and store.name == f"s3://bucket/{path}"
     assert list(server.objects) == ["ada@lab/run/object"]
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cure"),
+    [
+        ("AWS_ENDPOINT_URL", HOST, "The endpoint must be a URL"),
+        ("AWS_ENDPOINT_URL", f"{NOWHERE} ", "The endpoint must be a URL"),
+        ("AWS_SESSION_TOKEN", f"{HIDDEN}\n", "Remove the line break"),
+    ],
+)
+def test_a_setting_that_makes_obstore_panic_gets_its_cure(monkeypatch, variable, value, cure):
+    monkeypatch.setenv(variable, value)
+    text = shown("s3://bucket/run", kind=SetupError)
+    assert cure in text and HIDDEN not in text
+
+
+def test_islands_do_not_seal_their_rounds_with_the_followers_key(tmp_path):
+    with pytest.raises(ValueError, match="this is a followers' key"):
+        Site(Bucket(tmp_path, min_islands=1), 0, name="a", key=followers_key(bytes(32)))

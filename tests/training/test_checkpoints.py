@@ -48,7 +48,13 @@ def test_a_damaged_one_falls_back_to_the_one_before(caplog, file, damage):
 
 
 @pytest.mark.parametrize(
-    ("method", "name"), [("open", "state.pt"), ("open", "manifest.json"), ("iterdir", FOLDER.name)]
+    ("method", "name"),
+    [
+        ("open", "state.pt"),
+        ("open", "manifest.json"),
+        ("iterdir", FOLDER.name),
+        ("iterdir", "000002"),
+    ],
 )
 @pytest.mark.parametrize("number", [errno.EIO, errno.EACCES])
 def test_a_read_error_stops_the_resume_and_changes_nothing(monkeypatch, method, name, number):

@@ -65,9 +65,8 @@ class Publishing:
 
     def _await_end(self, round: int, run: str, publisher: Publisher) -> bool:
         publisher.flush()
-        trained = sum(
-            p.numel() for p in self._publishers[publisher].parameters() if p.requires_grad
-        )
+        model = self._publishers[publisher]
+        trained = sum(p.numel() for p in model.parameters() if p.requires_grad)
         deadline = time.monotonic() + _PATIENCE + trained / _WEIGHTS_A_SECOND
         while not (newest := publisher.newest(run)) or newest.step < round or newest in self._ahead:
             if self._leads or time.monotonic() > deadline:

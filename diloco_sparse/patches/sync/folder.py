@@ -147,6 +147,8 @@ class FolderTarget(Target):
                 (self._path / name).rename(staging / f".{name}")
         for name in new:
             (staging / name).replace(self._path / name)
+        # Some mounts give a file that is moved a new time.
+        new = {name: stamp for name, stamp in _stamps(self._path).items() if name in new}
         written &= {present[name] for name in kept}
         users = {name for name in kept if present[name] not in written}
         self._write_marker(goal, {*written, *new.values()}, users, whole=True)

@@ -9,14 +9,17 @@ from pathlib import Path
 from torch import nn
 
 from diloco_sparse.patches.models import saved
-from diloco_sparse.patches.tensors.safetensors_file import holds_weights, names_in
+from diloco_sparse.patches.tensors.safetensors_file import checked_name, holds_weights, names_in
 
 CONFIG = "config.json"
 Files = dict[str, bytes]
 """The contents of files, by their paths within the model's folder."""
 
 _VOCABULARY = re.compile(r"(tokenizer|vocab|tekken)\.\w+|[^/]*\.(model|tiktoken)")
-_WITH_TOKENIZER = re.compile(r"\w*(token|processor|chat_template).*|merges\.txt|\w+\.py")
+_WITH_TOKENIZER = re.compile(
+    r"(\w*(tokenizer|processor)_config|special_tokens_map|added_tokens)\.json|merges\.txt"
+    r"|tokenizer\.model\.\w+|chat_template\.\w+|additional_chat_templates(/.*)?|\w+\.py"
+)
 
 
 def has_tokenizer(names: Iterable[str]) -> bool:
@@ -30,8 +33,8 @@ def goes_with_tokenizer(name: str) -> bool:
 
 def read(folder: Path, wanted: Callable[[str], bool] = bool) -> Files:
     """A folder's files, but for its weights, which are older than any that are published."""
-    names = filter(wanted, names_in(folder))
-    return {name: (folder / name).read_bytes() for name in names if not holds_weights(name)}
+    names = (name for name in names_in(folder) if wanted(name) and not holds_weights(name))
+    return {checked_name(name): (folder / name).read_bytes() for name in names}
 
 
 def with_tokenizer(files: Files, module: nn.Module) -> Files:
@@ -43,7 +46,10 @@ def with_tokenizer(files: Files, module: nn.Module) -> Files:
 
     with suppress(OSError):
         if config := cached_file(model.name_or_path, CONFIG, local_files_only=True):
-            size = json.loads(Path(config).read_bytes()).get("vocab_size")
-            if size in (None, getattr(model.config, "vocab_size", size)):  # Else it is outdated.
-                return read(Path(config).parent, goes_with_tokenizer) | files
+            stored, own = json.loads(Path(config).read_bytes()), model.config.get_text_config()
+            size = (stored.get("text_config") or stored).get("vocab_size")
+            if size in (None, getattr(own, "vocab_size", size)):  # Else it is outdated.
+                found = read(Path(config).parent, goes_with_tokenizer)
+                has_code = "auto_map" in stored or any(b'"auto_map"' in d for d in found.values())
+                return {n: d for n, d in found.items() if has_code or not n.endswith(".py")} | files
     return files

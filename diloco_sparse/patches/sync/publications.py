@@ -30,7 +30,7 @@ VERSION = 2
 RUN = re.compile(r"[\w.-]{1,128}", re.ASCII)
 """What the id of a run looks like."""
 PENDING = "(pending)"
-"""The run of islands that have yet to agree on an id. It can only fill an empty store."""
+"""The run of islands that have yet to agree on an id. It publishes only where no run has."""
 _OWNER_ID, _FILES_ID = (MessageId(purpose, 0, 0, "", b"") for purpose in ("owner", "files"))
 _MAX_RECORD, _MAX_IN_MEMORY = 4096, 2**22
 _MANIFEST, _DATA = re.compile(r"versions/(\d{12})"), re.compile(r"data/(\d{12})-[0-9a-f]{16}")

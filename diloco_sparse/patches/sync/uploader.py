@@ -108,7 +108,7 @@ class Uploader:
         listed = self._store.manifests()
         newest = max(listed, default=0)
         self._last_seen = newest if self._last_seen is None else self._last_seen
-        if version.run == PENDING and listed:
+        if version.run == PENDING and self._store.owner(listed):
             return True
         self._require_owner(listed, version.run)
         head = self._store.head(listed)

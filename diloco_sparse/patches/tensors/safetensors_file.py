@@ -22,8 +22,10 @@ SUFFIX, INDEX = ".safetensors", "model.safetensors.index.json"
 SINGLE = "model.safetensors"
 _MAX_HEADER = 10**8
 # One visible path component that means the same on every system.
-_NAME = re.compile(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]{0,254}")
-_WEIGHTS = (SUFFIX, ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf")
+_NAME = r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]{0,254}"
+PLAIN_PATH = re.compile(f"{_NAME}(/{_NAME})*")
+_WEIGHTS = (SUFFIX, ".bin", ".pt", ".pth", ".ckpt", ".distcp", ".h5", ".msgpack", ".onnx", ".gguf")
+_IN_A_STORE = re.compile(r"(.*/)?(data|versions)/\d{12}[^/.]*")
 
 _Offset = Annotated[int, msgspec.Meta(ge=0)]
 
@@ -48,7 +50,7 @@ class Checkpoint(NamedTuple):
 
 def checked_name(name: str) -> str:
     """Refuse a file name from outside that could lead out of its folder."""
-    if not all(map(_NAME.fullmatch, name.split("/"))):
+    if not PLAIN_PATH.fullmatch(name):
         raise FormatError(f"{name!r} is not a plain file name")
     return name
 
@@ -113,12 +115,12 @@ def names_in(folder: Path) -> Iterator[str]:
         if path.is_dir():
             yield from (f"{path.name}/{name}" for name in names_in(path))
         elif path.is_file():
-            yield checked_name(path.name)
+            yield path.name
 
 
 def holds_weights(name: str) -> bool:
-    """Whether a file is named as weights are, in any format, or as the index of their shards."""
-    return name.removesuffix(".index.json").endswith(_WEIGHTS)
+    """Whether a file is named as weights are, in any format or in a store, or as their index."""
+    return name.removesuffix(".index.json").endswith(_WEIGHTS) or bool(_IN_A_STORE.fullmatch(name))
 
 
 def place(folder: Path, name: str) -> Path:

@@ -150,18 +150,13 @@ def find_overlaps(weights: Weights) -> set[str]:
     """The names of tensors that are not tied, but may overlap another or themselves in memory."""
     tied, found, extents = find_ties(weights), set(), []
     for name, weight in weights.items():
-        if (
-            isinstance(weight, TorchBytes)
-            and (tensor := weight.tensor).numel()
-            and name not in tied
-        ):
-            extent = 1 + sum(
-                (n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            start = tensor.data_ptr()
-            extents.append((start, start + extent * tensor.itemsize, name))
-            if extent < tensor.numel():
-                found.add(name)
+        if name in tied or not isinstance(weight, TorchBytes) or not weight.tensor.numel():
+            continue
+        tensor, start = weight.tensor, weight.tensor.data_ptr()
+        extent = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+        extents.append((start, start + extent * tensor.itemsize, name))
+        if extent < tensor.numel():
+            found.add(name)
     furthest, owner = 0, ""
     for start, stop, name in sorted(extents):
         if start < furthest:

@@ -260,7 +260,7 @@ def _newest_first(folder: Path) -> list[Path]:
 def _digest(checkpoint: Path) -> str:
     digest = xxhash.xxh3_128()
     for pattern in ("state.pt", ".metadata", "*.distcp"):
-        for path in sorted(checkpoint.glob(pattern)):
+        for path in sorted(path for path in checkpoint.iterdir() if path.match(pattern)):
             with path.open("rb") as file:
                 while block := file.read(2**22):
                     digest.update(block)

@@ -8,10 +8,7 @@ from typing import Any
 from diloco_sparse import DiLoCoError, StoreError, WaitTimeoutError
 from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.training.config.errors import describe
-from diloco_sparse.training.island.checkpoints import (
-    save_checkpoint_elsewhere,
-    save_making_room,
-)
+from diloco_sparse.training.island.checkpoints import save_checkpoint_elsewhere, save_making_room
 from diloco_sparse.training.island.train_state import TrainState
 from diloco_sparse.training.runtime.halt import Halt
 from diloco_sparse.training.runtime.job import Job, Stopped
