@@ -21,6 +21,7 @@ CONFIGS = {
 _VISION = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 8}
 _MORE = {
     "gpt2": _SIZES | {"num_attention_heads": 2},
+    "mamba": _SIZES,
     "qwen2": CONFIGS["llama"],
     "granitemoe": CONFIGS["mixtral"],
     "jetmoe": _SIZES | {"intermediate_size": 32, "num_key_value_heads": 2, "kv_channels": 16},

@@ -164,7 +164,7 @@ def test_grpo_balances_the_router(always):
     torch.testing.assert_close(found, torch.autograd.grad(0.5 * 12 * balance, router)[0])
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_text", "jamba"])
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_text", "jamba", "mamba", "mamba2"])
 def test_a_multimodal_or_recurrent_policy_agrees_with_a_plain_pass(kind):
     weight = (model := build(kind)).get_input_embeddings().weight
     found = log_probs(model, [[1, 2, 3], [1]], [[[4, 5, 6], [4]], [[2, 3]]], 1)
@@ -172,6 +172,9 @@ def test_a_multimodal_or_recurrent_policy_agrees_with_a_plain_pass(kind):
     plain = scores[[2, 3, 4, 2, 0, 1], [4, 5, 6, 4, 2, 3]]
     both = [(each, torch.autograd.grad(each.sum(), weight)) for each in (found, plain)]
     torch.testing.assert_close(*both, atol=1e-3, rtol=1e-3)
+    [[answer], _] = sample(model, [[1], [1, 2]], count=1, max_tokens=3, temperature=1, stop=[])
+    again = log_probs(model, [[1]], [[answer.tokens]], 1).tolist()
+    assert answer.log_probs == pytest.approx(again, abs=1e-3)
 
 
 def test_the_weight_of_the_router_loss_is_found_under_each_of_its_names():

@@ -227,6 +227,7 @@ def test_preference_data_trains_once_the_chosen_answer_is_named(tokenizer):
         ("llama3_1", {"messages": [user("A"), said("A", tool_calls=[CALL])]}, "assistant's text"),
         ("qwen3", {"messages": [user("Q"), said("A")], "label": False}, "labelled as a bad one"),
         ("qwen3", {"messages": [user("Q") | {"functions": "f"}, said("A")]}, "functions out"),
+        ("qwen3", {"messages": [user("Q"), said("A", reasoning_details=["R"])]}, "details out"),
         ("gptoss", {"messages": TWO_CALLS}, "leaves tool calls out"),
         ("phi3", {"messages": [user("18:02"), RESULT, said("A")]}, "leaves the tool's text out"),
         ("smollm2", {"messages": [user("tide"), said("A")], "tools": TOOLS}, "leaves tools out"),

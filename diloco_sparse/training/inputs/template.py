@@ -25,7 +25,10 @@ _CODES = [f"%{flag}{code}" for flag in ("", "-") for code in "aAbBcdDeFHIjmMpRST
 _DATE = "".join(f"|replace('{code}', '{datetime(2025, 1, 1):{code}}')" for code in _CODES)
 _CLOCK = "{% macro strftime_now(format) %}{{ format" + _DATE + " }}{% endmacro %}\n"
 """It hides the clock that transformers gives templates, so that tokens are the same on any day."""
-_TEXTS = re.compile(r"content|tool(s|_calls|_plan|_responses)|function(s|_calls)")
+_TEXTS = re.compile(
+    r"content|tool(s|_calls|_plan|_responses)|function(s|_calls)"
+    r"|analysis|\w*(reasoning|thinking|thought)(?!_effort|_mode)\w*"
+)
 _MARK, _TAG_OR_TEXT = re.compile(r"@~\d+:[\w:]+~@"), re.compile(r"<[^<>\s]*>|(\S([^<]*[^<\s])?)")
 _REASONING = re.compile(r"(?s)\s*+(?:<think>)?+((?:(?!<think>).)*?)</think>\n*(.*)")
 """An answer's reasoning and its rest. The `<think>` is missing if a prompt ended with it."""

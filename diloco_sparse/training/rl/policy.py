@@ -113,6 +113,7 @@ class _Decoder:
         """The logits that follow the last `keep` tokens of each prompt."""
         kinds = set(map(type, getattr(self._cache, "layers", [None])))
         self.is_recurrent = not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+        self._attends = any(issubclass(kind, DynamicLayer) for kind in kinds)
 
     def read(self, tokens: Tensor) -> Tensor:
         """Append these tokens, and return the logits that follow each."""
@@ -120,6 +121,8 @@ class _Decoder:
             self._cache.reorder_cache(self.prompt_of_row)
             self._mask, self._branched = self._mask[self.prompt_of_row], True
         self._mask = torch.cat([self._mask, torch.ones_like(tokens)], 1)
+        if not self._attends:  # Mamba multiplies its input by the mask, whatever their lengths.
+            self._mask = torch.ones_like(tokens)
         return self._forward(tokens, keep=tokens.shape[1])
 
     def _forward(self, tokens: Tensor, keep: int) -> Tensor:
