@@ -137,7 +137,8 @@ class RunObjects:
         with self._lock:
             self.traffic.received += len(data)
         message_id, body = envelope.unwrap(as_bytes(data), self._key)
-        if message_id.base != self._run:
+        # Settings are written before the run has an id. The manifest names them by their digest.
+        if message_id.base != self._run and not path.startswith("settings/"):
             raise FormatError("it belongs to another run")
         if message_id.purpose != path:
             raise FormatError(f"it was written as {message_id.purpose!r}")

@@ -10,6 +10,8 @@ from tenacity import Retrying, stop_after_attempt
 
 from benchmarks.flaky_s3 import Faults, FlakyS3
 from diloco_sparse import FormatError, StoreError
+from diloco_sparse.bucket import formats
+from diloco_sparse.bucket.objects import RunObjects
 from diloco_sparse.store import objects
 from diloco_sparse.store.objects import ObjectStore
 from tests.support.clouds import ONE_TRY, S3, point_at
@@ -172,3 +174,13 @@ def test_a_store_without_create_only_puts(s3, monkeypatch):
     monkeypatch.setenv("AWS_CONDITIONAL_PUT", "disabled")
     with pytest.raises(StoreError, match="needs create-only puts"):
         ObjectStore("s3://bucket/run").create("small", b"")
+
+
+def test_settings_that_were_written_before_the_manifest_are_read_after_it(tmp_path):
+    run = RunObjects(tmp_path, None)
+    for path in ("settings/00", "log/0"):
+        run.create(path, {"compressor": "visible"})
+    run.create(formats.MANIFEST, formats.Manifest(formats.VERSION, b"run")), run.manifest()
+    assert run.read("settings/00", dict[str, str]) == {"compressor": "visible"}
+    with pytest.raises(FormatError, match="belongs to another run"):
+        run.read("log/0", dict[str, str])
