@@ -1,7 +1,7 @@
 """Helpers for DTensor and FSDP2. Neither is imported until it is used."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
@@ -70,14 +70,9 @@ def version(tensor: Tensor) -> int:
     return tensor._version + getattr(tensor, "_local_tensor", tensor)._version
 
 
-def fsdp_modules(models: Iterable[nn.Module]) -> list[Any]:
-    """FSDP2's modules within these, and those around them, which may manage their parameters."""
-    own = {module for model in models for module in model.modules()}
-    managed = [module for module in _module_state_mapping if hasattr(module, "_get_fsdp_state")]
-    return [module for module in managed if not own.isdisjoint(module.modules())]
-
-
 def reshard(models: Iterable[nn.Module]) -> None:
-    """Drop the whole parameters that FSDP2 keeps after an evaluation. They may be stale."""
-    for module in fsdp_modules(models):
-        module.reshard()
+    """Drop the stale whole weights that FSDP2 keeps after an evaluation, in or around these."""
+    own = {module for model in models for module in model.modules()}
+    for module in cast(list[Any], list(_module_state_mapping)):
+        if hasattr(module, "_get_fsdp_state") and not own.isdisjoint(module.modules()):
+            module.reshard()

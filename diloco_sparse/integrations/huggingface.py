@@ -21,6 +21,7 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 
 try:
     from accelerate.utils import gather_object
@@ -31,6 +32,7 @@ except ModuleNotFoundError as error:
 
 from diloco_sparse import Bucket, MismatchError, Pulse, SparseDiLoCo, Visible, naming, shards
 from diloco_sparse.atomic import replacing
+from diloco_sparse.optimizer.fragment.ownership import require_one_island
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -89,7 +91,8 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._detach()  # An earlier call of train() may have ended in an error.
         self._trainer, checkpoint = _running_train()
         if checkpoint or not hasattr(self, "diloco"):
-            self.diloco = self._build(on_round=self._report)
+            self.diloco = self._build(self._manager, on_round=self._report)
+            self._require_same_judge(args)
             self._optimizer = parts["optimizer"]
         elif parts["optimizer"] is not self._optimizer:
             raise ValueError(
@@ -97,12 +100,7 @@ class SparseDiLoCoCallback(TrainerCallback):
                 "checkpoint, or start a new one with a new callback and, for a Bucket, a new path"
             )
         # The Trainer hides its DDP wrapper, so `SparseDiLoCo` cannot make this check itself.
-        if self.diloco.ranks < (size := args.world_size):
-            raise ValueError(
-                f"{size} ranks train this model together, so they are one island: give each a "
-                f"torchft Manager with its rank, world_size={size} and the island's replica_id, as "
-                "build_manager does when given island_group, or give the Bucket an island_group"
-            )
+        require_one_island(self.diloco.ranks, args.world_size)
         if args.process_index == 0 and getattr(sys.modules.get("wandb"), "run", None) is not None:
             from diloco_sparse.integrations.wandb import WandbCallback
 
@@ -111,8 +109,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._file = f"diloco_sparse-{args.process_index}-of-{args.world_size}.pt"
         if checkpoint:
             self._resume(Path(checkpoint, self._file))
-        reseeded = _reseed_sampler(parts["train_dataloader"], self.diloco.name)
-        self._has_own_batches = reseeded or self.diloco.run_id is not None
+        self._has_own_batches = _reseed_sampler(parts["train_dataloader"], self.diloco.name)
         self._attached.enter_context(self.diloco)
         self.on_step_begin()
         self.diloco.catch_up()
@@ -158,26 +155,25 @@ class SparseDiLoCoCallback(TrainerCallback):
             self._wandb.flush()
             self._wandb = None
 
-    def _build(self, path: str = "", islands: int = 1, **overrides: Any) -> SparseDiLoCo:
-        """The run, or at a `path` a fresh one beside it, in which islands settle one question."""
+    def _build(self, peers: Any, **overrides: Any) -> SparseDiLoCo:
         args, model, options = self._trainer.args, self._trainer.model, self._options | overrides
-        if isinstance(peers := self._manager, Bucket) and path:
-            peers = replace(peers, url=f"{str(peers.url).rstrip('/')}/{path}", min_islands=islands)
         rule = options.get("compressor", "visible")
         rule = {"visible": Visible(), "pulse": Pulse()}.get(str(rule), rule)
         if args.fp16 and getattr(rule, "precision", None) == "bf16":
             options["compressor"] = replace(rule, precision="fp16")
         trainable = [p for p in model.parameters() if p.requires_grad]
         inner, outer = self._trainer.optimizer, self._outer(trainable) if self._outer else None
-        diloco = SparseDiLoCo(peers, [model], inner, outer, self._sync_every, **options)
-        # No metric crosses the wire, so islands decide alike only if they measure alike.
+        return SparseDiLoCo(peers, [model], inner, outer, self._sync_every, **options)
+
+    def _require_same_judge(self, args: TrainingArguments) -> None:
+        """No metric crosses the wire, so islands decide alike only if they measure alike."""
         data = (args.metric_for_best_model and self._trainer.eval_dataset) or ()
+        read = partial(DataLoader, batch_size=None, collate_fn=_digest, generator=torch.Generator())
         sets = data.values() if isinstance(data, dict) else [data]
-        rows = _digest([list(islice(each, 256)) for each in sets])
+        rows = _digest([list(islice(read(each), 256)) for each in sets])
         judged = args.metric_for_best_model, rows, args.load_best_model_at_end
         label = f"{naming.SETTING}of metric_for_best_model, eval_dataset or load_best_model_at_end"
-        diloco.require_same({label: f"{judged}, which all islands must share"})
-        return diloco
+        self.diloco.require_same({label: f"{judged}, which all islands must share"})
 
     def _hook_into_trainer(self) -> None:
         """Go before the other callbacks, and wrap what they can ask of the Trainer at any time."""
@@ -222,21 +218,9 @@ class SparseDiLoCoCallback(TrainerCallback):
         save_checkpoint(*args, **kwargs)
 
     def _draw(self, get_batch_samples: Callable[..., Any], *args: Any) -> Any:
-        """Claim the digest of the first batches as a name, which only one island can have."""
         drawn = get_batch_samples(*args)
         if not self._has_own_batches:
-            name = f"batches-{gather_object([_digest(drawn[0])])[0]}"
-            with self._build(name, name=name, fragment_sync_delay=0) as claim:
-                if isinstance(self._manager, Bucket):
-                    claim.require_same({"owner of these batches": self.diloco.name})
-                claim.plan(1)
-                try:
-                    claim.catch_up()
-                except MismatchError as error:
-                    cure = "give each its own shard of the data, or shuffle with a seed of its own"
-                    raise MismatchError(f"two islands draw the same batches: {cure}") from error
-                if (state := claim.state_dict())["round"] > self.diloco.round:  # It was healed.
-                    self.diloco.load_state_dict(state, as_newcomer=True)
+            self.diloco.require_own_batches(_digest(drawn[0]))
             self._has_own_batches = True
         return drawn
 
@@ -245,7 +229,11 @@ class SparseDiLoCoCallback(TrainerCallback):
         state, sign = self._trainer.state, -1 if self._trainer.args.greater_is_better else 1
         loss = sign * state.best_metric if state.best_model_checkpoint else math.inf
         name = f"{2 + math.atan(loss):.16f}-{_digest(self.diloco.name)}"  # It sorts as the loss.
-        with self._build(f"best-{self.diloco.round}", self._islands, name=name) as vote:
+        if isinstance(peers := self._manager, Bucket):
+            url = f"{str(peers.url).rstrip('/')}/best-{self.diloco.round}"
+            peers = replace(peers, url=url, min_islands=self._islands)
+        with self._build(peers, name=name, compressor="dense", pin_memory=False) as vote:
+            vote._shared.carry_buffers(like=self.diloco._shared)
             vote.finish()
 
     def _report(self, report: "RoundReport") -> None:

@@ -26,7 +26,7 @@ from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT
 from diloco_sparse.optimizer.protocol.transport import Transport
 from diloco_sparse.wire.keys import KeySource, require_key
 
-_MAX_NAME, _MAX_STALENESS = 128, 4
+_MAX_NAME = 128
 
 
 def modules(fragments: Any) -> list[nn.Module]:
@@ -118,10 +118,6 @@ def require_visible_steps(params: Sequence[Param], ranks: RankGroup) -> None:
             f"only {share:.0%} of the 16-bit weights moved in a round: the inner steps round "
             "away. Keep the parameters in FP32, and use autocast"
         )
-
-
-def max_staleness(given: Any) -> int:
-    return count("max_staleness", _MAX_STALENESS if given is None else given, 0)
 
 
 def transport(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Transport:

@@ -40,6 +40,7 @@ from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.state.private import PrivateState
 from diloco_sparse.optimizer.state.shared import SharedState
 from diloco_sparse.optimizer.warmup import warm_up_kernels
+from diloco_sparse.wire.byte_arrays import digest
 from diloco_sparse.wire.keys import KeySource
 
 if TYPE_CHECKING:
@@ -49,6 +50,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("diloco_sparse")
 
+_MAX_STALENESS = 4
 _SCRUB_ROUNDS = 32
 """In this many rounds, all of the inner optimizer's state is checked once."""
 
@@ -141,7 +143,8 @@ class SparseDiLoCo:
 
         shards.reshard(modules)
         self._transport = transport = arguments.transport(manager, modules, fragment_sync_delay)
-        staleness = arguments.max_staleness(max_staleness)
+        staleness = _MAX_STALENESS if max_staleness is None else max_staleness
+        staleness = arguments.count("max_staleness", staleness, 0)
         self._ranks = ranks = transport.ranks
         ownership = Ownership(ranks, modules)
         self._shared = SharedState(build_fragments(modules, outers, rule, storage, ownership))
@@ -263,6 +266,10 @@ class SparseDiLoCo:
         first step and before `catch_up`, as a bucket compares settings only once.
         """
         self._island.fixed_config.update({str(k): str(text) for k, text in settings.items()})
+
+    def require_own_batches(self, text: str) -> None:
+        """Describe this island's data. Islands that give the same text are refused in a round."""
+        self._private.batches = self._ranks.all_gather(digest(text.encode()).hex()[:16], str)[0]
 
     def plan(self, steps: int, batch_size: int = 1) -> None:
         """Say how many inner steps this island has still to take, so that all end together.
@@ -459,7 +466,9 @@ class SparseDiLoCo:
         self._unfinished = False
         if self._rising_from is None:
             self._transport.check(self._island)
-            self._rising_from = self._model.inner.top_rate()
+            # A resumed island has passed the check, and its rate may have decayed since.
+            is_safe = self.name in self._shared.ledger or self._model.inner.keeps_small_steps()
+            self._rising_from = math.inf if is_safe else self._model.inner.top_rate()
         if steps and not (balance.plan.met or self._settings["balance_steps"]):
             position = self.round * self._period + progress.steps + steps
             self._model.inner.schedules.follow(self._private.missed * self._period, position)

@@ -213,6 +213,46 @@ def test_16_bit_weights_are_refused_if_their_steps_round_away_after_the_warm_up(
     assert site.diloco.round == 4 - refused
 
 
+@pytest.mark.parametrize("case", ["master", "stochastic", "resumed"])
+def test_small_16_bit_steps_that_are_kept_or_that_end_a_schedule_are_not_refused(case):
+    model, state = mlp().bfloat16(), None
+    inner = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    if case == "master":
+        inner = MasterSGD(model.parameters())
+    elif case == "stochastic":
+        optim = pytest.importorskip("torchao.optim")
+        inner = optim._AdamW(model.parameters(), lr=1e-5, bf16_stochastic_round=True)
+    else:
+        state = Site(alone(), 0, model=model, lr=3e-3, name="east").train(3).diloco.state_dict()
+    with (
+        torch.compiler.set_stance("force_eager"),
+        SparseDiLoCo(alone(), [model], inner, None, 1, name="east") as diloco,
+    ):
+        if state:
+            diloco.load_state_dict(state)
+        train(model, inner, 0, 2)
+    assert diloco.round == 2 + bool(state)
+
+
+def test_islands_that_describe_the_same_batches_are_refused(pair):
+    def island(peers, rank):
+        site = Site(peers, rank, name=f"site{rank}")
+        site.diloco.require_own_batches(f"shard {rank}")
+        assert site.train(3).diloco.round == 1
+        site.diloco.require_own_batches("all")
+        site.train(3)
+
+    assert all("'site0', 'site1' draw the same batches" in str(end) for end in pair(island))
+
+
+def test_a_finished_run_refuses_other_weights_at_once(tmp_path):
+    bucket = Bucket(tmp_path, min_islands=1)
+    first = Site(bucket, 0, name="east").train(3)
+    first.finish().diloco.__exit__(None, None, None)
+    with pytest.raises(MismatchError, match="holds a finished run"):
+        Site(bucket, 0, model=mlp(1), name="east", max_wait=5).train(1)
+
+
 def sequence(inner):
     parts = lr_scheduler.LinearLR(inner, 0.1, total_iters=4), lr_scheduler.ExponentialLR(inner, 0.9)
     return lr_scheduler.SequentialLR(inner, list(parts), [4])
@@ -234,6 +274,16 @@ def test_a_newcomer_takes_up_the_schedule_where_the_run_is(build, tmp_path):
 
     first, late = rates("first", 14), rates("late", 4)
     assert late[16] == pytest.approx(first[14] * 0.9**2)
+
+
+def test_a_schedule_that_has_caught_up_does_not_train_at_a_negative_rate(tmp_path):
+    Site(Bucket(tmp_path, min_islands=1), 0, name="east").train(6).diloco.__exit__(None, None, None)
+    late = Site(Bucket(tmp_path, min_islands=1), 0, name="east")
+    schedule = lr_scheduler.LambdaLR(late.inner, lambda step: 1 - step / 12)
+    with pytest.raises(RuntimeError, match="has passed its end"):
+        for _ in range(12):
+            late.train(1)
+            schedule.step()
 
 
 @pytest.mark.lighthouse

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping
 from functools import partial
+from itertools import count
 from typing import Any
 
 from diloco_sparse.bucket import formats
@@ -93,6 +94,12 @@ class CatchUp:
                     f"{island.name!r} loaded weights after round {shared.round} that the other "
                     "islands do not have; load the same weights on every island"
                 )
+            if not session.bucket.read_only and self._steps.first(self._is_over, bool):
+                session.roster.leave()  # Or another such island would expect a snapshot of it.
+                raise MismatchError(
+                    f"{session.objects.store.name} holds a finished run that began with other "
+                    "weights. Resume it from a checkpoint, or give a new run a path of its own"
+                )
             raise FormatError(f"round {shared.round + 1} builds on other weights than these")
         source = Updates(session, self._steps)
         quorum = source.quorum(record)
@@ -160,6 +167,14 @@ class CatchUp:
             round=self._shared.round, needs_snapshot=True, refused=newest, urgent=True
         )
         self._steps.wait(f"a snapshot from another island, because {obstacle}")
+
+    def _is_over(self) -> bool:
+        """Whether there is no snapshot, and no island to write one because all have finished."""
+        objects, live = self._session.objects, self._session.roster.live().values()
+        if snapshots.read_index(objects) or not all(seat.needs_snapshot for seat in live):
+            return False
+        log = map(objects.record, count(self._shared.round))
+        return next(ends for ends, record in log if record is None) > 0
 
     def _prepare(self, kind: HealKind, ledger: Ledger) -> None:
         """Make the private state ready for a move to the shared state that has this ledger."""

@@ -131,7 +131,7 @@ class Closing:
 
     def _draft(self, quorum: Quorum, misplaced: set[str]) -> Record:
         previous, members = self._session.previous, quorum.members
-        admission.require_same_start(members)
+        admission.require_sound_training(members)
         settings = shared_config.agree(members, {m.name: self._config(m) for m in members})
         offers = tuple(self._offers[m.name] for m in quorum.up_to_date if m.name not in misplaced)
         taken = [offer for offer in offers if offer.name not in quorum.outliers]

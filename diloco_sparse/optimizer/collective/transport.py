@@ -23,7 +23,7 @@ from diloco_sparse.optimizer.protocol.island import Island, OwnUpdate
 from diloco_sparse.optimizer.protocol.quorum import Hello, Member, Quorum, Stage, canonical
 from diloco_sparse.optimizer.protocol.shared_config import SharedConfig
 from diloco_sparse.optimizer.protocol.transport import Attempt, Bid, Transport
-from diloco_sparse.optimizer.report import HealKind, Stopwatch
+from diloco_sparse.optimizer.report import Stopwatch
 from diloco_sparse.optimizer.state.replay_log import Update
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.byte_arrays import Bytes, as_bytes, digest
@@ -54,8 +54,9 @@ class CollectiveTransport(Transport):
             raise self._part_ways(conflict) from None
         bid.own.withdraw_if_outlier(quorum)
         if quorum.behind:
-            with attempt.clock("heal"):
-                attempt.healed = self._heal(island, quorum, bid.own)
+            heal = Heal(island, quorum, UserState(island, self._coordinator))  # It may defer.
+            with attempt.clock("heal"), self._healing():
+                attempt.healed = heal.run(peers, bid.own)
         attempt.all_done = quorum.all_done
         if not attempt.all_done:
             exchange_updates(island, peers, quorum, bid.own, attempt)
@@ -76,12 +77,6 @@ class CollectiveTransport(Transport):
 
     def first_round(self) -> int:
         return self._coordinator.first_round()
-
-    def _heal(self, island: Island, quorum: Quorum, own: OwnUpdate) -> HealKind | None:
-        users = UserState(island, self._coordinator)
-        heal = Heal(island, quorum, users)  # In the background, this raises `HealDeferred`.
-        with self._healing():
-            return heal.run(self._peers, own)
 
     @contextmanager
     def _healing(self) -> Iterator[None]:
@@ -112,7 +107,7 @@ def handshake(island: Island, coordinator: Coordinator, peers: Communicator, bid
     members = _gather_hellos(island, peers, hello)
     admission.require_unique_names(members)
     admission.require_one_run(members)
-    admission.require_same_start(members)
+    admission.require_sound_training(members)
     outer_settings = None
     if any(member.hello.config_digest != hello.config_digest for member in members):
         configs = _gather_configs(island, peers, members, config)

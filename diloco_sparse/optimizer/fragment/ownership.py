@@ -35,6 +35,16 @@ def island_ranks(modules: Sequence[nn.Module]) -> list[int]:
     return sorted(found)
 
 
+def require_one_island(ranks: int, together: int) -> None:
+    """Ranks that passed for islands would average unlike shards, or fill a quorum by themselves."""
+    if ranks < together:
+        raise ValueError(
+            f"{together} ranks train this model together, so they are one island: give each a "
+            f"torchft Manager with its rank, world_size={together} and the island's replica_id, as "
+            "build_manager does when given island_group, or give the Bucket an island_group"
+        )
+
+
 class _Hop(NamedTuple):
     """One broadcast on the way from a tensor's owner to its other copies."""
 
@@ -47,16 +57,8 @@ class Ownership:
 
     def __init__(self, ranks: RankGroup, modules: Sequence[nn.Module]) -> None:
         together = island_ranks(modules)
-        # Ranks that passed for islands would average unlike shards, or fill a quorum by themselves.
-        if ranks.size < len(together):
-            raise ValueError(
-                f"{len(together)} ranks train this model together, so they are one island: give "
-                f"each a torchft Manager with its rank, world_size={len(together)} and the "
-                "island's replica_id, as build_manager does when it is given island_group, or give "
-                "the Bucket an island_group that has them all"
-            )
+        require_one_island(ranks.size, len(together))
         self.ranks, self._modules = ranks, modules
-        self._fsdp = shards.fsdp_modules(modules)
         parameters = list(dict.fromkeys(p for m in modules for p in naming.parameters(m)))
         plain = [parameter for parameter in parameters if not shards.is_sharded(parameter)]
         self.replicas = ranks.size > 1 and self._all(len(plain) == len(parameters))
@@ -78,13 +80,9 @@ class Ownership:
         """This rank's part of the tensors that `refresh` may overwrite."""
         return [shards.local(t) for t in self._copies(None, frozen=False) if not self.owns(t)]
 
-    def reshard(self) -> None:
-        for module in self._fsdp:
-            module.reshard()
-
     def refresh(self, fragment: int | None = None, *, frozen: bool = False) -> None:
         """Broadcast the owners' tensors to their copies, in one fragment or in all."""
-        self.reshard()
+        shards.reshard(self._modules)
         for tensor in self._copies(fragment, frozen=frozen):
             part = shards.local(tensor)
             packed = part.contiguous()

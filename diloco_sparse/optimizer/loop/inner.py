@@ -18,6 +18,7 @@ from diloco_sparse.optimizer.loop.step_counter import StepCounter
 
 _RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
 _DECAYS_BY_RATE = re.compile(r"(Paged)?(AdamW|Lion)|SGD$")
+_KEEPS_STEPS = re.compile("master|kahan|compensation|stochastic")
 _SCHEDULE_FREE_COPIES = frozenset("xyz")
 
 
@@ -31,6 +32,8 @@ class Inner:
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         self._optimizers = [_unwrap(optimizer) for optimizer in optimizers]
         self._schedule_free: list[Any] = list(filter(_is_schedule_free, self._optimizers))
+        self.rewrites_weights = bool(self._schedule_free)
+        """Whether an optimizer may change the parameters outside its steps."""
         self._counter = StepCounter(self._optimizers)
         self.schedules = Schedules(self._optimizers)
         self._hooks: list[RemovableHandle] = []
@@ -110,6 +113,12 @@ class Inner:
     def top_rate(self) -> float:
         return max(self.rates().values(), default=1.0)
 
+    def keeps_small_steps(self) -> bool:
+        """Whether a master copy, a Kahan sum or stochastic rounding saves what rounds away."""
+        tables = (t for each in self._optimizers for t in (vars(each), *each.state.values()))
+        items = (item for table in tables if isinstance(table, dict) for item in table.items())
+        return any(_KEEPS_STEPS.search(k) for k, v in items if v is True or torch.is_tensor(v))
+
     def muon_parameters(self) -> frozenset[nn.Parameter]:
         """What Muon trains. Optimizers that join it to Adam mark their groups with `use_muon`."""
         return frozenset(
@@ -149,17 +158,13 @@ class Inner:
             for group, mode in zip(groups, modes, strict=True):
                 group["train_mode"] = mode
 
-    @property
-    def rewrites_weights(self) -> bool:
-        """Whether an optimizer may change the parameters outside its steps."""
-        return bool(self._schedule_free)
-
     def _weight_copies(self) -> Iterator[tuple[Tensor, Tensor]]:
         for optimizer in self._optimizers:
             keys = _SCHEDULE_FREE_COPIES if optimizer in self._schedule_free else ()
             for parameter, state in optimizer.state.items():
                 for key, copy in state.items() if isinstance(state, dict) else ():
-                    if key in keys or ("master" in key and _is_like(copy, parameter)):
+                    master = "master" in key and torch.is_tensor(copy) and copy.is_floating_point()
+                    if key in keys or (master and copy.shape == parameter.shape):
                         yield shards.local(parameter), shards.local(copy)
 
 
@@ -179,10 +184,6 @@ def decay_rates(optimizer: Optimizer) -> Iterator[tuple[nn.Parameter, float]]:
 
 def _is_schedule_free(optimizer: Optimizer) -> bool:
     return "train_mode" in optimizer.defaults
-
-
-def _is_like(value: object, parameter: Tensor) -> bool:
-    return torch.is_tensor(value) and value.is_floating_point() and value.shape == parameter.shape
 
 
 def _plain(state: Tensor) -> Tensor:

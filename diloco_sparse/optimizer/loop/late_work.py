@@ -65,7 +65,7 @@ class LateWork:
             return
         with self._model.committing(None):
             for param, moved in aside.moved.items():
-                param.local.copy_(param.local + moved.to(param.local.device))
+                param.local.copy_(param.local.cpu() + moved)  # The GPU may have no room for it.
         self._private.progress.unsent |= aside.unsent
 
     def _is_usable(self, aside: _Aside) -> bool:

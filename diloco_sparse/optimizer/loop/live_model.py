@@ -26,7 +26,6 @@ class Watch:
         }
         self._shapes = {parameter: parameter.shape for parameter in self._names}
         self._frozen = {parameter for parameter in self._names if not parameter.requires_grad}
-        self._sharded = {name for p, name in self._names.items() if shards.is_sharded(p)}
         self._marked: dict[Tensor, bytes] | None = None
         self._versions: list[int] = []
         self._trainable = [parameter for parameter in self._names if parameter.requires_grad]
@@ -37,9 +36,10 @@ class Watch:
 
     def require_same_parameters(self) -> None:
         """Refuse a trainable parameter that is not the one that was wrapped."""
+        shards.reshard(self._modules)
         for module in self._modules:
             for parameter, (name, *_) in naming.parameters(module).items():
-                if parameter.requires_grad and (change := self._change(parameter, name)):
+                if parameter.requires_grad and (change := self._change(parameter)):
                     raise ValueError(
                         f"parameter {name!r} was {change} after SparseDiLoCo was built, and "
                         "cannot be synced; change the model first, or build a new SparseDiLoCo"
@@ -93,11 +93,9 @@ class Watch:
             return {}
         return {p: self._names[p] for p, now in self._digests().items() if now != marked[p]}
 
-    def _change(self, parameter: nn.Parameter, name: str) -> str | None:
+    def _change(self, parameter: nn.Parameter) -> str | None:
         if parameter not in self._names:
-            # After an evaluation, FSDP2 may leave whole parameters in place of the sharded ones.
-            stands_in = name in self._sharded and not shards.is_sharded(parameter)
-            return None if stands_in else "added or replaced"
+            return "added or replaced"
         if parameter in self._frozen:
             return "unfrozen"
         return "resized" if parameter.shape != self._shapes[parameter] else None
@@ -138,7 +136,7 @@ class LiveModel:
         private: PrivateState,
     ) -> None:
         self.inner, self.ownership, self.watch = inner, ownership, Watch(modules)
-        self._shared, self._private = shared, private
+        self._modules, self._shared, self._private = modules, shared, private
         self.showing_shared = False
 
     def copy_anchors(self) -> None:
@@ -211,4 +209,4 @@ class LiveModel:
         finally:
             for live, local in stash:
                 live.copy_(local)
-            self.ownership.reshard()
+            shards.reshard(self._modules)

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Mapping
-from enum import Enum, auto
 
 import torch
 from torch import Tensor
@@ -19,13 +18,6 @@ from diloco_sparse.optimizer.state.shared import SharedState
 logger = logging.getLogger("diloco_sparse")
 
 
-class _Resume(Enum):
-    """How a state has been loaded since the last inner step."""
-
-    WITH_ITS_MODEL = auto()
-    ALONE = auto()
-
-
 class Loads:
     """Keeps weights that were loaded from passing for training, which the outer step amplifies."""
 
@@ -39,7 +31,8 @@ class Loads:
     ) -> None:
         self._model, self._watch, self._alpha = model, model.watch, alpha
         self._shared, self._private, self._guard = shared, private, guard
-        self._resume: _Resume | None = None
+        self._resumed = self._with_its_model = False
+        """Whether a state was loaded since the last inner step, and whether after its model."""
         self._untrained, self._as_newcomer = b"", False
 
     def begin(self, first_round: int) -> None:
@@ -52,16 +45,16 @@ class Loads:
 
     def note_resume(self, untrained: bytes, as_newcomer: bool) -> None:
         """Learn that a state was loaded, whose model had this `untrained_digest`."""
-        self._resume, self._untrained, self._as_newcomer = None, untrained, as_newcomer
-        if self._private.progress.begun:
+        self._untrained, self._as_newcomer = untrained, as_newcomer
+        self._resumed = self._private.progress.begun
+        if self._resumed:
             self._follow_loads()
-            exact = not self._alpha and self._model_fits_state()
-            self._resume = _Resume.WITH_ITS_MODEL if exact else _Resume.ALONE
+            self._with_its_model = not self._alpha and self._model_fits_state()
         self._watch.unmark()
 
     def check(self, *, in_round: bool) -> None:
         """Before an inner step, deal with whatever has been loaded since the last one."""
-        if self._resume is not None:
+        if self._resumed:
             self._check_resumed_model()
         if loaded := self._watch.changed():
             if self._private.progress.unsent or in_round:
@@ -99,7 +92,7 @@ class Loads:
     def _check_resumed_model(self) -> None:
         """Refuse a model that was not saved with the state. A newcomer takes the shared weights."""
         # After a resume that was complete, another load is a new start and no part of the resume.
-        complete = self._resume is _Resume.WITH_ITS_MODEL and not self._private.progress.unsent
+        complete = self._with_its_model and not self._private.progress.unsent
         self._shared.hash_frozen(always=True)
         flaw = "" if complete or self._model_fits_state() else "trained"
         if self._shared.frozen and self._untrained not in (b"", self._shared.untrained_digest()):
@@ -116,7 +109,7 @@ class Loads:
                 "SparseDiLoCo. Load them too, or load the state with as_newcomer=True, which gives "
                 "the model the shared weights"
             )
-        self._resume = None
+        self._resumed = False
         if not complete:
             self._watch.unmark()
         if flaws:

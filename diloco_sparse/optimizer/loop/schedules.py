@@ -19,6 +19,10 @@ class Schedules:
 
     def follow(self, missed: int, position: int) -> None:
         """Call this after each step, with the steps that were missed and those of the whole run."""
+        groups = (group for optimizer in self._optimizers for group in optimizer.param_groups)
+        if self._skipped and any((group.get("lr") or 0) < 0 for group in groups):
+            cure = "end the loop by diloco.round, or give plan() the steps that are left"
+            raise RuntimeError(f"a schedule that caught up with the run has passed its end: {cure}")
         if missed <= self._skipped:
             return
         if not self._watched:

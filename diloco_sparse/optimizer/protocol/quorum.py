@@ -78,13 +78,16 @@ class Hello(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=
     """With `balance_steps`: the seconds that all of a round's steps would take it."""
     outlook: Outlook | None = None
     """If it has planned its steps: what is left of that plan."""
+    batches: Annotated[str, msgspec.Meta(max_length=128)] = ""
+    """After `require_own_batches`: a digest of its data."""
 
     def pack(self) -> bytes:
-        """The hello as it travels. The last two fields are left out as far as they are unused."""
-        *fields, pace, outlook = msgspec.structs.astuple(self)
-        if outlook:
-            return pack([*fields, pace or 0, outlook])  # An integer takes one byte, a float nine.
-        return pack([*fields, pace] if pace else fields)
+        """The hello as it travels. The last three fields are left out as far as they are unused."""
+        *fields, pace, outlook, batches = msgspec.structs.astuple(self)
+        optional = [pace or 0, outlook, batches]  # An integer takes one byte, a float nine.
+        while optional and not optional[-1]:
+            optional.pop()
+        return pack(fields + optional)
 
     @classmethod
     def unpack(cls, body: BytesLike, sender: str) -> "Hello":

@@ -75,6 +75,7 @@ def agree_on_hello(island: Island, own: OwnUpdate, stage: Stage, overlapping: bo
         claim=_claim(island, own.movement).pack(),
         pace=max(rank.pace for rank in ranks) if sends else 0.0,
         outlook=island.balance.plan.outlook,
+        batches=private.batches,
     )
 
 

@@ -56,6 +56,8 @@ class PrivateState:
         self.run = b""
         """The id of the run, once the islands have met."""
         self.proposed_run = secrets.token_bytes(RUN_ID_SIZE)
+        self.batches = ""
+        """A digest of the island's data, if no other island may have the same."""
         self.active = False
         """Whether the island has taken a round since it was built or loaded."""
         self.missed = 0

@@ -96,8 +96,15 @@ class SharedState:
         """Take the model's weights as the start."""
         self.round = round
         self.hash_frozen(always=True)
-        self.constants_digest = self.untrained_digest()
+        constants = (buffer.digest for buffer in self.buffers.values() if buffer.shared is None)
+        self.constants_digest = digest(*self._frozen_digests, *constants)
         self._copy_to_anchors(self.params.values())
+
+    def carry_buffers(self, like: "SharedState") -> None:
+        """Let the buffers that have changed in another run differ at the start, as weights may."""
+        for name, buffer in self.buffers.items():
+            if like.buffers[name].shared is not None:
+                buffer.shared = buffer.live.detach().to("cpu", copy=True)
 
     def hash_frozen(self, *, always: bool = False) -> None:
         """Hash the frozen parameters again if they were written to, which `.data` can hide."""

@@ -158,9 +158,11 @@ def train(
 
 
 class Regression(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, normalized=False):
         super().__init__()
         self.net = mlp(width=8)
+        if normalized:
+            self.net.append(torch.nn.BatchNorm1d(4))
 
     def forward(self, x, labels):
         logits = self.net(x)
@@ -221,6 +223,19 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(self.rows)
 
 
+class Keyed(torch.utils.data.Dataset):
+    """Beyond its length it raises a KeyError, as a table's `loc` does."""
+
+    def __init__(self, rows):
+        self.rows = dict(enumerate(rows))
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return self.rows[index]
+
+
 def site(
     name,
     *,
@@ -233,7 +248,7 @@ def site(
     patience=None,
     best_step=None,
     again=None,
-    max_wait=60,
+    normalized=False,
     **settings,
 ):
     """14 steps in rounds of four, and epochs of six. `data` and `held_out` seed the rows."""
@@ -246,10 +261,10 @@ def site(
 
     def build():
         return Trainer(
-            Regression(),
+            Regression(normalized),
             TrainingArguments(name, use_cpu=True, disable_tqdm=True, **defaults | settings),
             train_dataset=Stream(rows(data)) if order == "stream" else rows(data),
-            eval_dataset=rows(held_out),
+            eval_dataset=Keyed(rows(held_out)),
             compute_metrics=best_step and distance,
             callbacks=callbacks,
         )
@@ -259,7 +274,7 @@ def site(
     if lighthouse:
         peers = build_manager(name, lighthouse, min_islands=islands)
     callback, watching = (
-        SparseDiLoCoCallback(peers, sync_every=4, name=name, max_wait=max_wait),
+        SparseDiLoCoCallback(peers, sync_every=4, name=name, max_wait=60),
         Onlooker(),
     )
     callbacks = {"first": [watching, callback], "last": [callback, watching]}.get(
@@ -269,12 +284,13 @@ def site(
     watching.trainer = trainer = build()
     if order == "grpo":
         trainer._get_train_sampler = lambda dataset: RepeatSampler(dataset, 2, 2, seed=0)
-    result = SimpleNamespace(weights=[], batches=[], error=None, seen=watching.seen)
+    result = SimpleNamespace(weights=[], buffers=[], batches=[], error=None, seen=watching.seen)
     trainer.model.net.register_forward_pre_hook(lambda _, x: result.batches.append(x[0].tolist()))
     try:
         for each in {None: [trainer], "same": [trainer] * 2, "new": [trainer, build()]}[again]:
             each.train()
             result.weights.append(fingerprint(each.model.parameters()))
+            result.buffers.append([buffer.tolist() for buffer in each.model.buffers()])
     except (DiLoCoError, ValueError) as error:
         result.error = str(error)
     if lighthouse:

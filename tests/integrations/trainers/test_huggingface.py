@@ -177,6 +177,15 @@ def test_ranks_of_one_model_cannot_pass_for_islands(processes, tiny, tmp_path):
 
 
 @pytest.mark.lighthouse
+def test_islands_of_two_ranks_in_one_fixed_order_are_refused(processes, tiny, tmp_path):
+    with cluster(2) as made, pytest.raises(MismatchError, match="draw the same batches"):
+        common = {"lighthouse": f"127.0.0.1:{made.port}", "model": tiny, "max_steps": 1}
+        common |= {"train_sampling_strategy": "sequential"}
+        homes = [common | {"name": name, "port": free_port()} for name in NAMES]
+        processes("train", tmp_path, *(home | {"rank": rank} for home in homes for rank in (0, 1)))
+
+
+@pytest.mark.lighthouse
 def test_islands_of_two_ddp_ranks_end_identical_and_resume(processes, tiny, tmp_path):
     def run(**options):
         with cluster(2) as made:

@@ -58,8 +58,10 @@ def test_all_take_the_best_model_that_any_has_seen_and_train_on(pair):
     options = (
         EVERY_STEP | best | {"load_best_model_at_end": True, "eval_steps": 4, "save_steps": 12}
     )
-    east, west = pair({"eval_steps": 6}, {}, onlooker="first", again="same", **options)
-    assert east.error is None and east.weights == west.weights
+    options |= {"onlooker": "first", "again": "same", "normalized": True}
+    east, west = pair({"eval_steps": 6}, {}, **options)
+    assert east.error is None and east.weights == west.weights and east.buffers == west.buffers
+    assert east.buffers[0][-1] == 8  # BatchNorm counts its batches.
     first, second = east.weights
     assert first == next(weights for step, weights in west.seen if step == 8)
     assert second != first and east.round == 8
@@ -89,8 +91,7 @@ def test_a_fixed_order_is_kept_for_own_data_and_refused_for_the_same(pair, tmp_p
 
     if (tmp_path / "bucket").exists():
         (tmp_path / "bucket").rename(tmp_path / "used")
-    sites = pair(stream, in_order, max_wait=5)  # Through a bucket, the first to come waits.
-    assert any("draw the same batches" in site.error for site in sites)
+    assert all("draw the same batches" in site.error for site in pair(stream, in_order))
 
 
 def test_the_sampler_of_grpo_is_reseeded(processes, tmp_path):
