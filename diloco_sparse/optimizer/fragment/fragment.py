@@ -26,8 +26,8 @@ from diloco_sparse.wire.byte_arrays import Bytes, digest
 from diloco_sparse.wire.headers import pack
 from diloco_sparse.wire.payload import EMPTY, Block, Payload, Table
 
-_CHUNKS_IN_USE = 16
-"""A bound on the tensors of a chunk's size that a commit holds at once."""
+_CHUNKS_IN_USE = 32
+"""A bound on the tensors of a chunk's size that a commit holds at once. The most seen is 22."""
 
 
 class LocalWeights(NamedTuple):
