@@ -1,7 +1,7 @@
 """Helpers for DTensor and FSDP2. Neither is imported until it is used."""
 
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
@@ -34,6 +34,16 @@ def corner(tensor: Any) -> tuple[int, ...]:
 def ranks(tensor: Any) -> list[int]:
     """The global ranks that hold a sharded tensor."""
     return list(tensor.device_mesh.mesh.flatten().tolist())
+
+
+def require_one_island(ranks: int, together: int) -> None:
+    """Ranks that passed for islands would average unlike shards, or fill a quorum by themselves."""
+    if ranks < together:
+        raise ValueError(
+            f"{together} ranks train this model together, so they are one island: give each a "
+            f"torchft Manager with its rank, world_size={together} and the island's replica_id, as "
+            "build_manager does when given island_group, or give the Bucket an island_group"
+        )
 
 
 def copy_groups(tensor: Any) -> list[Any]:
@@ -73,6 +83,6 @@ def version(tensor: Tensor) -> int:
 def reshard(models: Iterable[nn.Module]) -> None:
     """Drop the stale whole weights that FSDP2 keeps after an evaluation, in or around these."""
     own = {module for model in models for module in model.modules()}
-    for module in cast(list[Any], list(_module_state_mapping)):
+    for module in list[Any](_module_state_mapping):
         if hasattr(module, "_get_fsdp_state") and not own.isdisjoint(module.modules()):
             module.reshard()

@@ -32,7 +32,6 @@ except ModuleNotFoundError as error:
 
 from diloco_sparse import Bucket, MismatchError, Pulse, SparseDiLoCo, Visible, naming, shards
 from diloco_sparse.atomic import replacing
-from diloco_sparse.optimizer.fragment.ownership import require_one_island
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -100,7 +99,7 @@ class SparseDiLoCoCallback(TrainerCallback):
                 "checkpoint, or start a new one with a new callback and, for a Bucket, a new path"
             )
         # The Trainer hides its DDP wrapper, so `SparseDiLoCo` cannot make this check itself.
-        require_one_island(self.diloco.ranks, args.world_size)
+        shards.require_one_island(self.diloco.ranks, args.world_size)
         if args.process_index == 0 and getattr(sys.modules.get("wandb"), "run", None) is not None:
             from diloco_sparse.integrations.wandb import WandbCallback
 
@@ -167,7 +166,7 @@ class SparseDiLoCoCallback(TrainerCallback):
 
     def _require_same_judge(self, args: TrainingArguments) -> None:
         """No metric crosses the wire, so islands decide alike only if they measure alike."""
-        data = (args.metric_for_best_model and self._trainer.eval_dataset) or ()
+        data: Any = (args.metric_for_best_model and self._trainer.eval_dataset) or ()
         read = partial(DataLoader, batch_size=None, collate_fn=_digest, generator=torch.Generator())
         sets = data.values() if isinstance(data, dict) else [data]
         rows = _digest([list(islice(read(each), 256)) for each in sets])

@@ -35,16 +35,6 @@ def island_ranks(modules: Sequence[nn.Module]) -> list[int]:
     return sorted(found)
 
 
-def require_one_island(ranks: int, together: int) -> None:
-    """Ranks that passed for islands would average unlike shards, or fill a quorum by themselves."""
-    if ranks < together:
-        raise ValueError(
-            f"{together} ranks train this model together, so they are one island: give each a "
-            f"torchft Manager with its rank, world_size={together} and the island's replica_id, as "
-            "build_manager does when given island_group, or give the Bucket an island_group"
-        )
-
-
 class _Hop(NamedTuple):
     """One broadcast on the way from a tensor's owner to its other copies."""
 
@@ -57,7 +47,7 @@ class Ownership:
 
     def __init__(self, ranks: RankGroup, modules: Sequence[nn.Module]) -> None:
         together = island_ranks(modules)
-        require_one_island(ranks.size, len(together))
+        shards.require_one_island(ranks.size, len(together))
         self.ranks, self._modules = ranks, modules
         parameters = list(dict.fromkeys(p for m in modules for p in naming.parameters(m)))
         plain = [parameter for parameter in parameters if not shards.is_sharded(parameter)]
