@@ -333,6 +333,15 @@ def test_a_greeting_with_an_outlook(monkeypatch):
     assert (stage, repr(pace), outlook, site.diloco.round) == (3, "0", [100, 8, 4], 0)
 
 
+def test_a_greeting_with_batches(monkeypatch):
+    monkeypatch.setattr(secrets, "token_bytes", lambda size: bytes(range(size)))
+    messages, site = watch(monkeypatch), Pushed(alone(), START, name="paris")
+    site.diloco.require_own_batches("plays")
+    site.push(LOUD)
+    fields = same_greeting("greeting-v2-batches.bin", messages[0])
+    assert fields[-3:] == [0, None, xxhash.xxh3_128_hexdigest(b"plays")[:16]]
+
+
 def momentum_of(site):
     momentum = site.diloco.state_dict()["outer"][0]["state"]["w"].get("momentum_buffer")
     return [] if momentum is None else [momentum.clone()]

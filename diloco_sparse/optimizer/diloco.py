@@ -19,7 +19,7 @@ from diloco_sparse.compress.settings import require_number
 from diloco_sparse.errors import WaitTimeoutError
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.optimizer import arguments, checkpoint
-from diloco_sparse.optimizer.fragment.build import build_fragments
+from diloco_sparse.optimizer.fragment.fragment import build_fragments
 from diloco_sparse.optimizer.fragment.ownership import Ownership
 from diloco_sparse.optimizer.fragment.storage import Storage
 from diloco_sparse.optimizer.loop.balance import Balance

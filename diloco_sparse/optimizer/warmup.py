@@ -6,7 +6,7 @@ from torch import nn
 from diloco_sparse.compress import Compressor
 from diloco_sparse.compress.base import Assignment, InnerLoop
 from diloco_sparse.exchange.rank_group import RankGroup
-from diloco_sparse.optimizer.fragment.build import build_fragments
+from diloco_sparse.optimizer.fragment.fragment import build_fragments
 from diloco_sparse.optimizer.fragment.ownership import Ownership
 from diloco_sparse.optimizer.fragment.storage import Storage
 from diloco_sparse.optimizer.report import Stopwatch

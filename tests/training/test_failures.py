@@ -113,7 +113,7 @@ def island(tiny, in_process):
     ("owner", "method", "call", "error", "step"),
     [
         (NextToken, "backward", 7, MemoryError("no room for the batch"), 6),
-        (Publisher, "publish", 2, StoreError(f"cannot write /spool: {NO_SPACE}"), 8),
+        (Publisher, "publish", 3, StoreError(f"cannot write /spool: {NO_SPACE}"), 8),
     ],
 )
 def test_after_any_error_a_resume_ends_with_the_unbroken_runs_bits(

@@ -18,7 +18,7 @@ from diloco_sparse.training.island.publishing import check_store
 from diloco_sparse.training.records.metrics_file import Published
 from diloco_sparse.training.rl.grpo import Group, Sample, Sampler, grpo_loss
 from diloco_sparse.training.rl.policy import Answer, log_probs, sample
-from diloco_sparse.training.rl.versions import Versions
+from diloco_sparse.training.rl.task import Versions
 from diloco_sparse.training.rl.workers import Request, Setup, Workers
 
 PROMPTS = [(1, 2, 3, 4), (5,), (6, 7)]

@@ -7,9 +7,8 @@ from typing import Any
 from diloco_sparse import shards
 from diloco_sparse.compress.chunks import Param
 from diloco_sparse.errors import MismatchError
-from diloco_sparse.optimizer.fragment.build import Layout
 from diloco_sparse.optimizer.fragment.commit import Accepted, Commit
-from diloco_sparse.optimizer.fragment.fragment import Contribution, Fragment
+from diloco_sparse.optimizer.fragment.fragment import Contribution, Fragment, Layout
 from diloco_sparse.optimizer.fragment.outer import Outer
 from diloco_sparse.optimizer.fragment.plan import Participants, Plan
 from diloco_sparse.optimizer.state.ledger import Entry, Ledger, slots, update_id

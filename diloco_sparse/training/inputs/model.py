@@ -1,6 +1,7 @@
-"""Loads a Hugging Face model, picks its device, and splits it into shards and fragments."""
+"""Loads a Hugging Face model with its adapters, and splits it into shards and fragments."""
 
 import multiprocessing
+import warnings
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -19,9 +20,10 @@ from diloco_sparse.patches.models.saved import processor_files
 from diloco_sparse.training.config.errors import InputError, one_line
 from diloco_sparse.training.config.schema import Config
 from diloco_sparse.training.inputs import template
-from diloco_sparse.training.inputs.lora import add_adapters
 
 _NO_TOKENIZER = "has no tokenizer; name one with tokenizer=..."
+_ROUTERS = "Llama4Router", "PhimoeTopKRouter"
+"""They are linear layers that return several tensors, so peft would wrap them and then fail."""
 
 
 def load_tokenizer(name: str, key: str = "model") -> PreTrainedTokenizerBase:
@@ -243,3 +245,27 @@ def _place(module: nn.Module, name: str) -> tuple[nn.Module, str]:
             module.add_module(parent, nn.Module())
         module = module.get_submodule(parent)
     return module, leaf
+
+
+def add_adapters(model: Any, config: Config) -> Any:
+    """Freeze the model and add adapters. They are seeded, so all islands start alike."""
+    import peft
+
+    lora = config.lora
+    assert lora.rank is not None
+    routers = [name for name, each in model.named_modules() if type(each).__name__ in _ROUTERS]
+    settings = peft.LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha or 2 * lora.rank,
+        target_modules=lora.targets or "all-linear",
+        exclude_modules=routers or None,
+    )
+    torch.manual_seed(config.seed)
+    try:
+        with warnings.catch_warnings():
+            # peft corrects that setting itself.
+            warnings.filterwarnings("ignore", "fan_in_fan_out")
+            warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # The merge unties them.
+            return peft.get_peft_model(model, settings)
+    except ValueError as error:
+        raise InputError(f"lora.targets={lora.targets}: {one_line(error)[:300]}") from None
