@@ -64,12 +64,13 @@ def test_a_run_goes_on_only_with_the_data_that_it_began_with(cli):
     assert "started with other data" in cli("run", "runs/golden/config.yaml", expect=2).stderr
 
 
-def test_a_stream_that_has_grown_is_other_data():
+@pytest.mark.parametrize("grows", [True, False])
+def test_a_stream_whose_end_has_changed_is_other_data(grows):
     config = load_config([*COMMON, "name=new", "data.train=d.jsonl", "data.streaming=true"])
     row = json.dumps({"text": Path("text.txt").read_text()}) + "\n"
     Path("d.jsonl").write_text(row * 80)
     with claim_folder(config, "run", load_data(config)):
-        Path("d.jsonl").write_text(row * 81)
+        Path("d.jsonl").write_text(row * 81 if grows else row * 79 + row.replace("a", "b"))
     with (
         pytest.raises(InputError, match="other data"),
         claim_folder(config, "run", load_data(config)),

@@ -26,6 +26,7 @@ from diloco_sparse.training.config.schema import Config, flatten
 from diloco_sparse.training.inputs.corpus import Checksums, Corpus
 from diloco_sparse.training.inputs.prompts import Prompts
 from diloco_sparse.training.inputs.stream import Stream
+from diloco_sparse.wire.byte_arrays import digest
 
 T = TypeVar("T")
 
@@ -87,13 +88,17 @@ class _Data(msgspec.Struct):
     VERSION: ClassVar = 1
     version: int
     checksums: Checksums
-    file_sizes: list[int]
-    """Those of a stream, whose checksum covers only its start."""
+    files: list[tuple[int, str]]
+    """For each file of a stream, its size and a digest. At most a gigabyte is read in all."""
 
     @classmethod
     def of(cls, data: Corpus | Prompts) -> "_Data":
         files = data.train.source.files if isinstance(data.train, Stream) else []
-        return cls(cls.VERSION, data.checksums(), [path.stat().st_size for path in files])
+        marks = []
+        for path in files:
+            with path.open("rb") as file:
+                marks.append((path.stat().st_size, digest(file.read(2**30 // len(files))).hex()))
+        return cls(cls.VERSION, data.checksums(), marks)
 
 
 def run_folder(config: Config) -> Path:
