@@ -95,6 +95,7 @@ def test_a_path_may_hold_an_at_sign(server, path):
         ("AWS_ENDPOINT_URL", f"{NOWHERE} ", "The endpoint must be a URL"),
         ("AWS_SESSION_TOKEN", f"{HIDDEN}\n", "Remove the line break"),
     ],
+    ids=itertools.count(),
 )
 def test_a_setting_that_makes_obstore_panic_gets_its_cure(monkeypatch, variable, value, cure):
     monkeypatch.setenv(variable, value)
