@@ -433,7 +433,8 @@ class SparseDiLoCo:
             self._island.balance.resume()
         if meets:
             self._meet()
-        self._publishing.begin(self.round, self.run_id)
+        if self._round is None or self._round.background.future is None:  # That uses the ranks too.
+            self._publishing.begin(self.round, self.run_id)
 
     def _meet(self) -> None:
         """Hear the others' plans. That takes no round, unless they are training already."""

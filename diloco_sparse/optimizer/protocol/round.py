@@ -42,13 +42,13 @@ class Round:
         self.deadline = Deadline(island.name, island.shared.round + 1, island.max_wait)
         self.all_done = self.missed = False
         """Why there was nothing to commit: all had finished, or it closed without this island."""
-        self._background = Background()
+        self.background = Background()
 
     def attempts(self, alpha: float) -> Iterator[Attempt]:
         """Try until the round commits, is missed or is not needed, and yield each attempt."""
         while True:
             started = time.perf_counter()
-            attempt = self._background.result() or self._attempt(SharedConfig.of(self._island))
+            attempt = self.background.result() or self._attempt(SharedConfig.of(self._island))
             attempt.blocked_since = started
             agree_on_outcome(self._island, self.own, attempt)
             if attempt.missed:
@@ -114,11 +114,11 @@ class Round:
     def start_in_background(self) -> None:
         """Make the first attempt on another thread, while training goes on."""
         config = SharedConfig.of(self._island)
-        self._background.start(partial(self._attempt, config, overlapping=True))
+        self.background.start(partial(self._attempt, config, overlapping=True))
 
     def pause(self) -> None:
         """Stop waiting for islands in the background. `attempts` takes the round up again."""
-        self._background.pause(self.deadline)
+        self.background.pause(self.deadline)
 
     def _wait_to_retry(self, error: Exception) -> None:
         """Raise if the error is final, or if the deadline has passed."""
@@ -135,13 +135,13 @@ class Background:
     """At most one attempt on another thread."""
 
     def __init__(self) -> None:
-        self._future: Future[Attempt] | None = None
+        self.future: Future[Attempt] | None = None
 
     def start(self, work: Callable[[], Attempt]) -> None:
         """Start `work`, unless an attempt is running or has a result waiting."""
-        if self._future is not None:
+        if self.future is not None:
             return
-        future = self._future = Future[Attempt]()
+        future = self.future = Future[Attempt]()
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
         def run() -> None:
@@ -157,8 +157,7 @@ class Background:
 
     def result(self) -> Attempt | None:
         """Wait for the attempt, if one was started."""
-        attempt = None if self._future is None else self._future.result()
-        self._future = None
+        attempt, self.future = self.future and self.future.result(), None
         return attempt
 
     def pause(self, deadline: Deadline) -> None:
@@ -166,11 +165,11 @@ class Background:
 
         One that has met the others is left to end and is kept, because they may commit it.
         """
-        if (future := self._future) is not None:
+        if (future := self.future) is not None:
             deadline.interrupted = True
             ended = bool(wait([future], _GRACE).done)
             if ended and (future.exception() or not future.result().met):
-                self._future = None
+                self.future = None
         deadline.interrupted = False
 
 
