@@ -157,7 +157,7 @@ class Background:
 
     def result(self) -> Attempt | None:
         """Wait for the attempt, if one was started."""
-        attempt, self.future = self.future and self.future.result(), None
+        attempt, self.future = self.future.result() if self.future else None, None
         return attempt
 
     def pause(self, deadline: Deadline) -> None:
