@@ -398,14 +398,13 @@ class SparseDiLoCo:
         if self._round is not None:
             self._round.pause()
         state_dict = checkpoint.unnest(state_dict, self._ranks)
-        owner = state_dict.get("name")
-        own = self._anonymous or owner == self.name
+        own = self._anonymous or state_dict.get("name") == self.name
         in_flight, untrained = checkpoint.load(
             self._island, state_dict, own=own, as_newcomer=as_newcomer
         )
         self._loads.note_resume(untrained, as_newcomer)
         if own:
-            self._private.name = str(owner)
+            self._private.name = str(state_dict.get("name"))
         self._round = None
         if in_flight is not None:
             self._round = Round(self._island, self._transport, in_flight, Stage.TRAINING)

@@ -136,6 +136,16 @@ def test_a_state_loaded_without_its_model_is_refused_unless_the_shared_weights_a
     assert same_bits(resumed.train(1).weights(), trained.saved("anchor"))
 
 
+def test_garbage_that_strikes_right_after_a_resume_only_sits_out():
+    def island(group, rank):
+        site = Site(group, rank).train(7)
+        site.diloco.load_state_dict(copy.deepcopy(site.diloco.state_dict()))
+        site.model[0].weight.data *= 1000**rank
+        return site.train(2).reports[-1].contributors
+
+    assert in_group(2, island) == [("0",), ("0",)]
+
+
 def test_a_pickled_model_does_not_need_this_package():
     site = Site(alone(), 0).train(4)
     torch.save(site.model, file := io.BytesIO())

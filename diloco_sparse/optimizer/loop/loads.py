@@ -94,7 +94,8 @@ class Loads:
         # After a resume that was complete, another load is a new start and no part of the resume.
         complete = self._with_its_model and not self._private.progress.unsent
         self._shared.hash_frozen(always=True)
-        flaw = "" if complete or self._model_fits_state() else "trained"
+        fitted = complete or (self._with_its_model and not self._watch.changed())
+        flaw = "" if fitted or self._model_fits_state() else "trained"
         if self._shared.frozen and self._untrained not in (b"", self._shared.untrained_digest()):
             flaw = "frozen"
         flaws = set(self._model.ownership.ranks.all_gather(flaw, str)) - {""}
