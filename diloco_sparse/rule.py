@@ -142,10 +142,10 @@ def _width(shape: torch.Size) -> float:
 
 
 def undoing(cosines: Sequence[float], sizes: Sequence[int]) -> float:
-    """How far a round only undid the rounding, given each tensor's cosine of movement and residual.
+    """The cosine between a round's movement and the residual, averaged over tensors by size.
 
-    Under a steady step size, the dither makes the two independent unless training responds to the
-    rounding. One that rises fast adds a little, and so is held back.
+    Dither keeps it near 0, unless training spends its steps on correcting the rounding error.
+    A step size that grows quickly also raises it a little, which slows that growth.
     """
     return math.fsum(c * n for c, n in zip(cosines, sizes, strict=True)) / max(sum(sizes), 1)
 
@@ -159,7 +159,7 @@ class StepSize(NamedTuple):
     rounds: int = 0
 
     def refined(self, movement: float, undoing: float) -> "StepSize":
-        """Half the step size, if the rounding keeps the loss up, as it does without noise."""
+        """Half this step size if training mostly corrects the rounding error, or else this one."""
         if undoing > MAX_UNDOING and 0 < movement < self.held / 2:
             return self._replace(held=self.held / 2, path=self.path / 2)
         return self

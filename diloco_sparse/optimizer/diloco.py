@@ -190,7 +190,7 @@ class SparseDiLoCo:
         self._unfinished = False
         """Whether steps have been taken since the last `finish`, save or error."""
         self._rising_from: float | None = None
-        """The learning rate at the last check of the steps, which is repeated during a warm-up."""
+        """The last rate seen in a warm-up: None before any step, infinite after `_check_steps`."""
         self._deadline: Deadline | None = None
         self._settings = {
             "compressor": type(rule).__name__.lower(),
