@@ -26,8 +26,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 import diloco_sparse
-from diloco_sparse.training.config.schema import DataConfig
-from diloco_sparse.training.inputs.corpus import load_corpus
+from diloco_recipes.corpus import load_corpus
+from diloco_recipes.schema import DataConfig
 
 ISLANDS, SYNC_EVERY, IDLE_SECONDS = 2, 8, 3
 

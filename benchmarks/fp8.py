@@ -13,10 +13,10 @@ import torch
 import zstandard
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from diloco_recipes.corpus import load_corpus
+from diloco_recipes.schema import DataConfig
 from diloco_sparse import Follower, Publisher, create_patch
-from diloco_sparse.training.config.schema import DataConfig
-from diloco_sparse.training.inputs.corpus import load_corpus
-from diloco_sparse.wire.byte_arrays import tensor_bytes
+from diloco_sparse.wire.primitives import tensor_bytes
 
 FP8 = torch.float8_e4m3fn
 

@@ -15,7 +15,7 @@ from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.kernels.threads import parallel_map
 from diloco_sparse.patches.tensors.schema import combine_hashes, sections_of
 from diloco_sparse.patches.tensors.tensor_bytes import schema_of, wrap_tensors
-from diloco_sparse.wire.byte_arrays import concatenate, digest
+from diloco_sparse.wire.primitives import concatenate, digest
 
 
 @kernel

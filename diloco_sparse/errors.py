@@ -23,3 +23,7 @@ class WaitTimeoutError(DiLoCoError):
 
 class StoreError(DiLoCoError):
     """A folder or a bucket could not be read or written."""
+
+
+class InputError(ValueError):
+    """A command was given a setting, a file or a folder that it cannot use."""

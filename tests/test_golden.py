@@ -21,12 +21,12 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from diloco_sparse import Bucket, Visible
-from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.optimizer.protocol.quorum import Hello
 from diloco_sparse.optimizer.state.ledger import Entry
 from diloco_sparse.optimizer.state.replay_log import Update
 from diloco_sparse.wire import envelope, pytree
-from diloco_sparse.wire.byte_arrays import concatenate
+from diloco_sparse.wire.communicator import Communicator
+from diloco_sparse.wire.primitives import concatenate
 from tests.support import golden_ranks
 from tests.support.golden import GOLDEN, KEY, LOUD, MOVE, SHAPE, SIZE, START, fingerprint, result_of
 from tests.support.islands import (

@@ -38,8 +38,8 @@ def test_the_wheel_works_outside_the_checkout_and_loads_no_extras(tmp_path):
         "1",
         str(site / "diloco_sparse/__init__.py"),
     ]
-    shipped = {path.name for path in (site / "diloco_sparse/recipes").iterdir()}
-    assert shipped >= {path.name for path in (ROOT / "recipes").glob("*.*")} > set()
+    shipped = {path.name for path in (site / "diloco_recipes/shipped").iterdir()}
+    assert shipped >= {path.name for path in (ROOT / "recipes").glob("*.yaml")} > set()
 
 
 def test_a_short_chaos_run():

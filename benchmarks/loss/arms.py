@@ -19,7 +19,7 @@ import torch.distributed as dist
 from benchmarks.loss import report
 from benchmarks.loss.tasks import losses
 from diloco_sparse import Bucket, SparseDiLoCo, TopK, Visible, rule
-from diloco_sparse.exchange.rank_group import gloo_group
+from diloco_sparse.ranks import gloo_group
 
 ABLATIONS = {
     "unflattened": ("DAMPING", 1e9),

@@ -1,5 +1,6 @@
 """What a run stores in its bucket, and under which paths. docs/reference/bucket.md is the spec."""
 
+import time
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -51,6 +52,11 @@ class Seat(Struct, frozen=True):
     notes: dict[str, float | str] = {}
     outlook: tuple[Natural, Natural, Natural] | None = None
     """If the island has planned its steps: what is left of that plan after `round`."""
+
+    @property
+    def is_beating(self) -> bool:
+        """Whether this heartbeat is recent, if the island's clock agrees with this machine's."""
+        return not self.left and time.time() - self.time < self.lease
 
 
 class Part(Struct, frozen=True, array_like=True):

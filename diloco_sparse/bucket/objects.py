@@ -10,12 +10,11 @@ from typing import Any, TypeVar
 from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.formats import Manifest, Record
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.exchange.communicator import Traffic
-from diloco_sparse.store.objects import RETRIES, ObjectStore, SetupError, at_once
+from diloco_sparse.store import RETRIES, ObjectStore, SetupError, at_once
 from diloco_sparse.wire import envelope
-from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes
+from diloco_sparse.wire.communicator import Traffic
 from diloco_sparse.wire.envelope import MAX_OVERHEAD, MessageId
-from diloco_sparse.wire.headers import pack, unpack
+from diloco_sparse.wire.primitives import Bytes, BytesLike, as_bytes, pack, unpack
 
 logger = logging.getLogger("diloco_sparse")
 

@@ -8,7 +8,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from diloco_sparse.bucket.formats import Seat, settings_path
+from diloco_sparse.bucket.objects import RunObjects
+from diloco_sparse.bucket.roster import read_seats
 from diloco_sparse.compress.settings import require_number
+from diloco_sparse.keys import KeySource, load_key
 
 _MAX_NOTES, _MAX_NOTE = 32, 256
 
@@ -64,3 +68,21 @@ class Bucket:
         if too_long or len(self._notes | notes) > _MAX_NOTES:
             raise ValueError(f"an island has up to {_MAX_NOTES} notes of {_MAX_NOTE} characters")
         self._notes.update(notes)
+
+    def check(self, key: KeySource = None) -> None:
+        """Raise now if the store cannot carry rounds, or if its run has another key."""
+        objects = RunObjects(self.url, load_key(key), self.store_options)
+        objects.require_create_only_puts()
+        objects.manifest()
+
+    def sites(self, key: KeySource = None) -> list[Seat]:
+        """The last heartbeat of each island that has been in the run."""
+        objects = RunObjects(self.url, load_key(key), self.store_options)
+        return list(filter(None, read_seats(objects))) if objects.manifest() else []
+
+    def settings(self, key: KeySource = None) -> dict[str, str]:
+        """What the run's islands have agreed on, by label. It is empty if there is no run."""
+        objects = RunObjects(self.url, load_key(key), self.store_options)
+        if (manifest := objects.manifest()) and manifest.settings:
+            return objects.read(settings_path(manifest.settings[0]), dict[str, str]) or {}
+        return {}

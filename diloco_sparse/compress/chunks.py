@@ -15,7 +15,7 @@ from diloco_sparse.kernels.arrays import Floats, Ints
 from diloco_sparse.kernels.golomb import MAX_SIZE
 from diloco_sparse.kernels.reference import GROUP
 from diloco_sparse.kernels.threads import parallel_map
-from diloco_sparse.wire.byte_arrays import digest
+from diloco_sparse.wire.primitives import digest
 
 T = TypeVar("T")
 

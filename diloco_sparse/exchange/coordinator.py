@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.deadline import Deadline
-from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.ranks import RankGroup
+from diloco_sparse.wire.communicator import Communicator
 
 
 class Coordinator(ABC):

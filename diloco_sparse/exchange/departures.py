@@ -17,7 +17,7 @@ from typing import Any
 
 from torchft.coordination import LighthouseClient
 
-from diloco_sparse.wire.byte_arrays import digest
+from diloco_sparse.wire.primitives import digest
 
 _NOTICE = "diloco_sparse/left/v1/"
 _MAX_STAND_INS = 16

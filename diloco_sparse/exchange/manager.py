@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import TCPStore
 
-from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.ranks import RankGroup
 
 if TYPE_CHECKING:
     from torchft import Manager

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from diloco_sparse.errors import ExchangeError
-from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.coordinator import Coordinator
 from diloco_sparse.exchange.deadline import Deadline
-from diloco_sparse.exchange.rank_group import TIMEOUT, RankGroup
+from diloco_sparse.ranks import TIMEOUT, RankGroup
+from diloco_sparse.wire.communicator import Communicator
 
 _MIN_SILENCE = 60.0
 """A peer may be silent in an exchange this long even if `max_wait` is less: giving up is final."""

@@ -23,14 +23,13 @@ from torchft.manager import REPLICA_ID_KEY
 
 from diloco_sparse.errors import DiLoCoError, MismatchError, WaitTimeoutError
 from diloco_sparse.exchange import torchft_groups
-from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.coordinator import Coordinator
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.departures import Roster, StandIns
-from diloco_sparse.exchange.rank_group import TIMEOUT, RankGroup, gloo_group
 from diloco_sparse.exchange.torchft_groups import start_daemon
-from diloco_sparse.wire.byte_arrays import digest
-from diloco_sparse.wire.headers import pack
+from diloco_sparse.ranks import TIMEOUT, RankGroup, gloo_group
+from diloco_sparse.wire.communicator import Communicator
+from diloco_sparse.wire.primitives import digest, pack
 
 # The Manager does not notice if the lighthouse dies during a request, so requests must expire. Each
 # new request restarts the lighthouse's join timeout, so they get longer until one outlasts it. A

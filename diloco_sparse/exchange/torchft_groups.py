@@ -16,7 +16,7 @@ from torchft.process_group import (
     create_store_client,
 )
 
-from diloco_sparse.exchange.rank_group import gloo_group
+from diloco_sparse.ranks import gloo_group
 
 
 class BoundGloo(ProcessGroupGloo):  # type: ignore[misc]

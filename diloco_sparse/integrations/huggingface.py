@@ -84,6 +84,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._on_round, self._options = options.pop("on_round", None), options
         self._attached, self._showing_shared = ExitStack(), ExitStack()
         self._as_newcomer, self._training, self._islands = as_newcomer, False, 1
+        self._compared = False
         self._wandb: WandbCallback | None = None
 
     def on_train_begin(self, args: TrainingArguments, *_: Any, **parts: Any) -> None:
@@ -219,7 +220,7 @@ class SparseDiLoCoCallback(TrainerCallback):
     def _draw(self, get_batch_samples: Callable[..., Any], *args: Any) -> Any:
         drawn = get_batch_samples(*args)
         if not self._has_own_batches:
-            self.diloco.require_own_batches(_digest(drawn[0]))
+            self.diloco.introduce(_digest(drawn[0]))
             self._has_own_batches = True
         return drawn
 
@@ -236,7 +237,14 @@ class SparseDiLoCoCallback(TrainerCallback):
             vote.finish()
 
     def _report(self, report: "RoundReport") -> None:
-        self._islands = report.islands
+        self._islands, others = report.islands, dict(report.introductions)
+        own = others.pop(self.diloco.name, None)
+        if not self._compared and (twins := [name for name in others if others[name] == own]):
+            raise MismatchError(
+                f"{self.diloco.name!r} and {twins[0]!r} draw the same batches: give each its own "
+                "shard of the data, or shuffle with a seed of its own"
+            )
+        self._compared |= own is not None  # A twin that comes later is the one to leave.
         for listener in (self._wandb, self._on_round):
             if listener is not None:
                 listener(report)

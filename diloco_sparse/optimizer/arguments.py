@@ -17,14 +17,14 @@ from diloco_sparse.compress.chunks import Param
 from diloco_sparse.compress.sampling import sample
 from diloco_sparse.compress.settings import require_number
 from diloco_sparse.exchange.process_group import ProcessGroupCoordinator, rank_group_of
-from diloco_sparse.exchange.rank_group import RankGroup
+from diloco_sparse.keys import KeySource, require_key
 from diloco_sparse.optimizer.bucket.transport import BucketTransport
 from diloco_sparse.optimizer.collective.transport import CollectiveTransport
 from diloco_sparse.optimizer.fragment.ownership import island_ranks
 from diloco_sparse.optimizer.loop.step_plan import MAX_STEPS
 from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT
 from diloco_sparse.optimizer.protocol.transport import Transport
-from diloco_sparse.wire.keys import KeySource, require_key
+from diloco_sparse.ranks import RankGroup
 
 _MAX_NAME = 128
 

@@ -7,14 +7,13 @@ from torch import Tensor
 
 from diloco_sparse.compress.preparation import Preparation
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.fragment import LocalWeights
 from diloco_sparse.optimizer.loop.step_plan import StepPlan
 from diloco_sparse.optimizer.protocol.island import Island, OwnUpdate
 from diloco_sparse.optimizer.state.ledger import Ledger
 from diloco_sparse.optimizer.state.private import RUN_ID_SIZE, Progress
-from diloco_sparse.wire.byte_arrays import digest
-from diloco_sparse.wire.headers import pack, unpack
+from diloco_sparse.ranks import RankGroup
+from diloco_sparse.wire.primitives import digest, pack, unpack
 from diloco_sparse.wire.pytree import check_tensors
 
 VERSION = 4

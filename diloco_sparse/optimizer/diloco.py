@@ -18,6 +18,7 @@ from diloco_sparse.compress.base import InnerLoop
 from diloco_sparse.compress.settings import require_number
 from diloco_sparse.errors import WaitTimeoutError
 from diloco_sparse.exchange.deadline import Deadline
+from diloco_sparse.keys import KeySource
 from diloco_sparse.optimizer import arguments, checkpoint
 from diloco_sparse.optimizer.fragment.fragment import build_fragments
 from diloco_sparse.optimizer.fragment.ownership import Ownership
@@ -40,8 +41,6 @@ from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.state.private import PrivateState
 from diloco_sparse.optimizer.state.shared import SharedState
 from diloco_sparse.optimizer.warmup import warm_up_kernels
-from diloco_sparse.wire.byte_arrays import digest
-from diloco_sparse.wire.keys import KeySource
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -267,9 +266,14 @@ class SparseDiLoCo:
         """
         self._island.fixed_config.update({str(k): str(text) for k, text in settings.items()})
 
-    def require_own_batches(self, text: str) -> None:
-        """Describe this island's data. Islands that give the same text are refused in a round."""
-        self._private.batches = self._ranks.all_gather(digest(text.encode()).hex()[:16], str)[0]
+    def introduce(self, text: str) -> None:
+        """Give the other islands a short text, which their reports have from the next round on.
+
+        All ranks call this together, and the first one's text counts.
+        """
+        if len(text) > 256:
+            raise ValueError(f"an introduction has at most 256 characters, not {len(text)}")
+        self._private.batches = self._ranks.all_gather(text, str)[0]
 
     def plan(self, steps: int, batch_size: int = 1) -> None:
         """Say how many inner steps this island has still to take, so that all end together.

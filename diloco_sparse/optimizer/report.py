@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 PHASES = ("join", "heal", "propose", "encode", "exchange", "decode", "vote", "commit")
@@ -24,6 +24,8 @@ class RoundReport:
     """How many islands took part, contributing or not. 0 if the attempt failed before they met."""
     contributors: tuple[str, ...]
     """The names of the islands whose updates were averaged."""
+    introductions: Mapping[str, str] = field(default_factory=dict)
+    """What the islands that took part have given to `introduce`, by name."""
     density: float
     """The share of the fragment's weights for which this island sent a value."""
     payload_bytes: int

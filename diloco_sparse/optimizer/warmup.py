@@ -5,7 +5,6 @@ from torch import nn
 
 from diloco_sparse.compress import Compressor
 from diloco_sparse.compress.base import Assignment, InnerLoop
-from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.fragment import build_fragments
 from diloco_sparse.optimizer.fragment.ownership import Ownership
 from diloco_sparse.optimizer.fragment.storage import Storage
@@ -13,6 +12,7 @@ from diloco_sparse.optimizer.report import Stopwatch
 from diloco_sparse.optimizer.state.private import PrivateState
 from diloco_sparse.optimizer.state.replay_log import Update
 from diloco_sparse.optimizer.state.shared import SharedState
+from diloco_sparse.ranks import RankGroup
 
 
 def warm_up_kernels(compressor: Compressor) -> None:

@@ -14,7 +14,7 @@ from diloco_sparse.patches.tensors import safetensors_file
 from diloco_sparse.patches.tensors.safetensors_file import INDEX, PLAIN_PATH, SUFFIX, holds_weights
 from diloco_sparse.patches.tensors.schema import require_same
 from diloco_sparse.patches.tensors.tensor_bytes import schema_of
-from diloco_sparse.wire.byte_arrays import digest
+from diloco_sparse.wire.primitives import digest
 
 
 def open_patch(file: Path, key: bytes | None) -> Patch:

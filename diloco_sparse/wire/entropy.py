@@ -4,7 +4,7 @@ import numpy as np
 import zstandard
 
 from diloco_sparse.errors import FormatError
-from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes
+from diloco_sparse.wire.primitives import Bytes, BytesLike, as_bytes
 
 # The symbols have no repeats worth finding, so these settings leave little but Huffman coding.
 _PARAMETERS = zstandard.ZstdCompressionParameters(

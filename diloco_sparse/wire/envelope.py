@@ -9,9 +9,8 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes, digest
-from diloco_sparse.wire.headers import pack, unpack
-from diloco_sparse.wire.keys import derive, key_id
+from diloco_sparse.keys import derive, key_id
+from diloco_sparse.wire.primitives import Bytes, BytesLike, as_bytes, digest, pack, unpack
 
 VERSION = 1
 MAGIC = b"DLCS"

@@ -12,8 +12,7 @@ from diloco_sparse.kernels import cpu, golomb
 from diloco_sparse.kernels.arrays import Floats, Ints
 from diloco_sparse.kernels.threads import parallel_map
 from diloco_sparse.wire import entropy
-from diloco_sparse.wire.byte_arrays import Bytes, concatenate
-from diloco_sparse.wire.headers import pack, unpack
+from diloco_sparse.wire.primitives import Bytes, concatenate, pack, unpack
 
 VERSION = 2
 _TRAILER = struct.Struct("<I")

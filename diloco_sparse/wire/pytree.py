@@ -12,7 +12,7 @@ from torch import Tensor
 
 from diloco_sparse import shards
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.wire.headers import Shape, pack, unpack
+from diloco_sparse.wire.primitives import Shape, pack, unpack
 
 _MAPPINGS: dict[str, Callable[[dict[Any, Any]], object]] = {
     "OrderedDict": OrderedDict,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from diloco_sparse import FormatError
-from diloco_sparse.exchange.communicator import Communicator
+from diloco_sparse.wire.communicator import Communicator
 from tests.support.islands import in_group
 
 

@@ -15,8 +15,7 @@ from diloco_sparse.patches.codec import apply, gpu_chunks, gpu_diff
 from diloco_sparse.patches.codec.container import Patch, Tail, Writer
 from diloco_sparse.patches.tensors import schema
 from diloco_sparse.patches.tensors.tensor_bytes import TorchBytes
-from diloco_sparse.wire.byte_arrays import concatenate, tensor_bytes
-from diloco_sparse.wire.headers import pack
+from diloco_sparse.wire.primitives import concatenate, pack, tensor_bytes
 
 # Zeros, subnormals, the largest values, infinities and NaNs with payloads, in BF16 and FP16.
 SPECIAL = np.array([0, 1, 0x7F, 0x3FF, 0x7BFF, 0x7C00, 0x7C01, 0x7F7F, 0x7F80, 0x7FC1, 0x7FFF])

@@ -13,10 +13,10 @@ import pytest
 from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
+from diloco_recipes.cli import app
 from diloco_sparse import Follower, MismatchError, Publisher, integrations
-from diloco_sparse.cli import app
+from diloco_sparse.cli import keep_following
 from diloco_sparse.integrations.servers import Sglang, Vllm
-from diloco_sparse.training.commands.follow import keep_following
 from tests.support.engines import llama, train
 from tests.support.patches import identical
 

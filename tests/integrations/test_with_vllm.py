@@ -13,8 +13,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
+from diloco_recipes.cli import app
 from diloco_sparse import Publisher
-from diloco_sparse.cli import app
 from diloco_sparse.integrations.vllm import register
 from tests.support.architectures import build
 from tests.support.islands import free_port, noise

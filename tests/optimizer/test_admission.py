@@ -10,13 +10,13 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from diloco_sparse import MismatchError, Visible
-from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.torchft import ManagerCoordinator
 from diloco_sparse.optimizer.collective.transport import HELLO_VERSION
 from diloco_sparse.optimizer.protocol.admission import losers
 from diloco_sparse.optimizer.protocol.quorum import Seniority
-from diloco_sparse.wire.byte_arrays import as_bytes
+from diloco_sparse.wire.communicator import Communicator
+from diloco_sparse.wire.primitives import as_bytes
 from tests.support.faults import after_requests, lose_vote, train_all
 from tests.support.islands import (
     Site,

@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 from diloco_sparse import MismatchError, Visible
-from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.exchange.process_group import ProcessGroupCoordinator
 from diloco_sparse.wire import envelope
+from diloco_sparse.wire.communicator import Communicator
 from tests.support.islands import (
     COMPRESSORS,
     Pushed,

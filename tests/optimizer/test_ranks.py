@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 import torch
 
-from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.ownership import Ownership
+from diloco_sparse.ranks import RankGroup
 from tests.support import rank_worker
 from tests.support.islands import (
     cluster,

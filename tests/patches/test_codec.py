@@ -20,8 +20,7 @@ from diloco_sparse.patches.codec.create import write
 from diloco_sparse.patches.tensors import schema
 from diloco_sparse.patches.tensors.schema import Chunk, Layout
 from diloco_sparse.patches.tensors.tensor_bytes import wrap_tensors
-from diloco_sparse.wire.byte_arrays import concatenate
-from diloco_sparse.wire.headers import pack
+from diloco_sparse.wire.primitives import concatenate, pack
 from tests.support.damage import damaged
 from tests.support.golden import GOLDEN, KEY, golden_pair
 from tests.support.islands import noise

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from diloco_sparse import FormatError, apply_patch, create_patch
-from diloco_sparse.wire.byte_arrays import tensor_bytes
+from diloco_sparse.wire.primitives import tensor_bytes
 from tests.support.golden import GOLDEN, narrow_pair
 from tests.support.islands import noise
 from tests.support.patches import identical

@@ -10,8 +10,7 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 
 from benchmarks.flaky_s3 import FlakyS3
 from diloco_sparse import StoreError
-from diloco_sparse.store.credentials import discover
-from diloco_sparse.store.objects import ObjectStore
+from diloco_sparse.store import ObjectStore, discover
 from tests.support.clouds import ACCOUNT, NOWHERE, ONE_TRY, S3, SECRET, Azure, point_at
 
 on_s3 = pytest.mark.parametrize("cloud", ["s3"], indirect=True)

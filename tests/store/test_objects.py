@@ -10,10 +10,10 @@ from tenacity import Retrying, stop_after_attempt
 
 from benchmarks.flaky_s3 import Faults, FlakyS3
 from diloco_sparse import FormatError, StoreError
+from diloco_sparse import store as objects
 from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.objects import RunObjects
-from diloco_sparse.store import objects
-from diloco_sparse.store.objects import ObjectStore
+from diloco_sparse.store import ObjectStore
 from tests.support.clouds import ONE_TRY, S3, point_at
 
 LARGE = random.Random(0).randbytes(2**20) * 18 + b"end"

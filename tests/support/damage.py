@@ -2,7 +2,7 @@
 
 from hypothesis import strategies as st
 
-from diloco_sparse.wire.byte_arrays import concatenate
+from diloco_sparse.wire.primitives import concatenate
 
 
 def array(data):

@@ -15,12 +15,12 @@ from tokenizers import ByteLevelBPETokenizer
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 from typer.testing import CliRunner, Result
 
-from diloco_sparse.cli import app
-from diloco_sparse.training.commands import experiment
-from diloco_sparse.training.inputs.formats import python_reference
-from diloco_sparse.training.launch.supervisor import run_islands
-from diloco_sparse.training.runtime.job import Stepped
-from diloco_sparse.training.runtime.lighthouse import has_torchft
+from diloco_recipes import experiment
+from diloco_recipes.cli import app
+from diloco_recipes.island import has_torchft
+from diloco_recipes.job import Stepped
+from diloco_recipes.launch import run_islands
+from diloco_recipes.rows import python_reference
 from tests.training.runs import Command
 
 CHAT_TEMPLATE = (

@@ -9,16 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from diloco_sparse.cli import app
-from diloco_sparse.training.commands import preflight
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.config.schema import Config
-from diloco_sparse.training.island import rendezvous
-from diloco_sparse.training.island.loop import train_island
-from diloco_sparse.training.launch import supervisor
-from diloco_sparse.training.launch.supervisor import local_jobs
-from diloco_sparse.training.records import run_dir
-from diloco_sparse.training.runtime.lighthouse import has_torchft
+from diloco_recipes import experiment as preflight
+from diloco_recipes import island as rendezvous
+from diloco_recipes import launch as supervisor
+from diloco_recipes import runs as run_dir
+from diloco_recipes.cli import app
+from diloco_recipes.config import load_config
+from diloco_recipes.island import has_torchft
+from diloco_recipes.launch import local_jobs
+from diloco_recipes.loop import train_island
+from diloco_recipes.schema import Config
 from tests.training.outputs import wait_for
 
 needs_torchft = pytest.mark.skipif(not has_torchft(), reason="torchft has no wheel here")

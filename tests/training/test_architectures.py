@@ -9,14 +9,13 @@ import pytest
 import torch
 import transformers
 
+from diloco_recipes.config import load_config
+from diloco_recipes.errors import InputError
+from diloco_recipes.grpo import Group, Sample, grpo_loss, log_probs, sample
+from diloco_recipes.metrics import read_records
+from diloco_recipes.model import load_model, router_weight
+from diloco_recipes.runs import as_started, check_folder, claim_folder
 from diloco_sparse import Follower
-from diloco_sparse.training.config.errors import InputError
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.inputs.model import load_model, router_weight
-from diloco_sparse.training.records.metrics_file import read_records
-from diloco_sparse.training.records.run_dir import as_started, check_folder, claim_folder
-from diloco_sparse.training.rl.grpo import Group, Sample, grpo_loss
-from diloco_sparse.training.rl.policy import log_probs, sample
 from tests.support.architectures import build, load_whole, logits
 from tests.support.islands import same_bits
 from tests.training.runs import train_here

@@ -9,11 +9,11 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from benchmarks.flaky_s3 import FlakyS3
-from diloco_sparse.training.config.errors import InputError
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.island.export import weights_digest
-from diloco_sparse.training.records.metrics_file import read_records
-from diloco_sparse.training.records.run_dir import check_folder, claim_folder
+from diloco_recipes.config import load_config
+from diloco_recipes.errors import InputError
+from diloco_recipes.metrics import read_records
+from diloco_recipes.outputs import weights_digest
+from diloco_recipes.runs import check_folder, claim_folder
 from tests.training.outputs import arms, digest
 
 

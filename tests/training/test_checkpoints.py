@@ -9,9 +9,9 @@ import psutil
 import pytest
 import torch
 
+from diloco_recipes.checkpoints import load_checkpoint, save_checkpoint
 from diloco_sparse import FormatError, MismatchError, StoreError, WaitTimeoutError
 from diloco_sparse.optimizer.protocol.round import Round
-from diloco_sparse.training.island.checkpoints import load_checkpoint, save_checkpoint
 from tests.training.runs import train_here
 
 FOLDER = Path("checkpoints")

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from diloco_recipes.config import load_config
+from diloco_recipes.errors import InputError
+from diloco_recipes.loop import learning_rate
+from diloco_recipes.runs import check_folder, claim_folder
+from diloco_recipes.schema import Config, flatten
 from diloco_sparse import TopK, Visible
-from diloco_sparse.training.config.errors import InputError
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.config.schema import Config, flatten
-from diloco_sparse.training.island.loop import learning_rate
-from diloco_sparse.training.records.run_dir import check_folder, claim_folder
 
 RECIPE = "# Mine.\nrounds: 3\nislands: [east, west]\ninner:\n  lr: 1e-6\n\ndata.train: café.txt\n"
 

@@ -14,11 +14,12 @@ import numpy as np
 import pytest
 import zstandard
 
-from diloco_sparse.training.config.errors import InputError
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.inputs import packed, stream
-from diloco_sparse.training.inputs.corpus import load_corpus
-from diloco_sparse.training.inputs.stream import Cursor, Reader
+from diloco_recipes import corpus as packed
+from diloco_recipes import stream
+from diloco_recipes.config import load_config
+from diloco_recipes.corpus import load_corpus
+from diloco_recipes.errors import InputError
+from diloco_recipes.stream import Cursor, Reader
 
 ODD = ["007", "NA", "2024-01-02", 'a "quote", a; b\tand\n\na break', "café 東京"]
 TURNS = [

@@ -11,13 +11,12 @@ import numpy as np
 import pytest
 from tokenizers.processors import TemplateProcessing
 
-from diloco_sparse.training.config.errors import InputError
-from diloco_sparse.training.config.schema import DataConfig
-from diloco_sparse.training.inputs import formats
-from diloco_sparse.training.inputs.corpus import Corpus, DataShare, batch_indices, load_corpus
-from diloco_sparse.training.inputs.formats import BLOCKS, Example, python_reference
-from diloco_sparse.training.inputs.model import load_tokenizer
-from diloco_sparse.training.inputs.tokens import IGNORED, tokenize
+from diloco_recipes import rows as formats
+from diloco_recipes.corpus import Corpus, DataShare, batch_indices, load_corpus
+from diloco_recipes.errors import InputError
+from diloco_recipes.model import load_tokenizer
+from diloco_recipes.rows import BLOCKS, IGNORED, Example, python_reference, tokenize
+from diloco_recipes.schema import DataConfig
 
 RELEASED = {
     ("text.txt", False): ("87ead7eeb44c87ab", "db80ff77d077b462"),

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
-from diloco_sparse.training.commands.doctor import Finding, examine
-from diloco_sparse.training.config.keyfile import write_key
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.runtime import probe
-from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
+from diloco_recipes import probe
+from diloco_recipes.config import load_config
+from diloco_recipes.doctor import Finding, examine
+from diloco_recipes.island import serve_lighthouse
+from diloco_sparse.keys import write_key
 from tests.support.islands import free_port
 from tests.training.runs import needs_torchft
 

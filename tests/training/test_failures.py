@@ -11,20 +11,20 @@ import pytest
 import torch
 from peft import PeftModel
 
-from diloco_sparse import DiLoCoError, Publisher, StoreError
-from diloco_sparse.exchange.rank_group import RankGroup
-from diloco_sparse.training.commands.preflight import check_room
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.inputs.model import ModelSize, load_model
-from diloco_sparse.training.island.checkpoints import (
+from diloco_recipes.checkpoints import (
     load_checkpoint,
     save_checkpoint,
     save_checkpoint_elsewhere,
     save_making_room,
 )
-from diloco_sparse.training.records.metrics_file import read_records
-from diloco_sparse.training.records.run_dir import claim_folder
-from diloco_sparse.training.task import NextToken
+from diloco_recipes.config import load_config
+from diloco_recipes.experiment import check_room
+from diloco_recipes.metrics import read_records
+from diloco_recipes.model import ModelSize, load_model
+from diloco_recipes.runs import claim_folder
+from diloco_recipes.task import NextToken
+from diloco_sparse import DiLoCoError, Publisher, StoreError
+from diloco_sparse.ranks import RankGroup
 from tests.training.outputs import digest
 from tests.training.runs import train_here
 

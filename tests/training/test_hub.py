@@ -11,9 +11,9 @@ from huggingface_hub.utils._http import default_client_factory
 from rich.console import Console
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from diloco_sparse.training.commands.preflight import prepare
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.inputs.model import build_model, build_tokenizer
+from diloco_recipes.config import load_config
+from diloco_recipes.experiment import prepare
+from diloco_recipes.model import build_model, build_tokenizer
 
 COMMIT = "a" * 40
 

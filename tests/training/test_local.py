@@ -11,21 +11,21 @@ import torch
 from matplotlib.image import imread
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from diloco_sparse import naming
-from diloco_sparse.integrations.wandb_view import comparison_view
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.inputs.corpus import Batch, load_corpus
-from diloco_sparse.training.inputs.model import (
+from diloco_recipes import island as rendezvous
+from diloco_recipes.config import load_config
+from diloco_recipes.corpus import Batch, load_corpus
+from diloco_recipes.island import build_inner
+from diloco_recipes.metrics import read_records
+from diloco_recipes.model import (
     build_model,
     load_model,
     split_model,
     trainable,
     uses_bf16,
 )
-from diloco_sparse.training.island import rendezvous
-from diloco_sparse.training.island.sync import build_inner
-from diloco_sparse.training.records.metrics_file import read_records
-from diloco_sparse.training.records.run_dir import claim_folder
+from diloco_recipes.runs import claim_folder
+from diloco_sparse import naming
+from diloco_sparse.integrations.wandb_view import comparison_view
 from tests.training.outputs import arms, digest, wandb_records, wandb_rows
 
 

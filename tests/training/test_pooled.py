@@ -7,13 +7,13 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from diloco_sparse.training.commands.preflight import load_data
-from diloco_sparse.training.config.arms import arms_of
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.inputs.corpus import ENOUGH_TOKENS, Batch
-from diloco_sparse.training.inputs.model import build_model, load_model
-from diloco_sparse.training.inputs.stream import Cursor, Reader
-from diloco_sparse.training.island.loop import learning_rate
+from diloco_recipes.config import load_config
+from diloco_recipes.corpus import ENOUGH_TOKENS, Batch
+from diloco_recipes.experiment import load_data
+from diloco_recipes.loop import learning_rate
+from diloco_recipes.model import build_model, load_model
+from diloco_recipes.schema import arms_of
+from diloco_recipes.stream import Cursor, Reader
 from tests.support.islands import flat
 from tests.training.runs import train_here
 

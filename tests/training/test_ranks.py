@@ -8,11 +8,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.inputs.corpus import Batch, load_corpus
-from diloco_sparse.training.island import rendezvous
-from diloco_sparse.training.records.metrics_file import read_records
-from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
+from diloco_recipes import island as rendezvous
+from diloco_recipes.config import load_config
+from diloco_recipes.corpus import Batch, load_corpus
+from diloco_recipes.island import serve_lighthouse
+from diloco_recipes.metrics import read_records
 from tests.support.islands import free_port
 from tests.training.outputs import arms, digest, wandb_rows
 from tests.training.runs import needs_torchft, site

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from markupsafe import escape
 
-from diloco_sparse.training.records.summary import read_summary
+from diloco_recipes.summary import read_summary
 from tests.training.outputs import arms
 
 pytestmark = pytest.mark.process

@@ -7,17 +7,18 @@ from pathlib import Path
 
 import pytest
 
+from diloco_recipes import experiment as preflight
+from diloco_recipes import rl as task
+from diloco_recipes import rl as workers
+from diloco_recipes.checkpoints import load_checkpoint
+from diloco_recipes.config import load_config
+from diloco_recipes.island import serve_lighthouse
+from diloco_recipes.job import Finished, Stopped
+from diloco_recipes.metrics import read_records
+from diloco_recipes.model import load_model
 from diloco_sparse import DiLoCoError, Publisher
 from diloco_sparse.optimizer.loop import publishing
 from diloco_sparse.patches.sync.publications import Store
-from diloco_sparse.training.commands import preflight
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.inputs.model import load_model
-from diloco_sparse.training.island.checkpoints import load_checkpoint
-from diloco_sparse.training.records.metrics_file import read_records
-from diloco_sparse.training.rl import task, workers
-from diloco_sparse.training.runtime.job import Finished, Stopped
-from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
 from tests.training.outputs import arms, digest, wandb_rows
 from tests.training.runs import site, train_here
 

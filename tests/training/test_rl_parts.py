@@ -7,19 +7,17 @@ import pytest
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
+from diloco_recipes.config import load_config
+from diloco_recipes.errors import InputError, RolloutError
+from diloco_recipes.grpo import Answer, Group, Sample, Sampler, grpo_loss, log_probs, sample
+from diloco_recipes.metrics import Published
+from diloco_recipes.model import load_model
+from diloco_recipes.outputs import check_store
+from diloco_recipes.prompts import Prompt, load_prompts
+from diloco_recipes.rl import Request, Setup, Versions, Workers
+from diloco_recipes.schema import DataConfig
+from diloco_recipes.sources import load_function
 from diloco_sparse import Publisher, WaitTimeoutError
-from diloco_sparse.training.config.errors import InputError, RolloutError
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.config.schema import DataConfig
-from diloco_sparse.training.inputs.model import load_model
-from diloco_sparse.training.inputs.prompts import Prompt, load_prompts
-from diloco_sparse.training.inputs.user_code import load_function
-from diloco_sparse.training.island.publishing import check_store
-from diloco_sparse.training.records.metrics_file import Published
-from diloco_sparse.training.rl.grpo import Group, Sample, Sampler, grpo_loss
-from diloco_sparse.training.rl.policy import Answer, log_probs, sample
-from diloco_sparse.training.rl.task import Versions
-from diloco_sparse.training.rl.workers import Request, Setup, Workers
 
 PROMPTS = [(1, 2, 3, 4), (5,), (6, 7)]
 

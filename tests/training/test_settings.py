@@ -7,10 +7,10 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.inputs.model import build_model, load_model
-from diloco_sparse.training.island.sync import build_inner
-from diloco_sparse.training.records.metrics_file import read_records
+from diloco_recipes.config import load_config
+from diloco_recipes.island import build_inner
+from diloco_recipes.metrics import read_records
+from diloco_recipes.model import build_model, load_model
 from tests.support.islands import flat
 from tests.training.outputs import arms, digest
 from tests.training.runs import train_here

@@ -11,21 +11,19 @@ from pathlib import Path
 import pytest
 import torch
 
+from diloco_recipes import config as keyfile
+from diloco_recipes import experiment as preflight
+from diloco_recipes.checkpoints import TrainProgress, load_checkpoint
+from diloco_recipes.config import load_config
+from diloco_recipes.errors import InputError
+from diloco_recipes.island import Weight, serve_lighthouse
+from diloco_recipes.launch import local_jobs
+from diloco_recipes.metrics import read_records
+from diloco_recipes.rows import python_reference
+from diloco_recipes.runs import claim_folder
+from diloco_recipes.sites import SiteData
 from diloco_sparse import DiLoCoError
-from diloco_sparse.exchange.rank_group import RankGroup
-from diloco_sparse.training.commands import preflight
-from diloco_sparse.training.config import keyfile
-from diloco_sparse.training.config.errors import InputError
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.inputs.formats import python_reference
-from diloco_sparse.training.island.checkpoints import load_checkpoint
-from diloco_sparse.training.island.sync import Weight
-from diloco_sparse.training.island.train_state import TrainProgress
-from diloco_sparse.training.launch.supervisor import local_jobs
-from diloco_sparse.training.records.metrics_file import read_records
-from diloco_sparse.training.records.run_dir import claim_folder
-from diloco_sparse.training.records.site_data import SiteData
-from diloco_sparse.training.runtime.lighthouse import serve_lighthouse
+from diloco_sparse.ranks import RankGroup
 from tests.support.islands import free_port
 from tests.training.outputs import arms, digest, kill, wait_for, wandb_rows
 from tests.training.runs import needs_torchft, site

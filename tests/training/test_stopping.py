@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch.distributed.checkpoint as dcp
 
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.island.checkpoints import load_checkpoint
+from diloco_recipes.checkpoints import load_checkpoint
+from diloco_recipes.config import load_config
 from tests.training.outputs import alive, arms, digest, kill, read_until, wait_for, wandb_rows
 
 pytestmark = [

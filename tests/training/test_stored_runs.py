@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from diloco_sparse.training.commands.preflight import load_data
-from diloco_sparse.training.config.errors import InputError
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.island.checkpoints import load_checkpoint
-from diloco_sparse.training.records.run_dir import (
+from diloco_recipes.checkpoints import load_checkpoint
+from diloco_recipes.config import load_config
+from diloco_recipes.errors import InputError
+from diloco_recipes.experiment import load_data
+from diloco_recipes.runs import (
     arm_folders,
     as_started,
     check_folder,

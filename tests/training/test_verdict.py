@@ -1,8 +1,8 @@
 import pytest
 
-from diloco_sparse.training.commands.verdict import by_compressor, verdict
-from diloco_sparse.training.config.load import load_config
-from diloco_sparse.training.records.summary import Arm, Point, Rl
+from diloco_recipes.config import load_config
+from diloco_recipes.summary import Arm, Point, Rl
+from diloco_recipes.verdict import by_compressor, verdict
 
 
 def arm(compressor, start, end, seed=0, metric="held_out_loss", **more):

@@ -110,7 +110,7 @@ def test_patches_need_no_extra_and_training_names_it():
     script = f"""
 import sys
 sys.modules.update(dict.fromkeys({hide}))
-from diloco_sparse.cli import app
+from diloco_recipes.cli import app
 for command in ("patch inspect absent", "follow store served --once", "run"):
     app(command.split(), standalone_mode=False)
 """

@@ -12,13 +12,12 @@ import zstandard
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diloco_sparse import FormatError, MismatchError
+from diloco_sparse import FormatError, MismatchError, keys
 from diloco_sparse.optimizer.protocol import state_transfer
-from diloco_sparse.wire import envelope, keys, payload, pytree
-from diloco_sparse.wire.byte_arrays import concatenate
+from diloco_sparse.wire import envelope, payload, pytree
 from diloco_sparse.wire.envelope import MessageId
-from diloco_sparse.wire.headers import pack, unpack
 from diloco_sparse.wire.payload import Block, Payload, Table
+from diloco_sparse.wire.primitives import concatenate, pack, unpack
 from tests.support.damage import array, damaged
 
 KEY = bytes(range(32))

@@ -15,13 +15,12 @@ from diloco_sparse.bucket.roster import Roster
 from diloco_sparse.bucket.settings import Bucket
 from diloco_sparse.errors import FormatError, MismatchError, StoreError, WaitTimeoutError
 from diloco_sparse.exchange.deadline import Deadline
-from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.loop.step_plan import Outlook
 from diloco_sparse.optimizer.protocol import admission, shared_config
 from diloco_sparse.optimizer.protocol.island import Island
-from diloco_sparse.store.objects import SetupError
-from diloco_sparse.wire.byte_arrays import digest
-from diloco_sparse.wire.headers import pack
+from diloco_sparse.ranks import RankGroup
+from diloco_sparse.store import SetupError
+from diloco_sparse.wire.primitives import digest, pack
 
 T = TypeVar("T")
 

@@ -19,10 +19,10 @@ from diloco_sparse.optimizer.bucket.closing import expected_among, regulars_amon
 from diloco_sparse.optimizer.bucket.session import LONGEST_PAUSE, Lockstep, Session
 from diloco_sparse.optimizer.protocol import state_transfer
 from diloco_sparse.optimizer.protocol.state_transfer import Package
-from diloco_sparse.store.objects import at_once
+from diloco_sparse.store import at_once
 from diloco_sparse.wire import pytree
-from diloco_sparse.wire.byte_arrays import Bytes, digest
 from diloco_sparse.wire.envelope import MessageId
+from diloco_sparse.wire.primitives import Bytes, digest
 
 _KEPT, _ROUNDS_AFTER_FAILURE, _AT_ONCE = 2, 16, 4
 _PAUSES = wait_exponential(0.005, LONGEST_PAUSE)

@@ -9,9 +9,7 @@ from diloco_sparse.bucket import formats
 from diloco_sparse.bucket.formats import Offer, Part, Record
 from diloco_sparse.bucket.settings import Bucket
 from diloco_sparse.errors import FormatError
-from diloco_sparse.exchange.communicator import Traffic
 from diloco_sparse.exchange.deadline import Deadline
-from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.bucket.catch_up import CatchUp
 from diloco_sparse.optimizer.bucket.closing import Closing, Verdict
 from diloco_sparse.optimizer.bucket.session import Lockstep, Session
@@ -25,8 +23,9 @@ from diloco_sparse.optimizer.protocol.shared_config import comparable
 from diloco_sparse.optimizer.protocol.transport import Attempt, Bid, Transport
 from diloco_sparse.optimizer.report import HealKind, Stopwatch
 from diloco_sparse.optimizer.state.ledger import slots
-from diloco_sparse.wire.byte_arrays import digest
-from diloco_sparse.wire.headers import pack
+from diloco_sparse.ranks import RankGroup
+from diloco_sparse.wire.communicator import Traffic
+from diloco_sparse.wire.primitives import digest, pack
 
 
 class BucketTransport(Transport):

@@ -12,10 +12,10 @@ from diloco_sparse.optimizer.protocol.quorum import Hello, Member, Quorum
 from diloco_sparse.optimizer.protocol.shared_config import read_settings
 from diloco_sparse.optimizer.state.ledger import update_id
 from diloco_sparse.optimizer.state.replay_log import Update
-from diloco_sparse.store.objects import at_once
-from diloco_sparse.wire.byte_arrays import Bytes
+from diloco_sparse.store import at_once
 from diloco_sparse.wire.envelope import MessageId
 from diloco_sparse.wire.payload import Payload
+from diloco_sparse.wire.primitives import Bytes
 
 _AT_ONCE = 8
 

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from diloco_sparse import shards
 from diloco_sparse.errors import DiLoCoError, ExchangeError, FormatError
-from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.coordinator import Coordinator
 from diloco_sparse.optimizer.fragment.outer import Settings
 from diloco_sparse.optimizer.protocol import state_transfer
@@ -28,9 +27,9 @@ from diloco_sparse.optimizer.report import HealKind
 from diloco_sparse.optimizer.state.ledger import Ledger
 from diloco_sparse.optimizer.state.replay_log import Record
 from diloco_sparse.wire import pytree
-from diloco_sparse.wire.byte_arrays import Bytes, as_bytes, digest, tensor_bytes
+from diloco_sparse.wire.communicator import Communicator
 from diloco_sparse.wire.envelope import MessageId
-from diloco_sparse.wire.headers import pack, unpack
+from diloco_sparse.wire.primitives import Bytes, as_bytes, digest, pack, tensor_bytes, unpack
 
 logger = logging.getLogger("diloco_sparse")
 _Install = Callable[[], list[Settings]]

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 
 from diloco_sparse.compress.surplus import NonFinite
 from diloco_sparse.errors import ExchangeError, FormatError, MismatchError
-from diloco_sparse.exchange.communicator import Communicator
 from diloco_sparse.exchange.coordinator import Coordinator
 from diloco_sparse.exchange.deadline import Deadline
 from diloco_sparse.optimizer.collective.heal import Heal, HealDeferred, UserState
@@ -26,8 +25,8 @@ from diloco_sparse.optimizer.protocol.transport import Attempt, Bid, Transport
 from diloco_sparse.optimizer.report import Stopwatch
 from diloco_sparse.optimizer.state.replay_log import Update
 from diloco_sparse.wire import envelope
-from diloco_sparse.wire.byte_arrays import Bytes, as_bytes, digest
-from diloco_sparse.wire.headers import pack, unpack
+from diloco_sparse.wire.communicator import Communicator
+from diloco_sparse.wire.primitives import Bytes, as_bytes, digest, pack, unpack
 
 HELLO_VERSION = 2
 _HELLO, _CONFIG = "greeting", "terms"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from diloco_sparse.wire.byte_arrays import digest, tensor_bytes
+from diloco_sparse.wire.primitives import digest, tensor_bytes
 from diloco_sparse.wire.pytree import Spec
 
 

@@ -25,9 +25,8 @@ from diloco_sparse.optimizer.fragment.ownership import Ownership
 from diloco_sparse.optimizer.fragment.plan import Budget, Participants, Plan
 from diloco_sparse.optimizer.fragment.storage import Storage
 from diloco_sparse.wire import payload as wire
-from diloco_sparse.wire.byte_arrays import Bytes, digest
-from diloco_sparse.wire.headers import pack
 from diloco_sparse.wire.payload import EMPTY, Block, Payload, Table
+from diloco_sparse.wire.primitives import Bytes, digest, pack
 
 _CHUNKS_IN_USE = 32
 """A bound on the tensors of a chunk's size that a commit holds at once. The most seen is 22."""

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 from torch._C._distributed_c10d import PrefixStore
 
 from diloco_sparse import naming, shards
-from diloco_sparse.exchange.rank_group import TIMEOUT, RankGroup, gloo_group
-from diloco_sparse.wire.byte_arrays import digest, tensor_bytes
+from diloco_sparse.ranks import TIMEOUT, RankGroup, gloo_group
+from diloco_sparse.wire.primitives import digest, tensor_bytes
 
 
 def island_ranks(modules: Sequence[nn.Module]) -> list[int]:

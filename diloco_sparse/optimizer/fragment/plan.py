@@ -12,9 +12,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from diloco_sparse.errors import MismatchError
-from diloco_sparse.exchange.rank_group import RankGroup
-from diloco_sparse.wire.byte_arrays import digest
-from diloco_sparse.wire.headers import pack
+from diloco_sparse.ranks import RankGroup
+from diloco_sparse.wire.primitives import digest, pack
 
 _MAX_IMBALANCE = 4
 """The largest ratio of two islands' weights at which a round is relayed.

@@ -25,8 +25,8 @@ from diloco_sparse.optimizer.fragment.fragment import (
 )
 from diloco_sparse.optimizer.fragment.movement import Movement
 from diloco_sparse.optimizer.report import Stopwatch
-from diloco_sparse.wire.byte_arrays import Bytes, tensor_bytes
 from diloco_sparse.wire.payload import Block, Payload
+from diloco_sparse.wire.primitives import Bytes, tensor_bytes
 
 
 class Proposal(NamedTuple):

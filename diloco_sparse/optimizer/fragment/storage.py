@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from diloco_sparse.kernels.arrays import Floats
-from diloco_sparse.wire.byte_arrays import Bytes
+from diloco_sparse.wire.primitives import Bytes
 
 _LINE, _BLOCK = 16, 2**25
 """The FP32 values in a cache line, and in a block of the host's storage."""

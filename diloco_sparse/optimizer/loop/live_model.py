@@ -13,7 +13,7 @@ from diloco_sparse.optimizer.fragment.ownership import Ownership
 from diloco_sparse.optimizer.loop.inner import Inner
 from diloco_sparse.optimizer.state.private import PrivateState
 from diloco_sparse.optimizer.state.shared import SharedState
-from diloco_sparse.wire.byte_arrays import digest, tensor_bytes
+from diloco_sparse.wire.primitives import digest, tensor_bytes
 
 
 class Watch:

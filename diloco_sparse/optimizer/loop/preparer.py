@@ -6,12 +6,12 @@ from dataclasses import replace
 from torch.optim import Optimizer
 
 from diloco_sparse.compress.preparation import Preparation
-from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.fragment import LocalWeights
 from diloco_sparse.optimizer.fragment.statistics import Training
 from diloco_sparse.optimizer.loop.inner import Inner, decay_rates
 from diloco_sparse.optimizer.state.private import PrivateState
 from diloco_sparse.optimizer.state.shared import SharedState
+from diloco_sparse.ranks import RankGroup
 
 _BYTES_PER_CHANGE = 16
 """Under a budget, one level of a row may change for each of this many spare bytes."""

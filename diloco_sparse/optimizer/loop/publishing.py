@@ -9,10 +9,10 @@ from functools import partial
 
 from torch import nn
 
-from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.loop.live_model import LiveModel
 from diloco_sparse.patches import Publication, Publisher
 from diloco_sparse.patches.sync.publications import PENDING
+from diloco_sparse.ranks import RankGroup
 
 _PATIENCE, _WEIGHTS_A_SECOND = 10.0, 10**7
 """An island waits so many seconds for the leader's last upload, and longer for more weights."""

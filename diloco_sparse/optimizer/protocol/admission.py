@@ -56,10 +56,6 @@ def require_sound_training(members: list[Member]) -> None:
 
     As a fork, the second could replace the others' weights. The third would differ to the end.
     """
-    batches = Counter(member.hello.batches for member in members if member.hello.batches)
-    if twins := [member for member in members if batches[member.hello.batches] > 1]:
-        cure = "give each its own shard of the data, or shuffle with a seed of its own"
-        raise Conflict(f"{names(twins)} draw the same batches: {cure}", _juniors(twins))
     trained = [member for member in members if member.seniority]
     newest = max((member.state_id[0] for member in trained), default=0)
     current = [member for member in trained if member.state_id[0] == newest]

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from diloco_sparse.compress.surplus import NonFinite
-from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.fragment import LocalWeights
 from diloco_sparse.optimizer.fragment.movement import Movement
 from diloco_sparse.optimizer.fragment.plan import Participants
@@ -18,6 +17,7 @@ from diloco_sparse.optimizer.report import Stopwatch
 from diloco_sparse.optimizer.state.guard import Guard
 from diloco_sparse.optimizer.state.private import PrivateState
 from diloco_sparse.optimizer.state.shared import SharedState
+from diloco_sparse.ranks import RankGroup
 from diloco_sparse.wire.envelope import MessageId
 
 

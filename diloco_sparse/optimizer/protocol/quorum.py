@@ -12,9 +12,8 @@ from diloco_sparse.optimizer.fragment.outer import Settings
 from diloco_sparse.optimizer.fragment.plan import Participants
 from diloco_sparse.optimizer.loop.step_plan import Outlook
 from diloco_sparse.optimizer.state.private import RUN_ID_SIZE
-from diloco_sparse.wire.byte_arrays import BytesLike
 from diloco_sparse.wire.envelope import MessageId
-from diloco_sparse.wire.headers import pack, unpack
+from diloco_sparse.wire.primitives import BytesLike, pack, unpack
 
 logger = logging.getLogger("diloco_sparse")
 
@@ -78,7 +77,7 @@ class Hello(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=
     """With `balance_steps`: the seconds that all of a round's steps would take it."""
     outlook: Outlook | None = None
     """If it has planned its steps: what is left of that plan."""
-    batches: Annotated[str, msgspec.Meta(max_length=128)] = ""
+    batches: Annotated[str, msgspec.Meta(max_length=256)] = ""
     """After `require_own_batches`: a digest of its data."""
 
     def pack(self) -> bytes:

@@ -13,7 +13,7 @@ from diloco_sparse.optimizer.fragment.movement import Claim, Movement
 from diloco_sparse.optimizer.protocol.island import Island, OwnUpdate
 from diloco_sparse.optimizer.protocol.quorum import Hello, Stage
 from diloco_sparse.optimizer.protocol.transport import Attempt
-from diloco_sparse.wire.byte_arrays import digest
+from diloco_sparse.wire.primitives import digest
 
 
 class _Status(NamedTuple):

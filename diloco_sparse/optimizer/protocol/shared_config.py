@@ -13,8 +13,7 @@ from diloco_sparse.optimizer.protocol.island import Island
 from diloco_sparse.optimizer.protocol.quorum import Member, Stage, canonical
 from diloco_sparse.optimizer.state.shared import SharedState
 from diloco_sparse.wire import payload, pytree
-from diloco_sparse.wire.byte_arrays import digest
-from diloco_sparse.wire.headers import pack
+from diloco_sparse.wire.primitives import digest, pack
 
 _FORMAT = "format of updates"
 _NOT_IN_VERSION_1 = (

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.wire import envelope
-from diloco_sparse.wire.byte_arrays import Bytes, concatenate, digest, tensor_bytes
 from diloco_sparse.wire.envelope import MessageId
-from diloco_sparse.wire.headers import pack, unpack
+from diloco_sparse.wire.primitives import Bytes, concatenate, digest, pack, tensor_bytes, unpack
 from diloco_sparse.wire.pytree import Spec
 
 _PART = 2**24

@@ -5,9 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from diloco_sparse.exchange.communicator import Traffic
 from diloco_sparse.exchange.deadline import Deadline
-from diloco_sparse.exchange.rank_group import RankGroup
 from diloco_sparse.optimizer.fragment.fragment import Contribution
 from diloco_sparse.optimizer.fragment.movement import Movement
 from diloco_sparse.optimizer.fragment.propose import Proposal
@@ -17,6 +15,8 @@ from diloco_sparse.optimizer.protocol.quorum import Hello, Quorum
 from diloco_sparse.optimizer.protocol.shared_config import SharedConfig
 from diloco_sparse.optimizer.report import HealKind, RoundReport, Stopwatch
 from diloco_sparse.optimizer.state.replay_log import Update
+from diloco_sparse.ranks import RankGroup
+from diloco_sparse.wire.communicator import Traffic
 
 
 @dataclass
@@ -64,6 +64,11 @@ class Attempt:
             committed=self.committed,
             islands=islands,
             contributors=tuple(u.island for u in self.updates) if self.committed else (),
+            introductions={
+                m.name: m.hello.batches
+                for m in (self.quorum.members if self.quorum else ())
+                if m.hello.batches
+            },
             density=fragment.density(proposal.sent) if proposal else 0.0,
             payload_bytes=len(proposal.body) if proposal else 0,
             bytes_sent=self.traffic.sent,

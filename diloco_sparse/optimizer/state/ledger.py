@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import msgspec
 
-from diloco_sparse.wire.byte_arrays import BytesLike, digest
+from diloco_sparse.wire.primitives import BytesLike, digest
 
 
 class Entry(msgspec.Struct, array_like=True, frozen=True):

@@ -14,9 +14,8 @@ from diloco_sparse.optimizer.fragment.plan import Participants, Plan
 from diloco_sparse.optimizer.state.ledger import Entry, Ledger, slots, update_id
 from diloco_sparse.optimizer.state.replay_log import Record, ReplayLog, Update
 from diloco_sparse.wire import pytree
-from diloco_sparse.wire.byte_arrays import as_bytes, digest, tensor_bytes
-from diloco_sparse.wire.headers import pack, unpack
 from diloco_sparse.wire.payload import Payload
+from diloco_sparse.wire.primitives import as_bytes, digest, pack, tensor_bytes, unpack
 from diloco_sparse.wire.pytree import check_tensors
 
 

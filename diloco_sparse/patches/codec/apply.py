@@ -11,6 +11,7 @@ from torch import Tensor
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.kernels.threads import parallel_stream
+from diloco_sparse.keys import KeySource, load_key
 from diloco_sparse.patches.codec import gpu_chunks, narrow, section
 from diloco_sparse.patches.codec.container import Patch
 from diloco_sparse.patches.codec.section import SparseWrite, UlpDeltas
@@ -30,8 +31,7 @@ from diloco_sparse.patches.tensors.tensor_bytes import (
     schema_of,
     wrap_tensors,
 )
-from diloco_sparse.wire.byte_arrays import Bytes, digest
-from diloco_sparse.wire.keys import KeySource, load_key
+from diloco_sparse.wire.primitives import Bytes, digest
 
 _KEPT_BYTES = 2**25
 """How many bytes of edits are kept between verifying and writing. The rest is decoded again."""

@@ -8,12 +8,19 @@ import msgspec
 import zstandard
 
 from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.keys import FollowersKey, derive
 from diloco_sparse.patches.tensors.schema import CHUNK, Schema, sections_of
 from diloco_sparse.wire import entropy, envelope
-from diloco_sparse.wire.byte_arrays import Bytes, BytesLike, as_bytes, concatenate, digest
 from diloco_sparse.wire.envelope import MessageId
-from diloco_sparse.wire.headers import pack, unpack
-from diloco_sparse.wire.keys import FollowersKey, derive
+from diloco_sparse.wire.primitives import (
+    Bytes,
+    BytesLike,
+    as_bytes,
+    concatenate,
+    digest,
+    pack,
+    unpack,
+)
 
 MAGIC = b"DLCPATCH"
 VERSION = 2

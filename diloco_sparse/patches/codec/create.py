@@ -8,6 +8,7 @@ from torch import Tensor
 
 from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.kernels.threads import parallel_stream
+from diloco_sparse.keys import KeySource, load_key
 from diloco_sparse.patches.codec import section
 from diloco_sparse.patches.codec.container import Files, Tail, Writer, followers_key
 from diloco_sparse.patches.codec.gpu_diff import Comparison, Diff, compare
@@ -20,9 +21,7 @@ from diloco_sparse.patches.tensors.schema import (
     sections_of,
 )
 from diloco_sparse.patches.tensors.tensor_bytes import Weights, schema_of, wrap_tensors
-from diloco_sparse.wire.byte_arrays import Bytes, digest
-from diloco_sparse.wire.headers import pack
-from diloco_sparse.wire.keys import KeySource, load_key
+from diloco_sparse.wire.primitives import Bytes, digest, pack
 
 
 class Mirror(NamedTuple):

@@ -16,7 +16,7 @@ from diloco_sparse.patches.codec import narrow, section
 from diloco_sparse.patches.codec.section import UlpDeltas
 from diloco_sparse.patches.tensors.schema import Chunk
 from diloco_sparse.patches.tensors.tensor_bytes import TensorBytes, TorchBytes, Weights
-from diloco_sparse.wire.byte_arrays import Bytes
+from diloco_sparse.wire.primitives import Bytes
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ import numpy as np
 from diloco_sparse.kernels.arrays import Ints
 from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.kernels.patch.cpu import Words
-from diloco_sparse.wire.byte_arrays import Bytes
+from diloco_sparse.wire.primitives import Bytes
 
 
 class Narrow(NamedTuple):

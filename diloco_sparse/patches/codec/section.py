@@ -18,8 +18,7 @@ from diloco_sparse.patches.codec import narrow
 from diloco_sparse.patches.codec.narrow import Narrow
 from diloco_sparse.patches.tensors.schema import CHUNK, Chunk
 from diloco_sparse.wire import entropy
-from diloco_sparse.wire.byte_arrays import Bytes, as_bytes, concatenate
-from diloco_sparse.wire.headers import pack, unpack
+from diloco_sparse.wire.primitives import Bytes, as_bytes, concatenate, pack, unpack
 
 _MANTISSA_BITS = {"BF16": 7, "F16": 10}
 _DENSE = 16

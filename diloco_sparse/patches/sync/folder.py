@@ -21,7 +21,7 @@ from diloco_sparse.patches.sync.targets import PatchStep, Target, rebuild_all
 from diloco_sparse.patches.tensors import safetensors_file
 from diloco_sparse.patches.tensors.safetensors_file import SINGLE, holds_weights, place
 from diloco_sparse.patches.tensors.tensor_bytes import Weights, schema_of
-from diloco_sparse.wire.byte_arrays import digest
+from diloco_sparse.wire.primitives import digest
 
 logger = logging.getLogger("diloco_sparse")
 

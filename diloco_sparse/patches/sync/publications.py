@@ -20,11 +20,10 @@ from diloco_sparse.patches.codec import container
 from diloco_sparse.patches.codec.container import Patch
 from diloco_sparse.patches.sync.disk import Scratch
 from diloco_sparse.patches.sync.model_files import Files
-from diloco_sparse.store.objects import ObjectStore
+from diloco_sparse.store import ObjectStore
 from diloco_sparse.wire import envelope
-from diloco_sparse.wire.byte_arrays import Bytes, concatenate, digest
 from diloco_sparse.wire.envelope import MessageId
-from diloco_sparse.wire.headers import pack, unpack
+from diloco_sparse.wire.primitives import Bytes, concatenate, digest, pack, unpack
 
 VERSION = 2
 RUN = re.compile(r"[\w.-]{1,128}", re.ASCII)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from diloco_sparse import shards
 from diloco_sparse.errors import StoreError
+from diloco_sparse.keys import KeySource, require_key
 from diloco_sparse.patches.codec import create
 from diloco_sparse.patches.codec.container import Tail, followers_key
 from diloco_sparse.patches.models.checkpoint import Converter
@@ -21,7 +22,6 @@ from diloco_sparse.patches.sync.publications import PENDING, RUN, Publication, S
 from diloco_sparse.patches.sync.uploader import Objects, Uploader, Version
 from diloco_sparse.patches.tensors.schema import Hashes, Schema
 from diloco_sparse.patches.tensors.tensor_bytes import Weights, allocate, schema_of
-from diloco_sparse.wire.keys import KeySource, require_key
 
 logger = logging.getLogger("diloco_sparse")
 

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.wire.byte_arrays import digest
-from diloco_sparse.wire.headers import Shape, pack
+from diloco_sparse.wire.primitives import Shape, digest, pack
 
 CHUNK, SECTION = 2**20, 2**24
 """Sizes in bytes. A chunk fits the cache, and the chunks of a section share Huffman tables."""

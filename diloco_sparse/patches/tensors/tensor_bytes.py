@@ -18,7 +18,7 @@ from diloco_sparse.kernels.arrays import Ints
 from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.kernels.patch.cpu import Words
 from diloco_sparse.patches.tensors.schema import DTYPE_NAMES, Chunk, Hashes, Layout, Schema
-from diloco_sparse.wire.byte_arrays import Bytes, tensor_bytes
+from diloco_sparse.wire.primitives import Bytes, tensor_bytes
 
 
 class TensorBytes(ABC):

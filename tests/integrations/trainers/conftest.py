@@ -22,7 +22,7 @@ def _call(numbered):
 
 def _fork(calls):
     jobs = importlib.import_module("tests.integrations.trainers.jobs")
-    importlib.import_module("diloco_sparse.training.launch.preload")
+    importlib.import_module("diloco_recipes.preload")
     if calls[0][0] == "torchtitan":
         jobs.titan.load_for_the_cpu()
     with multiprocessing.get_context("fork").Pool(len(calls), maxtasksperchild=1) as pool:

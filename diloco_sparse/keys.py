@@ -1,0 +1,123 @@
+"""The islands' shared key: reading it, and deriving keys from it."""
+
+import os
+import re
+import secrets
+import string
+from pathlib import Path
+
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+from diloco_sparse.errors import InputError
+
+KEY_SIZE = 32
+NO_KEY = "none"
+_KEY_VARIABLE = "DILOCO_SPARSE_KEY"
+_FILE_VARIABLE = "DILOCO_SPARSE_KEY_FILE"
+_MAX_FILE_SIZE = 4096
+
+KeySource = bytes | str | os.PathLike[str] | None
+
+
+class FollowersKey(bytes):
+    """A key for reading publications. Its text has a mark, so that a writer can refuse it."""
+
+    MARK = "followers:"
+
+    def hex(self, *_: object, **__: object) -> str:
+        return self.MARK + super().hex()
+
+
+def load_key(source: KeySource) -> bytes | None:
+    """Read a key from its bytes or from a file. For None, read it from the environment, if set.
+
+    The word `none`, in place of a key or of a file, means no key. No error quotes its input, which
+    may be the key.
+    """
+    if isinstance(source, bytes):
+        if len(source) != KEY_SIZE:
+            raise ValueError(f"a key has {KEY_SIZE} bytes, not {len(source)}")
+        return source
+    # An empty variable is a secret that failed to arrive, so it is an error and not "no key".
+    if source is None and (text := os.environ.get(_KEY_VARIABLE)) is not None:
+        return None if text == NO_KEY else _parse(text, f"${_KEY_VARIABLE}")
+    path = os.environ.get(_FILE_VARIABLE, NO_KEY) if source is None else source
+    return None if os.fspath(path) == NO_KEY else _read(path)
+
+
+def require_key(source: KeySource, store: str | None) -> bytes | None:
+    """Read the key with which to write to `store`, a folder or a URL without its credentials.
+
+    Anything but a place on this machine needs a key, or the word `none` as the user's own choice.
+    """
+    if isinstance(key := load_key(source), FollowersKey):
+        raise ValueError("this is a followers' key, which only reads; give the islands' key")
+    chosen = source is not None or _KEY_VARIABLE in os.environ or _FILE_VARIABLE in os.environ
+    if not chosen and re.match(r"(?!file:|memory:)[\w+]+://", store or ""):
+        raise ValueError(
+            f"there is no key, so whoever can read {store} could read the weights, and whoever "
+            "can write there could forge them. Make a key with `diloco-sparse keygen FILE`, and "
+            f"give FILE as the key or in ${_FILE_VARIABLE}. To write without one, give the word "
+            f"`{NO_KEY}` instead, as in {_KEY_VARIABLE}={NO_KEY}"
+        )
+    return key
+
+
+def derive(key: bytes, purpose: bytes, salt: bytes | None = None) -> bytes:
+    """Derive a key for one purpose. It reveals nothing about `key`."""
+    return HKDF(SHA256(), KEY_SIZE, salt, b"diloco-sparse " + purpose).derive(key)
+
+
+def key_id(key: bytes) -> bytes:
+    """A public fingerprint of a key, by which a wrong key is told from a damaged message."""
+    return derive(key, b"key id")[:4]
+
+
+def _read(path: str | os.PathLike[str]) -> bytes:
+    name = os.fspath(path)
+    hex_digits = sum(character in string.hexdigits for character in Path(name).name)
+    if hex_digits >= 1.5 * KEY_SIZE:  # The key itself may have been given in place of a path.
+        name = "whose name looks like a key; give a path, or set $" + _KEY_VARIABLE
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            raw = file.read(_MAX_FILE_SIZE)
+    except OSError as error:
+        raise ValueError(f"cannot read the key file {name} ({error.strerror})") from None
+    return _parse(raw.decode("utf-8-sig", errors="replace"), f"the key file {name}")
+
+
+def _parse(text: str, where: str) -> bytes:
+    try:
+        key = bytes.fromhex(text.strip().removeprefix(FollowersKey.MARK))
+    except ValueError:
+        key = b""
+    if len(key) != KEY_SIZE:
+        raise ValueError(f"{where} does not hold a key: {2 * KEY_SIZE} hexadecimal digits in UTF-8")
+    return FollowersKey(key) if FollowersKey.MARK in text else key
+
+
+def write_key(path: Path, key: bytes | None = None) -> str:
+    """Write a key, by default a new one, that only its owner can read. Returns its fingerprint."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+    except FileExistsError:
+        raise InputError(f"{path} exists, and a key is never overwritten") from None
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    key = key or secrets.token_bytes(KEY_SIZE)
+    with os.fdopen(descriptor, "w") as file:
+        file.write(key.hex() + "\n")
+    return fingerprint(key)
+
+
+def read_key_file(path: Path | str | None) -> bytes | None:
+    try:
+        return load_key(path)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
+def fingerprint(key: bytes | None) -> str:
+    """A short digest of a key, which is safe to show and to compare between sites."""
+    return "none" if key is None else key_id(key).hex()

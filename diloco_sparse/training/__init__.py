@@ -1,1 +1,0 @@
-"""The training program behind the commands: config, data, the loop, processes and reports."""

@@ -1,1 +1,0 @@
-"""Loads a run's model, data and user code."""

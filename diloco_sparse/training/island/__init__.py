@@ -1,1 +1,0 @@
-"""One island's training loop, and what it saves."""

@@ -1,1 +1,0 @@
-"""Reinforcement learning: GRPO on the islands, and rollout workers that follow by patches."""

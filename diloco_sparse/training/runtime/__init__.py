@@ -1,1 +1,0 @@
-"""What a training process is given, and how it is stopped."""

@@ -1,0 +1,61 @@
+"""What messages are made of: arrays of bytes, their digest, and MessagePack with a schema."""
+
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+
+from diloco_sparse.errors import FormatError
+
+Bytes = NDArray[np.uint8]
+"""An array of bytes. It slices without copying, and numpy backs large ones with huge pages."""
+BytesLike = bytes | memoryview | NDArray[Any]
+
+
+def as_bytes(buffer: BytesLike) -> Bytes:
+    return np.frombuffer(buffer, np.uint8)
+
+
+def concatenate(buffers: Iterable[BytesLike]) -> Bytes:
+    return np.concatenate([as_bytes(b""), *map(as_bytes, buffers)])
+
+
+def tensor_bytes(tensor: torch.Tensor) -> Bytes:
+    """A tensor's elements in row-major order; a view if it is contiguous and on the host."""
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy()
+
+
+def digest(*buffers: BytesLike) -> bytes:
+    """XXH3-128 of the concatenated buffers. It detects corruption, but not forgery."""
+    state = xxhash.xxh3_128()
+    for buffer in buffers:
+        state.update(buffer)  # type: ignore[arg-type]
+    return state.digest()
+
+
+T = TypeVar("T")
+
+Shape = Annotated[
+    tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**48)], ...], msgspec.Meta(max_length=64)
+]
+"""A tensor's shape, within the limits of a header."""
+
+
+def pack(value: object) -> bytes:
+    return msgspec.msgpack.encode(value)
+
+
+def unpack(buffer: BytesLike, kind: type[T], what: str) -> T:
+    """Decode MessagePack that must have the type `kind`."""
+    data = as_bytes(buffer).data
+    try:
+        # The first pass allocates nothing, and proves that no list claims more items than it has.
+        msgspec.msgpack.decode(data, type=msgspec.Raw)
+        return msgspec.msgpack.decode(data, type=kind)
+    except (msgspec.MsgspecError, ValueError, OverflowError, RecursionError) as error:
+        raise FormatError(f"malformed {what}: {error}") from None

@@ -1,0 +1,1 @@
+"""The commands that train. They use only the public names of `diloco_sparse`."""
