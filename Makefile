@@ -1,43 +1,55 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALLED := .venv/.installed
-AZURITE := tests/azurite/node_modules/.package-lock.json
+PIP := $(BIN)/python -m pip install --quiet
+RECIPES := .venv/.recipes
+DEV := .venv/.installed
 TITAN := .venv/.torchtitan
+AZURITE := tests/azurite/node_modules/.package-lock.json
 
-.PHONY: install demo quick test gpu lint lock
+.PHONY: demo install quick test test-all gpu lint lock
 
-demo: $(INSTALLED)
+demo: $(RECIPES)
 	$(BIN)/diloco-sparse compare
 
-quick: $(INSTALLED)
-	$(BIN)/pytest -q -n 2 -m "not process and not lighthouse" --ignore tests/gpu
+install: $(DEV)
 
-install: $(INSTALLED) $(AZURITE) $(TITAN)
+quick: $(DEV)
+	$(BIN)/pytest -q -n 2 -m "not process and not lighthouse and not slow" --ignore tests/gpu
 
-test: install
-	$(BIN)/python -m compileall -q diloco_sparse
+test: $(DEV)
+	$(BIN)/python -m compileall -q diloco_sparse recipes/diloco_recipes
+	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-all: $(DEV) $(TITAN) $(AZURITE)
+	$(BIN)/python -m compileall -q diloco_sparse recipes/diloco_recipes
 	$(BIN)/pytest -q -n 2
 
 # With the Python at hand, whose torch must be built for CUDA. It needs no torchft.
 gpu:
 	$(PYTHON) -m pytest -q tests/gpu
-	PYTHONPATH=. $(PYTHON) benchmarks/round_gpu.py
+	PYTHONPATH=".$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/round_gpu.py
 
-lint: $(INSTALLED)
+lint: $(DEV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
-	test -x $(BIN)/python || $(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e '.[dev]'
+	$(PYTHON) -m venv .venv
+
+$(RECIPES): pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) -c constraints.txt -e '.[recipes]'
 	touch $@
 
+$(DEV): pyproject.toml constraints.txt | $(BIN)/python
+	$(PIP) -c constraints.txt -e '.[dev]'
+	touch $@ $(RECIPES)
+
 # Its own pins conflict with the others'.
-$(TITAN): $(INSTALLED) tests/integrations/trainers/torchtitan.txt
-	$(BIN)/python -m pip install --quiet --no-deps -r tests/integrations/trainers/torchtitan.txt
+$(TITAN): $(DEV) tests/integrations/trainers/torchtitan.txt
+	$(PIP) --no-deps -r tests/integrations/trainers/torchtitan.txt
 	touch $@
 
 # Without npm, the tests of Azure skip.

@@ -28,6 +28,12 @@ hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
 
 
+def pytest_itemcollected(item):
+    """Only `make test-all` installs Azurite, which a case named "azure" starts."""
+    if hasattr(item, "callspec") and "azure" in item.callspec.id.split("-"):
+        item.add_marker("slow")
+
+
 def pytest_collection_finish():
     gc.freeze()  # Or every collection would walk all that the test modules have imported.
 

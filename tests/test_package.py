@@ -42,6 +42,7 @@ def test_the_wheel_works_outside_the_checkout_and_loads_no_extras(tmp_path):
     assert shipped >= {path.name for path in (ROOT / "recipes").glob("*.yaml")} > set()
 
 
+@pytest.mark.slow
 def test_a_short_chaos_run():
     pytest.importorskip("torchft")
     probe = "unshare --map-root-user --net ip link add hub type bridge"

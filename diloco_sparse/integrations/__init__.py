@@ -1,1 +1,19 @@
-"""Adapters for outside tools. Import the one that you use by name."""
+"""Adapters for outside tools, each imported by name, and the byte count that their logs share."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # An inference engine imports this package, and must not load numba with it.
+    from diloco_sparse import RoundReport
+
+
+def byte_totals(reports: Sequence["RoundReport"]) -> dict[str, int]:
+    """The bytes sent plus received, what dense DiLoCo would have moved, and the failed attempts.
+
+    Dense DiLoCo is charged nothing for a failed attempt or for a round without contributors.
+    """
+    return {
+        "bytes": sum(report.bytes_sent + report.bytes_received for report in reports),
+        "dense_bytes": sum(r.dense_bytes for r in reports if r.committed and r.contributors),
+        "failed_attempts": sum(not report.committed for report in reports),
+    }

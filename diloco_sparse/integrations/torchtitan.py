@@ -22,7 +22,7 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(message, name=error.name) from error
 
 from diloco_sparse import RoundReport, SparseDiLoCo
-from diloco_sparse.integrations.byte_totals import byte_totals
+from diloco_sparse.integrations import byte_totals
 
 __all__ = ["sparse"]
 

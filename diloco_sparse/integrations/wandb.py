@@ -16,11 +16,27 @@ from typing import Any
 import wandb
 
 from diloco_sparse import RoundReport
-from diloco_sparse.integrations.byte_totals import byte_totals
+from diloco_sparse.integrations import byte_totals
 
-__all__ = ["WandbCallback", "start_run"]
+__all__ = ["WandbCallback", "comparison_view", "start_run"]
 
 logger = logging.getLogger(__name__)
+
+_STEP, _BYTES = "diloco/step", "diloco/bytes"
+_SECTIONS = {
+    "Result": [
+        ("by_step/{metric}_above_pooled", _STEP),
+        ("by_step/held_out_{metric}", _STEP),
+        ("by_bytes/held_out_{metric}", _BYTES),
+        ("by_step/train_{metric}", _STEP),
+    ],
+    "Cost": [(_BYTES, _STEP), ("diloco/sync_share", _STEP), ("by_step/tokens_per_second", _STEP)],
+    "Compression": [
+        ("diloco/density", _STEP),
+        ("diloco/error_to_movement", _STEP),
+        ("diloco/error_to_weights", _STEP),
+    ],
+}
 
 
 def start_run(**options: Any) -> wandb.Run:
@@ -120,3 +136,28 @@ class WandbCallback:
         shared = self._run.settings.mode == "shared"
         self._run.log(row | {f"diloco/{key}": value for key, value in axes.items()}, commit=shared)
         self._open_row = None if shared else self._run.step
+
+
+def comparison_view(entity: str, project: str, metric: str = "loss") -> Any:
+    """A view to save, with one line for each arm: the mean over its islands and seeds."""
+    import wandb_workspaces.reports.v2 as panels
+    import wandb_workspaces.workspaces as workspaces
+
+    def plot(name: str, axis: str) -> panels.LinePlot:
+        name = name.format(metric=metric)
+        return panels.LinePlot(
+            title=name, x=axis, y=[name], log_x=axis == _BYTES, log_y=name == _BYTES
+        )
+
+    sections = [
+        workspaces.Section(name=name, panels=[plot(*pair) for pair in plots], is_open=True)
+        for name, plots in _SECTIONS.items()
+    ]
+    grouping = workspaces.RunsetSettings(groupby=[workspaces.Config("diloco.compressor")])
+    return workspaces.Workspace(
+        entity=entity,
+        project=project,
+        name="Sparse against pooled and dense",
+        sections=sections,
+        runset_settings=grouping,
+    )

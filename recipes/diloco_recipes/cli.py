@@ -159,7 +159,7 @@ def wandb_view(
 ) -> None:
     """Save a view in a wandb project that puts sparse runs beside pooled and dense ones."""
     _require_extra("wandb_workspaces")
-    from diloco_sparse.integrations.wandb_view import comparison_view
+    from diloco_sparse.integrations.wandb import comparison_view
 
     try:
         view = comparison_view(entity, project, "reward" if reward else "loss").save()

@@ -25,7 +25,7 @@ from diloco_recipes.metrics import (
 )
 from diloco_recipes.sites import SiteData
 from diloco_sparse import Bucket, RoundReport
-from diloco_sparse.integrations.byte_totals import byte_totals
+from diloco_sparse.integrations import byte_totals
 from diloco_sparse.integrations.wandb import WandbCallback, start_run
 from diloco_sparse.ranks import RankGroup
 

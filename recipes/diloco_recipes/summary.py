@@ -14,7 +14,7 @@ from diloco_recipes.runs import write_whole
 from diloco_recipes.schema import Config
 from diloco_recipes.sites import differing_held_out, read_sites, share_among
 from diloco_sparse import RoundReport
-from diloco_sparse.integrations.byte_totals import byte_totals
+from diloco_sparse.integrations import byte_totals
 
 VERSION = 1
 

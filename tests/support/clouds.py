@@ -97,7 +97,7 @@ def s3():
 @pytest.fixture(scope="module")
 def azure(tmp_path_factory):
     if not (shutil.which("node") and AZURITE.exists()):
-        pytest.skip("needs Azurite, which `make test` installs where there is npm")
+        pytest.skip("needs Azurite, which `make test-all` installs where there is npm")
     options = "--blobHost 127.0.0.1 --blobPort 0 --inMemoryPersistence --disableTelemetry --silent"
     with subprocess.Popen(
         ["node", AZURITE, *options.split(), "--skipApiVersionCheck"],

@@ -25,7 +25,7 @@ from diloco_recipes.model import (
 )
 from diloco_recipes.runs import claim_folder
 from diloco_sparse import naming
-from diloco_sparse.integrations.wandb_view import comparison_view
+from diloco_sparse.integrations.wandb import comparison_view
 from tests.training.outputs import arms, digest, wandb_records, wandb_rows
 
 

@@ -32,6 +32,7 @@ def run(processes, tiny, tmp_path, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.process
 def test_the_debug_model_trains_sparse_and_resumes(run):
     """It begins with uneven replicas and an outer optimizer, and resumes with none given."""
