@@ -26,7 +26,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from torch.distributed.checkpoint.state_dict_saver import save
 
 from diloco_recipes.errors import system_cause, writing
-from diloco_recipes.stream import Cursor
+from diloco_recipes.tokens import Cursor
 from diloco_sparse import DiLoCoError, FormatError, MismatchError, SparseDiLoCo, StoreError
 from diloco_sparse.atomic import replacing
 from diloco_sparse.ranks import RankGroup

@@ -15,6 +15,7 @@ from diloco_recipes.errors import (
     IslandError,
     StoppedError,
     describe,
+    how_to_install,
     one_line,
 )
 from diloco_recipes.island import (
@@ -25,7 +26,6 @@ from diloco_recipes.island import (
 from diloco_recipes.schema import Config, describe_keys
 from diloco_sparse import DiLoCoError, StoreError, WaitTimeoutError, cli
 from diloco_sparse.cli import Output, plain_console
-from diloco_sparse.extras import how_to_install
 
 
 class _Commands(TyperGroup):

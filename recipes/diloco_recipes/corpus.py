@@ -8,127 +8,29 @@ same order, and an island that skips ahead stays in its own share.
 import hashlib
 import json
 import math
-import os
-import tempfile
-from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from pathlib import Path
-from typing import IO, Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
-from filelock import FileLock
-from huggingface_hub import cached_assets_path
-from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
-from diloco_recipes.errors import InputError
-from diloco_recipes.rows import (
-    IGNORED,
-    Sequences,
-    cut,
-    in_groups,
-    python_reference,
-    read_examples,
-    shuffled,
-    tokenize,
-    with_labels,
-)
+from diloco_recipes import rows as formats
+from diloco_recipes.errors import InputError, with_type
+from diloco_recipes.rows import is_chat, read_turns, text_in, with_context
 from diloco_recipes.schema import DataConfig
-from diloco_recipes.sources import Source, find_source
-from diloco_recipes.stream import Stream
-from diloco_recipes.template import stop_tokens
-from diloco_sparse.atomic import replacing
-
-_VERSION = 2
-"""It is part of each file's name. Raise it when the same data would give other tokens."""
-_AT_ONCE, _TOKEN_BYTES = 2**22, 4
-
-
-@dataclass(frozen=True)
-class Packed:
-    """The sequences of a file of int32 tokens, from `skipped` on. It is indexed like an array."""
-
-    path: Path
-    length: int
-    skipped: int = 0
-
-    def __len__(self) -> int:
-        return max(self.path.stat().st_size // (_TOKEN_BYTES * self.length) - self.skipped, 0)
-
-    def __getitem__(self, index: Any) -> Sequences:
-        # The mapping is not kept, so the pages that a long run has read do not stay in its memory.
-        rows = np.memmap(self.path, np.int32, "r").reshape(-1, self.length)
-        return with_labels(np.asarray(rows[self.skipped :][index]))
-
-    def checksum(self) -> str:
-        """The SHA-256 of the sequences as one array. It is kept beside them."""
-        kept = self.path.with_suffix(f".{self.skipped}.sha256")
-        if not kept.exists():
-            digest, step = hashlib.sha256(), max(_AT_ONCE // self.length, 1)
-            for start in range(0, len(self), step):
-                digest.update(self[start : start + step].tobytes())
-            with replacing(kept, sole_writer=False) as partial:
-                partial.write_text(digest.hexdigest())
-        return kept.read_text()
-
-
-def pack(source: Source | None, config: DataConfig, tokenizer: Any) -> Packed:
-    """A source's sequences, shuffled so that the first few are a fair sample of it."""
-    data = source.fingerprint() if source else python_reference().text
-    settings = _VERSION, config.seq_len, config.mask_prompts, config.columns
-    tokenizer("")  # The first call sets the backend's padding and truncation.
-    rules = tokenizer.backend_tokenizer.to_str() if tokenizer.is_fast else tokenizer.get_vocab()
-    chat = tokenizer.chat_template and (tokenizer.chat_template, stop_tokens(tokenizer))
-    causes = data, settings, type(tokenizer).__name__, rules, chat, tokenizer.special_tokens_map
-    key = xxhash.xxh3_128_hexdigest(json.dumps(causes).encode())
-    try:
-        path = cached_assets_path("diloco_sparse") / f"{key}.tokens"
-        with FileLock(path.with_suffix(".lock")):  # Sites on one machine may start together.
-            if not path.exists():
-                with replacing(path) as partial, partial.open("wb") as file:
-                    _write(source, config, tokenizer, file)
-    except OSError as error:
-        raise InputError(
-            f"cannot keep the tokenized data ({error}). "
-            "Set HF_ASSETS_CACHE to another folder, or use data.streaming=true"
-        ) from None
-    return Packed(path, config.seq_len)
-
-
-@lru_cache(maxsize=4)
-def _write(source: Source | None, config: DataConfig, tokenizer: Any, out: IO[bytes]) -> None:
-    label, parts = (source.label, source.parts) if source else ("the default text", ())
-    read = (e for part in parts for e in read_examples(part, tokenizer, config.columns))
-    examples, length = read if source else [python_reference()], config.seq_len
-    with tempfile.TemporaryFile(dir=Path(out.name).parent) as spool:
-        ends = array("q", [0])  # Where each row's tokens end in the spool, in bytes.
-        for group in tqdm(in_groups(examples), "tokenize", unit=" batches", delay=3):
-            tokenized = tokenize(group, tokenizer, config.mask_prompts)
-            for example, tokens in zip(group, tokenized, strict=True):
-                spool.write(tokens.data)
-                ends.extend([spool.tell()] * example.last)
-        if not (size := spool.tell()):
-            raise InputError(f"{label}: holds no text")
-        if len(ends) == 2:  # One long text is shuffled by sequence.
-            ends = array("q", range(0, size + 1, _TOKEN_BYTES * length))
-        spool.flush()
-        # Rows are shuffled before packing, so that a held-out row is held out whole.
-        left = np.empty(0, np.int32)
-        for row in tqdm(shuffled(len(ends) - 1), "shuffle", unit_scale=True, delay=3):
-            for start in range(ends[row], end := ends[row + 1], _AT_ONCE):
-                piece = os.pread(spool.fileno(), min(end - start, _AT_ONCE), start)
-                rows, left = cut(np.concatenate([left, np.frombuffer(piece, np.int32)]), length)
-                out.write(rows.data)
-    if not out.tell():
-        raise InputError(
-            f"{label}: too short; its {size // _TOKEN_BYTES} tokens fill no sequence "
-            f"of data.seq_len={length} that has something to predict"
-        )
-
+from diloco_recipes.sources import (
+    find_source,
+    format_of,
+    json_rows,
+    load_function,
+    names_a_function,
+    read_rows,
+)
+from diloco_recipes.template import ChatTemplate
+from diloco_recipes.tokens import IGNORED, Packed, Sequences, Stream, first_tokens, pack, shuffled
 
 HELD_OUT = 8
 """How many sequences or prompts a run holds out by default."""
@@ -289,3 +191,109 @@ def load_corpus(
             "Add text, or lower data.seq_len or data.held_out_sequences"
         )
     return Corpus(train, held_out, config.batch_size, seed)
+
+
+ENOUGH_PROMPTS = 400
+"""How many held-out prompts a verdict needs. One answer is then a quarter of a percent."""
+_FORMS = "messages", "prompt", "question"
+
+
+class Prompt(NamedTuple):
+    tokens: tuple[int, ...]
+    row: dict[str, Any]
+    """The row as the user wrote it, for the reward function."""
+
+
+@dataclass(frozen=True)
+class Prompts:
+    train: list[Prompt]
+    held_out: list[Prompt]
+    batch_size: int
+    seed: int
+
+    def batch(
+        self, island: int, islands: int, step: int, vacant: tuple[int, ...] = ()
+    ) -> list[Prompt]:
+        share = DataShare(island, islands, vacant)
+        indices = batch_indices(len(self.train), share, step, self.batch_size, self.seed)
+        return [self.train[index] for index in indices]
+
+    def checksums(self) -> Checksums:
+        texts = (json.dumps(p, sort_keys=True, default=str) for p in (self.train, self.held_out))
+        return Checksums(*(checksum(text.encode()) for text in texts))
+
+    def reseeded(self, seed: int) -> "Prompts":
+        return replace(self, seed=seed)
+
+    @property
+    def count(self) -> int:
+        return len(self.train)
+
+    @property
+    def held_out_size(self) -> int:
+        return len(self.held_out)
+
+
+def load_prompts(
+    config: DataConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    islands: int = 1,
+    seed: int = 0,
+    for_verdict: bool = False,
+) -> Prompts:
+    """Read and split the prompts. No copy of a held-out one is trained on, whatever the seed."""
+    train = held_out = _read(config, template := ChatTemplate(tokenizer), held_out=False)
+    enough = min(ENOUGH_PROMPTS, most_to_hold_out(len(train)))
+    if config.held_out or config.held_out_split:
+        held_out, enough = _read(config, template, held_out=True), ENOUGH_PROMPTS
+    held_out = held_out[: config.held_out_sequences or (enough if for_verdict else HELD_OUT)]
+    taken = {prompt.tokens for prompt in held_out}
+    train = [prompt for prompt in train if prompt.tokens not in taken]
+    if len(train) < islands:
+        raise InputError(
+            f"{config.train}: {len(train)} prompts are left for {islands} islands once "
+            f"{len(held_out)} are held out. Add prompts, or lower data.held_out_sequences"
+        )
+    return Prompts(train, held_out, config.batch_size, seed)
+
+
+def _read(config: DataConfig, template: ChatTemplate, *, held_out: bool) -> list[Prompt]:
+    """A source's prompts, shuffled so that the first few are a fair sample of it."""
+    key, given = ("data.held_out", config.held_out) if held_out else ("data.train", config.train)
+    if isinstance(given, str) and names_a_function(given):
+        function = load_function(key, given)
+        try:  # As lines of JSON, its rows are plain data, and are checked like a file's.
+            rows = list(json_rows(given, map(json.dumps, function())))
+        except Exception as error:
+            raise InputError(f"{key}={given}: reading its rows raised {with_type(error)}") from None
+    else:
+        source = find_source(config, held_out=held_out)
+        assert source is not None
+        if ".txt" in map(format_of, source.parts):
+            raise InputError(f"{key}={given}: prompts come from rows, as in a .jsonl file")
+        is_header = partial(formats.has_form, _FORMS, config.columns)
+        rows = [row for part in source.parts for row in read_rows(part, is_header)]
+    if not rows:
+        raise InputError(f"{given or config.train}: holds no prompts")
+    parse = partial(_tokenize, template, config.seq_len)
+    tokens = list(formats.parse_rows(rows, config.columns, parse))
+    return [Prompt(tokens[place], rows[place].values) for place in shuffled(len(rows))]
+
+
+def _tokenize(template: ChatTemplate, limit: int, row: dict[str, Any]) -> tuple[int, ...]:
+    if not (keys := [key for key in _FORMS if row.get(key) is not None]):
+        raise ValueError(f"expected prompt, question or messages; found {', '.join(row)}")
+    key, tokenizer = "prompt" if is_chat(row.get("prompt")) else keys[0], template.tokenizer
+    is_plain = key != "messages" and not is_chat(row[key])
+    turns = read_turns(text_in(row, key)) if is_plain else read_turns(row[key], None)
+    chat = with_context(turns, row)
+    if is_plain and chat == (turns, []) and (key == "prompt" or not tokenizer.chat_template):
+        text, first = turns[0]["content"] + "\n" * (key == "question"), first_tokens(tokenizer)
+    else:
+        text, first = template.prompt(*chat), []
+    if not (tokens := tokenizer(text, add_special_tokens=False, verbose=False).input_ids):
+        raise ValueError("the prompt is empty")
+    if len(tokens := first * (tokens[:1] != first) + tokens) > limit:
+        raise ValueError(f"the prompt has {len(tokens)} tokens, more than data.seq_len={limit}")
+    return tuple(tokens)

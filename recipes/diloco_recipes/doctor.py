@@ -19,7 +19,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_f
 from diloco_recipes import probe
 from diloco_recipes.config import read_key, read_key_to_train
 from diloco_recipes.corpus import HELD_OUT
-from diloco_recipes.errors import InputError, one_line
+from diloco_recipes.errors import InputError, how_to_install, one_line
 from diloco_recipes.island import NO_TORCHFT, has_torchft
 from diloco_recipes.runs import as_started
 from diloco_recipes.schema import Config, flatten, is_loopback, join_address, split_address
@@ -28,7 +28,6 @@ from diloco_sparse import DiLoCoError
 from diloco_sparse.bucket.objects import RunObjects
 from diloco_sparse.bucket.roster import read_seats
 from diloco_sparse.exchange.manager import address_facing
-from diloco_sparse.extras import how_to_install
 from diloco_sparse.keys import fingerprint
 from diloco_sparse.status import is_beating
 from diloco_sparse.store import ObjectStore

@@ -19,6 +19,11 @@ class StoppedError(Exception):
     """A signal stopped the run, after the islands had saved their state."""
 
 
+def how_to_install(extra: str) -> str:
+    """The package is not on PyPI."""
+    return f"in a clone of the repository, run pip install '.[{extra}]'"
+
+
 def one_line(error: BaseException) -> str:
     """Another library's message, without its line breaks."""
     return " ".join(str(error).split()) or type(error).__name__

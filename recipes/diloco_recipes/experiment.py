@@ -20,7 +20,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from diloco_recipes.checkpoints import drop_older_checkpoints, remove_checkpoints
 from diloco_recipes.config import read_key, read_key_to_train
-from diloco_recipes.corpus import Corpus, load_corpus
+from diloco_recipes.corpus import Corpus, Prompts, load_corpus, load_prompts
 from diloco_recipes.errors import InputError, StoppedError
 from diloco_recipes.island import NO_TORCHFT, has_torchft
 from diloco_recipes.job import (
@@ -46,7 +46,6 @@ from diloco_recipes.model import (
     uses_bf16,
 )
 from diloco_recipes.outputs import check_store
-from diloco_recipes.prompts import Prompts, load_prompts
 from diloco_recipes.report import Run, write_report
 from diloco_recipes.runs import (
     arm_folders,

@@ -14,9 +14,9 @@ from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
+from diloco_recipes.corpus import Prompt
 from diloco_recipes.errors import RolloutError, with_type
 from diloco_recipes.model import balancing_loss, build_tokenizer, router_weight, stop_tokens
-from diloco_recipes.prompts import Prompt
 from diloco_recipes.schema import Config
 from diloco_recipes.sources import load_function
 

@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import FileStore, Store
 from torch.optim import Optimizer
 
 from diloco_recipes.checkpoints import TrainProgress
-from diloco_recipes.errors import InputError, one_line
+from diloco_recipes.errors import InputError, how_to_install, one_line
 from diloco_recipes.job import Job
 from diloco_recipes.model import split_model, trainable
 from diloco_recipes.runs import WEIGHTS
@@ -26,7 +26,6 @@ from diloco_recipes.schema import Config, InnerConfig, join_address, split_addre
 from diloco_recipes.sites import SiteData
 from diloco_sparse import Bucket, SparseDiLoCo, build_manager, naming
 from diloco_sparse.exchange.deadline import Deadline
-from diloco_sparse.extras import how_to_install
 from diloco_sparse.ranks import TIMEOUT, RankGroup
 
 NO_TORCHFT = f"torchft is not installed: {how_to_install('torchft')} (Linux x86-64 only)"

@@ -16,9 +16,8 @@ import torch.distributed as dist
 import xxhash
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
-from diloco_recipes.corpus import Corpus, DataShare
+from diloco_recipes.corpus import Corpus, DataShare, Prompts
 from diloco_recipes.errors import InputError, describe
-from diloco_recipes.prompts import Prompts
 from diloco_recipes.schema import Config, Pooled
 from diloco_sparse import WaitTimeoutError
 from diloco_sparse.ranks import RankGroup

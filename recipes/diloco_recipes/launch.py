@@ -20,7 +20,7 @@ from pathlib import Path
 
 import torch
 
-from diloco_recipes.corpus import Corpus
+from diloco_recipes.corpus import Corpus, Prompts
 from diloco_recipes.errors import IslandError, StoppedError, describe, system_cause
 from diloco_recipes.island import lighthouse_url
 from diloco_recipes.job import (
@@ -36,7 +36,6 @@ from diloco_recipes.job import (
     find_torchrun,
 )
 from diloco_recipes.loop import train_island
-from diloco_recipes.prompts import Prompts
 from diloco_recipes.schema import Config
 from diloco_sparse import WaitTimeoutError
 from diloco_sparse.keys import NO_KEY

@@ -39,8 +39,8 @@ from diloco_recipes.outputs import export_model, publishing, remember_run, weigh
 from diloco_recipes.rl import Grpo
 from diloco_recipes.schema import Config, Pooled
 from diloco_recipes.sites import SiteData
-from diloco_recipes.stream import Cursor, Stream
 from diloco_recipes.task import NextToken, StepResult, Task
+from diloco_recipes.tokens import Cursor, Stream
 from diloco_sparse import (
     DiLoCoError,
     RoundReport,

@@ -15,11 +15,10 @@ import msgspec
 from filelock import FileLock, Timeout
 
 from diloco_recipes.config import as_recipe, read_key
-from diloco_recipes.corpus import Checksums, Corpus
+from diloco_recipes.corpus import Checksums, Corpus, Prompts
 from diloco_recipes.errors import InputError, writing
-from diloco_recipes.prompts import Prompts
 from diloco_recipes.schema import Config, arms_of, flatten
-from diloco_recipes.stream import Stream
+from diloco_recipes.tokens import Stream
 from diloco_sparse import DiLoCoError, MismatchError, naming
 from diloco_sparse.atomic import replacing
 from diloco_sparse.bucket.formats import settings_path

@@ -1,22 +1,200 @@
 """Finds the data that a setting names: files, a saved dataset, or a dataset on the Hub."""
 
+import csv
 import glob
 import importlib
+import itertools
+import json
 import re
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
+from huggingface_hub import cached_assets_path
 
 from diloco_recipes.config import SHIPPED
-from diloco_recipes.errors import InputError, with_type
-from diloco_recipes.files import FORMATS, format_of, reading
+from diloco_recipes.errors import InputError, one_line, with_type
 from diloco_recipes.schema import Config, DataConfig
+
+FORMATS = ".txt", ".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"
+_SUFFIXES = re.compile(r"(\.\w+)(\.(gz|bz2|xz|zst|zip))?$")
+_MAX_DEPTH = 100
+"""How deeply a row may nest. Templates and pickle recurse into it, with a limited stack."""
+_BATCH = 64
+"""Rows in memory at once. Each may be a whole book."""
+_SEPARATORS, _TITLE_LINES = "\0,;\t|", 20
+IsHeader = Callable[[list[str]], bool]
+
+
+class Row(NamedTuple):
+    place: str
+    """The file and the line or the row, for messages."""
+    values: dict[str, Any]
+
+
+def format_of(part: Any) -> str | None:
+    """A file's suffix before that of any compression, if it is one of `FORMATS`."""
+    found = isinstance(part, Path) and _SUFFIXES.search(part.name.lower())
+    return found[1] if found and found[1] in FORMATS else None
+
+
+@contextmanager
+def reading(label: object) -> Iterator[None]:
+    """Turn a library's error into one line that says what was being read."""
+    try:
+        yield
+    except UnicodeDecodeError as error:
+        near = error.object[max(error.start - 30, 0) : error.end + 10]
+        raise InputError(f"{label}: not UTF-8 text near {near!r}; save the file as UTF-8") from None
+    except Exception as error:
+        raise InputError(f"{label} cannot be read: {one_line(error)[:300]}") from None
+
+
+def read_rows(part: Any, is_header: IsHeader) -> Iterator[Row]:
+    """The rows of a part of a `Source`. `is_header` tells a CSV file's header from its title."""
+    if (kind := format_of(part)) in (".csv", ".tsv"):
+        rows = _table_rows(part, is_header)
+    elif kind in (".jsonl", ".ndjson"):
+        rows = json_rows(part, read_lines(part))
+    else:
+        rows = _document_rows(part) if kind == ".json" else _dataset_rows(part)
+    return (row for row in rows if any(value is not None for value in row.values.values()))
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """A text file's lines, with `\\n` for every line ending, and no byte-order marks."""
+    from datasets.io.text import TextDatasetReader
+
+    with reading(path):
+        dataset = _stream(TextDatasetReader, path, encoding="utf-8-sig", keep_linebreaks=True)
+        size = 8 * _BATCH if format_of(path) == ".txt" else _BATCH
+        for batch in dataset.with_format("arrow").iter(size):
+            for line in batch["text"].to_pylist():
+                if "\0" in line:
+                    raise ValueError("it holds NUL bytes; save the file as UTF-8 text")
+                yield line.removeprefix("\ufeff")  # Files joined with `cat` have several marks.
+
+
+def json_rows(label: object, lines: Iterable[str]) -> Iterator[Row]:
+    for number, line in enumerate(lines, 1):
+        if line.strip():
+            yield _row(place := f"{label}, line {number}", _parse(place, line))
+
+
+def _document_rows(path: Path) -> Iterator[Row]:
+    if isinstance(document := _parse(path, "".join(read_lines(path))), dict):
+        document = document.get("data", document.get("rows", [document]))
+    for index, values in enumerate(document if isinstance(document, list) else [document], 1):
+        yield _row(f"{path}, row {index}", values)
+
+
+def _parse(place: object, text: str) -> Any:
+    try:
+        return json.loads(text, strict=False)
+    except (ValueError, RecursionError) as error:
+        hint = "a .json file holds one array of rows, and a .jsonl file one row on each line"
+        raise InputError(f"{place}: not JSON ({one_line(error)}); {hint}") from None
+
+
+def _row(place: str, values: Any) -> Row:
+    if not isinstance(values, dict):
+        raise InputError(f"{place}: each row must be one object, in curly brackets")
+    level: list[Any] = [values]
+    for _ in range(_MAX_DEPTH):
+        inner = (v for item in level for v in (item.values() if type(item) is dict else item))
+        if not (level := [value for value in inner if isinstance(value, dict | list)]):
+            return Row(place, values)
+    raise InputError(f"{place}: the row is nested more than {_MAX_DEPTH} levels deep")
+
+
+def _table_rows(path: Path, is_header: IsHeader) -> Iterator[Row]:
+    """The rows of a CSV file, as text. An empty cell has no value."""
+    csv.field_size_limit(2**30)
+    head = list(itertools.islice(lines := read_lines(path), _TITLE_LINES))
+    title, separator = _find_header(path, head, is_header)
+    body, spaced = itertools.chain(head[title:], lines), f"{separator} " in head[title]
+    reader = csv.reader(body, delimiter=separator, skipinitialspace=spaced, strict=True)
+    with reading(path):
+        names, line = _names(next(reader)), title + reader.line_num + 1
+    if twice := {name for name in names if name and names.count(name) > 1}:
+        raise InputError(f"{path}, line {title + 1}: two columns are named {min(twice)}")
+    try:
+        for cells in reader:
+            if any(cells[len(names) :]):
+                raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
+            if len(names) > 1 and _names(cells) == names:
+                raise csv.Error("it repeats the header")
+            tabs = [part.count("\t") for part in "\t".join(cells).split("\n")]
+            if separator == "\t" and len(tabs) > 1 and set(tabs) == {len(names) - 1} != {0}:
+                raise csv.Error("a quote here joins several rows")
+            values = {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
+            yield Row(f"{path}, line {line}", values if any(map(str.strip, cells)) else {})
+            line = title + reader.line_num + 1
+    except csv.Error as error:
+        rule = "a table has one header, and quotes around each cell with a separator or a quote"
+        raise InputError(f"{path}, line {line}: {error}; {rule}") from None
+
+
+def _find_header(path: Path, head: list[str], is_header: IsHeader) -> tuple[int, str]:
+    """How many lines precede the first record that has known columns, and its separator."""
+    for title in (n for n in range(len(head)) if "".join(head[:n]).count('"') % 2 == 0):
+        # A table of one column has no separator, unless a spreadsheet padded its title with one.
+        for separator in sorted(_SEPARATORS, key=lambda s: f"{s}\n" not in "".join(head[:title])):
+            # Lines above that are as wide as this one are rows, under a header that is unknown.
+            tables = (csv.reader(head[: title + 1], delimiter=each) for each in _SEPARATORS)
+            widths = ([len(_names(cells)) for cells in table][-3:] for table in tables)
+            record = _names(next(csv.reader(head[title:], delimiter=separator)))
+            is_title = len(record) == 1 and _is_table(head[title + 1 :], is_header)
+            if is_header(record) and not (is_title or any(w == [max(*w, 2)] * 3 for w in widths)):
+                return title, separator
+    first = next((line.strip() for line in head if line.strip()), "")
+    raise InputError(
+        f"{path}: found no header with known columns, and it begins with {first[:80]!r}; "
+        "name the columns, as in data.columns='{text: body}'"
+    )
+
+
+def _is_table(lines: list[str], is_header: IsHeader) -> bool:
+    """Whether the lines are a known header and rows as wide, so that a name above is a title."""
+    tables = ([*filter(any, csv.reader(lines, delimiter=each))] for each in _SEPARATORS)
+    even = (rows for rows in tables if len({*map(len, rows[:-1])}) == 1)  # The last may be cut.
+    return any(len(rows[0]) == len(rows[1]) > 1 and is_header(_names(rows[0])) for rows in even)
+
+
+def _names(cells: list[str]) -> list[str]:
+    names = [cell.strip().strip('"') for cell in cells]
+    return names[: max((number for number, name in enumerate(names, 1) if name), default=0)]
+
+
+def _stream(reader: Any, path: Path, **options: Any) -> Any:
+    from datasets.data_files import DataFilesList
+
+    files = DataFilesList([str(path.absolute())], [()])  # A plain string would be a pattern.
+    cache = cached_assets_path("diloco_sparse")
+    return reader(files, cache_dir=str(cache), streaming=True, **options).read()
+
+
+def _dataset_rows(part: Any) -> Iterator[Row]:
+    from datasets.io.parquet import ParquetDatasetReader
+
+    with reading(label := part if isinstance(part, Path) else "the dataset"):
+        if isinstance(part, Path):
+            part = _stream(ParquetDatasetReader, part, batch_size=_BATCH)
+        for number, values in enumerate(part() if callable(part) else part, 1):
+            yield Row(f"{label}, row {number}", {k: _no_nulls(v) for k, v in values.items()})
+
+
+def _no_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others, with nulls."""
+    if isinstance(value, dict):
+        return {key: _no_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_no_nulls, value)) if isinstance(value, list) else value
 
 
 def names_a_function(source: str) -> bool:

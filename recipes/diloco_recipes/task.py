@@ -13,7 +13,7 @@ from diloco_recipes.corpus import Batch, Corpus, DataShare
 from diloco_recipes.job import Job
 from diloco_recipes.model import autocast, balancing_loss, router_weight
 from diloco_recipes.sites import SiteData
-from diloco_recipes.stream import Cursor, Reader
+from diloco_recipes.tokens import Cursor, Reader
 from diloco_sparse.ranks import RankGroup
 
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import mpmath  # type: ignore[import-untyped]
 
-from diloco_recipes.corpus import ENOUGH_TOKENS
-from diloco_recipes.prompts import ENOUGH_PROMPTS
+from diloco_recipes.corpus import ENOUGH_PROMPTS, ENOUGH_TOKENS
 from diloco_recipes.schema import Config
 from diloco_recipes.summary import Arm
 

@@ -15,8 +15,9 @@ from diloco_recipes import rows as formats
 from diloco_recipes.corpus import Corpus, DataShare, batch_indices, load_corpus
 from diloco_recipes.errors import InputError
 from diloco_recipes.model import load_tokenizer
-from diloco_recipes.rows import BLOCKS, IGNORED, Example, python_reference, tokenize
+from diloco_recipes.rows import BLOCKS, Example, python_reference
 from diloco_recipes.schema import DataConfig
+from diloco_recipes.tokens import IGNORED, tokenize
 
 RELEASED = {
     ("text.txt", False): ("87ead7eeb44c87ab", "db80ff77d077b462"),

@@ -13,7 +13,7 @@ from diloco_recipes.experiment import load_data
 from diloco_recipes.loop import learning_rate
 from diloco_recipes.model import build_model, load_model
 from diloco_recipes.schema import arms_of
-from diloco_recipes.stream import Cursor, Reader
+from diloco_recipes.tokens import Cursor, Reader
 from tests.support.islands import flat
 from tests.training.runs import train_here
 

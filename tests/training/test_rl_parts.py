@@ -8,12 +8,12 @@ import torch
 from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from diloco_recipes.config import load_config
+from diloco_recipes.corpus import Prompt, load_prompts
 from diloco_recipes.errors import InputError, RolloutError
 from diloco_recipes.grpo import Answer, Group, Sample, Sampler, grpo_loss, log_probs, sample
 from diloco_recipes.metrics import Published
 from diloco_recipes.model import load_model
 from diloco_recipes.outputs import check_store
-from diloco_recipes.prompts import Prompt, load_prompts
 from diloco_recipes.rl import Request, Setup, Versions, Workers
 from diloco_recipes.schema import DataConfig
 from diloco_recipes.sources import load_function
