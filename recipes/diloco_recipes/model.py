@@ -19,7 +19,7 @@ from diloco_recipes import template
 from diloco_recipes.errors import InputError, one_line
 from diloco_recipes.schema import Config
 from diloco_sparse import naming
-from diloco_sparse.patches.models.saved import processor_files
+from diloco_sparse.patches import processor_files
 
 _NO_TOKENIZER = "has no tokenizer; name one with tokenizer=..."
 _ROUTERS = "Llama4Router", "PhimoeTopKRouter"

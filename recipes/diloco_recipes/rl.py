@@ -34,9 +34,7 @@ from diloco_sparse import (
     WaitTimeoutError,
 )
 from diloco_sparse.keys import NO_KEY
-from diloco_sparse.patches.models.saved import SavedView
-from diloco_sparse.patches.sync.live import Changed
-from diloco_sparse.patches.sync.publications import Manifest, Store, readable
+from diloco_sparse.patches import Manifest, SavedView, Store
 
 logger = logging.getLogger(__name__)
 
@@ -81,9 +79,9 @@ class _Policy:
         # The follower patches its own copy, because the model may have another dtype.
         self._follower = Follower(setup.store, self._load, key=setup.key or NO_KEY)
 
-    def _load(self, changes: list[Changed]) -> None:
+    def _load(self, changes: list[Any]) -> None:
         # A snapshot names every tensor, and a stopped run's store may have the names of release 1.
-        names = {change.name for change in changes}
+        names = {name for name, *_ in changes}
         self._names = names if len(names) >= len(self._names) else self._names
         view = SavedView(self._model, self._names)
         for name, tensor, _ in changes:
@@ -209,8 +207,8 @@ class Versions:
     def lineage(self) -> list[Manifest]:
         """The manifests by rising version, without those that a resumed trainer has superseded."""
         found: list[Manifest] = []
-        for manifest in reversed(readable(self._store.manifests())):
-            if not found or manifest.step < found[-1].step:
+        for manifest in reversed(self._store.manifests().values()):
+            if isinstance(manifest, Manifest) and (not found or manifest.step < found[-1].step):
                 found.append(manifest)
         return found[::-1]
 
