@@ -10,9 +10,8 @@ from itertools import chain
 import numpy as np
 import zstandard
 
-from diloco_sparse.kernels.jit import kernel
+from diloco_sparse.kernels.device import kernel, parallel_map
 from diloco_sparse.kernels.patch import cpu
-from diloco_sparse.kernels.threads import parallel_map
 from diloco_sparse.patches.tensors.schema import combine_hashes, sections_of
 from diloco_sparse.patches.tensors.tensor_bytes import schema_of, wrap_tensors
 from diloco_sparse.wire.primitives import concatenate, digest

@@ -15,7 +15,7 @@ from diloco_sparse.errors import (
 if TYPE_CHECKING:
     from diloco_sparse.bucket.settings import Bucket
     from diloco_sparse.compress import Dense, Pulse, TopK, Visible
-    from diloco_sparse.exchange.manager import build_manager
+    from diloco_sparse.exchange.manager import address_facing, build_manager
     from diloco_sparse.optimizer.diloco import SparseDiLoCo
     from diloco_sparse.optimizer.report import RoundReport
     from diloco_sparse.patches import Follower, Publication, Publisher, apply_patch, create_patch
@@ -37,6 +37,7 @@ __all__ = [
     "TopK",
     "Visible",
     "WaitTimeoutError",
+    "address_facing",
     "apply_patch",
     "build_manager",
     "create_patch",
@@ -46,7 +47,7 @@ __all__ = [
 _MODULES = {
     "bucket.settings": ["Bucket"],
     "compress": ["Dense", "Pulse", "TopK", "Visible"],
-    "exchange.manager": ["build_manager"],
+    "exchange.manager": ["address_facing", "build_manager"],
     "optimizer.diloco": ["SparseDiLoCo"],
     "optimizer.report": ["RoundReport"],
     "patches": ["Follower", "Publication", "Publisher", "apply_patch", "create_patch"],

@@ -1,4 +1,4 @@
-"""The islands' shared key: reading it, and deriving keys from it."""
+"""The islands' shared key: reading and writing it."""
 
 import os
 import re
@@ -6,12 +6,9 @@ import secrets
 import string
 from pathlib import Path
 
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
-
 from diloco_sparse.errors import InputError
+from diloco_sparse.wire.envelope import KEY_SIZE, key_id
 
-KEY_SIZE = 32
 NO_KEY = "none"
 _KEY_VARIABLE = "DILOCO_SPARSE_KEY"
 _FILE_VARIABLE = "DILOCO_SPARSE_KEY_FILE"
@@ -62,16 +59,6 @@ def require_key(source: KeySource, store: str | None) -> bytes | None:
             f"`{NO_KEY}` instead, as in {_KEY_VARIABLE}={NO_KEY}"
         )
     return key
-
-
-def derive(key: bytes, purpose: bytes, salt: bytes | None = None) -> bytes:
-    """Derive a key for one purpose. It reveals nothing about `key`."""
-    return HKDF(SHA256(), KEY_SIZE, salt, b"diloco-sparse " + purpose).derive(key)
-
-
-def key_id(key: bytes) -> bytes:
-    """A public fingerprint of a key, by which a wrong key is told from a damaged message."""
-    return derive(key, b"key id")[:4]
 
 
 def _read(path: str | os.PathLike[str]) -> bytes:

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from diloco_sparse.compress.base import Reader, StatelessCompressor
-from diloco_sparse.compress.chunks import TILE, Chunk
+from diloco_sparse.compress.chunks import TILE, Chunk, kernels_for
 from diloco_sparse.compress.delta import Delta
 from diloco_sparse.compress.settings import MANTISSA_BITS, PrecisionAware, require_number
 from diloco_sparse.compress.surplus import Terms
-from diloco_sparse.kernels.arrays import Floats
-from diloco_sparse.kernels.dispatch import kernels_for
+from diloco_sparse.kernels.device import Floats
 from diloco_sparse.kernels.reference import Pending, Selection, selection_to_host
 from diloco_sparse.wire.payload import Block
 

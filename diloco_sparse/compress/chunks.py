@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from types import ModuleType
 from typing import Self, TypeVar
 
 import numpy as np
@@ -10,11 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from diloco_sparse import rule, shards
-from diloco_sparse.kernels import device, dispatch
-from diloco_sparse.kernels.arrays import Floats, Ints
+from diloco_sparse.kernels import cpu, device, reference
+from diloco_sparse.kernels.device import Floats, Ints, parallel_map
 from diloco_sparse.kernels.golomb import MAX_SIZE
 from diloco_sparse.kernels.reference import GROUP
-from diloco_sparse.kernels.threads import parallel_map
 from diloco_sparse.wire.primitives import digest
 
 T = TypeVar("T")
@@ -81,7 +81,7 @@ class Chunk:
 
     def near(self, tensor: Tensor) -> Self:
         """This chunk, or a passing copy of it on the GPU that `tensor` is on."""
-        if not dispatch.has_gpu_kernels(tensor):
+        if not device.has_gpu_kernels(tensor):
             return self
         return replace(self, anchor=device.upload(self.anchor, tensor.device))
 
@@ -174,6 +174,15 @@ class Param:
 
 def seed_of(text: str) -> int:
     return int.from_bytes(digest(text.encode())[:4])
+
+
+def kernels_for(tensor: Tensor) -> ModuleType:
+    """The fastest of `gpu`, `cpu` and `reference` that can work on this tensor."""
+    if device.has_gpu_kernels(tensor):
+        from diloco_sparse.kernels import gpu
+
+        return gpu
+    return cpu if tensor.is_cpu else reference
 
 
 def is_plain(tensor: Tensor) -> bool:

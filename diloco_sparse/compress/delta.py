@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from diloco_sparse.kernels.dispatch import kernels_for
+from diloco_sparse.compress.chunks import kernels_for
 
 
 class Delta(NamedTuple):

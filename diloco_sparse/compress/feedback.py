@@ -9,10 +9,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diloco_sparse.compress.chunks import Chunk, Param, sweep
+from diloco_sparse.compress.chunks import Chunk, Param, kernels_for, sweep
 from diloco_sparse.compress.delta import WeightedDeltas, add, subtract
 from diloco_sparse.kernels import device
-from diloco_sparse.kernels.dispatch import kernels_for
 from diloco_sparse.kernels.reference import Pending
 
 

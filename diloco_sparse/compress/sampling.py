@@ -11,8 +11,8 @@ from typing import NamedTuple, Self
 from torch import Tensor
 
 from diloco_sparse.compress.chunks import Param, is_plain
-from diloco_sparse.kernels import device, moments
-from diloco_sparse.kernels.arrays import Floats
+from diloco_sparse.kernels import cpu, device
+from diloco_sparse.kernels.device import Floats
 
 _LINE = 16
 """The number of FP32 values in a cache line."""
@@ -32,7 +32,7 @@ class Sample(NamedTuple):
 
     @classmethod
     def of(cls, anchor: Floats, movement: Floats) -> Self:
-        anchors, movements, mixed = moments.products(anchor, movement)
+        anchors, movements, mixed = cpu.products(anchor, movement)
         size = max(len(anchor), 1)
         rms = math.sqrt(anchors / size), math.sqrt(movements / size)
         return cls(anchor, movement, *rms, mixed / size)
@@ -42,7 +42,7 @@ class Sample(NamedTuple):
         """The cosine between the movement and the residual."""
         if self.residual is None:
             return 0.0
-        residuals, movements, mixed = moments.products(self.residual, self.movement)
+        residuals, movements, mixed = cpu.products(self.residual, self.movement)
         return float(mixed / (math.sqrt(residuals * movements) or 1))
 
 
@@ -88,5 +88,5 @@ def _stride(size: int) -> int:
 
 def _in_place(anchor: Floats, local: Floats) -> Sample:
     if stride := _stride(len(anchor)):
-        return Sample.of(*moments.gather(anchor, local, _LINE, stride))
-    return Sample.of(*moments.gather(anchor, local, len(anchor), 1))
+        return Sample.of(*cpu.gather(anchor, local, _LINE, stride))
+    return Sample.of(*cpu.gather(anchor, local, len(anchor), 1))

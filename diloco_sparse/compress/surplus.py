@@ -12,15 +12,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diloco_sparse.compress.chunks import Chunk, Param, is_plain, sweep
+from diloco_sparse.compress.chunks import Chunk, Param, is_plain, kernels_for, sweep
 from diloco_sparse.compress.delta import WeightedDeltas, add
 from diloco_sparse.compress.feedback import ErrorFeedback
 from diloco_sparse.compress.preparation import Preparation
 from diloco_sparse.compress.sampling import Sample, sample
 from diloco_sparse.kernels import device
-from diloco_sparse.kernels.dispatch import kernels_for
+from diloco_sparse.kernels.device import parallel_map
 from diloco_sparse.kernels.reference import Pending, Selection
-from diloco_sparse.kernels.threads import parallel_map
 from diloco_sparse.wire.payload import Block
 
 _SPARE_CAPACITY = 1024

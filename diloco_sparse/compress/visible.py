@@ -9,14 +9,13 @@ import numpy as np
 from diloco_sparse import rule
 from diloco_sparse.compress import version1
 from diloco_sparse.compress.base import Encoder, Encoding, InnerLoop, Reader, Request
-from diloco_sparse.compress.chunks import Chunk, Param
+from diloco_sparse.compress.chunks import Chunk, Param, kernels_for
 from diloco_sparse.compress.delta import Delta
 from diloco_sparse.compress.sampling import Sample
 from diloco_sparse.compress.settings import MANTISSA_BITS, PrecisionAware, require_number
 from diloco_sparse.compress.surplus import Terms
 from diloco_sparse.kernels import dither
-from diloco_sparse.kernels.arrays import Ints
-from diloco_sparse.kernels.dispatch import kernels_for
+from diloco_sparse.kernels.device import Ints
 from diloco_sparse.kernels.reference import GROUP, MAX_VALUE, Pending, Selection
 from diloco_sparse.rule import StepSize
 from diloco_sparse.wire.payload import Block

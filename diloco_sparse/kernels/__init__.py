@@ -1,5 +1,5 @@
 """The loops over weights.
 
 `reference` specifies each kernel in plain torch. `cpu` (numba) and `gpu` (Triton) are faster and
-give the same bits, and `dispatch` chooses among the three.
+give the same bits.
 """

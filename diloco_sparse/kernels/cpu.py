@@ -11,12 +11,11 @@ from typing import Any
 import numpy as np
 import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numpy import float32, int32, uint32, uint64
+from numpy import float32, float64, int32, uint32, uint64
 from numpy.typing import NDArray
 from torch import Tensor
 
-from diloco_sparse.kernels.arrays import Floats, Ints
-from diloco_sparse.kernels.jit import kernel
+from diloco_sparse.kernels.device import Floats, Ints, kernel
 from diloco_sparse.kernels.reference import (
     GROUP,
     MAX_LEVEL,
@@ -28,6 +27,9 @@ from diloco_sparse.kernels.reference import (
     SgdParams,
 )
 
+# Each makes one pass over memory and releases the GIL, so callers run one chunk on each core.
+# Selection takes two steps for each tile of weights: a branch-free loop, which vectorises, sets a
+# flag for each weight, and then the flags are read 64 at a time.
 _TILE = 2**16
 """How many flags are set before any is read. Reading them stalls the stream from memory."""
 _DITHER_STRIDES = (np.arange(GROUP) * STRIDE << 24).astype(int32)
@@ -286,3 +288,37 @@ def _sum_of_squares(values: Floats) -> float32:
     for i in range(len(values)):
         total += values[i] * values[i]
     return total
+
+
+# These sample a tensor and sum over the sample. Each call stands for many of numpy's.
+
+
+@kernel
+def gather(anchor: Floats, local: Floats, run: int, stride: int) -> tuple[Floats, Floats]:
+    """The anchor and `anchor - local`, in runs of this length that start `stride` apart."""
+    count = (len(anchor) - run) // stride + 1
+    anchors, movements = np.empty(count * run, float32), np.empty(count * run, float32)
+    for nth in range(count):
+        for k in range(run):
+            source, target = np.uint64(nth * stride + k), np.uint64(nth * run + k)
+            anchors[target], movements[target] = anchor[source], anchor[source] - local[source]
+    return anchors, movements
+
+
+@kernel
+def products(anchor: Floats, movement: Floats) -> tuple[float, float, float]:
+    """The anchor's dot product with itself, the movement's with itself, and that of the two."""
+    anchors = movements = mixed = 0.0
+    for i in range(len(anchor)):
+        anchors += float64(anchor[i]) ** 2
+        movements += float64(movement[i]) ** 2
+        mixed += float64(anchor[i]) * float64(movement[i])
+    return anchors, movements, mixed
+
+
+@kernel
+def fold(values: Floats, sums: NDArray[float64]) -> None:
+    """Cut `values` into rows as long as `sums`, and add the whole ones to it."""
+    for start in range(0, len(values) - len(sums) + 1, len(sums)):
+        for k in range(len(sums)):
+            sums[k] += values[np.uint64(start + k)]

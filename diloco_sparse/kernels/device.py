@@ -1,12 +1,64 @@
-"""Moves tensors between the host and a GPU, waiting for the GPU as seldom as possible.
+"""Where kernels run: compiled by numba on the host's threads, or on a GPU.
 
-All work goes to the caller's stream, so it runs in the order in which it is written.
+Work for a GPU goes to the caller's stream, so it runs in the order in which it is written. The host
+waits for it as seldom as possible.
 """
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
+from typing import Any, TypeVar, cast
 
+import numba
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+R = TypeVar("R")
+
+Floats = NDArray[np.float32]
+Ints = NDArray[np.int32]
+
+
+def kernel(function: F, **options: Any) -> F:
+    """Compile without the GIL and with strict IEEE arithmetic, cached on disk where possible."""
+    options |= {"nogil": True, "error_model": "numpy"}
+    try:
+        return cast(F, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # Neither the package's folder nor the user's cache is writable.
+        return cast(F, numba.njit(**options)(function))
+
+
+def parallel_map(
+    function: Callable[[T], R], items: Sequence[T], *, threaded: bool = True
+) -> list[R]:
+    """Map on as many threads as torch is set to use, or on this one unless `threaded`."""
+    threads = min(torch.get_num_threads(), len(items)) if threaded else 1
+    if threads <= 1:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(threads, "diloco-sparse") as pool:
+        return list(pool.map(function, items))
+
+
+def parallel_stream(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """Like `parallel_map`, but lazy: it runs only as far ahead as keeps the threads busy."""
+    threads = min(torch.get_num_threads(), len(items))
+    if threads <= 1:
+        yield from map(function, items)
+        return
+    with ThreadPoolExecutor(threads, "diloco-sparse") as pool:
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
@@ -42,3 +94,23 @@ def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
     copies = [download(tensor) for tensor in tensors]
     wait(tensor.device for tensor in tensors)
     return copies
+
+
+def has_gpu_kernels(tensor: Tensor) -> bool:
+    """Whether the Triton kernels can work on this tensor."""
+    return tensor.is_cuda and _triton_works(tensor.device)
+
+
+@cache
+def _triton_works(device: torch.device) -> bool:
+    """Try a kernel: Triton may be absent, lack a C compiler, or not know the GPU."""
+    try:
+        from diloco_sparse.kernels import gpu
+
+        gpu.checksum(torch.ones(1, dtype=torch.float32, device=device))
+    except Exception as error:
+        warnings.warn(
+            f"Triton does not work on {device}, so slower code runs: {error}", stacklevel=1
+        )
+        return False
+    return True

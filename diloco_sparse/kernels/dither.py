@@ -14,8 +14,7 @@ from functools import cache
 import numpy as np
 from numpy import int32, uint32
 
-from diloco_sparse.kernels.arrays import Ints
-from diloco_sparse.kernels.jit import kernel
+from diloco_sparse.kernels.device import Ints, kernel
 from diloco_sparse.kernels.reference import GROUP, STRIDE
 
 _INVERSE_STRIDE = pow(STRIDE, -1, GROUP)

@@ -10,8 +10,7 @@ from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numpy import int32, uint8, uint32
 from numpy.typing import NDArray
 
-from diloco_sparse.kernels.arrays import Ints
-from diloco_sparse.kernels.jit import kernel
+from diloco_sparse.kernels.device import Ints, kernel
 
 MAX_SIZE = 2**22
 """Keys lie below this."""

@@ -7,12 +7,14 @@ import msgspec
 import numpy as np
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.keys import derive, key_id
 from diloco_sparse.wire.primitives import Bytes, BytesLike, as_bytes, digest, pack, unpack
 
 VERSION = 1
+KEY_SIZE = 32
 MAGIC = b"DLCS"
 _MAX_HEADER = 1024
 _PREFIX = struct.Struct("<4sHH")
@@ -106,6 +108,16 @@ def peek(message: Bytes) -> tuple[int, bytes, MessageId]:
     version, header_bytes, _ = _read_head(message)
     header = unpack(header_bytes, _Header, "header")
     return version, header.key_id, header.message_id
+
+
+def derive(key: bytes, purpose: bytes, salt: bytes | None = None) -> bytes:
+    """Derive a key for one purpose. It reveals nothing about `key`."""
+    return HKDF(SHA256(), KEY_SIZE, salt, b"diloco-sparse " + purpose).derive(key)
+
+
+def key_id(key: bytes) -> bytes:
+    """A public fingerprint of a key, by which a wrong key is told from a damaged message."""
+    return derive(key, b"key id")[:4]
 
 
 def _read_head(message: Bytes) -> tuple[int, Bytes, int]:

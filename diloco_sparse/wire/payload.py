@@ -9,10 +9,8 @@ import numpy as np
 
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels import cpu, golomb
-from diloco_sparse.kernels.arrays import Floats, Ints
-from diloco_sparse.kernels.threads import parallel_map
-from diloco_sparse.wire import entropy
-from diloco_sparse.wire.primitives import Bytes, concatenate, pack, unpack
+from diloco_sparse.kernels.device import Floats, Ints, parallel_map
+from diloco_sparse.wire.primitives import Bytes, concatenate, deflate, inflate, pack, unpack
 
 VERSION = 2
 _TRAILER = struct.Struct("<I")
@@ -133,7 +131,7 @@ def encode(payload: Payload, table: Table) -> Bytes:
         [
             *(block.floats for block in blocks.values()),
             *(words for _, words in coded),
-            entropy.deflate(symbols),
+            deflate(symbols),
             index,
             _TRAILER.pack(len(index)),
         ]
@@ -160,7 +158,7 @@ def decode(data: Bytes, table: Table, version_1: Table | None = None) -> Payload
         raise FormatError("the payload is shorter than its index says")
     plain = np.require(data[:boundary].view(np.uint32), requirements=["ALIGNED", "WRITEABLE"])
     floats, words = plain[:float_count].view(np.float32), plain[float_count:]
-    symbols = entropy.inflate(data[boundary:], entry_count)
+    symbols = inflate(data[boundary:], entry_count)
     blocks = [EMPTY] * len(sizes)
 
     def read(nth: int) -> None:

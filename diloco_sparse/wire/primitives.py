@@ -1,4 +1,4 @@
-"""What messages are made of: arrays of bytes, their digest, and MessagePack with a schema."""
+"""What messages are made of: arrays of bytes, their digest, MessagePack, and Huffman coding."""
 
 from collections.abc import Iterable
 from typing import Annotated, Any, TypeVar
@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 import torch
 import xxhash
+import zstandard
 from numpy.typing import NDArray
 
 from diloco_sparse.errors import FormatError
@@ -59,3 +60,26 @@ def unpack(buffer: BytesLike, kind: type[T], what: str) -> T:
         return msgspec.msgpack.decode(data, type=kind)
     except (msgspec.MsgspecError, ValueError, OverflowError, RecursionError) as error:
         raise FormatError(f"malformed {what}: {error}") from None
+
+
+# The symbols have no repeats worth finding, so these settings leave little but Huffman coding.
+_PARAMETERS = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17
+)
+
+
+def deflate(symbols: Bytes) -> bytes:
+    return zstandard.ZstdCompressor(compression_params=_PARAMETERS).compress(symbols.data)
+
+
+def inflate(frame: BytesLike, size: int, *, exact: bool = True) -> Bytes:
+    """Decompress a frame, after checking that it holds `size` bytes (at most, unless `exact`)."""
+    data = as_bytes(frame).data
+    try:
+        claimed = zstandard.frame_content_size(data)
+        if claimed != size and (exact or not 0 <= claimed < size):
+            raise FormatError(f"the symbols do not match their index: {claimed} bytes, not {size}")
+        content = zstandard.ZstdDecompressor().decompress(data, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise FormatError(f"a compressed frame is damaged: {error}") from None
+    return np.frombuffer(content, np.uint8)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import pytest
 import torch
 
-from diloco_sparse.kernels import device, dispatch
+from diloco_sparse.kernels import device
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 
@@ -42,6 +42,6 @@ def gpu(monkeypatch):
     monkeypatch.setattr(device, "fetch", copied)
     monkeypatch.setattr(device, "wait", waited)
     if gpu.device == "cpu":
-        monkeypatch.setattr(dispatch, "has_gpu_kernels", lambda _: True)
+        monkeypatch.setattr(device, "has_gpu_kernels", lambda _: True)
         monkeypatch.setattr(device, "upload", lambda tensor, _: tensor.clone())
     return gpu

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from diloco_sparse.kernels import dispatch, gpu, reference
+from diloco_sparse.kernels import device, gpu, reference
 from diloco_sparse.kernels.reference import SgdParams
 from tests.support import kernel_runs as runs
 from tests.support.kernel_runs import agrees, leads, movements, seeds, sizes, steps, weights
@@ -59,7 +59,7 @@ def test_the_probe_of_triton_does_not_follow_the_default_dtype(monkeypatch):
     monkeypatch.setattr(gpu, "checksum", lambda tensor: probed.append(tensor.dtype))
     torch.set_default_dtype(torch.bfloat16)
     try:
-        assert dispatch._triton_works.__wrapped__(torch.device(WHERE))
+        assert device._triton_works.__wrapped__(torch.device(WHERE))
     finally:
         torch.set_default_dtype(torch.float32)
     assert probed == [torch.float32]

@@ -8,7 +8,7 @@ import torch
 import xxhash
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher, apply_patch, create_patch
-from diloco_sparse.kernels import device, dispatch
+from diloco_sparse.kernels import device
 from diloco_sparse.kernels.patch import cpu, xxh3
 from diloco_sparse.kernels.patch import gpu as gpu_kernels
 from diloco_sparse.patches.codec import apply, gpu_chunks, gpu_diff
@@ -42,7 +42,7 @@ class Bus:
             return upload(tensor, where)
 
         def counted_read(slab, start, stop):
-            if dispatch.has_gpu_kernels(slab.tensor):
+            if device.has_gpu_kernels(slab.tensor):
                 self.waits, self.nbytes = self.waits + 1, self.nbytes + stop - start
             return read(slab, start, stop)
 
@@ -52,7 +52,7 @@ class Bus:
         monkeypatch.setattr(TorchBytes, "read", counted_read)
         if gpu.device == "cpu":
             monkeypatch.setattr(
-                dispatch,
+                device,
                 "has_gpu_kernels",
                 lambda t: t.untyped_storage().data_ptr() in self._storages,
             )

@@ -10,7 +10,7 @@ from torch import nn
 
 from diloco_sparse import Bucket, SparseDiLoCo
 from diloco_sparse.compress import chunks, surplus
-from diloco_sparse.kernels import device, dispatch
+from diloco_sparse.kernels import device
 from tests.support.islands import COMPRESSORS, Pushed, alone, flat, nesterov, noise, same_bits
 
 SHAPES = [(128, 64), (67, 65), (100,), (0, 4)]
@@ -37,7 +37,7 @@ def run(where, *, shapes=SHAPES, dtype=torch.float32, steps=4, outer=None, **opt
 
 def on_the_host(monkeypatch, **options):
     with monkeypatch.context() as patch:
-        patch.setattr(dispatch, "has_gpu_kernels", lambda _: False)
+        patch.setattr(device, "has_gpu_kernels", lambda _: False)
         patch.setattr(device, "upload", lambda tensor, _: tensor)
         return run("cpu", **options)
 
@@ -88,7 +88,7 @@ def test_the_own_outer_step_is_the_hosts_and_a_host_follows_it_to_the_bit(
     if resident and gpu.device == "cpu":
         monkeypatch.setattr(device, "upload", lambda tensor, _: tensor)
     site = take_turns(gpu.device, tmp_path / "gpu", backup_device=gpu.device if resident else None)
-    monkeypatch.setattr(dispatch, "has_gpu_kernels", lambda _: False)
+    monkeypatch.setattr(device, "has_gpu_kernels", lambda _: False)
     monkeypatch.setattr(device, "upload", lambda tensor, _: tensor)
     follower = Pushed(
         Bucket(tmp_path / "gpu", read_only=True), noise(0, 0.05, (130, 67)), None, name="c"

@@ -13,8 +13,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy import int16, int32, uint16, uint32, uint64
 from numpy.typing import NDArray
 
-from diloco_sparse.kernels.arrays import Ints
-from diloco_sparse.kernels.jit import kernel
+from diloco_sparse.kernels.device import Ints, kernel
 from diloco_sparse.kernels.patch.simd import (
     CLASSES,
     LANES,

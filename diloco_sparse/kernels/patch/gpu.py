@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from diloco_sparse.kernels import device
-from diloco_sparse.kernels.arrays import Ints
+from diloco_sparse.kernels.device import Ints
 from diloco_sparse.kernels.patch import cpu, simd
 from diloco_sparse.kernels.patch.xxh3 import span, spans
 

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from diloco_sparse.compress.chunks import Chunk, sweep
+from diloco_sparse.compress.chunks import Chunk, kernels_for, sweep
 from diloco_sparse.compress.delta import WeightedDeltas, add
 from diloco_sparse.compress.feedback import ErrorFeedback, Transfer
 from diloco_sparse.compress.preparation import Preparation
 from diloco_sparse.kernels import device
-from diloco_sparse.kernels.dispatch import kernels_for
+from diloco_sparse.kernels.device import parallel_map
 from diloco_sparse.kernels.reference import Pending
-from diloco_sparse.kernels.threads import parallel_map
 from diloco_sparse.optimizer.fragment.fragment import Contribution, Fragment, decode_chunk
 from diloco_sparse.optimizer.fragment.propose import Proposal
 from diloco_sparse.optimizer.fragment.statistics import step_fraction

@@ -11,12 +11,11 @@ from torch.optim import Optimizer
 from diloco_sparse import naming, shards
 from diloco_sparse.compress import Compressor
 from diloco_sparse.compress.base import Assignment, Reader
-from diloco_sparse.compress.chunks import Chunk, Param, sweep
+from diloco_sparse.compress.chunks import Chunk, Param, kernels_for, sweep
 from diloco_sparse.compress.delta import Delta, WeightedDeltas
 from diloco_sparse.compress.preparation import Preparation
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels import device
-from diloco_sparse.kernels.dispatch import kernels_for
 from diloco_sparse.kernels.reference import Pending
 from diloco_sparse.optimizer.fragment import statistics
 from diloco_sparse.optimizer.fragment.buffers import Buffer, is_finite

@@ -14,7 +14,7 @@ import numpy as np
 
 from diloco_sparse.compress.chunks import Param
 from diloco_sparse.compress.sampling import Sample
-from diloco_sparse.kernels import moments
+from diloco_sparse.kernels import cpu
 
 OUTLIER_FACTOR = 20.0
 """An outlier is this many times larger than what is usual.
@@ -81,7 +81,7 @@ def measure(samples: Mapping[Param, Sample], peaks: Iterable[float] = ()) -> Mov
         weights += size * sample.anchor_rms**2
         if sample.anchor_rms:  # Weight decay moves a tensor along itself.
             decayed += size * (sample.mean_product / sample.anchor_rms) ** 2
-        moments.fold(sample.movement, sums)
+        cpu.fold(sample.movement, sums)
     direction = int.from_bytes(np.packbits(sums > 0).tobytes())
     return Movement(math.sqrt(moved), math.sqrt(weights), bool(decayed < 0.75 * moved), direction)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from diloco_sparse.kernels.arrays import Floats
+from diloco_sparse.kernels.device import Floats
 from diloco_sparse.wire.primitives import Bytes
 
 _LINE, _BLOCK = 16, 2**25

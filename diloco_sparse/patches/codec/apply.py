@@ -9,8 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.kernels.device import parallel_stream
 from diloco_sparse.kernels.patch import cpu
-from diloco_sparse.kernels.threads import parallel_stream
 from diloco_sparse.keys import KeySource, load_key
 from diloco_sparse.patches.codec import gpu_chunks, narrow, section
 from diloco_sparse.patches.codec.container import Patch

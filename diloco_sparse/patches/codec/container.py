@@ -8,16 +8,17 @@ import msgspec
 import zstandard
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.keys import FollowersKey, derive
+from diloco_sparse.keys import FollowersKey
 from diloco_sparse.patches.tensors.schema import CHUNK, Schema, sections_of
-from diloco_sparse.wire import entropy, envelope
-from diloco_sparse.wire.envelope import MessageId
+from diloco_sparse.wire import envelope
+from diloco_sparse.wire.envelope import MessageId, derive
 from diloco_sparse.wire.primitives import (
     Bytes,
     BytesLike,
     as_bytes,
     concatenate,
     digest,
+    inflate,
     pack,
     unpack,
 )
@@ -101,7 +102,7 @@ class Patch:
         frames = _frames(raw[len(MAGIC) + 1 :])
         compressed, self._key = unwrap(next(frames, raw[:0]), _HEAD, key)
         self._id = digest(compressed)
-        head = unpack(entropy.inflate(compressed, MAX_HEAD, exact=False), Head, "patch head")
+        head = unpack(inflate(compressed, MAX_HEAD, exact=False), Head, "patch head")
         self.schema, self.files, self.size = head.schema, head.files, len(raw)
         self.nbytes = sum(layout.nbytes for layout in self.schema.values())
         """The size of all the tensors."""

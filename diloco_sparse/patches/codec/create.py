@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from diloco_sparse.kernels.device import parallel_stream
 from diloco_sparse.kernels.patch import cpu
-from diloco_sparse.kernels.threads import parallel_stream
 from diloco_sparse.keys import KeySource, load_key
 from diloco_sparse.patches.codec import section
 from diloco_sparse.patches.codec.container import Files, Tail, Writer, followers_key

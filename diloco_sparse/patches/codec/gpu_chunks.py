@@ -11,7 +11,7 @@ from typing import TypeGuard, TypeVar
 import torch
 from torch import Tensor
 
-from diloco_sparse.kernels import device, dispatch
+from diloco_sparse.kernels import device
 from diloco_sparse.patches.codec import narrow, section
 from diloco_sparse.patches.codec.section import UlpDeltas
 from diloco_sparse.patches.tensors.schema import Chunk
@@ -43,7 +43,7 @@ class HostReader:
 
 
 def is_on_gpu(weight: TensorBytes) -> TypeGuard[TorchBytes]:
-    return isinstance(weight, TorchBytes) and dispatch.has_gpu_kernels(weight.tensor)
+    return isinstance(weight, TorchBytes) and device.has_gpu_kernels(weight.tensor)
 
 
 def kernels_accept(weights: Weights, chunk: Chunk) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from diloco_sparse.kernels import device
-from diloco_sparse.kernels.arrays import Ints
+from diloco_sparse.kernels.device import Ints
 from diloco_sparse.patches.codec import gpu_chunks, section
 from diloco_sparse.patches.codec.gpu_chunks import HostReader
 from diloco_sparse.patches.codec.section import UlpDeltas

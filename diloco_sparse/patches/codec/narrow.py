@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diloco_sparse.kernels.arrays import Ints
+from diloco_sparse.kernels.device import Ints
 from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.kernels.patch.cpu import Words
 from diloco_sparse.wire.primitives import Bytes

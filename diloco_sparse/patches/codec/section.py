@@ -10,15 +10,22 @@ from numpy.typing import NDArray
 
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels import golomb
-from diloco_sparse.kernels.arrays import Ints
+from diloco_sparse.kernels.device import Ints
 from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.kernels.patch.cpu import Words
 from diloco_sparse.kernels.patch.simd import CLASSES, LANES
 from diloco_sparse.patches.codec import narrow
 from diloco_sparse.patches.codec.narrow import Narrow
 from diloco_sparse.patches.tensors.schema import CHUNK, Chunk
-from diloco_sparse.wire import entropy
-from diloco_sparse.wire.primitives import Bytes, as_bytes, concatenate, pack, unpack
+from diloco_sparse.wire.primitives import (
+    Bytes,
+    as_bytes,
+    concatenate,
+    deflate,
+    inflate,
+    pack,
+    unpack,
+)
 
 _MANTISSA_BITS = {"BF16": 7, "F16": 10}
 _DENSE = 16
@@ -114,7 +121,7 @@ def _code_narrow(old: Bytes, new: Bytes, form: Narrow) -> Change:
     coded = code_deltas(UlpDeltas(int(base), keys, ulps), counts, 2 * form.count(len(new)))
     options = [(len(new), whole(new))]
     if len(positions) < len(new) // 2:
-        options.append((len(entropy.deflate(coded.symbols)) + len(coded.plain) + 16, coded))
+        options.append((len(deflate(coded.symbols)) + len(coded.plain) + 16, coded))
     if form.bits == 4 or len(positions) > len(new) // _DENSE:
         xor = as_bytes(zstandard.compress((old ^ new).data, 1))
         options.append((len(xor), CodedChunk(len(xor), xor)))
@@ -133,7 +140,7 @@ def encode(chunks: Sequence[CodedChunk]) -> Bytes:
     counts = _counts([chunk.row for chunk in chunks])
     symbols = cpu.regroup(np.concatenate([chunk.symbols for chunk in chunks]), counts)
     streams = np.split(symbols, counts.sum(0).cumsum()[:-1])
-    frames = [entropy.deflate(stream) if len(stream) else b"" for stream in streams]
+    frames = [deflate(stream) if len(stream) else b"" for stream in streams]
     index = pack(_Index([chunk.row for chunk in chunks], frames))
     return concatenate([len(index).to_bytes(4, "little"), index, *(c.plain for c in chunks)])
 
@@ -154,7 +161,7 @@ def decode(body: Bytes, chunks: Sequence[Chunk]) -> Iterator[CodedChunk]:
     if cursor + sum(lengths) != len(body):
         raise FormatError("a section's length does not match its index")
     streams = zip(index.streams, counts.sum(0).tolist(), strict=True)
-    by_class = concatenate(entropy.inflate(frame, total) for frame, total in streams if total)
+    by_class = concatenate(inflate(frame, total) for frame, total in streams if total)
     symbols = cpu.regroup(by_class, counts.T.copy())
     for row, length, count in zip(index.rows, lengths, entries, strict=True):
         yield CodedChunk(row, body[cursor : cursor + length], symbols[:count])
@@ -181,7 +188,7 @@ def resolve(deltas: UlpDeltas, old: Bytes, dtype: str) -> SparseWrite:
 def resolve_narrow(coded: CodedChunk, old: Bytes, form: Narrow) -> SparseWrite | Bytes:
     """Undo `_code_narrow`, given the chunk's old bytes."""
     if not isinstance(coded.row, _Row):
-        return old ^ entropy.inflate(coded.plain, len(old))
+        return old ^ inflate(coded.plain, len(old))
     base, keys, ulps = decode_deltas(coded, 2 * form.count(len(old)))
     positions, words = cpu.from_keys(form.widen(old), keys, ulps, form.shift, base)
     new = form.written(old, positions, words)
