@@ -104,6 +104,7 @@ def _encode(texts: list[list[str]], tokenizer: PreTrainedTokenizerBase) -> Itera
         yield list(itertools.chain.from_iterable(itertools.islice(encoded, len(text))))
 
 
+@lru_cache(maxsize=4)
 def shuffled(count: int, *seeds: int) -> NDArray[np.int64]:
     # RandomState's stream is frozen, so sites with different NumPy versions cut the same shards.
     return np.random.RandomState([0, *seeds]).permutation(count)
@@ -165,7 +166,6 @@ def pack(source: Source | None, config: DataConfig, tokenizer: Any) -> Packed:
     return Packed(path, config.seq_len)
 
 
-@lru_cache(maxsize=4)
 def _write(source: Source | None, config: DataConfig, tokenizer: Any, out: IO[bytes]) -> None:
     label, parts = (source.label, source.parts) if source else ("the default text", ())
     read = (e for part in parts for e in read_examples(part, tokenizer, config.columns))
