@@ -10,10 +10,10 @@ from itertools import chain
 import numpy as np
 import zstandard
 
+from diloco_sparse.kernels import patch_cpu as cpu
 from diloco_sparse.kernels.device import kernel, parallel_map
-from diloco_sparse.kernels.patch import cpu
-from diloco_sparse.patches.tensors.schema import combine_hashes, sections_of
-from diloco_sparse.patches.tensors.tensor_bytes import schema_of, wrap_tensors
+from diloco_sparse.patches.schema import combine_hashes, sections_of
+from diloco_sparse.patches.tensor_bytes import schema_of, wrap_tensors
 from diloco_sparse.wire.primitives import concatenate, digest
 
 

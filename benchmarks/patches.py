@@ -18,10 +18,10 @@ from transformers.utils.logging import disable_progress_bar
 from diloco_recipes.corpus import load_corpus
 from diloco_recipes.schema import DataConfig
 from diloco_sparse import apply_patch, create_patch
-from diloco_sparse.patches.codec import create
-from diloco_sparse.patches.codec.apply import VerifiedPatch
-from diloco_sparse.patches.codec.container import Patch
-from diloco_sparse.patches.tensors.tensor_bytes import wrap_tensors
+from diloco_sparse.patches import create
+from diloco_sparse.patches.apply import VerifiedPatch
+from diloco_sparse.patches.container import Patch
+from diloco_sparse.patches.tensor_bytes import wrap_tensors
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 

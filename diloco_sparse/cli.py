@@ -20,7 +20,7 @@ from diloco_sparse.errors import InputError
 from diloco_sparse.integrations.servers import Server, ServerError, Sglang, Vllm
 from diloco_sparse.keys import NO_KEY, read_key_file, write_key
 from diloco_sparse.patches import files
-from diloco_sparse.patches.codec.container import followers_key
+from diloco_sparse.patches.container import followers_key
 from diloco_sparse.status import show_status
 
 app = typer.Typer()

@@ -203,10 +203,10 @@ class ObjectStore:
             if not is_folder:
                 self._bucket(_SILENCE)
 
-    def listing(self, prefix: str) -> list[Any]:
-        """obstore's description of each object under a prefix."""
+    def listing(self, prefix: str, after: str | None = None) -> list[Any]:
+        """obstore's description of each object under a prefix, or of those `after` a path."""
         with self._request(prefix) as client:
-            return list(obstore.list(client, prefix).collect())
+            return list(obstore.list(client, prefix, offset=after).collect())
 
     def read(self, path: str, limit: int) -> memoryview:
         """A small object, in one request. One of more than `limit` bytes is refused unread."""
@@ -324,19 +324,25 @@ class _Folder:
                 fsync(written)
 
 
-def at_once(work: Callable[[Any], T], items: Iterable[Any], limit: int) -> Iterator[T]:
-    """`map`, up to `limit` items ahead. Unlike a pool's, its threads never hold up an exit."""
+def start_daemon(function: Callable[[], T], name: str | None = None) -> Future[T]:
+    """Run a function on a thread that, unlike a pool's, never holds up an exit."""
+    future = Future[T]()
 
-    def run(item: Any, future: Future[T]) -> None:
+    def run() -> None:
         try:
-            future.set_result(work(item))
+            future.set_result(function())
         except BaseException as error:
             future.set_exception(error)
 
+    Thread(target=run, name=name, daemon=True).start()
+    return future
+
+
+def at_once(work: Callable[[Any], T], items: Iterable[Any], limit: int) -> Iterator[T]:
+    """`map` on daemon threads, up to `limit` items ahead."""
     running: deque[Future[T]] = deque()
     for item in items:
-        running.append(Future())
-        Thread(target=run, args=(item, running[-1]), daemon=True).start()
+        running.append(start_daemon(partial(work, item)))
         if len(running) == limit:
             yield running.popleft().result()
     yield from map(Future.result, running)

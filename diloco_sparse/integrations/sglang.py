@@ -10,7 +10,7 @@ from diloco_sparse.integrations.versions import require_version
 if TYPE_CHECKING:  # Importing `patches` loads numba, which keeps some workers from starting.
     from torch import Tensor
 
-    from diloco_sparse.patches.sync.live import Changed
+    from diloco_sparse.patches import Changed
 
 __all__ = ["Loader"]
 

@@ -17,7 +17,7 @@ from torch import Tensor
 from diloco_sparse.integrations.versions import require_version
 
 if TYPE_CHECKING:  # Importing `patches` loads numba, which keeps some workers from starting.
-    from diloco_sparse.patches.sync.live import Changed
+    from diloco_sparse.patches import Changed
 
 __all__ = ["WORKER_EXTENSION", "Loader", "WorkerExtension"]
 

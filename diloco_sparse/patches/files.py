@@ -8,12 +8,11 @@ import numpy as np
 
 from diloco_sparse.atomic import replacing
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.patches.codec import apply, create
-from diloco_sparse.patches.codec.container import Files, Patch
-from diloco_sparse.patches.tensors import safetensors_file
-from diloco_sparse.patches.tensors.safetensors_file import INDEX, PLAIN_PATH, SUFFIX, holds_weights
-from diloco_sparse.patches.tensors.schema import require_same
-from diloco_sparse.patches.tensors.tensor_bytes import schema_of
+from diloco_sparse.patches import apply, create, safetensors_file
+from diloco_sparse.patches.container import Files, Patch
+from diloco_sparse.patches.safetensors_file import INDEX, PLAIN_PATH, SUFFIX, holds_weights
+from diloco_sparse.patches.schema import require_same
+from diloco_sparse.patches.tensor_bytes import schema_of
 from diloco_sparse.wire.primitives import digest
 
 

@@ -11,7 +11,7 @@ import msgspec
 from diloco_recipes.errors import writing
 from diloco_recipes.runs import require_version
 from diloco_sparse import RoundReport
-from diloco_sparse.patches.sync.publications import Manifest
+from diloco_sparse.patches import Manifest
 
 VERSION = 1
 

@@ -24,9 +24,7 @@ from diloco_recipes.model import build_tokenizer
 from diloco_recipes.runs import read_versioned, write_whole
 from diloco_sparse import DiLoCoError, Publication, Publisher, SparseDiLoCo, StoreError, shards
 from diloco_sparse.atomic import replacing
-from diloco_sparse.patches.models.checkpoint import Converter, Files
-from diloco_sparse.patches.sync.publications import PENDING, Store
-from diloco_sparse.patches.tensors.tensor_bytes import find_ties, wrap_tensors
+from diloco_sparse.patches import PENDING, Store, saved_form
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -42,9 +40,11 @@ def export_model(job: Job, model: nn.Module, folder: Path) -> None:
 
     If it cannot be written there, it is written to the temporary one, and the error says so.
     """
-    parts = {"model.safetensors": _gather(job, model, merge=True)}
+    parts = {"model.safetensors": saved_form(model, merge_adapters=True, keep=job.rank == 0)}
     if job.config.lora.rank is not None:
-        parts["adapter/adapter_model.safetensors"] = _gather(job, model, merge=False)
+        parts["adapter/adapter_model.safetensors"] = saved_form(
+            model, merge_adapters=False, keep=job.rank == 0
+        )
     if job.rank != 0:
         return
     try:
@@ -57,16 +57,9 @@ def export_model(job: Job, model: nn.Module, folder: Path) -> None:
         raise
 
 
-def _gather(job: Job, model: nn.Module, *, merge: bool) -> tuple[Files, dict[str, Tensor]]:
-    checkpoint, tensors = Converter(None, (), merge)(model, {}), dict[str, Tensor]()
-    for layer in checkpoint.layers():
-        converted = checkpoint.convert(layer) if job.rank == 0 else {}
-        tensors |= {name: each.tensor.cpu().contiguous() for name, each in converted.items()}
-    ties = find_ties(wrap_tensors(tensors))  # safetensors refuses tensors that share memory.
-    return checkpoint.files, tensors | {name: tensors[name].clone() for name in ties}
-
-
-def _write(job: Job, parts: dict[str, tuple[Files, dict[str, Tensor]]], folder: Path) -> None:
+def _write(
+    job: Job, parts: dict[str, tuple[dict[str, bytes], dict[str, Tensor]]], folder: Path
+) -> None:
     """Write the folder whole or not at all."""
     with writing(folder), replacing(folder) as partial:
         for path, (files, tensors) in parts.items():
@@ -86,7 +79,7 @@ _FILE = "identity.json"
 def check_store(url: str, key: bytes | None) -> None:
     """Check that the store can be read now, as background uploads would fail much later."""
     try:
-        Store(url, key, None).manifests()
+        Store(url, key).manifests()
     except DiLoCoError as error:
         raise InputError(f"publish: {error}") from None
 
@@ -156,6 +149,6 @@ def remember_run(job: Job, run_id: str | None) -> None:
 def earlier_claim(job: Job, store: str) -> str | None:
     """The saved id, if an earlier start of this run claimed the store with it."""
     saved = read_versioned(job.folder / _FILE, _Identity, VERSION)
-    if saved is None or Store(store, job.key, None).owner() != saved.run_id:
+    if saved is None or Store(store, job.key).owner() != saved.run_id:
         return None
     return saved.run_id

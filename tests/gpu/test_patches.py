@@ -8,13 +8,12 @@ import torch
 import xxhash
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher, apply_patch, create_patch
-from diloco_sparse.kernels import device
-from diloco_sparse.kernels.patch import cpu, xxh3
-from diloco_sparse.kernels.patch import gpu as gpu_kernels
-from diloco_sparse.patches.codec import apply, gpu_chunks, gpu_diff
-from diloco_sparse.patches.codec.container import Patch, Tail, Writer
-from diloco_sparse.patches.tensors import schema
-from diloco_sparse.patches.tensors.tensor_bytes import TorchBytes
+from diloco_sparse.kernels import device, xxh3
+from diloco_sparse.kernels import patch_cpu as cpu
+from diloco_sparse.kernels import patch_gpu as gpu_kernels
+from diloco_sparse.patches import apply, gpu_chunks, gpu_diff, schema
+from diloco_sparse.patches.container import Patch, Tail, Writer
+from diloco_sparse.patches.tensor_bytes import TorchBytes
 from diloco_sparse.wire.primitives import concatenate, pack, tensor_bytes
 
 # Zeros, subnormals, the largest values, infinities and NaNs with payloads, in BF16 and FP16.

@@ -8,8 +8,8 @@ import pytest
 from obstore.store import from_url
 
 from diloco_sparse import Follower, MismatchError, Publisher, StoreError
-from diloco_sparse.patches.codec.container import followers_key
-from diloco_sparse.patches.sync.publications import Manifest, Store
+from diloco_sparse.patches.container import followers_key
+from diloco_sparse.patches.publications import Manifest, Store
 from tests.support.clouds import ONE_TRY, SECRET, point_at
 from tests.support.golden import KEY
 from tests.support.islands import noise
@@ -64,7 +64,7 @@ def test_a_snapshot_that_is_uploaded_in_parts(cloud, url):
 
 def test_the_server_refuses_a_number_that_is_taken(url):
     publish(Publisher(url), 1)
-    before, store = objects(url), Store(url, None, None)
+    before, store = objects(url), Store(url, None)
     assert not store.claim(Manifest(1, 1, 99, bytes(16), ()))
     assert objects(url) == before
     assert store.claim(store.manifests()[1])  # A repeat of the same claim has still won.

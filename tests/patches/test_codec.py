@@ -12,14 +12,12 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 from diloco_sparse import FormatError, MismatchError, apply_patch, create_patch
-from diloco_sparse.kernels.patch import cpu
-from diloco_sparse.patches import files
-from diloco_sparse.patches.codec import apply, section
-from diloco_sparse.patches.codec.container import Patch, Tail, Writer, followers_key
-from diloco_sparse.patches.codec.create import write
-from diloco_sparse.patches.tensors import schema
-from diloco_sparse.patches.tensors.schema import Chunk, Layout
-from diloco_sparse.patches.tensors.tensor_bytes import wrap_tensors
+from diloco_sparse.kernels import patch_cpu as cpu
+from diloco_sparse.patches import apply, files, schema, section
+from diloco_sparse.patches.container import Patch, Tail, Writer, followers_key
+from diloco_sparse.patches.create import write
+from diloco_sparse.patches.schema import Chunk, Layout
+from diloco_sparse.patches.tensor_bytes import wrap_tensors
 from diloco_sparse.wire.primitives import concatenate, pack
 from tests.support.damage import damaged
 from tests.support.golden import GOLDEN, KEY, golden_pair

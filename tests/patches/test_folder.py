@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher
-from diloco_sparse.patches.codec.container import followers_key
+from diloco_sparse.patches.container import followers_key
 from diloco_sparse.patches.files import apply_file, create_file
 from tests.support.golden import GOLDEN, KEY, golden_pair
 from tests.support.islands import together

@@ -11,11 +11,11 @@ from obstore.exceptions import GenericError
 from torch import nn
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher, StoreError
-from diloco_sparse.patches.codec.container import followers_key
-from diloco_sparse.patches.sync import publisher as publisher_module
-from diloco_sparse.patches.sync import uploader
-from diloco_sparse.patches.sync.publications import Item, Manifest, Store
-from diloco_sparse.patches.tensors.tensor_bytes import TorchBytes
+from diloco_sparse.patches import publisher as publisher_module
+from diloco_sparse.patches import uploader
+from diloco_sparse.patches.container import followers_key
+from diloco_sparse.patches.publications import Item, Manifest, Store
+from diloco_sparse.patches.tensor_bytes import TorchBytes
 from diloco_sparse.wire import envelope
 from tests.support.golden import KEY
 from tests.support.islands import (
@@ -44,7 +44,7 @@ def quick_retries(monkeypatch):
 
 
 def path_of(url, number, kind):
-    items = Store(url, None, None).manifests()[number].items
+    items = Store(url, None).manifests()[number].items
     return url / next(item.path for item in items if bool(item.base) == (kind == "patch"))
 
 
@@ -263,7 +263,7 @@ def test_an_engine_is_told_what_changed_and_is_reloaded_after_it_failed(url):
 
 def test_a_manifest_cannot_lead_outside_the_store(url):
     publish(Publisher(url), 1)
-    Store(url, None, None).claim(Manifest(1, 2, 2, bytes(16), (Item("data/../../x", 1, None),)))
+    Store(url, None).claim(Manifest(1, 2, 2, bytes(16), (Item("data/../../x", 1, None),)))
     with pytest.raises(FormatError, match="manifest of publication 2: malformed"):
         Follower(url, step(0)).update()
 

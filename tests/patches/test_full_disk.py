@@ -18,8 +18,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from diloco_sparse import Follower, Publisher, StoreError, shards
-from diloco_sparse.patches.sync import publications, uploader
-from diloco_sparse.patches.sync import publisher as publisher_module
+from diloco_sparse.patches import publications, uploader
+from diloco_sparse.patches import publisher as publisher_module
 from tests.support.patches import (
     identical,
     publish,
@@ -72,7 +72,7 @@ def test_a_full_spool_loses_no_change(url, temporary, earlier, then):
 
 
 def newest_items(url):
-    *_, newest = publications.Store(url, None, None).manifests().values()
+    *_, newest = publications.Store(url, None).manifests().values()
     return newest.items
 
 

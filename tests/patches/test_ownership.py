@@ -9,8 +9,8 @@ import pytest
 from safetensors.torch import load_file
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher
-from diloco_sparse.patches.codec.container import followers_key
-from diloco_sparse.patches.sync.publications import Store
+from diloco_sparse.patches.container import followers_key
+from diloco_sparse.patches.publications import Store
 from tests.support.golden import GOLDEN, KEY
 from tests.support.patches import (
     flip,
@@ -68,7 +68,7 @@ def test_of_two_runs_that_find_the_store_empty_one_gets_it(url, monkeypatch):
     for publisher in publishers.values():
         with suppress(MismatchError):
             publisher.flush()
-    winner = Store(url, None, None).owner()
+    winner = Store(url, None).owner()
     with pytest.raises(MismatchError, match=f"another run: {winner}"):
         publishers["ab".replace(winner, "")].flush()
     assert publishers[winner].flush().number == 1 and len(objects(url)) == 2
@@ -100,9 +100,9 @@ def test_a_follower_stays_with_its_run_when_the_store_is_used_again(url, tmp_pat
 @pytest.mark.parametrize(("name", "key"), [("owner-v1.bin", None), ("owner-v1-sealed.bin", KEY)])
 def test_an_owner_of_version_1(tmp_path, name, key):
     shutil.copy(GOLDEN / name, tmp_path / "owner")
-    assert Store(tmp_path, key, None).owner() == "0123456789abcdef"
+    assert Store(tmp_path, key).owner() == "0123456789abcdef"
     with pytest.raises(MismatchError, match="wrong key"):
-        Store(tmp_path, bytes(32), None).owner()
+        Store(tmp_path, bytes(32)).owner()
 
 
 def test_a_run_with_no_name_is_continued_only_by_its_id(url):
@@ -122,7 +122,7 @@ def test_a_store_of_version_1_is_continued_only_by_a_named_run(url, owner):
         with pytest.raises(MismatchError, match="belongs to another run"):
             publish(Publisher(url), 1, run=stranger)
     assert publish(Publisher(url), 1, run=owner or "a").number == 3
-    assert Store(url, None, None).owner() == (owner or "a")
+    assert Store(url, None).owner() == (owner or "a")
 
 
 def test_a_damaged_owner_is_named(tmp_path):

@@ -6,7 +6,7 @@ import pytest
 
 from diloco_sparse import Bucket, Follower, MismatchError, Publisher
 from diloco_sparse.optimizer.loop import publishing
-from diloco_sparse.patches.sync.publications import Store
+from diloco_sparse.patches.publications import Store
 from tests.support.islands import Site, alone, flat, in_group, mlp, same_bits, together
 from tests.support.patches import publish
 
@@ -17,7 +17,7 @@ def served(url):
 
 
 def kinds(url):
-    manifests = Store(url, None, None).manifests().values()
+    manifests = Store(url, None).manifests().values()
     return [
         (m.step, *("patch" if item.base else "snapshot" for item in m.items)) for m in manifests
     ]

@@ -16,7 +16,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 
-from diloco_sparse.patches.sync import uploader
+from diloco_sparse.patches import uploader
 
 AZURITE = Path(__file__).parents[1] / "azurite/node_modules/azurite/dist/src/blob/main.js"
 ACCOUNT, SECRET = "dummy", base64.b64encode(b"dummy").decode()

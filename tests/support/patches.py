@@ -6,7 +6,7 @@ from functools import cache
 import torch
 from safetensors.torch import save_file
 
-from diloco_sparse.patches.sync.publications import Store
+from diloco_sparse.patches.publications import Store
 from tests.support.islands import noise, same_bits
 
 

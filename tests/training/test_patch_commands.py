@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from diloco_sparse import Publisher
-from diloco_sparse.patches.codec import container
+from diloco_sparse.patches import container
 from tests.support.patches import contents, identical
 
 

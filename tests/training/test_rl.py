@@ -18,7 +18,7 @@ from diloco_recipes.metrics import read_records
 from diloco_recipes.model import load_model
 from diloco_sparse import DiLoCoError, Publisher
 from diloco_sparse.optimizer.loop import publishing
-from diloco_sparse.patches.sync.publications import Store
+from diloco_sparse.patches.publications import Store
 from tests.training.outputs import arms, digest, wandb_rows
 from tests.training.runs import site, train_here
 

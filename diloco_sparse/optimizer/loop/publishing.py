@@ -10,8 +10,7 @@ from functools import partial
 from torch import nn
 
 from diloco_sparse.optimizer.loop.live_model import LiveModel
-from diloco_sparse.patches import Publication, Publisher
-from diloco_sparse.patches.sync.publications import PENDING
+from diloco_sparse.patches import PENDING, Publication, Publisher
 from diloco_sparse.ranks import RankGroup
 
 _PATIENCE, _WEIGHTS_A_SECOND = 10.0, 10**7

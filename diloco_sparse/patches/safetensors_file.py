@@ -15,8 +15,8 @@ from typing import Annotated, BinaryIO, NamedTuple
 import msgspec
 
 from diloco_sparse.errors import FormatError
-from diloco_sparse.patches.tensors.schema import Layout, Schema, require_same
-from diloco_sparse.patches.tensors.tensor_bytes import FileBytes, schema_of
+from diloco_sparse.patches.schema import Layout, Schema, require_same
+from diloco_sparse.patches.tensor_bytes import FileBytes, schema_of
 
 SUFFIX, INDEX = ".safetensors", "model.safetensors.index.json"
 SINGLE = "model.safetensors"

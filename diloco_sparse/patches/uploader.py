@@ -11,9 +11,9 @@ from typing import NamedTuple
 import tenacity
 
 from diloco_sparse.errors import DiLoCoError, MismatchError, StoreError
-from diloco_sparse.patches.sync import publications
-from diloco_sparse.patches.sync.model_files import Files
-from diloco_sparse.patches.sync.publications import PENDING, Listing, Manifest, Publication, Store
+from diloco_sparse.patches import publications
+from diloco_sparse.patches.model_files import Files
+from diloco_sparse.patches.publications import PENDING, Listing, Manifest, Publication, Store
 
 logger = logging.getLogger("diloco_sparse")
 

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from diloco_sparse.errors import FormatError, MismatchError, StoreError
 from diloco_sparse.keys import KeySource, load_key
-from diloco_sparse.patches.sync import publications
-from diloco_sparse.patches.sync.folder import FolderTarget
-from diloco_sparse.patches.sync.live import Changed, EngineTarget, TensorTarget
-from diloco_sparse.patches.sync.model_files import Files
-from diloco_sparse.patches.sync.publications import Item, Listing, Manifest, Publication, Store
-from diloco_sparse.patches.sync.targets import ItemError, PatchStep, Target, blaming
+from diloco_sparse.patches import publications
+from diloco_sparse.patches.folder import FolderTarget
+from diloco_sparse.patches.live import Changed, EngineTarget, TensorTarget
+from diloco_sparse.patches.model_files import Files
+from diloco_sparse.patches.publications import Item, Listing, Manifest, Publication, Store
+from diloco_sparse.patches.targets import ItemError, PatchStep, Target, blaming
 
 logger = logging.getLogger("diloco_sparse")
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from diloco_sparse import shards
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.kernels import device
+from diloco_sparse.kernels import patch_cpu as cpu
 from diloco_sparse.kernels.device import Ints
-from diloco_sparse.kernels.patch import cpu
-from diloco_sparse.kernels.patch.cpu import Words
-from diloco_sparse.patches.tensors.schema import DTYPE_NAMES, Chunk, Hashes, Layout, Schema
+from diloco_sparse.kernels.patch_cpu import Words
+from diloco_sparse.patches.schema import DTYPE_NAMES, Chunk, Hashes, Layout, Schema
 from diloco_sparse.wire.primitives import Bytes, tensor_bytes
 
 

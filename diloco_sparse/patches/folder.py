@@ -12,15 +12,14 @@ import msgspec
 
 from diloco_sparse.atomic import replacing
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.patches.codec.apply import digest_of
-from diloco_sparse.patches.models import adapters
-from diloco_sparse.patches.sync.disk import copy, writing_to
-from diloco_sparse.patches.sync.model_files import CONFIG, Files, goes_with_tokenizer, has_tokenizer
-from diloco_sparse.patches.sync.publications import Publication
-from diloco_sparse.patches.sync.targets import PatchStep, Target, rebuild_all
-from diloco_sparse.patches.tensors import safetensors_file
-from diloco_sparse.patches.tensors.safetensors_file import SINGLE, holds_weights, place
-from diloco_sparse.patches.tensors.tensor_bytes import Weights, schema_of
+from diloco_sparse.patches import adapters, safetensors_file
+from diloco_sparse.patches.apply import digest_of
+from diloco_sparse.patches.disk import copy, writing_to
+from diloco_sparse.patches.model_files import CONFIG, Files, goes_with_tokenizer, has_tokenizer
+from diloco_sparse.patches.publications import Publication
+from diloco_sparse.patches.safetensors_file import SINGLE, holds_weights, place
+from diloco_sparse.patches.targets import PatchStep, Target, rebuild_all
+from diloco_sparse.patches.tensor_bytes import Weights, schema_of
 from diloco_sparse.wire.primitives import digest
 
 logger = logging.getLogger("diloco_sparse")

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from diloco_sparse.patches.codec import gpu_chunks
-from diloco_sparse.patches.codec.apply import VerifiedPatch, digest_of
-from diloco_sparse.patches.codec.section import SparseWrite
-from diloco_sparse.patches.models.saved import SavedView
-from diloco_sparse.patches.sync.publications import Publication
-from diloco_sparse.patches.sync.targets import PatchStep, Target, blaming, rebuild_all
-from diloco_sparse.patches.tensors.schema import Schema, require_same
-from diloco_sparse.patches.tensors.tensor_bytes import (
+from diloco_sparse.patches import gpu_chunks
+from diloco_sparse.patches.apply import VerifiedPatch, digest_of
+from diloco_sparse.patches.publications import Publication
+from diloco_sparse.patches.saved import SavedView
+from diloco_sparse.patches.schema import Schema, require_same
+from diloco_sparse.patches.section import SparseWrite
+from diloco_sparse.patches.targets import PatchStep, Target, blaming, rebuild_all
+from diloco_sparse.patches.tensor_bytes import (
     TorchBytes,
     allocate,
     find_ties,

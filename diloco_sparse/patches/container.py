@@ -9,7 +9,7 @@ import zstandard
 
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.keys import FollowersKey
-from diloco_sparse.patches.tensors.schema import CHUNK, Schema, sections_of
+from diloco_sparse.patches.schema import CHUNK, Schema, sections_of
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.envelope import MessageId, derive
 from diloco_sparse.wire.primitives import (

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from diloco_sparse.kernels import patch_cpu as cpu
 from diloco_sparse.kernels.device import Ints
-from diloco_sparse.kernels.patch import cpu
-from diloco_sparse.kernels.patch.cpu import Words
+from diloco_sparse.kernels.patch_cpu import Words
 from diloco_sparse.wire.primitives import Bytes
 
 

@@ -14,7 +14,7 @@ from numpy import int16, int32, uint16, uint32, uint64
 from numpy.typing import NDArray
 
 from diloco_sparse.kernels.device import Ints, kernel
-from diloco_sparse.kernels.patch.simd import (
+from diloco_sparse.kernels.simd import (
     CLASSES,
     LANES,
     accumulate,

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.patches.codec.apply import rebuild
-from diloco_sparse.patches.codec.container import Patch
-from diloco_sparse.patches.sync.model_files import Files
-from diloco_sparse.patches.sync.publications import Item, Publication
-from diloco_sparse.patches.tensors.schema import Hashes, require_same
-from diloco_sparse.patches.tensors.tensor_bytes import Weights, schema_of
+from diloco_sparse.patches.apply import rebuild
+from diloco_sparse.patches.container import Patch
+from diloco_sparse.patches.model_files import Files
+from diloco_sparse.patches.publications import Item, Publication
+from diloco_sparse.patches.schema import Hashes, require_same
+from diloco_sparse.patches.tensor_bytes import Weights, schema_of
 
 
 class ReadWriteLock:

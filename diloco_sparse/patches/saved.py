@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from diloco_sparse import naming
-from diloco_sparse.patches.models import adapters
-from diloco_sparse.patches.models.adapters import Tensors
-from diloco_sparse.patches.tensors.tensor_bytes import find_ties, wrap_tensors
+from diloco_sparse.patches import adapters
+from diloco_sparse.patches.adapters import Tensors
+from diloco_sparse.patches.tensor_bytes import find_ties, wrap_tensors
 
 _PROCESSORS = "processor", "preprocessor", "video_preprocessor", "audio_tokenizer"
 _PROCESSOR_FILES = *(f"{kind}_config.json" for kind in _PROCESSORS), "chat_template.json"

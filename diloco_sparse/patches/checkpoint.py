@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from diloco_sparse import naming, shards
-from diloco_sparse.patches.models import adapters, fp8, saved
-from diloco_sparse.patches.models.adapters import Tensors
-from diloco_sparse.patches.tensors.tensor_bytes import TorchBytes, find_ties, wrap_tensors
+from diloco_sparse.patches import adapters, fp8, saved
+from diloco_sparse.patches.adapters import Tensors
+from diloco_sparse.patches.tensor_bytes import TorchBytes, find_ties, wrap_tensors
 
 Files = dict[str, bytes]
 
@@ -160,3 +160,13 @@ class Converter:
 
 def _matching(patterns: Sequence[str], names: Collection[str]) -> set[str]:
     return {name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)}
+
+
+def saved_form(model: nn.Module, *, merge_adapters: bool, keep: bool) -> tuple[Files, Tensors]:
+    """A model's files and tensors for safetensors. Every rank calls this, and one `keep`s them."""
+    checkpoint, tensors = Converter(None, (), merge_adapters)(model, {}), Tensors()
+    for layer in checkpoint.layers():
+        converted = checkpoint.convert(layer) if keep else {}
+        tensors |= {name: each.tensor.cpu().contiguous() for name, each in converted.items()}
+    ties = find_ties(wrap_tensors(tensors))  # safetensors refuses tensors that share memory.
+    return checkpoint.files, tensors | {name: tensors[name].clone() for name in ties}

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from torch import nn
 
-from diloco_sparse.patches.models import saved
-from diloco_sparse.patches.tensors.safetensors_file import checked_name, holds_weights, names_in
+from diloco_sparse.patches import saved
+from diloco_sparse.patches.safetensors_file import checked_name, holds_weights, names_in
 
 CONFIG = "config.json"
 Files = dict[str, bytes]

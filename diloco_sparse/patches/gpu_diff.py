@@ -9,11 +9,11 @@ from torch import Tensor
 
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels.device import Ints
-from diloco_sparse.patches.codec import gpu_chunks, section
-from diloco_sparse.patches.codec.gpu_chunks import HostReader
-from diloco_sparse.patches.codec.section import UlpDeltas
-from diloco_sparse.patches.tensors.schema import Chunk
-from diloco_sparse.patches.tensors.tensor_bytes import Weights
+from diloco_sparse.patches import gpu_chunks, section
+from diloco_sparse.patches.gpu_chunks import HostReader
+from diloco_sparse.patches.schema import Chunk
+from diloco_sparse.patches.section import UlpDeltas
+from diloco_sparse.patches.tensor_bytes import Weights
 
 _MAX_TRANSFER = 2**27
 """How many bytes come to the host at once. A section's old and new bytes must fit."""
@@ -92,7 +92,8 @@ class _Scan:
     """Compares chunks on their GPUs, and keeps as many of the first changes there as fit."""
 
     def __init__(self, old: Weights, new: Weights, devices: dict[Chunk, torch.device]) -> None:
-        from diloco_sparse.kernels.patch import gpu, xxh3
+        from diloco_sparse.kernels import patch_gpu as gpu
+        from diloco_sparse.kernels import xxh3
 
         capacity = min(_MAX_TRANSFER // 8, sum(_word_count(chunk) // _SPARSE for chunk in devices))
         self._devices, gpus = devices, set(devices.values())
@@ -115,7 +116,7 @@ class _Scan:
 
     def collect(self, chunks: list[Chunk]) -> dict[Chunk, Diff]:
         """Fetch the changes of the first sparse chunks, and free the buffers."""
-        from diloco_sparse.kernels.patch import gpu
+        from diloco_sparse.kernels import patch_gpu as gpu
 
         used, starts = dict.fromkeys(self._entries, 0), {}
         for chunk in chunks:

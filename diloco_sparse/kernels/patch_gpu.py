@@ -13,10 +13,10 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-from diloco_sparse.kernels import device
+from diloco_sparse.kernels import device, simd
+from diloco_sparse.kernels import patch_cpu as cpu
 from diloco_sparse.kernels.device import Ints
-from diloco_sparse.kernels.patch import cpu, simd
-from diloco_sparse.kernels.patch.xxh3 import span, spans
+from diloco_sparse.kernels.xxh3 import span, spans
 
 _TILE, _CLASSES = tl.constexpr(512), tl.constexpr(simd.CLASSES)
 _ROWS = tl.constexpr(triton.next_power_of_2(simd.CLASSES))

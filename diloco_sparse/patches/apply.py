@@ -9,13 +9,12 @@ import numpy as np
 from torch import Tensor
 
 from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.kernels import patch_cpu as cpu
 from diloco_sparse.kernels.device import parallel_stream
-from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.keys import KeySource, load_key
-from diloco_sparse.patches.codec import gpu_chunks, narrow, section
-from diloco_sparse.patches.codec.container import Patch
-from diloco_sparse.patches.codec.section import SparseWrite, UlpDeltas
-from diloco_sparse.patches.tensors.schema import (
+from diloco_sparse.patches import gpu_chunks, narrow, section
+from diloco_sparse.patches.container import Patch
+from diloco_sparse.patches.schema import (
     CHUNK,
     Chunk,
     Hashes,
@@ -23,7 +22,8 @@ from diloco_sparse.patches.tensors.schema import (
     require_same,
     sections_of,
 )
-from diloco_sparse.patches.tensors.tensor_bytes import (
+from diloco_sparse.patches.section import SparseWrite, UlpDeltas
+from diloco_sparse.patches.tensor_bytes import (
     Weights,
     find_overlaps,
     find_ties,

@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels import golomb
+from diloco_sparse.kernels import patch_cpu as cpu
 from diloco_sparse.kernels.device import Ints
-from diloco_sparse.kernels.patch import cpu
-from diloco_sparse.kernels.patch.cpu import Words
-from diloco_sparse.kernels.patch.simd import CLASSES, LANES
-from diloco_sparse.patches.codec import narrow
-from diloco_sparse.patches.codec.narrow import Narrow
-from diloco_sparse.patches.tensors.schema import CHUNK, Chunk
+from diloco_sparse.kernels.patch_cpu import Words
+from diloco_sparse.kernels.simd import CLASSES, LANES
+from diloco_sparse.patches import narrow
+from diloco_sparse.patches.narrow import Narrow
+from diloco_sparse.patches.schema import CHUNK, Chunk
 from diloco_sparse.wire.primitives import (
     Bytes,
     as_bytes,

@@ -16,10 +16,10 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from diloco_sparse.errors import FormatError
-from diloco_sparse.patches.codec import container
-from diloco_sparse.patches.codec.container import Patch
-from diloco_sparse.patches.sync.disk import Scratch
-from diloco_sparse.patches.sync.model_files import Files
+from diloco_sparse.patches import container
+from diloco_sparse.patches.container import Patch
+from diloco_sparse.patches.disk import Scratch
+from diloco_sparse.patches.model_files import Files
 from diloco_sparse.store import ObjectStore
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.envelope import MessageId
@@ -86,7 +86,10 @@ class Store:
     """Reads and writes the publications of one store."""
 
     def __init__(
-        self, url: str | os.PathLike[str], key: bytes | None, options: Mapping[str, Any] | None
+        self,
+        url: str | os.PathLike[str],
+        key: bytes | None,
+        options: Mapping[str, Any] | None = None,
     ) -> None:
         self._objects, self.key = ObjectStore(url, options), key
         self.name = self._objects.name

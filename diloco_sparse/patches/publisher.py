@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from diloco_sparse import shards
 from diloco_sparse.errors import StoreError
 from diloco_sparse.keys import KeySource, require_key
-from diloco_sparse.patches.codec import create
-from diloco_sparse.patches.codec.container import Tail, followers_key
-from diloco_sparse.patches.models.checkpoint import Converter
-from diloco_sparse.patches.sync import model_files
-from diloco_sparse.patches.sync.disk import Scratch, allocate_on_disk, gather_to_disk
-from diloco_sparse.patches.sync.publications import PENDING, RUN, Publication, Store
-from diloco_sparse.patches.sync.uploader import Objects, Uploader, Version
-from diloco_sparse.patches.tensors.schema import Hashes, Schema
-from diloco_sparse.patches.tensors.tensor_bytes import Weights, allocate, schema_of
+from diloco_sparse.patches import create, model_files
+from diloco_sparse.patches.checkpoint import Converter
+from diloco_sparse.patches.container import Tail, followers_key
+from diloco_sparse.patches.disk import Scratch, allocate_on_disk, gather_to_disk
+from diloco_sparse.patches.publications import PENDING, RUN, Publication, Store
+from diloco_sparse.patches.schema import Hashes, Schema
+from diloco_sparse.patches.tensor_bytes import Weights, allocate, schema_of
+from diloco_sparse.patches.uploader import Objects, Uploader, Version
 
 logger = logging.getLogger("diloco_sparse")
 

@@ -12,10 +12,10 @@ import torch.distributed as dist
 
 from diloco_sparse import shards
 from diloco_sparse.errors import StoreError
-from diloco_sparse.patches.codec.gpu_chunks import HostReader
-from diloco_sparse.patches.models.checkpoint import Checkpoint
-from diloco_sparse.patches.tensors.schema import Schema, sections_of
-from diloco_sparse.patches.tensors.tensor_bytes import FileBytes, TensorBytes, Weights, schema_of
+from diloco_sparse.patches.checkpoint import Checkpoint
+from diloco_sparse.patches.gpu_chunks import HostReader
+from diloco_sparse.patches.schema import Schema, sections_of
+from diloco_sparse.patches.tensor_bytes import FileBytes, TensorBytes, Weights, schema_of
 
 
 @contextmanager

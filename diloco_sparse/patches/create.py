@@ -6,21 +6,21 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from diloco_sparse.kernels import patch_cpu as cpu
 from diloco_sparse.kernels.device import parallel_stream
-from diloco_sparse.kernels.patch import cpu
 from diloco_sparse.keys import KeySource, load_key
-from diloco_sparse.patches.codec import section
-from diloco_sparse.patches.codec.container import Files, Tail, Writer, followers_key
-from diloco_sparse.patches.codec.gpu_diff import Comparison, Diff, compare
-from diloco_sparse.patches.codec.section import Change
-from diloco_sparse.patches.tensors.schema import (
+from diloco_sparse.patches import section
+from diloco_sparse.patches.container import Files, Tail, Writer, followers_key
+from diloco_sparse.patches.gpu_diff import Comparison, Diff, compare
+from diloco_sparse.patches.schema import (
     Chunk,
     Hashes,
     combine_hashes,
     require_same,
     sections_of,
 )
-from diloco_sparse.patches.tensors.tensor_bytes import Weights, schema_of, wrap_tensors
+from diloco_sparse.patches.section import Change
+from diloco_sparse.patches.tensor_bytes import Weights, schema_of, wrap_tensors
 from diloco_sparse.wire.primitives import Bytes, digest, pack
 
 

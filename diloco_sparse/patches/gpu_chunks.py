@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from diloco_sparse.kernels import device
-from diloco_sparse.patches.codec import narrow, section
-from diloco_sparse.patches.codec.section import UlpDeltas
-from diloco_sparse.patches.tensors.schema import Chunk
-from diloco_sparse.patches.tensors.tensor_bytes import TensorBytes, TorchBytes, Weights
+from diloco_sparse.patches import narrow, section
+from diloco_sparse.patches.schema import Chunk
+from diloco_sparse.patches.section import UlpDeltas
+from diloco_sparse.patches.tensor_bytes import TensorBytes, TorchBytes, Weights
 from diloco_sparse.wire.primitives import Bytes
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ def hash_chunks(
     chunks: list[Chunk] = []
 
     def launch(where: torch.device, batch: list[tuple[Chunk, UlpDeltas | None]]) -> Tensor:
-        from diloco_sparse.kernels.patch import xxh3
+        from diloco_sparse.kernels import xxh3
 
         olds = {chunk: words_on(weights, chunk, where) for chunk, _ in batch}
         edits = [(chunk, deltas) for chunk, deltas in batch if deltas is not None]
@@ -75,7 +75,7 @@ def hash_chunks(
 
 def merge_hashes(chunk: Chunk, sums: Sequence[int]) -> tuple[bytes, bytes]:
     """A chunk's old and new hashes, from the accumulators of both."""
-    from diloco_sparse.kernels.patch import xxh3
+    from diloco_sparse.kernels import xxh3
 
     return xxh3.merge(sums[:8], chunk.size), xxh3.merge(sums[8:], chunk.size)
 
@@ -99,7 +99,7 @@ def _add_deltas(
     weights: Weights, edits: Sequence[tuple[Chunk, UlpDeltas]], runs: list[Tensor]
 ) -> dict[Chunk, Tensor]:
     """Apply each chunk's deltas to its run of words in place, and return the runs by chunk."""
-    from diloco_sparse.kernels.patch import gpu
+    from diloco_sparse.kernels import patch_gpu as gpu
 
     if edits:
         shifts = [section.shift(weights[chunk.name].layout.dtype) for chunk, _ in edits]

@@ -1,1 +1,0 @@
-"""Creates and applies patches."""

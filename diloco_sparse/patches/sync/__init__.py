@@ -1,1 +1,0 @@
-"""Publishers and followers, and the store between them."""

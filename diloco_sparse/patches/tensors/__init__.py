@@ -1,1 +1,0 @@
-"""Named tensors as bytes, in memory and in safetensors files."""
