@@ -1,1 +1,0 @@
-"""Dense DiLoCo on a small GPT in one process, for questions that need no transport."""
