@@ -6,7 +6,7 @@ DEV := .venv/.installed
 TITAN := .venv/.torchtitan
 AZURITE := tests/azurite/node_modules/.package-lock.json
 
-.PHONY: demo install quick test test-all gpu lint lock
+.PHONY: demo install quick test test-all gpu lint docs lock
 
 demo: $(RECIPES)
 	$(BIN)/diloco-sparse compare
@@ -34,6 +34,9 @@ lint: $(DEV)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: $(DEV)
+	$(BIN)/python docs/generate.py
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'

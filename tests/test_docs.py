@@ -1,4 +1,4 @@
-"""The quickstart runs as it is written, and the manual's links lead somewhere."""
+"""The manual's programs run, its links lead somewhere, and its generated pages are current."""
 
 import os
 import re
@@ -15,6 +15,7 @@ import torch
 from markdown_it import MarkdownIt
 
 import diloco_sparse
+from docs import generate
 from tests.support.islands import Site, in_group, same_bits
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -75,11 +76,15 @@ def test_the_readme_links_every_page():
     assert set(others) <= {target for target, _ in links(readme)}
 
 
+def test_the_generated_pages_are_current():
+    for page, text in generate.pages().items():
+        assert page.read_text(encoding="utf-8") == text, "run `make docs`"
+
+
 def test_the_reference_names_all_that_is_public():
-    reference = "".join(page.read_text("utf-8") for page in ROOT.glob("docs/reference/*.md"))
+    reference = (generate.REFERENCE / "api.md").read_text(encoding="utf-8")
     members = [name for name in dir(diloco_sparse.SparseDiLoCo) if not name.startswith("_")]
-    named = set(re.findall(r"`(?:SparseDiLoCo\.)?(\w+)[`(]", reference))
-    assert {*diloco_sparse.__all__, *members} <= named
+    assert {*diloco_sparse.__all__, *members} <= set(re.findall(r"`(\w+)[`(]", reference))
 
 
 def test_the_quickstart_shows_the_shipped_program():
@@ -88,7 +93,7 @@ def test_the_quickstart_shows_the_shipped_program():
 
 
 def test_the_checkpoint_guide_resumes_with_an_unbroken_runs_bits(tmp_path):
-    code = code_blocks(ROOT / "docs" / "guides" / "checkpoints.md", "python")[0]
+    code = code_blocks(ROOT / "docs" / "guides" / "loop.md", "python")[1]
 
     def train_until(step):
         def island(group, rank):

@@ -1,6 +1,6 @@
 """Stored formats, pinned by files that are never regenerated.
 
-The functions down to `decode_version_1` follow docs/reference/wire-format.md and nothing else, so
+The functions down to `decode_version_1` follow docs/reference/formats.md and nothing else, so
 the spec is tested too. results-*.json hold what the release that wrote each file made of it.
 """
 

@@ -1,4 +1,4 @@
-"""What a run stores in its bucket, and under which paths. docs/reference/bucket.md is the spec."""
+"""What a run stores in its bucket, and under which paths. docs/reference/formats.md is the spec."""
 
 import time
 from typing import Annotated

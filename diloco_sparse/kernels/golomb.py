@@ -2,7 +2,7 @@
 
 Gaps between keys are roughly geometric, with a mean that drifts. Dividing each by a power of two
 that follows the recent gaps leaves a quotient with the same distribution everywhere, so a single
-Huffman table suits a whole payload. docs/reference/wire-format.md gives the layout.
+Huffman table suits a whole payload. docs/reference/formats.md gives the layout.
 """
 
 import numpy as np

@@ -1,1 +1,1 @@
-"""Coding, framing, limits and sealing, as docs/reference/wire-format.md specifies them."""
+"""Coding, framing, limits and sealing, as docs/reference/formats.md specifies them."""

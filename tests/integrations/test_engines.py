@@ -1,6 +1,6 @@
 """The vLLM and SGLang adapters, with a transformers model behind stand-ins for their hooks.
 
-Neither engine is installed. docs/status.md says what has run against a real one.
+Neither engine is installed. docs/results.md says what has run against a real one.
 """
 
 import copy

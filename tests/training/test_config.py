@@ -264,11 +264,6 @@ def test_help_leads_to_the_keys_and_each_has_a_meaning(cli):
     assert all(len(meaning.strip()) > 10 for meaning in lines[1::2])
 
 
-def test_the_manual_lists_every_key():
-    manual = (Path(__file__).parents[2] / "docs" / "reference" / "config.md").read_text()
-    assert set(re.findall(r"^\| `([\w.]+)` \|", manual, re.M)) == set(flatten(Config()))
-
-
 def test_a_command_does_not_ask_for_settings_that_it_has_no_use_for():
     settings = ["pretrain", "site.bucket=s3://bucket/run", "islands=[east,west]"]
     with pytest.raises(InputError, match="needs name="):
