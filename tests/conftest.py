@@ -54,10 +54,10 @@ def one_core(request):
 @pytest.fixture
 def start(monkeypatch):
     """A function that runs a function in a new process."""
-    from diloco_recipes.launch import _process_context
+    from diloco_recipes.launch import process_context
 
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    context = _process_context()  # A process has one fork server, so it must suit the commands too.
+    context = process_context()  # A process has one fork server, so it must suit the commands too.
     with ExitStack() as stack:
 
         def start(function, *arguments):

@@ -2,6 +2,7 @@
 
 import signal
 from contextlib import suppress
+from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,22 +11,18 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from diloco_recipes.errors import (
-    InputError,
-    IslandError,
-    StoppedError,
-    describe,
-    how_to_install,
-    one_line,
-)
-from diloco_recipes.island import (
-    HEARTBEAT_TIMEOUT,
-    JOIN_TIMEOUT,
-    serve_lighthouse,
-)
-from diloco_recipes.schema import Config, describe_keys
+from diloco_recipes import network
+from diloco_recipes.errors import InputError, IslandError, StoppedError, describe, how_to_install
+from diloco_recipes.schema import describe_keys
 from diloco_sparse import DiLoCoError, StoreError, WaitTimeoutError, cli
 from diloco_sparse.cli import Output, plain_console
+
+_RECIPES = "datasets", "jinja2", "matplotlib", "omegaconf", "transformers", "wandb"
+_SETTINGS = (
+    "A YAML recipe if you have one, then KEY=VALUE pairs, such as model=distilbert/distilgpt2 "
+    "data.train=notes.txt islands=3 rounds=20. `diloco-sparse keys` lists them all."
+)
+Settings = Annotated[list[str] | None, typer.Argument(metavar="SETTINGS", help=_SETTINGS)]
 
 
 class _Commands(TyperGroup):
@@ -54,70 +51,47 @@ app = typer.Typer(
 )
 app.add_typer(cli.app)
 
-_RECIPES = "datasets", "jinja2", "matplotlib", "omegaconf", "transformers", "wandb"
-
-Settings = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="SETTINGS",
-        help="A YAML recipe if you have one, then KEY=VALUE pairs, such as "
-        "model=distilbert/distilgpt2 data.train=notes.txt islands=3 rounds=20. "
-        "`diloco-sparse keys` lists them all.",
-    ),
-]
-
 
 def _require_extra(*more: str) -> None:
     if missing := [name for name in (*_RECIPES, *more) if find_spec(name) is None]:
         raise InputError(f"this command needs {', '.join(missing)}: {how_to_install('recipes')}")
 
 
-def _load(settings: list[str] | None, *unused: str) -> Config:
+def _module(name: str) -> Any:
+    """Import one of this package's modules only now, as the library's commands need no extra."""
     _require_extra()
-    from diloco_recipes.config import load_config
-
-    return load_config(settings or (), unused=unused)
+    return import_module(f"diloco_recipes.{name}")
 
 
-def _print_version(asked: bool) -> None:
+def _load(settings: list[str] | None, *unused: str) -> Any:
+    return _module("config").load_config(settings or (), unused=unused)
+
+
+@app.callback(invoke_without_command=True)
+def _options(asked: Annotated[bool, typer.Option("--version", help="Show it.")] = False) -> None:
     if asked:
         plain_console().print(f"diloco-sparse {version('diloco-sparse')}")
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    pass
 
 
 @app.command()
 def compare(settings: Settings = None) -> None:
     """Compare sparse training with pooled and with dense DiLoCo. With no settings, run the demo."""
     config = _load(settings or ["demo"])
-    from diloco_recipes import experiment
-
-    experiment.compare(config, plain_console())
+    _module("experiment").compare(config, plain_console())
 
 
 @app.command()
 def run(settings: Settings = None) -> None:
     """Train once: on local islands, or as one site of several."""
     config = _load(settings)
-    from diloco_recipes import experiment
-
-    experiment.run(config, plain_console())
+    _module("experiment").run(config, plain_console())
 
 
 @app.command()
 def estimate(
     settings: Settings = None,
-    rounds: Annotated[
-        int | None, typer.Option(min=1, help="How many to train; by default 10.")
-    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How many to train, at most.")] = 10,
     price: Annotated[float, typer.Option(min=0, help="Dollars for a GB of egress.")] = 0.09,
     step_seconds: Annotated[
         float | None, typer.Option(min=1e-6, help="The time of an inner step at your sites.")
@@ -125,9 +99,7 @@ def estimate(
 ) -> None:
     """Train a few rounds of a recipe here, and estimate the real run's traffic, link and cost."""
     config = _load(settings, "site.island", "name", "publish")
-    from diloco_recipes import estimate
-
-    estimate.estimate(config, rounds, price, step_seconds, plain_console())
+    _module("experiment").estimate(config, rounds, price, step_seconds, plain_console())
 
 
 @app.command()
@@ -136,10 +108,7 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o")] = Path("report.html"),
 ) -> None:
     """Make the table, the plot and an HTML page for finished or running runs."""
-    _require_extra()
-    from diloco_recipes import report
-
-    report.report(runs, output, plain_console())
+    _module("report").report(runs, output, plain_console())
 
 
 @app.command()
@@ -164,7 +133,7 @@ def wandb_view(
     try:
         view = comparison_view(entity, project, "reward" if reward else "loss").save()
     except Exception as error:
-        raise StoreError(f"wandb did not save the view: {one_line(error)}") from None
+        raise StoreError(f"wandb did not save the view: {describe(error)}") from None
     plain_console().print(f"view     {view.url}")
 
 
@@ -172,9 +141,7 @@ def wandb_view(
 def export(output: Output, settings: Settings = None) -> None:
     """Write the newest weights in a run's bucket as a model. Give it the settings of `run`."""
     config = _load(settings, "site.island", "data.train")
-    from diloco_recipes import export
-
-    export.export(config, output, plain_console())
+    _module("experiment").export(config, output, plain_console())
 
 
 @app.command()
@@ -183,19 +150,15 @@ def lighthouse(
     min_islands: Annotated[int, typer.Option(min=1, help="How many islands a round needs.")],
     join_timeout: Annotated[
         float, typer.Option(min=0, help="Seconds that a round waits for a live but late island.")
-    ] = JOIN_TIMEOUT,
+    ] = network.JOIN_TIMEOUT,
     heartbeat_timeout: Annotated[
         float, typer.Option(min=0.2, help="Seconds of silence after which an island is gone.")
-    ] = HEARTBEAT_TIMEOUT,
+    ] = network.HEARTBEAT_TIMEOUT,
 ) -> None:
     """Start the lighthouse through which sites on one private network find one another."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with (
-        suppress(KeyboardInterrupt),
-        serve_lighthouse(
-            address, min_islands, join_timeout=join_timeout, heartbeat_timeout=heartbeat_timeout
-        ) as url,
-    ):
+    server = network.serve_lighthouse(address, min_islands, join_timeout, heartbeat_timeout)
+    with suppress(KeyboardInterrupt), server as url:
         plain_console().print(f"lighthouse at {url}; a round needs {min_islands} islands")
         while True:
             signal.pause()
@@ -213,9 +176,7 @@ def doctor(
     """Check a site before a long run. Give it the settings of `run`."""
     console, failed = plain_console(), False
     config = _load(settings)
-    from diloco_recipes.doctor import examine
-
-    for finding in examine(config, peer or (), wait):
+    for finding in _module("doctor").examine(config, peer or (), wait):
         style = {"ok": None, "warn": "yellow", "FAIL": "red"}[finding.verdict]
         console.print(f"{finding.verdict:<5} {finding.topic:<11} {finding.text}", style=style)
         if finding.cure:

@@ -1,173 +1,278 @@
-"""Builds the optimizers that a run's settings describe: the inner ones, and `SparseDiLoCo`."""
+"""An island's optimizers and training loop, as each of its ranks runs them."""
 
-import os
-import socket
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from datetime import timedelta
-from importlib.util import find_spec
-from pathlib import Path
-from typing import Any, NamedTuple, cast
+import logging
+import math
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from typing import Any, NoReturn
 
 import torch
-import torch.distributed as dist
-from tenacity import Retrying, retry_if_exception_type, wait_fixed
 from torch import nn
-from torch._C._distributed_c10d import FileStore, Store
 from torch.optim import Optimizer
 
-from diloco_recipes.checkpoints import TrainProgress
-from diloco_recipes.errors import InputError, how_to_install, one_line
-from diloco_recipes.job import Job
-from diloco_recipes.model import split_model, trainable
-from diloco_recipes.runs import WEIGHTS
-from diloco_recipes.schema import Config, InnerConfig, join_address, split_address
+from diloco_recipes.checkpoints import Checkpoints, State
+from diloco_recipes.errors import StoppedError, describe
+from diloco_recipes.job import Halt, Job, OnStep
+from diloco_recipes.logger import RunLogger, wandb_run
+from diloco_recipes.model import build_model, distribute_model, pick_device, split_model, trainable
+from diloco_recipes.network import connect, form_groups, local_ranks
+from diloco_recipes.outputs import IslandPublisher, export_model, remember_run, weights_digest
+from diloco_recipes.rl import Grpo
+from diloco_recipes.schema import Config, InnerConfig, Pooled
 from diloco_recipes.sites import SiteData
-from diloco_sparse import Bucket, SparseDiLoCo, build_manager, naming
-from diloco_sparse.exchange.deadline import Deadline
-from diloco_sparse.ranks import TIMEOUT, RankGroup
+from diloco_recipes.task import NextToken, Task
+from diloco_recipes.tokens import Cursor, Stream
+from diloco_sparse import (
+    DiLoCoError,
+    RoundReport,
+    SparseDiLoCo,
+    StoreError,
+    WaitTimeoutError,
+    naming,
+    shards,
+)
+from diloco_sparse.keys import NO_KEY
 
-NO_TORCHFT = f"torchft is not installed: {how_to_install('torchft')} (Linux x86-64 only)"
-JOIN_TIMEOUT, HEARTBEAT_TIMEOUT = 300, 10
+logger = logging.getLogger(__name__)
 
 
-def has_torchft() -> bool:
-    return find_spec("torchft") is not None
+@dataclass
+class _Position:
+    """Learning rates, dropout and batches are functions of this, unless the data is streamed."""
+
+    step: int = 0
+    tokens: int = 0
+    """How many tokens the island has trained on since the last round."""
+    in_round: bool = False
+    """In a checkpoint of release 1, whether `inner_steps` lacks the step that began a round."""
 
 
-@contextmanager
-def serve_lighthouse(
-    address: str,
-    min_islands: int,
-    *,
-    join_timeout: float = JOIN_TIMEOUT,
-    heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
-) -> Iterator[str]:
-    """Runs a lighthouse that listens on `address` only, and yields its URL."""
-    if not has_torchft():
-        raise InputError(NO_TORCHFT)
-    from torchft.coordination import LighthouseServer
+def train_island(job: Job, on_step: OnStep) -> str:
+    """Train from the last checkpoint to the last round, and return the digest of the weights.
 
-    host, port = split_address(address)
-    try:
-        server = LighthouseServer(
-            bind=join_address(host, port),
-            min_replicas=min_islands,
-            join_timeout_ms=round(1000 * join_timeout),
-            heartbeat_timeout_ms=round(1000 * heartbeat_timeout),
+    After SIGTERM or a failure, save a checkpoint and raise.
+    """
+    with ExitStack() as stack:
+        return _Island(job, on_step, stack).run()
+
+
+class _Island:
+    def __init__(self, job: Job, on_step: OnStep, stack: ExitStack) -> None:
+        """Build everything, and resume. `stack` closes what is opened here."""
+        config, device = job.config, pick_device(job.config, job.slot)
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        else:  # Compile now, or it would count as the first round's sync time.
+            SparseDiLoCo.warm_up(config.rule(config.compressor))
+        groups = form_groups(job, device)
+        self.job, self.config, self.on_step, self.ranks = job, config, on_step, groups.ranks
+        self.halt, self.sites = Halt(self.ranks), SiteData(job)
+        self.checkpoints = Checkpoints(job.folder / "checkpoints", self.ranks)
+        self.position, self.steps_since_round = _Position(), 0
+        self.model = model = build_model(config).train()
+        wrapped = distribute_model(model, config, device, groups.compute)
+        self.inner = build_inner(model, config.inner)
+        # Pooled training reads each island's part of a stream.
+        train, readers = job.corpus.train, len(config.pool) if isinstance(config, Pooled) else 1
+        cursors = [Cursor(train) for _ in range(readers)] if isinstance(train, Stream) else []
+        # Of the values that ranks save under one key, a distributed checkpoint keeps one.
+        self.cursors = {
+            f"stream of rank {n * config.ranks + job.rank}": each for n, each in enumerate(cursors)
+        }
+
+        peers = stack.enter_context(connect(job, groups))
+        run = stack.enter_context(wandb_run(job))
+        self.log = RunLogger(job, self.ranks, self.sites, self.halt, run, peers)
+        self.diloco = diloco = build_diloco(
+            job,
+            peers,
+            wrapped,
+            self.inner.values(),
+            backup_device=device if config.backup_device == "cuda" else None,
+            on_round=self._on_round,
+            weight=1.0 if config.weight == "equal" else self._weight,
         )
-    except RuntimeError as error:
-        raise InputError(f"cannot listen on {address}: {one_line(error)}") from None
-    try:
-        # `address()` gives the machine's name, not the bound address, so use only its port.
-        yield f"http://{join_address(host, split_address(server.address())[1])}"
-    finally:
-        server.shutdown()
+        stack.enter_context(diloco)
+        self.has_ended = self._resume()
+        self.sites.introduce(diloco)
+        if job.store is not None:  # Publishing catches up, so it must follow the two calls above.
+            publisher = stack.enter_context(IslandPublisher(job, diloco, self.halt))
+            diloco.publish_to(publisher, model)
+        if config.site.bucket is not None and not self.has_ended:
+            diloco.catch_up()
+        self.log.begin(diloco)
+        self.halt.catch_sigterm(diloco.interrupt)
+        self.task: Task
+        if config.rl.reward is None:
+            self.task = NextToken(job, self.ranks, self.sites, device, model, wrapped, cursors)
+        else:
+            grpo = Grpo(job, self.sites, model, diloco, publisher, self.log, self.halt.requested)
+            self.task = stack.enter_context(grpo.running())
+
+    def run(self) -> str:
+        job, halt, attempt = self.job, self.halt, self.halt.attempt
+        # After a final checkpoint, other sites have exited, so skip to the export. Local islands
+        # all restart, and may need this one in order to catch up.
+        finished = self.has_ended and self.config.between_sites
+        if not finished and attempt(self._train) and not halt.reasons().signalled:
+            finished = self.diloco.round >= self.config.last_round and attempt(self.diloco.finish)
+        if not finished:
+            self._save_and_raise(None)
+
+        # The model is exported even if a record, an upload or the last evaluation has failed.
+        attempt(self._evaluate)
+        final, digests = self._state(), list[str]()
+        attempt(lambda: digests.append(weights_digest(self.model)))
+        if job.leads:
+            attempt(lambda: export_model(job, self.model, job.run_folder / "model"))
+        if self.config.keep_checkpoint and not halt.reasons().failure:
+            attempt(lambda: self.checkpoints.save(final, final=True))
+        if halt.reasons().failure:
+            self._save_and_raise(final)
+        return digests[0]
+
+    def _train(self) -> None:
+        config, diloco, position, period = self.config, self.diloco, self.position, self.job.period
+        if diloco.inner_steps == 0 and not position.in_round:
+            position.tokens = 0  # A finished run's checkpoint still has its last round's.
+        if position.step == 0:
+            self._evaluate()
+        # The run ends by round, not by step: an island that catches up skips the rounds it missed.
+        while (before := diloco.round) < config.last_round:
+            # A schedule follows the run's steps, of which a slow or late island takes only some.
+            position.step = max(position.step, diloco.round * period + diloco.inner_steps)
+            # Peers may commit a fragment that is in flight, so a stop waits until its round ends.
+            in_flight = period - config.fragment_sync_delay <= diloco.inner_steps < period
+            if self.halt.requested() and not in_flight:
+                return
+            if position.in_round:
+                position.in_round = False
+                self._step()  # There are no gradients, so this only counts the step.
+            elif not diloco.retry_round():
+                self._backward()
+                self._step()
+            # After the last round, `finish` still needs a weight for what is left.
+            if before != diloco.round < config.last_round:
+                position.tokens = self.steps_since_round = 0
+                if self._has_passed(config.eval_every, before):
+                    self._evaluate()
+                if self._has_passed(config.checkpoint_every, before):
+                    self.checkpoints.save(self._state())
+
+    def _has_passed(self, rounds: int, before: int) -> bool:
+        """Whether the run has passed a multiple of `rounds` since the sync numbered `before`."""
+        syncs = rounds * self.config.fragments
+        return self.diloco.round // syncs > before // syncs
+
+    def _backward(self) -> None:
+        """Compute the gradients and set the learning rate for the next step."""
+        job, config, position = self.job, self.config, self.position
+        torch.manual_seed(job.seed(position.step * config.ranks + job.rank))
+        tokens, metrics = self.task.backward(position.step)
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        norm = torch.nn.utils.get_total_norm(gradients)
+        if config.inner.clip is not None:
+            torch.nn.utils.clip_grads_with_norm_(self.model.parameters(), config.inner.clip, norm)
+        rate = learning_rate(config, position.step, job.steps_per_round)
+        for optimizer in self.inner.values():
+            optimizer.param_groups[0]["lr"] = rate
+        position.step += 1
+        position.tokens += tokens
+        self.steps_since_round += 1
+        metrics.update(learning_rate=rate, gradient_norm=float(shards.whole(norm)))
+        self.log.on_step(metrics, tokens)
+        self.on_step(position.step, metrics.get(f"train_{config.metric}"))
+
+    def _step(self) -> None:
+        for optimizer in self.inner.values():
+            optimizer.step()
+        self.model.zero_grad()
+
+    @torch.no_grad()
+    def _evaluate(self) -> None:
+        """Evaluate the shared weights in FP32, as BF16 would hide a dense run's small updates."""
+        self.model.eval()
+        with self.diloco.shared_weights():
+            held_out = self.task.evaluate()
+        self.model.train()
+        self.log.on_evaluation(self.diloco.round, held_out)
+
+    def _weight(self) -> float:
+        if self.config.weight == "tokens":
+            return self.position.tokens
+        return self.sites.weight(self.steps_since_round)
+
+    def _on_round(self, report: RoundReport) -> None:
+        if report.committed:
+            with self.halt.deferring():
+                remember_run(self.job, self.diloco.run_id)
+        self.log.on_round(report)
+
+    def _state(self) -> State:
+        """What a checkpoint holds. Frozen weights are left out."""
+        parameters = self.model.named_parameters(remove_duplicate=False)
+        frozen = {name for name, parameter in parameters if not parameter.requires_grad}
+        parts: dict[str, Any] = {**self.inner, "diloco": self.diloco, **self.cursors}
+        return {
+            "model": {name: t for name, t in self.model.state_dict().items() if name not in frozen},
+            "position": asdict(self.position),
+            **{key: part.state_dict() for key, part in parts.items()},
+        }
+
+    def _resume(self) -> bool:
+        """Load the newest checkpoint, if there is one, and return whether the run ended there."""
+        (self.job.folder / "checkpoints").mkdir(exist_ok=True)  # Make it before the disk can fill.
+        if (saved := self.checkpoints.load(self._state)) is None:
+            return False
+        self.model.load_state_dict(self.model.state_dict() | saved["model"])
+        parts: dict[str, Any] = {**self.inner, "diloco": self.diloco, **self.cursors}
+        for key, part in parts.items():
+            part.load_state_dict(saved[key])
+        for optimizer in self.inner.values():
+            for state in optimizer.state.values():  # These are still mapped from the file.
+                state.update({name: tensor.clone() for name, tensor in state.items()})
+        self.position = _Position(**saved["position"])
+        logger.warning("resuming from the checkpoint at step %d", self.position.step)
+        return bool(saved["final"]) and self.diloco.round >= self.config.last_round
+
+    def _save_and_raise(self, final: State | None) -> NoReturn:
+        """Save a checkpoint, and raise why. `final` is the state after the last round, if any."""
+        signalled, failure, only_waited = self.halt.reasons()
+        # A signal interrupts a wait for other islands with an error, which is not a failure.
+        causes = [failure] if final or not signalled else []
+        try:
+            notes = self._save_anywhere(final or self._state(), final is not None)
+        except Exception as error:
+            unsaved = f"no checkpoint could be saved: {describe(error)}"
+            logger.warning("%s", unsaved)  # The command's last line names only one island.
+            raise DiLoCoError("; ".join([*causes, unsaved])) from error
+        logger.warning("; ".join([f"saved a checkpoint at step {self.position.step}", *notes]))
+        if not causes:
+            raise StoppedError("stopped")
+        kind = WaitTimeoutError if only_waited and not notes else DiLoCoError
+        raise kind("; ".join(causes + notes))
+
+    def _save_anywhere(self, state: State, final: bool) -> list[str]:
+        """Save in the run's folder, or else in the temporary one, with a note that says so."""
+        try:
+            self.checkpoints.save(state, final=final)
+        except StoreError as error:
+            if local_ranks(self.config) < self.config.ranks:  # Each machine has its own $TMPDIR.
+                raise
+            logger.warning("%s", error)
+            return [self.checkpoints.save_elsewhere(state, final=final)]
+        return []
 
 
-class Groups(NamedTuple):
-    """The process groups that one rank belongs to."""
-
-    ranks: RankGroup
-    """The island's ranks over Gloo, for small control messages."""
-    compute: dist.ProcessGroup | None = None
-    """The island's ranks, if there are several, for weights and gradients. It is NCCL on GPUs."""
-    across: dist.ProcessGroup | None = None
-    """The ranks with this number in every island. Only local islands without torchft use it."""
-
-
-@contextmanager
-def lighthouse_url(config: Config) -> Iterator[str | None]:
-    """Yield the remote lighthouse's URL, that of a new local one, or None if there is none."""
-    if config.site.lighthouse is not None:
-        yield f"http://{join_address(*split_address(config.site.lighthouse))}"
-    elif config.site.bucket is None and has_torchft():
-        with serve_lighthouse("127.0.0.1:0", config.min_islands) as url:
-            yield url
-    else:
-        yield None
-
-
-def form_groups(job: Job, device: torch.device) -> Groups:
-    """Create the groups. An island that may fail alone is a world of its own."""
-    ranks, own_world = job.config.ranks, job.lighthouse is not None or job.config.between_sites
-    if isinstance(job.rendezvous, Path):
-        # All ranks are on this machine, so use loopback. A Manager picks its own address.
-        loopback = "lo" if sys.platform == "linux" else "lo0"
-        os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    if own_world and ranks == 1:
-        return Groups(RankGroup())
-
-    islands, index = (1, 0) if own_world else (len(job.config.island_names), job.index)
-    store: Store
-    if isinstance(job.rendezvous, Path):
-        store = FileStore(str(job.rendezvous / (job.name if own_world else "all")), islands * ranks)
-    else:
-        store = job.rendezvous.store(TIMEOUT)
-    compute_backend = "nccl" if device.type == "cuda" and ranks > 1 else "gloo"
-    dist.init_process_group(
-        compute_backend, None, TIMEOUT, islands * ranks, rank=index * ranks + job.rank, store=store
-    )
-
-    def subgroup(members: torch.Tensor, backend: str, timeout: timedelta = TIMEOUT) -> Any:
-        return dist.new_subgroups_by_enumeration(members.tolist(), timeout, backend)[0]
-
-    grid = torch.arange(islands * ranks).view(islands, ranks)
-    across = None if own_world else subgroup(grid.T, "gloo", timedelta(seconds=job.config.max_wait))
-    if ranks == 1:
-        return Groups(RankGroup(), across=across)
-    island = RankGroup(subgroup(grid, "gloo"))
-    compute = dist.group.WORLD if own_world else subgroup(grid, compute_backend)
-    return Groups(island, compute, across)
-
-
-@contextmanager
-def connect(job: Job, groups: Groups) -> Iterator[Any]:
-    """Yield this rank's Bucket or torchft Manager, or else its process group."""
-    config, site = job.config, job.config.site
-    if site.bucket is not None:
-        bucket = Bucket(
-            site.bucket,
-            min_islands=config.min_islands,
-            grace=site.grace,
-            lease=site.lease,
-            snapshot_every=site.snapshot_every,
-            island_group=groups.ranks.backend,
-        )
-        bucket.note(rounds=config.rounds, fragments=config.fragments)
-        yield bucket
-        return
-    if job.lighthouse is None:
-        yield groups.across
-        return
-    where: dict[str, Any] = {"host": "127.0.0.1", "port": 0, "store_port": 0}
-    if site.lighthouse is not None:
-        _await_lighthouse(site.lighthouse, Deadline(job.name, 1, config.max_wait))
-        where = {"host": site.host, "port": site.port, "store_port": site.store_port}
-    manager = build_manager(
-        job.name,
-        job.lighthouse,
-        min_islands=config.min_islands,
-        island_group=groups.ranks.backend,
-        timeout=site.timeout,
-        **where,
-    )
-    try:
-        yield manager
-    finally:
-        manager.shutdown(wait=False)
-
-
-def _await_lighthouse(address: str, deadline: Deadline) -> None:
-    """Wait until the lighthouse listens. A Manager needs it, and sites start in any order."""
-    deadline.start()
-    retrying = Retrying(
-        retry=retry_if_exception_type(OSError),
-        wait=wait_fixed(0.5),
-        after=lambda _: deadline.check(f"the lighthouse at {address}"),
-    )
-    retrying(socket.create_connection, split_address(address), timeout=5).close()
+def learning_rate(config: Config, step: int, steps_per_round: int) -> float:
+    warmup = config.inner.warmup_rounds * steps_per_round
+    if step < warmup:
+        return config.inner.lr * (step + 1) / warmup
+    if config.inner.schedule == "constant":
+        return config.inner.lr
+    done = min((step - warmup) / max(config.rounds * steps_per_round - warmup, 1), 1)
+    return config.inner.lr * (1 + math.cos(math.pi * done)) / 2
 
 
 def build_inner(model: nn.Module, config: InnerConfig) -> dict[str, Optimizer]:
@@ -176,46 +281,31 @@ def build_inner(model: nn.Module, config: InnerConfig) -> dict[str, Optimizer]:
     Their state is allocated at once, because a distributed checkpoint loads only in place.
     """
     matrices = _hidden_matrices(model) if config.optimizer == "muon" else []
-    taken = set(matrices)
-    others = [parameter for parameter in trainable(model) if parameter not in taken]
-    optimizers = {"inner": _adamw(others, config)} if others else {}
-    return optimizers | ({"muon": _muon(matrices, config)} if matrices else {})
+    taken, optimizers = set(matrices), dict[str, Optimizer]()
+    common: Any = {"lr": config.lr, "weight_decay": config.weight_decay}
+    if others := [parameter for parameter in trainable(model) if parameter not in taken]:
+        first, second = config.betas
+        optimizers["inner"] = torch.optim.AdamW(others, betas=(first, second), fused=True, **common)
+        for parameter in others:
+            optimizers["inner"].state[parameter] = {
+                "step": torch.zeros((), device=parameter.device),
+                "exp_avg": torch.zeros_like(parameter),
+                "exp_avg_sq": torch.zeros_like(parameter),
+            }
+    if matrices:  # Muon's steps are scaled to AdamW's, so that one learning rate suits both.
+        optimizers["muon"] = torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw", **common)
+        for matrix in matrices:
+            optimizers["muon"].state[matrix] = {"momentum_buffer": torch.zeros_like(matrix)}
+    return optimizers
 
 
-def _hidden_matrices(model: nn.Module) -> list[nn.Parameter]:
-    """What Muon is meant for: every matrix but the embeddings and the head.
-
-    A single row or column is a vector, and torch's Muon fails on one that is sharded.
-    """
+def _hidden_matrices(model: Any) -> list[nn.Parameter]:
+    """What Muon is meant for: every matrix but the embeddings and the head."""
     ends = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    ends.append(cast(Any, model).get_output_embeddings())
+    ends.append(model.get_output_embeddings())
     excluded = {parameter for module in ends if module for parameter in module.parameters()}
-    matrices = [p for p in trainable(model) if p.ndim == 2 and min(p.shape) > 1]
-    return [matrix for matrix in matrices if matrix not in excluded]
-
-
-def _adamw(parameters: list[nn.Parameter], config: InnerConfig) -> Optimizer:
-    first, second = config.betas
-    adamw = torch.optim.AdamW(
-        parameters, config.lr, (first, second), weight_decay=config.weight_decay, fused=True
-    )
-    for parameter in parameters:
-        adamw.state[parameter] = {
-            "step": torch.zeros((), device=parameter.device),
-            "exp_avg": torch.zeros_like(parameter),
-            "exp_avg_sq": torch.zeros_like(parameter),
-        }
-    return adamw
-
-
-def _muon(parameters: list[nn.Parameter], config: InnerConfig) -> Optimizer:
-    """Its steps are scaled to the size of AdamW's, so that one learning rate suits both."""
-    muon = torch.optim.Muon(
-        parameters, config.lr, weight_decay=config.weight_decay, adjust_lr_fn="match_rms_adamw"
-    )
-    for parameter in parameters:
-        muon.state[parameter] = {"momentum_buffer": torch.zeros_like(parameter)}
-    return muon
+    # A single row or column is a vector, and torch's Muon fails on one that is sharded.
+    return [p for p in trainable(model) if p.ndim == 2 and min(p.shape) > 1 and p not in excluded]
 
 
 def build_diloco(
@@ -223,20 +313,18 @@ def build_diloco(
 ) -> SparseDiLoCo:
     """`model` is inside its DDP wrapper, if it has one. `options` go to `SparseDiLoCo`."""
     config = job.config
-    fragments = split_model(model, config.fragments)
-    sgd = config.outer_settings()
-    outer = None if sgd is None else [torch.optim.SGD(trainable(f), **sgd) for f in fragments]
+    fragments, sgd = split_model(model, config.fragments), config.outer_settings()
     diloco = SparseDiLoCo(
         peers,
         fragments,
         list(inner),
-        outer,
+        None if sgd is None else [torch.optim.SGD(trainable(f), **sgd) for f in fragments],
         job.steps_per_round,
         fragment_sync_delay=config.fragment_sync_delay,
         fragment_update_alpha=config.fragment_update_alpha,
         compressor=config.rule(config.compressor),
         name=job.name,
-        key=job.key or config.key_file,  # Without a key, that may be the word "none".
+        key=job.key or NO_KEY,  # The command has settled this, so the library must not look.
         max_wait=config.max_wait,
         reject_outliers=config.reject_outliers,
         balance_steps=config.balance_steps,
@@ -245,35 +333,3 @@ def build_diloco(
     )
     diloco.require_same({"run's name": str(config.name)} | naming.settings(model))
     return diloco
-
-
-class Weight:
-    """A function that gives the island's weight, under any setting but `weight=equal`."""
-
-    def __init__(self, job: Job, site_data: SiteData, progress: TrainProgress) -> None:
-        self._job, self._site_data, self._progress = job, site_data, progress
-        self.steps = 0
-        """The steps that this process has taken since the last round."""
-
-    def __call__(self) -> float:
-        """By default a corpus counts by its size, which the islands that have it divide."""
-        job, config = self._job, self._job.config
-        if config.weight == "tokens":
-            return self._progress.tokens
-        sharers = len(self._site_data.share.sharers)
-        size = (job.corpus.count or 1) * (1 if config.rl.reward else config.data.seq_len)
-        # A slow island counts for less only if others make up for it with the same data.
-        if config.balance_steps and sharers > 1:
-            return size / sharers * max(self.steps, 1) / (job.period - config.fragment_sync_delay)
-        return size / sharers
-
-
-def weight_to_agree_on(job: Job) -> dict[str, str]:
-    """What sites must have in common for the default weights to be in proportion."""
-    if job.config.weight is not None or not job.config.between_sites:
-        return {}
-    if job.corpus.count is not None:
-        return {WEIGHTS: "by the size of the data"}
-    stream = job.corpus.checksums().train
-    cure = "unless all sites read this stream, turn data.streaming off or give all weight=equal"
-    return {WEIGHTS: f"by the size of the stream {stream}, which is unknown ({cure})"}

@@ -1,4 +1,4 @@
-"""The `Job` that a rank's process is given, its place under torchrun, and the events it sends."""
+"""The `Job` that a rank's process is given, and the `Halt` by which ranks stop together."""
 
 import logging
 import multiprocessing
@@ -6,196 +6,69 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-import torch.distributed as dist
 import xxhash
-from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
 from diloco_recipes.corpus import Corpus, DataShare, Prompts
-from diloco_recipes.errors import InputError, describe
+from diloco_recipes.errors import describe
 from diloco_recipes.schema import Config, Pooled
-from diloco_sparse import WaitTimeoutError
+from diloco_sparse import DiLoCoError, WaitTimeoutError
 from diloco_sparse.ranks import RankGroup
 
+_AGREEMENT_SECONDS = 20
+"""How long a rank waits, after an unexpected error, for the other ranks to reach the same point."""
 
-def exit_with_parent() -> None:
-    """Make this process exit when its parent does, even if the parent is killed."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-
-    def watch() -> None:
-        parent.join()
-        os._exit(1)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def cause_of_death(code: int | None) -> str:
-    if code is None or code >= 0:
-        return f"exited with code {code}"
-    hint = ", perhaps for want of memory" if -code == signal.SIGKILL else ""
-    return f"was killed by {signal.Signals(-code).name}{hint}"
-
-
-class Reasons(NamedTuple):
-    signalled: bool
-    failure: str
-    """The message of the first failure, or an empty string."""
-    only_waited: bool
-    """Whether that failure was a wait that outlasted `max_wait`."""
-
-
-class Halt:
-    """Records one rank's stop signal and first failure.
-
-    Raising at once could interrupt a commit, or leave the island's other ranks in a collective.
-    """
-
-    def __init__(self, ranks: RankGroup) -> None:
-        self._ranks = ranks
-        self._signalled, self._failure, self._only_waited = False, "", False
-
-    def catch_sigterm(self, interrupt: Callable[[], None]) -> None:
-        """Record SIGTERM from now on, and call `interrupt` to end any wait for other islands."""
-
-        def take_note(*_: object) -> None:
-            self._signalled = True
-            interrupt()
-
-        signal.signal(signal.SIGTERM, take_note)
-
-    def note(self, error: Exception) -> None:
-        # Unlike a print, logging does not raise if the disk is full.
-        logging.error("the island must stop", exc_info=error)
-        if not self._failure:
-            self._failure = describe(error)
-            self._only_waited = isinstance(error, WaitTimeoutError)
-
-    @contextmanager
-    def deferring(self) -> Iterator[None]:
-        """Record an error in the block, and do not raise it."""
-        try:
-            yield
-        except Exception as error:
-            self.note(error)
-
-    def reasons(self) -> Reasons:
-        """Combine the reasons of all the island's ranks. All ranks call this together."""
-        own = Reasons(self._signalled, self._failure, self._only_waited)
-        gathered = self._ranks.all_gather(own, Reasons)
-        first = next((rank for rank in gathered if rank.failure), own)
-        return first._replace(signalled=any(rank.signalled for rank in gathered))
-
-    def requested(self) -> bool:
-        """Whether any rank has a reason to stop. All ranks call this together."""
-        return any(self.reasons())
+OnStep = Callable[[int, float | None], None]
+"""It is given each step's number, and its training loss or reward."""
 
 
 @dataclass(frozen=True)
-class Torchrun:
-    """What torchrun's environment says. It starts the `run` command once for each rank."""
-
-    rank: int
-    local_rank: int
-    local_ranks: int
-    """How many ranks this machine has."""
-    store_address: tuple[str, int]
-    attempt: str
-    """The restart count. It prefixes the keys, because the store outlives a restart."""
-
-    def store(self, timeout: timedelta) -> Store:
-        store = TCPStore(*self.store_address, is_master=False, timeout=timeout)
-        return PrefixStore(f"diloco_sparse/{self.attempt}", store)
-
-
-def find_torchrun(config: Config) -> Torchrun | None:
-    """Read torchrun's environment, or return None if torchrun did not start this command."""
-    if not dist.is_torchelastic_launched():
-        return None
-    if not config.between_sites:
-        raise InputError(
-            "torchrun starts one site's island, with `run`, site.island and site.bucket or "
-            "site.lighthouse; local islands start their own ranks, with ranks=N"
-        )
-    if (started := int(os.environ["WORLD_SIZE"])) != config.ranks:
-        raise InputError(f"ranks={config.ranks}, but torchrun started {started}; make them equal")
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        raise InputError("torchrun must share its store: use --rdzv-backend=static or c10d")
-    return Torchrun(
-        rank=int(os.environ["RANK"]),
-        local_rank=int(os.environ["LOCAL_RANK"]),
-        local_ranks=int(os.environ["LOCAL_WORLD_SIZE"]),
-        store_address=(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])),
-        attempt=os.environ["TORCHELASTIC_RESTART_COUNT"],
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
 class Job:
     """Everything that one rank's process needs in order to train."""
 
     config: Config
     corpus: Corpus | Prompts
-    index: int
-    """The island's index in `config.islands`, which picks its shard of the data."""
-    rank: int
-    """The process's rank within the island. Rank 0 writes the island's records."""
-    slot: int
-    """The process's index on this machine, which picks its GPU."""
-    threads: int
-    lighthouse: str | None
-    """The lighthouse's URL. Local islands without one share a process group."""
-    rendezvous: Path | Torchrun
-    """Where process groups form: in a temporary folder, or at torchrun's store."""
-    run_folder: Path
     key: bytes | None = field(repr=False)
+    run_folder: Path
     pooled_curve: Mapping[int, float] = field(default_factory=dict)
     """In a comparison, the held-out results of pooled training, by step."""
-    main: "Callable[[Job, Callable[[Event], None]], Outcome] | None" = None
-    """What the process does, if it is not to train."""
+    index: int = 0
+    """The island's index in `config.islands`, which picks its shard of the data."""
+    rank: int = 0
+    """The process's rank within the island. Rank 0 writes the island's records."""
+    slot: int = 0
+    """The process's index on this machine, which picks its GPU."""
+    threads: int = 1
+    lighthouse: str | None = None
+    """The lighthouse's address. Local islands without one share a process group."""
+    rendezvous: str | None = None
+    """The temporary folder in which process groups form. Under torchrun there is none."""
 
     @property
     def name(self) -> str:
         return self.config.island_names[self.index]
 
     @property
-    def folder(self) -> Path:
-        return self.run_folder / "islands" / self.name
-
-    @property
-    def checkpoints(self) -> Path:
-        return self.folder / "checkpoints"
-
-    @property
-    def spans_machines(self) -> bool:
-        """Whether some of the island's ranks run elsewhere."""
-        place = self.rendezvous
-        return isinstance(place, Torchrun) and place.local_ranks < self.config.ranks
-
-    @property
     def label(self) -> str:
         return self.name if self.config.ranks == 1 else f"rank {self.rank} of {self.name}"
+
+    @property
+    def folder(self) -> Path:
+        return self.run_folder / "islands" / self.name
 
     @property
     def log(self) -> Path:
         return self.folder / (f"rank-{self.rank}.log" if self.rank else "island.log")
 
     @property
-    def exports(self) -> bool:
-        """Whether this island saves the model. Of those on one machine, the first does."""
-        return self.index == 0 or self.config.site.island is not None
-
-    @property
-    def reports_to_sweep(self) -> bool:
-        """Whether this is the one process whose wandb run a sweep gets: the last arm's first."""
-        config = self.config
-        last_seed = config.seeds[-1:] in ([], [config.seed])
-        return self.exports and last_seed and config.compressors[-1:] in ([], [config.compressor])
+    def leads(self) -> bool:
+        """Whether this is the first of this machine's islands, which saves the model."""
+        return self.name == self.config.local_islands[0]
 
     @property
     def steps_per_round(self) -> int:
@@ -230,38 +103,89 @@ class Job:
         return xxhash.xxh3_64_intdigest(f"{self.config.seed}/{self.index}/{purpose}".encode())
 
 
-@dataclass(frozen=True)
-class Stepped:
-    """The rank has computed a step's gradients, with this training loss or reward."""
-
-    step: int
-    metric: float | None
-
-
-@dataclass(frozen=True)
-class LogEvent:
-    """A log message for the launcher to print."""
-
-    level: int
-    text: str
-
-
-@dataclass(frozen=True)
-class Finished:
-    digest: str
-    """The digest of the final weights, which is the same on every island."""
-
-
-@dataclass(frozen=True)
-class Stopped:
-    """The island was asked to stop, and has saved its state."""
-
-
-@dataclass(frozen=True)
-class Failed:
-    reason: str
+class Reasons(NamedTuple):
+    signalled: bool
+    failure: str
     only_waited: bool
+    """Whether the failure was a wait that outlasted `max_wait`."""
 
 
-Outcome = Finished | Stopped | Failed
-Event = Stepped | LogEvent | Outcome
+class Halt:
+    """Records one rank's stop signal and first failure.
+
+    Raising at once could interrupt a commit, or leave the island's other ranks in a collective.
+    """
+
+    def __init__(self, ranks: RankGroup) -> None:
+        self._ranks, self._signalled = ranks, False
+        self._failure, self._only_waited = "", False
+
+    def catch_sigterm(self, interrupt: Callable[[], None]) -> None:
+        """Record SIGTERM from now on, and call `interrupt` to end any wait for other islands."""
+
+        def take_note(*_: object) -> None:
+            self._signalled = True
+            interrupt()
+
+        signal.signal(signal.SIGTERM, take_note)
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Record an error in the block, and do not raise it."""
+        try:
+            yield
+        except Exception as error:
+            self._note(error)
+
+    def attempt(self, stage: Callable[[], object]) -> bool:
+        """Run a stage on every rank, record any error, and return whether it passed on all."""
+        try:
+            stage()
+        except Exception as error:
+            self._note(error)
+            # All ranks raise a DiLoCoError together, or at a stage's end. After any other error,
+            # the rest may be in a collective that only this process's exit will end.
+            patience = None if isinstance(error, DiLoCoError) else _AGREEMENT_SECONDS
+            agreed = ThreadPoolExecutor().submit(self._passed_on_all_ranks, False)
+            if not wait([agreed], patience).done or agreed.exception():
+                raise
+            return False
+        return self._passed_on_all_ranks(True)
+
+    def reasons(self) -> Reasons:
+        """Combine the reasons of all the island's ranks. All ranks call this together."""
+        own = Reasons(self._signalled, self._failure, self._only_waited)
+        gathered = self._ranks.all_gather(own, Reasons)
+        first = next((rank for rank in gathered if rank.failure), own)
+        return first._replace(signalled=any(rank.signalled for rank in gathered))
+
+    def requested(self) -> bool:
+        return any(self.reasons())
+
+    def _note(self, error: Exception) -> None:
+        logging.error("the island must stop", exc_info=error)  # A print would raise on a full disk.
+        if not self._failure:
+            self._failure, self._only_waited = describe(error), isinstance(error, WaitTimeoutError)
+
+    def _passed_on_all_ranks(self, passed: bool) -> bool:
+        # No other gather carries a list of booleans, so a rank in another cannot mistake this one.
+        return all(map(all, self._ranks.all_gather([passed], list[bool])))
+
+
+def exit_with_parent() -> None:
+    """Make this process exit when its parent does, even if the parent is killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
+    def watch() -> None:
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def cause_of_death(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"exited with code {code}"
+    hint = ", perhaps for want of memory" if -code == signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"

@@ -9,234 +9,127 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from logging.handlers import QueueHandler
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from multiprocessing.context import ForkServerContext, SpawnContext
 from multiprocessing.process import BaseProcess
-from pathlib import Path
+from types import SimpleNamespace
 
 import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from diloco_recipes.corpus import Corpus, Prompts
 from diloco_recipes.errors import IslandError, StoppedError, describe, system_cause
-from diloco_recipes.island import lighthouse_url
-from diloco_recipes.job import (
-    Event,
-    Failed,
-    Finished,
-    Job,
-    LogEvent,
-    Outcome,
-    Stopped,
-    cause_of_death,
-    exit_with_parent,
-    find_torchrun,
-)
-from diloco_recipes.loop import train_island
-from diloco_recipes.schema import Config
+from diloco_recipes.job import Job, OnStep, cause_of_death, exit_with_parent
+from diloco_recipes.network import has_torchft, serve_lighthouse, under_torchrun
+from diloco_recipes.schema import join_address, split_address
 from diloco_sparse import WaitTimeoutError
-from diloco_sparse.keys import NO_KEY
 
-
-def work(job: Job, launcher: Connection) -> None:
-    """Train, send the outcome to the launcher, and exit."""
-    # A terminal signals the whole process group. The launcher answers by sending SIGTERM.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    exit_with_parent()
-    if job.key is None:  # The command has settled this, so the library must not look for a key.
-        os.environ["DILOCO_SPARSE_KEY"] = NO_KEY
-    torch.set_num_threads(job.threads)
-    lock = threading.Lock()
-
-    def emit(event: Event) -> None:
-        with lock:
-            launcher.send(event)
-
-    outcome: Outcome
-    try:
-        _redirect_output(job, emit)
-        outcome = (job.main or train_island)(job, emit)
-    except Exception as error:
-        logging.exception("the island failed")
-        outcome = Failed(describe(error), only_waited=isinstance(error, WaitTimeoutError))
-    emit(outcome)
-    # Exit without joining threads: torchft may be waiting for a quorum that will never come.
-    os._exit(0)
-
-
-class _Forwarder(logging.Handler):
-    """Sends log records to the launcher."""
-
-    def __init__(self, emit: Callable[[Event], None]) -> None:
-        super().__init__()
-        self._emit = emit
-
-    def emit(self, record: logging.LogRecord) -> None:
-        # The command prints the hint on `wandb sync` itself, once for all islands.
-        if not record.getMessage().startswith("wandb has no login"):
-            self._emit(LogEvent(record.levelno, record.getMessage()))
-
-
-def _redirect_output(job: Job, emit: Callable[[Event], None]) -> None:
-    """Send all output to the log file, even native code's, and rank 0's log to the launcher too."""
-    job.folder.mkdir(parents=True, exist_ok=True)
-    log = job.log.open("a", buffering=1, encoding="utf-8")
-    for descriptor in (1, 2):
-        os.dup2(log.fileno(), descriptor)
-    sys.stdout = sys.stderr = log
-    logging.basicConfig(stream=log, format="%(asctime)s %(name)s: %(message)s", force=True)
-    logger = logging.getLogger("diloco_sparse")
-    logger.setLevel(logging.INFO)
-    if job.rank == 0:
-        logger.addHandler(_Forwarder(emit))
-
-
-GRACE_SECONDS = 600
+_GRACE_SECONDS = 600
 """How long an island has to save its state once it is asked to stop."""
 _ORPHAN_SECONDS = 20
 """How long a rank may outlive a failed rank of its island. Under NCCL it would hang for ever."""
 
-Signals = list[tuple[int, float]]
-"""The signals that this process has received, each with its time."""
+Main = Callable[[Job, OnStep], str]
+"""What a rank's process does."""
+
+
+@dataclass
+class Stop:
+    """Whether the command has been asked to stop, and why."""
+
+    cause: Exception | None = None
+    since: float = math.inf
+    at_once: bool = False
+
+    def ask(self, cause: Exception) -> None:
+        self.cause, self.since = self.cause or cause, min(self.since, time.monotonic())
 
 
 @dataclass
 class _Rank:
-    """The supervisor's handle on one rank's process."""
-
     job: Job
     process: BaseProcess
     pipe: Connection
-    """The pipe on which the rank sends events. It closes when the process ends."""
-    outcome: Outcome | None = None
+    """It carries log records, steps, and last the outcome. It closes when the process ends."""
+    outcome: str | Exception | None = None
     deadline: float = math.inf
     """The time at which the process is killed, if it is still running."""
 
-    def send(self, number: signal.Signals) -> None:
-        if not self.pipe.closed and self.process.pid is not None:
-            with suppress(ProcessLookupError):
-                os.kill(self.process.pid, number)
 
-    def receive(self) -> list[Event]:
-        """Read all pending events, so that a death is noticed before the failures it causes."""
-        events = []
-        try:
-            while self.pipe.poll():
-                events.append(event := self.pipe.recv())
-                if isinstance(event, Outcome):
-                    self.outcome = event
-        except (EOFError, OSError):
-            self.pipe.close()
-        return events
+@contextmanager
+def noting_signals() -> Iterator[Stop]:
+    """Record stop signals during the block, for `launch` to act on."""
+    stop = Stop()
 
-    def kill_after(self, seconds: float) -> None:
-        self.deadline = min(self.deadline, time.monotonic() + seconds)
-
-
-def run_islands(
-    jobs: Sequence[Job], on_event: Callable[[Job, Event], None], signals: Signals
-) -> list[Finished]:
-    """Run each job in a process. After a failure or a signal, wait for all to end and raise."""
-    context = _process_context()
-    ranks: list[_Rank] = []
-    print_errors: list[BaseException] = []
-
-    def show(job: Job, event: Event) -> None:
-        """Show an event. If printing fails, stop the run in order, so that the islands save."""
-        try:
-            on_event(job, event)
-        except (Exception, SystemExit) as error:  # rich exits if the pipe is closed.
-            if not print_errors:
-                signals.append((signal.SIGTERM, time.monotonic()))
-            print_errors.append(error)
-
-    try:
-        for job in jobs:
-            pipe, theirs = context.Pipe(duplex=False)
-            process = context.Process(target=work, args=(job, theirs), name=job.label)
-            process.start()
-            theirs.close()
-            ranks.append(_Rank(job, process, pipe))
-        culprit = _supervise(ranks, show, signals)
-    finally:
-        for rank in ranks:
-            rank.send(signal.SIGKILL)
-        for rank in ranks:
-            rank.process.join()
-
-    finished = [rank.outcome for rank in ranks if isinstance(rank.outcome, Finished)]
-    if len(finished) == len(ranks):
-        return finished
-    # A signal kills a rank that is still starting up. The failures that this causes in its island
-    # are not reported.
-    cut_short = {rank.job.name for rank in ranks if rank.outcome is None}
-    for rank in [culprit] if culprit else ranks:
-        where = f"(its log is {rank.job.log})"
-        if isinstance(rank.outcome, Failed) and (culprit or rank.job.name not in cut_short):
-            kind = WaitTimeoutError if rank.outcome.only_waited else IslandError
-            raise kind(f"{rank.job.label}: {rank.outcome.reason} {where}")
-        if rank.outcome is None and not signals:
-            raise IslandError(f"{rank.job.label} {cause_of_death(rank.process.exitcode)} {where}")
-    if print_errors:
-        error = print_errors[0]
-        message = f"cannot print ({system_cause(error)}), so the islands saved and stopped"
-        raise IslandError(message) from error
-    raise StoppedError("stopped")
-
-
-def _supervise(
-    ranks: list[_Rank], on_event: Callable[[Job, Event], None], signals: Signals
-) -> _Rank | None:
-    """Relay events until all ranks have ended. Returns the one that ended the run early, if any."""
-    ended_early: list[_Rank] = []
-    stopping = False
-    while running := [rank for rank in ranks if not rank.pipe.closed]:
-        ready = wait([rank.pipe for rank in running], timeout=0.1)
-        for rank in (rank for rank in running if rank.pipe in ready):
-            for event in rank.receive():
-                on_event(rank.job, event)
-            if rank.pipe.closed:
-                if not stopping and not isinstance(rank.outcome, Finished):
-                    ended_early.append(rank)
-                if not isinstance(rank.outcome, Finished | Stopped):
-                    for other in (other for other in running if other.job.name == rank.job.name):
-                        other.kill_after(_ORPHAN_SECONDS)
-
-        if not stopping and (signals or ended_early):
-            stopping = True
-            for rank in ranks:
-                rank.kill_after(GRACE_SECONDS)
-                rank.send(signal.SIGTERM)
+    def take_note(number: int, _: object) -> None:
         # A second Ctrl-C kills the ranks, unless it comes at once: `make` repeats the first.
-        if any(n == signal.SIGINT and at > signals[0][1] + 0.5 for n, at in signals):
-            break
-        for rank in (rank for rank in running if time.monotonic() > rank.deadline):
-            rank.send(signal.SIGKILL)
-    # Of ranks that ended together, blame one that died without an outcome.
-    return min(ended_early, key=lambda rank: rank.outcome is not None, default=None)
+        stop.at_once |= number == signal.SIGINT and time.monotonic() > stop.since + 0.5
+        stop.ask(StoppedError("stopped"))
+
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # For nohup.
+                stack.callback(signal.signal, number, signal.signal(number, take_note))
+        yield stop
 
 
 @contextmanager
-def noting_signals() -> Iterator[Signals]:
-    """Record stop signals during the block, for `run_islands` to act on."""
-    noted: Signals = []
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores SIGHUP.
-        numbers.append(signal.SIGHUP)
-    earlier = [signal.signal(n, lambda n, _: noted.append((n, time.monotonic()))) for n in numbers]
-    try:
-        yield noted
-    finally:
-        for number, handler in zip(numbers, earlier, strict=True):
-            signal.signal(number, handler)
+def local_jobs(job: Job) -> Iterator[list[Job]]:
+    """Yield a copy of `job` for each rank that this command starts, while they can meet."""
+    config = job.config
+    with ExitStack() as stack:
+        if config.site.lighthouse is not None:
+            job = replace(job, lighthouse=join_address(*split_address(config.site.lighthouse)))
+        elif config.site.bucket is None and has_torchft():
+            url = stack.enter_context(serve_lighthouse("127.0.0.1:0", config.min_islands))
+            job = replace(job, lighthouse=url)
+        islands = [config.island_names.index(name) for name in config.local_islands]
+        if under_torchrun(config):
+            places = {int(os.environ["LOCAL_RANK"]): (islands[0], int(os.environ["RANK"]))}
+        else:
+            places = dict(enumerate((i, rank) for i in islands for rank in range(config.ranks)))
+            job = replace(job, rendezvous=stack.enter_context(tempfile.TemporaryDirectory()))
+        job = replace(job, threads=max(torch.get_num_threads() // len(places), 1))
+        yield [replace(job, slot=slot, index=i, rank=rank) for slot, (i, rank) in places.items()]
 
 
-def _process_context() -> ForkServerContext | SpawnContext:
+def launch(main: Main, job: Job, console: Console, stop: Stop) -> dict[str, str]:
+    """Call `main` in a process for each rank, and return what it gives on each island.
+
+    After a failure or a signal, wait for all to end, and raise one error that names the cause.
+    """
+    context, ranks = process_context(), list[_Rank]()
+    with local_jobs(job) as jobs, ExitStack() as stack:
+        for each in jobs:
+            pipe, theirs = context.Pipe(duplex=False)
+            process = context.Process(target=_work, args=(main, each, theirs), name=each.label)
+            process.start()
+            stack.callback(process.join)
+            stack.callback(process.kill)
+            theirs.close()
+            ranks.append(_Rank(each, process, pipe))
+        ended_first = _supervise(ranks, stack.enter_context(_Display(console, stop)), stop)
+    results = [(rank.job.name, rank.outcome) for rank in ranks if isinstance(rank.outcome, str)]
+    if len(results) == len(ranks):
+        return dict(results)
+    # A signal kills a rank that is still starting up. Its island's other ranks then fail blameless.
+    cut_short = {rank.job.name for rank in ranks if rank.outcome is None}
+    suspects = ended_first or [rank for rank in ranks if rank.job.name not in cut_short]
+    for rank in sorted(suspects, key=lambda rank: rank.outcome is not None):
+        label, log = rank.job.label, f"(its log is {rank.job.log})"
+        if rank.outcome is None:
+            raise IslandError(f"{label} {cause_of_death(rank.process.exitcode)} {log}")
+        if isinstance(rank.outcome, IslandError | WaitTimeoutError):
+            raise type(rank.outcome)(f"{label}: {rank.outcome} {log}")
+    raise stop.cause or StoppedError("stopped")
+
+
+def process_context() -> ForkServerContext | SpawnContext:
     """The way to start ranks. It is never a plain fork, which crashes beside lighthouse threads."""
     # glibc would hand each step's large buffers back to the kernel, and fault them in again.
     os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**32))
@@ -244,35 +137,105 @@ def _process_context() -> ForkServerContext | SpawnContext:
     if sys.platform != "linux" or torch.cuda.is_available():
         return multiprocessing.get_context("spawn")
     # A fork server pays for the slow start once, not once for each island of each arm.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["diloco_recipes.preload"])
+    forkserver.set_forkserver_preload(["diloco_recipes.preload"])
     earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)  # The server inherits this.
     forkserver.ensure_running()
     signal.signal(signal.SIGINT, earlier)
-    return context
+    return multiprocessing.get_context("forkserver")
 
 
-@contextmanager
-def local_jobs(
-    config: Config, corpus: Corpus | Prompts, key: bytes | None, folder: Path
-) -> Iterator[list[Job]]:
-    """Yield a job for each rank that this command starts, while their rendezvous exists."""
-    names, torchrun = config.island_names, find_torchrun(config)
-    ranks = [torchrun.rank] if torchrun else range(config.ranks)
-    here = [(names.index(name), rank) for name in config.local_islands for rank in ranks]
-    with lighthouse_url(config) as lighthouse, tempfile.TemporaryDirectory() as stores:
-        yield [
-            Job(
-                config=config,
-                corpus=corpus,
-                index=index,
-                rank=rank,
-                slot=torchrun.local_rank if torchrun else slot,
-                threads=max(torch.get_num_threads() // len(here), 1),
-                lighthouse=lighthouse,
-                rendezvous=torchrun or Path(stores),
-                run_folder=folder,
-                key=key,
-            )
-            for slot, (index, rank) in enumerate(here)
-        ]
+class _Display(Progress):
+    """A bar for each island, below the first island's log and everyone's warnings."""
+
+    def __init__(self, console: Console, stop: Stop) -> None:
+        name, note = TextColumn("{task.description}", markup=False), "steps {task.fields[note]}"
+        columns = name, BarColumn(), MofNCompleteColumn(), note, TimeRemainingColumn()
+        super().__init__(*columns, console=console, transient=True, disable=not console.is_terminal)
+        self._stop = stop
+
+    def show(self, job: Job, event: object) -> None:
+        """If printing fails, the run stops in order, so that the islands save."""
+        try:
+            match event:
+                case int(step), metric:
+                    if not (bars := [t.id for t in self.tasks if t.description == job.name]):
+                        total = job.config.rounds * job.steps_per_round
+                        bars = [self.add_task(job.name, total=total, note="")]
+                    note = "" if metric is None else f" {job.config.metric} {metric:.3f}"
+                    self.update(bars[0], completed=step, note=note)
+                case logging.LogRecord(msg=text) if text.startswith("wandb has no login"):
+                    pass  # The command says how to upload, once for all islands.
+                case logging.LogRecord(msg=text) if event.levelno >= logging.WARNING:
+                    speaker = "" if repr(job.name) in text else f"{job.name}: "
+                    self.console.print(f"  {speaker}{text}", style="yellow")
+                case logging.LogRecord(msg=text) if job.leads:
+                    self.console.print(f"  {text}")
+        except (Exception, SystemExit) as error:  # rich exits if the pipe is closed.
+            cause = f"cannot print ({system_cause(error)}), so the islands saved and stopped"
+            self._stop.ask(IslandError(cause))
+
+
+def _supervise(ranks: list[_Rank], display: _Display, stop: Stop) -> list[_Rank]:
+    """Show events until all ranks have ended. Returns those that ended the run early, if any."""
+    ended_first, stopping = list[_Rank](), False
+    while (running := [rank for rank in ranks if not rank.pipe.closed]) and not stop.at_once:
+        wait([rank.pipe for rank in running], timeout=0.1)
+        for rank in running:
+            _receive(rank, display)
+            if rank.pipe.closed and not isinstance(rank.outcome, str):
+                ended_first += [] if stopping else [rank]
+            if rank.pipe.closed and not isinstance(rank.outcome, str | StoppedError):
+                for other in (other for other in running if other.job.name == rank.job.name):
+                    other.deadline = min(other.deadline, time.monotonic() + _ORPHAN_SECONDS)
+            if time.monotonic() > rank.deadline:
+                rank.process.kill()
+        if not stopping and (stop.cause or ended_first):
+            stopping = True
+            for rank in running:
+                rank.deadline = min(rank.deadline, time.monotonic() + _GRACE_SECONDS)
+                rank.process.terminate()
+    return ended_first
+
+
+def _receive(rank: _Rank, display: _Display) -> None:
+    """Read all pending events, so that a death is noticed before the failures that it causes."""
+    try:
+        while rank.pipe.poll():
+            if isinstance(event := rank.pipe.recv(), str | Exception):
+                rank.outcome = event
+            elif rank.job.rank == 0:
+                display.show(rank.job, event)
+    except (EOFError, OSError):
+        rank.pipe.close()
+        rank.process.join()
+
+
+def _work(main: Main, job: Job, launcher: Connection) -> None:
+    # A terminal signals the whole process group. The launcher answers by sending SIGTERM.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    exit_with_parent()
+    torch.set_num_threads(job.threads)
+    lock = threading.Lock()
+
+    def send(event: object) -> None:
+        with lock:
+            launcher.send(event)
+
+    try:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        sys.stdout = sys.stderr = log = job.log.open("a", buffering=1, encoding="utf-8")
+        for descriptor in (1, 2):  # Native code writes to these.
+            os.dup2(log.fileno(), descriptor)
+        logging.basicConfig(stream=log, format="%(asctime)s %(name)s: %(message)s", force=True)
+        for logger in map(logging.getLogger, ("diloco_sparse", "diloco_recipes")):
+            logger.setLevel(logging.INFO)
+            logger.addHandler(QueueHandler(SimpleNamespace(put_nowait=send)))
+        send(main(job, lambda *step: send(step)))
+    except StoppedError as stopped:
+        send(stopped)
+    except Exception as error:
+        logging.exception("the island failed")
+        kind = WaitTimeoutError if isinstance(error, WaitTimeoutError) else IslandError
+        send(kind(describe(error)))
+    os._exit(0)  # Join no thread: torchft may be waiting for a quorum that will never come.

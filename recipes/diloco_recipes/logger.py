@@ -1,200 +1,113 @@
-"""Records an island's rounds and metrics: in metrics.jsonl, in wandb and in the log."""
+"""An island's records: in metrics.jsonl, which outlives restarts, in wandb and in the log."""
 
+import json
 import logging
 import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from statistics import fmean
+from typing import Any, NamedTuple
 
+import msgspec
 import wandb
 from rich.filesize import decimal
 
+from diloco_recipes.errors import writing
 from diloco_recipes.job import Halt, Job
-from diloco_recipes.metrics import (
-    Entry,
-    Evaluation,
-    Published,
-    Training,
-    append_record,
-    patch_totals,
-    read_records,
-)
 from diloco_recipes.sites import SiteData
-from diloco_sparse import Bucket, RoundReport
+from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo
 from diloco_sparse.integrations import byte_totals
 from diloco_sparse.integrations.wandb import WandbCallback, start_run
+from diloco_sparse.patches import Manifest
 from diloco_sparse.ranks import RankGroup
 
-_SWEEP_VARIABLES = "WANDB_SWEEP_ID", "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH"
-"""A sweep's agent sets these for one run. Islands that shared it would overwrite one another."""
+_VERSION = 1
 _UPLOAD_SECONDS = 120
 """How long a run that has ended waits for wandb, which in an outage would wait for ever."""
 
 logger = logging.getLogger(__name__)
 
 
-class RunLogger:
-    """Logs steps, rounds and evaluations. Every rank has one, but only rank 0 writes.
-
-    A record that cannot be written ends the run, but only once the step is over.
-    """
-
-    def __init__(
-        self,
-        job: Job,
-        ranks: RankGroup,
-        site_data: SiteData,
-        halt: Halt,
-        run: wandb.Run,
-        peers: object,
-    ) -> None:
-        self._job, self._ranks, self._site_data, self._halt = job, ranks, site_data, halt
-        self._uncharted: float | None = None
-        """A held-out result that is not charted until it is known whether sites share the data."""
-        self._wandb = WandbCallback(run, steps_per_round=job.period)
-        self._metrics = defaultdict[str, list[float]](list)
-        self._published: dict[int, Published] = {}
-        self._peers = peers
-        self._since, self._tokens, self._blocked = time.monotonic(), 0, 0.0
-        """When the last round ended, and the tokens and the seconds of sync since then."""
-        self._earlier_tokens = 0.0
-
-    def record_settings(self, settings: Mapping[str, object]) -> None:
-        self._wandb.record_settings(settings)
-
-    def continue_from(self, round: int) -> None:
-        """Restore the byte totals from metrics.jsonl, which may go beyond the checkpoint."""
-        records = read_records(self._job.folder)
-        self._since = time.monotonic()
-        totals = (t.metrics.get("tokens", 0) for t in records.trainings[::-1] if t.round <= round)
-        self._earlier_tokens = next(totals, 0)
-        self._published = {entry.round: entry for entry in records.publications}
-        self._wandb.load_state_dict({"round": round, **byte_totals(records.reports)})
-        if records.evaluations and round == 0 and not self._site_data.settled:
-            first = records.evaluations[0]
-            self._uncharted = first.held_out_loss or first.held_out_reward or 0.0
-
-    def on_step(self, metrics: dict[str, float], tokens: int) -> None:
-        self._tokens += tokens
-        for name, value in metrics.items():
-            self._metrics[name].append(value)
-        with self._halt.deferring():
-            self._wandb.flush()
-
-    def on_round(self, report: RoundReport) -> None:
-        report = _merged(self._ranks.all_gather(report, RoundReport))
-        with self._halt.deferring():
-            self._site_data.ask_peers(report.contributors)
-        with self._halt.deferring():
-            self._record_round(report)
-
-    def _record_round(self, report: RoundReport) -> None:
-        self._append(report)
-        self._chart_held_out()
-        self._wandb(report)
-        config = self._job.config
-        done, fragment = divmod(report.round, config.fragments)
-        self._blocked += report.blocked_seconds
-        if report.committed and fragment == 0 and f"train_{config.metric}" in self._metrics:
-            means = self._round_figures()
-            self._append(Training(report.round, means))
-            self._wandb.log(means)
-            sites = self._site_data.share.islands
-            if isinstance(self._peers, Bucket):
-                latest = {config.metric: means[f"train_{config.metric}"]}
-                self._peers.note(tokens_per_second=means["tokens_per_second"], **latest)
-            logger.info(
-                "round %d of %d: %d of %d islands, train %s %.4f, %s moved so far",
-                *(done, config.rounds, report.islands, sites, config.metric),
-                *(means[f"train_{config.metric}"], decimal(self._wandb.state_dict()["bytes"])),
-            )
-
-    def _round_figures(self) -> dict[str, float]:
-        """The means over the steps since the last call, and their speed."""
-        figures = {name: fmean(values) for name, values in self._metrics.items()}
-        seconds = time.monotonic() - self._since
-        self._earlier_tokens += self._tokens
-        figures |= {
-            "tokens": self._earlier_tokens,
-            "tokens_per_second": self._tokens / seconds,
-            "round_seconds": seconds,
-            "sync_share": self._blocked / seconds,
-        }
-        self._metrics.clear()
-        self._since, self._tokens, self._blocked = time.monotonic(), 0, 0.0
-        return figures
-
-    def on_evaluation(self, round: int, step: int, value: float) -> None:
-        metric = self._job.config.metric
-        held_out = {f"held_out_{metric}": value}
-        self._append(Evaluation(round, step, **held_out))
-        self._uncharted = value
-        with self._halt.deferring():
-            self._chart_held_out()
-            if pooled := self._job.pooled_curve.get(step):
-                self._wandb.log({f"{metric}_above_pooled": 100 * (value - pooled) / abs(pooled)})
-        whose = " on this site's own data" if self._site_data.other_held_out else ""
-        logger.info("step %d: held-out %s %.4f%s", step, metric, value, whose)
-
-    def on_publication(self, published: Published) -> None:
-        """Record a publication, unless one for its round is already recorded."""
-        if published.round not in self._published:
-            self._published[published.round] = published
-            self._append(published)
-            with self._halt.deferring():
-                self._wandb.log(patch_totals(self._published.values()))
-
-    def _chart_held_out(self) -> None:
-        """Chart the pending held-out result.
-
-        wandb averages the runs of a group, so a result on a site's own data gets its own chart.
-        """
-        if self._uncharted is not None and self._site_data.settled:
-            whose = f"_at_{self._job.name}" if self._site_data.other_held_out else ""
-            self._wandb.log({f"held_out_{self._job.config.metric}{whose}": self._uncharted})
-            self._uncharted = None
-
-    def _append(self, entry: Entry) -> None:
-        if self._job.rank == 0:
-            with self._halt.deferring():
-                append_record(self._job.folder, entry)
+class Evaluation(msgspec.Struct, omit_defaults=True):
+    round: int
+    """The round as `SparseDiLoCo.round` counts: each fragment's sync is one."""
+    step: int
+    held_out_loss: float | None = None
+    held_out_reward: float | None = None
 
 
-def _merged(reports: list[RoundReport]) -> RoundReport:
-    """Combine the reports of an island's ranks into one."""
-    if len(reports) == 1:
-        return reports[0]
-    sizes = [report.dense_bytes or 1 for report in reports]
-    return replace(
-        reports[0],
-        density=fmean([report.density for report in reports], sizes),
-        payload_bytes=sum(report.payload_bytes for report in reports),
-        bytes_sent=sum(report.bytes_sent for report in reports),
-        bytes_received=sum(report.bytes_received for report in reports),
-        dense_bytes=sum(report.dense_bytes for report in reports),
-        residual_norm=math.hypot(*(report.residual_norm for report in reports)),
-        error_to_movement=fmean([report.error_to_movement for report in reports], sizes),
-        error_to_weights=fmean([report.error_to_weights for report in reports], sizes),
-        seconds={phase: max(r.seconds[phase] for r in reports) for phase in reports[0].seconds},
-        blocked_seconds=max(report.blocked_seconds for report in reports),
-        healed=next((report.healed for report in reports if report.healed), None),
-    )
+class Training(msgspec.Struct):
+    round: int
+    metrics: dict[str, float] = msgspec.field(name="figures")
+    """Means over the steps that led up to the round."""
+
+
+class Published(msgspec.Struct):
+    """What a follower downloads for a round: with patches, without them, and to start there."""
+
+    round: int
+    patch_bytes: int
+    patch_dense_bytes: int
+    snapshot_bytes: int
+
+    @classmethod
+    def of(cls, manifest: Manifest, dense: int) -> "Published":
+        """Round 0 counts only as a snapshot. A later round without a patch costs its snapshot."""
+        sizes = [item.size for item in manifest.items]
+        if manifest.step == 0:
+            return cls(0, 0, 0, sum(sizes))
+        return cls(manifest.step, min(sizes), dense, sum(sizes) - min(sizes))
+
+
+class Records(NamedTuple):
+    reports: list[RoundReport]
+    evaluations: list[Evaluation]
+    trainings: list[Training]
+    publications: list[Published]
+
+
+_KINDS = {
+    "round": RoundReport,
+    "evaluation": Evaluation,
+    "training": Training,
+    "publication": Published,
+}
+
+
+def read_records(folder: Path) -> Records:
+    """Read all complete lines, in order. A round that was rerun after a crash appears twice."""
+    path, entries = folder / "metrics.jsonl", {kind: list[Any]() for kind in _KINDS}
+    for line in path.read_bytes().splitlines() if path.exists() else ():
+        try:
+            row = json.loads(line)
+        except ValueError:
+            continue
+        if row["version"] != _VERSION:
+            raise MismatchError(f"{path} has format {row['version']}, of another release")
+        entries[row["kind"]].append(msgspec.convert(row, _KINDS[row["kind"]]))
+    return Records(*entries.values())
+
+
+def patch_totals(publications: Collection[Published]) -> dict[str, int]:
+    names = "patch_bytes", "patch_dense_bytes", "snapshot_bytes"
+    return {name: sum(getattr(entry, name) for entry in publications) for name in names}
 
 
 @contextmanager
-def open_run_logger(
-    job: Job, ranks: RankGroup, site_data: SiteData, halt: Halt, peers: object
-) -> Iterator[RunLogger]:
-    """Yield a logger with a new wandb run, as offline wandb cannot append to an earlier one."""
+def wandb_run(job: Job) -> Iterator[wandb.Run]:
+    """Yield a new run even after a resume, as offline wandb cannot append to an earlier one."""
     config = job.config
-    mode = config.wandb.mode if job.rank == 0 else "disabled"
-    if not job.reports_to_sweep:
-        for name in _SWEEP_VARIABLES:
+    # A sweep's agent sets these for one run, which is that of the last arm's first island.
+    last_seed = config.seeds[-1:] in ([], [config.seed])
+    if not (job.leads and last_seed and config.compressors[-1:] in ([], [config.compressor])):
+        for name in ("WANDB_SWEEP_ID", "WANDB_RUN_ID", "WANDB_SWEEP_PARAM_PATH"):
             os.environ.pop(name, None)
+    mode = config.wandb.mode if job.rank == 0 else "disabled"
     seed = f"/seed-{config.seed}" if config.seeds else ""
     run = start_run(
         project=config.wandb.project,
@@ -210,7 +123,142 @@ def open_run_logger(
     )
     try:
         with run:
-            yield RunLogger(job, ranks, site_data, halt, run, peers)
+            yield run
     finally:
-        # A child process skips the exit hook that would end wandb's helper process.
-        wandb.teardown()
+        wandb.teardown()  # A child process skips the exit hook that ends wandb's helper process.
+
+
+class RunLogger:
+    """Logs steps, rounds and evaluations. Every rank has one, but only rank 0 writes.
+
+    A record that cannot be written ends the run, but only once the step is over.
+    """
+
+    def __init__(
+        self, job: Job, ranks: RankGroup, sites: SiteData, halt: Halt, run: wandb.Run, peers: object
+    ) -> None:
+        self._job, self._ranks, self._sites, self._halt = job, ranks, sites, halt
+        self._metric, self._peers = job.config.metric, peers
+        self._wandb = WandbCallback(run, steps_per_round=job.period)
+        self._metrics = defaultdict[str, list[float]](list)
+        self._since, self._tokens, self._blocked = time.monotonic(), 0, 0.0
+        """When the last round ended, and the tokens and the seconds of sync since then."""
+        self._note(rounds=job.config.rounds, fragments=job.config.fragments)
+
+    def begin(self, diloco: SparseDiLoCo) -> None:
+        """Go on from the totals in metrics.jsonl, which may reach beyond the checkpoint."""
+        records, self._since = read_records(self._job.folder), time.monotonic()
+        earlier = (t.metrics for t in reversed(records.trainings) if t.round <= diloco.round)
+        self._all_tokens = next(earlier, {}).get("tokens", 0)
+        self._published = {entry.round: entry for entry in records.publications}
+        self._wandb.record_settings({**diloco.settings, "compressor": self._job.config.arm})
+        self._wandb.load_state_dict({"round": diloco.round, **byte_totals(records.reports)})
+        first = records.evaluations[:1] if diloco.round == 0 and not self._sites.settled else []
+        self._uncharted = [getattr(entry, f"held_out_{self._metric}") for entry in first]
+
+    def on_step(self, metrics: dict[str, float], tokens: int) -> None:
+        self._tokens += tokens
+        for name, value in metrics.items():
+            self._metrics[name].append(value)
+        with self._halt.deferring():
+            self._wandb.flush()
+
+    def on_round(self, report: RoundReport) -> None:
+        report = _merged(self._ranks.all_gather(report, RoundReport))
+        self._blocked += report.blocked_seconds
+        with self._halt.deferring():
+            self._sites.hear(report)
+        with self._halt.deferring():
+            self._append("round", report)
+            self._chart_held_out()
+            self._wandb(report)
+            ends_round = report.committed and report.round % self._job.config.fragments == 0
+            if ends_round and f"train_{self._metric}" in self._metrics:
+                self._record_training(report)
+
+    def on_evaluation(self, round: int, value: float) -> None:
+        step = min(round, self._job.config.last_round) * self._job.period
+        self._uncharted = [value]
+        with self._halt.deferring():
+            self._append(
+                "evaluation", Evaluation(round, step, **{f"held_out_{self._metric}": value})
+            )
+            self._chart_held_out()
+            if pooled := self._job.pooled_curve.get(step):
+                excess = 100 * (value - pooled) / abs(pooled)
+                self._wandb.log({f"{self._metric}_above_pooled": excess})
+        whose = " on this site's own data" if self._sites.other_held_out else ""
+        logger.info("step %d: held-out %s %.4f%s", step, self._metric, value, whose)
+
+    def on_publication(self, published: Published) -> None:
+        """Record a publication, unless one for its round is already recorded."""
+        if published.round not in self._published:
+            self._published[published.round] = published
+            with self._halt.deferring():
+                self._append("publication", published)
+                self._wandb.log(patch_totals(self._published.values()))
+
+    def _record_training(self, report: RoundReport) -> None:
+        """Record the means over the round's steps, and their speed."""
+        config, seconds = self._job.config, time.monotonic() - self._since
+        self._all_tokens += self._tokens
+        figures = {name: fmean(values) for name, values in self._metrics.items()} | {
+            "tokens": self._all_tokens,
+            "tokens_per_second": self._tokens / seconds,
+            "round_seconds": seconds,
+            "sync_share": self._blocked / seconds,
+        }
+        self._metrics.clear()
+        self._since, self._tokens, self._blocked = time.monotonic(), 0, 0.0
+        self._append("training", Training(report.round, figures))
+        self._wandb.log(figures)
+        result, moved = figures[f"train_{self._metric}"], self._wandb.state_dict()["bytes"]
+        self._note(tokens_per_second=figures["tokens_per_second"], **{self._metric: result})
+        logger.info(
+            f"round {report.round // config.fragments} of {config.rounds}: "
+            f"{report.islands} of {self._sites.share.islands} islands, "
+            f"train {self._metric} {result:.4f}, {decimal(moved)} moved so far"
+        )
+
+    def _chart_held_out(self) -> None:
+        """wandb averages a group's runs, so a result on a site's own data gets its own chart.
+
+        A result waits here until it is known whether the sites share their data.
+        """
+        if self._uncharted and self._sites.settled:
+            whose = f"_at_{self._job.name}" if self._sites.other_held_out else ""
+            self._wandb.log({f"held_out_{self._metric}{whose}": self._uncharted.pop()})
+
+    def _note(self, **values: float) -> None:
+        """Leave figures in the bucket, for `diloco-sparse status`."""
+        if isinstance(self._peers, Bucket):
+            self._peers.note(**values)
+
+    def _append(self, kind: str, entry: object) -> None:
+        if self._job.rank > 0:
+            return
+        path = self._job.folder / "metrics.jsonl"
+        line = json.dumps({"version": _VERSION, "kind": kind, **msgspec.to_builtins(entry)})
+        with writing(path), path.open("a+b") as file:
+            file.seek(max(file.tell() - 1, 0))
+            torn = file.read(1) not in (b"", b"\n")  # A crash may have cut the last line short.
+            file.write(b"\n" * torn + f"{line}\n".encode())
+
+
+def _merged(reports: list[RoundReport]) -> RoundReport:
+    """Combine the reports of an island's ranks into one."""
+    if len(reports) == 1:
+        return reports[0]
+    sizes, merged = [report.dense_bytes or 1 for report in reports], dict[str, Any]()
+    for name in ("payload_bytes", "bytes_sent", "bytes_received", "dense_bytes"):
+        merged[name] = sum(getattr(report, name) for report in reports)
+    for name in ("density", "error_to_movement", "error_to_weights"):
+        merged[name] = fmean([getattr(report, name) for report in reports], sizes)
+    return replace(
+        reports[0],
+        **merged,
+        residual_norm=math.hypot(*(report.residual_norm for report in reports)),
+        seconds={phase: max(r.seconds[phase] for r in reports) for phase in reports[0].seconds},
+        blocked_seconds=max(report.blocked_seconds for report in reports),
+        healed=next((report.healed for report in reports if report.healed), None),
+    )

@@ -1,14 +1,8 @@
-"""Publishes a run's weights after each round.
-
-A store belongs to the id of the run that first published there. That id is in the checkpoints, so
-islands that were all killed before their first agree on a new one, which the store would refuse.
-So an island also saves its first id in `identity.json`, in its folder.
-"""
+"""What an island gives to the world: its weights after each round, and the model at the end."""
 
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +10,67 @@ import msgspec
 import torch
 import xxhash
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import nn
 
-from diloco_recipes.errors import InputError, writing
+from diloco_recipes.errors import writing
 from diloco_recipes.job import Halt, Job
 from diloco_recipes.model import build_tokenizer
-from diloco_recipes.runs import read_versioned, write_whole
-from diloco_sparse import DiLoCoError, Publication, Publisher, SparseDiLoCo, StoreError, shards
+from diloco_recipes.runs import read_json, write_json
+from diloco_sparse import Publication, Publisher, SparseDiLoCo, StoreError, shards
 from diloco_sparse.atomic import replacing
+from diloco_sparse.keys import NO_KEY
 from diloco_sparse.patches import PENDING, Store, saved_form
+
+
+class _Identity(msgspec.Struct):
+    """The contents of identity.json.
+
+    A store belongs to the id of the run that first published there. Islands that were all killed
+    before their first checkpoint agree on a new id, which the store would refuse without this file.
+    """
+
+    version: int = 1
+    run_id: str = ""
+
+
+class IslandPublisher(Publisher):
+    """A publisher that uses the run's first id, and defers errors to the end of the step.
+
+    An upload fails on a single rank in the middle of a round, where the other ranks cannot be told.
+    """
+
+    def __init__(self, job: Job, diloco: SparseDiLoCo, halt: Halt) -> None:
+        url, key, merge = str(job.store), job.key or NO_KEY, job.config.lora.publish == "merged"
+        dtype = torch.float8_e4m3fn if job.config.publish_dtype == "fp8" else torch.bfloat16
+        with tempfile.TemporaryDirectory() as files:
+            with writing(files):
+                build_tokenizer(job.config).save_pretrained(files)
+            super().__init__(url, dtype=dtype, merge_adapters=merge, files=files, key=key)
+        self._job, self._diloco, self._halt = job, diloco, halt
+        saved = read_json(job.folder / "identity.json", _Identity)
+        is_owner = saved is not None and Store(url, job.key).owner() == saved.run_id
+        self._earlier_id = saved.run_id if saved and is_owner else None
+
+    def publish(self, weights: Any, step: int | None = None, *, run: str | None = None) -> None:
+        with self._halt.deferring():
+            remember_run(self._job, self._diloco.run_id)  # Save the id before it claims the store.
+        with self._halt.deferring():
+            super().publish(weights, step, run=self._earlier_id or self._diloco.run_id or PENDING)
+
+    def newest(self, run: str) -> Publication | None:
+        return super().newest(self._earlier_id or run)
+
+    def flush(self) -> Publication | None:
+        with self._halt.deferring():
+            return super().flush()
+        return None
+
+
+def remember_run(job: Job, run_id: str | None) -> None:
+    """Save the run's id, unless the island has saved one before."""
+    path = job.folder / "identity.json"
+    if job.rank == 0 and run_id is not None and not path.exists():
+        write_json(path, _Identity(run_id=run_id))
 
 
 def weights_digest(model: nn.Module) -> str:
@@ -36,119 +82,31 @@ def weights_digest(model: nn.Module) -> str:
 
 
 def export_model(job: Job, model: nn.Module, folder: Path) -> None:
-    """Write a Hugging Face folder from rank 0. Every rank calls this.
+    """Write a Hugging Face folder from rank 0, whole or not at all. Every rank calls this.
 
     If it cannot be written there, it is written to the temporary one, and the error says so.
     """
     parts = {"model.safetensors": saved_form(model, merge_adapters=True, keep=job.rank == 0)}
     if job.config.lora.rank is not None:
-        parts["adapter/adapter_model.safetensors"] = saved_form(
-            model, merge_adapters=False, keep=job.rank == 0
-        )
-    if job.rank != 0:
-        return
+        adapter = saved_form(model, merge_adapters=False, keep=job.rank == 0)
+        parts["adapter/adapter_model.safetensors"] = adapter
+
+    def write(folder: Path) -> None:
+        with writing(folder), replacing(folder) as partial:
+            for path, (files, tensors) in parts.items():
+                (weights := partial / path).parent.mkdir(parents=True)
+                save_file(tensors, weights, {"format": "pt"})
+                for name, content in files.items():
+                    weights.with_name(name).write_bytes(content)
+            build_tokenizer(job.config).save_pretrained(partial)
+            # The folder exists if this same run was killed after it had exported.
+            shutil.rmtree(folder, ignore_errors=True)
+
     try:
-        _write(job, parts, folder)
+        if job.rank == 0:
+            write(folder)
     except StoreError as error:
         with suppress(OSError, StoreError):
-            spare = Path(tempfile.mkdtemp(prefix="diloco-sparse-model-"), "model")
-            _write(job, parts, spare)
+            write(spare := Path(tempfile.mkdtemp(prefix="diloco-sparse-model-"), "model"))
             error.args = (f"{error}; the trained model is in {spare}",)
         raise
-
-
-def _write(
-    job: Job, parts: dict[str, tuple[dict[str, bytes], dict[str, Tensor]]], folder: Path
-) -> None:
-    """Write the folder whole or not at all."""
-    with writing(folder), replacing(folder) as partial:
-        for path, (files, tensors) in parts.items():
-            (weights := partial / path).parent.mkdir(parents=True)
-            save_file(tensors, weights, {"format": "pt"})
-            for name, content in files.items():
-                weights.with_name(name).write_bytes(content)
-        build_tokenizer(job.config).save_pretrained(partial)
-        # The folder exists if this same run was killed after it had exported.
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-VERSION = 1
-_FILE = "identity.json"
-
-
-def check_store(url: str, key: bytes | None) -> None:
-    """Check that the store can be read now, as background uploads would fail much later."""
-    try:
-        Store(url, key).manifests()
-    except DiLoCoError as error:
-        raise InputError(f"publish: {error}") from None
-
-
-class _IslandPublisher(Publisher):
-    """A publisher that uses the run's first id, and defers errors to the end of the step.
-
-    An upload fails on a single rank in the middle of a round, where the other ranks cannot be told.
-    """
-
-    def __init__(self, job: Job, diloco: SparseDiLoCo, halt: Halt, files: str) -> None:
-        assert job.store is not None
-        dtype = torch.float8_e4m3fn if job.config.publish_dtype == "fp8" else torch.bfloat16
-        merge = job.config.lora.publish == "merged"
-        key = job.key or job.config.key_file  # Without a key, that may be the word "none".
-        super().__init__(job.store, dtype=dtype, merge_adapters=merge, files=files, key=key)
-        self._job, self._diloco, self._halt = job, diloco, halt
-        self._earlier_claim = earlier_claim(job, job.store)
-
-    def publish(self, weights: Any, step: int | None = None, *, run: str | None = None) -> None:
-        with self._halt.deferring():
-            remember_run(self._job, self._diloco.run_id)  # Save the id before it claims the store.
-        with self._halt.deferring():
-            super().publish(
-                weights, step, run=self._earlier_claim or self._diloco.run_id or PENDING
-            )
-
-    def newest(self, run: str) -> Publication | None:
-        return super().newest(self._earlier_claim or run)
-
-    def flush(self) -> Publication | None:
-        with self._halt.deferring():
-            return super().flush()
-        return None
-
-
-@contextmanager
-def publishing(
-    job: Job, diloco: SparseDiLoCo, model: nn.Module, halt: Halt
-) -> Iterator[Publisher | None]:
-    """Publish each round of the block, if the run has a store, and then wait for the uploads."""
-    if job.store is None:
-        yield None
-        return
-    with tempfile.TemporaryDirectory() as files:
-        tokenizer = build_tokenizer(job.config)
-        with writing(files):
-            tokenizer.save_pretrained(files)
-        publisher = _IslandPublisher(job, diloco, halt, files)
-    diloco.publish_to(publisher, model)
-    with publisher:
-        yield publisher
-
-
-class _Identity(msgspec.Struct):
-    version: int
-    run_id: str = ""
-
-
-def remember_run(job: Job, run_id: str | None) -> None:
-    """Save the run's id, unless the island has saved one before."""
-    path = job.folder / _FILE
-    if job.rank == 0 and run_id is not None and not path.exists():
-        write_whole(path, msgspec.json.encode(_Identity(VERSION, run_id)).decode())
-
-
-def earlier_claim(job: Job, store: str) -> str | None:
-    """The saved id, if an earlier start of this run claimed the store with it."""
-    saved = read_versioned(job.folder / _FILE, _Identity, VERSION)
-    if saved is None or Store(store, job.key).owner() != saved.run_id:
-        return None
-    return saved.run_id

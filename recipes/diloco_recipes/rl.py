@@ -19,8 +19,7 @@ from diloco_recipes.corpus import Prompt, Prompts
 from diloco_recipes.errors import RolloutError, one_line, with_type
 from diloco_recipes.grpo import Group, Sampler, grpo_loss
 from diloco_recipes.job import Job, cause_of_death, exit_with_parent
-from diloco_recipes.logger import RunLogger
-from diloco_recipes.metrics import Published
+from diloco_recipes.logger import Published, RunLogger
 from diloco_recipes.model import autocast, load_model, pick_device, uses_bf16
 from diloco_recipes.schema import Config
 from diloco_recipes.sites import SiteData

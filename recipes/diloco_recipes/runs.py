@@ -1,80 +1,56 @@
-"""Creates a run's folder, or reopens it for the same settings. It never overwrites a run.
+"""Creates a run's folder, or reopens it for the same settings and data. It never overwrites a run.
 
-A stored run goes on as it was started, whatever the defaults are today. A setting in `_INHERITED`
-that the user leaves unset takes its value from the run's folder, or else from the run's bucket.
+A stored run goes on as it was started, whatever the defaults are today.
 """
 
 import copy
+import hashlib
 import json
-from collections.abc import Iterator
+import shutil
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, TypeVar
 
 import msgspec
+import xxhash
 from filelock import FileLock, Timeout
+from rich.filesize import decimal
 
 from diloco_recipes.config import as_recipe, read_key
 from diloco_recipes.corpus import Checksums, Corpus, Prompts
 from diloco_recipes.errors import InputError, writing
+from diloco_recipes.model import ModelSize
 from diloco_recipes.schema import Config, arms_of, flatten
 from diloco_recipes.tokens import Stream
-from diloco_sparse import DiLoCoError, MismatchError, naming
+from diloco_sparse import Bucket, DiLoCoError, MismatchError, naming
 from diloco_sparse.atomic import replacing
-from diloco_sparse.bucket.formats import settings_path
-from diloco_sparse.bucket.objects import RunObjects
-from diloco_sparse.wire.primitives import digest
+from diloco_sparse.keys import NO_KEY
 
-T = TypeVar("T")
-
-VERSION = 2
-"""In version 1, every run had SGD as its outer optimizer."""
-_ABSENT = FileNotFoundError, NotADirectoryError
-"""Any other error in reading a file says nothing of what it holds, and is raised."""
-
-# The settings that a resume may change. Most of them depend on the machines and the links.
 _MAY_CHANGE = (
-    "name",  # It differs only if the folder has been moved.
-    "output",
-    "keep_checkpoint",
-    "activation_checkpointing",
-    "reject_outliers",
-    "weight",
-    "max_staleness",
-    "site.",
-    "wandb.",
-    "device",
-    "backup_device",
-    "publish",
-    "lora.publish",
-    "compute",
-    "max_wait",
-    "visible.max_bytes",
-    "visible.step_scale",
-    "rl.workers",
-    "rl.timeout",
-    "rl.train_prompts",
-    "rl.rollout_prompts",
-    "key_file",
-    "eval_every",
-    "checkpoint_every",
+    *("name", "output", "publish", "lora.publish", "key_file", "site.", "wandb."),
+    *("device", "backup_device", "compute", "activation_checkpointing"),
+    *("eval_every", "checkpoint_every", "keep_checkpoint"),
+    *("weight", "max_wait", "max_staleness", "reject_outliers"),
+    *("visible.max_bytes", "visible.step_scale"),
+    *("rl.workers", "rl.timeout", "rl.train_prompts", "rl.rollout_prompts"),
 )
-_INHERITED = (
-    *("outer.optimizer", "outer.lr", "outer.momentum"),
-    *("weight", "data.held_out_sequences", "text_only"),
-)
-
+"""The settings that a resume may change. Most of them depend on the machines and the links."""
+_INHERITED = "outer.", "weight", "data.held_out_sequences", "text_only"
+"""If one of these is unset, it is taken from the run's folder, or else from the run's bucket."""
 WEIGHTS = "setting weight"
-"""The label under which islands compare `weight`, if they have left it unset.
+"""The label under which sites compare an unset `weight`. Buckets store it and the text under it."""
+_FP32, _BF16 = 4, 2
 
-Buckets store this label and the text under it, so neither may be reworded.
-"""
+T = TypeVar("T", bound=msgspec.Struct)
 
 
 class _Manifest(msgspec.Struct):
-    """The contents of run.json. Only `version` is certain to exist in other releases."""
+    """The contents of run.json. In version 1, every run had SGD as its outer optimizer."""
 
-    version: int
+    version: int = 2
     command: str = ""
     settings: dict[str, Any] = {}
 
@@ -82,20 +58,45 @@ class _Manifest(msgspec.Struct):
 class _Data(msgspec.Struct):
     """The contents of data.json, by which a resume knows the data that the run began with."""
 
-    VERSION: ClassVar = 1
-    version: int
-    checksums: Checksums
-    files: list[tuple[int, str]]
-    """For each file of a stream, its size and a digest. At most a gigabyte is read in all."""
+    version: int = 2
+    checksums: Checksums | None = None
+    files: list[tuple[int, str]] = []
+    """Each streamed file's size and digest. Version 1 read at most a gigabyte of them in all."""
 
     @classmethod
-    def of(cls, data: Corpus | Prompts) -> "_Data":
-        files = data.train.source.files if isinstance(data.train, Stream) else []
-        marks = []
-        for path in files:
-            with path.open("rb") as file:
-                marks.append((path.stat().st_size, digest(file.read(2**30 // len(files))).hex()))
-        return cls(cls.VERSION, data.checksums(), marks)
+    def of(cls, data: Corpus | Prompts, version: int = 2) -> "_Data":
+        paths = data.train.source.files if isinstance(data.train, Stream) else []
+        limit = 2**30 // len(paths) if paths and version == 1 else None
+        files = [(path.stat().st_size, file_digest(path, limit)) for path in paths]
+        return cls(version, data.checksums(), files)
+
+
+def file_digest(path: Path, limit: int | None = None) -> str:
+    """The XXH3-128 of a file, or of its first `limit` bytes."""
+    with path.open("rb") as file:
+        if limit is not None:
+            return xxhash.xxh3_128_hexdigest(file.read(limit))
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def read_json(path: Path, kind: type[T]) -> T | None:
+    """Read a versioned file, or None if it is missing or damaged. Any read error is raised."""
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+        saved = json.loads(path.read_bytes())
+        if isinstance(saved, dict) and isinstance(saved.get("version"), int):
+            if saved["version"] > msgspec.to_builtins(kind())["version"]:
+                raise MismatchError(f"{path} has format {saved['version']}, of a later release")
+            return msgspec.convert(saved, kind)
+    return None
+
+
+def write_json(path: Path, value: object) -> None:
+    write_whole(path, json.dumps(msgspec.to_builtins(value), indent=2))
+
+
+def write_whole(path: Path, text: str) -> None:
+    with writing(path), replacing(path) as partial:
+        partial.write_text(text, encoding="utf-8")
 
 
 def run_folder(config: Config) -> Path:
@@ -110,34 +111,56 @@ def arm_folders(config: Config, folder: Path) -> list[tuple[Config, Path]]:
 
 
 def started_with(config: Config) -> dict[str, Any]:
-    """The settings of the run in the folder, by dotted key. Without such a run there are none."""
-    manifest = _read_manifest(run_folder(config))
-    return {} if manifest is None else manifest.settings
+    """The `command` and the settings of the run in the folder, by dotted key, if there is one."""
+    if (manifest := read_json(run_folder(config) / "run.json", _Manifest)) is None:
+        return {}
+    older = {"outer.optimizer": "sgd"} if manifest.version == 1 else {}
+    return {"command": manifest.command, "text_only": True} | manifest.settings | older
 
 
-def _read_manifest(folder: Path) -> _Manifest | None:
-    with suppress(*_ABSENT, ValueError, RecursionError, msgspec.ValidationError):
-        manifest = msgspec.convert(json.loads((folder / "run.json").read_bytes()), _Manifest)
-        if manifest.version == 1:
-            manifest.version, manifest.settings["outer.optimizer"] = VERSION, "sgd"
-        manifest.settings.setdefault("text_only", True)
-        return manifest
-    return None
+def bucket_settings(config: Config) -> dict[str, Any]:
+    """The settings, by dotted key, that follow from what the bucket's islands have agreed on.
+
+    If the bucket cannot be read there are none. It will refuse an island whose settings differ.
+    """
+    agreed, stored = {}, dict[str, Any]()
+    with suppress(DiLoCoError, InputError):
+        if config.site.bucket is not None:
+            agreed = Bucket(config.site.bucket, read_only=True).settings(read_key(config) or NO_KEY)
+    if agreed and WEIGHTS not in agreed:
+        stored["weight"] = "equal"
+    if agreed and not any(label.startswith(naming.SETTING) for label in agreed):  # Before 0.4.
+        stored["text_only"] = True
+    for label in ("outer optimizer's", "outer optimizer 0's"):
+        if agreed.get(f"{label} class") == "SGD":
+            stored["outer.optimizer"] = "sgd"
+            for name in ("lr", "momentum"):
+                with suppress(KeyError, ValueError):
+                    stored[f"outer.{name}"] = float(agreed[f"{label} {name}"])
+    return stored
+
+
+def as_started(config: Config, stored: dict[str, Any] | None = None) -> Config:
+    """The settings under which a run goes on. Those of a new run are returned as they are."""
+    stored = (started_with(config) or bucket_settings(config)) if stored is None else stored
+    config = copy.deepcopy(config)
+    for key, value in flatten(config).items():
+        if key.startswith(_INHERITED) and value is None:
+            section, _, name = key.rpartition(".")
+            setattr(getattr(config, section) if section else config, name, stored.get(key))
+    return config
 
 
 def check_folder(config: Config, command: str) -> None:
-    """Refuses a folder that holds anything but a run that these settings can go on with."""
-    folder = run_folder(config)
-    way_out = "choose another name=..., or delete the folder"
+    """Refuse a folder that holds anything but a run that these settings can go on with."""
+    folder, way_out = run_folder(config), "choose another name=..., or delete the folder"
     if not folder.exists() or (folder.is_dir() and {*folder.iterdir()} <= {folder / "lock"}):
         return
-    if (manifest := _read_manifest(folder)) is None:
+    if not (stored := started_with(config)):
         raise InputError(f"{folder} holds something that is not a run; {way_out}")
-    if manifest.version != VERSION:
-        raise InputError(f"{folder} was written by another release of diloco-sparse; {way_out}")
-    extends = command == "run" and config.rounds > manifest.settings.get("rounds", config.rounds)
+    extends = command == "run" and config.rounds > stored.get("rounds", config.rounds)
     if (folder / "summary.json").exists():
-        kept = manifest.command == "run" and any(folder.glob("islands/*/checkpoints/[0-9]*"))
+        kept = stored["command"] == "run" and any(folder.glob("islands/*/checkpoints/[0-9]*"))
         if not extends:
             more = "raise rounds to train on, " * kept
             raise InputError(f"{folder} holds a finished run; {more}{way_out}")
@@ -146,36 +169,32 @@ def check_folder(config: Config, command: str) -> None:
                 f"{folder} kept no checkpoint to go on from. To train its model with new "
                 f"optimizers, choose another name=..., and model={folder / 'model'}"
             )
-    if manifest.command != command:
-        raise InputError(f"{folder} was started by `{manifest.command}`; {way_out}")
-    defaults = flatten(Config())
+    if stored["command"] != command:
+        raise InputError(f"{folder} was started by `{stored['command']}`; {way_out}")
+    stored = flatten(Config()) | stored
     for key, value in flatten(config).items():
-        before = manifest.settings.get(key, defaults[key])
-        if key == "rounds" and extends:
-            continue
-        if config.between_sites and _adds_sites(key, before, value):
-            continue
-        if value != before and not key.startswith(_MAY_CHANGE):
+        grows = extends if key == "rounds" else _adds_sites(config, key, stored[key])
+        if value != stored[key] and not (grows or key.startswith(_MAY_CHANGE)):
             raise InputError(
-                f"{folder} was started with {key}={before}, not {value}; "
+                f"{folder} was started with {key}={stored[key]}, not {value}; "
                 f"resume it with that value, or {way_out}"
             )
 
 
-def _adds_sites(key: str, before: Any, now: Any) -> bool:
-    """Whether a setting that has an entry for each island has only gained further ones."""
-    if key not in ("islands", "sync_every") or type(before) is not type(now):
+def _adds_sites(config: Config, key: str, before: Any) -> bool:
+    """Whether a setting that has an entry for each site has only gained further ones."""
+    if not config.between_sites or key not in ("islands", "sync_every"):
         return False
-    if isinstance(now, list):
-        return bool(now[: len(before)] == before)
-    return key == "islands" and now > before
+    if isinstance(now := getattr(config, key), list):
+        return isinstance(before, list) and now[: len(before)] == before
+    return key == "islands" and isinstance(before, int) and now > before
 
 
 @contextmanager
 def claim_folder(
     config: Config, command: str, data: Corpus | Prompts | None = None
 ) -> Iterator[Path]:
-    """Makes or reopens the folder, for the same data, and keeps other commands out of it."""
+    """Make or reopen the folder, for the same data, and keep other commands out of it."""
     folder = run_folder(config)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -186,81 +205,68 @@ def claim_folder(
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
     with held:
         check_folder(config, command)
-        record = folder / "data.json"
-        before, now = read_versioned(record, _Data, _Data.VERSION), data and _Data.of(data)
-        if before and now and before != now:
+        before, now = read_json(record := folder / "data.json", _Data), data and _Data.of(data)
+        if data and before and before != (_Data.of(data, 1) if before.version == 1 else now):
             raise InputError(
                 f"{folder} was started with other data, or another tokenizer or chat template; "
                 f"restore that, choose another name=..., or delete {record} to go on with this"
             )
         (folder / "summary.json").unlink(missing_ok=True)  # The run is being extended.
-        manifest = msgspec.to_builtins(_Manifest(VERSION, command, flatten(config)))
-        write_whole(folder / "run.json", json.dumps(manifest, indent=2))
+        write_json(folder / "run.json", _Manifest(command=command, settings=flatten(config)))
         write_whole(folder / "config.yaml", as_recipe(config))
         if now is not None:
-            write_whole(record, msgspec.json.encode(now).decode())
+            write_json(record, now)
         yield folder
 
 
-def write_whole(path: Path, text: str) -> None:
-    with writing(path), replacing(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+def check_room(arms: Sequence[Config], model: ModelSize) -> None:
+    """Refuse a run that cannot fit, or that could not be saved if it were stopped."""
+    disks = defaultdict[int, list[tuple[Path, int, str]]](list)
+    for folder, size, purpose in _needs(arms, model):
+        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        if size > 0:
+            need = existing, size, f"{decimal(size)} in {folder} for {purpose}"
+            disks[existing.stat().st_dev].append(need)
+    for needs in disks.values():
+        folders, sizes, texts = zip(*needs, strict=True)
+        total, _, free = shutil.disk_usage(folders[0])
+        if total and sum(sizes) > free:  # Some network and FUSE file systems report no size.
+            raise InputError(
+                f"too little room: the disk has {decimal(free)} free, and the run needs "
+                f"{', '.join(texts)}; free some space, or use another disk"
+            )
 
 
-def read_versioned(path: Path, kind: type[T], version: int) -> T | None:
-    """Read a JSON file that has a `version`. Returns None if it is missing or damaged."""
-    try:
-        saved: Any = msgspec.json.decode(path.read_bytes(), type=kind)
-    except (*_ABSENT, msgspec.DecodeError):
-        return None
-    require_version(path, saved.version, version)
-    return cast(T, saved)
+def _needs(arms: Sequence[Config], model: ModelSize) -> Iterator[tuple[Path, int, str]]:
+    """The bytes needed in each folder, less what a stopped run has already written there."""
+    config, folder = arms[-1], run_folder(arms[-1])
+    models = len(arms) * _FP32 * model.weights
+    yield folder, models - _size(folder, "**/model/*"), "the trained model"
+    held = _size(folder, "**/checkpoints/[0-9]*/*")
+    # A checkpoint is deleted only once the next is whole.
+    count = 2 if held or config.rounds > config.checkpoint_every else 1
+    yield folder, count * max(map(_copies, arms)) * _FP32 * model.trained - held, "checkpoints"
+    if config.publish is not None or config.rl.reward is not None:
+        yield Path(tempfile.gettempdir()), _BF16 * model.weights, "staging a snapshot ($TMPDIR)"
+        if "://" not in (store := config.publish or str(folder / "store")):
+            path = Path(store).expanduser()
+            yield path, _BF16 * model.weights - _size(path, "**/*"), "a published snapshot"
 
 
-def require_version(path: Path, found: int, version: int) -> None:
-    if found != version:
-        raise MismatchError(f"{path} has format {found}; this release reads {version}")
+def _copies(config: Config) -> int:
+    """How many values this machine's checkpoints hold for each trained weight.
 
-
-def as_started(config: Config) -> Config:
-    """The settings under which the run goes on. Those of a new run are returned as they are."""
-    return inherit(config, started_with(config) or from_bucket(bucket_settings(config)))
-
-
-def inherit(config: Config, stored: dict[str, Any]) -> Config:
-    config = copy.deepcopy(config)
-    for key, value in flatten(config).items():
-        if key in _INHERITED and value is None:
-            section, _, name = key.rpartition(".")
-            setattr(getattr(config, section) if section else config, name, stored.get(key))
-    return config
-
-
-def bucket_settings(config: Config) -> dict[str, str]:
-    """What the islands in the run's bucket have agreed on, by label.
-
-    It is empty if there is no such run, or if the bucket cannot be read. Later checks report that,
-    and the bucket refuses an island whose settings differ.
+    Each has the weight, AdamW's two moments and the shared weight. The library's own outer step
+    adds the residual. SGD adds that only if it compresses, and its momentum if it has any.
     """
-    with suppress(DiLoCoError, InputError):
-        if config.site.bucket is not None:
-            objects = RunObjects(config.site.bucket, read_key(config))
-            if (manifest := objects.manifest()) and manifest.settings:
-                return objects.read(settings_path(manifest.settings[0]), dict[str, str]) or {}
-    return {}
+    sgd = config.outer_settings()
+    more = 1 if sgd is None else (sgd["momentum"] > 0) + (config.compressor != "dense")
+    return (4 + more) * len(config.local_islands)
 
 
-def from_bucket(agreed: dict[str, str]) -> dict[str, Any]:
-    """The settings, by dotted key, that follow from what a bucket's islands have agreed on."""
-    if not agreed:
-        return {}
-    stored: dict[str, Any] = {} if WEIGHTS in agreed else {"weight": "equal"}
-    if not any(label.startswith(naming.SETTING) for label in agreed):  # It is from before 0.4.
-        stored["text_only"] = True
-    for label in ("outer optimizer's", "outer optimizer 0's"):
-        if agreed.get(f"{label} class") == "SGD":
-            stored["outer.optimizer"] = "sgd"
-            for name in ("lr", "momentum"):
-                with suppress(KeyError, ValueError):
-                    stored[f"outer.{name}"] = float(agreed[f"{label} {name}"])
-    return stored
+def _size(folder: Path, pattern: str) -> int:
+    size = 0
+    for path in folder.glob(pattern):
+        with suppress(OSError):  # Another site may be pruning the store.
+            size += path.stat().st_size if path.is_file() else 0
+    return size

@@ -1,25 +1,27 @@
-"""Summarises the islands' records as one result for each arm, which is kept in summary.json."""
+"""Sums up each arm's records, as summary.json keeps them, and judges it against its reference."""
 
-import json
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean, median
+from statistics import fmean, median, stdev
+from typing import NamedTuple
 
+import mpmath  # type: ignore[import-untyped]
 import msgspec
 
-from diloco_recipes.job import Job
-from diloco_recipes.metrics import Records, patch_totals, read_records
-from diloco_recipes.runs import write_whole
+from diloco_recipes.corpus import ENOUGH_PROMPTS, ENOUGH_TOKENS
+from diloco_recipes.logger import Records, patch_totals, read_records
 from diloco_recipes.schema import Config
-from diloco_recipes.sites import differing_held_out, read_sites, share_among
 from diloco_sparse import RoundReport
 from diloco_sparse.integrations import byte_totals
 
-VERSION = 1
+_MARGIN = 0.01
+"""By which share of the reference's result an arm may be worse, and still hold that result."""
 
 
-class Point(msgspec.Struct, frozen=True, omit_defaults=True):
+class Point(msgspec.Struct, omit_defaults=True):
     """One held-out evaluation, with the bytes that had been moved by then."""
 
     step: int
@@ -32,7 +34,7 @@ class Point(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.held_out_loss or self.held_out_reward or 0.0
 
 
-class Rl(msgspec.Struct, frozen=True, kw_only=True):
+class Rl(msgspec.Struct):
     train_reward: list[tuple[int, float]]
     """The step at which each round ended, and the mean reward of its samples."""
     staleness: float
@@ -42,34 +44,27 @@ class Rl(msgspec.Struct, frozen=True, kw_only=True):
     snapshot_bytes: int
 
 
-class Site(msgspec.Struct, frozen=True, kw_only=True):
-    """What one of several sites trained on and measured, in sequences or prompts."""
+class Site(msgspec.Struct):
+    """How many sequences or prompts a site has (a stream has 0), and how many it trains on."""
 
     items: int
-    """How many it has. A stream has 0."""
     share: int
-    """How many of the items this site trains on."""
     held_out_checksum: str
     other_held_out: list[str]
-    """The sites whose held-out data differs from this site's."""
 
 
-class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """The result of training with one compressor, or of pooled training, which stands in its place.
-
-    Bytes are those sent plus those received, as a mean over this machine's islands.
-    """
+class Arm(msgspec.Struct, omit_defaults=True):
+    """The result of one compressor, or of pooled training. Bytes are a mean over the islands."""
 
     compressor: str
     compute: str
     curve: list[Point]
     bytes_moved: float
     dense_bytes: float
-    """What a dense ring all-reduce would have moved in the same rounds."""
+    """What a dense ring all-reduce would have sent plus received in the same rounds."""
     sync_seconds: float
     """The median time for which a round, with all its fragments, held training up."""
     digests: dict[str, str]
-    """The digest of each island's final weights."""
     seed: int = 0
     held_out_size: int | None = None
     """How many tokens, or in RL prompts, the held-out results are a mean over."""
@@ -77,81 +72,79 @@ class Arm(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     site: Site | None = None
 
     @property
-    def held_out_label(self) -> str:
-        return "this site's held-out" if self.site and self.site.other_held_out else "held-out"
+    def end(self) -> float:
+        return self.curve[-1].held_out
 
     @property
     def gain(self) -> float:
         """How far the loss fell, or the reward rose."""
-        rise = self.curve[-1].held_out - self.curve[0].held_out
-        return -rise if self.curve[0].held_out_reward is None else rise
+        return (self.end - self.curve[0].held_out) * (1 if self.rl else -1)
+
+
+class Summary(msgspec.Struct):
+    version: int = 1
+    arms: list[Arm] = []
+
+
+@dataclass(frozen=True)
+class Group:
+    """The arms that differ only in their seeds."""
+
+    label: str
+    config: Config
+    arms: list[Arm]
+
+    @property
+    def compressor(self) -> str:
+        return self.arms[0].compressor
+
+    def mean(self, field: str) -> float:
+        return fmean(getattr(arm, field) for arm in self.arms)
+
+    @property
+    def saving(self) -> str:
+        """How many times fewer bytes than dense, as it is shown."""
+        if not (moved := self.mean("bytes_moved")):
+            return "-"
+        ratio = self.mean("dense_bytes") / moved
+        return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.1f}x"
+
+
+class Gap(NamedTuple):
+    """How a group ends beside its reference, over the seeds that both have."""
+
+    seeds: int
+    excess: float
+    """By which share of the reference's its held-out figure is higher."""
+    margin: float | None
+    """Half the width of the 95% confidence interval of `excess`, by a paired t-test."""
+    kept: float | None
+    """The share of the reference's gain that it kept, if that gained."""
 
 
 def summarise(config: Config, folder: Path) -> Arm:
-    """An arm as far as its islands' records go. `finished` adds what only its end can tell."""
-    island_records = [read_records(folder / "islands" / name) for name in config.local_islands]
-    islands = [_without_repeats(records.reports) for records in island_records]
+    """An arm as far as its islands' records go."""
+    records = [read_records(folder / "islands" / name) for name in config.local_islands]
+    islands = [_without_repeats(each.reports) for each in records]
 
-    def moved_by(last_round: float) -> float:
-        so_far = ([r for r in reports if r.round <= last_round] for reports in islands)
-        return fmean(byte_totals(reports)["bytes"] for reports in so_far)
+    def total(kind: str, last: float = math.inf) -> float:
+        return fmean(byte_totals([r for r in each if r.round <= last])[kind] for each in islands)
 
-    evaluations = {evaluation.step: evaluation for evaluation in island_records[0].evaluations}
+    evaluations = {evaluation.step: evaluation for evaluation in records[0].evaluations}
     blocked = [r.blocked_seconds for reports in islands for r in reports if r.contributors]
     return Arm(
         compressor=config.arm,
         compute=config.compute,
         curve=[
-            Point(s, moved_by(e.round), e.held_out_loss, e.held_out_reward)
-            for s, e in sorted(evaluations.items())
+            Point(step, total("bytes", each.round), each.held_out_loss, each.held_out_reward)
+            for step, each in sorted(evaluations.items())
         ],
-        bytes_moved=moved_by(float("inf")),
-        dense_bytes=fmean(byte_totals(reports)["dense_bytes"] for reports in islands),
+        bytes_moved=total("bytes"),
+        dense_bytes=total("dense_bytes"),
         sync_seconds=median(blocked or [0.0]) * config.fragments,
         digests={},
         seed=config.seed,
-        rl=_rl(config, island_records) if config.rl.reward else None,
-    )
-
-
-def finished(jobs: Sequence[Job], digests: Sequence[str], compute: str) -> Arm:
-    """The arm that these islands, each given by its first rank, have trained."""
-    config = jobs[0].config
-    return msgspec.structs.replace(
-        summarise(config, jobs[0].run_folder),
-        compute=compute,
-        held_out_size=jobs[0].corpus.held_out_size,
-        digests={job.name: digest for job, digest in zip(jobs, digests, strict=True)},
-        site=_site(jobs[0]) if config.between_sites else None,
-    )
-
-
-def _site(job: Job) -> Site:
-    own, sites, items = job.corpus.checksums(), read_sites(job.folder), job.corpus.count or 0
-    return Site(
-        items=items,
-        share=share_among(job, own, sites).size(items),
-        held_out_checksum=own.held_out,
-        other_held_out=differing_held_out(own, sites),
-    )
-
-
-def _rl(config: Config, island_records: Sequence[Records]) -> Rl:
-    period = config.steps_per_round(config.island_names.index(config.local_islands[0]))
-    period //= config.fragments
-    rounds = defaultdict[int, dict[int, dict[str, float]]](dict)
-    for island, records in enumerate(island_records):
-        for training in records.trainings:
-            rounds[training.round][island] = training.metrics
-    # All islands see the same store, but one may have ended before another's last upload.
-    published = {p.round: p for records in island_records for p in records.publications}
-    return Rl(
-        train_reward=[
-            (round * period, fmean(metrics["train_reward"] for metrics in islands.values()))
-            for round, islands in sorted(rounds.items())
-        ],
-        staleness=max((f["staleness"] for r in rounds.values() for f in r.values()), default=0),
-        **patch_totals(published.values()),
+        rl=_summarise_rl(config, records) if config.rl.reward else None,
     )
 
 
@@ -161,10 +154,108 @@ def _without_repeats(reports: list[RoundReport]) -> list[RoundReport]:
     return [r for r in reports if not (r.committed and r.contributors) or last[r.round] is r]
 
 
-def write_summary(folder: Path, arms: Sequence[Arm]) -> None:
-    summary = {"version": VERSION, "arms": msgspec.to_builtins(arms)}
-    write_whole(folder / "summary.json", json.dumps(summary, indent=2))
+def _summarise_rl(config: Config, records: list[Records]) -> Rl:
+    steps = config.steps_per_round(config.island_names.index(config.local_islands[0]))
+    rounds = defaultdict[int, list[dict[str, float]]](list)
+    for island in records:
+        for round, metrics in {each.round: each.metrics for each in island.trainings}.items():
+            rounds[round * steps // config.fragments].append(metrics)
+    # All islands see the same store, but one may have ended before another's last upload.
+    published = {each.round: each for island in records for each in island.publications}
+    return Rl(
+        [(step, fmean(m["train_reward"] for m in rounds[step])) for step in sorted(rounds)],
+        max((m["staleness"] for metrics in rounds.values() for m in metrics), default=0),
+        **patch_totals(published.values()),
+    )
 
 
-def read_summary(folder: Path) -> list[Arm]:
-    return msgspec.convert(json.loads((folder / "summary.json").read_bytes())["arms"], list[Arm])
+def by_compressor(arms: Iterable[Arm], config: Config, prefix: str = "") -> list[Group]:
+    """A seed that is still training is left out, as it would blur the mean of the others."""
+    seeds, groups = defaultdict[str, list[Arm]](list), []
+    for arm in arms:
+        seeds[arm.compressor].append(arm)
+    for name, each in seeds.items():
+        last = max(arm.curve[-1].step for arm in each)
+        groups.append(Group(prefix + name, config, [a for a in each if a.curve[-1].step == last]))
+    return groups
+
+
+def gap(group: Group, reference: Group) -> Gap | None:
+    """None if no seed has both arms at one step, from one start."""
+    pairs = [
+        (arm, base)
+        for arm in group.arms
+        for base in reference.arms
+        if (arm.seed, arm.curve[-1].step) == (base.seed, base.curve[-1].step)
+        and math.isclose(arm.curve[0].held_out, base.curve[0].held_out, rel_tol=1e-3)
+    ]
+    if not pairs:
+        return None
+    scale = abs(fmean(base.end for _, base in pairs)) or 1.0
+    excesses, margin = [(arm.end - base.end) / scale for arm, base in pairs], None
+    if (count := len(pairs)) > 1 and all(map(math.isfinite, excesses)):
+        margin = _student(count - 1) * stdev(excesses) / math.sqrt(count)
+    gain, theirs = (fmean(arm.gain for arm in arms) for arms in zip(*pairs, strict=True))
+    return Gap(count, fmean(excesses), margin, gain / theirs if theirs > 0 else None)
+
+
+def _student(freedom: int) -> float:
+    """Student's t for a two-sided 95% interval."""
+
+    def tails(t: float) -> float:
+        return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), True))
+
+    return float(mpmath.findroot(lambda t: tails(t) - 0.05, (1.9, 13), "bisect", verify=False))
+
+
+def verdict(reference: Group, sparse: Group) -> str:
+    """A few sentences for the end of `compare` and `report`."""
+    name, metric = sparse.label, sparse.config.metric
+    theirs = f"{reference.compressor}'s {metric}"
+    if (found := gap(sparse, reference)) is None:
+        return f"{name} and {reference.label} differ in their start or steps, and are not compared"
+    # Otherwise the untrained model would hold the result too.
+    if not reference.mean("gain") > _MARGIN * abs(reference.mean("end")):
+        cure = "Check inner.lr, or raise rounds"
+        return f"{theirs} did not improve by {_MARGIN:.0%}, so this says nothing of {name}. {cure}"
+    seeds, excess, margin, _ = found
+    if not math.isfinite(excess):
+        return f"{name} has diverged: its {metric} is not finite. Check inner.lr"
+    behind = (excess if metric == "loss" else -excess) > _MARGIN
+    unclear = margin is not None and abs(excess) <= margin
+    over = "with this seed" if seeds == 1 else f"over {seeds} seeds"
+    sentences = [
+        f"{name} {'misses' if behind else 'holds'} {theirs} {over}: it ends {abs(excess):.2%} "
+        f"{'above' if excess > 0 else 'below'}, on {sparse.saving} fewer bytes than dense DiLoCo"
+    ]
+    if margin is not None:
+        interval = f"{excess:+z.2%} ± {margin:.2%} (95% interval)"
+        sentences.append(f"The seeds {'do not ' * unclear}tell them apart: {interval}")
+    if shortage := held_out_shortage(sparse.arms[0].held_out_size, sparse.config):
+        sentences.append(shortage)
+    if behind:
+        sentences.append(f"Try {'more seeds, or ' * unclear}{_remedy(sparse)}")
+    return ". ".join(sentences)
+
+
+def held_out_shortage(size: int | None, config: Config) -> str | None:
+    """A sentence, if this many held-out tokens or prompts are too few for a verdict."""
+    enough, items = (ENOUGH_PROMPTS, "prompts") if config.rl.reward else (ENOUGH_TOKENS, "tokens")
+    if size is None or size >= enough:
+        return None
+    return (
+        f"Only {size:,} {items} are held out, and a {_MARGIN:.0%} verdict needs {enough:,}: "
+        "add data, or raise data.held_out_sequences"
+    )
+
+
+def _remedy(group: Group) -> str:
+    config, budget = group.config, group.config.visible.max_bytes
+    if config.outer_settings() is not None:
+        return "a new run without the outer settings"
+    if group.compressor != "visible":
+        return "compressor=visible"
+    # Rate control keeps updates near their limit, so a budget that is far off is not the cause.
+    if budget is not None and group.mean("bytes_moved") / 2 / config.last_round > budget / 4:
+        return f"visible.max_bytes={2 * budget:.0f}"
+    return f"visible.step_scale={config.visible.step_scale / 2:g}"

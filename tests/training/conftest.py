@@ -11,15 +11,13 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
+from rich.progress import Progress
 from tokenizers import ByteLevelBPETokenizer
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 from typer.testing import CliRunner, Result
 
-from diloco_recipes import experiment
 from diloco_recipes.cli import app
-from diloco_recipes.island import has_torchft
-from diloco_recipes.job import Stepped
-from diloco_recipes.launch import run_islands
+from diloco_recipes.network import has_torchft
 from diloco_recipes.rows import python_reference
 from tests.training.runs import Command
 
@@ -94,24 +92,25 @@ def cli() -> Callable[..., Result]:
 
 @pytest.fixture
 def at_step(monkeypatch) -> Callable[..., None]:
-    """Arranges for `action` to be called once, when each named island has taken its step."""
+    """Arranges for `action` to be called once, when each named island's bar shows its step.
+
+    In a comparison, only the arm `visible` counts.
+    """
+    update = Progress.update
 
     def arrange(action: Callable[[], None], **steps: int) -> None:
         awaited = set(steps.items())
 
-        def watched(jobs, on_event, signals):
-            def watch(job, event):
-                on_event(job, event)
-                leads = (job.rank, job.config.compressor) == (0, "visible")
-                if leads and isinstance(event, Stepped) and (job.name, event.step) in awaited:
-                    awaited.remove((job.name, event.step))
-                    if not awaited:
-                        monkeypatch.setattr(experiment, "run_islands", run_islands)
-                        action()
+        def watch(progress, bar, **news):
+            update(progress, bar, **news)
+            reached = progress.tasks[bar].description, news.get("completed")
+            too_early = any(Path().glob("runs/*/pooled")) and not any(Path().glob("runs/*/visible"))
+            if reached in awaited and not too_early:
+                awaited.remove(reached)
+                if not awaited:
+                    action()
 
-            return run_islands(jobs, watch, signals)
-
-        monkeypatch.setattr(experiment, "run_islands", watched)
+        monkeypatch.setattr(Progress, "update", watch)
 
     return arrange
 

@@ -1,23 +1,22 @@
 """Ways to start a run that are quicker than a new interpreter."""
 
 import itertools
-import multiprocessing
 import os
 import sys
+from multiprocessing import forkserver
 from pathlib import Path
 
 import pytest
 import torch
 
-from diloco_recipes import experiment as preflight
-from diloco_recipes import island as rendezvous
-from diloco_recipes import launch as supervisor
-from diloco_recipes import runs as run_dir
+from diloco_recipes.checkpoints import Checkpoints
 from diloco_recipes.cli import app
 from diloco_recipes.config import load_config
-from diloco_recipes.island import has_torchft
-from diloco_recipes.launch import local_jobs
-from diloco_recipes.loop import train_island
+from diloco_recipes.experiment import load_data
+from diloco_recipes.island import train_island
+from diloco_recipes.job import Job
+from diloco_recipes.launch import local_jobs, process_context
+from diloco_recipes.network import has_torchft
 from diloco_recipes.schema import Config
 from tests.training.outputs import wait_for
 
@@ -30,12 +29,19 @@ def site(lighthouse, island):
     return ["islands=[east,west]", *where, "site.port=0", "site.store_port=0"]
 
 
-def train_here(settings, folder, emit=lambda event: None):
-    """Start or resume a lone island in this process. Use it with the `in_process` fixture."""
+def train_here(settings, folder, on_step=lambda step, metric: None):
+    """Start or resume a lone island in this process, and return the digest of its weights.
+
+    Use it with the `in_process` fixture.
+    """
     config = settings if isinstance(settings, Config) else load_config(settings)
-    with local_jobs(config, preflight.load_data(config), None, Path(folder)) as (job,):
+    with local_jobs(Job(config, load_data(config), None, Path(folder))) as (job,):
         job.folder.mkdir(parents=True, exist_ok=True)
-        return train_island(job, emit)
+        return train_island(job, on_step)
+
+
+def load_checkpoint(folder):
+    return Checkpoints(Path(folder)).load()
 
 
 class Command:
@@ -46,8 +52,8 @@ class Command:
     def __init__(self, *arguments):
         self._log = Path(f"command-{next(self._numbers)}.log").absolute()
         self._log.touch()
-        context = supervisor._process_context()
-        self.process = context.Process(target=_run_command, args=(arguments, self._log))
+        context, server = process_context(), forkserver._forkserver._forkserver_address
+        self.process = context.Process(target=_run_command, args=(arguments, self._log, server))
         self.process.start()
 
     @property
@@ -63,14 +69,12 @@ class Command:
         assert self.process.exitcode == code, self.output
 
 
-def _run_command(arguments, log):
+def _run_command(arguments, log, server):
     sys.stdout = sys.stderr = log.open("a", buffering=1)
     for descriptor in (1, 2):
         os.dup2(sys.stdout.fileno(), descriptor)
     torch.set_num_threads(1)
-    # Plain forks spare a second fork server. They are safe without the threads of a local
-    # lighthouse, and without those that obstore starts at its first request.
-    preflight._check_bucket = run_dir.bucket_settings = lambda *_: {}
-    rendezvous.has_torchft = lambda: False
-    supervisor._process_context = lambda: multiprocessing.get_context("fork")
+    # Let multiprocessing use the test's fork server, as a second would take seconds to start.
+    forkserver._forkserver._forkserver_address = server
+    forkserver.ensure_running = forkserver._forkserver.ensure_running = lambda: None
     app(list(arguments))

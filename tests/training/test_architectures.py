@@ -12,7 +12,7 @@ import transformers
 from diloco_recipes.config import load_config
 from diloco_recipes.errors import InputError
 from diloco_recipes.grpo import Group, Sample, grpo_loss, log_probs, sample
-from diloco_recipes.metrics import read_records
+from diloco_recipes.logger import read_records
 from diloco_recipes.model import load_model, router_weight
 from diloco_recipes.runs import as_started, check_folder, claim_folder
 from diloco_sparse import Follower

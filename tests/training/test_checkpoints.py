@@ -3,22 +3,22 @@ import os
 from fractions import Fraction
 from pathlib import Path
 from pickle import UnpicklingError
-from unittest import mock
+from signal import SIGTERM, raise_signal
 
 import psutil
 import pytest
 import torch
 
-from diloco_recipes.checkpoints import load_checkpoint, save_checkpoint
+from diloco_recipes.checkpoints import Checkpoints
+from diloco_recipes.errors import StoppedError
 from diloco_sparse import FormatError, MismatchError, StoreError, WaitTimeoutError
-from diloco_sparse.optimizer.protocol.round import Round
-from tests.training.runs import train_here
+from tests.training.runs import load_checkpoint, train_here
 
 FOLDER = Path("checkpoints")
 
 
 def save(*steps: int) -> Path:
-    return [save_checkpoint(FOLDER, {"step": step, "x": torch.ones(99)}) for step in steps][-1]
+    return [Checkpoints(FOLDER).save({"step": step, "x": torch.ones(99)}) for step in steps][-1]
 
 
 def flip_a_bit(path: Path) -> None:
@@ -76,7 +76,7 @@ def test_a_read_error_stops_the_resume_and_changes_nothing(monkeypatch, method, 
 def test_a_save_that_dies_leaves_the_last_one_in_force():
     save(1)
     with pytest.raises(Exception, match="pickle"):
-        save_checkpoint(FOLDER, {"step": 2, "x": (step for step in ())})
+        Checkpoints(FOLDER).save({"step": 2, "x": (step for step in ())})
     assert load_checkpoint(FOLDER)["step"] == 1
     save(3)
     assert load_checkpoint(FOLDER)["step"] == 3
@@ -96,37 +96,40 @@ def test_a_later_format_is_refused_and_left_alone():
 
 
 def test_only_tensors_and_plain_values_are_loaded():
-    save_checkpoint(FOLDER, {"step": Fraction(1, 2)})
+    Checkpoints(FOLDER).save({"step": Fraction(1, 2)})
     with pytest.raises(UnpicklingError):
         load_checkpoint(FOLDER)
 
 
-@pytest.mark.parametrize(
-    ("release_1", "optimizer"), [(False, "adamw"), (True, "adamw"), (False, "muon")]
-)
-def test_a_checkpoint_from_inside_a_round_resumes_to_the_unbroken_runs_bits(
-    tiny, in_process, monkeypatch, release_1, optimizer
-):
-    """Release 1 marked such a checkpoint `in_round`, and did not count its last inner step."""
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_a_stop_in_mid_round_resumes_to_the_unbroken_runs_bits(tiny, in_process, optimizer):
     settings = [*tiny, "islands=1", "rounds=3", f"inner.optimizer={optimizer}"]
-    real = Round.attempts
-    rounds = iter([real, mock.Mock(side_effect=WaitTimeoutError("no quorum"))])
-    with monkeypatch.context() as patch, pytest.raises(WaitTimeoutError, match="no quorum"):
-        patch.setattr(Round, "attempts", lambda *arguments: next(rounds)(*arguments))
-        train_here(settings, "broken")
-
+    with pytest.raises(StoppedError):
+        train_here(settings, "broken", lambda step, _: step == 6 and raise_signal(SIGTERM))
     folder = Path("broken/islands/island-0/checkpoints")
     saved = load_checkpoint(folder)
-    assert (saved["position"]["step"], saved["diloco"]["inner_steps"]) == (8, 4)
+    assert (saved["position"]["step"], saved["diloco"]["inner_steps"]) == (6, 2)
     assert ("muon" in saved) == (optimizer == "muon")
-    if release_1:
-        saved["position"]["in_round"] = True
-        saved["diloco"]["inner_steps"] = 3
-        save_checkpoint(folder, saved)
     del saved
 
-    def maps_no_checkpoint(_):
+    def maps_no_checkpoint(*_):
         """A file that is mapped would keep its room on the disk after it is deleted."""
         assert not any(str(folder.absolute()) in m.path for m in psutil.Process().memory_maps())
 
     assert train_here(settings, "broken", maps_no_checkpoint) == train_here(settings, "unbroken")
+
+
+@pytest.mark.parametrize("release_1", [False, True])
+def test_so_does_a_site_that_gave_up_waiting_for_a_round(tiny, in_process, release_1):
+    """Release 1 marked such a checkpoint `in_round`, and did not count its last inner step."""
+    settings = [*tiny, "site.island=island-0", "site.bucket=bucket", "site.grace=0"]
+    with pytest.raises(WaitTimeoutError, match="max_wait"):
+        train_here([*settings, "max_wait=1"], "broken")
+    saved = load_checkpoint(folder := Path("broken/islands/island-0/checkpoints"))
+    assert (saved["position"]["step"], saved["diloco"]["inner_steps"]) == (4, 4)
+    if release_1:
+        saved["position"]["in_round"], saved["diloco"]["inner_steps"] = True, 3
+        Checkpoints(folder).save(saved)
+    alone = [*settings, "site.min_islands=1"]
+    resumed = train_here([*alone, "site.bucket=second"], "broken")
+    assert resumed == train_here([*alone, "site.bucket=third"], "unbroken")

@@ -9,7 +9,7 @@ import yaml
 
 from diloco_recipes.config import load_config
 from diloco_recipes.errors import InputError
-from diloco_recipes.loop import learning_rate
+from diloco_recipes.island import learning_rate
 from diloco_recipes.runs import check_folder, claim_folder
 from diloco_recipes.schema import Config, flatten
 from diloco_sparse import TopK, Visible

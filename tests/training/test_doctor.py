@@ -1,14 +1,15 @@
+import json
 import socket
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 
-from diloco_recipes import probe
 from diloco_recipes.config import load_config
 from diloco_recipes.doctor import Finding, examine
-from diloco_recipes.island import serve_lighthouse
+from diloco_recipes.network import serve_lighthouse
 from diloco_sparse.keys import write_key
 from tests.support.islands import free_port
 from tests.training.runs import needs_torchft
@@ -50,7 +51,7 @@ def test_two_sound_sites_pass_and_time_their_link(site):
 def test_sites_that_disagree_are_told_on_what(site):
     write_key(Path("other.key"))
     found = failures(two_doctors(site, "key_file=other.key", "outer.lr=0.5", "site.island=azure"))
-    assert found[:2] == ["a second site is azure", "outer.lr is 0.5 there, and None here"]
+    assert found[0] == "a second site is azure" and "outer.lr is 0.5 there, and None here" in found
     assert found[-1].startswith("the key is ")
 
 
@@ -65,21 +66,33 @@ def test_other_data_or_another_seed_is_a_warning(site):
     Path("ours.txt").write_text("One text.")
     Path("theirs.txt").write_text("Another.")
     findings = two_doctors([*site, "data.train=ours.txt"], "data.train=theirs.txt", "seed=1")
-    data, seed = (f.text for f in findings if (f.verdict, f.topic) == ("warn", "aws-east"))
+    seed, data = (f.text for f in findings if (f.verdict, f.topic) == ("warn", "aws-east"))
     assert data.startswith("the data's checksum is ") and seed == "seed is 1 there, and 0 here"
     assert not failures(findings)
 
 
+@contextmanager
+def answering(reply: bytes) -> Iterator[str]:
+    """The address of a server that gives one client this reply."""
+
+    def answer():
+        with server.accept()[0] as connection:
+            connection.sendall(reply)
+
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
+        server.settimeout(60)
+        pool.submit(answer)
+        yield f"127.0.0.1:{server.getsockname()[1]}"
+
+
 def test_a_port_that_a_peer_cannot_be_reached_on_is_named(site):
-    info = probe.SiteInfo("aws-east", {"wire format": "99"}, {"site.port": 0})
-    with probe.answer_probes("127.0.0.1", info):
-        info.ports["an ephemeral port"] = free_port()
-        peer = f"127.0.0.1:{info.ports['site.port']}"
+    ports = {"an ephemeral port": (closed := free_port())}
+    card = {"island": "aws-east", "shared": {"torch": "9.9"}, "ports": ports}
+    with answering(json.dumps(card).encode() + b"\n") as peer:
         findings = list(examine(load_config(site), [peer], wait=0))
-    format, port = failures(findings)
-    assert format.startswith("wire format is 99 there")
-    assert port.startswith("cannot reach an ephemeral port")
-    assert any("allow every high TCP port" in finding.cure for finding in findings)
+    version, port = failures(findings)
+    assert version.startswith("torch is 9.9 there") and f"cannot reach port {closed}" in port
+    assert "allow every high TCP port" in findings[-1].cure
 
 
 def test_each_failure_at_one_site_comes_with_its_cure(cli, site):
@@ -93,9 +106,8 @@ def test_each_failure_at_one_site_comes_with_its_cure(cli, site):
     assert "run doctor there" in failure(f"--peer=127.0.0.1:{free_port()}", "--wait=0")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "or change site.port" in failure(f"site.port={taken.getsockname()[1]}")
-    info = probe.SiteInfo("a web server", {}, {"port": 0})
-    with probe.answer_probes("127.0.0.1", info):
-        assert "is not a lighthouse" in failure(f"site.lighthouse=127.0.0.1:{info.ports['port']}")
+    with answering(b"HTTP/1.0 200 OK\r\n\r\na web server") as address:
+        assert "is not a lighthouse" in failure(f"site.lighthouse={address}")
     Path("run.key").chmod(0o644)
     assert "chmod 600 run.key" in cli("doctor", *site).output
     assert "is not a majority" in cli("doctor", *site, "site.min_islands=1").output

@@ -11,22 +11,15 @@ import pytest
 import torch
 from peft import PeftModel
 
-from diloco_recipes.checkpoints import (
-    load_checkpoint,
-    save_checkpoint,
-    save_checkpoint_elsewhere,
-    save_making_room,
-)
+from diloco_recipes.checkpoints import Checkpoints
 from diloco_recipes.config import load_config
-from diloco_recipes.experiment import check_room
-from diloco_recipes.metrics import read_records
+from diloco_recipes.logger import read_records
 from diloco_recipes.model import ModelSize, load_model
-from diloco_recipes.runs import claim_folder
+from diloco_recipes.runs import check_room, claim_folder
 from diloco_recipes.task import NextToken
 from diloco_sparse import DiLoCoError, Publisher, StoreError
-from diloco_sparse.ranks import RankGroup
 from tests.training.outputs import digest
-from tests.training.runs import train_here
+from tests.training.runs import load_checkpoint, train_here
 
 NO_SPACE = os.strerror(errno.ENOSPC)
 FULL = Path("/dev/full")
@@ -158,25 +151,25 @@ class FillsTheDisk:
 def test_on_a_full_disk_the_older_checkpoint_makes_room_but_never_the_newest():
     folder = Path("checkpoints")
     for step in (1, 2):
-        save_checkpoint(folder, {"step": step})
-    save_making_room(folder, {"step": 3, "x": FillsTheDisk(1)}, RankGroup(), final=False)
+        Checkpoints(folder).save({"step": step})
+    Checkpoints(folder).save({"step": 3, "x": FillsTheDisk(1)})
     with pytest.raises(StoreError, match=f"partial/state.pt: {NO_SPACE}"):
-        save_making_room(folder, {"step": 4, "x": FillsTheDisk(0)}, RankGroup(), final=False)
+        Checkpoints(folder).save({"step": 4, "x": FillsTheDisk(0)})
     assert [path.name for path in folder.iterdir()] == ["000003"]
     assert load_checkpoint(folder)["step"] == 3
 
 
 def test_making_room_keeps_the_newest_that_is_sound_and_one_that_lasts(monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(Path.cwd()))
-    folder, ranks = Path("checkpoints"), RankGroup()
-    *_, newest = [save_checkpoint(folder, {"step": step}) for step in (1, 2)]
+    folder = Path("checkpoints")
+    *_, newest = [Checkpoints(folder).save({"step": step}) for step in (1, 2)]
     os.truncate(newest / "state.pt", 9)
     with pytest.raises(StoreError, match=NO_SPACE):
-        save_making_room(folder, {"x": FillsTheDisk(0)}, ranks, final=False)
+        Checkpoints(folder).save({"x": FillsTheDisk(0)})
     assert load_checkpoint(folder)["step"] == 1
 
     for step in (3, 4, 5):
-        save_checkpoint_elsewhere(folder, {"step": step}, ranks, final=False)
+        Checkpoints(folder).save_elsewhere({"step": step})
     assert load_checkpoint(folder)["step"] == 5
     (spare,) = Path().glob("diloco-sparse-checkpoint-*")
     shutil.rmtree(spare)

@@ -55,7 +55,7 @@ def test_a_model_is_downloaded_with_its_tokenizer_and_then_loads_offline(
     AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes)).save_pretrained("hub")
     tokenizer.save_pretrained("hub")
     config = load_config([*tiny, "model=nobody/tiny"])
-    corpus, _ = prepare(config, "compare", Console(file=io.StringIO()))
+    corpus = prepare(config, "compare", Console(file=io.StringIO())).corpus
     assert corpus.count > 100
 
     requests.clear()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -11,11 +12,10 @@ import torch
 from matplotlib.image import imread
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from diloco_recipes import island as rendezvous
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import Batch, load_corpus
 from diloco_recipes.island import build_inner
-from diloco_recipes.metrics import read_records
+from diloco_recipes.logger import read_records
 from diloco_recipes.model import (
     build_model,
     load_model,
@@ -93,7 +93,7 @@ def test_on_three_islands_dense_moves_what_a_ring_all_reduce_does(cli, tiny):
 @pytest.mark.process
 def test_without_torchft_a_process_group_gives_the_same_bits(cli, tiny, monkeypatch):
     cli("run", *tiny, "compressor=pulse", "name=first")
-    monkeypatch.setattr(rendezvous, "has_torchft", lambda: False)
+    monkeypatch.setitem(sys.modules, "torchft", None)
     cli("run", *tiny, "compressor=pulse")
     assert digest() == digest("runs/first")
 

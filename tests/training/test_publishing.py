@@ -3,8 +3,11 @@
 import peft
 import pytest
 import torch
+from rich.console import Console
 
-from diloco_sparse import Follower
+from diloco_recipes.config import load_config
+from diloco_recipes.experiment import prepare
+from diloco_sparse import Follower, Publisher
 from tests.support.architectures import build, load_whole, logits
 from tests.support.islands import same_bits
 from tests.training.runs import train_here
@@ -53,3 +56,11 @@ def test_sharded_experts_are_published_under_their_saved_names(settings, cli):
     served = load_whole("served")
     assert served.config.architectures == ["MixtralForCausalLM"]
     assert same_bits(logits(served), logits(load_whole("runs/test/model")))
+
+
+def test_a_sealed_store_is_accepted_with_its_key_only(cli, tiny):
+    cli("keygen", "run.key")
+    with Publisher("store", key="run.key") as publisher:
+        publisher.publish({"w": torch.ones(4)})
+    prepare(load_config([*tiny, "publish=store", "key_file=run.key"]), "run", Console(quiet=True))
+    assert "publish: wrong key" in cli("run", *tiny, "publish=store", expect=2).stderr

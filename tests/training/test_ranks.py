@@ -2,17 +2,17 @@
 
 import json
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from diloco_recipes import island as rendezvous
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import Batch, load_corpus
-from diloco_recipes.island import serve_lighthouse
-from diloco_recipes.metrics import read_records
+from diloco_recipes.logger import read_records
+from diloco_recipes.network import serve_lighthouse
 from tests.support.islands import free_port
 from tests.training.outputs import arms, digest, wandb_rows
 from tests.training.runs import needs_torchft, site
@@ -61,7 +61,7 @@ def test_two_ranks_train_as_one_does_on_both_their_batches(cli, tiny, monkeypatc
         assert loss_of(exported, settings) == pytest.approx(losses(folder)[-1], abs=1e-5)
         assert_followed(cli, exported)
         assert digest(folder)
-        monkeypatch.setattr(rendezvous, "has_torchft", lambda: False)  # DDP tries the other way.
+        monkeypatch.setitem(sys.modules, "torchft", None)  # DDP tries the other way.
     steps = [len(read_records(island).reports) for island in Path(folder).glob("islands/*")]
     assert steps == [2, 2]
     assert int(max(Path("store/versions").iterdir()).name) == 3  # The start, and two rounds.

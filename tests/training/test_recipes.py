@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from diloco_recipes.config import load_config
-from diloco_recipes.island import serve_lighthouse
+from diloco_recipes.network import serve_lighthouse
 from tests.support.islands import free_port
 from tests.training.runs import needs_torchft
 

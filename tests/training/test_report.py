@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 from markupsafe import escape
 
-from diloco_recipes.summary import read_summary
 from tests.training.outputs import arms
 
 pytestmark = pytest.mark.process
@@ -27,7 +26,7 @@ def test_seeds_are_compared_and_reported_again(cli, tiny):
     assert Path("again.html").read_text() == (folder / "report.html").read_text()
 
     # Without its summaries it is as a run that is still training, and whose last arm is to come.
-    ends = [arm.curve[-1].held_out for arm in read_summary(folder)]
+    ends = [arm["curve"][-1]["held_out_loss"] for arm in arms(folder)]
     for path in [*folder.rglob("summary.json"), *folder.glob("topk-seed-4/**/metrics.jsonl")]:
         path.unlink()
     cli("run", *settings, "name=other", "seed=3", "compressor=pulse")

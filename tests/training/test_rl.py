@@ -10,17 +10,16 @@ import pytest
 from diloco_recipes import experiment as preflight
 from diloco_recipes import rl as task
 from diloco_recipes import rl as workers
-from diloco_recipes.checkpoints import load_checkpoint
 from diloco_recipes.config import load_config
-from diloco_recipes.island import serve_lighthouse
-from diloco_recipes.job import Finished, Stopped
-from diloco_recipes.metrics import read_records
+from diloco_recipes.errors import StoppedError
+from diloco_recipes.logger import read_records
 from diloco_recipes.model import load_model
+from diloco_recipes.network import serve_lighthouse
 from diloco_sparse import DiLoCoError, Publisher
 from diloco_sparse.optimizer.loop import publishing
 from diloco_sparse.patches.publications import Store
 from tests.training.outputs import arms, digest, wandb_rows
-from tests.training.runs import site, train_here
+from tests.training.runs import load_checkpoint, site, train_here
 
 TASK = """
 import os, signal
@@ -127,10 +126,10 @@ def saved_step() -> int:
 def test_a_reward_that_fails_in_the_last_evaluation_loses_no_training(island):
     Path("task.py").write_text(TASK.replace("sum(", "None if Path('end').exists() else sum("))
     with pytest.raises(DiLoCoError, match="returned None"):
-        island(lambda event: event.step == 3 and Path("end").touch())
+        island(lambda step, _: step == 3 and Path("end").touch())
     assert saved_step() == 3
     Path("end").unlink()
-    assert isinstance(island(lambda event: pytest.fail("it trained again")), Finished)
+    assert island(lambda *_: pytest.fail("it trained again"))
 
 
 def test_a_site_that_shares_its_prompts_with_no_other_trains_on_all(grpo, in_process, monkeypatch):
@@ -159,7 +158,8 @@ def test_a_stop_does_not_wait_for_a_frozen_worker(island, monkeypatch):
         self.roll_out, self.close = roll_out, killed.set
 
     monkeypatch.setattr(WorkerInAThread, "__init__", freeze)
-    assert island() == Stopped()
+    with pytest.raises(StoppedError):
+        island()
     assert saved_step() == 0
 
 
@@ -169,7 +169,7 @@ def test_an_island_publishes_the_round_that_a_dead_leader_owes(island, monkeypat
 
     monkeypatch.setattr(publishing.Publishing, "after_round", as_another)
     monkeypatch.setattr(publishing, "_PATIENCE", 0)
-    assert isinstance(island(), Finished)
+    assert island()
     assert [m.step for m in Store("run/store", None, None).manifests().values()] == [0, 2, 3]
 
 
@@ -189,5 +189,5 @@ def test_a_resume_goes_on_though_an_island_that_is_behind_publishes_last(island,
         return backward(self, draw)
 
     monkeypatch.setattr(task.Grpo, "backward", rewind_first)
-    assert isinstance(island(), Finished)
+    assert island()
     assert len(read_records(Path("run/islands/island-0")).trainings) == 3

@@ -11,9 +11,8 @@ from diloco_recipes.config import load_config
 from diloco_recipes.corpus import Prompt, load_prompts
 from diloco_recipes.errors import InputError, RolloutError
 from diloco_recipes.grpo import Answer, Group, Sample, Sampler, grpo_loss, log_probs, sample
-from diloco_recipes.metrics import Published
+from diloco_recipes.logger import Published
 from diloco_recipes.model import load_model
-from diloco_recipes.outputs import check_store
 from diloco_recipes.rl import Request, Setup, Versions, Workers
 from diloco_recipes.schema import DataConfig
 from diloco_recipes.sources import load_function
@@ -207,12 +206,3 @@ def test_workers_that_never_answer_end_in_an_error(tiny, caplog):
         workers.roll_out(Request(1, [], 0))
     workers.close()
     assert caplog.text.count("starting another") == 2
-
-
-def test_a_sealed_store_is_accepted_with_its_key_only():
-    key = bytes(range(32))
-    with Publisher("store", key=key) as publisher:
-        publisher.publish({"w": torch.ones(4)})
-    check_store("store", key)
-    with pytest.raises(InputError, match="publish: wrong key"):
-        check_store("store", None)

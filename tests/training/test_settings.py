@@ -9,7 +9,7 @@ from transformers import AutoConfig
 
 from diloco_recipes.config import load_config
 from diloco_recipes.island import build_inner
-from diloco_recipes.metrics import read_records
+from diloco_recipes.logger import read_records
 from diloco_recipes.model import build_model, load_model
 from tests.support.islands import flat
 from tests.training.outputs import arms, digest

@@ -7,26 +7,25 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from diloco_recipes import config as keyfile
-from diloco_recipes import experiment as preflight
-from diloco_recipes.checkpoints import TrainProgress, load_checkpoint
 from diloco_recipes.config import load_config
 from diloco_recipes.errors import InputError
-from diloco_recipes.island import Weight, serve_lighthouse
-from diloco_recipes.launch import local_jobs
-from diloco_recipes.metrics import read_records
+from diloco_recipes.experiment import load_data
+from diloco_recipes.job import Job
+from diloco_recipes.logger import read_records
+from diloco_recipes.network import serve_lighthouse
 from diloco_recipes.rows import python_reference
 from diloco_recipes.runs import claim_folder
 from diloco_recipes.sites import SiteData
 from diloco_sparse import DiLoCoError
-from diloco_sparse.ranks import RankGroup
 from tests.support.islands import free_port
 from tests.training.outputs import arms, digest, kill, wait_for, wandb_rows
-from tests.training.runs import needs_torchft, site
+from tests.training.runs import load_checkpoint, needs_torchft, site
 
 pytestmark = needs_torchft
 
@@ -34,8 +33,8 @@ pytestmark = needs_torchft
 def next_weight(folder):
     """The weight that a site would give its next update, from what it has learnt of the others."""
     config = load_config([f"{folder}/config.yaml"])
-    with local_jobs(config, preflight.load_data(config), None, Path(folder)) as (job,):
-        return Weight(job, SiteData(job, RankGroup()), TrainProgress())()
+    index = config.island_names.index(config.site.island)
+    return SiteData(Job(config, load_data(config), None, Path(folder), index=index)).weight(4)
 
 
 @pytest.mark.process
@@ -195,15 +194,12 @@ def test_weights_leave_the_machine_only_with_a_key_or_the_word_none(cli, monkeyp
     assert keyfile.read_key_to_train(replace(config, key_file="none")) is None
 
 
-def test_a_contributor_that_never_says_what_data_it_has_stops_the_site(tiny):
+@pytest.mark.parametrize("says", [{}, {"west": "hello"}, {"west": '[["a","b"],-1]'}])
+def test_a_contributor_that_does_not_say_what_data_it_has_stops_the_site(tiny, says):
     config = load_config([*tiny, "islands=[east,west]", "site.bucket=bucket", "site.island=east"])
-    with local_jobs(config, preflight.load_data(config), None, Path("run")) as (job,):
-        job.folder.mkdir(parents=True)
-        site_data = SiteData(job, RankGroup())
-        for _ in range(2):
-            site_data.ask_peers(["east", "west"])
-        with pytest.raises(DiLoCoError, match="'west' does not say what data it has"):
-            site_data.ask_peers(["east", "west"])
+    (job := Job(config, load_data(config), None, Path("run"))).folder.mkdir(parents=True)
+    with pytest.raises(DiLoCoError, match="'west' does not say what data it has"):
+        SiteData(job).hear(SimpleNamespace(contributors=("east", "west"), introductions=says))
 
 
 def test_a_lighthouse_names_a_port_that_is_taken(cli):

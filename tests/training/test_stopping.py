@@ -9,9 +9,9 @@ import psutil
 import pytest
 import torch.distributed.checkpoint as dcp
 
-from diloco_recipes.checkpoints import load_checkpoint
 from diloco_recipes.config import load_config
 from tests.training.outputs import alive, arms, digest, kill, read_until, wait_for, wandb_rows
+from tests.training.runs import load_checkpoint
 
 pytestmark = [
     pytest.mark.process,

@@ -10,8 +10,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import xxhash
 
-from diloco_recipes.checkpoints import load_checkpoint
 from diloco_recipes.config import load_config
 from diloco_recipes.errors import InputError
 from diloco_recipes.experiment import load_data
@@ -20,8 +20,10 @@ from diloco_recipes.runs import (
     as_started,
     check_folder,
     claim_folder,
+    file_digest,
 )
 from tests.training.outputs import digest
+from tests.training.runs import load_checkpoint
 
 PAPER = {"lr": 0.7, "momentum": 0.9, "nesterov": True}
 COMMON = ["model=./model", "data.train=text.txt", "data.seq_len=4", "data.held_out_sequences=2"]
@@ -64,18 +66,37 @@ def test_a_run_goes_on_only_with_the_data_that_it_began_with(cli):
     assert "started with other data" in cli("run", "runs/golden/config.yaml", expect=2).stderr
 
 
-@pytest.mark.parametrize("grows", [True, False])
-def test_a_stream_whose_end_has_changed_is_other_data(grows):
+@pytest.mark.parametrize(("grows", "version"), [(True, 2), (False, 2), (False, 1)])
+def test_a_stream_whose_end_has_changed_is_other_data(grows, version):
     config = load_config([*COMMON, "name=new", "data.train=d.jsonl", "data.streaming=true"])
     row = json.dumps({"text": Path("text.txt").read_text()}) + "\n"
     Path("d.jsonl").write_text(row * 80)
-    with claim_folder(config, "run", load_data(config)):
+    with claim_folder(config, "run", data := load_data(config)):
+        if version == 1:
+            content = Path("d.jsonl").read_bytes()
+            files = [(len(content), xxhash.xxh3_128_hexdigest(content))]
+            stored = json.dumps({"version": 1, "checksums": data.checksums(), "files": files})
+        else:
+            stored = Path("runs/new/data.json").read_text()
+    Path("runs/new/data.json").write_text(stored)
+    with claim_folder(config, "run", data):
+        Path("runs/new/data.json").write_text(stored)
         Path("d.jsonl").write_text(row * 81 if grows else row * 79 + row.replace("a", "b"))
     with (
         pytest.raises(InputError, match="other data"),
         claim_folder(config, "run", load_data(config)),
     ):
         pass
+
+
+def test_a_change_beyond_a_files_first_gigabyte_is_noticed():
+    digests = []
+    for end in (b"a", b"b"):
+        with Path("sparse").open("wb") as file:
+            file.seek(2**30)
+            file.write(end)
+        digests.append(file_digest(Path("sparse")))
+    assert digests[0] != digests[1]
 
 
 def test_a_site_without_a_folder_takes_the_settings_of_its_bucket():

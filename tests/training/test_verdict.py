@@ -1,8 +1,7 @@
 import pytest
 
 from diloco_recipes.config import load_config
-from diloco_recipes.summary import Arm, Point, Rl
-from diloco_recipes.verdict import by_compressor, verdict
+from diloco_recipes.summary import Arm, Point, Rl, by_compressor, verdict
 
 
 def arm(compressor, start, end, seed=0, metric="held_out_loss", **more):
@@ -38,7 +37,7 @@ def arm(compressor, start, end, seed=0, metric="held_out_loss", **more):
 def test_the_verdict_names_the_gap_and_a_setting_to_try(pooled, sparse, settings, expected):
     config = load_config(settings)
     arms = arm("pooled", 3, pooled), arm(config.compressor, 3, sparse)
-    assert expected in verdict(*by_compressor(arms), config)
+    assert expected in verdict(*by_compressor(arms, config))
 
 
 @pytest.mark.parametrize(("end", "word", "prompts"), [(0.9, "holds", 400), (0.7, "misses", 399)])
@@ -46,7 +45,7 @@ def test_in_rl_a_higher_reward_is_better(end, word, prompts):
     rl = Rl(train_reward=[], staleness=0, patch_bytes=0, patch_dense_bytes=0, snapshot_bytes=0)
     more = {"metric": "held_out_reward", "rl": rl, "held_out_size": prompts}
     arms = arm("pooled", 0.1, 0.8, **more), arm("visible", 0.1, end, **more)
-    text = verdict(*by_compressor(arms), load_config(["grpo"]))
+    text = verdict(*by_compressor(arms, load_config(["grpo"])))
     assert f"visible {word} pooled's reward" in text
     assert ("Only 399 prompts are held out" in text) == (prompts == 399)
 
@@ -62,4 +61,4 @@ def test_in_rl_a_higher_reward_is_better(end, word, prompts):
 def test_the_verdict_says_whether_the_seeds_tell_the_arms_apart(sparse, expected):
     ends = {"pooled": [2.0, 2.1, 2.2], "visible": sparse}
     arms = [arm(name, 5, end, seed) for name in ends for seed, end in enumerate(ends[name])]
-    assert expected in verdict(*by_compressor(arms), load_config())
+    assert expected in verdict(*by_compressor(arms, load_config()))
