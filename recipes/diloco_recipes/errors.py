@@ -54,6 +54,16 @@ def system_cause(error: BaseException) -> str:
 
 
 @contextmanager
+def blaming(subject: object) -> Iterator[None]:
+    """Turn a failure in the block into an `InputError` that begins with the subject."""
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        reason = one_line(error) if isinstance(error, ValueError | OSError) else with_type(error)
+        raise InputError(f"{subject}: {reason:.600}") from error
+
+
+@contextmanager
 def writing(path: object) -> Iterator[None]:
     """Turn a failure in the block into a `StoreError` that names the path."""
     try:

@@ -10,64 +10,56 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from diloco_recipes.corpus import Prompt
 from diloco_recipes.errors import RolloutError, with_type
-from diloco_recipes.model import balancing_loss, build_tokenizer, router_weight, stop_tokens
+from diloco_recipes.model import balancing_loss, build_tokenizer, router_weight, stop_ids
 from diloco_recipes.schema import Config
 from diloco_recipes.sources import load_function
 
-# Both read each prompt once if they can, and share its keys and values among all its answers.
-Tokens = Sequence[int]
-
 # transformers renamed the cache's keyword, and a model silently ignores one that it does not know.
 _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
+Rows = Sequence[Sequence[int]]
 
 
 class Answer(NamedTuple):
     tokens: tuple[int, ...]
-    log_probs: tuple[float, ...]
-    """The log-probability of each token under the weights that sampled it."""
+    log_probs: tuple[float, ...]  # Of each token, under the weights that sampled it.
+    reward: float = 0.0
 
 
-@torch.no_grad()
-def sample(
-    model: PreTrainedModel,
-    prompts: Sequence[Tokens],
-    *,
-    count: int,
-    max_tokens: int,
-    temperature: float,
-    stop: Tokens,
-) -> list[list[Answer]]:
-    """Sample `count` answers to each prompt. Temperature 0 is greedy decoding.
+Group = tuple[Sequence[int], list[Answer]]  # A prompt's tokens, and the answers to it.
 
-    This avoids `generate`, because the top-k and penalties of a model's generation config would
-    make the sampler differ from the policy that is trained.
+
+def grpo_loss(model: Any, groups: Sequence[Group], *, temperature: float, clip: float) -> Tensor:
+    """The clipped surrogate and any router loss, summed over tokens. A group's rewards must differ.
+
+    The ratio is to the sampler's own probabilities. So it corrects both for weights that are some
+    rounds old and for their rounding to BF16, and the clip drops what has drifted too far.
     """
-    decoder = _Decoder(model, prompts, [count] * len(prompts))
-    stops = torch.tensor(stop, dtype=torch.long, device=model.device)
-    tokens, scores = _draw(decoder.first, temperature, count)
-    while tokens.shape[1] < max_tokens and not torch.isin(tokens, stops).any(1).all():
-        token, score = _draw(decoder.read(tokens[:, -1:]), temperature, 1)
-        tokens, scores = torch.cat([tokens, token], 1), torch.cat([scores, score], 1)
+    distinct, terms = [], []
+    for _, answers in groups:
+        rewards, counts = [answer.reward for answer in answers], Counter(answers)
+        mean, std = fmean(rewards), pstdev(rewards)
+        distinct.append([answer.tokens for answer in counts])
+        for answer, count in counts.items():
+            terms += [(old, count * (answer.reward - mean) / std) for old in answer.log_probs]
+    current = log_probs(model, [prompt for prompt, _ in groups], distinct, temperature)
+    sampled, advantage = current.new_tensor(terms).T
+    ratio = (current - sampled).exp()
+    loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).sum()
+    if weight := router_weight(model):  # transformers computes it only over a pass without a cache.
+        rows = _padded(model, [[*p, *a.tokens] for p, answers in groups for a in answers], "right")
+        options = {"output_router_logits": True, "use_cache": False, "logits_to_keep": 1}
+        output = model(rows.clamp(min=0), attention_mask=(mask := rows.ge(0).long()), **options)
+        tokens = sum(len(answer.tokens) for _, answers in groups for answer in answers)
+        loss = loss + weight * tokens * balancing_loss(model, output, mask)
+    return loss
 
-    answers = []
-    for row, logs in zip(tokens.tolist(), scores.tolist(), strict=True):
-        end = next((at + 1 for at, token_id in enumerate(row) if token_id in stop), None)
-        answers.append(Answer(tuple(row[:end]), tuple(logs[:end])))
-    return [answers[start : start + count] for start in range(0, len(answers), count)]
 
-
-def log_probs(
-    model: PreTrainedModel,
-    prompts: Sequence[Tokens],
-    answers: Sequence[Sequence[Tokens]],
-    temperature: float,
-) -> Tensor:
+def log_probs(model: Any, prompts: Rows, answers: Sequence[Rows], temperature: float) -> Tensor:
     """The log-probabilities of all the answers' tokens, concatenated, with gradients."""
     decoder = _Decoder(model, prompts, [len(group) for group in answers])
     rows = [answer for group in answers for answer in group]
@@ -79,156 +71,95 @@ def log_probs(
         logits = decoder.first.index_select(0, decoder.prompt_of_row)
         if tokens.shape[1] > 1:
             logits = torch.cat([logits, decoder.read(tokens[:, :-1].clamp(min=0))], 1)
-    scores = (logits[tokens >= 0].float() / temperature).log_softmax(-1)
+    scores: Tensor = (logits[tokens >= 0].float() / temperature).log_softmax(-1)
     return scores.gather(1, tokens[tokens >= 0][:, None])[:, 0]
 
 
-def router_loss(model: PreTrainedModel, sequences: Sequence[Tokens]) -> Tensor | float:
-    """A mixture's balancing loss. transformers computes it only over a pass without a cache."""
-    mask = (tokens := _padded(model, sequences, "right")).ge(0).long()
-    options = {"output_router_logits": True, "use_cache": False, "logits_to_keep": 1}
-    return balancing_loss(model, model(tokens.clamp(min=0), attention_mask=mask, **options), mask)
+@torch.no_grad()
+def sample(
+    model: Any, prompts: Rows, count: int, max_tokens: int, temperature: float, stop: list[int]
+) -> list[list[Answer]]:
+    """Sample `count` answers to each prompt, or at temperature 0 give the greedy one.
+
+    `generate` would apply the generation config's top-k and penalties, which training does not.
+    """
+
+    def draw(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        scores = (logits[:, 0].float() / (temperature or 1)).log_softmax(-1)
+        drawn = scores.exp().multinomial(count, True) if temperature else scores.argmax(-1, True)
+        return drawn.reshape(-1, 1), scores.gather(1, drawn).reshape(-1, 1)
+
+    decoder, answers = _Decoder(model, prompts, [count] * len(prompts)), []
+    tokens, scores = draw(decoder.first, count)
+    stops = tokens.new_tensor(stop)
+    while tokens.shape[1] < max_tokens and not torch.isin(tokens, stops).any(1).all():
+        token, score = draw(decoder.read(tokens[:, -1:]), 1)
+        tokens, scores = torch.cat([tokens, token], 1), torch.cat([scores, score], 1)
+    for row, logs in zip(tokens.tolist(), scores.tolist(), strict=True):
+        end = next((at + 1 for at, token_id in enumerate(row) if token_id in stop), None)
+        answers.append(Answer(tuple(row[:end]), tuple(logs[:end])))
+    return [answers[start : start + count] for start in range(0, len(answers), count)]
 
 
-def _padded(model: PreTrainedModel, sequences: Sequence[Tokens], side: str) -> Tensor:
+def _padded(model: Any, sequences: Rows, side: str) -> Tensor:
     rows = [torch.tensor(sequence, device=model.device) for sequence in sequences]
     return pad_sequence(rows, batch_first=True, padding_value=-1, padding_side=side)
 
 
-def _draw(logits: Tensor, temperature: float, count: int) -> tuple[Tensor, Tensor]:
-    """Draw `count` tokens for each row of logits. Returns them and their log-probabilities."""
-    scores = (logits[:, 0].float() / (temperature or 1)).log_softmax(-1)
-    if temperature:
-        tokens = torch.multinomial(scores.exp(), count, replacement=True)
-    else:
-        tokens = scores.argmax(-1, keepdim=True).expand(-1, count)
-    return tokens.reshape(-1, 1), scores.gather(1, tokens).reshape(-1, 1)
-
-
 class _Decoder:
-    """Prefills the KV cache with the prompts, then continues prompt i in `counts[i]` rows."""
+    """Reads each prompt once, and shares its cache among the `counts[i]` rows that continue it."""
 
-    def __init__(
-        self, model: PreTrainedModel, prompts: Sequence[Tokens], counts: list[int], keep: int = 1
-    ) -> None:
+    def __init__(self, model: Any, prompts: Rows, counts: list[int], keep: int = 1) -> None:
         tokens = _padded(model, prompts, "left")
         self._model, self._mask, self._branched = model, (tokens >= 0).long(), False
         self._cache: Any = None
         self.prompt_of_row = torch.repeat_interleave(torch.tensor(counts, device=model.device))
-        self.first = self._forward(tokens.clamp(min=0), keep)
-        """The logits that follow the last `keep` tokens of each prompt."""
+        self.first = self._forward(tokens.clamp(min=0), keep)  # Logits of the last `keep` tokens.
         kinds = set(map(type, getattr(self._cache, "layers", [None])))
         self.is_recurrent = not kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
         self._attends = any(issubclass(kind, DynamicLayer) for kind in kinds)
 
-    def read(self, tokens: Tensor) -> Tensor:
+    def read(self, tokens: Tensor) -> Any:
         """Append these tokens, and return the logits that follow each."""
         if not self._branched:  # Copy the cache lazily: one-token answers never need that.
             self._cache.reorder_cache(self.prompt_of_row)
             self._mask, self._branched = self._mask[self.prompt_of_row], True
-        self._mask = torch.cat([self._mask, torch.ones_like(tokens)], 1)
-        if not self._attends:  # Mamba multiplies its input by the mask, whatever their lengths.
-            self._mask = torch.ones_like(tokens)
+        new = torch.ones_like(tokens)  # Mamba multiplies its input by the mask, so it gets no more.
+        self._mask = torch.cat([self._mask, new], 1) if self._attends else new
         return self._forward(tokens, keep=tokens.shape[1])
 
-    def _forward(self, tokens: Tensor, keep: int) -> Tensor:
-        output = self._model(
-            input_ids=tokens,
-            attention_mask=self._mask,
-            position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :],
-            use_cache=True,
-            output_router_logits=False,
-            logits_to_keep=keep,
-            **{_CACHE: self._cache},
-        )
+    def _forward(self, tokens: Tensor, keep: int) -> Any:
+        positions = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -tokens.shape[1] :]
+        inputs = {"input_ids": tokens, "attention_mask": self._mask, "position_ids": positions}
+        cached = {"use_cache": True, _CACHE: self._cache}
+        output = self._model(**inputs, **cached, output_router_logits=False, logits_to_keep=keep)
         self._cache = output[_CACHE]
-        logits: Tensor = output.logits[:, -keep:]
-        return logits
-
-
-class Sample(NamedTuple):
-    answer: Answer
-    reward: float
-
-
-class Group(NamedTuple):
-    """Answers to one prompt."""
-
-    prompt: Tokens
-    samples: list[Sample]
-
-    @property
-    def has_advantage(self) -> bool:
-        """Whether the rewards differ. If they do not, every advantage and the gradient are zero."""
-        return len({sample.reward for sample in self.samples}) > 1
-
-    def advantages(self) -> list[tuple[Answer, float]]:
-        """Each distinct answer with its standardised reward, times how often it was sampled."""
-        rewards = [sample.reward for sample in self.samples]
-        mean, std = fmean(rewards), pstdev(rewards)
-        return [
-            (answer, count * (reward - mean) / std)
-            for (answer, reward), count in Counter(self.samples).items()
-        ]
-
-
-def grpo_loss(
-    model: PreTrainedModel, groups: Sequence[Group], *, temperature: float, clip: float
-) -> Tensor:
-    """The clipped surrogate loss and any router loss, summed over tokens. Groups need advantages.
-
-    The ratio is to the sampler's own probabilities. So it corrects both for weights that are some
-    rounds old and for their rounding to BF16, and the clip drops what has drifted too far.
-    """
-    merged = [group.advantages() for group in groups]
-    answers = [[answer.tokens for answer, _ in pairs] for pairs in merged]
-    current = log_probs(model, [group.prompt for group in groups], answers, temperature)
-    sampled, advantage = current.new_tensor(
-        [(old, a) for pairs in merged for answer, a in pairs for old in answer.log_probs]
-    ).T
-    ratio = (current - sampled).exp()
-    loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).sum()
-    if weight := router_weight(model):
-        pairs = [(group.prompt, each.answer.tokens) for group in groups for each in group.samples]
-        tokens = sum(len(answer) for _, answer in pairs)
-        loss = loss + weight * tokens * router_loss(model, [[*p, *answer] for p, answer in pairs])
-    return loss
+        return output.logits[:, -keep:]
 
 
 class Sampler:
-    def __init__(self, config: Config, model: PreTrainedModel) -> None:
-        self._model, self._settings = model, config.rl
-        self._tokenizer = build_tokenizer(config)
+    """Answers prompts, and scores the answers by the user's reward function."""
+
+    def __init__(self, config: Config, model: Any) -> None:
+        self._model, self._rl, self._tokenizer = model, config.rl, build_tokenizer(config)
         self._reward = load_function("rl.reward", str(config.rl.reward))
-        self._stop = stop_tokens(model.generation_config.eos_token_id, self._tokenizer)
+        self._stop = stop_ids(model.generation_config.eos_token_id, self._tokenizer)
 
     def groups(self, prompts: Sequence[Prompt], *, greedy: bool = False) -> list[Group]:
-        settings = self._settings
-        groups = sample(
-            self._model,
-            [prompt.tokens for prompt in prompts],
-            count=1 if greedy else settings.group_size,
-            max_tokens=settings.answer_tokens,
-            temperature=0 if greedy else settings.temperature,
-            stop=self._stop,
-        )
-        return [
-            Group(prompt.tokens, [Sample(answer, self._score(prompt, answer)) for answer in group])
-            for prompt, group in zip(prompts, groups, strict=True)
-        ]
+        count, temperature = (1, 0) if greedy else (self._rl.group_size, self._rl.temperature)
+        rows = [prompt.tokens for prompt in prompts]
+        groups = sample(self._model, rows, count, self._rl.answer_tokens, temperature, self._stop)
+        pairs = zip(prompts, groups, strict=True)
+        return [(tokens, [self._scored(a, row) for a in group]) for (tokens, row), group in pairs]
 
-    def _score(self, prompt: Prompt, answer: Answer) -> float:
-        text = self._tokenizer.decode([t for t in answer.tokens if t not in self._stop])
-
-        def bad_reward(what: str) -> RolloutError:
-            case = f"the answer {text!r:.80} to {prompt.row!r:.160}"
-            return RolloutError(f"rl.reward={self._settings.reward} {what}, for {case}")
-
+    def _scored(self, answer: Answer, row: dict[str, Any]) -> Answer:
+        text = self._tokenizer.decode([token for token in answer.tokens if token not in self._stop])
+        name, case = f"rl.reward={self._rl.reward}", f"for the answer {text!r:.80} to {row!r:.160}"
         try:
-            reward = self._reward(text, dict(prompt.row))
+            reward = self._reward(text, dict(row))
         except (Exception, SystemExit) as error:
-            raise bad_reward(f"raised {with_type(error):.200}") from error
+            raise RolloutError(f"{name} raised {with_type(error):.200}, {case}") from error
         with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(reward):
-                return float(reward)
-        raise bad_reward(f"returned {reward!r:.40}, which is not a finite number")
+                return answer._replace(reward=float(reward))
+        raise RolloutError(f"{name} returned {reward!r:.40}, which is not a finite number, {case}")

@@ -21,7 +21,7 @@ from diloco_recipes.outputs import IslandPublisher, export_model, remember_run, 
 from diloco_recipes.rl import Grpo
 from diloco_recipes.schema import Config, InnerConfig, Pooled
 from diloco_recipes.sites import SiteData
-from diloco_recipes.task import NextToken, Task
+from diloco_recipes.task import NextToken
 from diloco_recipes.tokens import Cursor, Stream
 from diloco_sparse import (
     DiLoCoError,
@@ -103,7 +103,7 @@ class _Island:
             diloco.catch_up()
         self.log.begin(diloco)
         self.halt.catch_sigterm(diloco.interrupt)
-        self.task: Task
+        self.task: NextToken | Grpo
         if config.rl.reward is None:
             self.task = NextToken(job, self.ranks, self.sites, device, model, wrapped, cursors)
         else:

@@ -2,107 +2,135 @@
 
 import multiprocessing
 import warnings
-from functools import partial
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoConfig, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from diloco_recipes import template
-from diloco_recipes.errors import InputError, one_line
+from diloco_recipes.errors import InputError, blaming
 from diloco_recipes.schema import Config
+from diloco_recipes.template import stop_tokens
 from diloco_sparse import naming
 from diloco_sparse.patches import processor_files
 
-_NO_TOKENIZER = "has no tokenizer; name one with tokenizer=..."
 _ROUTERS = "Llama4Router", "PhimoeTopKRouter"
 """They are linear layers that return several tensors, so peft would wrap them and then fail."""
 
 
-def load_tokenizer(name: str, key: str = "model") -> PreTrainedTokenizerBase:
-    tokenizer = _load(AutoTokenizer, name, key)
+class ModelSize(NamedTuple):
+    weights: int
+    trained: int
+
+
+def build_tokenizer(config: Config) -> Any:
+    key, name = ("tokenizer", config.tokenizer) if config.tokenizer else ("model", config.model)
+    cure = "has no tokenizer; name one with tokenizer=..."
+    is_bare = (path := Path(name).expanduser()).exists() and not any(path.glob("tokenizer*"))
+    tokenizer = _load(AutoTokenizer, name, key, cure if is_bare else "cannot be loaded")
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one.
-        raise InputError(f"{key}={name} {_NO_TOKENIZER}")
-    return cast(PreTrainedTokenizerBase, tokenizer)
+        raise InputError(f"{key}={name} {cure}")
+    return tokenizer
 
 
-def build_tokenizer(config: Config) -> PreTrainedTokenizerBase:
-    key = "model" if config.tokenizer is None else "tokenizer"
-    return load_tokenizer(getattr(config, key), key)
-
-
-def load_model(
-    name: str, dtype: torch.dtype | str = torch.float32, *, text_only: bool | None = None
-) -> PreTrainedModel:
+def load_model(name: str, dtype: object = torch.float32, *, text_only: bool | None = None) -> Any:
     """Load a model, by default in FP32: most fine-tuning steps would round away in BF16."""
     source = _load(AutoConfig, name)
     causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(source), None)
-    if causal:
-        # Of some multimodal models, the causal class would load only the part that reads text.
+    if causal:  # Of some multimodal models, it would load only the part that reads text.
         wrapped = causal.config_class is source.sub_configs.get("text_config")
         whole = wrapped and not text_only and causal.__name__ not in (source.architectures or ())
     else:  # Others have no such class. They will do, unless a token sees those that follow it.
         sees_ahead = getattr(source.get_text_config(), "use_bidirectional_attention", False)
         whole = hasattr(source, "vision_config") and not (sees_ahead or source.is_encoder_decoder)
-    auto = transformers.AutoModelForImageTextToText if whole else transformers.AutoModelForCausalLM
-    return cast(PreTrainedModel, _load(auto, name, dtype=dtype))
+    auto = transformers.AutoModelForImageTextToText if whole else AutoModelForCausalLM
+    return _load(auto, name, dtype=dtype)
 
 
-def stop_tokens(own: list[int] | int | None, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-    learned = template.stop_tokens(tokenizer) if tokenizer.eos_token else []
-    ends = [*(own if isinstance(own, list) else [own]), *map(tokenizer.get_vocab().get, learned)]
-    return [token for token in dict.fromkeys(ends) if token is not None]
-
-
-def build_model(config: Config) -> nn.Module:
-    """The run's initial model, on the host, with its LoRA adapters if it has any."""
-    load = partial(load_model, config.model, text_only=config.text_only)
-    model = _random_model(config) if config.from_scratch else load()
-    # Generation must also stop at the tokens that the model will learn to end with.
+def build_model(config: Config) -> Any:
+    """The run's initial model, on the host. It is seeded, so all islands start alike."""
+    model = _base_model(config, torch.float32)
     own = None if config.from_scratch else model.generation_config.eos_token_id
-    ends = stop_tokens(own, build_tokenizer(config))
+    ends = stop_ids(own, build_tokenizer(config))
     model.generation_config.eos_token_id = ends[0] if len(ends) == 1 else ends or None
     if config.activation_checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
-    return cast(nn.Module, model if config.lora.rank is None else add_adapters(model, config))
+    return _with_adapters(model, config)
 
 
-def _random_model(config: Config) -> Any:
-    """The model's architecture with new weights. They are seeded, so all islands start alike."""
+def check_model(config: Config) -> ModelSize:
+    """Download the model once for all islands, and refuse settings that it cannot meet."""
+    with torch.device("meta") if config.from_scratch else nullcontext():
+        model = _base_model(config, "auto")
+    processor_files(model, download=True)
+    if config.activation_checkpointing and not model.supports_gradient_checkpointing:
+        raise InputError(f"activation_checkpointing: {type(model).__name__} does not support it")
+    if config.from_scratch or config.tokenizer:
+        tokens, rows = len(build_tokenizer(config)), model.get_input_embeddings().num_embeddings
+        if tokens > rows:
+            raise InputError(f"the tokenizer has {tokens} tokens, and the model only {rows}")
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    length, answer = config.data.seq_len, config.rl.answer_tokens if config.rl.reward else 0
+    if limit and length + answer > limit:
+        keys = f"data.seq_len={length}" + (f" and rl.answer_tokens={answer}" if answer else "")
+        raise InputError(f"{keys}: the model takes at most {limit} tokens in all")
+    weights = sum(parameter.numel() for parameter in model.parameters())
+    if config.fragments > len(trained := trainable(_with_adapters(model, config))):
+        raise InputError(f"fragments={config.fragments}: only {len(trained)} tensors are trained")
+    return ModelSize(weights, sum(parameter.numel() for parameter in trained))
+
+
+def _base_model(config: Config, dtype: object) -> Any:
+    if not config.from_scratch:
+        return load_model(config.model, dtype, text_only=config.text_only)
     architecture = _load(AutoConfig, config.model)
     torch.manual_seed(config.seed)
-    try:
-        return transformers.AutoModelForCausalLM.from_config(architecture, dtype=torch.float32)
-    except Exception as error:
-        raise InputError(f"model={config.model} cannot be built: {one_line(error)[:300]}") from None
+    with blaming(f"model={config.model} cannot be built"):
+        return AutoModelForCausalLM.from_config(architecture, dtype=torch.float32)
 
 
-def distribute_model(
-    model: nn.Module, config: Config, device: torch.device, ranks: dist.ProcessGroup | None
-) -> nn.Module:
-    """Moves the model to the island's devices, and returns what a training step must call."""
-    if ranks is None:
-        return model.to(device)
-    if config.parallel == "ddp":
-        # This option also keeps the buckets as they are. Otherwise a process's first step would
-        # add the gradients up in another order, and a resumed run would differ in its last bits.
-        return nn.parallel.DistributedDataParallel(
-            model.to(device), process_group=ranks, find_unused_parameters=True
-        )
-    mesh = DeviceMesh.from_group(ranks, device.type)
-    kinds = getattr(model, "_no_split_modules", None) or ()
-    blocks = [module for module in model.modules() if type(module).__name__ in kinds]
-    for module in (*reversed(blocks), model):
-        # Reshard the root too, or it would keep its full weights after an evaluation.
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
-    return model
+def _with_adapters(model: Any, config: Config) -> Any:
+    if (rank := config.lora.rank) is None:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    routers = [name for name, each in model.named_modules() if type(each).__name__ in _ROUTERS]
+    alpha, targets = config.lora.alpha or 2 * rank, config.lora.targets or "all-linear"
+    chosen: dict[str, Any] = {"target_modules": targets, "exclude_modules": routers or None}
+    torch.manual_seed(config.seed)
+    with blaming(f"lora.targets={config.lora.targets}"), warnings.catch_warnings():
+        # peft corrects the first setting itself, and the merge unties the weights.
+        warnings.filterwarnings("ignore", "fan_in_fan_out|.*ensure_weight_tying")
+        return get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, **chosen))
+
+
+def _load(
+    auto: Any, name: str, key: str = "model", failure: str = "cannot be loaded", **options: Any
+) -> Any:
+    path = Path(name).expanduser()
+    if name.startswith((".", "/", "~")) and not path.exists():
+        raise InputError(f"{key}={name}: no such folder")
+    if key == "model" and path.is_dir() and not (path / "config.json").exists():
+        hint = f"; did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
+        raise InputError(f"model={name}: the folder has no config.json{hint}")
+    if path.exists() or multiprocessing.parent_process():  # Only the command shows a download.
+        transformers.logging.disable_progress_bar()
+    with blaming(f"{key}={name} {failure}"):
+        source = str(path) if path.exists() else name
+        return auto.from_pretrained(source, trust_remote_code=False, **options)
+
+
+def stop_ids(own: list[int] | int | None, tokenizer: Any) -> list[int]:
+    """Where generation ends: at the model's own stop tokens, and at those that it is trained on."""
+    learned = stop_tokens(tokenizer) if tokenizer.eos_token else []
+    ends = [*(own if isinstance(own, list) else [own]), *map(tokenizer.get_vocab().get, learned)]
+    return [token for token in dict.fromkeys(ends) if token is not None]
 
 
 def trainable(model: nn.Module) -> list[nn.Parameter]:
@@ -117,71 +145,12 @@ def router_weight(model: Any) -> float:
     return float(weight) if routes else 0
 
 
-def balancing_loss(model: Any, output: Any, mask: Any = None) -> torch.Tensor | float:
+def balancing_loss(model: Any, output: Any, mask: Any = None) -> Any:
     """The routers' loss in a pass that gave their logits. transformers leaves out Llama 4's."""
     if "aux_loss" in output or not output.get("router_logits"):
-        return cast(torch.Tensor | float, output.get("aux_loss", 0))
+        return output.get("aux_loss", 0)
     logits, chosen = output.router_logits, model.config.get_text_config().num_experts_per_tok
     return load_balancing_loss_func(logits, logits[0].shape[-1], chosen, mask)
-
-
-class ModelSize(NamedTuple):
-    weights: int
-    trained: int
-
-
-def check_model(config: Config) -> ModelSize:
-    """Downloads the model once for all islands, and refuses settings that it cannot meet."""
-    if config.from_scratch:
-        with torch.device("meta"):
-            model = _random_model(config)
-    else:
-        model = load_model(config.model, "auto", text_only=config.text_only)
-    processor_files(model, download=True)
-    if config.activation_checkpointing and not model.supports_gradient_checkpointing:
-        raise InputError(f"activation_checkpointing: {type(model).__name__} does not support it")
-    if config.from_scratch or config.tokenizer:
-        tokens, rows = len(build_tokenizer(config)), model.get_input_embeddings().num_embeddings
-        if tokens > rows:
-            raise InputError(f"the tokenizer has {tokens} tokens, and the model only {rows}")
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    length, answer = config.data.seq_len, config.rl.answer_tokens if config.rl.reward else 0
-    if limit and length + answer > limit:
-        keys = f"data.seq_len={length}" + (f" and rl.answer_tokens={answer}" if answer else "")
-        raise InputError(f"{keys}: the model takes at most {limit} tokens in all")
-    weights = sum(parameter.numel() for parameter in model.parameters())
-    if config.lora.rank is not None:
-        model = add_adapters(model, config)
-    if config.fragments > (count := len(trainable(model))):
-        raise InputError(f"fragments={config.fragments}: only {count} tensors are trained")
-    return ModelSize(weights, sum(parameter.numel() for parameter in trainable(model)))
-
-
-def check_devices(config: Config, ranks_here: int) -> None:
-    if pick_device(config, 0).type == "cpu":
-        if config.backup_device == "cuda":
-            raise InputError("backup_device=cuda: this run trains on the CPU")
-    elif ranks_here > (count := torch.cuda.device_count()):
-        raise InputError(f"ranks={config.ranks}: each needs a GPU, and torch sees {count} here")
-
-
-def _load(auto: Any, name: str, key: str = "model", **options: Any) -> Any:
-    """Call `from_pretrained`, and turn its errors into one line that names the setting."""
-    path = Path(name).expanduser()
-    if name.startswith((".", "/", "~")) and not path.exists():
-        raise InputError(f"{key}={name}: no such folder")
-    if key == "model" and path.is_dir() and not (path / "config.json").exists():
-        hint = f"; did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
-        raise InputError(f"model={name}: the folder has no config.json{hint}")
-    if path.exists() or multiprocessing.parent_process():  # Only the command shows a download.
-        transformers.logging.disable_progress_bar()
-    try:
-        source = str(path) if path.exists() else name
-        return auto.from_pretrained(source, trust_remote_code=False, **options)
-    except Exception as error:
-        if auto is AutoTokenizer and path.exists() and not any(path.glob("tokenizer*")):
-            raise InputError(f"{key}={name} {_NO_TOKENIZER}") from error
-        raise InputError(f"{key}={name} cannot be loaded: {one_line(error)[:300]}") from error
 
 
 def pick_device(config: Config, slot: int) -> torch.device:
@@ -191,6 +160,13 @@ def pick_device(config: Config, slot: int) -> torch.device:
     if config.device == "cuda":
         raise InputError("device=cuda: torch sees no GPU here")
     return torch.device("cpu")
+
+
+def check_devices(config: Config, ranks_here: int) -> None:
+    if (on_cpu := pick_device(config, 0).type == "cpu") and config.backup_device == "cuda":
+        raise InputError("backup_device=cuda: this run trains on the CPU")
+    if not on_cpu and ranks_here > (count := torch.cuda.device_count()):
+        raise InputError(f"ranks={config.ranks}: each needs a GPU, and torch sees {count} here")
 
 
 def uses_bf16(config: Config, device: torch.device) -> bool:
@@ -207,27 +183,38 @@ def autocast(config: Config, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, uses_bf16(config, device))
 
 
-def split_model(model: nn.Module, count: int) -> list[nn.Module]:
-    """Split the parameters into `count` consecutive fragments of similar size.
+def distribute_model(model: nn.Module, config: Config, device: torch.device, ranks: Any) -> Any:
+    """Move the model to the devices of the process group, and return what a step must call."""
+    if ranks is None:
+        return model.to(device)
+    if config.parallel == "ddp":
+        # This option also keeps the buckets as they are. Otherwise a process's first step would
+        # add the gradients up in another order, and a resumed run would differ in its last bits.
+        ddp = nn.parallel.DistributedDataParallel
+        return ddp(model.to(device), process_group=ranks, find_unused_parameters=True)
+    mesh = DeviceMesh.from_group(ranks, device.type)
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    blocks = [module for module in model.modules() if type(module).__name__ in kinds]
+    for module in (*reversed(blocks), model):
+        # Reshard the root too, or it would keep its full weights after an evaluation.
+        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+    return model
 
-    The tensors keep the model's names. The first fragment also holds the buffers and frozen
-    weights.
-    """
+
+def split_model(model: nn.Module, count: int) -> list[nn.Module]:
+    """Split the parameters into consecutive fragments of similar size, under their own names."""
     if count == 1:
         return [model]
     left = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
-    fragments: list[nn.Module] = []
-    for remaining in range(count, 0, -1):
-        fragment = nn.Module()
+    fragments = [nn.Module() for _ in range(count)]
+    for fragment, remaining in zip(fragments, range(count, 0, -1), strict=True):
         room = sum(parameter.numel() for _, parameter in left) / remaining
         while len(left) >= remaining and (room > 0 or remaining == 1):
             name, parameter = left.pop(0)
             setattr(*_place(fragment, name), parameter)
             room -= parameter.numel()
-        fragments.append(fragment)
     for name, parameter in model.named_parameters():
-        # A frozen weight is never sent, but islands must agree on it.
-        if not parameter.requires_grad:
+        if not parameter.requires_grad:  # It is never sent, but islands must agree on it.
             setattr(*_place(fragments[0], name), parameter)
     for (owner, _), name in naming.buffers(model).items():
         # Share the dict of buffers itself, as a module may replace a buffer with another tensor.
@@ -245,27 +232,3 @@ def _place(module: nn.Module, name: str) -> tuple[nn.Module, str]:
             module.add_module(parent, nn.Module())
         module = module.get_submodule(parent)
     return module, leaf
-
-
-def add_adapters(model: Any, config: Config) -> Any:
-    """Freeze the model and add adapters. They are seeded, so all islands start alike."""
-    import peft
-
-    lora = config.lora
-    assert lora.rank is not None
-    routers = [name for name, each in model.named_modules() if type(each).__name__ in _ROUTERS]
-    settings = peft.LoraConfig(
-        r=lora.rank,
-        lora_alpha=lora.alpha or 2 * lora.rank,
-        target_modules=lora.targets or "all-linear",
-        exclude_modules=routers or None,
-    )
-    torch.manual_seed(config.seed)
-    try:
-        with warnings.catch_warnings():
-            # peft corrects that setting itself.
-            warnings.filterwarnings("ignore", "fan_in_fan_out")
-            warnings.filterwarnings("ignore", ".*ensure_weight_tying")  # The merge unties them.
-            return peft.get_peft_model(model, settings)
-    except ValueError as error:
-        raise InputError(f"lora.targets={lora.targets}: {one_line(error)[:300]}") from None

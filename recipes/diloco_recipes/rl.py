@@ -1,4 +1,4 @@
-"""GRPO as an island's task. It requests samples ahead of time, and trains on them in order."""
+"""GRPO as an island's task. Workers follow the published weights, and sample ahead of training."""
 
 import logging
 import multiprocessing
@@ -8,309 +8,245 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
-from multiprocessing.connection import Connection
+from dataclasses import dataclass, replace
 from queue import SimpleQueue
 from statistics import fmean
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
 import torch
 
-from diloco_recipes.corpus import Prompt, Prompts
-from diloco_recipes.errors import RolloutError, one_line, with_type
+from diloco_recipes.corpus import NO_DATA, Prompt, batched
+from diloco_recipes.errors import RolloutError, describe
 from diloco_recipes.grpo import Group, Sampler, grpo_loss
 from diloco_recipes.job import Job, cause_of_death, exit_with_parent
 from diloco_recipes.logger import Published, RunLogger
 from diloco_recipes.model import autocast, load_model, pick_device, uses_bf16
-from diloco_recipes.schema import Config
 from diloco_recipes.sites import SiteData
 from diloco_recipes.task import StepResult
-from diloco_sparse import (
-    DiLoCoError,
-    Follower,
-    Publication,
-    Publisher,
-    SparseDiLoCo,
-    WaitTimeoutError,
-)
+from diloco_sparse import Follower, Publisher, SparseDiLoCo, WaitTimeoutError
 from diloco_sparse.keys import NO_KEY
 from diloco_sparse.patches import Manifest, SavedView, Store
 
 logger = logging.getLogger(__name__)
-
-_TRIES = 3
-"""How many workers may be lost on one request before it is given up."""
-
-
-class Setup(NamedTuple):
-    """What a rollout worker's process is started with."""
-
-    config: Config
-    store: str
-    key: bytes | None
-    slot: int
-    threads: int
+_TRIES = 3  # How many workers may be lost on one request before it is given up.
+Rollout = tuple[int, list[Group]]  # The round whose shared weights gave the samples, and those.
 
 
-class Request(NamedTuple):
-    """A request for samples. It determines them fully, so any worker can repeat a lost one."""
+class Policy:
+    """A copy of the model that follows the store."""
 
-    publication: int
-    prompts: Sequence[Prompt]
-    seed: int
-
-
-class Rollout(NamedTuple):
-    version: int
-    """The round whose shared weights gave these samples."""
-    groups: list[Group]
-
-
-class _Policy:
-    def __init__(self, setup: Setup) -> None:
-        device = pick_device(setup.config, setup.slot)
-        if device.type == "cuda":
+    def __init__(self, job: Job) -> None:
+        if (device := pick_device(job.config, job.slot)).type == "cuda":
             torch.cuda.set_device(device)
-        dtype = torch.bfloat16 if uses_bf16(setup.config, device) else torch.float32
-        model = load_model(setup.config.model, dtype, text_only=setup.config.text_only)
-        model.to(device).eval()
-        self._model, self._sampler = model, Sampler(setup.config, model)
-        self._names: set[str] = set()
+        dtype = torch.bfloat16 if uses_bf16(job.config, device) else torch.float32
+        self._model = load_model(job.config.model, dtype, text_only=job.config.text_only).to(device)
+        self._sampler, self._names = Sampler(job.config, self._model.eval()), set[str]()
         # The follower patches its own copy, because the model may have another dtype.
-        self._follower = Follower(setup.store, self._load, key=setup.key or NO_KEY)
+        self._follower = Follower(str(job.store), self._load, key=job.key or NO_KEY)
+
+    def roll_out(self, publication: int, prompts: Sequence[Prompt], seed: int) -> list[Group]:
+        """The arguments determine the samples, so any worker can repeat a lost request."""
+        if (held := self._follower.publication) is None or held.number != publication:
+            self._follower.update(to=publication)
+        torch.manual_seed(seed)
+        return self._sampler.groups(prompts)
 
     def _load(self, changes: list[Any]) -> None:
         # A snapshot names every tensor, and a stopped run's store may have the names of release 1.
-        names = {name for name, *_ in changes}
-        self._names = names if len(names) >= len(self._names) else self._names
+        self._names = max({name for name, *_ in changes}, self._names, key=len)
         view = SavedView(self._model, self._names)
         for name, tensor, _ in changes:
             view.tensors[name].copy_(tensor)
         view.write_back()
 
-    def roll_out(self, request: Request) -> Rollout:
-        held = self._follower.publication
-        if held is None or held.number != request.publication:
-            held = self._follower.update(to=request.publication)
-        assert held is not None
-        torch.manual_seed(request.seed)
-        return Rollout(held.step, self._sampler.groups(request.prompts))
 
-
-def serve(setup: Setup, island: Connection) -> None:
-    """Answer each request with a rollout or an error message, until the process is killed."""
+def _serve(job: Job, island: Any) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A stopping island may still need rollouts.
     exit_with_parent()
-    torch.set_num_threads(setup.threads)
+    torch.set_num_threads(job.threads)
     policy = None
     while request := island.recv():
         try:
-            policy = policy or _Policy(setup)
-            island.send(policy.roll_out(request))
+            policy = policy or Policy(job)
+            island.send(policy.roll_out(*request))
         except Exception as error:
             logging.exception("the rollout failed")  # Unlike a print, it survives a full disk.
-            ours = isinstance(error, DiLoCoError)
-            island.send(one_line(error) if ours else f"a rollout worker raised {with_type(error)}")
+            island.send(RolloutError(f"{describe(error)} (in a rollout worker)"))
 
 
-class _Lost(Exception):
-    """A worker died or froze. The message gives the cause."""
+class Worker:
+    """A `Policy` in a process of its own, which is replaced if it dies or freezes."""
 
+    def __init__(self, job: Job) -> None:
+        self._job, self._lock, self._closed = job, threading.Lock(), False
+        self._start()
 
-class _Worker:
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self.start()
-
-    def start(self) -> None:
-        # Forking is unsafe: the island has threads, and maybe CUDA.
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=serve, args=(self._setup, theirs))
-        self._process.start()
-        theirs.close()
-
-    def kill(self) -> None:
-        self._process.kill()
-        self._process.join()
-
-    def ask(self, request: Request) -> Rollout:
-        seconds, late = self._setup.config.rl.timeout, threading.Event()
-
-        def give_up() -> None:
-            late.set()
-            self._process.kill()
-
-        # Use a timer, not `poll`: a frozen worker can also block `send`, or stop in mid-reply.
-        watchdog = threading.Timer(seconds, give_up)
-        watchdog.start()
-        try:
-            self._pipe.send(request)
-            reply: Rollout | str = self._pipe.recv()
-        except (EOFError, OSError):
-            self.kill()
-            if late.is_set():
-                raise _Lost(f"gave no answer within rl.timeout={seconds:g} s") from None
-            raise _Lost(cause_of_death(self._process.exitcode)) from None
-        finally:
-            watchdog.cancel()
-        if isinstance(reply, str):
-            raise RolloutError(reply)
-        return reply
-
-
-class Workers:
-    """The pool. Several threads may call `roll_out` at once."""
-
-    def __init__(self, setups: Sequence[Setup]) -> None:
-        self._all, self._idle = [_Worker(setup) for setup in setups], SimpleQueue[_Worker]()
-        self._lock, self.closed = threading.Lock(), False
-        for worker in self._all:
-            self._idle.put(worker)
-
-    def roll_out(self, request: Request) -> Rollout:
-        """Run a request on an idle worker. If that one is lost, replace it and try again."""
+    def roll_out(self, *request: Any) -> list[Group]:
+        seconds = self._job.config.rl.timeout
         for tries_left in reversed(range(_TRIES)):
-            worker = self._idle.get()
+            # Use a timer, not `poll`: a frozen worker can also block `send`, or stop in mid-reply.
+            watchdog, start = threading.Timer(seconds, self._process.kill), time.monotonic()
+            watchdog.start()
             try:
-                return worker.ask(request)
-            except _Lost as lost:
-                cause = str(lost)
-                with self._lock:
-                    if self.closed or not tries_left:
-                        break
-                    logger.warning("a rollout worker %s; starting another", cause)
-                    worker.start()
+                self._pipe.send(request)
+                if isinstance(reply := self._pipe.recv(), list):
+                    return reply
+                raise reply
+            except (EOFError, OSError):
+                late = time.monotonic() - start >= seconds
             finally:
-                self._idle.put(worker)
-        raise RolloutError(
-            f"{_TRIES} rollout workers in a row were lost over the same prompts; the last {cause}"
-        )
+                watchdog.cancel()
+            with self._lock:
+                self._kill()
+                silence = f"gave no answer within rl.timeout={seconds:g} s"
+                cause = silence if late else cause_of_death(self._process.exitcode)
+                if self._closed or not tries_left:
+                    break
+                logger.warning("a rollout worker %s; starting another", cause)
+                self._start()
+        raise RolloutError(f"{_TRIES} rollout workers in a row were lost; the last {cause}")
 
     def close(self) -> None:
         with self._lock:
-            self.closed = True
-            for worker in self._all:
-                worker.kill()
+            self._closed = True
+            self._kill()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")  # The island has threads, and maybe CUDA.
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(self._job, theirs))
+        self._process.start()
+        theirs.close()
+
+    def _kill(self) -> None:
+        self._process.kill()
+        self._process.join()
 
 
-T = TypeVar("T")
-logger = logging.getLogger(__name__)
+def lineage(store: Store) -> list[Manifest]:
+    """The manifests by rising round, without those that a resumed trainer has superseded."""
+    found: list[Manifest] = []
+    for manifest in reversed(store.manifests().values()):
+        if isinstance(manifest, Manifest) and (not found or manifest.step < found[-1].step):
+            found.append(manifest)
+    return found[::-1]
 
 
-class Versions:
-    """The versions in a store. A version is the round whose shared weights it holds."""
-
-    def __init__(self, url: str, key: bytes | None) -> None:
-        self._store = Store(url, key, None)
-
-    def lineage(self) -> list[Manifest]:
-        """The manifests by rising version, without those that a resumed trainer has superseded."""
-        found: list[Manifest] = []
-        for manifest in reversed(self._store.manifests().values()):
-            if isinstance(manifest, Manifest) and (not found or manifest.step < found[-1].step):
-                found.append(manifest)
-        return found[::-1]
-
-    def first_of(
-        self, allowed: range, seconds: float, give_up: Callable[[], bool]
-    ) -> Publication | None:
-        """Wait for the earliest allowed version. Returns None if the store is past them all."""
-        deadline, pause = time.monotonic() + seconds, 0.02
-        while not (later := [m for m in self.lineage() if m.step >= allowed.start]):
-            if give_up() or time.monotonic() > deadline:
-                raise WaitTimeoutError(
-                    f"round {allowed.start} was not published to {self._store.name} within "
-                    f"rl.timeout={seconds:g} s; all islands must publish to the same store"
-                )
-            pause = min(pause * 1.2, 1)
-            time.sleep(pause)
-        return later[0].publication if later[0].step in allowed else None
+def first_of(store: Store, rounds: range, seconds: float, give_up: Callable[[], bool]) -> Any:
+    """Wait for the manifest of the earliest of the rounds. None if the store is past them all."""
+    deadline, pause = time.monotonic() + seconds, 0.02
+    while not (later := [each for each in lineage(store) if each.step >= rounds.start]):
+        if give_up() or time.monotonic() > deadline:
+            late = f"round {rounds.start} was not published within rl.timeout={seconds:g} s"
+            raise WaitTimeoutError(f"{late}; all islands must publish to {store.name}")
+        time.sleep(pause := min(pause * 1.2, 1))
+    return later[0] if later[0].step in rounds else None
 
 
+@dataclass
 class Grpo:
-    """The GRPO objective. A step of round r trains on samples of version r - `rl.staleness`.
+    """A step of round r trains on samples of round r - `rl.staleness`, whichever side is faster.
 
-    A later version, up to r, is used only if the store lacks that one. So the workers sample for
-    the next rounds while the island trains, and yet no result depends on which of them is faster.
+    A later round, up to r, is used only if the store lacks that one.
     """
 
-    def __init__(
-        self,
-        job: Job,
-        site_data: SiteData,
-        model: Any,
-        diloco: SparseDiLoCo,
-        publisher: Publisher,
-        run_logger: RunLogger,
-        stop_requested: Callable[[], bool],
-    ) -> None:
-        assert isinstance(job.corpus, Prompts) and job.store is not None
-        self._job, self._model, self._diloco, self._run_logger = job, model, diloco, run_logger
-        self._prompts, self._site_data, self._settings = job.corpus, site_data, job.config.rl
-        self._publisher, self._stop_requested = publisher, stop_requested
-        self._first_round = diloco.round
-        self._sampler, self._versions = Sampler(job.config, model), Versions(job.store, job.key)
-        count, islands = self._settings.workers, len(job.config.local_islands)
-        slots = [islands + job.slot * count + index for index in range(count)]
-        threads = max(job.threads // count, 1)
-        self._workers = Workers([Setup(job.config, job.store, job.key, s, threads) for s in slots])
-        self._threads = ThreadPoolExecutor(count)
-        self._requested: dict[tuple[int, int], list[Future[Rollout | None]]] = {}
-        """The pending rollouts, by step and by the round that the step will belong to."""
+    job: Job
+    site_data: SiteData
+    model: Any
+    diloco: SparseDiLoCo
+    publisher: Publisher
+    run_logger: RunLogger
+    stop_requested: Callable[[], bool]
 
     @contextmanager
     def running(self) -> Iterator["Grpo"]:
-        """Take the store back to a local run's checkpoint, and stop the workers after the block."""
+        """Start the workers, and take the store back to a local run's checkpoint."""
+        job, self._rl, self._first_round = self.job, self.job.config.rl, self.diloco.round
+        self._sampler = Sampler(job.config, self.model)
+        self._store = Store(str(job.store), job.key, None)
+        self._requested: dict[tuple[int, int], list[Future[Rollout | None]]] = {}  # By step, round.
+        count, self._idle, self._closed = self._rl.workers, SimpleQueue[Worker](), False
+        first = len(job.config.local_islands) + job.slot * count  # GPUs that follow the islands'.
+        theirs = replace(job, corpus=NO_DATA, threads=max(job.threads // count, 1))
+        workers = [Worker(replace(theirs, slot=first + index)) for index in range(count)]
+        self._threads = ThreadPoolExecutor(count)
+        for worker in workers:
+            self._idle.put(worker)
         try:
             # A site that is behind does not publish: that would rewind other sites' workers.
-            if self._job.config.site.island is None and self._newest() > self._first_round:
+            if job.config.site.island is None and self._newest() > self._first_round:
                 self._publish()
             yield self
             self._count_patches()
         finally:
-            self._workers.close()
+            self._closed = True
+            for worker in workers:
+                worker.close()
             self._threads.shutdown(cancel_futures=True)
 
     def backward(self, step: int) -> StepResult:
-        now, settings = self._diloco.round, self._settings
+        now, rl = self.diloco.round, self._rl
         self._request_ahead(step, now)
-        rollouts = self._await(self._requested[step, now])
+        rollouts = self._await(self._requested[step, now], now)
         self._count_patches()
         if not rollouts:
             logger.warning("step %d is skipped: the store no longer has round %d", step, now)
             return StepResult(0, {})
-
-        groups = [group for rollout in rollouts for group in rollout.groups]
-        samples = [sample for group in groups for sample in group.samples]
-        tokens = sum(len(sample.answer.tokens) for sample in samples)
-        informative = [group for group in groups if group.has_advantage]
-        self._model.eval()  # Dropout would make the policy differ from the one that sampled.
-        for part in _batched(informative, settings.train_prompts):
-            with autocast(self._job.config, self._model.device):
-                loss = grpo_loss(
-                    self._model, part, temperature=settings.temperature, clip=settings.clip
-                )
+        groups = [group for _, some in rollouts for group in some]
+        answers = [answer for _, some in groups for answer in some]
+        tokens = sum(len(answer.tokens) for answer in answers)
+        teaching = [group for group in groups if len({answer.reward for answer in group[1]}) > 1]
+        self.model.eval()  # Dropout would make the policy differ from the one that sampled.
+        for part in batched(teaching, rl.train_prompts):
+            with autocast(self.job.config, self.model.device):
+                loss = grpo_loss(self.model, part, temperature=rl.temperature, clip=rl.clip)
             (loss / tokens).backward()
-        oldest = min(rollout.version for rollout in rollouts)
         metrics = {
-            "train_reward": fmean(sample.reward for sample in samples),
-            "teaching_groups": len(informative) / len(groups),
-            "staleness": (now - oldest) / self._job.config.fragments,
+            "train_reward": fmean(answer.reward for answer in answers),
+            "teaching_groups": len(teaching) / len(groups),
+            "staleness": max(now - round for round, _ in rollouts) / self.job.config.fragments,
         }
         return StepResult(tokens, metrics)
 
     def evaluate(self) -> float:
         """The mean reward of greedy answers to the held-out prompts."""
-        parts = _batched(self._prompts.held_out, self._settings.rollout_prompts)
+        parts = batched(self.job.corpus.held_out, self._rl.rollout_prompts)
         groups = (group for part in parts for group in self._sampler.groups(part, greedy=True))
-        return fmean(group.samples[0].reward for group in groups)
+        return fmean(answer.reward for _, (answer,) in groups)
 
-    def _await(self, futures: list[Future[Rollout | None]]) -> list[Rollout]:
-        now = self._diloco.round
-        overdue = time.monotonic() + (now > self._first_round) * self._settings.timeout / 4
+    def _request_ahead(self, step: int, now: int) -> None:
+        """Request samples for every step whose weights exist by now, and drop earlier requests."""
+        job, period, lag = self.job, self.job.period, self._rl.staleness * self.job.config.fragments
+        earlier, self._requested = self._requested, {}
+        for ahead in range(step, (step // period + lag + 1) * period):
+            if (round := now + ahead // period - step // period) >= job.config.last_round:
+                break
+            rounds, prompts = range(max(round - lag, 0), round + 1), []
+            for share, at in job.batches_at(ahead, self.site_data.share):
+                prompts += job.corpus.batch(share.island, share.islands, at, share.vacant)
+            self._requested[ahead, round] = earlier.pop((ahead, round), []) or [
+                self._threads.submit(self._roll_out, rounds, part, job.seed(f"{ahead}/{index}"))
+                for index, part in enumerate(batched(prompts, self._rl.rollout_prompts))
+            ]
+        for future in (future for futures in earlier.values() for future in futures):
+            future.cancel()
+
+    def _roll_out(self, rounds: range, prompts: Sequence[Prompt], seed: int) -> Rollout | None:
+        seconds = self._rl.timeout
+        found = first_of(
+            self._store, rounds, seconds, lambda: self._closed or self.stop_requested()
+        )
+        worker = self._idle.get()
+        try:
+            return found and (found.step, worker.roll_out(found.number, prompts, seed))
+        finally:
+            self._idle.put(worker)
+
+    def _await(self, futures: list[Future[Rollout | None]], now: int) -> list[Rollout]:
+        overdue = time.monotonic() + (now > self._first_round) * self._rl.timeout / 4
         for future in futures:
             while not wait([future], timeout=1).done:
-                if self._stop_requested():  # The step is taken again after a resume.
+                if self.stop_requested():  # The step is taken again after a resume.
                     raise WaitTimeoutError("stopped while waiting for samples")
                 # The leader has died with uploads waiting, or an island has rewound the store.
                 if time.monotonic() > overdue and self._newest() < now:
@@ -318,50 +254,15 @@ class Grpo:
         return [rollout for future in futures if (rollout := future.result())]
 
     def _newest(self) -> int:
-        return max((manifest.step for manifest in self._versions.lineage()), default=-1)
+        return max((manifest.step for manifest in lineage(self._store)), default=-1)
 
     def _publish(self) -> None:
-        with self._diloco.shared_weights():
-            self._publisher.publish(self._model, self._diloco.round)
-        self._publisher.flush()
-
-    def _request_ahead(self, step: int, now: int) -> None:
-        """Request samples for every step whose version exists by now, and drop earlier requests."""
-        job, config, share = self._job, self._job.config, self._site_data.share
-        period, lag = job.period, config.rl.staleness * config.fragments
-        earlier, self._requested = self._requested, {}
-        for ahead in range(step, (step // period + lag + 1) * period):
-            round = now + ahead // period - step // period
-            if round >= config.last_round:
-                break
-            allowed = range(max(round - lag, 0), round + 1)
-            batch = [
-                prompt
-                for whose, at in job.batches_at(ahead, share)
-                for prompt in self._prompts.batch(whose.island, whose.islands, at, whose.vacant)
-            ]
-            self._requested[ahead, round] = earlier.pop((ahead, round), []) or [
-                self._threads.submit(self._roll_out, allowed, part, job.seed(f"{ahead}/{index}"))
-                for index, part in enumerate(_batched(batch, config.rl.rollout_prompts))
-            ]
-        for futures in earlier.values():
-            for future in futures:
-                future.cancel()
-
-    def _roll_out(self, allowed: range, prompts: Sequence[Prompt], seed: int) -> Rollout | None:
-        publication = self._versions.first_of(
-            allowed, self._settings.timeout, lambda: self._workers.closed or self._stop_requested()
-        )
-        if publication is None:
-            return None
-        return self._workers.roll_out(Request(publication.number, prompts, seed))
+        with self.diloco.shared_weights():
+            self.publisher.publish(self.model, self.diloco.round)
+        self.publisher.flush()
 
     def _count_patches(self) -> None:
-        dense = 2 * sum(parameter.numel() for parameter in self._model.parameters())
-        for manifest in self._versions.lineage():
-            if manifest.step <= self._diloco.round:
-                self._run_logger.on_publication(Published.of(manifest, dense))
-
-
-def _batched(items: Sequence[T], size: int) -> list[Sequence[T]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
+        dense = 2 * sum(parameter.numel() for parameter in self.model.parameters())
+        for manifest in lineage(self._store):
+            if manifest.step <= self.diloco.round:
+                self.run_logger.on_publication(Published.of(manifest, dense))

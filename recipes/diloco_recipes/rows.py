@@ -1,25 +1,20 @@
-"""Tokenizes examples, many at a time, which a fast tokenizer spreads over all cores.
-
-A token that is left out of the loss is stored as its bitwise complement, which is negative.
-"""
+"""Turns rows into texts. A chat in any form is read into OpenAI's, with its reasoning inline."""
 
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-from diloco_recipes.errors import InputError, one_line
+from diloco_recipes.errors import blaming
 from diloco_recipes.sources import Row, format_of, read_lines, read_rows
 from diloco_recipes.template import ChatTemplate, Turn
 
-# A chat in OpenAI's, ShareGPT's or Alpaca's form is read into OpenAI's, with its reasoning inline.
-T = TypeVar("T")
-
 _FORMS = ["messages", "prompt completion", "question answer", "text"]
 _FORMS += ["conversations", "instruction output"]
+PROMPT_FORMS = "messages", "prompt", "question"
 _CHOSEN_ONLY = "to train on the first, set data.columns='{prompt: NAME, completion: chosen}'"
 _LABELLED = {"completion", "messages", "conversations", "kto_tag"}
 _REASONING = "reasoning_content", "thinking", "thought", "reasoning"
@@ -29,8 +24,7 @@ _ROLES = {"human": "user", "developer": "system", "observation": "tool", "functi
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", "function_call"), "assistant")
 _ROLES |= {role: role for role in _ROLES.values()}
 _SPEAKS = rf"""(?=.*\b(role|from)["': ]+({"|".join(_ROLES)})\b)(?=.*(content|value|parts|call))"""
-_BLOCK = 2**16
-BLOCKS = re.compile(rf"(?s).{{1,{_BLOCK}}}(?:\n|\Z)|.{{1,{_BLOCK}}}")
+BLOCKS = re.compile(r"(?s).{1,65536}(?:\n|\Z)|.{1,65536}")
 """A tokenizer needs far more memory than its input, so a long text goes in blocks of lines."""
 
 
@@ -38,10 +32,8 @@ class Example(NamedTuple):
     """A text to train on, or one block of a text that is too long to hold."""
 
     text: str
-    prompt_length: int = 0
-    """How many of its first characters are the prompt."""
-    templated: bool = False
-    """Whether a chat template has already put in the special tokens."""
+    prompt_length: int = 0  # In characters.
+    templated: bool = False  # Whether a chat template has already put in the special tokens.
     first: bool = True
     last: bool = True
 
@@ -70,20 +62,29 @@ def has_form(forms: Iterable[str], columns: Mapping[str, str], names: list[str])
     return any({*map(str.lower, form)} <= {*map(str.lower, names)} for form in needed)
 
 
-def parse_rows(
-    rows: Iterable[Row], columns: Mapping[str, str], parse: Callable[[dict[str, Any]], T]
-) -> Iterator[T]:
+def parse_rows(rows: Iterable[Row], columns: Mapping[str, str], parse: Any) -> Iterator[Any]:
     """Parse each row by the usual names of its columns. An error is reported with its place."""
     for place, values in rows:
         row = {name.strip().lower(): value for name, value in values.items()} | values
         named = {role: row.get(name, row.get(name.lower())) for role, name in columns.items()}
-        for role, name in columns.items():
-            if role in " ".join(_FORMS).split() and name.lower() not in row:
-                raise InputError(f"{place}: data.columns names {name}; found {', '.join(values)}")
-        try:
+        with blaming(place):
+            for role, name in columns.items():
+                if role in " ".join(_FORMS).split() and name.lower() not in row:
+                    raise ValueError(f"data.columns names {name}; found {', '.join(values)}")
             yield parse(named or row)
-        except ValueError as error:
-            raise InputError(f"{place}: {one_line(error)}") from None
+
+
+def prompt_text(row: dict[str, Any], template: ChatTemplate) -> tuple[str, bool]:
+    """The text for a model to continue, and whether the chat template has made it."""
+    if not (keys := [key for key in PROMPT_FORMS if row.get(key) is not None]):
+        raise ValueError(f"expected prompt, question or messages; found {', '.join(row)}")
+    key = "prompt" if _is_chat(row.get("prompt")) else keys[0]
+    is_plain = key != "messages" and not _is_chat(row[key])
+    turns = _turns(_text_in(row, key)) if is_plain else _turns(row[key], None)
+    chat, has_template = _with_context(turns, row), template.tokenizer.chat_template
+    if is_plain and chat == (turns, []) and (key == "prompt" or not has_template):
+        return turns[0]["content"] + "\n" * (key == "question"), False
+    return template.prompt(*chat), True
 
 
 def _text_blocks(path: Path) -> Iterator[Example]:
@@ -102,7 +103,7 @@ def _text_blocks(path: Path) -> Iterator[Example]:
 
 def _examples(row: dict[str, Any], template: ChatTemplate) -> list[Example]:
     def chat(turns: list[Turn], answers: int = 1) -> list[Example]:
-        *earlier, whole = template.texts(*with_context(turns, row), answers)
+        *earlier, whole = template.texts(*_with_context(turns, row), answers)
         return [*(Example(*text, True, last=False) for text in earlier), Example(*whole, True)]
 
     answer = {"role": "assistant"} | {k: row[k] for k in _REASONING if isinstance(row.get(k), str)}
@@ -113,20 +114,20 @@ def _examples(row: dict[str, Any], template: ChatTemplate) -> list[Example]:
         case {"kto_tag": ok} | {"label": ok} if _LABELLED & {*given} and str(ok).lower() == "false":
             raise ValueError("its answer is labelled as a bad one; keep only the good rows")
         case {"messages": messages}:
-            return chat(read_turns(messages, None))
-        case {"prompt": asked, "completion": said} if is_chat(asked) or is_chat(said):
-            turns = read_turns(said if is_chat(said) else answer | {"content": said})
-            return chat(read_turns(asked) + turns, len(turns))
+            return chat(_turns(messages, None))
+        case {"prompt": asked, "completion": said} if _is_chat(asked) or _is_chat(said):
+            turns = _turns(said if _is_chat(said) else answer | {"content": said})
+            return chat(_turns(asked) + turns, len(turns))
         case {"completion": _} if "prompt" in given or ("prompt" in row and "text" not in given):
-            asked, said, joint = text_in({"prompt": ""} | given, "prompt"), "completion", ""
+            asked, said, joint = _text_in({"prompt": ""} | given, "prompt"), "completion", ""
         case {"question": _, "answer": _}:
-            asked, said, joint = text_in(row, "question"), "answer", "\n"
+            asked, said, joint = _text_in(row, "question"), "answer", "\n"
         case {"text": _}:
-            return [Example(text_in(row, "text"))]
+            return [Example(_text_in(row, "text"))]
         case {"conversations": messages}:
-            return chat(read_turns(messages, None))
+            return chat(_turns(messages, None))
         case {"instruction": _, "output": _}:
-            parts = (text_in(row, key) for key in ("instruction", "input") if key in given)
+            parts = (_text_in(row, key) for key in ("instruction", "input") if key in given)
             asked, said, joint = "\n\n".join(filter(None, parts)), "output", "\n"
         case _ if row.keys() - given.keys() == {"text"}:
             return []  # An empty cell in a table of texts.
@@ -134,8 +135,8 @@ def _examples(row: dict[str, Any], template: ChatTemplate) -> list[Example]:
             forms = ", ".join(form.replace(" ", " and ") for form in _FORMS)
             found = ", ".join(key if key in given else f"{key} (null)" for key in row)
             raise ValueError(f"expected one of {forms}; found {found}. data.columns names others")
-    turns = read_turns(asked) + read_turns(answer | {"content": text_in(row, said)})
-    has_context, tokenizer = with_context(turns, row) != (turns, []), template.tokenizer
+    turns = _turns(asked) + _turns(answer | {"content": _text_in(row, said)})
+    has_context, tokenizer = _with_context(turns, row) != (turns, []), template.tokenizer
     if has_context or (said == "output" and tokenizer.chat_template):
         return chat(turns)
     if not tokenizer.eos_token:
@@ -145,33 +146,33 @@ def _examples(row: dict[str, Any], template: ChatTemplate) -> list[Example]:
     return [Example(asked + joint + turns[-1]["content"], len(asked + joint))]
 
 
-def with_context(turns: list[Turn], row: dict[str, Any]) -> tuple[list[Turn], list[Any]]:
+def _with_context(turns: list[Turn], row: dict[str, Any]) -> tuple[list[Turn], list[Any]]:
     """The turns after the row's system prompt and history, and the row's tools."""
     history: list[Turn] = []
     for pair in _listed(row.get("history"), "history"):
         is_pair = isinstance(pair, list) and len(pair) == 2
-        history += read_turns(pair[0]) + read_turns(pair[1], "gpt") if is_pair else [_turn(pair)]
+        history += _turns(pair[0]) + _turns(pair[1], "gpt") if is_pair else [_turn(pair)]
     own = turns[:1] if turns[0]["role"] == "system" else []
     prompt = row.get("system") or row.get("system_prompt")
-    system = read_turns(prompt, "system") if isinstance(prompt, str | list) else []
+    system = _turns(prompt, "system") if isinstance(prompt, str | list) else []
     tools = list(map(_function, _listed(row.get("tools") or row.get("functions"), "tools")))
     return (system if system != own else []) + own + history + turns[len(own) :], tools
 
 
-def read_turns(value: Any, role: str | None = "user") -> list[Turn]:
+def _turns(value: Any, role: str | None = "user") -> list[Turn]:
     """The messages that a value holds, or else one message of this role with that content."""
-    if role and not is_chat(value):
+    if role and not _is_chat(value):
         return [_turn({"role": role, "content": value})]
     return list(map(_turn, _listed(value, "messages") or [value]))
 
 
-def is_chat(value: Any) -> bool:
+def _is_chat(value: Any) -> bool:
     """Whether a value holds messages, which a table's cell does as JSON."""
     text = value if isinstance(value, str) else str(_listed(value, "messages"))
     return bool(re.fullmatch(rf"(?si)\s*\[\s*\{{{_SPEAKS}.*\}}\s*\]\s*", text))
 
 
-def text_in(row: dict[str, Any], key: str) -> str:
+def _text_in(row: dict[str, Any], key: str) -> str:
     value = row.get(key)
     # NaN, which differs from itself, is how Python's json writes a table's empty cell.
     if type(value) not in (str, int, float) or value != value:
@@ -183,7 +184,7 @@ def _turn(message: Any) -> Turn:
     if not isinstance(message, dict):
         raise ValueError('messages must be a list of {"role": ..., "content": ...}')
     turn = {key: value for key, value in message.items() if value is not None}
-    speaker = text_in(turn, "role" if "role" in turn or "from" not in turn else "from").lower()
+    speaker = _text_in(turn, "role" if "role" in turn or "from" not in turn else "from").lower()
     if (role := _ROLES.get(speaker, turn.get("role"))) is None:
         raise ValueError(f"the speaker {speaker!r} is none of {', '.join(_ROLES)}")
     calls = _listed(turn.pop("tool_calls", None) or turn.pop("function_call", None), "tool_calls")
@@ -218,7 +219,7 @@ def _parts(content: Any, is_reasoning: bool = False) -> Iterator[tuple[str, bool
         for key in keys:
             yield from _parts(content[key], is_reasoning or kind in _REASONING or key in _REASONING)
     else:
-        yield text_in({"content": content}, "content"), is_reasoning
+        yield _text_in({"content": content}, "content"), is_reasoning
 
 
 def _function(item: Any) -> dict[str, Any]:

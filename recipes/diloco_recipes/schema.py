@@ -1,14 +1,13 @@
-"""The arms of a comparison: pooled training, dense DiLoCo, and each sparse rule."""
+"""The commands' settings: each key's type, default and meaning, and what follows from them."""
 
-import ast
 import ipaddress
-import itertools
 import json
 import socket
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, is_dataclass, replace
-from pathlib import Path
-from typing import Annotated, Any, Literal, get_type_hints
+from copy import copy
+from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass, replace
+from operator import attrgetter
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from msgspec import Meta
@@ -16,271 +15,167 @@ from msgspec import Meta
 from diloco_recipes.errors import InputError
 from diloco_sparse import Bucket, Dense, Pulse, TopK, Visible
 
-LIGHTHOUSE_PORT = 29510
-
-
-def split_address(address: str, default_port: int = LIGHTHOUSE_PORT) -> tuple[str, int]:
-    """Parse `host`, `host:port`, `[::1]:port` or `http://host:port`."""
-    try:
-        parts = urlsplit(address if "//" in address else f"//{address}")
-        if parts.hostname and parts.scheme in ("", "http") and parts.path in ("", "/"):
-            parts.hostname.encode("idna")  # Sockets would raise a UnicodeError for this later.
-            return parts.hostname, default_port if parts.port is None else parts.port
-    except ValueError:
-        pass
-    raise InputError(f"{address}: expected HOST:PORT, such as 10.0.0.4:{default_port}")
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def is_loopback(host: str) -> bool:
-    """Whether a host resolves, and only to loopback addresses."""
-    try:
-        found = socket.getaddrinfo(host, None)
-    except (OSError, UnicodeError):
-        return False
-    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
-
-
+# ruff: noqa: RUF009
 Count = Annotated[int, Meta(ge=1)]
+Plural = Annotated[int, Meta(ge=2)]
 Natural = Annotated[int, Meta(ge=0)]
 Port = Annotated[int, Meta(ge=0, le=65535)]
+Seed = Annotated[int, Meta(ge=0, lt=2**32)]
 Positive = Annotated[float, Meta(gt=0, le=1e9)]
 NonNegative = Annotated[float, Meta(ge=0, le=1e9)]
-Momentum = Annotated[float, Meta(ge=0, lt=1)]
-Seed = Annotated[int, Meta(ge=0, lt=2**32)]
-Compressor = Literal["visible", "pulse", "dense", "topk"]
 Fraction = Annotated[float, Meta(ge=0, le=1)]
+Momentum = Annotated[float, Meta(ge=0, lt=1)]
+Betas = Annotated[list[Momentum], Meta(min_length=2, max_length=2)]
+Timeout = Annotated[float, Meta(gt=0, le=1e6)]
+Lease = Annotated[float, Meta(ge=0.1, le=1e6)]
+Files = str | list[str] | None
+Compressor = Literal["visible", "pulse", "dense", "topk"]
+
+
+def key(default: object, meaning: str) -> Any:
+    return field(default_factory=lambda: copy(default), metadata={"meaning": meaning})
 
 
 @dataclass
 class DataConfig:
-    train: str | list[str] | None = None
-    """Files, globs, folders or a dataset on the Hub. By default, the Python language reference."""
-    held_out: str | list[str] | None = None
-    """Data to measure the loss on. By default, a part of `train` that is never trained on."""
-    held_out_sequences: Count | None = None
-    """How many sequences the loss is measured on: 8, or in `compare` enough for its verdict."""
-    seq_len: Annotated[int, Meta(ge=2)] = 128
-    """Tokens in a sequence. Examples are packed end to end."""
-    batch_size: Count = 1
-    """Sequences in one rank's step."""
-    mask_prompts: bool = False
-    """Leave prompts, questions and all but a chat's last message out of the loss."""
-    accumulate: Count = 1
-    """Batches whose gradients add up to one step."""
-    columns: dict[str, str] = field(default_factory=dict)
-    """The columns to read, by their parts in a row, as in {prompt: query, completion: reply}."""
-    config: str | None = None
-    """The configuration of a dataset on the Hub."""
-    split: str | None = None
-    """The split of a dataset or a folder to train on. By default, `train`."""
-    held_out_split: str | None = None
-    """The split to measure the loss on: of `held_out`, or without that of `train`."""
-    streaming: bool = False
-    """Read and tokenize while training, and keep nothing on disk."""
+    train: Files = key(None, "Name files, globs, folders or Hub datasets; null is Python's manual.")
+    held_out: Files = key(None, "Measure the loss on this data, or else on a part of `train`.")
+    held_out_sequences: Count | None = key(None, "Hold out this many, or 8; `compare` takes more.")
+    seq_len: Plural = key(128, "Allow this many tokens in a sequence, or in an RL prompt.")
+    batch_size: Count = key(1, "Give each rank this many sequences, or in RL prompts, at once.")
+    mask_prompts: bool = key(False, "Learn only from a pair's answer or a chat's last message.")
+    accumulate: Count = key(1, "Add up the gradients of this many batches for each step.")
+    columns: dict[str, str] = key({}, "Read these columns, as in `{prompt: ask, completion: say}`.")
+    config: str | None = key(None, "Load this configuration of a dataset on the Hub.")
+    split: str | None = key(None, "Train on this split of a dataset or a folder, or else `train`.")
+    held_out_split: str | None = key(None, "Hold out this split of `held_out`, or else of `train`.")
+    streaming: bool = key(False, "Read and tokenize while training, and keep nothing on disk.")
 
 
 @dataclass
 class InnerConfig:
-    lr: Positive = 1e-5
-    """The peak learning rate."""
-    weight_decay: NonNegative = 0.0
-    """The decoupled weight decay."""
-    clip: Positive | None = 1.0
-    """The largest gradient norm."""
-    warmup_rounds: Natural = 0
-    """Rounds over which the learning rate rises to its peak."""
-    schedule: Literal["constant", "cosine"] = "constant"
-    """What the learning rate does after the warm-up."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """`muon` trains the hidden matrices with Muon, and the rest with AdamW."""
-    betas: Annotated[list[Momentum], Meta(min_length=2, max_length=2)] = field(
-        default_factory=lambda: [0.9, 0.999]
-    )
-    """AdamW's betas."""
+    lr: Positive = key(1e-5, "Set the peak learning rate, as you would for one machine.")
+    weight_decay: NonNegative = key(0.0, "Set the decoupled weight decay.")
+    clip: Positive | None = key(1.0, "Clip the gradient to this norm, unless it is null.")
+    warmup_rounds: Natural = key(0, "Raise the learning rate to its peak over this many rounds.")
+    schedule: Literal["constant", "cosine"] = key("constant", "Use `cosine` to decay the rate.")
+    optimizer: Literal["adamw", "muon"] = key("adamw", "Use `muon` for Muon on hidden matrices.")
+    betas: Betas = key([0.9, 0.999], "Set AdamW's betas.")
 
 
 @dataclass
 class OuterConfig:
-    optimizer: Literal["sgd"] | None = None
-    """By default the library takes its own outer step. Any `outer` key selects SGD instead."""
-    lr: Positive | None = None
-    """SGD's learning rate: by default 0.7, or 1 under `topk`."""
-    momentum: Momentum | None = None
-    """SGD's Nesterov momentum: by default 0.9, or none under `topk`."""
+    optimizer: Literal["sgd"] | None = key(None, "Use `sgd`, which any `outer` key also selects.")
+    lr: Positive | None = key(None, "Set SGD's learning rate; null is 0.7, or 1 under `topk`.")
+    momentum: Momentum | None = key(None, "Set Nesterov momentum; null is 0.9, or 0 under `topk`.")
 
 
 @dataclass
 class LoraConfig:
-    rank: Count | None = None
-    """With a rank, the model is frozen and LoRA adapters are trained."""
-    alpha: Count | None = None
-    """The adapters are scaled by `alpha / rank`. By default it is twice the rank."""
-    targets: list[str] = field(default_factory=list)
-    """How the names of the adapted modules end. By default, every linear layer but the head."""
-    publish: Literal["adapter", "merged"] = "adapter"
-    """What `publish` gets: the adapter alone, or the model with it merged in."""
+    rank: Count | None = key(None, "Freeze the model, and train LoRA adapters of this rank.")
+    alpha: Count | None = key(None, "Scale the adapters by `alpha / rank`; null is twice the rank.")
+    targets: list[str] = key([], "Adapt modules whose names end so, or else all linear layers.")
+    publish: Literal["adapter", "merged"] = key("adapter", "Use `merged` to publish all weights.")
 
 
 @dataclass
 class RlConfig:
-    reward: str | None = None
-    """`file.py:function` or `module:function`. With it the run is GRPO, and `data` has prompts."""
-    group_size: Annotated[int, Meta(ge=2)] = 8
-    """Answers sampled for each prompt."""
-    answer_tokens: Count = 256
-    """The length at which an answer is cut off."""
-    temperature: Positive = 1.0
-    """The sampling temperature for training. Held-out answers are greedy."""
-    clip: Positive = 0.2
-    """The clip range of the ratio between a token's probability and the sampler's."""
-    staleness: Natural = 1
-    """By how many rounds the weights that sample lag behind those that train."""
-    workers: Count = 1
-    """Rollout processes for each island."""
-    rollout_prompts: Count = 16
-    """Prompts that a worker answers at once."""
-    train_prompts: Count = 1
-    """Prompts in one backward pass, with their answers."""
-    timeout: Annotated[float, Meta(gt=0, le=1e6)] = 600.0
-    """Seconds to wait for a worker's answer, or for a round to be published."""
+    reward: str | None = key(None, "Train by GRPO on this `file.py:function` or `module:function`.")
+    group_size: Plural = key(8, "Sample this many answers to each prompt.")
+    answer_tokens: Count = key(256, "Cut an answer off after this many tokens.")
+    temperature: Positive = key(1.0, "Sample at this temperature; held-out answers are greedy.")
+    clip: Positive = key(0.2, "Set PPO's clip range, around the sampler's probabilities.")
+    staleness: Natural = key(1, "Sample from weights that are this many rounds old.")
+    workers: Count = key(1, "Start this many rollout workers for each island, on the next GPUs.")
+    rollout_prompts: Count = key(16, "Answer this many prompts at once; samples change with it.")
+    train_prompts: Count = key(1, "Put this many prompts and their answers in one backward pass.")
+    timeout: Timeout = key(600.0, "Wait this many seconds for a worker or for a publication.")
 
 
 @dataclass
 class PulseConfig:
-    """The arguments of `Pulse`."""
-
-    precision: str = Pulse().precision
-    precision_by_name: dict[str, str] = field(default_factory=dict)
+    precision: str = key(Pulse().precision, "Name the precision in which the weights will be used.")
+    precision_by_name: dict[str, str] = key({}, "Map globs of parameter names to other precisions.")
 
 
 @dataclass
 class VisibleConfig(PulseConfig):
-    """The arguments of `Visible`."""
-
-    max_bytes: float | None = None  # A float, so that 2e6 can be read.
-    step_scale: float = Visible().step_scale
+    max_bytes: float | None = key(None, "Cap the bytes that an island sends in a sync, as in 2e6.")
+    step_scale: float = key(Visible().step_scale, "Scale the step sizes; smaller ones send more.")
 
 
 @dataclass
 class TopKConfig:
-    """The arguments of `TopK`."""
-
-    k: int = TopK().k
-    decay: float = TopK().decay
+    k: int = key(TopK().k, "Send this many entries of each 64 x 64 tile.")
+    decay: float = key(TopK().decay, "Multiply the residual by this in each round.")
 
 
 @dataclass
 class SiteConfig:
-    bucket: str | None = None
-    """A store's URL or a shared folder. With it, this machine runs one island of `islands`."""
-    lighthouse: str | None = None
-    """A lighthouse's HOST:PORT, in place of a bucket, for sites on one private network."""
-    island: str | None = None
-    """Which of `islands` this machine is."""
-    min_islands: Count | None = None
-    """How many islands a round needs. By default, a majority."""
-    grace: NonNegative = Bucket.grace
-    """Seconds for which a round in a bucket waits for a live but late island."""
-    lease: Annotated[float, Meta(ge=0.1, le=1e6)] = Bucket.lease
-    """Seconds without a heartbeat in the bucket after which an island counts as gone."""
-    snapshot_every: Count = Bucket.snapshot_every
-    """The most syncs between two copies of the shared state in the bucket."""
-    host: str | None = None
-    """The address at which peers reach this machine. By default, the one facing the lighthouse."""
-    port: Port = 29511
-    """The port of torchft's Manager."""
-    store_port: Port = 29512
-    """The port of the TCPStore at which islands meet."""
-    timeout: Positive = 30.0
-    """Seconds after which a connection or a transfer counts as failed, and is tried again."""
+    bucket: str | None = key(None, "Meet other sites at this s3://, az:// or gs:// URL, or folder.")
+    lighthouse: str | None = key(None, "Meet sites of one private network at this HOST:PORT.")
+    island: str | None = key(None, "Train this one of `islands` on this machine.")
+    min_islands: Count | None = key(None, "Require this many for a round; null is a majority.")
+    grace: NonNegative = key(Bucket.grace, "Wait this many seconds in a bucket for a late island.")
+    lease: Lease = key(Bucket.lease, "Count an island as gone after this many silent seconds.")
+    snapshot_every: Count = key(Bucket.snapshot_every, "Allow this many syncs between snapshots.")
+    host: str | None = key(None, "Give peers this address, or else the one facing the lighthouse.")
+    port: Port = key(29511, "Run torchft's Manager on this port; 0 takes any free one.")
+    store_port: Port = key(29512, "Run the islands' TCPStore on this port; 0 takes any free one.")
+    timeout: Positive = key(30.0, "Try a connection or a transfer again after this many seconds.")
 
 
 @dataclass
 class WandbConfig:
-    project: str = "diloco-sparse"
-    """The project to log to."""
-    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto` follows WANDB_MODE, or else is online if you are logged in and wandb answers."""
-    entity: str | None = None
-    """The user or the team that owns the project."""
-    group: str | None = None
-    """The group of the islands' runs. By default, `name`."""
-    tags: list[str] = field(default_factory=list)
-    """Tags for each island's run."""
+    project: str = key("diloco-sparse", "Log to this project.")
+    mode: Literal["auto", "online", "offline", "disabled"] = key(
+        "auto", "Log `online`, `offline` or not (`disabled`); `auto` follows WANDB_MODE or a login."
+    )
+    entity: str | None = key(None, "Name the user or the team that owns the project.")
+    group: str | None = key(None, "Group the islands' runs under this, or else under `name`.")
+    tags: list[str] = key([], "Give each island's run these tags.")
 
 
 @dataclass
 class Config:
-    name: str | None = None
-    """The run's folder under `output`, and its wandb group; sites must agree on it."""
-    output: str = "runs"
-    """The folder that holds the runs."""
-    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A causal language model: its name on the Hugging Face Hub, or its folder."""
-    from_scratch: bool = False
-    """Start from random weights. Then `model` needs only a config, and may be its JSON file."""
-    text_only: bool | None = None
-    """Of a multimodal model, keep only the part that reads text, as runs before 0.4 did."""
-    tokenizer: str | None = None
-    """A tokenizer's name or folder. By default, the model's."""
-    islands: Count | list[str] = 2
-    """How many islands there are, or their names."""
-    ranks: Count = 1
-    """How many processes each island has, with a GPU each if there are any."""
-    parallel: Literal["fsdp", "ddp"] = "fsdp"
-    """Whether an island's ranks shard the model, or each hold all of it."""
-    rounds: Count = 5
-    """How many times the whole model is synced."""
-    sync_every: Count | list[Count] = 8
-    """Inner steps in a round: one number, or one for each island."""
-    compressor: Compressor = "visible"
-    """The rule that picks what to send. The section of the same name has its settings."""
-    compressors: list[Compressor] = field(default_factory=list)
-    """For `compare`: several rules to compare, in place of `compressor`."""
-    weight: Literal["equal", "tokens"] | None = None
-    """How the islands' updates are weighted. By default, by the size of their shares of data."""
-    balance_steps: bool = False
-    """Whether a slow island takes fewer steps, so that it reaches each round with the fastest."""
-    max_staleness: Natural | None = None
-    """How many rounds an island's steps may miss and still count. By default, 4."""
-    reject_outliers: bool = True
-    """Whether to exclude an update that is far larger than its peers' and its own past ones."""
-    fragments: Count = 1
-    """How many parts the model is synced in, one after another."""
-    fragment_sync_delay: Natural = 0
-    """Inner steps that run while a fragment is on the wire."""
-    fragment_update_alpha: Fraction = 0.0
-    """The share of its own weights that an island keeps after a round."""
-    seed: Seed = 0
-    """Seeds the data order and dropout."""
-    seeds: list[Seed] = field(default_factory=list)
-    """For `compare`: several seeds for each arm, in place of `seed`."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """`auto` gives each rank a GPU, if there are any."""
-    backup_device: Literal["cpu", "cuda"] = "cpu"
-    """Where the shared weights, the residual and any outer momentum are kept."""
-    compute: Literal["auto", "bf16", "fp32"] = "auto"
-    """The forward pass's precision. `auto` is BF16 if the hardware has it; in `compare`, FP32."""
-    activation_checkpointing: bool = False
-    """Compute each block's activations again in the backward pass, to save memory."""
-    eval_every: Count = 1
-    """Rounds between measurements of the held-out loss."""
-    checkpoint_every: Count = 50
-    """Rounds between checkpoints. A stop by a signal always saves one."""
-    keep_checkpoint: bool = True
-    """Whether `run` keeps a checkpoint at its end, from which more `rounds` can follow."""
-    max_wait: Positive = 3600.0
-    """Seconds that an island waits for a round before it saves its state and gives up."""
-    key_file: str | None = None
-    """The file with the key that seals all traffic, or `none`. By default, the environment's."""
-    publish: str | None = None
-    """A folder or a store's URL, to which every committed round is published as a patch."""
-    publish_dtype: Literal["bf16", "fp8"] = "bf16"
-    """`fp8` publishes a block-scaled FP8 checkpoint."""
+    name: str | None = key(None, "Name the run's folder, by which it resumes; sites must agree.")
+    output: str = key("runs", "Keep the runs in this folder.")
+    model: str = key("HuggingFaceTB/SmolLM2-135M-Instruct", "Load this Hub model or folder.")
+    from_scratch: bool = key(False, "Start from random weights; `model` may then be a config file.")
+    text_only: bool | None = key(None, "Keep only the part of a multimodal model that reads text.")
+    tokenizer: str | None = key(None, "Load the tokenizer by this name or folder, not the model's.")
+    islands: Count | list[str] = key(2, "Give the number of islands, or a list of their names.")
+    ranks: Count = key(1, "Run this many processes in each island, one for each GPU.")
+    parallel: Literal["fsdp", "ddp"] = key("fsdp", "Use `ddp` to give every rank the whole model.")
+    rounds: Count = key(5, "Sync the whole model this many times; a resumed `run` may raise it.")
+    sync_every: Count | list[Count] = key(8, "Set a round's inner steps, or list each island's.")
+    compressor: Compressor = key("visible", "Compress by `visible`, `pulse`, `dense` or `topk`.")
+    compressors: list[Compressor] = key([], "Give `compare` these rules in place of `compressor`.")
+    weight: Literal["equal", "tokens"] | None = key(
+        None, "Weight the islands' updates as `equal`, by `tokens`, or else by their data's size."
+    )
+    balance_steps: bool = key(False, "Let a slow island take fewer steps, so that it keeps up.")
+    max_staleness: Natural | None = key(None, "Drop steps that miss more than this many rounds.")
+    reject_outliers: bool = key(True, "Exclude an update far larger than its peers' and its past.")
+    fragments: Count = key(1, "Sync the model in this many parts; it must divide `sync_every`.")
+    fragment_sync_delay: Natural = key(0, "Train this many steps while a fragment is on the wire.")
+    fragment_update_alpha: Fraction = key(0.0, "Keep this share of an island's own weights.")
+    seed: Seed = key(0, "Seed the data order, dropout, sampling and random weights.")
+    seeds: list[Seed] = key([], "Give `compare` these seeds in place of `seed`.")
+    device: Literal["auto", "cpu", "cuda"] = key("auto", "Train on `cpu` or `cuda`; `auto` picks.")
+    backup_device: Literal["cpu", "cuda"] = key("cpu", "Use `cuda` to keep sync state on the GPU.")
+    compute: Literal["auto", "bf16", "fp32"] = key(
+        "auto",
+        "Autocast to `bf16` or keep `fp32`; `auto` follows the hardware; compare uses FP32.",
+    )
+    activation_checkpointing: bool = key(False, "Recompute activations, to save memory.")
+    eval_every: Count = key(1, "Measure the held-out loss or reward after this many rounds.")
+    checkpoint_every: Count = key(50, "Save after this many rounds, and when a signal stops a run.")
+    keep_checkpoint: bool = key(True, "Keep a checkpoint at the end, so more rounds can follow.")
+    max_wait: Positive = key(3600.0, "Wait this many seconds for a round, then save and give up.")
+    key_file: str | None = key(None, "Seal with this key, or `none`; null takes the environment's.")
+    publish: str | None = key(None, "Publish each round as a patch to this folder or store URL.")
+    publish_dtype: Literal["bf16", "fp8"] = key("bf16", "Use `fp8` to publish block-scaled FP8.")
     data: DataConfig = field(default_factory=DataConfig)
     inner: InnerConfig = field(default_factory=InnerConfig)
     outer: OuterConfig = field(default_factory=OuterConfig)
@@ -295,7 +190,7 @@ class Config:
     @property
     def arm(self) -> str:
         """What this run is called in a comparison."""
-        return self.compressor
+        return "pooled" if isinstance(self, Pooled) else self.compressor
 
     @property
     def island_names(self) -> list[str]:
@@ -305,17 +200,14 @@ class Config:
 
     @property
     def between_sites(self) -> bool:
-        """Whether this machine is one site of several."""
         return self.site.bucket is not None or self.site.lighthouse is not None
 
     @property
     def local_islands(self) -> list[str]:
-        """The names of the islands that this machine runs."""
         return self.island_names if self.site.island is None else [self.site.island]
 
     @property
     def metric(self) -> Literal["loss", "reward"]:
-        """The held-out metric by which the run is judged."""
         return "loss" if self.rl.reward is None else "reward"
 
     @property
@@ -338,8 +230,7 @@ class Config:
             return None
         # These are the DiLoCo paper's. Under top-k the residual plays the momentum's part.
         lr, momentum = (1.0, 0.0) if self.compressor == "topk" else (0.7, 0.9)
-        if self.outer.momentum is not None:
-            momentum = self.outer.momentum
+        momentum = momentum if self.outer.momentum is None else self.outer.momentum
         return {"lr": self.outer.lr or lr, "momentum": momentum, "nesterov": momentum > 0}
 
     def resolved(self) -> dict[str, Any]:
@@ -359,69 +250,18 @@ class Config:
         return rules[name](**vars(getattr(self, name))) if name in rules else Dense()
 
 
-def flatten(config: Any, prefix: str = "") -> dict[str, Any]:
-    """A config, or a section of one, by dotted key."""
-    flat: dict[str, Any] = {}
-    for key, value in vars(config).items():
-        if is_dataclass(value):
-            flat |= flatten(value, f"{prefix}{key}.")
-        else:
-            flat[prefix + key] = value
-    return flat
-
-
-def type_of(key: str) -> Any:
-    """The type of the setting or the section with this dotted key. That of "" is `Config`."""
-    section, _, name = key.rpartition(".")
-    return get_type_hints(type_of(section), include_extras=True)[name] if key else Config
-
-
-def describe_keys() -> Iterator[tuple[str, str, str]]:
-    """Each key, its default and its meaning, which is the docstring below it in this file."""
-    meanings = {}
-    for section in ast.parse(Path(__file__).read_bytes()).body:
-        if isinstance(section, ast.ClassDef):
-            meanings[section.name, ""] = ast.get_docstring(section) or ""
-            for pair in itertools.pairwise(section.body):
-                match pair:
-                    case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                        meanings[section.name, name] = text
-    for key, default in flatten(Config()).items():
-        path, _, name = key.rpartition(".")
-        owner = type_of(path).__name__
-        shown = default if isinstance(default, str) else json.dumps(default)
-        yield key, shown, meanings.get((owner, name), meanings[owner, ""])
-
-
 @dataclass
 class Pooled(Config):
-    """The settings of one optimizer that trains on the batches of all islands.
+    """One optimizer on the batches of all islands: a lone island, whose rounds change nothing."""
 
-    It is a lone island with no compression, so its rounds leave its weights as they are.
-    """
-
-    pool: list[int] = field(default_factory=list)
-    """The steps in a round of each island whose batches it takes."""
-
-    @property
-    def arm(self) -> str:
-        return "pooled"
+    pool: list[int] = key([], "Take the batches of islands with these steps in a round.")
 
     @classmethod
     def of(cls, config: Config) -> "Pooled":
         pool = [config.steps_per_round(index) for index in range(len(config.island_names))]
-        return replace(
-            cls(**vars(config), pool=pool),
-            islands=1,
-            sync_every=pool[0],
-            compressor="dense",
-            outer=OuterConfig(),
-            weight="equal",
-            balance_steps=False,
-            fragments=1,
-            fragment_sync_delay=0,
-            fragment_update_alpha=0.0,
-        )
+        alone = replace(config, islands=1, sync_every=pool[0], weight="equal", balance_steps=False)
+        whole = replace(alone, fragments=1, fragment_sync_delay=0, fragment_update_alpha=0.0)
+        return cls(**vars(replace(whole, compressor="dense", outer=OuterConfig())), pool=pool)
 
 
 def arms_of(config: Config) -> list[Config]:
@@ -435,3 +275,46 @@ def arms_of(config: Config) -> list[Config]:
         arms += [Pooled.of(common), dense, *(replace(common, compressor=name) for name in sparse)]
     arms[-1].publish = config.publish  # A store belongs to one run.
     return arms
+
+
+def keys(section: Any = Config, prefix: str = "") -> Iterator[tuple[str, Field[Any]]]:
+    """Each dotted key, with its field."""
+    for each in fields(section):
+        name = prefix + each.name
+        yield from keys(each.type, f"{name}.") if is_dataclass(each.type) else [(name, each)]
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    return {name: attrgetter(name)(config) for name, _ in keys(config)}
+
+
+def describe_keys() -> Iterator[tuple[str, str, str]]:
+    """Each key, its default as it would be typed, and its meaning."""
+    for (name, each), default in zip(keys(), flatten(Config()).values(), strict=True):
+        typed = default if isinstance(default, str) else json.dumps(default)
+        yield name, typed, each.metadata["meaning"]
+
+
+def split_address(address: str, default_port: int = 29510) -> tuple[str, int]:
+    """Parse `host`, `host:port`, `[::1]:port` or `http://host:port`."""
+    try:
+        parts = urlsplit(address if "//" in address else f"//{address}")
+        if parts.hostname and parts.scheme in ("", "http") and parts.path in ("", "/"):
+            parts.hostname.encode("idna")  # Sockets would raise a UnicodeError for this later.
+            return parts.hostname, default_port if parts.port is None else parts.port
+    except ValueError:
+        pass
+    raise InputError(f"{address}: expected HOST:PORT, such as 10.0.0.4:{default_port}")
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    """Whether a host resolves, and only to loopback addresses."""
+    try:
+        found = socket.getaddrinfo(host, None)
+    except (OSError, UnicodeError):
+        return False
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)

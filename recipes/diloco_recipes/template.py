@@ -17,10 +17,9 @@ from typing import Any
 
 from transformers import GenerationConfig
 
-from diloco_recipes.errors import InputError
+from diloco_recipes.errors import InputError, blaming
 
 Turn = dict[str, Any]
-
 _CODES = [f"%{flag}{code}" for flag in ("", "-") for code in "aAbBcdDeFHIjmMpRSTuwxXyYzZ"]
 _DATE = "".join(f"|replace('{code}', '{datetime(2025, 1, 1):{code}}')" for code in _CODES)
 _CLOCK = "{% macro strftime_now(format) %}{{ format" + _DATE + " }}{% endmacro %}\n"
@@ -65,9 +64,7 @@ class ChatTemplate:
         last, first = turns[-1], turns[-max(answers, 1)]
         said = last["content"].rpartition("</think>")[2].strip() or "tool_calls" in last
         if not (said and first["role"] == last["role"] == "assistant"):
-            raise ValueError(
-                f"expected an assistant's answer at the end, not {turns[-answers:]!s:.70}"
-            )
+            raise ValueError(f"expected an assistant's answer last, not {turns[-answers:]!s:.70}")
         marked, thinks, asked = _marked(turns, tools), bool(_reasoning(last)), len(turns) - answers
         whole = target = self._render(*marked, thinks=thinks)
         if lost := _left_out(turns, marked, whole, lambda turn: turn["role"] == "assistant"):
@@ -106,11 +103,9 @@ class ChatTemplate:
             turns[-1]["content"] = f"<@~think>\n{found[1].strip()}\n<@~/think>\n\n{found[2]}"
         options: dict[str, Any] = {"enable_thinking": True, "thinking": True} if thinks else {}
         options |= {"add_generation_prompt": to_answer, "chat_template": source, "tokenize": False}
-        try:
+        with blaming("the model's chat template fails on it"):
             text = self.tokenizer.apply_chat_template(turns, tools or None, **options)
             text.encode()  # Refuse a lone surrogate.
-        except Exception as error:
-            raise ValueError(f"the model's chat template fails on it: {error}") from None
         # The reasoning takes the place of the tags with which a template opens every answer.
         return re.sub(r"(</?think>\s*)*<@~think>", "<think>", text).replace("<@~/", "</")
 

@@ -11,7 +11,7 @@ import transformers
 
 from diloco_recipes.config import load_config
 from diloco_recipes.errors import InputError
-from diloco_recipes.grpo import Group, Sample, grpo_loss, log_probs, sample
+from diloco_recipes.grpo import grpo_loss, log_probs, sample
 from diloco_recipes.logger import read_records
 from diloco_recipes.model import load_model, router_weight
 from diloco_recipes.runs import as_started, check_folder, claim_folder
@@ -150,13 +150,13 @@ def test_grpo_balances_the_router(always):
     model, prompts = idle_mixture(output_router_logits=always), [[1, 2, 3], [4]]
     answers = sample(model, prompts, count=2, max_tokens=3, temperature=1, stop=[])
     groups = [
-        Group(prompt, [Sample(answer, reward) for reward, answer in enumerate(pair)])
+        (prompt, [answer._replace(reward=reward) for reward, answer in enumerate(pair)])
         for prompt, pair in zip(prompts, answers, strict=True)
     ]
     router = model.model.layers[0].mlp.gate.weight
     (found,) = torch.autograd.grad(grpo_loss(model, groups, temperature=1, clip=0.2), router)
 
-    rows = [[*group.prompt, *each.answer.tokens] for group in groups for each in group.samples]
+    rows = [[*prompt, *answer.tokens] for prompt, pair in groups for answer in pair]
     outputs = [model(torch.tensor([row]), output_router_logits=True) for row in rows]
     gates = (torch.cat([output.router_logits[0] for output in outputs]),)
     balance = transformers.models.mixtral.modeling_mixtral.load_balancing_loss_func(gates, 3, 2)

@@ -14,9 +14,9 @@ from transformers.utils import chat_template_utils
 
 from diloco_recipes.corpus import load_corpus, load_prompts
 from diloco_recipes.errors import InputError
-from diloco_recipes.model import load_tokenizer
+from diloco_recipes.model import build_tokenizer
 from diloco_recipes.rows import read_examples
-from diloco_recipes.schema import DataConfig
+from diloco_recipes.schema import Config, DataConfig
 from diloco_recipes.template import ChatTemplate
 from diloco_recipes.tokens import IGNORED
 
@@ -249,7 +249,7 @@ def test_the_loss_ends_at_one_of_the_models_stop_tokens(using, name, target, str
     GenerationConfig(eos_token_id=saved.convert_tokens_to_ids(stops)).save_pretrained("model")
     path = write(*[{"messages": [user("Q"), said("A")]}] * 40)
     config = DataConfig(str(path), None, 1, 256, mask_prompts=True, streaming=streaming)
-    labels = load_corpus(config, load_tokenizer("model", "tokenizer")).held_out[0, 1]
+    labels = load_corpus(config, build_tokenizer(Config(tokenizer="model"))).held_out[0, 1]
     assert saved.decode(labels[labels != IGNORED]).startswith(2 * target)
 
 

@@ -18,7 +18,7 @@ from diloco_recipes import tokens
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import load_corpus
 from diloco_recipes.errors import InputError
-from diloco_recipes.tokens import Cursor, Reader
+from diloco_recipes.tokens import Cursor
 
 ODD = ["007", "NA", "2024-01-02", 'a "quote", a; b\tand\n\na break', "café 東京"]
 TURNS = [
@@ -147,12 +147,11 @@ def test_a_stream_from_the_hub_opens_a_file_only_to_read_it(load, monkeypatch):
     assert opened == [0, 1, 2]
 
 
-def test_a_second_start_reads_the_cache_until_the_file_changes(load, monkeypatch):
+def test_a_second_start_reads_the_cache_until_the_file_changes(load):
     write("d.jsonl", lines(KINDS["pairs"]))
     first = load("d.jsonl")
-    with monkeypatch.context() as patch:
-        patch.setattr(tokens, "tokenize", None)
-        assert load("d.jsonl").checksums() == first.checksums()
+    written = first.train.path.stat().st_mtime_ns
+    assert load("d.jsonl").train == first.train and first.train.path.stat().st_mtime_ns == written
     assert len(pickle.dumps(first)) < 1000  # A rank is sent the file's path, and maps it.
     write("d.jsonl", lines(KINDS["pairs"][::-1]))
     assert load("d.jsonl").checksums() != first.checksums()
@@ -167,7 +166,7 @@ def test_a_streams_shards_are_disjoint_and_its_place_survives(load, tokenizer, m
     corpus = load("*.jsonl", "data.streaming=true")
 
     def read(cursor, count, number):
-        sequences = cursor.take(count, Reader(number, 2))
+        sequences = cursor.take(count, number, 2)
         return [tokenizer.decode(row[0, :-1]) for row in sequences]
 
     def first_pass(number):
@@ -184,11 +183,11 @@ def test_a_streams_shards_are_disjoint_and_its_place_survives(load, tokenizer, m
     read(unbroken, 19, 0)
     resumed.load_state_dict(unbroken.state_dict())
     assert read(resumed, 60, 0) == read(unbroken, 60, 0)
-    other_seed = Cursor(replace(corpus.train, seed=1)).take(9, Reader(0, 2))
-    assert not np.array_equal(other_seed, Cursor(corpus.train).take(9, Reader(0, 2)))
+    other_seed = Cursor(replace(corpus.train, seed=1)).take(9, 0, 2)
+    assert not np.array_equal(other_seed, Cursor(corpus.train).take(9, 0, 2))
 
 
 def test_a_stream_that_is_too_short_for_its_ranks_says_so(load):
     write("d.jsonl", lines([{"text": "@00000@"}] * 2))
     with pytest.raises(InputError, match="too short to stream to 2 ranks"):
-        Cursor(load("d.jsonl", "data.streaming=true").train).take(1, Reader(0, 2))
+        Cursor(load("d.jsonl", "data.streaming=true").train).take(1, 0, 2)

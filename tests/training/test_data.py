@@ -12,11 +12,11 @@ import pytest
 from tokenizers.processors import TemplateProcessing
 
 from diloco_recipes import rows as formats
-from diloco_recipes.corpus import Corpus, DataShare, batch_indices, load_corpus
+from diloco_recipes.corpus import Corpus, DataShare, load_corpus
 from diloco_recipes.errors import InputError
-from diloco_recipes.model import load_tokenizer
+from diloco_recipes.model import build_tokenizer
 from diloco_recipes.rows import BLOCKS, Example, python_reference
-from diloco_recipes.schema import DataConfig
+from diloco_recipes.schema import Config, DataConfig
 from diloco_recipes.tokens import IGNORED, tokenize
 
 RELEASED = {
@@ -98,7 +98,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tokenizer, save, suffix):
         ("d.jsonl", rb'{"text": "\ud83d"}', "line 1: "),
         ("d.txt", "café noir".encode("cp1252"), r"not UTF-8 text near b'caf\xe9 noir'"),
         ("d.txt", "abc".encode("utf-16"), "save the file as UTF-8"),
-        ("d.json", b'{"text": "a"}\n{"text": "b"}', "and a .jsonl file one row on each line"),
+        ("d.json", b'{"text": "a"}\n{"text": "b"}', "and .jsonl a row a line"),
         ("d.txt", "abc".encode("utf-16-le"), "save the file as UTF-8"),
         ("d.txt", b" \n", "holds no text"),
         ("d.txt", b"a few words", "too short"),
@@ -193,7 +193,7 @@ def test_files_give_the_sequences_of_the_first_release(name, masked):
     """The checksums are those that release 1 gave."""
     released = Path(__file__).parent / "golden-data"
     config = DataConfig(str(released / name), seq_len=16, mask_prompts=masked)
-    tokenizer = load_tokenizer(str(released), "tokenizer")
+    tokenizer = build_tokenizer(Config(tokenizer=str(released)))
     assert load_corpus(config, tokenizer).checksums() == RELEASED[name, masked]
 
 
@@ -250,16 +250,14 @@ def test_islands_with_the_same_data_cover_all_of_it_once_in_each_pass(sharers):
     shares = [DataShare(island, 4, vacant) for island in sharers]
     for epoch in (0, 7):
         drawn = [
-            item
-            for share in shares
-            for item in batch_indices(23, share, epoch, share.size(23), seed=0)
+            item for share in shares for item in share.indices(23, epoch, share.size(23), seed=0)
         ]
         assert sorted(drawn) == list(range(23))
 
 
 def test_batches_are_those_of_the_first_release_until_a_vacant_shard_is_reached():
     released = [[7, 13, 10], [19, 16, 1], [4, 1, 4], [13, 7, 16]]
-    assert [batch_indices(20, DataShare(1, 3), step, 3, seed=5) for step in range(4)] == released
-    assert [
-        batch_indices(20, DataShare(1, 3, (0, 2)), step, 3, seed=5) for step in range(2)
-    ] == released[:2]
+    assert [DataShare(1, 3).indices(20, step, 3, seed=5) for step in range(4)] == released
+    assert [DataShare(1, 3, (0, 2)).indices(20, step, 3, seed=5) for step in range(2)] == released[
+        :2
+    ]

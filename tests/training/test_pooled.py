@@ -13,7 +13,7 @@ from diloco_recipes.experiment import load_data
 from diloco_recipes.island import learning_rate
 from diloco_recipes.model import build_model, load_model
 from diloco_recipes.schema import arms_of
-from diloco_recipes.tokens import Cursor, Reader
+from diloco_recipes.tokens import Cursor
 from tests.support.islands import flat
 from tests.training.runs import train_here
 
@@ -37,7 +37,7 @@ def test_pooled_is_one_adamw_on_the_batches_of_all_islands(tiny, in_process, str
 
     def batch(island, step):
         if streaming:
-            return Batch.of(cursors[island].take(2, Reader(island, 2)))
+            return Batch.of(cursors[island].take(2, island, 2))
         return corpus.batch(island, 2, step)
 
     adamw = torch.optim.AdamW(plain.parameters(), weight_decay=0)

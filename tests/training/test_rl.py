@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from diloco_recipes import experiment as preflight
-from diloco_recipes import rl as task
-from diloco_recipes import rl as workers
+from diloco_recipes import rl
 from diloco_recipes.config import load_config
 from diloco_recipes.errors import StoppedError
 from diloco_recipes.logger import read_records
@@ -17,7 +16,7 @@ from diloco_recipes.model import load_model
 from diloco_recipes.network import serve_lighthouse
 from diloco_sparse import DiLoCoError, Publisher
 from diloco_sparse.optimizer.loop import publishing
-from diloco_sparse.patches.publications import Store
+from diloco_sparse.patches import Store
 from tests.training.outputs import arms, digest, wandb_rows
 from tests.training.runs import load_checkpoint, site, train_here
 
@@ -68,25 +67,29 @@ def test_reward_rises_and_no_kill_or_stop_changes_a_bit(cli, grpo):
     assert 5 * arm["bytes_moved"] < arm["dense_bytes"]
     assert "patches, each worker" in output and Path("runs/test/reward.png").stat().st_size
 
-    rl, folder = arm["rl"], Path("runs/test")
+    figures, folder = arm["rl"], Path("runs/test")
     manifests = Store(folder / "store", None, None).manifests().values()
     snapshot, *patches = ((folder / "store" / m.items[0].path).stat().st_size for m in manifests)
-    assert (rl["snapshot_bytes"], rl["patch_bytes"], len(patches)) == (snapshot, sum(patches), 8)
+    assert (figures["snapshot_bytes"], figures["patch_bytes"], len(patches)) == (
+        snapshot,
+        sum(patches),
+        8,
+    )
     weights = (folder / "model/model.safetensors").stat().st_size / 4
-    assert rl["patch_dense_bytes"] == pytest.approx(8 * 2 * weights, rel=0.02)
+    assert figures["patch_dense_bytes"] == pytest.approx(8 * 2 * weights, rel=0.02)
     logged = {}
     for row in wandb_rows(*folder.glob("islands/island-0/wandb/offline-run-*/*.wandb")):
         logged |= row
     assert logged["by_step/held_out_reward"] == end and logged["by_step/train_reward"] > first
-    assert logged["by_step/patch_bytes"] == rl["patch_bytes"]
-    assert logged["by_step/patch_dense_bytes"] == rl["patch_dense_bytes"]
+    assert logged["by_step/patch_bytes"] == figures["patch_bytes"]
+    assert logged["by_step/patch_dense_bytes"] == figures["patch_dense_bytes"]
 
     Path("faults").mkdir()
     output = cli("run", *grpo, "name=broken", expect=130).output
     assert output.count("a rollout worker was killed by SIGKILL") == 1
     assert "resuming from the checkpoint" in cli("run", *grpo, "name=broken").output
     assert digest("runs/broken") == digest()
-    assert arms("runs/broken")[0]["rl"]["patch_bytes"] == rl["patch_bytes"]
+    assert arms("runs/broken")[0]["rl"]["patch_bytes"] == figures["patch_bytes"]
 
 
 @pytest.mark.process
@@ -99,22 +102,24 @@ def test_a_reward_that_fails_in_a_worker_ends_the_run_with_a_checkpoint(cli, grp
     assert training.metrics["staleness"] == 0
 
 
-class WorkerInAThread:
+@pytest.mark.process
+def test_workers_that_never_answer_end_in_an_error(grpo, in_process, caplog):
+    with pytest.raises(DiLoCoError, match=r"3 rollout workers in a row .* within rl.timeout=0.2"):
+        train_here([*grpo, "islands=1", "rl.timeout=0.2", "rl.staleness=0"], "run")
+    assert "starting another" in caplog.text
+
+
+class WorkerInAThread(rl.Policy):
     """Spares the start of an interpreter for each resume."""
 
-    closed = False
-
-    def __init__(self, setups):
-        self.roll_out = workers._Policy(*setups).roll_out
-
     def close(self):
-        self.closed = True
+        pass
 
 
 @pytest.fixture
 def island(grpo, in_process, monkeypatch):
     """Starts or resumes a lone island in this process."""
-    monkeypatch.setattr(task, "Workers", WorkerInAThread)
+    monkeypatch.setattr(rl, "Worker", WorkerInAThread)
     settings = [*grpo, "islands=1", "rounds=3", "sync_every=1", "rl.timeout=20"]
     return partial(train_here, settings, "run")
 
@@ -132,15 +137,22 @@ def test_a_reward_that_fails_in_the_last_evaluation_loses_no_training(island):
     assert island(lambda *_: pytest.fail("it trained again"))
 
 
+def test_groups_of_equal_rewards_teach_nothing(island):
+    Path("task.py").write_text(TASK.replace("return sum", "return 0.1 or sum"))
+    island()
+    metrics = read_records(Path("run/islands/island-0")).trainings[0].metrics
+    assert metrics["teaching_groups"] == metrics["gradient_norm"] == 0
+
+
 def test_a_site_that_shares_its_prompts_with_no_other_trains_on_all(grpo, in_process, monkeypatch):
     asked = set()
 
-    def note(self, allowed, prompts, seed, roll_out=task.Grpo._roll_out):
-        asked.update(prompt.tokens for prompt in prompts)
-        return roll_out(self, allowed, prompts, seed)
+    class Noting(WorkerInAThread):
+        def roll_out(self, publication, prompts, seed):
+            asked.update(prompt.tokens for prompt in prompts)
+            return super().roll_out(publication, prompts, seed)
 
-    monkeypatch.setattr(task, "Workers", WorkerInAThread)
-    monkeypatch.setattr(task.Grpo, "_roll_out", note)
+    monkeypatch.setattr(rl, "Worker", Noting)
     Path("task.py").write_text(TASK.replace("range(200)", "range(40)"))
     with serve_lighthouse("127.0.0.1:0", 1) as url:
         alone = [*site(url, "east"), "site.min_islands=1", "publish=store", "sync_every=1"]
@@ -149,8 +161,8 @@ def test_a_site_that_shares_its_prompts_with_no_other_trains_on_all(grpo, in_pro
 
 
 def test_a_stop_does_not_wait_for_a_frozen_worker(island, monkeypatch):
-    def freeze(self, setups):
-        def roll_out(request):
+    def freeze(self, job):
+        def roll_out(*request):
             signal.raise_signal(signal.SIGTERM)
             assert killed.wait(20)
 
@@ -175,19 +187,19 @@ def test_an_island_publishes_the_round_that_a_dead_leader_owes(island, monkeypat
 
 def test_a_resume_goes_on_though_an_island_that_is_behind_publishes_last(island, tiny, monkeypatch):
     def fail_after_round_2(self):
-        if self._diloco.round == 2:
+        if self.diloco.round == 2:
             raise DiLoCoError("enough")
         return 0.0
 
     with monkeypatch.context() as patch, pytest.raises(DiLoCoError, match="enough"):
-        patch.setattr(task.Grpo, "evaluate", fail_after_round_2)
+        patch.setattr(rl.Grpo, "evaluate", fail_after_round_2)
         island()
 
-    def rewind_first(self, draw, backward=task.Grpo.backward):
+    def rewind_first(self, draw, backward=rl.Grpo.backward):
         with Publisher("run/store") as publisher:
-            publisher.publish(load_model(load_config(tiny).model), 0, run=self._diloco.run_id)
+            publisher.publish(load_model(load_config(tiny).model), 0, run=self.diloco.run_id)
         return backward(self, draw)
 
-    monkeypatch.setattr(task.Grpo, "backward", rewind_first)
+    monkeypatch.setattr(rl.Grpo, "backward", rewind_first)
     assert island()
     assert len(read_records(Path("run/islands/island-0")).trainings) == 3

@@ -10,13 +10,14 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import Prompt, load_prompts
 from diloco_recipes.errors import InputError, RolloutError
-from diloco_recipes.grpo import Answer, Group, Sample, Sampler, grpo_loss, log_probs, sample
+from diloco_recipes.grpo import Sampler, grpo_loss, log_probs, sample
 from diloco_recipes.logger import Published
 from diloco_recipes.model import load_model
-from diloco_recipes.rl import Request, Setup, Versions, Workers
+from diloco_recipes.rl import first_of, lineage
 from diloco_recipes.schema import DataConfig
 from diloco_recipes.sources import load_function
 from diloco_sparse import Publisher, WaitTimeoutError
+from diloco_sparse.patches import Store
 
 PROMPTS = [(1, 2, 3, 4), (5,), (6, 7)]
 
@@ -42,20 +43,20 @@ def test_the_loss_has_the_gradient_of_grpo_written_plainly(model, length):
     answers = sample(model, PROMPTS, count=12, max_tokens=length, temperature=0.7, stop=[0])
     groups = []
     for prompt, group in zip(PROMPTS, answers, strict=True):
-        for tokens, logs in group:
+        for tokens, logs, _ in group:
             assert 0 not in tokens[:-1] and (tokens[-1] == 0 or len(tokens) == length)
             plain = plain_log_probs(model, prompt, tokens, 0.7)
             assert logs == pytest.approx(plain.tolist(), abs=1e-5)
-        groups.append(Group(prompt, [Sample(answer, sum(answer.tokens) % 3) for answer in group]))
+        groups.append((prompt, [a._replace(reward=sum(a.tokens) % 3) for a in group]))
     with torch.no_grad():  # The samples are now stale.
         for parameter in model.parameters():
             parameter += 0.03 * torch.randn_like(parameter)
 
     plain, clipped = 0, []
     for prompt, samples in groups:
-        rewards = torch.tensor([float(reward) for _, reward in samples])
+        rewards = torch.tensor([float(answer.reward) for answer in samples])
         advantages = (rewards - rewards.mean()) / rewards.std(correction=0)
-        for ((tokens, logs), _), gain in zip(samples, advantages, strict=True):
+        for (tokens, logs, _), gain in zip(samples, advantages, strict=True):
             ratio = (plain_log_probs(model, prompt, tokens, 0.7) - torch.tensor(logs)).exp()
             clipped += (ratio * gain > ratio.clamp(0.9, 1.1) * gain).tolist()
             plain -= torch.minimum(ratio * gain, ratio.clamp(0.9, 1.1) * gain).sum()
@@ -72,12 +73,6 @@ def test_greedy_answers_are_those_of_generate(model):
         assert list(prompt + answer.tokens) == expected[0].tolist()
     again = log_probs(model, PROMPTS, [[answer.tokens] for (answer,) in answers], 1)
     assert again.tolist() == pytest.approx([p for (a,) in answers for p in a.log_probs], abs=1e-5)
-
-
-def test_a_group_of_equal_rewards_has_no_advantage():
-    samples = [Sample(Answer((token,), (-1.0,)), 0.1) for token in range(3)]
-    assert not Group((1,), samples).has_advantage
-    assert Group((1,), [*samples, Sample(samples[0].answer, 0.2)]).has_advantage
 
 
 def test_prompts_are_read_in_every_form_and_none_held_out_is_trained_on(tokenizer):
@@ -119,14 +114,14 @@ def test_bad_prompts_are_refused(tokenizer, text, message):
     ("settings", "message"),
     [
         ("rl.reward=mine.py", "expected file.py:function or module:function"),
-        ("rl.reward=other.py:f", "no such file"),
+        ("rl.reward=other.py:f", "No such file"),
         ("rl.reward=mine.py:g", "mine.py has no function g"),
-        ("rl.reward=broken.py:f", "importing it raised ZeroDivisionError"),
-        ("rl.reward=no_such_module:f", "importing it raised ModuleNotFoundError"),
+        ("rl.reward=broken.py:f", "broken.py:f: ZeroDivisionError"),
+        ("rl.reward=no_such_module:f", "no_such_module:f: ModuleNotFoundError"),
         ("rl.reward=mine.py:f rl.answer_tokens=8", "prompts come from rows"),
         (
             "rl.reward=mine.py:f data.train=mine.py:f rl.answer_tokens=8",
-            "reading its rows raised TypeError",
+            "gives no rows: TypeError",
         ),
         ("rl.reward=mine.py:f data.train=null", "needs prompts"),
         ("rl.reward=mine.py:f data.train=tasks/last_digit.py:prompts", "at most 64 tokens in all"),
@@ -184,25 +179,15 @@ def test_only_an_allowed_version_of_the_present_lineage_is_sampled_from():
             for round in rounds:
                 weights["w"][0] += 1
                 publisher.publish(weights, round, run="run")
-    versions = Versions("store", None)
+    store = Store("store", None, None)
 
     def number(*allowed):
-        found = versions.first_of(range(*allowed), 0.05, lambda: False)
+        found = first_of(store, range(*allowed), 0.05, lambda: False)
         return found and found.number
 
     assert [number(0, 2), number(3, 5), number(5, 7), number(2, 4)] == [1, 3, 6, None]
     with pytest.raises(WaitTimeoutError, match="round 6 was not published"):
         number(6, 8)
-    start, patched, _, whole = (Published.of(manifest, 8192) for manifest in versions.lineage())
+    start, patched, _, whole = (Published.of(manifest, 8192) for manifest in lineage(store))
     assert start.patch_bytes == start.patch_dense_bytes == 0 < start.snapshot_bytes
     assert 0 < patched.patch_bytes < 1000 < whole.patch_bytes
-
-
-@pytest.mark.process
-def test_workers_that_never_answer_end_in_an_error(tiny, caplog):
-    config = load_config([*tiny, "rl.reward=mine.py:f", "rl.timeout=0.01"])
-    workers = Workers([Setup(config, "store", None, 0, 1)])
-    with pytest.raises(RolloutError, match=r"3 rollout workers in a row .* within rl.timeout"):
-        workers.roll_out(Request(1, [], 0))
-    workers.close()
-    assert caplog.text.count("starting another") == 2
