@@ -29,18 +29,13 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def with_type(error: BaseException) -> str:
-    """An unexpected error's type and message, as the message alone may mean little."""
-    return f"{type(error).__name__}: {one_line(error)}" if str(error) else type(error).__name__
-
-
 def describe(error: BaseException) -> str:
-    """Any error as one line for the user."""
+    """Any error as one line. An unexpected one has its type, as its message may mean little."""
     if isinstance(error, DiLoCoError | InputError):
         return one_line(error)
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
-    return with_type(error)
+    return f"{type(error).__name__}: {one_line(error)}" if str(error) else type(error).__name__
 
 
 def system_cause(error: BaseException) -> str:
@@ -59,7 +54,7 @@ def blaming(subject: object) -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        reason = one_line(error) if isinstance(error, ValueError | OSError) else with_type(error)
+        reason = one_line(error) if isinstance(error, ValueError | OSError) else describe(error)
         raise InputError(f"{subject}: {reason:.600}") from error
 
 

@@ -1,6 +1,11 @@
-"""GRPO, in which an answer's advantage is relative to other answers to the same prompt."""
+"""GRPO's loss, its sampler, and the workers that run the sampler on the published weights."""
 
+import logging
 import math
+import multiprocessing
+import signal
+import threading
+import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,11 +19,25 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from diloco_recipes.corpus import Prompt
-from diloco_recipes.errors import RolloutError, with_type
-from diloco_recipes.model import balancing_loss, build_tokenizer, router_weight, stop_ids
+from diloco_recipes.errors import RolloutError, describe
+from diloco_recipes.job import Job, cause_of_death, exit_with_parent
+from diloco_recipes.model import (
+    balancing_loss,
+    build_tokenizer,
+    load_model,
+    pick_device,
+    router_weight,
+    stop_ids,
+    uses_bf16,
+)
 from diloco_recipes.schema import Config
 from diloco_recipes.sources import load_function
+from diloco_sparse import Follower
+from diloco_sparse.keys import NO_KEY
+from diloco_sparse.patches import SavedView
 
+logger = logging.getLogger(__name__)
+_TRIES = 3  # How many workers may be lost on one request before it is given up.
 # transformers renamed the cache's keyword, and a model silently ignores one that it does not know.
 _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 Rows = Sequence[Sequence[int]]
@@ -158,8 +177,97 @@ class Sampler:
         try:
             reward = self._reward(text, dict(row))
         except (Exception, SystemExit) as error:
-            raise RolloutError(f"{name} raised {with_type(error):.200}, {case}") from error
+            raise RolloutError(f"{name} raised {describe(error):.200}, {case}") from error
         with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(reward):
                 return answer._replace(reward=float(reward))
         raise RolloutError(f"{name} returned {reward!r:.40}, which is not a finite number, {case}")
+
+
+class Policy:
+    """A copy of the model that follows the store."""
+
+    def __init__(self, job: Job) -> None:
+        if (device := pick_device(job.config, job.slot)).type == "cuda":
+            torch.cuda.set_device(device)
+        dtype = torch.bfloat16 if uses_bf16(job.config, device) else torch.float32
+        self._model = load_model(job.config.model, dtype, text_only=job.config.text_only).to(device)
+        self._sampler, self._names = Sampler(job.config, self._model.eval()), set[str]()
+        # The follower patches its own copy, because the model may have another dtype.
+        self._follower = Follower(str(job.store), self._load, key=job.key or NO_KEY)
+
+    def roll_out(self, publication: int, prompts: Sequence[Prompt], seed: int) -> list[Group]:
+        """The arguments determine the samples, so any worker can repeat a lost request."""
+        if (held := self._follower.publication) is None or held.number != publication:
+            self._follower.update(to=publication)
+        torch.manual_seed(seed)
+        return self._sampler.groups(prompts)
+
+    def _load(self, changes: list[Any]) -> None:
+        # A snapshot names every tensor, and a stopped run's store may have the names of release 1.
+        self._names = max({name for name, *_ in changes}, self._names, key=len)
+        view = SavedView(self._model, self._names)
+        for name, tensor, _ in changes:
+            view.tensors[name].copy_(tensor)
+        view.write_back()
+
+
+def _serve(job: Job, island: Any) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A stopping island may still need rollouts.
+    exit_with_parent()
+    torch.set_num_threads(job.threads)
+    policy = None
+    while request := island.recv():
+        try:
+            policy = policy or Policy(job)
+            island.send(policy.roll_out(*request))
+        except Exception as error:
+            logging.exception("the rollout failed")  # Unlike a print, it survives a full disk.
+            island.send(RolloutError(f"{describe(error)} (in a rollout worker)"))
+
+
+class Worker:
+    """A `Policy` in a process of its own, which is replaced if it dies or freezes."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._lock, self._closed = job, threading.Lock(), False
+        self._start()
+
+    def roll_out(self, *request: Any) -> list[Group]:
+        seconds = self._job.config.rl.timeout
+        for tries_left in reversed(range(_TRIES)):
+            # Use a timer, not `poll`: a frozen worker can also block `send`, or stop in mid-reply.
+            watchdog, start = threading.Timer(seconds, self._process.kill), time.monotonic()
+            watchdog.start()
+            try:
+                self._pipe.send(request)
+                if isinstance(reply := self._pipe.recv(), list):
+                    return reply
+                raise reply
+            except (EOFError, OSError):
+                late = time.monotonic() - start >= seconds
+            finally:
+                watchdog.cancel()
+            with self._lock:
+                self._process.kill()
+                self._process.join()
+                silence = f"gave no answer within rl.timeout={seconds:g} s"
+                cause = silence if late else cause_of_death(self._process.exitcode)
+                if self._closed or not tries_left:
+                    break
+                logger.warning("a rollout worker %s; starting another", cause)
+                self._start()
+        raise RolloutError(f"{_TRIES} rollout workers in a row were lost; the last {cause}")
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._process.kill()
+            self._process.join()
+
+    def _start(self) -> None:
+        context = multiprocessing.get_context("spawn")  # The island has threads, and maybe CUDA.
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_serve, args=(self._job, theirs))
+        self._process.start()
+        theirs.close()

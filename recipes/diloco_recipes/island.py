@@ -18,10 +18,9 @@ from diloco_recipes.logger import RunLogger, wandb_run
 from diloco_recipes.model import build_model, distribute_model, pick_device, split_model, trainable
 from diloco_recipes.network import connect, form_groups, local_ranks
 from diloco_recipes.outputs import IslandPublisher, export_model, remember_run, weights_digest
-from diloco_recipes.rl import Grpo
 from diloco_recipes.schema import Config, InnerConfig, Pooled
 from diloco_recipes.sites import SiteData
-from diloco_recipes.task import NextToken
+from diloco_recipes.task import Grpo, NextToken
 from diloco_recipes.tokens import Cursor, Stream
 from diloco_sparse import (
     DiLoCoError,

@@ -22,6 +22,8 @@ from diloco_recipes.tokens import IGNORED
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 REAL = {f.stem: f.read_text() for f in sorted(FOLDER.glob("*.jinja")) if "_training" not in f.stem}
+WITH_TOOLS = {"qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe", "gemma4", "inkling"}
+COMMON = sorted(WITH_TOOLS | {"deepseekv3", "gemma", "phi3", "smollm2"})
 
 
 def user(text):
@@ -69,7 +71,8 @@ def read(row, tokenizer, **columns):
     return [(e.text[: e.prompt_length], e.text[e.prompt_length :]) for e in examples]
 
 
-def test_every_real_template_keeps_all_of_a_chat_or_refuses_it(using):
+@pytest.mark.parametrize("names", [COMMON, pytest.param(REAL, marks=pytest.mark.slow)])
+def test_every_real_template_keeps_all_of_a_chat_or_refuses_it(using, names):
     chats = {
         "Q1 A1 Q2 A2": ([user("Q1"), said("A1"), user("Q2"), said("A2")], []),
         "S1 Q1 A2": ([{"role": "system", "content": "S1"}, user("Q1"), said("A2")], []),
@@ -77,7 +80,7 @@ def test_every_real_template_keeps_all_of_a_chat_or_refuses_it(using):
         "Q1 Gives Brest 18:02 A2": (USES_A_TOOL, TOOLS),
     }
     kept = {words: set() for words in chats}
-    for name in REAL:
+    for name in names:
         template = ChatTemplate(using(name))
         for words, chat in chats.items():
             try:
@@ -91,9 +94,9 @@ def test_every_real_template_keeps_all_of_a_chat_or_refuses_it(using):
             targets = re.findall(r"\b(?:[QASR][12]|18:02)\b", text[asked:])
             assert targets == (["R2", "A2"] if "R2" in words else ["A2"]), name
     plain, _, reasoning, tools = kept.values()
-    assert plain == set(REAL)
+    assert plain == set(names)
     assert all(name.startswith("gemma4") for name in plain - reasoning)
-    assert tools >= {"qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe", "gemma4", "inkling"}
+    assert tools >= WITH_TOOLS
 
 
 @pytest.mark.parametrize(

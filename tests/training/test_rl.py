@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from diloco_recipes import experiment as preflight
-from diloco_recipes import rl
+from diloco_recipes import task
 from diloco_recipes.config import load_config
 from diloco_recipes.errors import StoppedError
+from diloco_recipes.grpo import Policy
 from diloco_recipes.logger import read_records
 from diloco_recipes.model import load_model
 from diloco_recipes.network import serve_lighthouse
 from diloco_sparse import DiLoCoError, Publisher
-from diloco_sparse.optimizer.loop import publishing
 from diloco_sparse.patches import Store
 from tests.training.outputs import arms, digest, wandb_rows
 from tests.training.runs import load_checkpoint, site, train_here
@@ -92,6 +92,7 @@ def test_reward_rises_and_no_kill_or_stop_changes_a_bit(cli, grpo):
     assert arms("runs/broken")[0]["rl"]["patch_bytes"] == figures["patch_bytes"]
 
 
+@pytest.mark.slow
 @pytest.mark.process
 def test_a_reward_that_fails_in_a_worker_ends_the_run_with_a_checkpoint(cli, grpo):
     Path("task.py").write_text(TASK.replace("return sum", "return 1e999 if calls > 400 else sum"))
@@ -109,7 +110,7 @@ def test_workers_that_never_answer_end_in_an_error(grpo, in_process, caplog):
     assert "starting another" in caplog.text
 
 
-class WorkerInAThread(rl.Policy):
+class WorkerInAThread(Policy):
     """Spares the start of an interpreter for each resume."""
 
     def close(self):
@@ -119,7 +120,7 @@ class WorkerInAThread(rl.Policy):
 @pytest.fixture
 def island(grpo, in_process, monkeypatch):
     """Starts or resumes a lone island in this process."""
-    monkeypatch.setattr(rl, "Worker", WorkerInAThread)
+    monkeypatch.setattr(task, "Worker", WorkerInAThread)
     settings = [*grpo, "islands=1", "rounds=3", "sync_every=1", "rl.timeout=20"]
     return partial(train_here, settings, "run")
 
@@ -152,7 +153,7 @@ def test_a_site_that_shares_its_prompts_with_no_other_trains_on_all(grpo, in_pro
             asked.update(prompt.tokens for prompt in prompts)
             return super().roll_out(publication, prompts, seed)
 
-    monkeypatch.setattr(rl, "Worker", Noting)
+    monkeypatch.setattr(task, "Worker", Noting)
     Path("task.py").write_text(TASK.replace("range(200)", "range(40)"))
     with serve_lighthouse("127.0.0.1:0", 1) as url:
         alone = [*site(url, "east"), "site.min_islands=1", "publish=store", "sync_every=1"]
@@ -175,31 +176,35 @@ def test_a_stop_does_not_wait_for_a_frozen_worker(island, monkeypatch):
     assert saved_step() == 0
 
 
-def test_an_island_publishes_the_round_that_a_dead_leader_owes(island, monkeypatch):
-    def as_another(self, round, run, *, leads, after_round=publishing.Publishing.after_round):
-        after_round(self, round, run, leads=False)
+@pytest.fixture
+def rewind(tiny, monkeypatch):
+    """Arranges for another island to publish round 0 again, just before a step of this round."""
 
-    monkeypatch.setattr(publishing.Publishing, "after_round", as_another)
-    monkeypatch.setattr(publishing, "_PATIENCE", 0)
-    assert island()
-    assert [m.step for m in Store("run/store", None, None).manifests().values()] == [0, 2, 3]
+    def arrange(round, backward=task.Grpo.backward):
+        def rewind_first(self, step):
+            if self.diloco.round == round:
+                self.publisher.flush()
+                with Publisher("run/store") as other:
+                    other.publish(load_model(load_config(tiny).model), 0, run=self.diloco.run_id)
+            return backward(self, step)
+
+        monkeypatch.setattr(task.Grpo, "backward", rewind_first)
+
+    return arrange
 
 
-def test_a_resume_goes_on_though_an_island_that_is_behind_publishes_last(island, tiny, monkeypatch):
-    def fail_after_round_2(self):
-        if self.diloco.round == 2:
-            raise DiLoCoError("enough")
-        return 0.0
+def test_an_island_publishes_a_round_that_is_overdue(island, rewind):
+    rewind(1)
+    assert train_here([*island.args[0], "rl.staleness=0", "rl.timeout=12"], "run")
+    manifests = Store("run/store", None, None).manifests()
+    assert [manifests[number].step for number in range(3, 7)] == [0, 1, 2, 3]
 
-    with monkeypatch.context() as patch, pytest.raises(DiLoCoError, match="enough"):
-        patch.setattr(rl.Grpo, "evaluate", fail_after_round_2)
-        island()
 
-    def rewind_first(self, draw, backward=rl.Grpo.backward):
-        with Publisher("run/store") as publisher:
-            publisher.publish(load_model(load_config(tiny).model), 0, run=self.diloco.run_id)
-        return backward(self, draw)
-
-    monkeypatch.setattr(rl.Grpo, "backward", rewind_first)
+def test_a_resume_goes_on_though_an_island_that_is_behind_publishes_last(island, rewind):
+    Path("task.py").write_text(TASK.replace("sum(", "None if Path('end').exists() else sum("))
+    with pytest.raises(DiLoCoError, match="returned None"):
+        island(lambda step, _: step == 2 and Path("end").touch())
+    Path("end").unlink()
+    rewind(2)
     assert island()
     assert len(read_records(Path("run/islands/island-0")).trainings) == 3

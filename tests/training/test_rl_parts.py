@@ -13,9 +13,9 @@ from diloco_recipes.errors import InputError, RolloutError
 from diloco_recipes.grpo import Sampler, grpo_loss, log_probs, sample
 from diloco_recipes.logger import Published
 from diloco_recipes.model import load_model
-from diloco_recipes.rl import first_of, lineage
 from diloco_recipes.schema import DataConfig
 from diloco_recipes.sources import load_function
+from diloco_recipes.task import first_of, lineage
 from diloco_sparse import Publisher, WaitTimeoutError
 from diloco_sparse.patches import Store
 
