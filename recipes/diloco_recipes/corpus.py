@@ -211,8 +211,8 @@ def _read_prompts(config: DataConfig, tokenizer: Any, *, held_out: bool) -> list
 
 def _require(left: int, items: str, islands: int, config: DataConfig, keys: str) -> None:
     if left < islands:
-        problem = f"too short; {left} {items} are left for {islands} islands after the held-out"
-        raise InputError(f"{config.train or 'the default text'}: {problem} ones; lower {keys}")
+        problem = f"{left} {items} are left to train {islands} islands on. Add data, or lower"
+        raise InputError(f"{config.train or 'the default text'}: {problem} {keys}")
 
 
 def batched(items: Any, size: int) -> list[Any]:
