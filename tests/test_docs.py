@@ -15,6 +15,7 @@ import torch
 from markdown_it import MarkdownIt
 
 import diloco_sparse
+from diloco_recipes.schema import describe_keys
 from docs import generate
 from tests.support.islands import Site, in_group, same_bits
 
@@ -85,6 +86,13 @@ def test_the_reference_names_all_that_is_public():
     reference = (generate.REFERENCE / "api.md").read_text(encoding="utf-8")
     members = [name for name in dir(diloco_sparse.SparseDiLoCo) if not name.startswith("_")]
     assert {*diloco_sparse.__all__, *members} <= set(re.findall(r"`(\w+)[`(]", reference))
+
+
+def test_the_examples_set_only_keys_that_exist():
+    scripts = [block.replace("\\\n", " ") for page in PAGES for block in code_blocks(page, "sh")]
+    commands = re.findall(r"diloco[-_]sparse .*", "\n".join(scripts))
+    keys = set(re.findall(r"[ ']([a-z_.]+)=", " ".join(commands)))
+    assert "data.train" in keys and keys <= {key for key, *_ in describe_keys()}
 
 
 def test_the_quickstart_shows_the_shipped_program():
