@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import diloco_sparse
-from diloco_recipes.runs import _MAY_CHANGE as MAY_CHANGE
+from diloco_recipes.runs import MAY_CHANGE
 from diloco_recipes.schema import describe_keys
 
 REFERENCE = Path(__file__).parent / "reference"

@@ -39,8 +39,7 @@ logger = logging.getLogger(__name__)
 class _Manifest(msgspec.Struct):
     version: int
     xxh3_128: str = ""
-    final: bool = False
-    """Whether all rounds were finished, so that only the export remains."""
+    final: bool = False  # Whether all rounds were finished, so that only the export remains.
 
 
 class Checkpoints:
@@ -81,10 +80,10 @@ class Checkpoints:
         One rank maps the file, so its tensors must be copied for the file's room to be freed.
         Several ranks read into what `template` returns, which must be shaped like what they saved.
         """
-        name = self._ranks.all_gather(self._newest_intact() if self._ranks.rank == 0 else "", str)
-        if not name[0]:
+        own = self._newest_intact() if self._ranks.rank == 0 else ""
+        if not (name := self._ranks.all_gather(own, str)[0]):
             return None
-        path = self._folder / name[0]
+        path = self._folder / name
         if self._ranks.size == 1:
             state: State = torch.load(path / "state.pt", "cpu", weights_only=True, mmap=True)
         else:
@@ -97,8 +96,7 @@ class Checkpoints:
 
     def remove(self) -> None:
         with suppress(OSError):
-            for path in self._newest_first():
-                _remove(path)
+            self._keep_newest(0)  # This follows links into the temporary folder.
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _write(self, state: State, final: bool, place: Path) -> Path:

@@ -2,9 +2,7 @@
 
 import signal
 from contextlib import suppress
-from importlib import import_module
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,11 +11,11 @@ from typer.core import TyperGroup
 
 from diloco_recipes import network
 from diloco_recipes.errors import InputError, IslandError, StoppedError, describe, how_to_install
-from diloco_recipes.schema import describe_keys
+from diloco_recipes.schema import Config, describe_keys
 from diloco_sparse import DiLoCoError, StoreError, WaitTimeoutError, cli
 from diloco_sparse.cli import Output, plain_console
 
-_RECIPES = "datasets", "jinja2", "matplotlib", "omegaconf", "transformers", "wandb"
+_STATUSES = {InputError: 2, WaitTimeoutError: 75}  # 75 is EX_TEMPFAIL.
 _SETTINGS = (
     "A YAML recipe if you have one, then KEY=VALUE pairs, such as model=distilbert/distilgpt2 "
     "data.train=notes.txt islands=3 rounds=20. `diloco-sparse keys` lists them all."
@@ -32,13 +30,14 @@ class _Commands(TyperGroup):
         try:
             return super().invoke(ctx)
         except StoppedError as error:
-            plain_console(stderr=True).print(str(error))
-            raise typer.Exit(130) from None
+            message, status = str(error), 130
+        except ModuleNotFoundError as error:  # A command imports what it needs only when it runs.
+            message, status = f"error: {error}; {how_to_install('recipes')}", 2
         except (InputError, IslandError, DiLoCoError, OSError) as error:
-            text = describe(error) if isinstance(error, OSError) and error.filename else str(error)
-            plain_console(stderr=True).print("error:", *text.splitlines(), style="red")
-            status = 75 if isinstance(error, WaitTimeoutError) else 1  # 75 is EX_TEMPFAIL.
-            raise typer.Exit(2 if isinstance(error, InputError) else status) from None
+            message = f"error: {describe(error) if isinstance(error, OSError) else error}"
+            status = next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), 1)
+        plain_console(stderr=True).print(*message.splitlines(), style="red")
+        raise typer.Exit(status)
 
 
 app = typer.Typer(
@@ -52,19 +51,10 @@ app = typer.Typer(
 app.add_typer(cli.app)
 
 
-def _require_extra(*more: str) -> None:
-    if missing := [name for name in (*_RECIPES, *more) if find_spec(name) is None]:
-        raise InputError(f"this command needs {', '.join(missing)}: {how_to_install('recipes')}")
+def _load(settings: list[str] | None, *unused: str) -> Config:
+    from diloco_recipes.config import load_config
 
-
-def _module(name: str) -> Any:
-    """Import one of this package's modules only now, as the library's commands need no extra."""
-    _require_extra()
-    return import_module(f"diloco_recipes.{name}")
-
-
-def _load(settings: list[str] | None, *unused: str) -> Any:
-    return _module("config").load_config(settings or (), unused=unused)
+    return load_config(settings or (), unused=unused)
 
 
 @app.callback(invoke_without_command=True)
@@ -77,15 +67,17 @@ def _options(asked: Annotated[bool, typer.Option("--version", help="Show it.")] 
 @app.command()
 def compare(settings: Settings = None) -> None:
     """Compare sparse training with pooled and with dense DiLoCo. With no settings, run the demo."""
-    config = _load(settings or ["demo"])
-    _module("experiment").compare(config, plain_console())
+    from diloco_recipes import experiment
+
+    experiment.compare(_load(settings or ["demo"]), plain_console())
 
 
 @app.command()
 def run(settings: Settings = None) -> None:
     """Train once: on local islands, or as one site of several."""
-    config = _load(settings)
-    _module("experiment").run(config, plain_console())
+    from diloco_recipes import experiment
+
+    experiment.run(_load(settings), plain_console())
 
 
 @app.command()
@@ -93,13 +85,13 @@ def estimate(
     settings: Settings = None,
     rounds: Annotated[int, typer.Option(min=1, help="How many to train, at most.")] = 10,
     price: Annotated[float, typer.Option(min=0, help="Dollars for a GB of egress.")] = 0.09,
-    step_seconds: Annotated[
-        float | None, typer.Option(min=1e-6, help="The time of an inner step at your sites.")
-    ] = None,
+    step_seconds: Annotated[float | None, typer.Option(min=1e-6, help="At your sites.")] = None,
 ) -> None:
     """Train a few rounds of a recipe here, and estimate the real run's traffic, link and cost."""
+    from diloco_recipes import experiment
+
     config = _load(settings, "site.island", "name", "publish")
-    _module("experiment").estimate(config, rounds, price, step_seconds, plain_console())
+    experiment.estimate(config, rounds, price, step_seconds, plain_console())
 
 
 @app.command()
@@ -108,16 +100,16 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o")] = Path("report.html"),
 ) -> None:
     """Make the table, the plot and an HTML page for finished or running runs."""
-    _module("report").report(runs, output, plain_console())
+    from diloco_recipes import report
+
+    report.report(runs, output, plain_console())
 
 
 @app.command()
 def keys() -> None:
     """List the settings that `run` and `compare` take, with their defaults."""
-    console = plain_console()
     for key, default, meaning in describe_keys():
-        console.print(f"{key}={default}", style="bold")
-        console.print(f"    {meaning}")
+        plain_console().print(f"{key}={default}\n    {meaning}")
 
 
 @app.command("wandb-view")
@@ -127,7 +119,6 @@ def wandb_view(
     reward: Annotated[bool, typer.Option("--reward", help="For RL, in place of the loss.")] = False,
 ) -> None:
     """Save a view in a wandb project that puts sparse runs beside pooled and dense ones."""
-    _require_extra("wandb_workspaces")
     from diloco_sparse.integrations.wandb import comparison_view
 
     try:
@@ -140,8 +131,9 @@ def wandb_view(
 @app.command()
 def export(output: Output, settings: Settings = None) -> None:
     """Write the newest weights in a run's bucket as a model. Give it the settings of `run`."""
-    config = _load(settings, "site.island", "data.train")
-    _module("experiment").export(config, output, plain_console())
+    from diloco_recipes import experiment
+
+    experiment.export(_load(settings, "site.island", "data.train"), output, plain_console())
 
 
 @app.command()
@@ -167,19 +159,10 @@ def lighthouse(
 @app.command()
 def doctor(
     settings: Settings = None,
-    peer: Annotated[
-        list[str] | None,
-        typer.Option(metavar="HOST[:PORT]", help="A site where doctor also runs. Repeat for each."),
-    ] = None,
+    peer: Annotated[list[str] | None, typer.Option(help="HOST[:PORT] of another doctor.")] = None,
     wait: Annotated[float, typer.Option(min=0, help="Seconds to wait for the peers.")] = 120,
 ) -> None:
     """Check a site before a long run. Give it the settings of `run`."""
-    console, failed = plain_console(), False
-    config = _load(settings)
-    for finding in _module("doctor").examine(config, peer or (), wait):
-        style = {"ok": None, "warn": "yellow", "FAIL": "red"}[finding.verdict]
-        console.print(f"{finding.verdict:<5} {finding.topic:<11} {finding.text}", style=style)
-        if finding.cure:
-            console.print(f"{'':<17} cure: {finding.cure}")
-        failed |= finding.verdict == "FAIL"
-    raise typer.Exit(int(failed))
+    from diloco_recipes.doctor import Doctor
+
+    raise typer.Exit(int(not Doctor(_load(settings), plain_console()).examine(peer or (), wait)))

@@ -7,7 +7,6 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,7 @@ from diloco_recipes import model, network, runs
 from diloco_recipes.checkpoints import Checkpoints
 from diloco_recipes.config import read_key, read_key_to_train
 from diloco_recipes.corpus import NO_DATA, Corpus, Prompts, load_corpus, load_prompts
-from diloco_recipes.errors import InputError, StoppedError
+from diloco_recipes.errors import InputError, StoppedError, blaming
 from diloco_recipes.island import build_diloco, train_island
 from diloco_recipes.job import Job, OnStep
 from diloco_recipes.launch import Stop, launch, noting_signals
@@ -32,7 +31,7 @@ from diloco_recipes.schema import Config, SiteConfig, WandbConfig, arms_of
 from diloco_recipes.sites import SiteData
 from diloco_recipes.sources import find_data, load_function
 from diloco_recipes.summary import Arm, Site, Summary, held_out_shortage, summarise
-from diloco_sparse import Bucket, DiLoCoError, FormatError, MismatchError, StoreError
+from diloco_sparse import Bucket, FormatError, MismatchError, StoreError
 from diloco_sparse.keys import NO_KEY
 from diloco_sparse.patches import Store
 from diloco_sparse.store import SetupError
@@ -48,20 +47,14 @@ def run(config: Config, console: Console) -> None:
     for setting, one in (("seeds", "seed"), ("compressors", "compressor")):
         if getattr(config, setting):
             raise InputError(f"{setting} is for compare; run takes one {one}")
-    if network.under_torchrun(config) and int(os.environ["RANK"]) > 0:
+    if network.under_torchrun(config) and os.environ["RANK"] != "0":
         # Rank 0 checks the input, downloads the model, claims the folder and reports errors.
         network.torchrun_store().wait([_CLAIMED])
-        config = runs.as_started(config)
-        model.check_devices(config, network.local_ranks(config))
+        model.check_devices(config := runs.as_started(config), network.local_ranks(config))
         job = Job(config, load_data(config), read_key(config), runs.run_folder(config))
-        with noting_signals() as stop:
-            launch(train_island, job, console, stop)
-        return
-    job = prepare(runs.as_started(_named(config, "run")), "run", console)
-    with _claiming(job, "run") as stop:
-        if network.under_torchrun(config):
-            network.torchrun_store().set(_CLAIMED, "")
-        _report(job, [_train_arm(job, console, stop)], job.run_folder, console)
+        launch(train_island, job, console)
+    else:
+        _train(runs.as_started(_named(config, "run")), "run", console)
 
 
 def compare(config: Config, console: Console) -> None:
@@ -75,19 +68,7 @@ def compare(config: Config, console: Console) -> None:
     # BF16 hides small updates, which would flatter a sparse arm. A stored run keeps its choice.
     if config.compute == "auto" and runs.started_with(config).get("compute") != "auto":
         config.compute = "fp32"
-    job, arms, pooled = prepare(config, "compare", console), list[Arm](), dict[int, float]()
-    with _claiming(job, "compare") as stop:
-        for arm, folder in runs.arm_folders(config, job.run_folder):
-            if summary := runs.read_json(folder / "summary.json", Summary):
-                console.print(f"\n{_arm_name(arm)}: already trained", style="bold")
-                arms += summary.arms
-            else:
-                curve = {} if arm.arm == "pooled" else pooled
-                own = Job(arm, job.corpus.reseeded(arm.seed), job.key, folder, curve)
-                arms.append(_train_arm(own, console, stop))
-            if arm.arm == "pooled":  # Each seed begins with it.
-                pooled = {point.step: point.held_out for point in arms[-1].curve}
-        _report(job, arms, folder, console)
+    _train(config, "compare", console)
 
 
 def _named(config: Config, command: str) -> Config:
@@ -95,10 +76,6 @@ def _named(config: Config, command: str) -> Config:
     trial = os.environ.get("WANDB_RUN_ID") if "WANDB_SWEEP_ID" in os.environ else None
     name = config.name or f"{command}-{trial or time.strftime('%Y%m%d-%H%M%S')}"
     return replace(config, name=name)
-
-
-def _arm_name(config: Config) -> str:
-    return config.arm + (f", seed {config.seed}" if config.seeds else "")
 
 
 def prepare(config: Config, command: str, console: Console) -> Job:
@@ -124,10 +101,8 @@ def prepare(config: Config, command: str, console: Console) -> Job:
         load_function("rl.reward", config.rl.reward)
     size = model.check_model(config)
     if config.publish is not None:
-        try:  # Uploads run in the background, and would fail much later.
+        with blaming("publish"):  # Uploads run in the background, and would fail much later.
             Store(config.publish, key).manifests()
-        except DiLoCoError as error:
-            raise InputError(f"publish: {error}") from None
     corpus = load_data(config, for_verdict=compares)
     runs.check_room(arms_of(config) if compares else [config], size)
     for label, text in _plan(config, corpus):
@@ -173,23 +148,33 @@ def _describe_compute(config: Config) -> str:
     return f"FP32 on {hardware}" + ", which has no BF16 instructions" * (config.compute == "auto")
 
 
-@contextmanager
-def _claiming(job: Job, command: str) -> Iterator[Stop]:
-    """Hold the run's folder, and say what is kept there if the block ends early."""
-    with runs.claim_folder(job.config, command, job.corpus) as folder, noting_signals() as stop:
-        try:
-            yield stop
-        except StoppedError:
-            how = f"to resume, give the command the recipe {folder / 'config.yaml'}"
-            raise StoppedError(f"stopped; {how}") from None
-        except StoreError as error:  # Only the summary or the report can fail so.
-            raise StoreError(f"{error}; the trained model is under {folder}") from error
+def _train(config: Config, command: str, console: Console) -> None:
+    """Train each arm that a stopped command has not finished, and report on them all."""
+    job, arms = prepare(config, command, console), list[Arm]()
+    with runs.claim_folder(config, command, job.corpus) as folder, noting_signals() as stop:
+        if network.under_torchrun(config):
+            network.torchrun_store().set(_CLAIMED, "")
+        plan = runs.arm_folders(config, folder) if command == "compare" else [(config, folder)]
+        for arm, place in plan:
+            done = runs.read_json(place / "summary.json", Summary)
+            name = arm.arm + f", seed {arm.seed}" * bool(arm.seeds)
+            console.print(f"\n{name}" + ": already trained" * bool(done), style="bold")
+            pooled = (each for each in arms if (each.compressor, each.seed) == ("pooled", arm.seed))
+            curve = {point.step: point.held_out for each in pooled for point in each.curve}
+            own = Job(arm, job.corpus.reseeded(arm.seed), job.key, place, curve, job.index)
+            try:
+                arms += done.arms if done else [_train_arm(own, console, stop)]
+            except StoppedError:
+                how = f"to resume, give the command the recipe {folder / 'config.yaml'}"
+                raise StoppedError(f"stopped; {how}") from None
+        _report(config, arms, console)
 
 
 def _train_arm(job: Job, console: Console, stop: Stop) -> Arm:
     config, corpus = job.config, job.corpus
-    console.print(f"\n{_arm_name(config)}", style="bold")
     digests = launch(train_island, job, console, stop)
+    console.print(f"model    {job.run_folder / 'model'}")  # Say so now, as the disk may be full.
+    console.print(f"digest   {', '.join(sorted(set(digests.values())))}")
     arm = summarise(config, job.run_folder)
     arm.digests, arm.held_out_size = digests, corpus.held_out_size
     arm.compute = _describe_compute(config)
@@ -198,30 +183,27 @@ def _train_arm(job: Job, console: Console, stop: Stop) -> Arm:
         arm.site = Site(items, sites.share.size(items), held_out, sites.other_held_out)
     runs.write_json(job.run_folder / "summary.json", Summary(arms=[arm]))
     for name in digests:
-        checkpoints = Checkpoints(job.run_folder / "islands" / name / "checkpoints")
+        saved = Checkpoints(job.run_folder / "islands" / name / "checkpoints")
         if config.keep_checkpoint:
-            checkpoints.drop_older()
+            saved.drop_older()
         else:
-            checkpoints.remove()
+            saved.remove()
     return arm
 
 
-def _report(job: Job, arms: list[Arm], last_arm: Path, console: Console) -> None:
-    config, folder = job.config, job.run_folder
-    console.print(f"\nmodel    {last_arm / 'model'}")
-    console.print(f"digest   {', '.join(sorted(set(arms[-1].digests.values())))}")
+def _report(config: Config, arms: list[Arm], console: Console) -> None:
+    folder = runs.run_folder(config)
+    page, plot = folder / "report.html", folder / f"{config.metric}.png"
+    write_report([Run(str(config.name), config, arms)], page, plot, console)
+    runs.write_json(folder / "summary.json", Summary(arms=arms))
     if (site := arms[0].site) and site.other_held_out:
         console.print(
             f"note     the held-out data differs at {', '.join(site.other_held_out)}, so each "
             "site's result is its own; for one result, give every site the same data.held_out"
         )
-    offline = "*/" * (len(arms) > 1) + "islands/*/wandb/offline-run-*"
-    if any(folder.glob(offline)):
+    if any(folder.glob(offline := "*/" * (len(arms) > 1) + "islands/*/wandb/offline-run-*")):
         command = f"wandb login && wandb sync {shlex.quote(str(folder))}/{offline}"
         console.print(f"wandb    offline; to upload: {command}")
-    page, plot = folder / "report.html", folder / f"{config.metric}.png"
-    write_report([Run(str(config.name), config, arms)], page, plot, console)
-    runs.write_json(folder / "summary.json", Summary(arms=arms))
 
 
 def estimate(
@@ -270,8 +252,7 @@ def _trial(config: Config, rounds: int, console: Console) -> tuple[float, float,
     with tempfile.TemporaryDirectory(prefix="diloco-sparse-estimate-") as output:
         trial.output, trial.name, trial.keep_checkpoint = output, "estimate", False
         job = prepare(trial, "run", console)
-        with noting_signals() as stop:
-            launch(train_island, job, console, stop)
+        launch(train_island, job, console)
         records = read_records(job.folder)
     reports = [report for report in records.reports if report.contributors]
     sent = [config.fragments * report.bytes_sent for report in reports]
@@ -309,8 +290,7 @@ def export(config: Config, output: Path, console: Console) -> None:
     model.check_model(config)
     logs = Path(tempfile.mkdtemp(prefix="diloco-sparse-export-"))  # It is kept after a failure.
     main = partial(_export_newest, output.absolute(), agreed.get(runs.WEIGHTS))
-    with noting_signals() as stop:
-        results = launch(main, Job(config, NO_DATA, key, logs), console, stop)
+    results = launch(main, Job(config, NO_DATA, key, logs), console)
     shutil.rmtree(logs)
     console.print(*results.values(), f"model    {output}", sep="\n")
 

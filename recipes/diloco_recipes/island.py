@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from diloco_recipes.checkpoints import Checkpoints, State
 from diloco_recipes.errors import StoppedError, describe
 from diloco_recipes.job import Halt, Job, OnStep
-from diloco_recipes.logger import RunLogger, wandb_run
+from diloco_recipes.logger import RunLogger, start_wandb
 from diloco_recipes.model import build_model, distribute_model, pick_device, split_model, trainable
 from diloco_recipes.network import connect, form_groups, local_ranks
 from diloco_recipes.outputs import IslandPublisher, export_model, remember_run, weights_digest
@@ -22,15 +22,8 @@ from diloco_recipes.schema import Config, InnerConfig, Pooled
 from diloco_recipes.sites import SiteData
 from diloco_recipes.task import Grpo, NextToken
 from diloco_recipes.tokens import Cursor, Stream
-from diloco_sparse import (
-    DiLoCoError,
-    RoundReport,
-    SparseDiLoCo,
-    StoreError,
-    WaitTimeoutError,
-    naming,
-    shards,
-)
+from diloco_sparse import RoundReport, SparseDiLoCo, naming, shards
+from diloco_sparse.errors import DiLoCoError, StoreError, WaitTimeoutError
 from diloco_sparse.keys import NO_KEY
 
 logger = logging.getLogger(__name__)
@@ -41,17 +34,12 @@ class _Position:
     """Learning rates, dropout and batches are functions of this, unless the data is streamed."""
 
     step: int = 0
-    tokens: int = 0
-    """How many tokens the island has trained on since the last round."""
-    in_round: bool = False
-    """In a checkpoint of release 1, whether `inner_steps` lacks the step that began a round."""
+    tokens: int = 0  # Those trained on since the last round.
+    in_round: bool = False  # Release 1 set this if it had not counted the step that began a round.
 
 
 def train_island(job: Job, on_step: OnStep) -> str:
-    """Train from the last checkpoint to the last round, and return the digest of the weights.
-
-    After SIGTERM or a failure, save a checkpoint and raise.
-    """
+    """Train to the last round and return the weights' digest, or save a checkpoint and raise."""
     with ExitStack() as stack:
         return _Island(job, on_step, stack).run()
 
@@ -75,14 +63,9 @@ class _Island:
         # Pooled training reads each island's part of a stream.
         train, readers = job.corpus.train, len(config.pool) if isinstance(config, Pooled) else 1
         cursors = [Cursor(train) for _ in range(readers)] if isinstance(train, Stream) else []
-        # Of the values that ranks save under one key, a distributed checkpoint keeps one.
-        self.cursors = {
-            f"stream of rank {n * config.ranks + job.rank}": each for n, each in enumerate(cursors)
-        }
 
-        peers = stack.enter_context(connect(job, groups))
-        run = stack.enter_context(wandb_run(job))
-        self.log = RunLogger(job, self.ranks, self.sites, self.halt, run, peers)
+        peers = connect(job, groups, stack)
+        self.log = RunLogger(job, self.ranks, self.sites, self.halt, start_wandb(job, stack), peers)
         self.diloco = diloco = build_diloco(
             job,
             peers,
@@ -92,7 +75,10 @@ class _Island:
             on_round=self._on_round,
             weight=1.0 if config.weight == "equal" else self._weight,
         )
-        stack.enter_context(diloco)
+        self.parts: dict[str, Any] = {**self.inner, "diloco": stack.enter_context(diloco)}
+        # Of the values that ranks save under one key, a distributed checkpoint keeps one.
+        for index, cursor in enumerate(cursors):
+            self.parts[f"stream of rank {index * config.ranks + job.rank}"] = cursor
         self.has_ended = self._resume()
         self.sites.introduce(diloco)
         if job.store is not None:  # Publishing catches up, so it must follow the two calls above.
@@ -198,9 +184,8 @@ class _Island:
         self.log.on_evaluation(self.diloco.round, held_out)
 
     def _weight(self) -> float:
-        if self.config.weight == "tokens":
-            return self.position.tokens
-        return self.sites.weight(self.steps_since_round)
+        by_tokens = self.config.weight == "tokens"
+        return self.position.tokens if by_tokens else self.sites.weight(self.steps_since_round)
 
     def _on_round(self, report: RoundReport) -> None:
         if report.committed:
@@ -212,11 +197,10 @@ class _Island:
         """What a checkpoint holds. Frozen weights are left out."""
         parameters = self.model.named_parameters(remove_duplicate=False)
         frozen = {name for name, parameter in parameters if not parameter.requires_grad}
-        parts: dict[str, Any] = {**self.inner, "diloco": self.diloco, **self.cursors}
         return {
             "model": {name: t for name, t in self.model.state_dict().items() if name not in frozen},
             "position": asdict(self.position),
-            **{key: part.state_dict() for key, part in parts.items()},
+            **{key: part.state_dict() for key, part in self.parts.items()},
         }
 
     def _resume(self) -> bool:
@@ -225,8 +209,7 @@ class _Island:
         if (saved := self.checkpoints.load(self._state)) is None:
             return False
         self.model.load_state_dict(self.model.state_dict() | saved["model"])
-        parts: dict[str, Any] = {**self.inner, "diloco": self.diloco, **self.cursors}
-        for key, part in parts.items():
+        for key, part in self.parts.items():
             part.load_state_dict(saved[key])
         for optimizer in self.inner.values():
             for state in optimizer.state.values():  # These are still mapped from the file.
@@ -248,7 +231,7 @@ class _Island:
             raise DiLoCoError("; ".join([*causes, unsaved])) from error
         logger.warning("; ".join([f"saved a checkpoint at step {self.position.step}", *notes]))
         if not causes:
-            raise StoppedError("stopped")
+            raise StoppedError
         kind = WaitTimeoutError if only_waited and not notes else DiLoCoError
         raise kind("; ".join(causes + notes))
 

@@ -23,8 +23,7 @@ from diloco_sparse.ranks import RankGroup
 _AGREEMENT_SECONDS = 20
 """How long a rank waits, after an unexpected error, for the other ranks to reach the same point."""
 
-OnStep = Callable[[int, float | None], None]
-"""It is given each step's number, and its training loss or reward."""
+OnStep = Callable[[int, float | None], None]  # It takes a step's number, and its loss or reward.
 
 
 @dataclass(frozen=True)
@@ -35,19 +34,13 @@ class Job:
     corpus: Corpus | Prompts
     key: bytes | None = field(repr=False)
     run_folder: Path
-    pooled_curve: Mapping[int, float] = field(default_factory=dict)
-    """In a comparison, the held-out results of pooled training, by step."""
-    index: int = 0
-    """The island's index in `config.islands`, which picks its shard of the data."""
-    rank: int = 0
-    """The process's rank within the island. Rank 0 writes the island's records."""
-    slot: int = 0
-    """The process's index on this machine, which picks its GPU."""
+    pooled_curve: Mapping[int, float] = field(default_factory=dict)  # The results to beat, by step.
+    index: int = 0  # The island's index in `config.islands`, which picks its shard of the data.
+    rank: int = 0  # The process's rank within the island. Rank 0 writes the island's records.
+    slot: int = 0  # The process's index on this machine, which picks its GPU.
     threads: int = 1
-    lighthouse: str | None = None
-    """The lighthouse's address. Local islands without one share a process group."""
-    rendezvous: str | None = None
-    """The temporary folder in which process groups form. Under torchrun there is none."""
+    lighthouse: str | None = None  # That of local islands. Without one they share a process group.
+    rendezvous: str | None = None  # The folder in which process groups form, unless under torchrun.
 
     @property
     def name(self) -> str:
@@ -106,8 +99,7 @@ class Job:
 class Reasons(NamedTuple):
     signalled: bool
     failure: str
-    only_waited: bool
-    """Whether the failure was a wait that outlasted `max_wait`."""
+    only_waited: bool  # Whether the failure was a wait that outlasted `max_wait`.
 
 
 class Halt:
@@ -174,12 +166,11 @@ class Halt:
 
 def exit_with_parent() -> None:
     """Make this process exit when its parent does, even if the parent is killed."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
 
     def watch() -> None:
-        parent.join()
-        os._exit(1)
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 

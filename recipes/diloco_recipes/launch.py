@@ -15,18 +15,17 @@ from dataclasses import dataclass, replace
 from logging.handlers import QueueHandler
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
-from multiprocessing.context import ForkServerContext, SpawnContext
 from multiprocessing.process import BaseProcess
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import Progress
 
 from diloco_recipes.errors import IslandError, StoppedError, describe, system_cause
 from diloco_recipes.job import Job, OnStep, cause_of_death, exit_with_parent
 from diloco_recipes.network import has_torchft, serve_lighthouse, under_torchrun
-from diloco_recipes.schema import join_address, split_address
 from diloco_sparse import WaitTimeoutError
 
 _GRACE_SECONDS = 600
@@ -35,7 +34,6 @@ _ORPHAN_SECONDS = 20
 """How long a rank may outlive a failed rank of its island. Under NCCL it would hang for ever."""
 
 Main = Callable[[Job, OnStep], str]
-"""What a rank's process does."""
 
 
 @dataclass
@@ -43,33 +41,28 @@ class Stop:
     """Whether the command has been asked to stop, and why."""
 
     cause: Exception | None = None
-    since: float = math.inf
     at_once: bool = False
-
-    def ask(self, cause: Exception) -> None:
-        self.cause, self.since = self.cause or cause, min(self.since, time.monotonic())
 
 
 @dataclass
 class _Rank:
     job: Job
     process: BaseProcess
-    pipe: Connection
-    """It carries log records, steps, and last the outcome. It closes when the process ends."""
+    pipe: Connection  # It carries log records, steps and the outcome, and closes at the exit.
     outcome: str | Exception | None = None
-    deadline: float = math.inf
-    """The time at which the process is killed, if it is still running."""
+    kill_at: float = math.inf
 
 
 @contextmanager
 def noting_signals() -> Iterator[Stop]:
     """Record stop signals during the block, for `launch` to act on."""
-    stop = Stop()
+    stop, times = Stop(), list[float]()
 
     def take_note(number: int, _: object) -> None:
+        times.append(time.monotonic())
+        stop.cause = stop.cause or StoppedError("stopped")
         # A second Ctrl-C kills the ranks, unless it comes at once: `make` repeats the first.
-        stop.at_once |= number == signal.SIGINT and time.monotonic() > stop.since + 0.5
-        stop.ask(StoppedError("stopped"))
+        stop.at_once |= number == signal.SIGINT and times[-1] > times[0] + 0.5
 
     with ExitStack() as stack:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -83,9 +76,7 @@ def local_jobs(job: Job) -> Iterator[list[Job]]:
     """Yield a copy of `job` for each rank that this command starts, while they can meet."""
     config = job.config
     with ExitStack() as stack:
-        if config.site.lighthouse is not None:
-            job = replace(job, lighthouse=join_address(*split_address(config.site.lighthouse)))
-        elif config.site.bucket is None and has_torchft():
+        if not config.between_sites and has_torchft():
             url = stack.enter_context(serve_lighthouse("127.0.0.1:0", config.min_islands))
             job = replace(job, lighthouse=url)
         islands = [config.island_names.index(name) for name in config.local_islands]
@@ -98,13 +89,11 @@ def local_jobs(job: Job) -> Iterator[list[Job]]:
         yield [replace(job, slot=slot, index=i, rank=rank) for slot, (i, rank) in places.items()]
 
 
-def launch(main: Main, job: Job, console: Console, stop: Stop) -> dict[str, str]:
-    """Call `main` in a process for each rank, and return what it gives on each island.
-
-    After a failure or a signal, wait for all to end, and raise one error that names the cause.
-    """
+def launch(main: Main, job: Job, console: Console, stop: Stop | None = None) -> dict[str, str]:
+    """Call `main` on each rank, and return its result by island, or raise why the run ended."""
     context, ranks = process_context(), list[_Rank]()
     with local_jobs(job) as jobs, ExitStack() as stack:
+        stop = stop or stack.enter_context(noting_signals())
         for each in jobs:
             pipe, theirs = context.Pipe(duplex=False)
             process = context.Process(target=_work, args=(main, each, theirs), name=each.label)
@@ -113,11 +102,13 @@ def launch(main: Main, job: Job, console: Console, stop: Stop) -> dict[str, str]
             stack.callback(process.kill)
             theirs.close()
             ranks.append(_Rank(each, process, pipe))
-        ended_first = _supervise(ranks, stack.enter_context(_Display(console, stop)), stop)
+        columns: Any = *Progress.get_default_columns(), "{task.fields[note]}"
+        bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
+        ended_first = _supervise(ranks, stack.enter_context(bars), stop)
     results = [(rank.job.name, rank.outcome) for rank in ranks if isinstance(rank.outcome, str)]
     if len(results) == len(ranks):
         return dict(results)
-    # A signal kills a rank that is still starting up. Its island's other ranks then fail blameless.
+    # A signal kills a rank that is still starting up. That is why its island's others then fail.
     cut_short = {rank.job.name for rank in ranks if rank.outcome is None}
     suspects = ended_first or [rank for rank in ranks if rank.job.name not in cut_short]
     for rank in sorted(suspects, key=lambda rank: rank.outcome is not None):
@@ -129,7 +120,7 @@ def launch(main: Main, job: Job, console: Console, stop: Stop) -> dict[str, str]
     raise stop.cause or StoppedError("stopped")
 
 
-def process_context() -> ForkServerContext | SpawnContext:
+def process_context() -> Any:
     """The way to start ranks. It is never a plain fork, which crashes beside lighthouse threads."""
     # glibc would hand each step's large buffers back to the kernel, and fault them in again.
     os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**32))
@@ -137,77 +128,69 @@ def process_context() -> ForkServerContext | SpawnContext:
     if sys.platform != "linux" or torch.cuda.is_available():
         return multiprocessing.get_context("spawn")
     # A fork server pays for the slow start once, not once for each island of each arm.
-    forkserver.set_forkserver_preload(["diloco_recipes.preload"])
+    forkserver.set_forkserver_preload(["diloco_recipes.experiment", "diloco_recipes.preload"])
     earlier = signal.signal(signal.SIGINT, signal.SIG_IGN)  # The server inherits this.
     forkserver.ensure_running()
     signal.signal(signal.SIGINT, earlier)
     return multiprocessing.get_context("forkserver")
 
 
-class _Display(Progress):
-    """A bar for each island, below the first island's log and everyone's warnings."""
-
-    def __init__(self, console: Console, stop: Stop) -> None:
-        name, note = TextColumn("{task.description}", markup=False), "steps {task.fields[note]}"
-        columns = name, BarColumn(), MofNCompleteColumn(), note, TimeRemainingColumn()
-        super().__init__(*columns, console=console, transient=True, disable=not console.is_terminal)
-        self._stop = stop
-
-    def show(self, job: Job, event: object) -> None:
-        """If printing fails, the run stops in order, so that the islands save."""
-        try:
-            match event:
-                case int(step), metric:
-                    if not (bars := [t.id for t in self.tasks if t.description == job.name]):
-                        total = job.config.rounds * job.steps_per_round
-                        bars = [self.add_task(job.name, total=total, note="")]
-                    note = "" if metric is None else f" {job.config.metric} {metric:.3f}"
-                    self.update(bars[0], completed=step, note=note)
-                case logging.LogRecord(msg=text) if text.startswith("wandb has no login"):
-                    pass  # The command says how to upload, once for all islands.
-                case logging.LogRecord(msg=text) if event.levelno >= logging.WARNING:
-                    speaker = "" if repr(job.name) in text else f"{job.name}: "
-                    self.console.print(f"  {speaker}{text}", style="yellow")
-                case logging.LogRecord(msg=text) if job.leads:
-                    self.console.print(f"  {text}")
-        except (Exception, SystemExit) as error:  # rich exits if the pipe is closed.
-            cause = f"cannot print ({system_cause(error)}), so the islands saved and stopped"
-            self._stop.ask(IslandError(cause))
+def _show(progress: Progress, job: Job, event: object) -> None:
+    """Show a bar for each island, below the first island's log and everyone's warnings."""
+    match event:
+        case int(step), metric:
+            bars = [task.id for task in progress.tasks if task.description == job.name]
+            total = job.config.rounds * job.steps_per_round
+            note = "" if metric is None else f"{job.config.metric} {metric:.3f}"
+            bar = bars[0] if bars else progress.add_task(job.name, total=total, note=note)
+            progress.update(bar, completed=step, note=note)
+        # The command says once, for all islands, how to upload offline runs.
+        case logging.LogRecord(msg=text) if not text.startswith("wandb has no login"):
+            if event.levelno >= logging.WARNING:
+                speaker = "" if repr(job.name) in text else f"{job.name}: "
+                progress.console.print(f"  {speaker}{text}", style="yellow")
+            elif job.leads:
+                progress.console.print(f"  {text}")
 
 
-def _supervise(ranks: list[_Rank], display: _Display, stop: Stop) -> list[_Rank]:
+def _supervise(ranks: list[_Rank], progress: Progress, stop: Stop) -> list[_Rank]:
     """Show events until all ranks have ended. Returns those that ended the run early, if any."""
     ended_first, stopping = list[_Rank](), False
     while (running := [rank for rank in ranks if not rank.pipe.closed]) and not stop.at_once:
         wait([rank.pipe for rank in running], timeout=0.1)
         for rank in running:
-            _receive(rank, display)
-            if rank.pipe.closed and not isinstance(rank.outcome, str):
-                ended_first += [] if stopping else [rank]
+            _receive(rank, progress, stop)
+            if rank.pipe.closed and not stopping and not isinstance(rank.outcome, str):
+                ended_first.append(rank)
             if rank.pipe.closed and not isinstance(rank.outcome, str | StoppedError):
                 for other in (other for other in running if other.job.name == rank.job.name):
-                    other.deadline = min(other.deadline, time.monotonic() + _ORPHAN_SECONDS)
-            if time.monotonic() > rank.deadline:
+                    other.kill_at = min(other.kill_at, time.monotonic() + _ORPHAN_SECONDS)
+            if time.monotonic() > rank.kill_at:
                 rank.process.kill()
         if not stopping and (stop.cause or ended_first):
             stopping = True
             for rank in running:
-                rank.deadline = min(rank.deadline, time.monotonic() + _GRACE_SECONDS)
+                rank.kill_at = min(rank.kill_at, time.monotonic() + _GRACE_SECONDS)
                 rank.process.terminate()
     return ended_first
 
 
-def _receive(rank: _Rank, display: _Display) -> None:
+def _receive(rank: _Rank, progress: Progress, stop: Stop) -> None:
     """Read all pending events, so that a death is noticed before the failures that it causes."""
-    try:
-        while rank.pipe.poll():
-            if isinstance(event := rank.pipe.recv(), str | Exception):
+    while rank.pipe.poll():
+        try:
+            event = rank.pipe.recv()
+        except (EOFError, OSError):
+            rank.pipe.close()
+            rank.process.join()
+            return
+        try:
+            if isinstance(event, str | Exception):
                 rank.outcome = event
             elif rank.job.rank == 0:
-                display.show(rank.job, event)
-    except (EOFError, OSError):
-        rank.pipe.close()
-        rank.process.join()
+                _show(progress, rank.job, event)
+        except (Exception, SystemExit) as error:  # rich exits if its pipe is closed.
+            stop.cause = stop.cause or IslandError(f"stopped: cannot print ({system_cause(error)})")
 
 
 def _work(main: Main, job: Job, launcher: Connection) -> None:

@@ -6,12 +6,12 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import wandb
@@ -34,8 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class Evaluation(msgspec.Struct, omit_defaults=True):
-    round: int
-    """The round as `SparseDiLoCo.round` counts: each fragment's sync is one."""
+    round: int  # As `SparseDiLoCo.round` counts: each fragment's sync is one.
     step: int
     held_out_loss: float | None = None
     held_out_reward: float | None = None
@@ -43,8 +42,7 @@ class Evaluation(msgspec.Struct, omit_defaults=True):
 
 class Training(msgspec.Struct):
     round: int
-    metrics: dict[str, float] = msgspec.field(name="figures")
-    """Means over the steps that led up to the round."""
+    metrics: dict[str, float] = msgspec.field(name="figures")  # Means over the round's steps.
 
 
 class Published(msgspec.Struct):
@@ -64,33 +62,23 @@ class Published(msgspec.Struct):
         return cls(manifest.step, min(sizes), dense, sum(sizes) - min(sizes))
 
 
-class Records(NamedTuple):
-    reports: list[RoundReport]
-    evaluations: list[Evaluation]
-    trainings: list[Training]
-    publications: list[Published]
+class Records(msgspec.Struct):
+    """The lines of metrics.jsonl, by kind. A round that was rerun after a crash appears twice."""
 
-
-_KINDS = {
-    "round": RoundReport,
-    "evaluation": Evaluation,
-    "training": Training,
-    "publication": Published,
-}
+    reports: list[RoundReport] = msgspec.field(default=[], name="round")
+    evaluations: list[Evaluation] = msgspec.field(default=[], name="evaluation")
+    trainings: list[Training] = msgspec.field(default=[], name="training")
+    publications: list[Published] = msgspec.field(default=[], name="publication")
 
 
 def read_records(folder: Path) -> Records:
-    """Read all complete lines, in order. A round that was rerun after a crash appears twice."""
-    path, entries = folder / "metrics.jsonl", {kind: list[Any]() for kind in _KINDS}
+    path, rows = folder / "metrics.jsonl", defaultdict[str, list[Any]](list)
     for line in path.read_bytes().splitlines() if path.exists() else ():
-        try:
-            row = json.loads(line)
-        except ValueError:
-            continue
-        if row["version"] != _VERSION:
-            raise MismatchError(f"{path} has format {row['version']}, of another release")
-        entries[row["kind"]].append(msgspec.convert(row, _KINDS[row["kind"]]))
-    return Records(*entries.values())
+        with suppress(ValueError):  # A crash has cut the line short.
+            if (row := json.loads(line))["version"] != _VERSION:
+                raise MismatchError(f"{path} has format {row['version']}, of a later release")
+            rows[row["kind"]].append(row)
+    return msgspec.convert(rows, Records)
 
 
 def patch_totals(publications: Collection[Published]) -> dict[str, int]:
@@ -98,9 +86,8 @@ def patch_totals(publications: Collection[Published]) -> dict[str, int]:
     return {name: sum(getattr(entry, name) for entry in publications) for name in names}
 
 
-@contextmanager
-def wandb_run(job: Job) -> Iterator[wandb.Run]:
-    """Yield a new run even after a resume, as offline wandb cannot append to an earlier one."""
+def start_wandb(job: Job, stack: ExitStack) -> wandb.Run:
+    """Start a new run even after a resume, as offline wandb cannot append to an earlier one."""
     config = job.config
     # A sweep's agent sets these for one run, which is that of the last arm's first island.
     last_seed = config.seeds[-1:] in ([], [config.seed])
@@ -121,11 +108,8 @@ def wandb_run(job: Job) -> Iterator[wandb.Run]:
         mode=None if mode == "auto" else mode,
         settings=wandb.Settings(console="off", disable_git=True, finish_timeout=_UPLOAD_SECONDS),
     )
-    try:
-        with run:
-            yield run
-    finally:
-        wandb.teardown()  # A child process skips the exit hook that ends wandb's helper process.
+    stack.callback(wandb.teardown)  # A child process skips the hook that ends wandb's helper.
+    return stack.enter_context(run)
 
 
 class RunLogger:
@@ -138,12 +122,11 @@ class RunLogger:
         self, job: Job, ranks: RankGroup, sites: SiteData, halt: Halt, run: wandb.Run, peers: object
     ) -> None:
         self._job, self._ranks, self._sites, self._halt = job, ranks, sites, halt
-        self._metric, self._peers = job.config.metric, peers
-        self._wandb = WandbCallback(run, steps_per_round=job.period)
+        self._metric, self._held_out = job.config.metric, f"held_out_{job.config.metric}"
+        self._wandb, self._peers = WandbCallback(run, steps_per_round=job.period), peers
         self._metrics = defaultdict[str, list[float]](list)
         self._since, self._tokens, self._blocked = time.monotonic(), 0, 0.0
         """When the last round ended, and the tokens and the seconds of sync since then."""
-        self._note(rounds=job.config.rounds, fragments=job.config.fragments)
 
     def begin(self, diloco: SparseDiLoCo) -> None:
         """Go on from the totals in metrics.jsonl, which may reach beyond the checkpoint."""
@@ -154,7 +137,7 @@ class RunLogger:
         self._wandb.record_settings({**diloco.settings, "compressor": self._job.config.arm})
         self._wandb.load_state_dict({"round": diloco.round, **byte_totals(records.reports)})
         first = records.evaluations[:1] if diloco.round == 0 and not self._sites.settled else []
-        self._uncharted = [getattr(entry, f"held_out_{self._metric}") for entry in first]
+        self._uncharted = [getattr(entry, self._held_out) for entry in first]
 
     def on_step(self, metrics: dict[str, float], tokens: int) -> None:
         self._tokens += tokens
@@ -180,9 +163,7 @@ class RunLogger:
         step = min(round, self._job.config.last_round) * self._job.period
         self._uncharted = [value]
         with self._halt.deferring():
-            self._append(
-                "evaluation", Evaluation(round, step, **{f"held_out_{self._metric}": value})
-            )
+            self._append("evaluation", Evaluation(round, step, **{self._held_out: value}))
             self._chart_held_out()
             if pooled := self._job.pooled_curve.get(step):
                 excess = 100 * (value - pooled) / abs(pooled)
@@ -201,10 +182,10 @@ class RunLogger:
     def _record_training(self, report: RoundReport) -> None:
         """Record the means over the round's steps, and their speed."""
         config, seconds = self._job.config, time.monotonic() - self._since
-        self._all_tokens += self._tokens
+        self._all_tokens, speed = self._all_tokens + self._tokens, self._tokens / seconds
         figures = {name: fmean(values) for name, values in self._metrics.items()} | {
             "tokens": self._all_tokens,
-            "tokens_per_second": self._tokens / seconds,
+            "tokens_per_second": speed,
             "round_seconds": seconds,
             "sync_share": self._blocked / seconds,
         }
@@ -213,7 +194,8 @@ class RunLogger:
         self._append("training", Training(report.round, figures))
         self._wandb.log(figures)
         result, moved = figures[f"train_{self._metric}"], self._wandb.state_dict()["bytes"]
-        self._note(tokens_per_second=figures["tokens_per_second"], **{self._metric: result})
+        if isinstance(self._peers, Bucket):  # These are for `diloco-sparse status`.
+            self._peers.note(**{self._metric: result}, tokens_per_second=speed)
         logger.info(
             f"round {report.round // config.fragments} of {config.rounds}: "
             f"{report.islands} of {self._sites.share.islands} islands, "
@@ -227,12 +209,7 @@ class RunLogger:
         """
         if self._uncharted and self._sites.settled:
             whose = f"_at_{self._job.name}" if self._sites.other_held_out else ""
-            self._wandb.log({f"held_out_{self._metric}{whose}": self._uncharted.pop()})
-
-    def _note(self, **values: float) -> None:
-        """Leave figures in the bucket, for `diloco-sparse status`."""
-        if isinstance(self._peers, Bucket):
-            self._peers.note(**values)
+            self._wandb.log({self._held_out + whose: self._uncharted.pop()})
 
     def _append(self, kind: str, entry: object) -> None:
         if self._job.rank > 0:
@@ -247,8 +224,6 @@ class RunLogger:
 
 def _merged(reports: list[RoundReport]) -> RoundReport:
     """Combine the reports of an island's ranks into one."""
-    if len(reports) == 1:
-        return reports[0]
     sizes, merged = [report.dense_bytes or 1 for report in reports], dict[str, Any]()
     for name in ("payload_bytes", "bytes_sent", "bytes_received", "dense_bytes"):
         merged[name] = sum(getattr(report, name) for report in reports)

@@ -5,14 +5,14 @@ import os
 import socket
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import tenacity
 import torch
 import torch.distributed as dist
+from tenacity import Retrying, stop_after_delay, wait_fixed
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
@@ -33,12 +33,9 @@ logger = logging.getLogger(__name__)
 class Groups(NamedTuple):
     """The process groups that one rank belongs to."""
 
-    ranks: RankGroup
-    """The island's ranks over Gloo, for small control messages."""
-    compute: dist.ProcessGroup | None = None
-    """The island's ranks, if there are several, for weights and gradients. It is NCCL on GPUs."""
-    across: dist.ProcessGroup | None = None
-    """The ranks with this number in every island. Only local islands without torchft use it."""
+    ranks: RankGroup  # The island's ranks over Gloo, for small control messages.
+    compute: dist.ProcessGroup | None = None  # The same for weights and gradients: NCCL on GPUs.
+    across: dist.ProcessGroup | None = None  # This rank of every local island, without torchft.
 
 
 def has_torchft() -> bool:
@@ -100,12 +97,9 @@ def form_groups(job: "Job", device: torch.device) -> Groups:
 
 @contextmanager
 def serve_lighthouse(
-    address: str,
-    min_islands: int,
-    join_timeout: float = JOIN_TIMEOUT,
-    heartbeat_timeout: float = HEARTBEAT_TIMEOUT,
+    address: str, min_islands: int, join: float = JOIN_TIMEOUT, heartbeat: float = HEARTBEAT_TIMEOUT
 ) -> Iterator[str]:
-    """Run a lighthouse that listens on `address` only, and yield its URL."""
+    """Run a lighthouse that listens on `address` only, with these timeouts, and yield its URL."""
     if not has_torchft():
         raise InputError(NO_TORCHFT)
     from torchft.coordination import LighthouseServer
@@ -115,8 +109,8 @@ def serve_lighthouse(
         server = LighthouseServer(
             bind=join_address(host, port),
             min_replicas=min_islands,
-            join_timeout_ms=round(1000 * join_timeout),
-            heartbeat_timeout_ms=round(1000 * heartbeat_timeout),
+            join_timeout_ms=round(1000 * join),
+            heartbeat_timeout_ms=round(1000 * heartbeat),
         )
     except RuntimeError as error:
         raise InputError(f"cannot listen on {address}: {one_line(error)}") from None
@@ -129,43 +123,30 @@ def serve_lighthouse(
 
 def dial(address: tuple[str, int], patience: float = 0) -> socket.socket:
     """Connect to a port, and keep trying for `patience` seconds while nothing listens there."""
-    retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception_type(OSError),
-        stop=tenacity.stop_after_delay(patience),
-        wait=tenacity.wait_fixed(0.2),
-        reraise=True,
-    )
+    retrying = Retrying(stop=stop_after_delay(patience), wait=wait_fixed(0.2), reraise=True)
     return retrying(socket.create_connection, address, CONNECT_TIMEOUT)
 
 
-@contextmanager
-def connect(job: "Job", groups: Groups) -> Iterator[Any]:
-    """Yield this rank's Bucket or torchft Manager, or else its process group."""
+def connect(job: "Job", groups: Groups, stack: ExitStack) -> Any:
+    """This rank's Bucket, or its torchft Manager until `stack` closes, or its process group."""
     config, site = job.config, job.config.site
     island: Any = {"min_islands": config.min_islands, "island_group": groups.ranks.backend}
     if site.bucket is not None:
         timing: Any = {"grace": site.grace, "lease": site.lease}
-        yield Bucket(site.bucket, snapshot_every=site.snapshot_every, **timing, **island)
-    elif job.lighthouse is None:
-        yield groups.across
-    else:
-        where: Any = {"host": "127.0.0.1"}
-        if site.lighthouse is not None:
-            _await_lighthouse(site.lighthouse, config.max_wait)
-            where = {"host": site.host, "port": site.port, "store_port": site.store_port}
-        manager = build_manager(job.name, job.lighthouse, timeout=site.timeout, **where, **island)
+        bucket = Bucket(site.bucket, snapshot_every=site.snapshot_every, **timing, **island)
+        bucket.note(rounds=config.rounds, fragments=config.fragments)
+        return bucket
+    if (lighthouse := site.lighthouse or job.lighthouse) is None:
+        return groups.across
+    address, where = split_address(lighthouse), dict[str, Any](host="127.0.0.1")
+    if site.lighthouse is not None:  # A Manager needs it, and sites start in any order.
+        logger.info(cause := f"waiting for the lighthouse at {lighthouse}")
         try:
-            yield manager
-        finally:
-            manager.shutdown(wait=False)
-
-
-def _await_lighthouse(address: str, max_wait: float) -> None:
-    """A Manager needs the lighthouse, and sites start in any order."""
-    cause = f"waiting for the lighthouse at {address}"
-    for patience in (0, max_wait):
-        try:
-            return dial(split_address(address), patience).close()
+            dial(address, config.max_wait).close()
         except OSError as error:
-            logger.warning("%s: %s", cause, one_line(error))
-    raise WaitTimeoutError(f"gave up after max_wait = {max_wait:g} s, {cause}")
+            raise WaitTimeoutError(f"gave up after max_wait, {cause}: {error}") from None
+        where = {"host": site.host, "port": site.port, "store_port": site.store_port}
+    lighthouse = join_address(*address)
+    manager = build_manager(job.name, lighthouse, timeout=site.timeout, **where, **island)
+    stack.callback(manager.shutdown, wait=False)
+    return manager

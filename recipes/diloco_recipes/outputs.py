@@ -23,10 +23,9 @@ from diloco_sparse.patches import PENDING, Store, saved_form
 
 
 class _Identity(msgspec.Struct):
-    """The contents of identity.json.
+    """A store belongs to the id of the run that first published there, which identity.json keeps.
 
-    A store belongs to the id of the run that first published there. Islands that were all killed
-    before their first checkpoint agree on a new id, which the store would refuse without this file.
+    Islands that were all killed before their first checkpoint agree on a new id.
     """
 
     version: int = 1
@@ -47,9 +46,8 @@ class IslandPublisher(Publisher):
                 build_tokenizer(job.config).save_pretrained(files)
             super().__init__(url, dtype=dtype, merge_adapters=merge, files=files, key=key)
         self._job, self._diloco, self._halt = job, diloco, halt
-        saved = read_json(job.folder / "identity.json", _Identity)
-        is_owner = saved is not None and Store(url, job.key).owner() == saved.run_id
-        self._earlier_id = saved.run_id if saved and is_owner else None
+        saved = (read_json(job.folder / "identity.json", _Identity) or _Identity()).run_id
+        self._earlier_id = saved if saved and Store(url, job.key).owner() == saved else None
 
     def publish(self, weights: Any, step: int | None = None, *, run: str | None = None) -> None:
         with self._halt.deferring():

@@ -6,12 +6,11 @@ from importlib import import_module
 
 import numba
 
-import_module("diloco_recipes.experiment")
-import_module("transformers.generation.utils")
-import_module("transformers.modeling_layers")
-with suppress(ImportError):
-    import_module("torchft")
+for name in ("transformers.generation.utils", "transformers.modeling_layers", "torchft"):
+    with suppress(ImportError):  # torchft is optional.
+        import_module(name)
 # numba and transformers each build large tables when they are first used.
 numba.njit(lambda: None)()
-import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+with suppress(ImportError, AttributeError):
+    import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 gc.freeze()  # Otherwise each rank's garbage collector would touch, and so copy, all these objects.

@@ -21,7 +21,7 @@ from diloco_recipes.runs import arm_folders, read_json, write_whole
 from diloco_recipes.schema import Config, flatten
 from diloco_recipes.summary import Arm, Group, Summary, by_compressor, gap, summarise, verdict
 
-_MAIN_SETTINGS = "model", "islands", "rounds", "sync_every", "inner.lr", "data.batch_size"
+_MAIN_SETTINGS = "model", "data.train", "islands", "rounds", "sync_every", "inner.lr"
 _STYLES: dict[str, dict[str, Any]] = {
     "pooled": {"linewidth": 1.4, "linestyle": "--", "marker": "", "color": "black"},
     # The curves may nearly coincide, so dense is a broad band behind the other lines.
@@ -86,16 +86,14 @@ def write_report(runs: Sequence[Run], page: Path, plot: Path, console: Console) 
     judged = [(_reference(group, groups), group) for group in groups]
     tables = [_results(judged), *([_channels(groups)] if groups[0].arms[0].rl else [])]
     verdicts = [verdict(base, g) for base, g in judged if base and g.compressor not in _STYLES]
-    title = "; ".join(dict.fromkeys(_title(run.config) for run in runs))
+    titles = (f"{Path(r.config.model).name} on {len(r.config.island_names)} islands" for r in runs)
+    title = "; ".join(dict.fromkeys(titles))
     with writing(plot):
         plot.parent.mkdir(parents=True, exist_ok=True)
         _plot(groups, title).savefig(plot)
     flat = [flatten(run.config) for run in runs]
-    settings = {
-        key: [each[key] for each in flat]
-        for key, default in flatten(Config()).items()
-        if key in _MAIN_SETTINGS or any(each[key] != default for each in flat)
-    }
+    changed = [k for k, default in flatten(Config()).items() if any(f[k] != default for f in flat)]
+    settings = {key: [each[key] for each in flat] for key in (*_MAIN_SETTINGS, *changed)}
     template = jinja2.Template(Path(__file__).with_suffix(".html").read_text(), autoescape=True)
     image = base64.b64encode(plot.read_bytes()).decode()
     parts = {"runs": runs, "verdicts": verdicts, "tables": tables, "settings": settings}
@@ -114,12 +112,6 @@ def _reference(group: Group, groups: list[Group]) -> Group | None:
     candidates = [each for each in groups if each.compressor == kind]
     own = [each for each in candidates if each.config is group.config]
     return next(iter(own + [each for each in candidates if gap(group, each)]), None)
-
-
-def _title(config: Config) -> str:
-    names = [config.data.train] if isinstance(config.data.train, str) else config.data.train or []
-    data = ", ".join(Path(name).name for name in names) or "the Python language reference"
-    return f"{Path(config.model).name} on {data}, {len(config.island_names)} islands"
 
 
 def _held_out(group: Group) -> str:

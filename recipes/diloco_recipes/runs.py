@@ -29,7 +29,7 @@ from diloco_sparse import Bucket, DiLoCoError, MismatchError, naming
 from diloco_sparse.atomic import replacing
 from diloco_sparse.keys import NO_KEY
 
-_MAY_CHANGE = (
+MAY_CHANGE = (
     *("name", "output", "publish", "lora.publish", "key_file", "site.", "wandb."),
     *("device", "backup_device", "compute", "activation_checkpointing"),
     *("eval_every", "checkpoint_every", "keep_checkpoint"),
@@ -174,7 +174,7 @@ def check_folder(config: Config, command: str) -> None:
     stored = flatten(Config()) | stored
     for key, value in flatten(config).items():
         grows = extends if key == "rounds" else _adds_sites(config, key, stored[key])
-        if value != stored[key] and not (grows or key.startswith(_MAY_CHANGE)):
+        if value != stored[key] and not (grows or key.startswith(MAY_CHANGE)):
             raise InputError(
                 f"{folder} was started with {key}={stored[key]}, not {value}; "
                 f"resume it with that value, or {way_out}"
@@ -221,47 +221,32 @@ def claim_folder(
 
 def check_room(arms: Sequence[Config], model: ModelSize) -> None:
     """Refuse a run that cannot fit, or that could not be saved if it were stopped."""
-    disks = defaultdict[int, list[tuple[Path, int, str]]](list)
-    for folder, size, purpose in _needs(arms, model):
-        existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-        if size > 0:
-            need = existing, size, f"{decimal(size)} in {folder} for {purpose}"
-            disks[existing.stat().st_dev].append(need)
-    for needs in disks.values():
-        folders, sizes, texts = zip(*needs, strict=True)
-        total, _, free = shutil.disk_usage(folders[0])
-        if total and sum(sizes) > free:  # Some network and FUSE file systems report no size.
-            raise InputError(
-                f"too little room: the disk has {decimal(free)} free, and the run needs "
-                f"{', '.join(texts)}; free some space, or use another disk"
-            )
-
-
-def _needs(arms: Sequence[Config], model: ModelSize) -> Iterator[tuple[Path, int, str]]:
-    """The bytes needed in each folder, less what a stopped run has already written there."""
     config, folder = arms[-1], run_folder(arms[-1])
-    models = len(arms) * _FP32 * model.weights
-    yield folder, models - _size(folder, "**/model/*"), "the trained model"
+    # What a stopped run has already written is subtracted, as that room will be used again.
+    models = len(arms) * _FP32 * model.weights - _size(folder, "**/model/*")
     held = _size(folder, "**/checkpoints/[0-9]*/*")
+    # A checkpoint has each weight, its two moments, shared copy and residual, and any momentum.
+    copies = 5 + any((arm.outer_settings() or {}).get("momentum") for arm in arms)
+    each = len(config.local_islands) * copies * _FP32 * model.trained
     # A checkpoint is deleted only once the next is whole.
     count = 2 if held or config.rounds > config.checkpoint_every else 1
-    yield folder, count * max(map(_copies, arms)) * _FP32 * model.trained - held, "checkpoints"
+    needs = [(folder, models, "the trained model"), (folder, count * each - held, "checkpoints")]
     if config.publish is not None or config.rl.reward is not None:
-        yield Path(tempfile.gettempdir()), _BF16 * model.weights, "staging a snapshot ($TMPDIR)"
-        if "://" not in (store := config.publish or str(folder / "store")):
+        snapshot, store = _BF16 * model.weights, config.publish or str(folder / "store")
+        needs.append((Path(tempfile.gettempdir()), snapshot, "staging a snapshot ($TMPDIR)"))
+        if "://" not in store:
             path = Path(store).expanduser()
-            yield path, _BF16 * model.weights - _size(path, "**/*"), "a published snapshot"
-
-
-def _copies(config: Config) -> int:
-    """How many values this machine's checkpoints hold for each trained weight.
-
-    Each has the weight, AdamW's two moments and the shared weight. The library's own outer step
-    adds the residual. SGD adds that only if it compresses, and its momentum if it has any.
-    """
-    sgd = config.outer_settings()
-    more = 1 if sgd is None else (sgd["momentum"] > 0) + (config.compressor != "dense")
-    return (4 + more) * len(config.local_islands)
+            needs.append((path, snapshot - _size(path, "**/*"), "a published snapshot"))
+    disks = defaultdict[int, dict[str, int]](dict)
+    for path, size, purpose in (need for need in needs if need[1] > 0):
+        existing = next(each for each in (path, *path.absolute().parents) if each.exists())
+        (disk := disks[existing.stat().st_dev])[f"{decimal(size)} in {path} for {purpose}"] = size
+        total, _, free = shutil.disk_usage(existing)
+        if total and sum(disk.values()) > free:  # Some network file systems report no size.
+            raise InputError(
+                f"too little room: the disk has {decimal(free)} free, and the run needs at least "
+                f"{', '.join(disk)}; free some space, or use another disk"
+            )
 
 
 def _size(folder: Path, pattern: str) -> int:

@@ -23,8 +23,7 @@ logger = logging.getLogger(__name__)
 class _Sites(msgspec.Struct):
     version: int = 1
     checksums: dict[str, Checksums] = msgspec.field(default_factory=dict, name="sites")
-    places: dict[str, int] = {}
-    """Each site's index in its own list of islands, which may be longer than this site's."""
+    places: dict[str, int] = {}  # Each site's index in its own list, which may be longer than ours.
 
 
 class SiteData:

@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import NamedTuple
@@ -35,10 +34,8 @@ class Point(msgspec.Struct, omit_defaults=True):
 
 
 class Rl(msgspec.Struct):
-    train_reward: list[tuple[int, float]]
-    """The step at which each round ended, and the mean reward of its samples."""
-    staleness: float
-    """The largest number of rounds by which any samples lagged."""
+    train_reward: list[tuple[int, float]]  # Each round's last step, and its samples' mean reward.
+    staleness: float  # The largest number of rounds by which any samples lagged.
     patch_bytes: int
     patch_dense_bytes: int
     snapshot_bytes: int
@@ -60,14 +57,11 @@ class Arm(msgspec.Struct, omit_defaults=True):
     compute: str
     curve: list[Point]
     bytes_moved: float
-    dense_bytes: float
-    """What a dense ring all-reduce would have sent plus received in the same rounds."""
-    sync_seconds: float
-    """The median time for which a round, with all its fragments, held training up."""
+    dense_bytes: float  # What a dense ring all-reduce would have sent plus received.
+    sync_seconds: float  # The median time for which a round's fragments held training up.
     digests: dict[str, str]
     seed: int = 0
-    held_out_size: int | None = None
-    """How many tokens, or in RL prompts, the held-out results are a mean over."""
+    held_out_size: int | None = None  # In tokens, or in RL in prompts.
     rl: Rl | None = None
     site: Site | None = None
 
@@ -86,17 +80,13 @@ class Summary(msgspec.Struct):
     arms: list[Arm] = []
 
 
-@dataclass(frozen=True)
-class Group:
+class Group(NamedTuple):
     """The arms that differ only in their seeds."""
 
     label: str
+    compressor: str
     config: Config
     arms: list[Arm]
-
-    @property
-    def compressor(self) -> str:
-        return self.arms[0].compressor
 
     def mean(self, field: str) -> float:
         return fmean(getattr(arm, field) for arm in self.arms)
@@ -114,12 +104,9 @@ class Gap(NamedTuple):
     """How a group ends beside its reference, over the seeds that both have."""
 
     seeds: int
-    excess: float
-    """By which share of the reference's its held-out figure is higher."""
-    margin: float | None
-    """Half the width of the 95% confidence interval of `excess`, by a paired t-test."""
-    kept: float | None
-    """The share of the reference's gain that it kept, if that gained."""
+    excess: float  # By which share of the reference's its held-out figure is higher.
+    margin: float | None  # Half the width of the 95% interval of `excess`, by a paired t-test.
+    kept: float | None  # The share of the reference's gain that it kept, if that gained.
 
 
 def summarise(config: Config, folder: Path) -> Arm:
@@ -176,7 +163,8 @@ def by_compressor(arms: Iterable[Arm], config: Config, prefix: str = "") -> list
         seeds[arm.compressor].append(arm)
     for name, each in seeds.items():
         last = max(arm.curve[-1].step for arm in each)
-        groups.append(Group(prefix + name, config, [a for a in each if a.curve[-1].step == last]))
+        furthest = [arm for arm in each if arm.curve[-1].step == last]
+        groups.append(Group(prefix + name, name, config, furthest))
     return groups
 
 

@@ -22,7 +22,9 @@ def site(island):
 
 
 @pytest.mark.process
-@pytest.mark.parametrize("more", [["lora.rank=2"], ["ranks=2", "fragments=2"]])
+@pytest.mark.parametrize(
+    "more", [["lora.rank=2"], pytest.param(["ranks=2", "fragments=2"], marks=pytest.mark.slow)]
+)
 def test_sites_end_with_a_local_runs_bits_and_the_bucket_gives_them_too(
     cli, background, tiny, more
 ):
@@ -49,6 +51,7 @@ def test_sites_end_with_a_local_runs_bits_and_the_bucket_gives_them_too(
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_a_site_is_added_and_one_comes_back_without_its_disk(cli, background, tiny):
     common = ["run", *tiny, "rounds=100000", "eval_every=100000", "balance_steps=true"]
     common += ["inner.schedule=cosine", "site.snapshot_every=5", "site.min_islands=1"]
@@ -78,6 +81,7 @@ def test_a_site_is_added_and_one_comes_back_without_its_disk(cli, background, ti
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_a_site_that_comes_after_the_end_gets_the_model_unless_it_has_another_stream(cli, tiny):
     """A stream has no size, so sites with different ones cannot be weighted by default."""
     common = ["run", *tiny, "site.min_islands=1", "data.streaming=true"]
@@ -125,7 +129,7 @@ def test_doctor_passes_a_folder_and_fails_a_store_without_create_only_puts(cli, 
         (["export", "-o", "model", "name=test", "site.bucket=nowhere"], "holds no run"),
         (["compare", "name=test", *site("east")], "use run between sites"),
         (["run", "name=test", *site("east"), "site.lighthouse=127.0.0.1:1"], "give only one"),
-        (["run", "site.bucket=s3://me:secret@bucket/run"], "give credentials in the environment"),
+        (["run", "site.bucket=s3://me:secret@bucket/run"], "give credentials"),
     ],
 )
 def test_mistakes_are_named_and_leave_nothing_behind(cli, arguments, cause):

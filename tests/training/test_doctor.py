@@ -1,14 +1,18 @@
+"""`doctor` at sites that have a lighthouse, all on loopback."""
+
+import io
 import json
+import re
 import socket
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 from diloco_recipes.config import load_config
-from diloco_recipes.doctor import Finding, examine
+from diloco_recipes.doctor import Doctor
 from diloco_recipes.network import serve_lighthouse
 from diloco_sparse.keys import write_key
 from tests.support.islands import free_port
@@ -17,82 +21,90 @@ from tests.training.runs import needs_torchft
 pytestmark = needs_torchft
 
 
+def ports():
+    return [f"site.port={free_port()}", f"site.store_port={free_port()}"]
+
+
 @pytest.fixture
-def site() -> Iterator[list[str]]:
+def site():
     write_key(Path("run.key"))
     with serve_lighthouse("127.0.0.1:0", 2) as url:
-        ports = [f"site.port={free_port()}", f"site.store_port={free_port()}"]
-        yield ["sites", f"site.lighthouse={url}", "site.island=azure", *ports]
+        yield ["sites", f"site.lighthouse={url}", "site.island=azure", *ports()]
 
 
-def two_doctors(site: list[str], *theirs: str) -> list[Finding]:
+def examine(config, peer, wait=60):
+    """What `doctor` prints."""
+    console = Console(file=io.StringIO(), width=500, markup=False)
+    passed = Doctor(config, console).examine([peer], wait)
+    output = console.file.getvalue()
+    assert passed == (not findings("FAIL", output))
+    return output
+
+
+def findings(verdict, output):
+    return re.findall(rf"^{verdict} +\S+ +(.*)\n +cure: \w", output, re.M)
+
+
+def two_doctors(site, *theirs):
     """What this site finds while another, with the settings `theirs`, examines it in turn."""
-    ours = load_config(site)
-    ports = [f"site.port={free_port()}", f"site.store_port={free_port()}"]
-    other = load_config([*site, "site.island=aws-east", *ports, *theirs])
+    ours, other = load_config(site), load_config([*site, "site.island=aws-east", *ports(), *theirs])
     with ThreadPoolExecutor() as pool:
-        back = pool.submit(list, examine(other, [f"127.0.0.1:{ours.site.port}"], wait=60))
-        findings = list(examine(ours, [f"127.0.0.1:{other.site.port}"], wait=60))
-    assert len(failures(back.result())) == len(failures(findings))
-    return findings
+        back = pool.submit(examine, other, f"127.0.0.1:{ours.site.port}")
+        output = examine(ours, f"127.0.0.1:{other.site.port}")
+    assert back.result().count("FAIL") == output.count("FAIL")
+    return output
 
 
-def failures(findings: list[Finding]) -> list[str]:
-    assert all(finding.cure for finding in findings if finding.verdict != "ok")
-    return [finding.text for finding in findings if finding.verdict == "FAIL"]
+@contextmanager
+def answering(reply):
+    """The address of a server that gives one client this reply."""
+
+    def answer():
+        with server.accept()[0] as link:
+            link.settimeout(60)
+            link.sendall(reply)
+            link.shutdown(socket.SHUT_WR)
+            link.makefile("rb").read()
+
+    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
+        server.settimeout(60)
+        answered = pool.submit(answer)
+        yield f"127.0.0.1:{server.getsockname()[1]}"
+        answered.result()
 
 
 def test_two_sound_sites_pass_and_time_their_link(site):
-    findings = two_doctors(site)
-    assert not failures(findings)
-    assert "Mbit/s" in findings[-1].text
+    output = two_doctors(site)
+    assert "FAIL" not in output and re.search(r"aws-east .* Mbit/s", output)
 
 
 def test_sites_that_disagree_are_told_on_what(site):
     write_key(Path("other.key"))
-    found = failures(two_doctors(site, "key_file=other.key", "outer.lr=0.5", "site.island=azure"))
-    assert found[0] == "a second site is azure" and "outer.lr is 0.5 there, and None here" in found
-    assert found[-1].startswith("the key is ")
-
-
-def test_sites_must_agree_on_the_runs_name_and_on_outliers(site):
-    assert failures(two_doctors(site, "name=other", "reject_outliers=false")) == [
+    theirs = "key_file=other.key", "site.island=azure", "name=other", "reject_outliers=false"
+    *found, key = findings("FAIL", two_doctors(site, *theirs, "outer.lr=0.5"))
+    assert key.startswith("the key is ") and found[:3] == [
+        "a second site is azure",
         "name is other there, and sites here",
         "reject_outliers is False there, and True here",
     ]
+    assert "outer.lr is 0.5 there, and None here" in found
 
 
 def test_other_data_or_another_seed_is_a_warning(site):
     Path("ours.txt").write_text("One text.")
     Path("theirs.txt").write_text("Another.")
-    findings = two_doctors([*site, "data.train=ours.txt"], "data.train=theirs.txt", "seed=1")
-    seed, data = (f.text for f in findings if (f.verdict, f.topic) == ("warn", "aws-east"))
+    output = two_doctors([*site, "data.train=ours.txt"], "data.train=theirs.txt", "seed=1")
+    *_, seed, data = findings("warn", output)
     assert data.startswith("the data's checksum is ") and seed == "seed is 1 there, and 0 here"
-    assert not failures(findings)
+    assert "FAIL" not in output
 
 
-@contextmanager
-def answering(reply: bytes) -> Iterator[str]:
-    """The address of a server that gives one client this reply."""
-
-    def answer():
-        with server.accept()[0] as connection:
-            connection.sendall(reply)
-
-    with socket.create_server(("127.0.0.1", 0)) as server, ThreadPoolExecutor() as pool:
-        server.settimeout(60)
-        pool.submit(answer)
-        yield f"127.0.0.1:{server.getsockname()[1]}"
-
-
-def test_a_port_that_a_peer_cannot_be_reached_on_is_named(site):
-    ports = {"an ephemeral port": (closed := free_port())}
-    card = {"island": "aws-east", "shared": {"torch": "9.9"}, "ports": ports}
+def test_another_version_a_broken_transfer_and_closed_ports_are_named(site):
+    card = {"island": "aws-east", "shared": {"torch": "9.9"}, "ports": [free_port(), free_port()]}
     with answering(json.dumps(card).encode() + b"\n") as peer:
-        findings = list(examine(load_config(site), [peer], wait=0))
-    version, port = failures(findings)
-    assert version.startswith("torch is 9.9 there") and f"cannot reach port {closed}" in port
-    assert "allow every high TCP port" in findings[-1].cure
+        output = examine(load_config(site), peer, wait=0)
+    assert len(findings("FAIL", output)) == 4 and "torch is 9.9 there" in output
+    assert all(cure in output for cure in ("MTU", "open site.store_port", "open all high ports"))
 
 
 def test_each_failure_at_one_site_comes_with_its_cure(cli, site):

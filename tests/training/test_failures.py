@@ -54,7 +54,7 @@ def test_a_failed_export_keeps_the_model_and_a_resume_trains_no_more(cli, tiny):
     torch.testing.assert_close(adapted(tokens).logits, exported, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.process
 def test_a_checkpoint_that_cannot_be_written_goes_to_the_temporary_folder(cli, tiny, ranks):
     settings = [*tiny, "islands=1", f"ranks={ranks}", "checkpoint_every=2"]
@@ -70,6 +70,7 @@ def test_a_checkpoint_that_cannot_be_written_goes_to_the_temporary_folder(cli, t
 
 @needs_full_device
 @pytest.mark.process
+@pytest.mark.slow
 def test_a_full_metrics_file_on_one_rank_saves_every_island(cli, tiny, at_step):
     settings = [*tiny, "ranks=2", "sync_every=[40,4]", "rounds=3"]
     metrics = Path("runs/test/islands/island-0/metrics.jsonl")
@@ -214,7 +215,7 @@ def test_a_run_that_cannot_fit_is_refused_before_it_starts(cli, tiny, monkeypatc
         (["rounds=51"], 4000 + 2 * 2 * 2000),
         (["rounds=500"], 4000 + 2 * 2 * 2000),
         (["outer.optimizer=sgd"], 4000 + 2 * 2400),
-        (["outer.momentum=0", "compressor=dense"], 4000 + 2 * 1600),
+        (["outer.momentum=0", "compressor=dense"], 4000 + 2 * 2000),
         (["publish=store"], 4000 + 2 * 2000 + 2000 + 2000),
     ],
 )

@@ -27,6 +27,7 @@ from diloco_recipes.runs import claim_folder
 from diloco_sparse import naming
 from diloco_sparse.integrations.wandb import comparison_view
 from tests.training.outputs import arms, digest, wandb_records, wandb_rows
+from tests.training.runs import train_here
 
 
 @pytest.mark.process
@@ -62,6 +63,8 @@ def test_compare_trains_all_arms_and_reports_what_happened(cli, tiny):
     assert loss == pytest.approx(sparse["curve"][-1]["held_out_loss"], abs=1e-5)
     assert load_config(["runs/test/config.yaml"]) == load_config([*settings, "compute=fp32"])
     assert digest()
+    cli("report", "runs/test", "-o", "again.html")
+    assert Path("again.html").read_text() == Path("runs/test/report.html").read_text()
 
     for arm in arms():
         files = sorted(Path("runs/test", arm["compressor"]).glob("islands/*/wandb/off*/*.wandb"))
@@ -80,6 +83,7 @@ def test_compare_trains_all_arms_and_reports_what_happened(cli, tiny):
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_on_three_islands_dense_moves_what_a_ring_all_reduce_does(cli, tiny):
     cli("run", *tiny, "islands=3", "rounds=2", "compressor=dense", "outer.optimizer=sgd")
     (dense,) = arms()
@@ -99,6 +103,7 @@ def test_without_torchft_a_process_group_gives_the_same_bits(cli, tiny, monkeypa
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_uneven_overlapped_weighted_and_sealed(cli, tiny):
     cli("keygen", "run.key")
     settings = ["islands=[fast,slow]", "sync_every=[12,6]", "fragments=3", "fragment_sync_delay=1"]
@@ -115,6 +120,7 @@ def test_uneven_overlapped_weighted_and_sealed(cli, tiny):
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_a_byte_budget_that_is_too_small_can_be_raised_and_then_holds(cli, tiny):
     settings = [*tiny, "visible.step_scale=0.01", "rounds=2"]
     refusal = cli("run", *settings, "visible.max_bytes=10", expect=1).stderr
@@ -124,13 +130,12 @@ def test_a_byte_budget_that_is_too_small_can_be_raised_and_then_holds(cli, tiny)
     assert 5_000 < max(report.bytes_sent for report in reports) <= 10_000
 
 
-@pytest.mark.process
-def test_one_island_trains_on_chats(cli, tiny):
+def test_one_island_trains_on_chats(tiny, in_process):
     turns = [{"role": "user", "content": "Hello?"}, {"role": "assistant", "content": "Hello!"}]
     Path("chats.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 99)
-    cli("run", *tiny, "islands=1", "data.train=chats.jsonl", "data.mask_prompts=true")
-    first, *_, last = arms()[0]["curve"]
-    assert last["held_out_loss"] < first["held_out_loss"] - 0.2
+    train_here([*tiny, "islands=1", "data.train=chats.jsonl", "data.mask_prompts=true"], "run")
+    first, *_, last = read_records(Path("run/islands/island-0")).evaluations
+    assert last.held_out_loss < first.held_out_loss - 0.2
 
 
 @pytest.mark.parametrize("lora", [[], ["lora.rank=2"]])

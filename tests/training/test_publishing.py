@@ -50,6 +50,7 @@ def test_an_adapter_and_an_fp8_copy_are_too(settings, in_process):
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_sharded_experts_are_published_under_their_saved_names(settings, cli):
     cli("run", *settings("mixtral"), "ranks=2")
     Follower("store", "served").update()

@@ -38,6 +38,7 @@ def assert_followed(cli, exported) -> None:
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_two_ranks_train_as_one_does_on_both_their_batches(cli, tiny, monkeypatch):
     shutil.copytree(load_config(tiny).model, "model")
     config = json.loads(Path("model/config.json").read_text())
@@ -92,6 +93,7 @@ def test_lora_moves_only_the_adapters_and_exports_both_forms(cli, tiny):
 
 @needs_torchft
 @pytest.mark.process
+@pytest.mark.slow
 def test_torchrun_starts_one_site_and_the_command_another(cli, start, tiny, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]

@@ -11,6 +11,7 @@ from tests.training.outputs import arms
 pytestmark = pytest.mark.process
 
 
+@pytest.mark.slow
 def test_seeds_are_compared_and_reported_again(cli, tiny):
     name = "<img src=x onerror=alert(1)> $a_$ [b]"
     folder, settings = Path("runs", name), [*tiny, "rounds=1", "islands=1", f"name={name}"]

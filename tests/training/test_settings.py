@@ -55,7 +55,15 @@ def test_a_config_without_a_tokenizer_says_so(cli, tiny):
     assert "has no tokenizer; name one with tokenizer=" in refusal
 
 
+def test_a_finished_island_goes_on_in_its_stream_to_the_bits_of_a_longer_run(tiny, in_process):
+    Path("d.jsonl").write_text("".join(f'{{"text": "{n} and {n * n}"}}\n' for n in range(900)))
+    common = [*tiny, "islands=1", "data.train=d.jsonl", "data.streaming=true"]
+    assert train_here([*common, "rounds=2"], "extended") != (long := train_here(common, "long"))
+    assert train_here(common, "extended") == long
+
+
 @pytest.mark.process
+@pytest.mark.slow
 def test_a_finished_run_is_extended_to_the_bits_of_a_longer_one(cli, tiny):
     """It streams, so that its place in the data is state, on ranks that each have their own."""
     Path("d.jsonl").write_text("".join(f'{{"text": "{n} and {n * n}"}}\n' for n in range(900)))

@@ -38,6 +38,7 @@ def next_weight(folder):
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_a_site_that_is_killed_rejoins_and_the_key_is_written_nowhere(
     cli, background, tiny, at_step
 ):
@@ -105,6 +106,7 @@ def test_sites_divide_the_same_data_and_each_text_counts_by_its_size(cli, backgr
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_a_site_that_cannot_export_resumes_without_the_others(cli, background, tiny):
     """With one text at both sites, and many passes over it, the bits are those of a local run."""
     Path("short.txt").write_text(python_reference().text[:1_500], encoding="utf-8")
@@ -124,6 +126,7 @@ def test_a_site_that_cannot_export_resumes_without_the_others(cli, background, t
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_a_site_of_another_run_is_refused_and_the_run_goes_on(cli, background, tiny):
     common = ["run", *tiny, "site.min_islands=1", "rounds=100000", "eval_every=100000"]
     with serve_lighthouse("127.0.0.1:0", 1) as url:
@@ -155,6 +158,7 @@ def test_a_site_left_alone_saves_and_gives_up_after_max_wait(cli, tiny):
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_a_site_that_starts_before_the_lighthouse_waits_for_it(cli, tiny):
     address = f"127.0.0.1:{free_port()}"
     arguments = ["run", *tiny, *site(address, "east"), "site.min_islands=1"]

@@ -39,8 +39,11 @@ def progress(island: str) -> dict:
 
 @pytest.mark.parametrize(
     "extra",
-    [["lora.rank=2"], [*RANKS, *OVERLAP], [*RANKS, "parallel=ddp"]],
-    ids=["lora", "fsdp with overlap", "ddp"],
+    [
+        pytest.param([*RANKS, *OVERLAP], id="fsdp with overlap"),
+        pytest.param(["lora.rank=2"], id="lora", marks=pytest.mark.slow),
+        pytest.param([*RANKS, "parallel=ddp"], id="ddp", marks=pytest.mark.slow),
+    ],
 )
 def test_a_run_stopped_mid_round_ends_with_the_unbroken_runs_bits(cli, tiny, at_step, extra):
     settings = [*tiny, *UNEVEN, *extra]
@@ -59,6 +62,7 @@ def test_a_run_stopped_mid_round_ends_with_the_unbroken_runs_bits(cli, tiny, at_
     assert len(list(Path("runs/test").glob("islands/*/checkpoints/*"))) == 2
 
 
+@pytest.mark.slow
 def test_after_kill_9_and_a_torn_checkpoint_too(cli, tiny, at_step):
     settings = [*tiny, *UNEVEN, "rounds=3", "checkpoint_every=1"]
     cli("run", *settings, "name=unbroken")
@@ -95,6 +99,7 @@ def test_a_crashed_island_stops_the_rest_and_catches_up_on_a_resume(cli, tiny, a
     assert digest()
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_its_island_with_one_error(cli, tiny, at_step):
     settings = [*tiny, *UNEVEN, *RANKS, "checkpoint_every=1"]
     at_step(lambda: kill("rank 1 of slow"), slow=55, quick=8)
@@ -111,6 +116,7 @@ def test_a_dead_rank_ends_its_island_with_one_error(cli, tiny, at_step):
     assert digest()
 
 
+@pytest.mark.slow
 def test_a_resumed_comparison_keeps_its_finished_arm(cli, tiny, at_step):
     settings = [*tiny, *UNEVEN, "rounds=1"]
     at_step(terminate, slow=5)
@@ -122,12 +128,13 @@ def test_a_resumed_comparison_keeps_its_finished_arm(cli, tiny, at_step):
 def test_no_island_outlives_a_command_that_is_killed(background, tiny):
     command = background("run", *tiny, "rounds=100000").process
     wait_for(Path("runs/test/islands/island-1/metrics.jsonl").exists)
-    family = psutil.Process(command.pid).children(recursive=True)
+    family = psutil.Process(command.pid).parent().children()  # Those of the fork server.
     command.kill()
-    assert len(family) >= 2
+    assert len(family) == 3
     wait_for(lambda: not alive(family))
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_checkpoints_and_no_process(start, tiny):
     command = start("-m", "diloco_sparse", "run", *tiny, "rounds=100000", "wandb.mode=auto")
     read_until(command, "round 2 of")

@@ -117,7 +117,7 @@ for command in ("patch inspect absent", "follow store served --once", "run"):
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     patch, follow, run = result.stderr.splitlines()
     assert "absent: No such file" in patch and "nothing is published" in follow
-    assert "needs datasets, " in run and "in a clone of the repository, run pip install '.[" in run
+    assert "error: " in run and "in a clone of the repository, run pip install '.[" in run
 
 
 @pytest.mark.process
@@ -132,6 +132,7 @@ def test_the_callback_records_the_compressor_and_the_schedule():
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_in_a_sweep_one_island_is_the_trials_run(start, tiny):
     """The variables and the file are those that `wandb agent` gives to its command."""
     Path("trial.yaml").write_text("wandb_version: 1\ninner.lr: {value: 0.002}\nrounds: {value: 2}")
