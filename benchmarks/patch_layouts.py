@@ -12,8 +12,7 @@ import zstandard
 
 from diloco_sparse.kernels import patch_cpu as cpu
 from diloco_sparse.kernels.device import kernel, parallel_map
-from diloco_sparse.patches.schema import combine_hashes, sections_of
-from diloco_sparse.patches.tensor_bytes import schema_of, wrap_tensors
+from diloco_sparse.patches.tensors import Weights, combine_hashes, sections_of
 from diloco_sparse.wire.primitives import concatenate, digest
 
 
@@ -47,13 +46,13 @@ class Layout:
         self.streams, self.restore, self.compressed = streams, restore, compressed
 
     def publish(self, mirror, new):
-        old, new = mirror.weights, wrap_tensors(new)
-        schema = schema_of(new)
+        old, new = mirror, Weights.of(new)
+        schema = new.schema()
 
         def section(chunks):
             hashes, parts = [], []
-            for name, start, stop in chunks:
-                pair = [side[name].read(start, stop).view(np.uint16) for side in (old, new)]
+            for chunk in chunks:
+                pair = [side[chunk.name].read(chunk).view(np.uint16) for side in (old, new)]
                 parts.append(self.streams(*pair))
                 hashes.append(digest(pair[1]))
                 self.restore(pair[0], *parts[-1])
@@ -66,16 +65,16 @@ class Layout:
         return [entry[:2] for entry in done], combine(schema, [entry[2] for entry in done])
 
     def follow(self, tensors, patch):
-        target = wrap_tensors(tensors)
-        schema = schema_of(target)
+        target = Weights.of(tensors)
+        schema = target.schema()
 
         def section(work):
             chunks, (lengths, streams) = work
             if self.compressed:
                 streams = map(zstandard.decompress, streams)
             streams, hashes = [np.frombuffer(stream, np.uint8) for stream in streams], []
-            for (name, start, stop), sizes in zip(chunks, lengths, strict=True):
-                data = target[name].read(start, stop).view(np.uint16)
+            for chunk, sizes in zip(chunks, lengths, strict=True):
+                data = target[chunk.name].read(chunk).view(np.uint16)
                 self.restore(data, *(s[:n] for s, n in zip(streams, sizes, strict=True)))
                 streams = [s[n:] for s, n in zip(streams, sizes, strict=True)]
                 hashes.append(digest(data))

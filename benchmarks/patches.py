@@ -1,8 +1,7 @@
 """Size and time of a patch between two real, consecutive AdamW steps, beside other layouts.
 
 The total is the publisher's coding + transfer + the follower's; the transfer is computed from the
-size. With `--times N` it measures instead the memory that `create_patch` and `apply_patch` take for
-N copies of the model.
+size.
 """
 
 import argparse
@@ -17,11 +16,9 @@ from transformers.utils.logging import disable_progress_bar
 
 from diloco_recipes.corpus import load_corpus
 from diloco_recipes.schema import DataConfig
-from diloco_sparse import apply_patch, create_patch
-from diloco_sparse.patches import create
-from diloco_sparse.patches.apply import VerifiedPatch
-from diloco_sparse.patches.container import Patch
-from diloco_sparse.patches.tensor_bytes import wrap_tensors
+from diloco_sparse.patches.codec import Decoder, Encoder
+from diloco_sparse.patches.format import Patch
+from diloco_sparse.patches.tensors import Weights
 
 MODELS = ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"]
 
@@ -34,13 +31,12 @@ class Ours:
     @staticmethod
     def publish(mirror, new):
         frames = []
-        create.write(mirror.weights, wrap_tensors(new), frames.append, mirror=mirror)
+        Encoder(mirror, Weights.of(new), mirror).write(frames.append, None)
         return b"".join(frames)
 
     @staticmethod
     def follow(tensors, patch):
-        opened, target = Patch(patch, None), wrap_tensors(tensors)
-        VerifiedPatch(opened, target, float("inf"), check_base=False).write()
+        Decoder(Patch(patch, None), Weights.of(tensors)).verify(check_base=False).write()
 
 
 def last_two_steps(name, lr, options):
@@ -59,22 +55,22 @@ def last_two_steps(name, lr, options):
     return versions
 
 
-def time_layouts(old, new, repeats):
+def time_layouts(old, new, repeats, clock):
     """Each layout's size and median times. They take turns, so that noise strikes all alike."""
     layouts = {"ours": Ours} | PEERS
     times, sizes = {name: [] for name in layouts}, {}
     copy, target = ({key: torch.empty_like(old[key]) for key in old} for _ in range(2))
-    mirror = create.Mirror(wrap_tensors(copy), {})
+    mirror = Weights.of(copy)
     for _ in range(repeats + 1):
         for name, layout in layouts.items():
-            create.write(None, wrap_tensors(old), lambda _: None, mirror=mirror)
+            Encoder(None, Weights.of(old), mirror).write(lambda _: None, None)
             for key, tensor in target.items():
                 tensor.copy_(old[key])
-            start = time.perf_counter()
+            start = clock()
             patch = layout.publish(mirror, new)
-            middle = time.perf_counter()
+            middle = clock()
             layout.follow(target, patch)
-            times[name].append((middle - start, time.perf_counter() - middle))
+            times[name].append((middle - start, clock() - middle))
             sizes[name] = layout.size(patch)
             assert all(
                 torch.equal(side[key].view(torch.int16), new[key].view(torch.int16))
@@ -87,24 +83,6 @@ def time_layouts(old, new, repeats):
     }
 
 
-def measure_memory(old, new, times):
-    apply_patch({key: tensor.clone() for key, tensor in old.items()}, create_patch(old, new))
-    rows = []
-    for count in (1, times):
-        before, after = (
-            {f"{i}.{key}": tensor.clone() for i in range(count) for key, tensor in side.items()}
-            for side in (old, new)
-        )
-        with testbed.peak_memory() as creating:
-            patch = create_patch(before, after)
-        with testbed.peak_memory() as applying:
-            apply_patch(before, patch)
-        sizes = [tensor.nbytes for tensor in before.values()]
-        figures = sum(sizes), max(sizes), len(patch), creating(), applying()
-        rows.append([f"{figure / 1e6:,.0f}" for figure in figures])
-    testbed.print_table(["Weights, MB", "Largest tensor", "Patch", "To create", "To apply"], rows)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", default=MODELS)
@@ -113,14 +91,11 @@ def main():
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--mbit", type=float, default=400)
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--times", type=int)
+    parser.add_argument("--cpu-time", action="store_true", help="for a machine that is loaded")
     parser.add_argument("--bf16", action="store_true", help="train under autocast")
     options = parser.parse_args()
     disable_progress_bar()
-    if options.times:
-        measure_memory(*last_two_steps(options.models[0], options.lrs[-1], options), options.times)
-        return
-
+    clock = time.process_time if options.cpu_time else time.perf_counter
     rows = []
     for model in options.models:
         for lr in options.lrs:
@@ -130,7 +105,7 @@ def main():
             cells = [
                 f"{size / changed:.2f} B; {1e3 * create:.0f} + {size / options.mbit / 125:.0f} + "
                 f"{1e3 * apply:.0f} = {1e3 * (create + apply) + size / options.mbit / 125:.0f}"
-                for size, create, apply in time_layouts(old, new, options.repeats).values()
+                for size, create, apply in time_layouts(old, new, options.repeats, clock).values()
             ]
             rows.append([model.rpartition("/")[2], f"{lr:g}", f"{share:.2%}", *cells])
     print(

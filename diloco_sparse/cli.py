@@ -2,7 +2,6 @@
 
 import signal
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -10,17 +9,11 @@ from typing import Annotated
 import typer
 from rich.console import Console
 
-from diloco_sparse import (
-    Follower,
-    FormatError,
-    Publication,
-    StoreError,
-)
-from diloco_sparse.errors import InputError
-from diloco_sparse.integrations.servers import Server, ServerError, Sglang, Vllm
-from diloco_sparse.keys import NO_KEY, read_key_file, write_key
-from diloco_sparse.patches import files
-from diloco_sparse.patches.container import followers_key
+from diloco_sparse.errors import FormatError, InputError, StoreError
+from diloco_sparse.integrations.engines import ServerError, Sglang, Vllm
+from diloco_sparse.keys import NO_KEY, load_key, write_key
+from diloco_sparse.patches import Follower, files
+from diloco_sparse.patches.format import followers_key
 from diloco_sparse.status import show_status
 
 app = typer.Typer()
@@ -43,7 +36,7 @@ def status(
     url: Annotated[str, typer.Argument(help="The run's site.bucket.")], key: Key = None
 ) -> None:
     """Show a run's round, its sites and the time left, from its bucket."""
-    show_status(url, read_key_file(key), plain_console())
+    show_status(url, load_key(key), plain_console())
 
 
 @app.command()
@@ -54,7 +47,7 @@ def keygen(
     ] = None,
 ) -> None:
     """Make the key that encrypts and authenticates a run's traffic."""
-    islands_key = for_followers_of and read_key_file(for_followers_of)
+    islands_key = for_followers_of and load_key(for_followers_of)
     fingerprint = write_key(file, followers_key(islands_key) if islands_key else None)
     where = "follower" if for_followers_of else "site"
     plain_console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to every {where}")
@@ -68,83 +61,73 @@ def follow(
     every: Annotated[float, typer.Option(min=0.01, help="Seconds between polls.")] = 5,
     to: Annotated[int | None, typer.Option(min=1, help="Go to this number, and exit.")] = None,
     key: Key = None,
-    vllm: Annotated[
-        str | None, typer.Option(metavar="URL", help="A vLLM server that is to load each version.")
-    ] = None,
+    vllm: Annotated[str | None, typer.Option(metavar="URL", help="Update a vLLM server.")] = None,
     sglang: Annotated[str | None, typer.Option(metavar="URL", help="Or an SGLang server.")] = None,
 ) -> None:
     """Keep a folder, and a server that can read it, at the newest published weights."""
-    console = plain_console()
     if vllm and sglang:
         raise InputError("give --vllm or --sglang, not both")
     server = Vllm(vllm, folder) if vllm else Sglang(sglang, folder) if sglang else None
-    follower = Follower(url, folder, key=read_key_file(key) or NO_KEY)
+    follower = Follower(url, folder, key=load_key(key) or NO_KEY)
     for ending in signal.SIGTERM, signal.SIGHUP:  # A paused server is then resumed.
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, signal.default_int_handler)
     if server is not None:
         with suppress(ServerError):
             server.version()  # This resumes one that was left paused, even if the store is down.
-    if not once and to is None:
-        with suppress(KeyboardInterrupt):
-            keep_following(follower, every, console.print, server)
-    elif publication := update(follower, server, to):
-        console.print(describe_publication(publication))
-    else:
-        raise StoreError("nothing is published there")
+
+    def update() -> str | None:
+        """Update the folder while the server goes on serving, and only then have it load."""
+        if (held := follower.update(to)) is not None and server is not None:
+            server.serve(held.step, held.digest)
+        return f"publication {held.number}: step {held.step}, {held.digest}" if held else None
+
+    if once or to is not None:
+        if (news := update()) is None:
+            raise StoreError("nothing is published there")
+        plain_console().print(news)
+        return
+    printed = None
+    with suppress(KeyboardInterrupt):
+        while True:
+            try:
+                news = update() or "nothing is published yet"
+            except (FormatError, StoreError, ServerError) as error:
+                news = f"{error}; still trying"
+            if news != printed:
+                plain_console().print(printed := news)
+            time.sleep(every)
 
 
 @patch.command("create")
 def create_patch(old: Weights, new: Weights, output: Output, key: Key = None) -> None:
     """Write the patch that turns OLD into NEW."""
-    secret = read_key_file(key)
+    secret = load_key(key)
     skipped = files.create_file(old, new, output, secret and followers_key(secret))
-    console = plain_console()
-    console.print(f"wrote {output}, {output.stat().st_size:,} bytes")
+    plain_console().print(f"wrote {output}, {output.stat().st_size:,} bytes")
     if skipped:
-        console.print(f"left out: {', '.join(map(repr, skipped))}")
+        plain_console().print(f"left out: {', '.join(map(repr, skipped))}")
 
 
 @patch.command("apply")
 def apply_patch(old: Weights, file: PatchFile, output: Output, key: Key = None) -> None:
     """Write what PATCH turns OLD into."""
-    files.apply_file(old, file, output, read_key_file(key))
+    files.apply_file(old, files.open_patch(file, load_key(key)), output)
     plain_console().print(f"wrote {output}")
 
 
 @patch.command("inspect")
 def inspect_patch(file: PatchFile, key: Key = None) -> None:
     """Check a patch's own integrity, and say what it holds."""
-    facts = files.inspect_file(file, read_key_file(key))
-    for label, fact in facts.items():
-        plain_console().print(f"{label:<8} {fact}")
-
-
-def update(follower: Follower, server: Server | None, to: int | None = None) -> Publication | None:
-    """Update the folder while the server goes on serving, and only then have it load."""
-    publication = follower.update(to)
-    if server is not None and publication is not None:
-        server.serve(publication)
-    return publication
-
-
-def keep_following(
-    follower: Follower, every: float, say: Callable[[str], None], server: Server | None = None
-) -> None:
-    """Poll for ever, and report each change of status. The store and the server are outwaited."""
-    last_status = None
-    while True:
-        try:
-            status = describe_publication(update(follower, server))
-        except (FormatError, StoreError, ServerError) as error:
-            status = f"{error}; still trying"
-        if status != last_status:
-            say(status)
-        last_status = status
-        time.sleep(every)
-
-
-def describe_publication(publication: Publication | None) -> str:
-    if publication is None:
-        return "nothing is published yet"
-    return f"publication {publication.number}: step {publication.step}, {publication.digest}"
+    opened, say = files.open_patch(file, load_key(key)), plain_console().print
+    for index in range(len(opened.sections)):
+        opened.body(index)
+    share = opened.changed / max(opened.nbytes // 2, 1)
+    cost = f", {opened.size / opened.changed:.2f} for each change" if opened.changed else ""
+    carried = [repr(name) for name, data in opened.files.items() if isinstance(data, bytes)]
+    say(f"base     {opened.base.hex() if opened.base else 'none: this is a snapshot'}")
+    say(f"result   {opened.result.hex()}")
+    say(f"tensors  {len(opened.schema):,}, of {opened.nbytes:,} bytes")
+    say(f"changed  {opened.changed:,} 16-bit words, {share:.3%}")
+    say(f"size     {opened.size:,} bytes{cost}")
+    say(f"files    {', '.join(carried) or 'none'}")

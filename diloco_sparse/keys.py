@@ -4,6 +4,7 @@ import os
 import re
 import secrets
 import string
+from functools import partial
 from pathlib import Path
 
 from diloco_sparse.errors import InputError
@@ -34,13 +35,17 @@ def load_key(source: KeySource) -> bytes | None:
     """
     if isinstance(source, bytes):
         if len(source) != KEY_SIZE:
-            raise ValueError(f"a key has {KEY_SIZE} bytes, not {len(source)}")
+            raise InputError(f"a key has {KEY_SIZE} bytes, not {len(source)}")
         return source
     # An empty variable is a secret that failed to arrive, so it is an error and not "no key".
     if source is None and (text := os.environ.get(_KEY_VARIABLE)) is not None:
         return None if text == NO_KEY else _parse(text, f"${_KEY_VARIABLE}")
     path = os.environ.get(_FILE_VARIABLE, NO_KEY) if source is None else source
     return None if os.fspath(path) == NO_KEY else _read(path)
+
+
+read_key_file = load_key
+"""For the commands, which end with status 2 on its `InputError`."""
 
 
 def require_key(source: KeySource, store: str | None) -> bytes | None:
@@ -70,7 +75,7 @@ def _read(path: str | os.PathLike[str]) -> bytes:
         with Path(path).expanduser().open("rb") as file:
             raw = file.read(_MAX_FILE_SIZE)
     except OSError as error:
-        raise ValueError(f"cannot read the key file {name} ({error.strerror})") from None
+        raise InputError(f"cannot read the key file {name} ({error.strerror})") from None
     return _parse(raw.decode("utf-8-sig", errors="replace"), f"the key file {name}")
 
 
@@ -80,29 +85,21 @@ def _parse(text: str, where: str) -> bytes:
     except ValueError:
         key = b""
     if len(key) != KEY_SIZE:
-        raise ValueError(f"{where} does not hold a key: {2 * KEY_SIZE} hexadecimal digits in UTF-8")
+        raise InputError(f"{where} does not hold a key: {2 * KEY_SIZE} hexadecimal digits in UTF-8")
     return FollowersKey(key) if FollowersKey.MARK in text else key
 
 
 def write_key(path: Path, key: bytes | None = None) -> str:
     """Write a key, by default a new one, that only its owner can read. Returns its fingerprint."""
+    key = key or secrets.token_bytes(KEY_SIZE)
     try:
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with open(path, "x", opener=partial(os.open, mode=0o600)) as file:
+            file.write(key.hex() + "\n")
     except FileExistsError:
         raise InputError(f"{path} exists, and a key is never overwritten") from None
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
-    key = key or secrets.token_bytes(KEY_SIZE)
-    with os.fdopen(descriptor, "w") as file:
-        file.write(key.hex() + "\n")
     return fingerprint(key)
-
-
-def read_key_file(path: Path | str | None) -> bytes | None:
-    try:
-        return load_key(path)
-    except ValueError as error:
-        raise InputError(str(error)) from None
 
 
 def fingerprint(key: bytes | None) -> str:

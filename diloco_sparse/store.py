@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import cache, partial
 from importlib.util import find_spec
 from operator import call
+from os import getenv
 from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
@@ -17,12 +18,40 @@ from urllib.parse import urlsplit
 
 import obstore
 from obstore import exceptions
-from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
 from obstore.store import LocalStore, from_url
 
 from diloco_sparse.atomic import fsync
 from diloco_sparse.errors import FormatError, StoreError
 
+T = TypeVar("T")
+Retry = Callable[..., Any]
+Location = str | os.PathLike[str]
+Options = Mapping[str, Any] | None
+"""Keywords for obstore's `from_url`."""
+
+_RANGE, _PART, _AT_ONCE = 5 * 2**20, 2**23, 4
+"""The bytes in one request of a download and of an upload, and how many requests run together."""
+_MAX_PARTS = 9000
+"""S3 takes at most 10,000 parts for an object."""
+_SILENCE, _SMALL_UPLOAD = timedelta(seconds=30), 2**18
+"""How long a request waits for a byte. An upload hears none, so it gets that per so many bytes."""
+RETRIES = {"retry_timeout": timedelta(minutes=14)}
+"""A slow request is tried again for as long as its signature is valid."""
+_VARIABLE_PREFIXES = {"s3": "AWS_", "azure": "AZURE_", "gcs": "GOOGLE_"}
+_CLIENT_OPTIONS = (
+    *("allow_http", "allow_invalid_certificates", "connect_timeout", "timeout", "user_agent"),
+    *("proxy_url", "proxy_ca_certificate", "proxy_excludes"),
+)
+_first_user = cache(os.getpid)
+_REFRESH = timedelta(minutes=9)
+"""boto3 hands out a temporary key until it has ten minutes left."""
+_CONNECTION_STRING = {
+    "accountname": "account_name",
+    "accountkey": "account_key",
+    "sharedaccesssignature": "sas_key",
+    "blobendpoint": "endpoint",
+}
+"""obstore's names for the fields of Azure's connection string."""
 _REMEDIES = {
     r"S3 error.*builder error": "The endpoint is plain HTTP: set AWS_ALLOW_HTTP=true",
     r"Azure error.*builder error": "The endpoint is plain HTTP: set AZURE_ALLOW_HTTP=true",
@@ -50,7 +79,7 @@ _REMEDIES = {
     ),
 }
 """What to do, by a pattern in the error's message. obstore has one type for nearly all of these."""
-REFUSALS = (
+_REFUSALS = (
     *(exceptions.PermissionDeniedError, exceptions.UnauthenticatedError),
     *(exceptions.NotSupportedError, exceptions.UnknownConfigurationKeyError),
     *(FileNotFoundError, PermissionError, ValueError, NotImplementedError),
@@ -60,134 +89,14 @@ _SECRET = re.compile(r"(?is)key|token|credential|service_account|connection|auth
 """What marks a setting as secret, in its name or its value."""
 
 
-def explain(error: BaseException, settings: Mapping[str, Any]) -> str:
-    """The error on one line, without the server's XML, a URL's credentials or a secret setting."""
-    clouds = {k: v for k, v in os.environ.items() if k.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
-    message, _, dump = _hide(clouds | dict(settings), str(error)).partition("Debug source")
-    message = re.sub(r"(?s)<(?:\?xml|Error).*<Message>([^<\n]*).*", r"\1", message)
-    cause = re.findall(r'message: "([^"]*)"', dump)[-1:]  # Only this has "Connection refused".
-    line = re.sub(r"(?<=://)[^\s?]*@|\?\S+", "", ": ".join([message.strip(), *cause]))
-    return f"{' '.join(line.split()).rstrip('.')}. {remedy(error)}".removesuffix(". ")
-
-
-def _hide(settings: Mapping[str, Any], text: str) -> str:
-    """Put the names of the secret settings in place of their values."""
-    for name, value in settings.items():
-        if isinstance(value, Mapping):
-            text = _hide(value, text)
-        elif isinstance(value, str) and len(value) > 5 and _SECRET.search(f"{name} {value}"):
-            text = text.replace(value, f"[{name}]")
-    return text
-
-
-def remedy(error: BaseException) -> str:
-    message = str(error).partition("Debug source")[0]
-    return next((cure for sign, cure in _REMEDIES.items() if re.search(sign, message, re.S)), "")
-
-
-_REFRESH = timedelta(minutes=9)
-"""boto3 hands out a temporary key until it has ten minutes left."""
-_CONNECTION_STRING = {
-    "accountname": "account_name",
-    "accountkey": "account_key",
-    "sharedaccesssignature": "sas_key",
-    "blobendpoint": "endpoint",
-}
-"""obstore's names for the fields of Azure's connection string."""
-
-
-def discover(url: str) -> dict[str, Any]:
-    """Keywords for `from_url`, unless obstore's own variables say which account to use."""
-    parts = urlsplit(url)
-    if parts.scheme in ("s3", "s3a") and find_spec("boto3"):
-        return _from_aws_profile()
-    names_its_account = "@" in parts.netloc
-    if parts.scheme in ("az", "azure", "abfs", "abfss") and not names_its_account:
-        return _from_azure_variables()
-    return {}
-
-
-def _from_aws_profile() -> dict[str, Any]:
-    """What `~/.aws` says for the current profile: keys, SSO, a role, the region, the endpoint."""
-    unsigned = os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true", "on", "yes", "y")
-    if unsigned or _is_set("AWS_ACCESS_KEY_ID"):
-        return {}
-    from botocore.exceptions import BotoCoreError
-    from botocore.session import Session
-    from obstore.auth.boto3 import Boto3CredentialProvider
-
-    found: dict[str, Any] = {}
-    try:
-        profile = (session := Session()).get_scoped_config()
-        if "region" in profile and not _is_set("AWS_REGION", "AWS_DEFAULT_REGION"):
-            found["region"] = profile["region"]
-        if "endpoint_url" in profile and not _is_set("AWS_ENDPOINT", "AWS_ENDPOINT_URL"):
-            found["endpoint"] = profile["endpoint_url"]
-        if profile and session.get_credentials():
-            found["credential_provider"] = Boto3CredentialProvider(session, ttl=_REFRESH)
-    except (BotoCoreError, ValueError) as error:
-        raise ValueError(f"the AWS profile cannot be used: {error}") from None
-    return found
-
-
-def _from_azure_variables() -> dict[str, Any]:
-    """What the variables of the `az` command say."""
-    if _is_set("AZURE_STORAGE_ACCOUNT_NAME", "AZURE_STORAGE_USE_EMULATOR"):
-        return {}
-    if text := os.environ.get("AZURE_STORAGE_CONNECTION_STRING"):
-        return _from_connection_string(text)
-    variables = {"account_name": "AZURE_STORAGE_ACCOUNT", "account_key": "AZURE_STORAGE_KEY"}
-    return {key: os.environ[name] for key, name in variables.items() if _is_set(name)}
-
-
-def _from_connection_string(text: str) -> dict[str, Any]:
-    pairs = (field.partition("=") for field in text.split(";"))
-    fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
-    found = {key: fields[name] for name, key in _CONNECTION_STRING.items() if name in fields}
-    if "accountname" in fields and "endpointsuffix" in fields:
-        host = f"{fields['accountname']}.blob.{fields['endpointsuffix']}"
-        found.setdefault("endpoint", f"https://{host}")
-    if "endpoint" in found:  # With a shared access signature, only this names the account.
-        found.setdefault("account_name", urlsplit(found["endpoint"]).netloc.partition(".")[0])
-    return found
-
-
-def _is_set(*variables: str) -> bool:
-    return any(map(os.environ.get, variables))
-
-
-T = TypeVar("T")
-
-_RANGE, _PART, _AT_ONCE = 5 * 2**20, 2**23, 4
-"""The bytes in one request of a download and of an upload, and how many requests run together."""
-_MAX_PARTS = 9000
-"""S3 takes at most 10,000 parts for an object."""
-_SILENCE, _SMALL_UPLOAD = timedelta(seconds=30), 2**18
-"""How long a request waits for a byte. An upload hears none, so it gets that per so many bytes."""
-RETRIES = {"retry_timeout": timedelta(minutes=14)}
-"""A slow request is tried again for as long as its signature is valid."""
-_VARIABLE_PREFIXES = {"s3": "AWS_", "azure": "AZURE_", "gcs": "GOOGLE_"}
-_CLIENT_OPTIONS = (
-    *("allow_http", "allow_invalid_certificates", "connect_timeout", "timeout", "user_agent"),
-    *("proxy_url", "proxy_ca_certificate", "proxy_excludes"),
-)
-_FAILURES = BaseError, OSError, ValueError, NotImplementedError
-_first_user = cache(os.getpid)
-
-
 class SetupError(StoreError):
     """A store's error that waiting would not mend, such as a wrong key."""
 
 
 class ObjectStore:
-    """A folder or a bucket. A missing object raises `FileNotFoundError`, and all else `StoreError`.
+    """A folder or a bucket. A missing object raises `FileNotFoundError`, all else `StoreError`."""
 
-    `options` are keywords for obstore's `from_url`.
-    """
-
-    def __init__(
-        self, url: str | os.PathLike[str], options: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, url: Location, options: Options = None) -> None:
         location, options = os.fspath(url), dict(options or {})
         self.name = re.sub(r"(?s)(?<=://)[^/?]*@|\?.*", "", location)
         """The URL without the credentials that it may carry, for messages."""
@@ -212,20 +121,33 @@ class ObjectStore:
         """A small object, in one request. One of more than `limit` bytes is refused unread."""
         with self._request(path) as client:
             response = obstore.get(client, path)
-            _checked(response.meta["size"], range(limit + 1))
+            _checked(response.meta["size"], limit)
             return memoryview(response.bytes())
 
     def size(self, path: str) -> int:
         with self._request(path) as client:
             return obstore.head(client, path)["size"]
 
-    def fetch(self, path: str, limit: int, outwait: Callable[..., Any] = call) -> memoryview:
+    def fetch(self, path: str, limit: int, outwait: Retry = call) -> memoryview:
         """An object of up to `limit` bytes. `outwait` may repeat a request, which then resumes."""
-        return memoryview(b"".join(self._ranges(path, range(limit + 1), outwait)))
+        return memoryview(b"".join(self.download(path, limit, outwait)))
 
-    def download(self, path: str, size: int) -> Iterator[memoryview]:
-        """The pieces of an object of a known size, in order."""
-        return self._ranges(path, range(size, size + 1), call)
+    def download(self, path: str, limit: int, outwait: Retry = call) -> Iterator[memoryview]:
+        """The same as `fetch`, in pieces."""
+        size = limit if limit <= _RANGE else _checked(outwait(partial(self.size, path)), limit)
+
+        def receive(start: int, data: bytearray) -> memoryview:
+            first, end = start + len(data), min(start + _RANGE, size)
+            options: Any = {"range": (first, end)} if end - first < size else None
+            with self._request(path) as client:
+                response = obstore.get(client, path, options=options)
+                _checked(response.meta["size"], limit)
+                for chunk in [response.bytes()] if self._folder else response.stream(2**16):
+                    data += chunk
+            return memoryview(data)
+
+        requests = (partial(receive, start, bytearray()) for start in range(0, size, _RANGE))
+        yield from at_once(outwait, requests, _AT_ONCE)
 
     def upload(self, path: str, data: memoryview) -> None:
         """Store an object, which appears whole or not at all."""
@@ -235,7 +157,7 @@ class ObjectStore:
 
     def create(self, path: str, data: bytes) -> bool:
         """Store a small object, or return False if its path is taken."""
-        taken = suppress(AlreadyExistsError, PreconditionError)
+        taken = suppress(exceptions.AlreadyExistsError, exceptions.PreconditionError)
         with self._request(path, sending=len(data)) as client, taken:
             obstore.put(client, path, data, mode="create")
             return True
@@ -254,24 +176,6 @@ class ObjectStore:
             for file in self._folder.root.glob(f"{prefix}/*#*") if self._folder else ():
                 if is_stale(f"{prefix}/{file.name.partition('#')[0]}"):
                     file.unlink(missing_ok=True)
-
-    def _ranges(self, path: str, sizes: range, outwait: Callable[..., Any]) -> Iterator[memoryview]:
-        """Download an object, unless it has none of these sizes."""
-        if (size := sizes[-1]) > _RANGE:
-            size = _checked(outwait(partial(self.size, path)), sizes)
-
-        def receive(start: int, data: bytearray) -> memoryview:
-            first, end = start + len(data), min(start + _RANGE, size)
-            options: Any = {"range": (first, end)} if end - first < size else None
-            with self._request(path) as client:
-                response = obstore.get(client, path, options=options)
-                _checked(response.meta["size"], sizes)
-                for chunk in [response.bytes()] if self._folder else response.stream(2**16):
-                    data += chunk
-            return memoryview(data)
-
-        requests = (partial(receive, start, bytearray()) for start in range(0, size, _RANGE))
-        yield from at_once(outwait, requests, _AT_ONCE)
 
     @contextmanager
     def _request(self, path: str, sending: int | None = None) -> Iterator[Any]:
@@ -292,13 +196,17 @@ class ObjectStore:
         try:
             yield
         except BaseException as error:  # A panic in obstore has a type that cannot be imported.
-            if not isinstance(error, _FAILURES) and type(error).__name__ != "PanicException":
+            is_ours = isinstance(error, (exceptions.BaseError, OSError, *_REFUSALS))
+            if not is_ours and type(error).__name__ != "PanicException":
                 raise
-            if may_be_missing and isinstance(error, FileNotFoundError) and not remedy(error):
+            message = str(error).partition("Debug source")[0]
+            cures = [cure for sign, cure in _REMEDIES.items() if re.search(sign, message, re.S)]
+            if may_be_missing and isinstance(error, FileNotFoundError) and not cures:
                 raise FileNotFoundError(f"{self.name} has no such object") from None
             self._bucket.cache_clear()  # The next client finds a login that has been renewed.
-            kind = SetupError if isinstance(error, REFUSALS) or remedy(error) else StoreError
-            raise kind(f"{self.name}: {explain(error, self._settings)}") from None
+            text = ". ".join([_one_line(error, self._settings), *cures[:1]])
+            kind = SetupError if cures or isinstance(error, _REFUSALS) else StoreError
+            raise kind(f"{self.name}: {text}") from None
 
 
 class _Folder:
@@ -354,7 +262,7 @@ def _connect(url: str, options: dict[str, Any], silence: timedelta) -> Any:
         options = options | discover(url)
     # Given any client option, obstore ignores those of the environment, such as AWS_ALLOW_HTTP.
     prefix = _VARIABLE_PREFIXES.get(obstore.parse_scheme(url))
-    variables = {name: prefix and os.environ.get(prefix + name.upper()) for name in _CLIENT_OPTIONS}
+    variables = {name: prefix and getenv(prefix + name.upper()) for name in _CLIENT_OPTIONS}
     chosen = options.get("client_options") or {k: v for k, v in variables.items() if v}
     if "timeout" not in chosen:  # That one covers a whole answer, however steadily it arrives.
         chosen = {"timeout": "1d", "read_timeout": silence} | chosen
@@ -362,8 +270,73 @@ def _connect(url: str, options: dict[str, Any], silence: timedelta) -> Any:
     return from_url(url, **options)
 
 
-def _checked(size: int, sizes: range) -> int:
-    if size not in sizes:
-        bound = f"should have {sizes[0]}" if sizes[0] else f"is past the limit, {sizes[-1]} bytes"
-        raise FormatError(f"it has {size} bytes, and {bound}")
+def discover(url: str) -> dict[str, Any]:
+    """What the tools of AWS and Azure would use, unless obstore's own variables name an account."""
+    scheme, host, *_ = urlsplit(url)
+    unsigned = getenv("AWS_SKIP_SIGNATURE", "").lower() in ("1", "true", "on", "yes", "y")
+    if scheme in ("s3", "s3a") and find_spec("boto3"):
+        return {} if unsigned or getenv("AWS_ACCESS_KEY_ID") else _from_aws_profile()
+    named = getenv("AZURE_STORAGE_ACCOUNT_NAME") or getenv("AZURE_STORAGE_USE_EMULATOR")
+    is_azure = scheme in ("az", "azure", "abfs", "abfss")
+    return _from_azure_variables() if is_azure and not named and "@" not in host else {}
+
+
+def _from_aws_profile() -> dict[str, Any]:
+    """What `~/.aws` says for the current profile: keys, SSO, a role, the region, the endpoint."""
+    from botocore.exceptions import BotoCoreError
+    from botocore.session import Session
+    from obstore.auth.boto3 import Boto3CredentialProvider
+
+    found: dict[str, Any] = {}
+    try:
+        profile = (session := Session()).get_scoped_config()
+        if "region" in profile and not (getenv("AWS_REGION") or getenv("AWS_DEFAULT_REGION")):
+            found["region"] = profile["region"]
+        if "endpoint_url" in profile and not (getenv("AWS_ENDPOINT") or getenv("AWS_ENDPOINT_URL")):
+            found["endpoint"] = profile["endpoint_url"]
+        if profile and session.get_credentials():
+            found["credential_provider"] = Boto3CredentialProvider(session, ttl=_REFRESH)
+    except (BotoCoreError, ValueError) as error:
+        raise ValueError(f"the AWS profile cannot be used: {error}") from None
+    return found
+
+
+def _from_azure_variables() -> dict[str, Any]:
+    if not (text := getenv("AZURE_STORAGE_CONNECTION_STRING")):
+        variables = {"account_name": "AZURE_STORAGE_ACCOUNT", "account_key": "AZURE_STORAGE_KEY"}
+        return {key: getenv(name) for key, name in variables.items() if getenv(name)}
+    pairs = (field.partition("=") for field in text.split(";"))
+    fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
+    found = {key: fields[name] for name, key in _CONNECTION_STRING.items() if name in fields}
+    if "accountname" in fields and "endpointsuffix" in fields:
+        host = f"{fields['accountname']}.blob.{fields['endpointsuffix']}"
+        found.setdefault("endpoint", f"https://{host}")
+    if "endpoint" in found:  # With a shared access signature, only this names the account.
+        found.setdefault("account_name", urlsplit(found["endpoint"]).netloc.partition(".")[0])
+    return found
+
+
+def _one_line(error: BaseException, settings: Mapping[str, Any]) -> str:
+    """An error's message without the server's XML, a URL's credentials or a secret setting."""
+    clouds = {k: v for k, v in os.environ.items() if k.startswith(("AWS_", "AZURE_", "GOOGLE_"))}
+    message, _, dump = _hide(clouds | dict(settings), str(error)).partition("Debug source")
+    message = re.sub(r"(?s)<(?:\?xml|Error).*<Message>([^<\n]*).*", r"\1", message)
+    cause = re.findall(r'message: "([^"]*)"', dump)[-1:]  # Only this has "Connection refused".
+    line = re.sub(r"(?<=://)[^\s?]*@|\?\S+", "", ": ".join([message.strip(), *cause]))
+    return " ".join(line.split()).rstrip(".")
+
+
+def _hide(settings: Mapping[str, Any], text: str) -> str:
+    """Put the names of the secret settings in place of their values."""
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            text = _hide(value, text)
+        elif isinstance(value, str) and len(value) > 5 and _SECRET.search(f"{name} {value}"):
+            text = text.replace(value, f"[{name}]")
+    return text
+
+
+def _checked(size: int, limit: int) -> int:
+    if size > limit:
+        raise FormatError(f"it has {size} bytes, and is past the limit, {limit} bytes")
     return size

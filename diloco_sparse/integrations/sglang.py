@@ -1,18 +1,14 @@
 """Keeps an offline `sglang.Engine` current: `Follower(url, Loader(engine))`."""
 
-from __future__ import annotations
-
 import re
 from typing import TYPE_CHECKING, Any
 
-from diloco_sparse.integrations.versions import require_version
+from torch import Tensor
+
+from diloco_sparse.integrations.engines import require_version
 
 if TYPE_CHECKING:  # Importing `patches` loads numba, which keeps some workers from starting.
-    from torch import Tensor
-
-    from diloco_sparse.patches import Changed
-
-__all__ = ["Loader"]
+    from diloco_sparse.patches.targets import Changed
 
 
 class Loader:
@@ -30,7 +26,7 @@ class Loader:
         self._layers: dict[str, dict[str, Tensor]] = {}
         """References to all of the follower's tensors, which its first call lists."""
 
-    def __call__(self, changes: list[Changed]) -> None:
+    def __call__(self, changes: list["Changed"]) -> None:
         for name, tensor, _ in changes:
             self._layers.setdefault(_layer_of(name), {})[name] = tensor
         layers = [self._layers[key] for key in dict.fromkeys(_layer_of(c.name) for c in changes)]

@@ -3,8 +3,6 @@
 The follower runs beside the `LLM`, and `WorkerExtension` inside each of its workers.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib import import_module
@@ -14,18 +12,14 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor
 
-from diloco_sparse.integrations.versions import require_version
+from diloco_sparse.integrations.engines import require_version
 
 if TYPE_CHECKING:  # Importing `patches` loads numba, which keeps some workers from starting.
-    from diloco_sparse.patches import Changed
-
-__all__ = ["WORKER_EXTENSION", "Loader", "WorkerExtension"]
+    from diloco_sparse.patches.targets import Changed
 
 WORKER_EXTENSION = f"{__name__}.WorkerExtension"
 OLDEST, _OLDEST_IN_PLACE = (0, 32), (0, 35)
-
 Mode = Literal["sparse", "whole", "reload"]
-
 _PATCH_HOOK = "vllm.model_executor.model_loader.checkpoint_weight_patch"
 _CALL_BYTES = 2**28
 _PLAIN_MODELS = "LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"
@@ -53,7 +47,7 @@ class Loader:
         self._tensors: dict[str, Tensor] = {}
         """References to all of the follower's tensors, which its first call lists."""
 
-    def __call__(self, changes: list[Changed]) -> None:
+    def __call__(self, changes: list["Changed"]) -> None:
         if not changes:
             return
         if not self._tensors and not all(self._call(WorkerExtension.diloco_sparse_is_plain)):
@@ -75,13 +69,11 @@ class Loader:
         if engine := getattr(self._llm, "llm_engine", None):
             engine.reset_encoder_cache()  # It holds the embeddings of images.
 
-    def _patch(self, changes: list[Changed]) -> list[str]:
+    def _patch(self, changes: list["Changed"]) -> list[str]:
         """Send the changed elements where vLLM accepts that, and return those tensors' names."""
         sent: list[str] = []
         for parts in _batches(_sparse(changes)):
-            shapes = {
-                name: list(self._tensors[name].shape) for name in parts.keys() & self._tensors
-            }
+            shapes = {name: [*self._tensors[name].shape] for name in parts if name in self._tensors}
             if not all(self._call(WorkerExtension.diloco_sparse_patch, save(parts), shapes)):
                 break
             sent += shapes
@@ -185,7 +177,7 @@ def register() -> None:
         Factory.register_engine("diloco_sparse", f"{__package__}.vllm_engine", "FolderEngine")
 
 
-def _sparse(changes: list[Changed]) -> Iterator[dict[str, Tensor]]:
+def _sparse(changes: list["Changed"]) -> Iterator[dict[str, Tensor]]:
     """The new values and the indices of each tensor that is better sent in part."""
     for name, tensor, indices in changes:
         if indices is not None and tensor.is_floating_point():

@@ -10,33 +10,28 @@ from pathlib import Path
 from typing import Any
 
 from safetensors.torch import load_file
-from torch import Tensor
-from vllm.distributed.weight_transfer.base import (
-    WeightTransferEngine,
-    WeightTransferInitInfo,
-    WeightTransferUpdateInfo,
-)
+from vllm.distributed.weight_transfer import base
 
-from diloco_sparse.integrations.versions import require_version
+from diloco_sparse.integrations.engines import require_version
 from diloco_sparse.integrations.vllm import OLDEST, repack_head, require_reloadable
 
 require_version("vllm", OLDEST)  # A server that names this backend imports it as it starts.
 
 
 @dataclass
-class InitInfo(WeightTransferInitInfo):  # type: ignore[misc]
+class InitInfo(base.WeightTransferInitInfo):  # type: ignore[misc]
     """What the server is asked before it is paused."""
 
     folder: str
 
 
 @dataclass
-class UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
+class UpdateInfo(base.WeightTransferUpdateInfo):  # type: ignore[misc]
     folder: str
     digest: str
 
 
-class FolderEngine(WeightTransferEngine):  # type: ignore[misc]
+class FolderEngine(base.WeightTransferEngine):  # type: ignore[misc]
     """Reloads in a single call, so that a follower which dies cannot leave half a model."""
 
     init_info_cls, update_info_cls = InitInfo, UpdateInfo
@@ -55,7 +50,12 @@ class FolderEngine(WeightTransferEngine):  # type: ignore[misc]
     def receive_weights(self, update_info: UpdateInfo) -> None:
         from vllm.model_executor.model_loader.reload.inplace import reload_weights
 
-        tensors = _tensors(Path(update_info.folder), update_info.digest)
+        folder, digest = Path(update_info.folder), update_info.digest
+        marker = _read(folder / "publication.json")
+        tensors = sorted(load_file(folder / "model.safetensors").items())  # Maps outlast files.
+        swapped = marker != _read(folder / "publication.json")
+        if swapped or marker["digest"] != digest or not marker["whole"]:
+            raise ValueError(f"{folder} does not hold the weights {digest} on this machine")
         try:
             reload_weights(self.vllm_config, self.model, iter(tensors), None, True)
             repack_head(self.model)
@@ -66,21 +66,6 @@ class FolderEngine(WeightTransferEngine):  # type: ignore[misc]
         """There is nothing to release, and nothing to do around a reload."""
 
     start_weight_update = finish_weight_update = shutdown
-
-
-def _tensors(folder: Path, digest: str) -> list[tuple[str, Tensor]]:
-    """The tensors that transformers would load. They are mapped, so they outlast their files."""
-    marker = _read(folder / "publication.json")
-    if (single := folder / "model.safetensors").exists():
-        tensors = load_file(single)
-    else:
-        index = _read(folder / "model.safetensors.index.json")["weight_map"]
-        shards = {file: load_file(folder / file) for file in {*index.values()}}
-        tensors = {name: shards[file][name] for name, file in index.items()}
-    swapped = marker != _read(folder / "publication.json")
-    if swapped or marker["digest"] != digest or not marker["whole"]:
-        raise ValueError(f"{folder} does not hold the weights {digest} on this machine")
-    return sorted(tensors.items())
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -5,34 +5,34 @@ An update of a given size changes a small weight far more often than a large one
 their old exponent, and a changed word's *key* is its rank by class, then by position.
 
 Arrays of words have a length that is a multiple of 64. Indices are cast to unsigned types in hot
-loops, which spares numba's test for negative ones.
+loops, which spares numba's test for negative ones. numba does not turn comparisons into bit masks,
+so the intrinsics at the end do that as LLVM vectors, for the 64 words from an index on.
 """
 
+from typing import Any
+
 import numpy as np
+from llvmlite import ir
+from numba import types
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 from numpy import int16, int32, uint16, uint32, uint64
 from numpy.typing import NDArray
 
 from diloco_sparse.kernels.device import Ints, kernel
-from diloco_sparse.kernels.simd import (
-    CLASSES,
-    LANES,
-    accumulate,
-    at_most,
-    class_bits,
-    differing,
-    popcount,
-)
 
 Words = NDArray[uint16]
 Masks = tuple[int, int, int, int]
 
+LANES, CLASSES = 64, 12
 BELOW_BASE = 0.03
 """The share of the changes whose exponents may be below the base. They join the lowest class."""
 _EACH_BYTE = 0x0101010101010101
 _NTH_IN_BYTE = np.array(
     [sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint8
 )
+_WORDS, _BYTES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.IntType(8), LANES)
+_MASK, _INT = ir.IntType(64), ir.IntType(32)
 
 
 def as_words(data: NDArray[np.uint8]) -> Words:
@@ -40,13 +40,21 @@ def as_words(data: NDArray[np.uint8]) -> Words:
     return data[: len(data) // 2 * 2].view(uint16)
 
 
+def unpack_entries(entries: NDArray[np.int64]) -> tuple[Ints, Ints, Ints, Ints]:
+    """Sort what a GPU's `diff` found in a run: keys, positions, ulps, and the count by class."""
+    ordered = np.sort(entries)
+    keys, positions = ((ordered >> bit & 0xFFFFF).astype(np.int32) for bit in (36, 16))
+    counts = np.bincount(ordered >> 56, minlength=CLASSES).astype(np.int32)
+    return keys, positions, ordered.astype(np.int16).astype(np.int32), counts
+
+
 @kernel
 def diff(old: Words, new: Words) -> Ints:
     """The rising positions at which the bits differ."""
     positions, count = np.empty(len(old) + 4, int32), 0
     for start in range(0, len(old), LANES):
-        mask = differing(old, new, start)
-        at, count = count, count + popcount(mask)
+        mask = _differing(old, new, start)
+        at, count = count, count + _popcount(mask)
         # Writing four positions unconditionally saves most blocks a mispredicted branch.
         while True:
             for _ in range(4):
@@ -82,7 +90,7 @@ def _rank(old: Words, shift: int, base: int) -> tuple[NDArray[np.int64], Words, 
     """Index the words by class, in *blocks* of 64 words and *tiles* of 64 blocks.
 
     Returns:
-        The `class_bits` of each block.
+        The `_class_bits` of each block.
         By tile, class and block: how many members the tile has up to the end of the block.
         By class and tile: the first key.
     """
@@ -95,13 +103,13 @@ def _rank(old: Words, shift: int, base: int) -> tuple[NDArray[np.int64], Words, 
         counts = ends[tile * CLASSES * LANES :]
         for lane in range(min(LANES, blocks - tile * LANES)):
             block = tile * LANES + lane
-            masks = class_bits(old, block * LANES, shift, base)
+            masks = _class_bits(old, block * LANES, shift, base)
             at = uint64(block)
             bits[at, 0], bits[at, 1], bits[at, 2], bits[at, 3] = masks
             for kind in range(CLASSES):
-                counts[uint64(kind * LANES + lane)] = popcount(_members(masks, kind))
+                counts[uint64(kind * LANES + lane)] = _popcount(_members(masks, kind))
         for kind in range(CLASSES):
-            accumulate(counts, kind * LANES)
+            _accumulate(counts, kind * LANES)
             firsts[kind * tiles + tile + 1] = counts[kind * LANES + LANES - 1]
     return bits, ends, np.cumsum(firsts).astype(int32)
 
@@ -130,7 +138,7 @@ def to_keys(old: Words, new: Words, positions: Ints, shift: int) -> tuple[int, I
         position, kind = positions[entry], int(np.int64(kinds[exponents[entry]]))
         block, tile, at = position // LANES, position // LANES**2, cursors[kind]
         end = ends[uint64((tile * CLASSES + kind) * LANES + (block & LANES - 1))]
-        from_here = popcount(_members(_row(bits, block), kind) & -1 << (position & LANES - 1))
+        from_here = _popcount(_members(_row(bits, block), kind) & -1 << (position & LANES - 1))
         keys[at] = firsts[uint64(kind * tiles + tile)] + end - from_here
         ulps[at], cursors[kind] = deltas[entry], at + 1
     return base, keys, ulps, counts
@@ -142,13 +150,13 @@ def _nth_bit(mask: int, n: int) -> int:
     pairs = mask - (mask >> 1 & 0x5555555555555555)
     nibbles = (pairs & 0x3333333333333333) + (pairs >> 2 & 0x3333333333333333)
     running = (nibbles + (nibbles >> 4) & 0x0F0F0F0F0F0F0F0F) * _EACH_BYTE
-    start = 8 * popcount(((n + 128) * _EACH_BYTE - running) >> 7 & _EACH_BYTE)
+    start = 8 * _popcount(((n + 128) * _EACH_BYTE - running) >> 7 & _EACH_BYTE)
     byte, rest = uint32(mask >> start & 0xFF), uint32(n - (running << 8 >> start & 0xFF))
     return int(start + _NTH_IN_BYTE[byte, rest])
 
 
 @kernel
-def from_keys(old: Words, keys: Ints, ulps: Ints, shift: int, base: int) -> tuple[Ints, Words]:
+def from_keys(old: Words, shift: int, base: int, keys: Ints, ulps: Ints) -> tuple[Ints, Words]:
     """Undo `to_keys`: distinct positions and their new words. Keys rise, below `len(old)`."""
     bits, ends, firsts = _rank(old, shift, base)
     tiles = len(firsts) // CLASSES
@@ -162,12 +170,12 @@ def from_keys(old: Words, keys: Ints, ulps: Ints, shift: int, base: int) -> tupl
             while starts[uint64(tile + 1)] <= wanted[i]:
                 tile += 1
             rank, row = wanted[i] - starts[uint64(tile)], (tile * CLASSES + kind) * LANES
-            lane = at_most(ends, row, rank)
+            lane = _at_most(ends, row, rank)
             later = ends[uint64(row + lane)] - rank - 1  # The block's members after this one.
             found[i] = (tile * LANES + lane) * LANES + later
         for i in range(len(found)):
             mask, later = _members(_row(bits, found[i] // LANES), kind), found[i] & LANES - 1
-            found[i] += _nth_bit(mask, popcount(mask) - 1 - later) - later
+            found[i] += _nth_bit(mask, _popcount(mask) - 1 - later) - later
     return positions, add_deltas(old, positions, ulps)
 
 
@@ -219,3 +227,81 @@ def regroup(symbols: NDArray[np.uint8], counts: NDArray[np.int64]) -> NDArray[np
                 target[i] = source[i]
             at += counts[row, column]
     return regrouped
+
+
+@intrinsic
+def _differing(_typing: Any, old: Any, new: Any, _start: Any) -> Any:
+    """The mask of the words that differ."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pair = (_load(context, builder, signature.args[i], args[i], args[2]) for i in (0, 1))
+        return builder.bitcast(builder.icmp_unsigned("!=", *pair), _MASK)
+
+    return types.int64(old, new, types.int64), emit
+
+
+@intrinsic
+def _class_bits(_typing: Any, words: Any, _start: Any, _shift: Any, _base: Any) -> Any:
+    """Four masks, one for each bit of the words' classes, from the lowest."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # A class is clamp(((word & 0x7FFF) >> shift) - base, 0, CLASSES - 1).
+        words = _load(context, builder, signature.args[0], args[0], args[1])
+        magnitudes = builder.and_(words, _WORDS([0x7FFF] * LANES))
+        shift, low = _splat(builder, args[2], _WORDS), _splat(builder, args[3], _BYTES)
+        exponents = builder.trunc(builder.lshr(magnitudes, shift), _BYTES)
+        raised = builder.select(builder.icmp_unsigned(">", exponents, low), exponents, low)
+        above, top = builder.sub(raised, low), _BYTES([CLASSES - 1] * LANES)
+        classes = builder.select(builder.icmp_unsigned("<", above, top), above, top)
+        bits = (builder.and_(classes, _BYTES([1 << bit] * LANES)) for bit in range(4))
+        masks = [builder.bitcast(builder.icmp_unsigned("!=", b, _BYTES(None)), _MASK) for b in bits]
+        return context.make_tuple(builder, signature.return_type, masks)
+
+    return types.UniTuple(types.int64, 4)(words, *3 * [types.int64]), emit
+
+
+@intrinsic
+def _accumulate(_typing: Any, words: Any, _start: Any) -> Any:
+    """Replace the words with their running sums."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums = loaded = _load(context, builder, signature.args[0], args[0], args[1])
+        for distance in (1, 2, 4, 8, 16, 32):
+            # The lane past the last is the first of the second vector, which is zero.
+            lanes = ir.VectorType(_INT, LANES)([LANES] * distance + [*range(LANES - distance)])
+            sums = builder.add(sums, builder.shuffle_vector(sums, _WORDS(None), lanes))
+        builder.store(sums, loaded.operands[0], align=1)
+        return context.get_dummy_value()
+
+    return types.none(words, types.int64), emit
+
+
+@intrinsic
+def _at_most(_typing: Any, words: Any, _start: Any, _bound: Any) -> Any:
+    """How many of the words do not exceed a bound. All must be below 2^15."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = _load(context, builder, signature.args[0], args[0], args[1])
+        within = builder.icmp_signed("<=", values, _splat(builder, args[2], _WORDS))
+        return builder.ctpop(builder.bitcast(within, _MASK))
+
+    return types.int64(words, types.int64, types.int64), emit
+
+
+@intrinsic
+def _popcount(_typing: Any, _mask: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.int64), emit
+
+
+def _load(context: Any, builder: Any, array_type: Any, array: Any, start: Any) -> Any:
+    data = context.make_array(array_type)(context, builder, array).data
+    pointer = builder.bitcast(builder.gep(data, [start]), _WORDS.as_pointer())
+    return builder.load(pointer, typ=_WORDS, align=1)
+
+
+def _splat(builder: Any, value: Any, kind: Any) -> Any:
+    first = builder.insert_element(kind(None), builder.trunc(value, kind.element), _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, LANES)(None))

@@ -1,50 +1,76 @@
-"""The kernels of `patch.cpu` in Triton. Nothing here waits for the GPU.
+"""The kernels of `patch_cpu` in Triton, and XXH3-128. Nothing here waits for the GPU.
 
 Each function takes a batch of runs: contiguous int16 tensors on one device, of at most 2^20 words.
 A program handles one tile of one run. The host's padding is left out, since it ranks last.
+
+Beyond 240 bytes, XXH3 adds 64-byte stripes into eight accumulators, which it scrambles after each
+block of 16 stripes. One program does that for one run, and the host merges the accumulators.
 """
 
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 import triton
 import triton.language as tl
-from numpy.typing import NDArray
 from torch import Tensor
+from triton.language import tensor
 
-from diloco_sparse.kernels import device, simd
-from diloco_sparse.kernels import patch_cpu as cpu
+from diloco_sparse.kernels import device
 from diloco_sparse.kernels.device import Ints
-from diloco_sparse.kernels.xxh3 import span, spans
+from diloco_sparse.kernels.patch_cpu import BELOW_BASE, CLASSES
 
-_TILE, _CLASSES = tl.constexpr(512), tl.constexpr(simd.CLASSES)
-_ROWS = tl.constexpr(triton.next_power_of_2(simd.CLASSES))
+Runs = Sequence[Tensor]
+
+_TILE, _CLASSES = tl.constexpr(512), tl.constexpr(CLASSES)
+_ROWS = tl.constexpr(triton.next_power_of_2(CLASSES))
+_SECRET = bytes.fromhex(
+    "b8fe6c3923a44bbe7c01812cf721ad1cded46de9839097db7240a4a4b7b3671f"
+    "cb79e64eccc0e578825ad07dccff7221b8084674f743248ee03590e6813a264c"
+    "3c2852bb91c300cb88d0658b1b532ea371644897a20df94e3819ef46a9deacd8"
+    "a8fa763fe39c343ff9dcbbc7c70b4f1d8a51e04bcdb45931c89f7ec9d9787364"
+    "eac5ac8334d3ebc3c581a0fffa1363eb170ddd51b7f0da49d316552629d4689e"
+    "2b16be587d47a1fc8ff8b8d17ad031ce45cb3a8f95160428afd7fbcabb4b407e"
+)
+_PRIME_1, _PRIME_2, _MASK = 0x9E3779B185EBCA87, 0xC2B2AE3D27D4EB4F, 2**64 - 1
+_START = (
+    *(0xC2B2AE3D, _PRIME_1, _PRIME_2, 0x165667B19E3779F9),
+    *(0x85EBCA77C2B2AE63, 0x85EBCA77, 0x27D4EB2F165667C5, 0x9E3779B1),
+)
 
 
 @triton.jit
-def _tile(table: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _span(table: tensor) -> tuple[tensor, tensor]:
+    """This program's row of `_spans`."""
+    row = table + 2 * tl.program_id(0)
+    return tl.load(row).to(tl.pointer_type(tl.int16)), tl.load(row + 1).to(tl.int32)
+
+
+@triton.jit
+def _tile(table: tensor) -> tuple[tensor, tensor, tensor]:
     """This program's words, their positions, and which of those lie inside the run."""
-    run, length = span(table)
+    run, length = _span(table)
     positions = tl.program_id(1) * _TILE + tl.arange(0, _TILE)
     return tl.load(run + positions, positions < length, 0), positions, positions < length
 
 
 @triton.jit
-def _ordinal(word: tl.tensor) -> tl.tensor:
+def _ordinal(word: tensor) -> tensor:
     signed = word.to(tl.int16).to(tl.int32)
     return signed ^ signed >> 15 & 0x7FFF
 
 
 @triton.jit
-def _exponents(old: tl.tensor, shifts: tl.tensor) -> tl.tensor:
+def _exponents(old: tensor, shifts: tensor) -> tensor:
     return (old.to(tl.int32) & 0x7FFF) >> tl.load(shifts + tl.program_id(0))
 
 
 @triton.jit
 def _classify(
-    old: tl.tensor, inside: tl.tensor, shifts: tl.tensor, bases: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    old: tensor, inside: tensor, shifts: tensor, bases: tensor
+) -> tuple[tensor, tensor, tensor]:
     """Each word's class, a mask of members for each class, and the tile's indices in `counts`."""
     above = _exponents(old, shifts) - tl.load(bases + tl.program_id(0))
     kinds, rows = tl.minimum(tl.maximum(above, 0), _CLASSES - 1), tl.arange(0, _ROWS)
@@ -53,12 +79,12 @@ def _classify(
 
 
 @triton.jit
-def _keys(members: tl.tensor, firsts: tl.tensor) -> tl.tensor:
+def _keys(members: tensor, firsts: tensor) -> tensor:
     return tl.sum(members * (tl.load(firsts)[:, None] + tl.cumsum(members, 1) - 1), 0)
 
 
 @triton.jit
-def _histogram(olds: tl.tensor, news: tl.tensor, shifts: tl.tensor, histograms: tl.tensor) -> None:
+def _histogram(olds: tensor, news: tensor, shifts: tensor, histograms: tensor) -> None:
     old, _, _ = _tile(olds)
     new, _, _ = _tile(news)
     bins = histograms + 256 * tl.program_id(0) + _exponents(old, shifts)
@@ -66,7 +92,7 @@ def _histogram(olds: tl.tensor, news: tl.tensor, shifts: tl.tensor, histograms: 
 
 
 @triton.jit
-def _tally(olds: tl.tensor, shifts: tl.tensor, bases: tl.tensor, counts: tl.tensor) -> None:
+def _tally(olds: tensor, shifts: tensor, bases: tensor, counts: tensor) -> None:
     old, _, inside = _tile(olds)
     _, members, cells = _classify(old, inside, shifts, bases)
     tl.store(counts + cells, tl.sum(members, 1))
@@ -74,14 +100,14 @@ def _tally(olds: tl.tensor, shifts: tl.tensor, bases: tl.tensor, counts: tl.tens
 
 @triton.jit
 def _compact(
-    olds: tl.tensor,
-    news: tl.tensor,
-    shifts: tl.tensor,
-    bases: tl.tensor,
-    firsts: tl.tensor,
-    cursors: tl.tensor,
-    ends: tl.tensor,
-    entries: tl.tensor,
+    olds: tensor,
+    news: tensor,
+    shifts: tensor,
+    bases: tensor,
+    firsts: tensor,
+    cursors: tensor,
+    ends: tensor,
+    entries: tensor,
 ) -> None:
     old, positions, inside = _tile(olds)
     new, _, _ = _tile(news)
@@ -97,79 +123,51 @@ def _compact(
 
 
 @triton.jit
-def _scatter(keys: tl.tensor, ulps: tl.tensor, count: tl.tensor, by_key: tl.tensor) -> None:
-    at = tl.program_id(0).to(tl.int64) * _TILE + tl.arange(0, _TILE)
-    key = tl.load(keys + at, at < count, 0)
-    tl.store(by_key + key, tl.load(ulps + at, at < count, 0), at < count)
-
-
-@triton.jit
 def _add_deltas(
-    olds: tl.tensor, shifts: tl.tensor, bases: tl.tensor, firsts: tl.tensor, by_key: tl.tensor
+    olds: tensor, shifts: tensor, bases: tensor, firsts: tensor, by_key: tensor
 ) -> None:
     old, positions, inside = _tile(olds)
     _, members, cells = _classify(old, inside, shifts, bases)
     row = by_key + tl.program_id(0).to(tl.int64) * tl.num_programs(1) * _TILE
     ulps = tl.load(row + _keys(members, firsts + cells), inside, 0).to(tl.int32)
-    run, _ = span(olds)
+    run, _ = _span(olds)
     # Several threads may have read a word, and all must have done so before one replaces it.
     tl.debug_barrier()
     tl.store(run + positions, _ordinal(_ordinal(old) + ulps).to(tl.int16), ulps != 0)
 
 
 def diff(
-    olds: Sequence[Tensor],
-    news: Sequence[Tensor],
-    shifts: Sequence[int],
-    limits: Sequence[int],
-    entries: Tensor,
-    cursor: Tensor,
+    olds: Runs, news: Runs, shifts: list[int], limits: list[int], entries: Tensor, cursor: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Append an int64 for each changed word, run by run, to `entries` at `cursor`, and advance it.
 
     A run with more changes than its limit appends none, and what overflows `entries` is dropped.
     Returns each run's base exponent and its number of changes.
     """
-    grid, old, new, shift = _grid(olds), spans(olds), spans(news), _upload(shifts, entries)
+    grid, old, new, shift = _grid(olds), _spans(olds), _spans(news), _upload(shifts, entries)
     histograms = shift.new_zeros((len(olds), 256))
     with torch.cuda.device_of(entries):
         _histogram[grid](old, new, shift, histograms)
         counts = histograms.sum(1)
-        rare = histograms.cumsum(1) < cpu.BELOW_BASE * counts.double()[:, None]
+        rare = histograms.cumsum(1) < BELOW_BASE * counts.double()[:, None]
         bases = rare.sum(1, dtype=torch.int32)
         taken = counts * (counts <= _upload(limits, entries))
         ends = cursor + taken.cumsum(0)
         cursor.copy_(ends[-1])
-        firsts = _firsts(grid, old, shift, bases)
-        _compact[grid](
-            old, new, shift, bases, firsts, ends - taken, ends.clamp(max=len(entries)), entries
-        )
+        slots = ends - taken, ends.clamp(max=len(entries))
+        _compact[grid](old, new, shift, bases, _firsts(grid, old, shift, bases), *slots, entries)
     return bases, counts
 
 
-def unpack(entries: NDArray[np.int64]) -> tuple[Ints, Ints, Ints, Ints]:
-    """One run's rising keys, with their positions and distances, and the count in each class."""
-    ordered = np.sort(entries)
-    keys, positions = ((ordered >> bit & 0xFFFFF).astype(np.int32) for bit in (36, 16))
-    counts = np.bincount(ordered >> 56, minlength=simd.CLASSES).astype(np.int32)
-    return keys, positions, ordered.astype(np.int16).astype(np.int32), counts
-
-
-def add_deltas(
-    runs: Sequence[Tensor],
-    shifts: Sequence[int],
-    bases: Sequence[int],
-    keys: Sequence[Ints],
-    ulps: Sequence[Ints],
-) -> None:
-    """Add ulps to the words with these keys, in place. Keys are distinct and within their run."""
-    grid, old, like = _grid(runs), spans(runs), runs[0]
+def add_deltas(runs: Runs, deltas: Sequence[tuple[int, int, Ints, Ints]]) -> None:
+    """Add ulps in place, given each run's shift, base, distinct keys within it, and their ulps."""
+    shifts, bases, keys, ulps = zip(*deltas, strict=True)
+    grid, old, like = _grid(runs), _spans(runs), runs[0]
     shift, base, width = _upload(shifts, like), _upload(bases, like), grid[1] * _TILE.value
     indices = _upload(np.concatenate([row * width + own for row, own in enumerate(keys)]), like)
-    levels = _upload(np.concatenate(ulps), like, np.int16)
     by_key = like.new_zeros(len(runs) * width)
+    by_key[indices] = _upload(np.concatenate(ulps), like, np.int16)
     with torch.cuda.device_of(like):
-        _scatter[triton.cdiv(len(indices), _TILE.value),](indices, levels, len(indices), by_key)
         _add_deltas[grid](old, shift, base, _firsts(grid, old, shift, base), by_key)
 
 
@@ -180,9 +178,80 @@ def _firsts(grid: tuple[int, int], olds: Tensor, shifts: Tensor, bases: Tensor) 
     return counts.cumsum(1, dtype=torch.int32) - counts
 
 
-def _grid(runs: Sequence[Tensor]) -> tuple[int, int]:
+def _grid(runs: Runs) -> tuple[int, int]:
     return len(runs), triton.cdiv(max(map(len, runs)), _TILE.value)
 
 
-def _upload(values: Sequence[int] | Ints, like: Tensor, dtype: type = np.int32) -> Tensor:
+def _upload(values: Sequence[Any] | Ints, like: Tensor, dtype: type = np.int32) -> Tensor:
     return device.upload(torch.from_numpy(np.asarray(values, dtype)), like.device)
+
+
+def _spans(runs: Runs) -> Tensor:
+    """The address and the length of each run, so that one launch can serve many tensors."""
+    return _upload([(run.data_ptr(), len(run)) for run in runs], runs[0], np.int64)
+
+
+def _secret(offset: int) -> list[int]:
+    return list(np.frombuffer(_SECRET, "<u8", 8, offset).tolist())
+
+
+@cache
+def _constants(gpu: torch.device) -> Tensor:
+    """Rows of keys: 0-15 for stripes, 16 to scramble, 17 for the last stripe; 18 is the start."""
+    rows = np.array([*map(_secret, (*range(0, 128, 8), 128, 121)), _START], np.uint64)
+    # Unlike `device.upload` this waits, as any stream may read them from now on.
+    return torch.from_numpy(rows.view(np.int64)).to(gpu)
+
+
+@triton.jit
+def _lanes(words: tensor, at: tensor, used: tensor) -> tensor:
+    """Load 64 bits from each index in `at`, as four words, since a run is aligned only to those."""
+    quarter = tl.arange(0, 4)[None, None, :]
+    parts = tl.load(words + at[:, :, None] + quarter, used[:, :, None], 0)
+    return tl.sum(parts.to(tl.uint16).to(tl.uint64) << (16 * quarter).to(tl.uint64), 2)
+
+
+@triton.jit
+def _stripes(words: tensor, at: tensor, used: tensor, keys: tensor) -> tensor:
+    keyed = _lanes(words, at, used) ^ keys
+    terms = (keyed & 0xFFFFFFFF) * (keyed >> 32) + _lanes(words, at ^ 4, used)
+    return tl.sum(tl.where(used, terms, 0), 0)
+
+
+@triton.jit
+def _accumulate(table: tensor, constants: tensor, results: tensor) -> None:
+    words, length = _span(table)
+    constants = constants.to(tl.pointer_type(tl.uint64))
+    lane, stripe = tl.arange(0, 8), tl.arange(0, 16)[:, None]
+    at, keys = 32 * stripe + 4 * lane[None, :], tl.load(constants + 8 * stripe + lane[None, :])
+    scramble, sums = tl.load(constants + 8 * 16 + lane), tl.load(constants + 8 * 18 + lane)
+    done = 0 * length
+    while done + 512 < length:
+        sums += _stripes(words + done, at, stripe < 16, keys)
+        sums = (sums ^ sums >> 47 ^ scramble) * 0x9E3779B1
+        done += 512
+    sums += _stripes(words + done, at, done + 32 * stripe + 32 < length, keys)
+    sums += _stripes(words + length - 32, at, stripe < 1, tl.load(constants + 8 * 17 + lane))
+    tl.store(results + 8 * tl.program_id(0) + lane, sums.to(tl.int64))
+
+
+def accumulate(olds: Runs, news: Runs) -> Tensor:
+    """For each pair of runs, of more than 120 words, the eight accumulators of both."""
+    results = olds[0].new_empty((2 * len(olds), 8), dtype=torch.int64)
+    with torch.cuda.device_of(results):
+        _accumulate[len(results),](_spans([*olds, *news]), _constants(results.device), results)
+    return torch.hstack(results.chunk(2))
+
+
+def merge(sums: list[int], nbytes: int) -> tuple[bytes, ...]:
+    """The old and the new hash of a run of this many bytes, from its row of `accumulate`."""
+
+    def half(accumulators: list[int], total: int, offset: int) -> bytes:
+        keyed = [a & _MASK ^ key for a, key in zip(accumulators, _secret(offset), strict=True)]
+        products = (a * b for a, b in zip(keyed[::2], keyed[1::2], strict=True))
+        total = total + sum(product & _MASK ^ product >> 64 for product in products) & _MASK
+        total = (total ^ total >> 37) * 0x165667919E3779F9 & _MASK
+        return (total ^ total >> 32).to_bytes(8, "big")
+
+    high, low = ~(nbytes * _PRIME_2), nbytes * _PRIME_1
+    return tuple(half(each, high, 117) + half(each, low, 11) for each in (sums[:8], sums[8:]))

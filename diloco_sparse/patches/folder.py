@@ -6,27 +6,26 @@ import logging
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from diloco_sparse.atomic import replacing
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.patches import adapters, safetensors_file
-from diloco_sparse.patches.apply import digest_of
-from diloco_sparse.patches.disk import copy, writing_to
-from diloco_sparse.patches.model_files import CONFIG, Files, goes_with_tokenizer, has_tokenizer
+from diloco_sparse.patches import files as checkpoints
+from diloco_sparse.patches.codec import digest_of
+from diloco_sparse.patches.files import ADAPTER_CONFIG, CONFIG, SINGLE, WEIGHTS, Files
+from diloco_sparse.patches.models import WITH_TOKENIZER, has_tokenizer
 from diloco_sparse.patches.publications import Publication
-from diloco_sparse.patches.safetensors_file import SINGLE, holds_weights, place
-from diloco_sparse.patches.targets import PatchStep, Target, rebuild_all
-from diloco_sparse.patches.tensor_bytes import Weights, schema_of
+from diloco_sparse.patches.targets import Step, Target, rebuild_all
+from diloco_sparse.patches.tensors import Weights, writing_to
 from diloco_sparse.wire.primitives import digest
 
 logger = logging.getLogger("diloco_sparse")
 
 MARKER = "publication.json"
-_LOCK, _STAGING, _ASIDE = ".lock", ".staging", ".replaced"
-_ADAPTER = "adapter_model.safetensors"
+_LOCK, _ASIDE, _ADAPTER = ".lock", ".replaced", "adapter_model.safetensors"
 _NO_TOKENIZER = "no tokenizer is published; give the Publisher files=, or copy one to this folder"
 
 
@@ -38,9 +37,9 @@ class _Marker(msgspec.Struct, omit_defaults=True):
     whole: bool
     """False while the files are being swapped."""
     run: str | None = None
-    written: list[str] = []
+    written: set[str] = set()
     """The stamps of what a follower wrote. Nothing else is ever deleted."""
-    kept: list[str] = []
+    kept: set[str] = set()
     """The names of the user's files that stand in for those that the publication lacks."""
 
 
@@ -49,7 +48,7 @@ class FolderTarget(Target):
 
     def __init__(self, path: Path) -> None:
         super().__init__()
-        self._path = path
+        self._path, self._staging = path, path / ".staging"
 
     @contextmanager
     def updating(self) -> Iterator[None]:
@@ -58,7 +57,13 @@ class FolderTarget(Target):
             with writing_to(self._path):
                 self._path.mkdir(parents=True, exist_ok=True)
                 fcntl.flock(stack.enter_context((self._path / _LOCK).open("a")), fcntl.LOCK_EX)
-            self._marker = marker = self._read_marker()
+            try:
+                marker = msgspec.json.decode((self._path / MARKER).read_bytes(), type=_Marker)
+            except FileNotFoundError:
+                marker = _Marker(0, 0, 0, "", whole=False)
+            except msgspec.MsgspecError as error:
+                raise FormatError(f"{self._path / MARKER} is malformed: {error}") from None
+            self._marker = marker
             self.last_number, self.last_step, self.run = marker.number, marker.step, marker.run
             if not self._holds(self.publication):
                 self.publication = None
@@ -69,72 +74,65 @@ class FolderTarget(Target):
             weights = self._open(stack)
             return digest_of(weights) if weights else None
 
-    def follow(
-        self, steps: Sequence[PatchStep], goal: Publication, fetch_files: Callable[[], Files]
-    ) -> None:
+    def follow(self, steps: Sequence[Step], goal: Publication, fetch: Callable[[], Files]) -> None:
         if not steps and self._holds(goal):
             return
-        files, staging = fetch_files(), self._path / _STAGING
+        files = fetch()
         with writing_to(self._path), ExitStack() as stack:
-            shutil.rmtree(staging, ignore_errors=True)
-            staging.mkdir()
-            stack.callback(shutil.rmtree, staging)
+            shutil.rmtree(self._staging, ignore_errors=True)
+            self._staging.mkdir()
+            stack.callback(shutil.rmtree, self._staging)
             present = _stamps(self._path)
             kept = self._to_keep(present, files)
-            self._build_weights(staging, steps, files, present.keys() - kept)
+            self._build_weights(steps, files, present.keys() - kept)
             if b'"vocab_size"' in files.get(CONFIG, b"") and not has_tokenizer([*files, *kept]):
                 # Given no tokenizer, transformers makes an empty one. It refuses this file.
                 files = {"tokenizer_config.json": _NO_TOKENIZER.encode()} | files
                 if not self.last_number:
                     logger.warning("%s: %s", self._path, _NO_TOKENIZER)
             for name in files.keys() - {MARKER}:
-                place(staging, name).write_bytes(files[name])
-            with self.lock.writing():
-                self._swap(staging, goal, present, kept)
+                checkpoints.place(self._staging, name).write_bytes(files[name])
+            with self.moving_to(goal):
+                self._swap(goal, present, kept)
 
     def _holds(self, publication: Publication | None) -> bool:
         """Whether the folder is just as a follower left it at this publication."""
         marker = self._marker
         stamps = {stamp for name, stamp in _stamps(self._path).items() if name not in marker.kept}
         marked = Publication(marker.number, marker.step, marker.digest)
-        return marker.whole and marked == publication and stamps == {*marker.written}
+        return marker.whole and marked == publication and stamps == marker.written
 
     def _to_keep(self, present: dict[str, str], files: Files) -> set[str]:
         """What stays: all but weights if no file is published, or else a tokenizer if none is."""
-        names = {name for name in present if name not in files and not holds_weights(name)}
+        names = {name for name in present if name not in files and not WEIGHTS.fullmatch(name)}
         if not files:
             return names
         users = {name for name in names if present[name] not in self._marker.written}
         lacking = has_tokenizer(users) and not has_tokenizer(files)
-        return set(filter(goes_with_tokenizer, users)) if lacking else set()
+        return set(filter(WITH_TOKENIZER.fullmatch, users)) if lacking else set()
 
-    def _build_weights(
-        self, staging: Path, steps: Sequence[PatchStep], files: Files, leaving: set[str]
-    ) -> None:
+    def _build_weights(self, steps: Sequence[Step], files: Files, leaving: set[str]) -> None:
         with ExitStack() as stack:
             current = self._open(stack)
-            schema = steps[-1].patch.schema if steps else schema_of(current)
+            schema = steps[-1].patch.schema if steps else current.schema()
             unrelated = current.keys().isdisjoint(schema) if current else leaving.isdisjoint(files)
             has_config = not current and (self._path / CONFIG).exists()
             if leaving and unrelated and not has_config and not self.last_number:
-                raise MismatchError(
-                    f"{self._path} holds another model, or other files; name an empty folder"
-                )
-            is_adapter = adapters.CONFIG in (files or _stamps(self._path))
-            headers = {_ADAPTER if is_adapter else SINGLE: safetensors_file.header_for(schema)}
-            result = safetensors_file.create(staging, headers, schema, stack).weights
+                raise MismatchError(f"name an empty folder: {self._path} holds something else")
+            is_adapter = ADAPTER_CONFIG in (files or _stamps(self._path))
+            path = self._staging / (_ADAPTER if is_adapter else SINGLE)
+            result = checkpoints.create_weights({path: checkpoints.header_for(schema)}, stack)
             if steps:
                 rebuild_all(steps, current, result)
             else:  # The weights are right, but they may be the user's, or in another layout.
-                copy(current, result)
+                current.copy_to(result)
 
-    def _swap(
-        self, staging: Path, goal: Publication, present: dict[str, str], kept: set[str]
-    ) -> None:
-        new, written = _stamps(staging), {*self._marker.written}
+    def _swap(self, goal: Publication, present: dict[str, str], kept: set[str]) -> None:
+        new, written = _stamps(self._staging), self._marker.written
         if self._marker.version == 1:  # It has no stamps, but the weights are the follower's.
             written = {present[name] for name in present.keys() & {SINGLE, _ADAPTER}}
-        self._write_marker(goal, {*written, *new.values()}, kept, whole=False)
+        version = partial(_Marker, 2, goal.number, goal.step, goal.digest, run=self.run)
+        self._write_marker(version(whole=False, written={*written, *new.values()}, kept=kept))
         asides = (f"{_ASIDE}-{number}".removesuffix("-1") for number in itertools.count(1))
         aside = next(self._path / name for name in asides if not (self._path / name).exists())
         for name in sorted(present.keys() - kept):
@@ -142,42 +140,28 @@ class FolderTarget(Target):
                 logger.warning("%s is not published, and is moved to %s", name, aside)
                 aside.mkdir(exist_ok=True)
                 (self._path / name).rename(aside / name)
-            elif not ((self._path / name).is_file() and (staging / name).is_file()):
-                (self._path / name).rename(staging / f".{name}")
+            elif not ((self._path / name).is_file() and (self._staging / name).is_file()):
+                (self._path / name).rename(self._staging / f".{name}")
         for name in new:
-            (staging / name).replace(self._path / name)
+            (self._staging / name).replace(self._path / name)
         # Some mounts give a file that is moved a new time.
         new = {name: stamp for name, stamp in _stamps(self._path).items() if name in new}
-        written &= {present[name] for name in kept}
+        written = written & {present[name] for name in kept}
         users = {name for name in kept if present[name] not in written}
-        self._write_marker(goal, {*written, *new.values()}, users, whole=True)
-        self.mark(goal)
+        self._write_marker(version(whole=True, written={*written, *new.values()}, kept=users))
 
-    def _read_marker(self) -> _Marker:
-        try:
-            return msgspec.json.decode((self._path / MARKER).read_bytes(), type=_Marker)
-        except FileNotFoundError:
-            return _Marker(0, 0, 0, "", whole=False)
-        except msgspec.MsgspecError as error:
-            raise FormatError(f"{self._path / MARKER} is malformed: {error}") from None
-
-    def _write_marker(
-        self, goal: Publication, written: set[str], kept: set[str], *, whole: bool
-    ) -> None:
-        self._marker = _Marker(
-            2, goal.number, goal.step, goal.digest, whole, self.run, sorted(written), sorted(kept)
-        )
-        with replacing(self._path / MARKER) as partial:
-            partial.write_bytes(msgspec.json.encode(self._marker) + b"\n")
+    def _write_marker(self, marker: _Marker) -> None:
+        self._marker = marker
+        with replacing(self._path / MARKER) as path:
+            path.write_bytes(msgspec.json.encode(marker, order="deterministic") + b"\n")
 
     def _open(self, stack: ExitStack) -> Weights:
         try:
-            if safetensors_file.shards(self._path):
-                return safetensors_file.read(self._path, stack).weights
+            return checkpoints.open_weights(self._path, stack)[0]
         except (FormatError, FileNotFoundError):
             if not self.last_number:  # Otherwise a snapshot will replace the damaged files.
                 raise
-        return {}
+        return Weights()
 
 
 def _stamps(folder: Path) -> dict[str, str]:

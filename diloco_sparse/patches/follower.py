@@ -2,27 +2,28 @@
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from diloco_sparse.errors import FormatError, MismatchError, StoreError
 from diloco_sparse.keys import KeySource, load_key
-from diloco_sparse.patches import publications
+from diloco_sparse.patches import targets
+from diloco_sparse.patches.files import Files
 from diloco_sparse.patches.folder import FolderTarget
-from diloco_sparse.patches.live import Changed, EngineTarget, TensorTarget
-from diloco_sparse.patches.model_files import Files
-from diloco_sparse.patches.publications import Item, Listing, Manifest, Publication, Store
-from diloco_sparse.patches.targets import ItemError, PatchStep, Target, blaming
+from diloco_sparse.patches.publications import Item, Listing, Manifest, Publication, Store, furthest
+from diloco_sparse.patches.targets import Changed, ItemError, Step, blaming
+from diloco_sparse.patches.tensors import Model
+from diloco_sparse.store import Location, Options
 
 logger = logging.getLogger("diloco_sparse")
 
 _MAX_ROUTES = 16
 """How many routes one update tries, when objects turn out to be damaged or missing."""
+Served = Model | Location | Callable[[list[Changed]], object]
 
 
 class Follower:
@@ -40,27 +41,22 @@ class Follower:
 
     def __init__(
         self,
-        url: str | os.PathLike[str],
-        target: nn.Module
-        | Mapping[str, Tensor]
-        | str
-        | os.PathLike[str]
-        | Callable[[list[Changed]], object],
+        url: Location,
+        target: Served,
         *,
         key: KeySource = None,
-        store_options: Mapping[str, Any] | None = None,
+        store_options: Options = None,
     ) -> None:
         self._store = Store(url, load_key(key), store_options)
         self._download_files = lru_cache(1)(self._store.download_files)
-        self._target: Target
         if isinstance(target, nn.Module | Mapping):
-            self._target = TensorTarget(target)
+            self._target: targets.Target = targets.TensorTarget(target)
             if not len(target.state_dict() if isinstance(target, nn.Module) else target):
                 raise ValueError("the target has no tensors to keep current")
         elif isinstance(target, str | os.PathLike):
             self._target = FolderTarget(Path(target).expanduser())
         elif callable(target):
-            self._target = EngineTarget(target)
+            self._target = targets.EngineTarget(target)
         else:
             raise ValueError(f"a Follower cannot keep a {type(target).__name__} current")
 
@@ -69,11 +65,9 @@ class Follower:
         """What the target holds. None before the first update, and after a failed `verify`."""
         return self._target.publication
 
-    @contextmanager
-    def hold(self) -> Iterator[Publication | None]:
+    def hold(self) -> AbstractContextManager[Publication | None]:
         """Block updates, and yield the current publication. Many threads may hold at once."""
-        with self._target.lock.reading():
-            yield self._target.publication
+        return self._target.reading()
 
     def update(self, to: int | None = None) -> Publication | None:
         """Move to the newest publication, or to the one numbered `to`, which may be older.
@@ -97,9 +91,7 @@ class Follower:
                 raise MismatchError("the weights are not those of any known publication")
             if self._target.digest() != bytes.fromhex(expected.digest):
                 self._target.publication = None
-                raise MismatchError(
-                    f"the weights are no longer those of publication {expected.number}"
-                )
+                raise MismatchError(f"the weights have changed since publication {expected.number}")
 
     def resync(self) -> Publication | None:
         """Forget what the target is believed to hold, and update. An engine is loaded anew."""
@@ -108,7 +100,7 @@ class Follower:
             return self._update(None)
 
     def _update(self, to: int | None) -> Publication | None:
-        target, fetched = self._target, dict[Item, PatchStep]()
+        target, fetched = self._target, dict[Item, Step]()
         faults: dict[object, str] = {}
         digest = bytes.fromhex(target.publication.digest) if target.publication else target.digest()
         for _ in range(_MAX_ROUTES):
@@ -118,33 +110,32 @@ class Follower:
             goal = max(listed, default=0) if to is None else to
             if to is not None and to not in listed:
                 raise StoreError(f"{self._store.name} has no publication {to}")
-            self._require_same_run(listed)
-            if to is None and goal < target.last_number:
-                self._require_later_step(listed.get(goal))
+            self._require_progress(listed, may_go_back=to is not None)
             if not listed:
                 return None
             oldest = min(target.last_number, goal) if to is None else to
             faults |= {n: str(m) for n, m in listed.items() if isinstance(m, FormatError)}
-            best = publications.furthest(listed, goal, digest, faults)
+            best = furthest(listed, goal, digest, faults)
             if best is None or best[0].number < oldest:
                 break
             end, route = best
             try:
-                steps = [self._fetch(*pair, fetched) for pair in route.items]
+                steps = [self._fetch(*pair, fetched) for pair in route]
                 target.follow(steps, end.publication, partial(self._files, end, steps))
                 if target.publication != end.publication:  # The same weights, published again.
-                    with target.lock.writing():
-                        target.mark(end.publication)
+                    with target.moving_to(end.publication):
+                        pass
             except ItemError as error:
+                item, cause = error.args
                 if target.publication is not None:  # The route's earlier steps may have worked.
                     digest = bytes.fromhex(target.publication.digest)
-                believed, digest = digest, target.digest() if error.item in fetched else digest
+                believed, digest = digest, target.digest() if item in fetched else digest
                 if digest != believed:
                     target.publication = None
                     logger.warning("the weights changed behind the follower's back; resyncing")
                 else:
-                    faults[error.item] = str(error)
-                    logger.warning("%s; looking for another route", error)
+                    faults[item] = cause
+                    logger.warning("%s; looking for another route", cause)
             else:
                 if end.number == goal:
                     return target.publication
@@ -152,7 +143,7 @@ class Follower:
         cause = next(reversed(faults.values()), "a patch that leads to it is missing")
         raise FormatError(f"publication {goal} cannot be reached until the next snapshot: {cause}")
 
-    def _require_same_run(self, listed: Listing) -> None:
+    def _require_progress(self, listed: Listing, *, may_go_back: bool) -> None:
         target, owner = self._target, self._store.owner(listed)
         if target.last_number and owner is not None and target.run not in (None, owner):
             raise MismatchError(
@@ -161,26 +152,26 @@ class Follower:
                 "follower, and if it keeps a folder give it an empty one"
             )
         target.run = owner or target.run
-
-    def _require_later_step(self, newest: object) -> None:
-        """Accept lower numbers only from a later step: a new publisher found the store expired."""
-        if not isinstance(newest, Manifest) or newest.step <= self._target.last_step:
+        # Lower numbers are accepted from a later step: a new publisher found the store expired.
+        newest = listed.get(number := max(listed, default=0))
+        is_later = isinstance(newest, Manifest) and newest.step > target.last_step
+        if number < target.last_number and not (is_later or may_go_back):
             raise StoreError(
-                f"{self._store.name} has lost publication {self._target.last_number}, of step "
-                f"{self._target.last_step}, and has no later step. Its objects may have expired. "
+                f"{self._store.name} has lost publication {target.last_number}, of step "
+                f"{target.last_step}, and has no later step. Its objects may have expired. "
                 "Wait for the next publication, or ask for an older one by its number"
             )
 
-    def _fetch(self, item: Item, manifest: Manifest, fetched: dict[Item, PatchStep]) -> PatchStep:
+    def _fetch(self, item: Item, manifest: Manifest, fetched: dict[Item, Step]) -> Step:
         if item not in fetched:
             with blaming(item):
                 patch = self._store.download(item)
                 if (patch.base, patch.result) != (item.base, manifest.digest):
                     raise FormatError("it is not the patch that its manifest names")
-            fetched[item] = PatchStep(patch, manifest.publication, item)
+            fetched[item] = Step(patch, manifest.publication, item)
         return fetched[item]
 
-    def _files(self, manifest: Manifest, steps: list[PatchStep]) -> Files:
+    def _files(self, manifest: Manifest, steps: list[Step]) -> Files:
         if manifest.files is None:  # In a store of version 1, they are in the snapshots.
             attached = steps[0].patch.files if steps else {}
             return {name: data for name, data in attached.items() if isinstance(data, bytes)}

@@ -1,34 +1,53 @@
-"""`Publisher`, which writes a trainer's weights to a store."""
+"""`Publisher`, which spools a trainer's weights, and the thread that uploads them in order."""
 
 import logging
-import os
+import re
+import secrets
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
-from typing import Any, Self
+from typing import NamedTuple
 
+import tenacity
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from diloco_sparse import shards
-from diloco_sparse.errors import StoreError
+from diloco_sparse.errors import DiLoCoError, MismatchError, StoreError
 from diloco_sparse.keys import KeySource, require_key
-from diloco_sparse.patches import create, model_files
-from diloco_sparse.patches.checkpoint import Converter
-from diloco_sparse.patches.container import Tail, followers_key
-from diloco_sparse.patches.disk import Scratch, allocate_on_disk, gather_to_disk
-from diloco_sparse.patches.publications import PENDING, RUN, Publication, Store
-from diloco_sparse.patches.schema import Hashes, Schema
-from diloco_sparse.patches.tensor_bytes import Weights, allocate, schema_of
-from diloco_sparse.patches.uploader import Objects, Uploader, Version
+from diloco_sparse.patches import publications
+from diloco_sparse.patches.codec import Encoder
+from diloco_sparse.patches.convert import Converter
+from diloco_sparse.patches.files import Files, read_files
+from diloco_sparse.patches.format import followers_key
+from diloco_sparse.patches.publications import PENDING, VERSION, Manifest, Publication, Store
+from diloco_sparse.patches.tensors import Model, Scratch, Weights
+from diloco_sparse.store import Location, Options
 
 logger = logging.getLogger("diloco_sparse")
 
+_RUN = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _MIN_BACKLOG, _MAX_QUEUED = 2**28, 256
 """A snapshot replaces the queue past both this size and four models, or past so many open files."""
+_PAUSES = (0.2, 1.0, 3.0)
+"""Seconds before each retry of an upload. obstore has its own, for single requests."""
+
+Objects = dict[bytes | None, memoryview]
+"""Mapped temporary files: patches by the digest of their base, and under None a snapshot."""
 
 
-class Publisher:
+class _Version(NamedTuple):
+    """One version of the weights, which waits to be uploaded."""
+
+    step: int
+    digest: bytes
+    objects: Objects
+    run: str | None
+    files: Files
+
+
+class Publisher(AbstractContextManager["Publisher"]):
     """Writes versions of the weights to a folder or a bucket, as patches and now and then whole.
 
     It keeps one copy of the published weights: on the host, or for a sharded model on disk.
@@ -51,55 +70,43 @@ class Publisher:
 
     def __init__(
         self,
-        url: str | os.PathLike[str],
+        url: Location,
         *,
         dtype: torch.dtype | None = torch.bfloat16,
         keep_dtype: Sequence[str] = (),
         merge_adapters: bool = False,
         snapshot_every: int = 20,
         keep_snapshots: int = 2,
-        files: str | os.PathLike[str] | None = None,
+        files: Location | None = None,
         key: KeySource = None,
-        store_options: Mapping[str, Any] | None = None,
+        store_options: Options = None,
     ) -> None:
         for name, count in (("snapshot_every", snapshot_every), ("keep_snapshots", keep_snapshots)):
             if not isinstance(count, int) or count < 1:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise ValueError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}")
-        patterns = [keep_dtype] if isinstance(keep_dtype, str) else keep_dtype
-        self._converter = Converter(dtype, patterns, merge_adapters)
-        self._snapshot_every = snapshot_every
-        self._given = self._files = model_files.read(Path(files).expanduser()) if files else {}
+        given = read_files(Path(files).expanduser()) if files else {}
         self._store = store = Store(url, None, store_options)
         if (secret := require_key(key, store.name)) is not None:
             store.key = followers_key(secret)
-            if any(secret.hex().encode() in data for data in self._given.values()):
+            if any(secret.hex().encode() in data for data in given.values()):
                 raise ValueError(f"{files} holds the islands' key, which must not be published")
-        self._uploader = Uploader(store, keep_snapshots, self._resubmit_snapshot)
+        self._converter = Converter(dtype, keep_dtype, merge_adapters, given)
+        self._uploader = _Uploader(store, keep_snapshots, self._respool)
         self._lock = threading.Lock()
-        """Guards `_copy`, of which the uploader's thread may ask for a snapshot."""
-        self._copy: Weights = {}
-        self._hashes = Hashes()
-        self._step = self._since_snapshot = 0
+        """Guards the newest version, of which the uploader's thread may ask for a snapshot."""
+        self._copy, self._files, self._step = Weights(), Files(), 0
         self._run: str | None = None
+        self._snapshot_every, self._since_snapshot = snapshot_every, 0
         self._spool_error: str | None = None
         """Why the newest weights could not be spooled, that is written to a temporary file."""
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is None:
             self.flush()
 
-    def publish(
-        self,
-        weights: nn.Module | Mapping[str, Tensor],
-        step: int | None = None,
-        *,
-        run: str | None = None,
-    ) -> None:
+    def publish(self, weights: Model, step: int | None = None, *, run: str | None = None) -> None:
         """Take the weights as they are now, and upload them behind training.
 
         A transformers or peft model is published as it would save itself, and tied tensors under
@@ -113,7 +120,7 @@ class Publisher:
             MismatchError: The store has refused an earlier version, and still does.
             StoreError: The temporary folder is full. The next call, or `flush`, recovers.
         """
-        if run not in (None, PENDING) and not (isinstance(run, str) and RUN.fullmatch(run)):
+        if run not in (None, PENDING) and not (isinstance(run, str) and _RUN.fullmatch(run)):
             raise ValueError(f"run must be 1 to 128 letters, digits, '.', '_' or '-', not {run!r}")
         if step is not None and not 0 <= int(step) < 2**63:
             raise ValueError(f"step must be from 0 to 2^63 - 1, not {step}")
@@ -136,7 +143,7 @@ class Publisher:
         """
         self._uploader.wake().result()
         if self._spool_error is not None:
-            self._resubmit_snapshot()
+            self._respool()
             self._uploader.wake().result()
         if self._spool_error is not None:
             raise StoreError(f"the last weights must be published again: {self._spool_error}")
@@ -150,81 +157,196 @@ class Publisher:
         """Publish these parameters without a cast, as `keep_dtype` does by name."""
         self._converter.exact.update(parameters)
 
-    def _take(
-        self, weights: nn.Module | Mapping[str, Tensor], step: int | None, run: str | None
-    ) -> None:
-        files = self._files  # Named tensors keep the config of a module published before them.
-        if isinstance(weights, nn.Module):
-            files = self._given = model_files.with_tokenizer(self._given, weights)
-        checkpoint = self._converter(weights, files)
-        self._files = checkpoint.files
-        if not any(map(shards.is_sharded, checkpoint.sources.values())):
-            layers = map(checkpoint.convert, checkpoint.layers())
-            self._publish({n: t for layer in layers for n, t in layer.items()}, step, run, allocate)
-            return
+    def _take(self, weights: Model, step: int | None, run: str | None) -> None:
         try:
-            whole = gather_to_disk(checkpoint)
+            new, files = self._converter(weights)
         except StoreError:
             with self._lock:
-                self._drop_copy()  # Otherwise `flush` would publish it as the newest weights.
+                self._copy = Weights()  # Otherwise `flush` would publish it as the newest weights.
             raise
-        if whole is not None:
-            self._publish(whole, step, run, allocate_on_disk)
-
-    def _publish(
-        self, new: Weights, step: int | None, run: str | None, allocate: Callable[[Schema], Weights]
-    ) -> None:
         with self._lock:
-            self._run = run or self._run
+            self._files, self._run = files, run or self._run
             self._step = self._step + 1 if step is None else int(step)
-            schema = schema_of(new)
-            nbytes = sum(layout.nbytes for layout in schema.values())
+            nbytes = sum(weight.layout.nbytes for weight in new.values())
             queued = [len(data) for each in self._uploader.queue for data in each.objects.values()]
-            behind = sum(queued) > max(4 * nbytes, _MIN_BACKLOG) or len(queued) > _MAX_QUEUED
-            objects: Objects = {}
-            if behind:
+            if lags := sum(queued) > max(4 * nbytes, _MIN_BACKLOG) or len(queued) > _MAX_QUEUED:
                 logger.warning("uploads lag, so step %d replaces those that wait", self._step)
-            if schema != schema_of(self._copy):
-                self._drop_copy()
-                self._copy = allocate(schema)
-            elif not behind and self._spool_error is None:
-                patch, tail = self._write(self._copy, new)
-                objects[tail.base] = patch
-                self._since_snapshot += 1
-            try:
-                if not objects or self._since_snapshot >= self._snapshot_every:
-                    objects[None], tail = self._write(None, self._copy if objects else new)
-            except StoreError as error:
-                if not objects:
-                    raise
-                logger.warning("step %d goes without its snapshot: %s", self._step, error)
-            self._submit(objects, tail, replace=behind)
+            if new:  # Only the first rank of a sharded model has them.
+                self._spool(new, replace=lags)
 
-    def _resubmit_snapshot(self) -> None:
+    def _respool(self) -> None:
         """Replace the queued versions with a snapshot of the newest weights."""
         with self._lock:
             if self._copy:  # Without one, the next version will be a snapshot anyway.
-                snapshot, tail = self._write(None, self._copy)
-                self._submit({None: snapshot}, tail, replace=True)
+                self._spool(self._copy, replace=True)
 
-    def _write(self, old: Weights | None, new: Weights) -> tuple[memoryview, Tail]:
-        """Spool a patch or a snapshot, and bring the copy up to date, even if the disk is full."""
-        mirror = None if new is self._copy else create.Mirror(self._copy, self._hashes)
+    def _spool(self, new: Weights, *, replace: bool) -> None:
+        """Queue a patch, a snapshot or both. What is to `replace` the queue is a snapshot."""
+        objects: Objects = {}
+        if new.schema() != self._copy.schema():
+            self._copy = Weights()  # The old copy makes room first.
+            self._copy = Weights.empty(new.schema(), on_disk=not new.tensors())
+        elif not replace and self._spool_error is None:
+            digest = self._write(self._copy, new, objects)
+            self._since_snapshot += 1
+        try:
+            if not objects or self._since_snapshot >= self._snapshot_every:
+                digest = self._write(None, self._copy if objects else new, objects)
+                self._since_snapshot = 0
+        except StoreError as error:
+            if not objects:
+                raise
+            logger.warning("step %d goes without its snapshot: %s", self._step, error)
+        self._spool_error = None
+        version = _Version(self._step, digest, objects, self._run, self._files)
+        self._uploader.submit(version, replace)
+
+    def _write(self, old: Weights | None, new: Weights, objects: Objects) -> bytes:
+        """Add an object, and return its result's digest. A full disk still updates the copy."""
+        mirror = None if new is self._copy else self._copy
         try:
             file = Scratch()
-            tail = create.write(old, new, file.append, key=self._store.key, mirror=mirror)
+            tail = Encoder(old, new, mirror).write(file.append, self._store.key)
         except BaseException:
             if mirror is not None:
-                self._drop_copy()  # It may be half old and half new.
+                self._copy = Weights()  # It may be half old and half new.
             raise
-        return file.contents(), tail
+        objects[tail.base] = file.contents()
+        return tail.result
 
-    def _drop_copy(self) -> None:
-        self._copy, self._hashes = {}, Hashes()
 
-    def _submit(self, objects: Objects, tail: Tail, *, replace: bool) -> None:
-        if None in objects:
-            self._since_snapshot = 0
-        self._spool_error = None
-        version = Version(self._step, tail.result, objects, self._run, self._files)
-        self._uploader.submit(version, replace=replace)
+class _Uploader:
+    """Uploads a queue of versions. One that fails stays queued until the next `wake`."""
+
+    def __init__(self, store: Store, keep: int, respool: Callable[[], None]) -> None:
+        """`respool` must replace the queue with a snapshot of the newest weights."""
+        self._store, self._keep, self._respool = store, keep, respool
+        self.queue: list[_Version] = []
+        self._lock = threading.Lock()
+        # Python joins its thread, so a program that ends without `flush` still delivers what waits.
+        self._thread = ThreadPoolExecutor(1, "diloco-sparse-upload")
+        self._draining: Future[None] | None = None
+        self._last_seen: int | None = None
+        """Publications up to this number are already known, so an older step may follow them."""
+        self._own_run = f"unnamed-{secrets.token_hex(8)}"
+        """The id of the versions that name no run."""
+        self.last: Publication | None = None
+        self.refused = False
+        """Whether the store refused the last version tried, because its run or key differs."""
+
+    def submit(self, version: _Version, replace: bool) -> None:
+        with self._lock:
+            self.queue = [version] if replace else [*self.queue, version]
+
+    def wake(self) -> Future[None]:
+        """Upload the queue. The future ends when it is empty, or with the error that stopped it."""
+        if self._draining is None or self._draining.running() or self._draining.done():
+            self._draining = self._thread.submit(self._drain)
+        return self._draining
+
+    def newest(self, run: str) -> Publication | None:
+        """The newest publication, if the store answers, is this run's and can be followed."""
+        self._last_seen = self._last_seen or 0
+        with suppress(DiLoCoError, FileNotFoundError):
+            listed = self._store.manifests()
+            self._last_seen = max(listed, default=0)
+            if run == PENDING or self._store.owner(listed) in (None, run):
+                return head.publication if (head := self._store.head(listed)) else None
+        return None
+
+    def _drop(self, unwanted: Callable[[_Version], bool]) -> None:
+        with self._lock:
+            self.queue = [version for version in self.queue if not unwanted(version)]
+
+    def _drain(self) -> None:
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_result(bool),
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _PAUSES)),
+            stop=tenacity.stop_after_attempt(len(_PAUSES) + 1),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
+        )
+        try:
+            while self.queue:
+                if failure := retrying(self._try_next):
+                    raise StoreError(failure)
+                self.refused = False
+        except Exception as error:
+            logger.error("the newest weights are not published yet: %s", error)
+            self.refused = isinstance(error, MismatchError)
+            raise
+
+    def _try_next(self) -> str:
+        """Return why the store failed, if it did. An exception would keep the version on disk."""
+        try:
+            if self._publish(version := self.queue[0]):
+                self._drop(lambda waiting: waiting is version)
+        except (StoreError, FileNotFoundError) as error:
+            return str(error)
+        return ""
+
+    def _publish(self, version: _Version) -> bool:
+        """Publish a version, or return False if another publisher took its number first."""
+        listed = self._store.manifests()
+        newest = max(listed, default=0)
+        self._last_seen = newest if self._last_seen is None else self._last_seen
+        if version.run == PENDING and self._store.owner(listed):
+            return True
+        self._require_owner(listed, version.run)
+        head = self._store.head(listed)
+        files = head.files if head else None
+        same_files = (files and files.base) == publications.files_digest(version.files)
+        if head is not None:
+            if (head.step, head.digest) == (version.step, version.digest) and same_files:
+                self.last = head.publication  # Another island published it, or an earlier try did.
+                return True
+            is_news = head.number > self._last_seen and head.publication != self.last
+            if is_news and head.step > version.step:
+                # Drop only the versions that are queued now. If later ones also have older steps,
+                # the trainer has rolled back on purpose.
+                logger.warning("step %d is dropped: another publisher is further on", version.step)
+                self._last_seen = head.number
+                self._drop(lambda waiting: waiting.step < head.step)
+                return True
+        bases = [base for base in version.objects if base in (None, head and head.digest)]
+        if not bases:  # The store does not end with what this patch builds on.
+            self._respool()
+            return True
+
+        # The numbers go on rising even if the store's objects have expired.
+        number = max(newest, self.last.number if self.last else 0) + 1
+        earlier, has_snapshot = publications.readable(listed), None in bases
+        if has_snapshot:  # The store may have room for no more snapshots than are to be kept.
+            self._prune(earlier, max(self._keep - 1, 1))
+        items = [self._store.upload(number, version.objects[b], b, version.digest) for b in bases]
+        if has_snapshot or not same_files:  # Pruning takes all that is older than a snapshot.
+            files = self._store.upload_files(number, version.files) if version.files else None
+        run = None if version.run == PENDING else version.run or self._own_run
+        manifest = Manifest(VERSION, number, version.step, version.digest, tuple(items), run, files)
+        if not self._store.claim(manifest):
+            for item in items:
+                self._store.objects.delete(item.path)
+            return False
+        self.last = manifest.publication
+        if has_snapshot:
+            self._prune([*earlier, manifest], self._keep)
+        return True
+
+    def _require_owner(self, listed: publications.Listing, run: str | None) -> None:
+        """Raise unless the store is empty or this run's. Any named run may have one with no owner.
+
+        A rival that passes this check at the same time loses the race for the next number.
+        """
+        owner = self._store.owner(listed)
+        if owner != (run or self._own_run) and (owner or (listed and not run)):
+            raise MismatchError(
+                f"{self._store.name} belongs to another run: {owner or 'one with no name'}, and "
+                f"these weights {f'are of run {run}' if run else 'name no run'}. Give each run a "
+                "folder or a prefix of its own, or empty this one. If they do continue that run, "
+                f"call publish(..., run={owner or 'NAME'!r})"
+            )
+
+    def _prune(self, manifests: list[Manifest], keep: int) -> None:
+        try:
+            self._store.prune(manifests, keep)
+        except StoreError as error:
+            logger.warning("old publications could not be deleted: %s", error)

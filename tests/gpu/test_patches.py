@@ -8,12 +8,10 @@ import torch
 import xxhash
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher, apply_patch, create_patch
-from diloco_sparse.kernels import device, xxh3
-from diloco_sparse.kernels import patch_cpu as cpu
-from diloco_sparse.kernels import patch_gpu as gpu_kernels
-from diloco_sparse.patches import apply, gpu_chunks, gpu_diff, schema
-from diloco_sparse.patches.container import Patch, Tail, Writer
-from diloco_sparse.patches.tensor_bytes import TorchBytes
+from diloco_sparse.kernels import device, patch_cpu, patch_gpu
+from diloco_sparse.patches import codec
+from diloco_sparse.patches.format import Patch, Tail, Writer
+from diloco_sparse.patches.tensors import TorchBytes
 from diloco_sparse.wire.primitives import concatenate, pack, tensor_bytes
 
 # Zeros, subnormals, the largest values, infinities and NaNs with payloads, in BF16 and FP16.
@@ -40,11 +38,17 @@ class Bus:
             assert threading.current_thread() is threading.main_thread()
             return upload(tensor, where)
 
-        def counted_read(slab, start, stop):
+        def counted_read(slab, chunk):
             if device.has_gpu_kernels(slab.tensor):
-                self.waits, self.nbytes = self.waits + 1, self.nbytes + stop - start
-            return read(slab, start, stop)
+                self.waits, self.nbytes = self.waits + 1, self.nbytes + chunk.size
+            return read(slab, chunk)
 
+        def without_a_view(slab, *arguments, build=TorchBytes.__init__):
+            """The host's stand-in for a GPU must not be read or written through numpy."""
+            build(slab, *arguments)
+            slab._bytes = None if slab.gpu else slab._bytes
+
+        monkeypatch.setattr(TorchBytes, "__init__", without_a_view)
         monkeypatch.setattr(device, "fetch", counted)
         monkeypatch.setattr(device, "wait", waited)
         monkeypatch.setattr(device, "upload", on_this_thread)
@@ -76,9 +80,9 @@ class Bus:
 
 @pytest.fixture
 def bus(gpu, monkeypatch):
-    monkeypatch.setattr(schema, "CHUNK", 2**11)
-    monkeypatch.setattr(schema, "SECTION", 2**12)
-    monkeypatch.setattr(gpu_chunks, "_BATCH", 3)
+    monkeypatch.setattr("diloco_sparse.patches.tensors.CHUNK", 2**11)
+    monkeypatch.setattr("diloco_sparse.patches.tensors.SECTION", 2**12)
+    monkeypatch.setattr("diloco_sparse.patches.gpu._LAUNCH", 3)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     return Bus(gpu, monkeypatch)
 
@@ -129,9 +133,11 @@ def test_the_hash_is_xxh3_128(gpu):
     data = np.random.default_rng(0).integers(0, 2**16, 2**19 + 16, np.uint16)
     lengths = [121, 128, 129, 511, 512, 513, 544, 545, 1024, 1571, *[2**19] * (gpu.device != "cpu")]
     run = as_run(data, gpu)
-    found = xxh3.accumulate([run[i : i + n] for i, n in enumerate(lengths)]).tolist()
-    for i, n in enumerate(lengths):
-        assert xxh3.merge(found[i], 2 * n) == xxhash.xxh3_128_digest(data[i : i + n])
+    olds = [run[i : i + n] for i, n in enumerate(lengths)]
+    news = [run[-n:] for n in lengths]
+    for i, sums in enumerate(patch_gpu.accumulate(olds, news).tolist()):
+        pair = data[i : i + lengths[i]], data[-lengths[i] :]
+        assert patch_gpu.merge(sums, 2 * lengths[i]) == tuple(map(xxhash.xxh3_128_digest, pair))
 
 
 @pytest.mark.parametrize("shift", [7, 10, 15])
@@ -148,18 +154,18 @@ def test_the_kernels_equal_the_hosts(gpu, shift):
     olds, news = ([as_run(pair[side], gpu) for pair in pairs] for side in (0, 1))
     entries, shifts = torch.zeros(999, dtype=torch.int64, device=gpu.device), [shift] * len(pairs)
     cursor = entries.new_zeros(())
-    bases, counts = gpu_kernels.diff(olds, news, shifts, [999] * len(pairs), entries, cursor)
+    bases, counts = patch_gpu.diff(olds, news, shifts, [999] * len(pairs), entries, cursor)
     assert cursor.item() == counts.sum().item()
     found = list(
-        map(gpu_kernels.unpack, np.split(entries.cpu().numpy(), counts.cumsum(0).tolist()))
+        map(patch_cpu.unpack_entries, np.split(entries.cpu().numpy(), counts.cumsum(0).tolist()))
     )
     for pair, base, (keys, at, distances, by_class) in zip(pairs, bases, found, strict=False):
         old, new = (np.pad(side, (0, -len(side) % 64), constant_values=0x7FFF) for side in pair)
-        expected = cpu.to_keys(old, new, cpu.diff(old, new), shift)
+        expected = patch_cpu.to_keys(old, new, patch_cpu.diff(old, new), shift)
         assert all(map(np.array_equal, (base.item(), keys, distances, by_class), expected))
-        assert np.array_equal(at, cpu.from_keys(old, keys, distances, shift, expected[0])[0])
+        assert np.array_equal(at, patch_cpu.from_keys(old, shift, expected[0], keys, distances)[0])
     keys, _, distances, _ = zip(*found[:-1], strict=True)
-    gpu_kernels.add_deltas(olds, shifts, bases.tolist(), keys, distances)
+    patch_gpu.add_deltas(olds, [*zip(shifts, bases.tolist(), keys, distances, strict=True)])
     assert all(map(torch.equal, olds, news))
 
 
@@ -167,14 +173,14 @@ def test_entries_stay_inside_their_buffer(gpu):
     olds = [torch.zeros(n, dtype=torch.int16, device=gpu.device) for n in (30, 4, 20)]
     buffer = torch.zeros(64, dtype=torch.int64, device=gpu.device)
     cursor = buffer.new_zeros(())
-    gpu_kernels.diff(olds, [old + 1 for old in olds], 3 * [7], 3 * [20], buffer[:10], cursor)
+    patch_gpu.diff(olds, [old + 1 for old in olds], 3 * [7], 3 * [20], buffer[:10], cursor)
     assert cursor.item() == 24 and buffer[:10].all() and not buffer[10:].any()
-    assert gpu_kernels.unpack(buffer[:4].cpu().numpy())[0].tolist() == [0, 1, 2, 3]
+    assert patch_cpu.unpack_entries(buffer[:4].cpu().numpy())[0].tolist() == [0, 1, 2, 3]
 
 
 @pytest.mark.parametrize("kept", [0, 2**25])
 def test_awkward_tensors_are_patched_in_place(bus, kept, monkeypatch):
-    monkeypatch.setattr(apply, "_KEPT_BYTES", kept)
+    monkeypatch.setattr(codec, "_KEPT_BYTES", kept)
     with torch.inference_mode(not kept):
         target = bus.put(awkward(1))
     apply_patch(target, create_patch(awkward(1), awkward(2)))
@@ -205,8 +211,8 @@ def test_only_the_changes_cross_and_in_two_waits(bus):
 
 
 def test_changes_that_overflow_the_room_wait_for_another_round(bus, monkeypatch):
-    monkeypatch.setattr(schema, "SECTION", 2**11)
-    monkeypatch.setattr(gpu_diff, "_MAX_TRANSFER", 2**12)
+    monkeypatch.setattr("diloco_sparse.patches.tensors.SECTION", 2**11)
+    monkeypatch.setattr("diloco_sparse.patches.gpu._MAX_TRANSFER", 2**12)
     shares = {"a": 0.09, "b": 0.09, "c": 0.09, "d": 0.09, "e": 0.5, "f": 0.01}
     old, new = ({n: weights(seed, 1024, share=s) for n, s in shares.items()} for seed in (1, 2))
     assert create_patch(bus.put(old), new) == create_patch(old, new)
@@ -222,9 +228,9 @@ def test_a_wrong_base_or_a_lying_patch_changes_nothing(bus):
     writer, target = Writer(sound.schema, {}, None), bus.put(plain(1))
     for last, cause in ((other.body(1), "does not give the result"), (b"\1", "malformed")):
         bodies = [sound.body(0), last, pack(Tail(sound.base, sound.result, 0))]
-        frames = [writer.part(index, body) for index, body in enumerate(bodies)]
+        frames = [writer.frame(index, body) for index, body in enumerate(bodies)]
         with pytest.raises(FormatError, match=cause):
-            apply_patch(target, concatenate([writer.start(), *frames]))
+            apply_patch(target, concatenate([writer.start, *frames]))
         assert same(target, plain(1))
 
 
@@ -245,14 +251,13 @@ def test_masters_on_a_gpu_reach_a_model_on_a_gpu(bus, tmp_path):
     assert stored[0] == stored[1]
     follower.verify()
     served["a"][1, 1] += 1
-    with pytest.raises(MismatchError, match="no longer those"):
+    with pytest.raises(MismatchError, match="have changed since"):
         follower.verify()
 
 
 def launch_all():
     """For test_compile.py."""
     runs, entries = [torch.zeros(1000, dtype=torch.int16)], torch.zeros(9, dtype=torch.int64)
-    xxh3.accumulate(runs)
-    gpu_kernels.diff(runs, runs, [7], [9], entries, entries.new_zeros(()))
-    for count in (1, 2):  # Triton makes a constant of an argument that is 1.
-        gpu_kernels.add_deltas(runs, [7], [0], *2 * [[np.arange(count, dtype=np.int32)]])
+    patch_gpu.accumulate(runs, runs)
+    patch_gpu.diff(runs, runs, [7], [9], entries, entries.new_zeros(()))
+    patch_gpu.add_deltas(runs, [(7, 0, *2 * [np.arange(2, dtype=np.int32)])])

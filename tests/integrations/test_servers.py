@@ -10,13 +10,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from safetensors.torch import load_file, save_file
 from typer.testing import CliRunner
 
 from diloco_recipes.cli import app
 from diloco_sparse import Follower, MismatchError, Publisher, integrations
-from diloco_sparse.cli import keep_following
-from diloco_sparse.integrations.servers import Sglang, Vllm
+from diloco_sparse.integrations.engines import Vllm
 from tests.support.engines import llama, train
 from tests.support.patches import identical
 
@@ -91,7 +89,8 @@ def server(monkeypatch, tmp_path):
 
     infos = {"WeightTransferInitInfo": object, "WeightTransferUpdateInfo": object}
     module = SimpleNamespace(WeightTransferEngine=Base, reload_weights=reload_weights, **infos)
-    for name in "distributed.weight_transfer.base", "model_executor.model_loader.reload.inplace":
+    module.base = module
+    for name in "distributed.weight_transfer", "model_executor.model_loader.reload.inplace":
         monkeypatch.setitem(sys.modules, f"vllm.{name}", module)
     path = Path(integrations.__file__).with_name("vllm_engine.py")
     engine = runpy.run_path(str(path))["FolderEngine"]  # An import would keep the stand-ins.
@@ -190,24 +189,13 @@ def test_vllm_is_not_given_tensors_that_it_would_misread(server, key):
     assert "/pause" not in server.log
 
 
-def test_a_worker_reads_only_what_the_index_names(server):
-    info = {"folder": "served", "digest": publish().digest}
-    Follower("store", "served").update()
-    tensors = load_file(Path("served/model.safetensors").rename("served/model-1.safetensors"))
-    save_file({name: 0 * tensor for name, tensor in tensors.items()}, "served/model-2.safetensors")
-    index = {"weight_map": dict.fromkeys(tensors, "model-1.safetensors")}
-    Path("served/model.safetensors.index.json").write_text(json.dumps(index))
-    server.engine.update_weights(info)
-    assert identical(server.model.state_dict(), llama().bfloat16().state_dict())
-
-
 def test_sglang_gets_each_of_its_keys_and_a_refusal_ends_following(server, monkeypatch):
     digest = publish().digest
     server.keys = {"/model_info": "Bearer ordinary", "/update_weights_from_disk": "Bearer admin"}
     monkeypatch.setenv("DILOCO_SPARSE_SERVER_KEY", "ordinary")
-    client = Sglang(f"127.0.0.1:{server.server_port}", Path("served"))
-    with pytest.raises(MismatchError, match=r"--admin-api-key.*\$DILOCO_SPARSE_SERVER_ADMIN_KEY"):
-        keep_following(Follower("store", "served"), 0, pytest.fail, client)
+    polling = ["follow", "store", "served", "--sglang", f"127.0.0.1:{server.server_port}"]
+    refusal = CliRunner().invoke(app, polling).stderr
+    assert "--admin-api-key" in refusal and "$DILOCO_SPARSE_SERVER_ADMIN_KEY" in refusal
     monkeypatch.setenv("DILOCO_SPARSE_SERVER_ADMIN_KEY", "admin")
     assert follow(server, "--sglang").exit_code == 0 and digest in server.version
 

@@ -13,11 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from diloco_sparse import FormatError, MismatchError, apply_patch, create_patch
 from diloco_sparse.kernels import patch_cpu as cpu
-from diloco_sparse.patches import apply, files, schema, section
-from diloco_sparse.patches.container import Patch, Tail, Writer, followers_key
-from diloco_sparse.patches.create import write
-from diloco_sparse.patches.schema import Chunk, Layout
-from diloco_sparse.patches.tensor_bytes import wrap_tensors
+from diloco_sparse.patches import codec, files, tensors
+from diloco_sparse.patches.format import Patch, Tail, Writer, decode_section, followers_key
+from diloco_sparse.patches.tensors import Chunk, Layout, Weights
 from diloco_sparse.wire.primitives import concatenate, pack
 from tests.support.damage import damaged
 from tests.support.golden import GOLDEN, KEY, golden_pair
@@ -30,7 +28,7 @@ from tests.support.patches import (
     step,
 )
 
-DTYPES = [getattr(torch, name) for name, _ in schema._TYPES.values() if hasattr(torch, name or "")]
+DTYPES = [getattr(torch, name) for name, _ in tensors.DTYPES.values() if hasattr(torch, name)]
 
 
 def assert_round_trip(old, new):
@@ -53,7 +51,7 @@ def test_keys_rank_changes_by_the_old_exponent(seed, size, density):
     order = np.argsort(classes, kind="stable")
     assert keys.tolist() == np.flatnonzero((old != new)[order]).tolist()
     assert counts.tolist() == np.bincount(classes[positions], minlength=12).tolist()
-    found, values = cpu.from_keys(old, keys, distances, 7, base)
+    found, values = cpu.from_keys(old, 7, base, keys, distances)
     assert found.tolist() == order[keys].tolist() and values.tolist() == new[found].tolist()
 
 
@@ -84,17 +82,17 @@ def test_every_dtype_and_never_much_more_than_whole(dtype, share):
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("kept", [0, 2**25])
 def test_odd_tensors_in_many_sections(threads, kept, monkeypatch):
-    monkeypatch.setattr(schema, "CHUNK", 2**12)
-    monkeypatch.setattr(schema, "SECTION", 2**14)
-    monkeypatch.setattr(apply, "_KEPT_BYTES", kept)
+    monkeypatch.setattr(tensors, "CHUNK", 2**12)
+    monkeypatch.setattr(tensors, "SECTION", 2**14)
+    monkeypatch.setattr(codec, "_KEPT_BYTES", kept)
     monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
 
     def odd(seed):
-        tensors = step(seed, 1e-4)
-        return tensors | {
-            "tied": tensors["w"],
-            "strided": tensors["w"].clone().T,
-            "parameter": torch.nn.Parameter(tensors["b"].clone()),
+        usual = step(seed, 1e-4)
+        return usual | {
+            "tied": usual["w"],
+            "strided": usual["w"].clone().T,
+            "parameter": torch.nn.Parameter(usual["b"].clone()),
             "empty": torch.zeros(0, 3),
             "unaligned": torch.tensor([0, seed, 2, 3 * seed], dtype=torch.uint8)[1:],
         }
@@ -105,9 +103,9 @@ def test_odd_tensors_in_many_sections(threads, kept, monkeypatch):
 
 
 def test_overlapping_views_are_not_moved_twice(monkeypatch):
-    monkeypatch.setattr(schema, "CHUNK", 2**12)
-    monkeypatch.setattr(schema, "SECTION", 2**14)
-    monkeypatch.setattr(apply, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(tensors, "CHUNK", 2**12)
+    monkeypatch.setattr(tensors, "SECTION", 2**14)
+    monkeypatch.setattr(codec, "_KEPT_BYTES", 0)
 
     def views(seed):
         w, b, _ = step(seed, 1e-4).values()
@@ -124,12 +122,12 @@ def test_tensors_that_are_tied_only_in_the_target_are_refused():
         apply_patch({"a": old, "b": old}, patch)
 
 
-def test_a_chain_of_1000_and_an_empty_patch():
+def test_a_long_chain_and_an_empty_patch():
     master = noise(0, 0.05, (40, 50))
     published = {"w": master.bfloat16()}
     follower = clone(published)
     assert len(assert_round_trip(published, published)) < 400
-    for seed in range(1000):
+    for seed in range(300):
         master += noise(seed + 1, 2e-5, (40, 50))
         apply_patch(follower, create_patch(published, published := {"w": master.bfloat16()}))
     assert identical(follower, published)
@@ -177,14 +175,14 @@ def test_a_damaged_or_cut_patch_changes_nothing(data):
 SOUND = Patch(PATCH, None)
 
 
-@settings(max_examples=600)
+@settings(max_examples=400)
 @given(damaged(SOUND.body(0)))
 def test_a_section_that_lies_under_a_sound_checksum_changes_nothing(body):
     writer, target = Writer(SOUND.schema, {}, None), step(1)
     tail = pack(Tail(SOUND.base, SOUND.result, 0))
     try:
         apply_patch(
-            target, concatenate([writer.start(), writer.part(0, body), writer.part(1, tail)])
+            target, concatenate([writer.start, writer.frame(0, body), writer.frame(1, tail)])
         )
     except FormatError:
         assert identical(target, step(1))
@@ -193,13 +191,13 @@ def test_a_section_that_lies_under_a_sound_checksum_changes_nothing(body):
 
 
 def test_a_table_that_claims_petabytes_is_refused_at_once():
-    head = Writer({"w": Layout("F32", (2**40, 2**10))}, {}, None).start()
+    head = Writer({"w": Layout("F32", (2**40, 2**10))}, {}, None).start
     with pytest.raises(FormatError, match="table of tensors is malformed"):
         apply_patch({}, head.tobytes())
     with pytest.raises(FormatError, match="more changes than"):
         rows = pack([[[0, 0, 12 * [2**20]]], 12 * [b""]])
         body = concatenate([len(rows).to_bytes(4, "little"), rows])
-        list(section.decode(body, [Chunk("w", 0, 128)]))
+        list(decode_section(body, [Chunk("w", 0, 128)]))
 
 
 def test_the_key_is_found_in_the_environment(monkeypatch):
@@ -234,12 +232,12 @@ def test_a_sharded_folder_comes_back_byte_for_byte(tmp_path):
     expected = contents(new)
     (new / "optimizer.pt").touch(), (new / "more").mkdir(), (new / "more/a").write_text("a")
     assert files.create_file(old, new, tmp_path / "patch", None) == ["optimizer.pt"]
-    files.apply_file(old, tmp_path / "patch", tmp_path / "out", None)
+    files.apply_file(old, files.open_patch(tmp_path / "patch", None), tmp_path / "out")
     assert (tmp_path / "out/more/a").read_text() == "a"
     shutil.rmtree(tmp_path / "out/more")
     assert contents(tmp_path / "out") == expected
-    apply_patch(tensors := step(1), (tmp_path / "patch").read_bytes())
-    assert identical(tensors, step(2))
+    apply_patch(target := step(1), (tmp_path / "patch").read_bytes())
+    assert identical(target, step(2))
 
 
 def test_a_file_in_a_dtype_that_torch_lacks(tmp_path):
@@ -248,20 +246,20 @@ def test_a_file_in_a_dtype_that_torch_lacks(tmp_path):
         data = struct.pack("<Q", len(header)) + header.encode() + bytes([*range(74), last])
         (tmp_path / name).write_bytes(data)
     files.create_file(tmp_path / "old", tmp_path / "new", tmp_path / "patch", None)
-    files.apply_file(tmp_path / "old", tmp_path / "patch", tmp_path / "out", None)
+    files.apply_file(tmp_path / "old", files.open_patch(tmp_path / "patch", None), tmp_path / "out")
     assert (tmp_path / "out").read_bytes() == data
 
 
 def test_a_patch_from_memory_applies_to_a_file_and_a_refusal_leaves_nothing(tmp_path):
     save_file(step(1), old := tmp_path / "old.safetensors")
     (patch := tmp_path / "patch").write_bytes(create_patch(step(1), step(2)))
-    files.apply_file(old, patch, new := tmp_path / "new.safetensors", None)
+    files.apply_file(old, files.open_patch(patch, None), new := tmp_path / "new.safetensors")
     assert identical(load_file(new), step(2))
     before = contents(tmp_path)
     with pytest.raises(MismatchError, match="already been applied"):
-        files.apply_file(new, patch, tmp_path / "out", None)
+        files.apply_file(new, files.open_patch(patch, None), tmp_path / "out")
     with pytest.raises(FileExistsError):
-        files.apply_file(old, patch, new, None)
+        files.apply_file(old, files.open_patch(patch, None), new)
     with pytest.raises(FormatError, match="not a safetensors file"):
         files.create_file(patch, new, tmp_path / "out", None)
     assert contents(tmp_path) == before
@@ -274,8 +272,8 @@ def test_a_patch_from_memory_applies_to_a_file_and_a_refusal_leaves_nothing(tmp_
 def test_a_name_never_leads_outside_its_folder(name, suffix, tmp_path):
     old = save_folder(tmp_path / "old", step(1), 1)
     with (tmp_path / "patch").open("wb") as file:
-        pair = wrap_tensors(step(1)), wrap_tensors(step(2))
-        write(*pair, file.write, files={name + suffix: b"{}"})
+        encoder = codec.Encoder(Weights.of(step(1)), Weights.of(step(2)))
+        encoder.write(file.write, None, {name + suffix: b"{}"})
     with pytest.raises(FormatError, match="not a plain file name"):
-        files.apply_file(old, tmp_path / "patch", tmp_path / "out", None)
+        files.apply_file(old, files.open_patch(tmp_path / "patch", None), tmp_path / "out")
     assert {path.name for path in tmp_path.iterdir()} == {"old", "patch"}

@@ -6,11 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+from msgspec import structs
 from safetensors.torch import load_file, save_file
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher
-from diloco_sparse.patches.container import followers_key
-from diloco_sparse.patches.files import apply_file, create_file
+from diloco_sparse.patches import Store
+from diloco_sparse.patches.files import apply_file, create_file, open_patch
+from diloco_sparse.patches.format import followers_key
 from tests.support.golden import GOLDEN, KEY, golden_pair
 from tests.support.islands import together
 from tests.support.patches import downloads, identical, publish, save_folder, step
@@ -127,7 +129,7 @@ def test_a_folder_with_something_else_is_left_alone(name):
     publish(Publisher("store", files=fill("new", NEW)), 1)
     Path("served").mkdir(), save_file({"other": step(0)["b"]}, f"served/{name}")
     before = tree("served")
-    with pytest.raises(MismatchError, match="holds another model, or other files"):
+    with pytest.raises(MismatchError, match="name an empty folder"):
         Follower("store", "served").update()
     assert tree("served") == before
 
@@ -183,7 +185,7 @@ def test_a_patch_names_the_files_that_it_cannot_carry():
     before = tree(new)
     fill(old, {"10:00.log": b""}), fill(new, {"logs/11:00.log": b""})
     assert create_file(old, new, Path("patch"), None) == ["logs/11:00.log"]
-    apply_file(old, Path("patch"), Path("result"), None)
+    apply_file(old, open_patch(Path("patch"), None), Path("result"))
     assert tree("result") == before
 
 
@@ -200,9 +202,10 @@ def test_nothing_piles_up_where_a_move_changes_a_files_time(monkeypatch):
 
 
 def test_a_file_cannot_lead_outside_the_folder():
-    publisher = Publisher("store")
-    publisher._files = {"a/../../escaped": b"x"}
-    publish(publisher, 1)
+    publish(Publisher("store"), 1)
+    store = Store("store", None)
+    forged = store.upload_files(2, {"a/../../escaped": b"x"})
+    store.claim(structs.replace(store.manifests()[1], number=2, files=forged))
     with pytest.raises(FormatError, match="not a plain file name"):
         Follower("store", "served").update()
     assert not list(Path().rglob("escaped"))

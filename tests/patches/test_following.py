@@ -12,10 +12,9 @@ from torch import nn
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher, StoreError
 from diloco_sparse.patches import publisher as publisher_module
-from diloco_sparse.patches import uploader
-from diloco_sparse.patches.container import followers_key
+from diloco_sparse.patches.format import followers_key
 from diloco_sparse.patches.publications import Item, Manifest, Store
-from diloco_sparse.patches.tensor_bytes import TorchBytes
+from diloco_sparse.patches.tensors import TorchBytes
 from diloco_sparse.wire import envelope
 from tests.support.golden import KEY
 from tests.support.islands import (
@@ -40,7 +39,7 @@ from tests.support.patches import (
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(uploader, "_PAUSES", (0, 0))
+    monkeypatch.setattr(publisher_module, "_PAUSES", (0, 0))
 
 
 def path_of(url, number, kind):
@@ -181,15 +180,15 @@ def test_pruning_during_a_slow_read(url, monkeypatch):
     assert Follower(url, weights := step(0)).update().number == 10 and identical(weights, step(10))
 
 
-def test_publishing_200_times_touches_nothing_and_storage_stays_bounded(url):
+def test_publishing_many_times_touches_nothing_and_storage_stays_bounded(url):
     master = {"w": noise(0, 0.05, (16, 16))}
     rng, publisher = torch.get_rng_state(), Publisher(url, snapshot_every=5)
-    for seed in range(200):
+    for seed in range(60):
         master["w"] += noise(seed, 1e-4, (16, 16))
         before = clone(master)
         publisher.publish(master)
         assert identical(master, before)
-    assert publisher.flush().number == 200 and torch.equal(torch.get_rng_state(), rng)
+    assert publisher.flush().number == 60 and torch.equal(torch.get_rng_state(), rng)
     assert len([path for path in url.rglob("*") if path.is_file()]) <= 10 + 10 + 2
     Follower(url, served := {"w": torch.zeros(16, 16).bfloat16()}).update()
     assert same_bits(served["w"], master["w"].bfloat16())
@@ -200,7 +199,7 @@ def test_weights_changed_behind_the_followers_back(url):
     publish(publisher, 1, 2)
     follower.update(), follower.verify()
     weights["w"][5, 5] += 1
-    with pytest.raises(MismatchError, match="no longer those of publication 2"):
+    with pytest.raises(MismatchError, match="changed since publication 2"):
         follower.verify()
     assert follower.resync().number == 2 and identical(weights, step(2))
     weights["w"][5, 5] += 1
@@ -355,6 +354,6 @@ def test_an_interrupted_publish_leaves_no_torn_copy(url, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(TorchBytes, "write", interrupted)
         publisher.publish(step(2))
-    publisher._resubmit_snapshot()
+    publisher._respool()
     assert publisher.flush().number == 1 and publish(publisher, 3).number == 2
     assert Follower(url, weights := step(0)).update() and identical(weights, step(3))

@@ -18,7 +18,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 from diloco_sparse import Follower, Publisher, StoreError, shards
-from diloco_sparse.patches import publications, uploader
+from diloco_sparse.patches import publications
 from diloco_sparse.patches import publisher as publisher_module
 from tests.support.patches import (
     identical,
@@ -31,7 +31,7 @@ from tests.support.patches import (
 def temporary(tmp_path, monkeypatch):
     (folder := tmp_path / "temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    monkeypatch.setattr(uploader, "_PAUSES", (0,))
+    monkeypatch.setattr(publisher_module, "_PAUSES", (0,))
     return folder
 
 
@@ -181,6 +181,13 @@ def test_a_follower_names_its_full_temporary_folder(url, temporary, monkeypatch)
         follower.update()
     assert identical(weights, step(0))
     assert follower.update().step == 1 and identical(weights, step(1))
+
+
+def test_an_object_that_a_full_store_left_empty_is_gone_around(url, monkeypatch):
+    monkeypatch.setattr(publications, "_MAX_IN_MEMORY", 0)
+    publish(Publisher(url, snapshot_every=1), 1, 2)
+    (url / newest_items(url)[-1].path).write_bytes(b"")
+    assert holds(url, step(2))
 
 
 def test_a_followed_folder_that_is_full_keeps_its_version(url, tmp_path):

@@ -85,6 +85,7 @@ ADAPTED = {
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # Or peft would ask the Hub for a tokenizer.
 
 
 def trained(kind, prepare):

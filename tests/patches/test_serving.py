@@ -12,6 +12,7 @@ from tests.support.engines import llama
 
 
 @pytest.mark.process
+@pytest.mark.slow
 def test_50_versions_with_a_late_joiner_a_kill_and_a_corrupt_patch(tmp_path):
     tokenizer = transformers.ByT5Tokenizer()
     tokenizer.save_pretrained(tmp_path)

@@ -11,12 +11,10 @@ from cryptography.hazmat.primitives.asymmetric import rsa
 from benchmarks.flaky_s3 import FlakyS3
 from diloco_sparse import StoreError
 from diloco_sparse.store import ObjectStore, discover
-from tests.support.clouds import ACCOUNT, NOWHERE, ONE_TRY, S3, SECRET, Azure, point_at
+from tests.support.clouds import ACCOUNT, AZURE, NOWHERE, ONE_TRY, S3, SECRET, Azure, point_at
 
 on_s3 = pytest.mark.parametrize("cloud", ["s3"], indirect=True)
-on_azure = pytest.mark.parametrize(
-    "cloud", [pytest.param("azure", marks=pytest.mark.process)], indirect=True
-)
+on_azure = pytest.mark.parametrize("cloud", [AZURE], indirect=True)
 
 
 @pytest.fixture

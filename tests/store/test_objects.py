@@ -131,7 +131,7 @@ def round_trip(store):
     store.upload("data/large", memoryview(LARGE))
     assert b"".join(store.download("data/large", len(LARGE))) == LARGE
     for wrong in (len(LARGE) - 1, 10):
-        with pytest.raises(FormatError, match=f"should have {wrong}"):
+        with pytest.raises(FormatError, match=f"past the limit, {wrong} bytes"):
             next(store.download("data/large", wrong))
     assert [store.create("data/small", data) for data in (b"one", b"two")] == [True, False]
     assert store.read("data/small", limit=3) == b"one"

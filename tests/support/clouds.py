@@ -16,7 +16,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 
-from diloco_sparse.patches import uploader
+from diloco_sparse.patches import publisher
 
 AZURITE = Path(__file__).parents[1] / "azurite/node_modules/azurite/dist/src/blob/main.js"
 ACCOUNT, SECRET = "dummy", base64.b64encode(b"dummy").decode()
@@ -42,6 +42,7 @@ ISOLATED = {
     "GCE_METADATA_IP": NOWHERE.removeprefix("http://"),
 }
 """With these, no client reads the user's own credentials or asks a metadata service."""
+AZURE = pytest.param("azure", marks=[pytest.mark.process, pytest.mark.slow])
 
 
 class S3(NamedTuple):
@@ -121,10 +122,10 @@ def point_at(cloud, monkeypatch):
         monkeypatch.setenv(name, value)
 
 
-@pytest.fixture(params=["s3", pytest.param("azure", marks=pytest.mark.process)])
+@pytest.fixture(params=["s3", AZURE])
 def cloud(request, monkeypatch):
     point_at(cloud := request.getfixturevalue(request.param), monkeypatch)
-    monkeypatch.setattr(uploader, "_PAUSES", (0,))
+    monkeypatch.setattr(publisher, "_PAUSES", (0,))
     return cloud
 
 

@@ -9,7 +9,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from diloco_sparse import Publisher
-from diloco_sparse.patches import container
 from tests.support.patches import contents, identical
 
 
@@ -67,7 +66,7 @@ def test_a_refusal_is_one_line_and_leaves_nothing(cli, checkpoints, arguments, c
 
 
 def test_small_files_that_are_too_much_together_get_one_line(cli, checkpoints, monkeypatch):
-    monkeypatch.setattr(container, "MAX_HEAD", 2**16)
+    monkeypatch.setattr("diloco_sparse.patches.format.MAX_HEAD", 2**16)
     Path("new [bold]/notes.txt").write_bytes(bytes(2**16))
     (line,) = cli("patch", "create", "old", "new [bold]", "-o", "out", expect=1).output.splitlines()
     assert "attached files take more than" in line and not Path("out").exists()

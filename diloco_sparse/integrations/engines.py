@@ -1,7 +1,9 @@
-"""Tells a running vLLM or SGLang server to load a followed folder."""
+"""Checks the version of vLLM or SGLang, and has a running server load a followed folder."""
 
 import json
 import os
+import re
+import sys
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from http.client import HTTPException
@@ -10,7 +12,7 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
-from diloco_sparse import DiLoCoError, MismatchError, Publication
+from diloco_sparse.errors import DiLoCoError, MismatchError
 
 _TIMEOUT = 1800
 _KEY, _ADMIN_KEY = "DILOCO_SPARSE_SERVER_KEY", "DILOCO_SPARSE_SERVER_ADMIN_KEY"
@@ -18,6 +20,13 @@ _VLLM_START = (
     "start it with VLLM_SERVER_DEV_MODE=1 and "
     """--weight-transfer-config '{"backend": "diloco_sparse"}'"""
 )
+
+
+def require_version(engine: str, oldest: tuple[int, int]) -> None:
+    """Check the copy of the engine that runs in this process."""
+    found = getattr(sys.modules.get(engine), "__version__", None)
+    if found and tuple(map(int, re.findall(r"\d+", found))) < oldest:
+        raise ValueError(f"{engine} {found} is too old: install {oldest[0]}.{oldest[1]} or later")
 
 
 class ServerError(DiLoCoError):
@@ -33,19 +42,18 @@ class Server(ABC):
         self._url = (url if "://" in url else f"http://{url}").rstrip("/")
         self._folder = folder.expanduser().absolute()
 
-    def serve(self, publication: Publication) -> None:
+    def serve(self, step: int, digest: str) -> None:
         """Have the server load the folder, which holds this publication, unless it has done so."""
         if (self._folder / "adapter_config.json").exists():
             raise MismatchError("the store holds an adapter; publish the merged model for a server")
-        version = f"step-{publication.step}-{publication.digest}"
-        if self.version() != version:
-            self._load(publication, version)
+        if self.version() != (version := f"step-{step}-{digest}"):
+            self._load(digest, version)
 
     @abstractmethod
     def version(self) -> object: ...
 
     @abstractmethod
-    def _load(self, publication: Publication, version: str) -> None: ...
+    def _load(self, digest: str, version: str) -> None: ...
 
     def _call(self, route: str, body: object = None, hint: str = "", variable: str = _KEY) -> Any:
         """A GET, or with a body a POST. A proxy in the environment is for the store alone."""
@@ -78,7 +86,7 @@ class Vllm(Server):
         self._may_be_paused = False
         return version
 
-    def _load(self, publication: Publication, version: str) -> None:
+    def _load(self, digest: str, version: str) -> None:
         folder = {"folder": str(self._folder)}
         self._call("/init_weight_transfer_engine", {"init_info": folder}, _VLLM_START)
         try:
@@ -87,7 +95,7 @@ class Vllm(Server):
             self._call("/pause?mode=keep&clear_cache=true", {})
             with suppress(ServerError):  # An update that was left open serves as well.
                 self._call("/start_weight_update", {})
-            self._call("/update_weights", {"update_info": folder | {"digest": publication.digest}})
+            self._call("/update_weights", {"update_info": folder | {"digest": digest}})
             self._call("/finish_weight_update", {"weight_version": version})
         finally:  # This is safe, as a worker holds one whole version or has stopped.
             self._call("/resume", {})
@@ -97,7 +105,7 @@ class Sglang(Server):
     def version(self) -> object:
         return self._call("/model_info").get("weight_version")
 
-    def _load(self, publication: Publication, version: str) -> None:
+    def _load(self, digest: str, version: str) -> None:
         if self._call("/server_info").get("hicache_storage_backend"):
             raise MismatchError("--hicache-storage-backend keeps old weights' caches; leave it out")
         request = {"model_path": str(self._folder), "weight_version": version}
