@@ -51,6 +51,7 @@ def test_with_torchft(start):
         assert_one_good_loss(*[start(script, url, f"--shard={shard}") for shard in (0, 1)])
 
 
+@pytest.mark.slow
 @pytest.mark.process
 @pytest.mark.slow
 def test_with_torchrun(start, monkeypatch):

@@ -57,7 +57,7 @@ def grpo(tiny):
 
 
 @pytest.mark.process
-def test_reward_rises_and_no_kill_or_stop_changes_a_bit(cli, grpo):
+def test_the_reward_rises_and_the_patches_are_counted(cli, grpo):
     output = cli("run", *grpo, "wandb.mode=offline").output
     (arm,) = arms()
     start, *_, end = (point["held_out_reward"] for point in arm["curve"])
@@ -84,12 +84,17 @@ def test_reward_rises_and_no_kill_or_stop_changes_a_bit(cli, grpo):
     assert logged["by_step/patch_bytes"] == figures["patch_bytes"]
     assert logged["by_step/patch_dense_bytes"] == figures["patch_dense_bytes"]
 
+
+@pytest.mark.slow
+@pytest.mark.process
+def test_no_kill_or_stop_changes_a_bit(cli, grpo):
+    cli("run", *grpo)
     Path("faults").mkdir()
     output = cli("run", *grpo, "name=broken", expect=130).output
     assert output.count("a rollout worker was killed by SIGKILL") == 1
     assert "resuming from the checkpoint" in cli("run", *grpo, "name=broken").output
     assert digest("runs/broken") == digest()
-    assert arms("runs/broken")[0]["rl"]["patch_bytes"] == figures["patch_bytes"]
+    assert arms("runs/broken")[0]["rl"]["patch_bytes"] == arms()[0]["rl"]["patch_bytes"]
 
 
 @pytest.mark.slow
