@@ -13,12 +13,12 @@ from diloco_sparse.errors import (
 )
 
 if TYPE_CHECKING:
-    from diloco_sparse.bucket.settings import Bucket
     from diloco_sparse.compress import Dense, Pulse, TopK, Visible
-    from diloco_sparse.exchange.manager import address_facing, build_manager
     from diloco_sparse.optimizer.diloco import SparseDiLoCo
     from diloco_sparse.optimizer.report import RoundReport
     from diloco_sparse.patches import Follower, Publication, Publisher, apply_patch, create_patch
+    from diloco_sparse.transport.bucket import Bucket
+    from diloco_sparse.transport.manager import address_facing, build_manager
 
 __all__ = [
     "Bucket",
@@ -45,9 +45,9 @@ __all__ = [
 
 # Names are imported on first use, because numba keeps some engines' workers from starting.
 _MODULES = {
-    "bucket.settings": ["Bucket"],
+    "transport.bucket": ["Bucket"],
     "compress": ["Dense", "Pulse", "TopK", "Visible"],
-    "exchange.manager": ["address_facing", "build_manager"],
+    "transport.manager": ["address_facing", "build_manager"],
     "optimizer.diloco": ["SparseDiLoCo"],
     "optimizer.report": ["RoundReport"],
     "patches": ["Follower", "Publication", "Publisher", "apply_patch", "create_patch"],

@@ -1,5 +1,8 @@
 """The errors that this package raises on purpose, apart from `ValueError` for a bad argument."""
 
+import math
+from numbers import Real
+
 
 class DiLoCoError(Exception):
     """The base class of this package's errors."""
@@ -27,3 +30,14 @@ class StoreError(DiLoCoError):
 
 class InputError(ValueError):
     """A command was given a setting, a file or a folder that it cannot use."""
+
+
+def require_number(name: str, value: object, low: float, high: float = math.inf) -> None:
+    """Refuse anything but a finite number from `low` to `high`."""
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not (low <= float(value) <= high and math.isfinite(value))
+    ):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be a finite number {bounds}, not {value!r}")

@@ -1,7 +1,10 @@
 """A model's tensors and settings by name, without wrappers such as DDP or `torch.compile`."""
 
+import dis
+import inspect
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,7 +14,7 @@ SETTING = "model's setting "
 """Versions of a model's code differ, so islands compare only such labels as they all have."""
 _LEAVES_OUTPUT_ALONE = re.compile(
     r"drop|noise|cache|checkpointing|^(output|return)_"
-    r"|(dtype|version|token_id|architectures|name_or_path|problem_type)$"
+    r"|(rank|seed|device|dtype|version|token_id|architectures|name_or_path|problem_type)$"
 )
 
 
@@ -61,12 +64,16 @@ def tensors(model: nn.Module) -> dict[str, Tensor]:
 def settings(model: nn.Module, prefix: str = "") -> dict[str, str]:
     """What shapes a model's output beside its tensors, such as `lora_alpha` or `rope_theta`.
 
-    That is the real numbers that its layers hold, and its config if transformers made it.
+    That is the numbers that its modules' `forward` reads, the other real numbers that its layers
+    hold, and its config if transformers made it.
     """
     found: dict[str, object] = {}
     for path, module in modules(model, prefix):
-        if module is not model and "Dropout" not in type(module).__name__:
-            found |= {k: v for k, v in _leaves(vars(module), path) if type(v) is float}
+        own = {} if "Dropout" in type(module).__name__ else vars(module)
+        if module is not model:
+            found |= {k: v for k, v in _leaves(own, path) if type(v) is float}
+        read = {name: own[name] for name in _read_by_forward(type(module)) & own.keys()}
+        found |= {k: v for k, v in _leaves(read, path) if type(v) in (int, float)}
         config: Any = vars(module).get("config")
         if hasattr(config, "to_diff_dict"):
             found = dict(_leaves(config.to_dict(), "config.")) | found
@@ -75,6 +82,15 @@ def settings(model: nn.Module, prefix: str = "") -> dict[str, str]:
         for path, value in found.items()
         if not _LEAVES_OUTPUT_ALONE.search(path.rpartition(".")[2])
     }
+
+
+@cache
+def _read_by_forward(kind: type) -> set[str]:
+    """The attributes that a module's `forward` reads and, unlike a counter, does not write."""
+    forward = inspect.unwrap(inspect.getattr_static(kind, "forward"))
+    code = list(dis.get_instructions(forward)) if inspect.isfunction(forward) else []
+    written = {each.argval for each in code if each.opname == "STORE_ATTR"}
+    return {each.argval for each in code if each.opname == "LOAD_ATTR"} - written
 
 
 def _leaves(tree: Mapping[Any, object], prefix: str) -> Iterator[tuple[str, object]]:

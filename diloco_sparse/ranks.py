@@ -1,22 +1,41 @@
-"""Collectives among the ranks of one island, which must all take the same decisions."""
+"""The ranks of one island: how they agree, and how they divide the work of a round.
 
-from collections.abc import Iterator
+Each rank keeps state for its own part of the model. Under FSDP2 that part is its shards. A tensor
+of which several ranks hold a copy, as under DDP, HSDP and tensor parallelism, is owned by one of
+them, which passes the result of a round to the others.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor, nn
+from torch._C._distributed_c10d import PrefixStore
 
-from diloco_sparse.errors import DiLoCoError, ExchangeError, WaitTimeoutError
+from diloco_sparse import naming, shards
+from diloco_sparse.errors import (
+    DiLoCoError,
+    ExchangeError,
+    FormatError,
+    MismatchError,
+    StoreError,
+    WaitTimeoutError,
+)
 from diloco_sparse.wire.communicator import Communicator
-from diloco_sparse.wire.primitives import concatenate, pack, unpack
+from diloco_sparse.wire.primitives import concatenate, digest, pack, tensor_bytes, unpack
 
 T = TypeVar("T")
 
 TIMEOUT = timedelta(days=7)
 """It is long, as a rank may wait for another's heal. A rank that dies is noticed by its sockets."""
 _LIMIT = 2**20
+_SHARED_ERRORS = ExchangeError, FormatError, WaitTimeoutError, StoreError, MismatchError
+"""A later one is graver."""
 
 
 class RankGroup:
@@ -28,6 +47,11 @@ class RankGroup:
         self._communicator = Communicator(
             backend, self.rank, self.size, "cpu", TIMEOUT.total_seconds()
         )
+
+    @classmethod
+    def of(cls, ranks: Sequence[int]) -> "RankGroup":
+        """A new group for the global ranks of an island. All of them make this call."""
+        return cls(new_gloo_group(ranks) if len(ranks) > 1 else None)
 
     def all_gather(self, value: T, kind: Any) -> list[T]:
         """Return every rank's value, which must have the type `kind`."""
@@ -41,15 +65,28 @@ class RankGroup:
         return [unpack(message, kind, "message from a rank") for message in messages]
 
     @contextmanager
-    def giving_up_together(self) -> Iterator[None]:
-        """If any rank's wait runs out in this block, every rank raises `WaitTimeoutError`."""
-        reason = ""
+    def failing_together(self) -> Iterator[None]:
+        """If this block raises one of this package's errors on any rank, it does so on all."""
+        own = None
         try:
             yield
-        except WaitTimeoutError as error:
-            reason = str(error)
-        if reason := max(self.all_gather(reason, str)):
-            raise WaitTimeoutError(reason)
+        except _SHARED_ERRORS as error:
+            own = error
+        if (worst := self.worst(own)) is not None:
+            raise worst
+
+    def worst(self, own: Exception | None) -> Exception | None:
+        """The gravest of the ranks' errors, if any has one."""
+        grade = max(
+            (i for i, kind in enumerate(_SHARED_ERRORS) if isinstance(own, kind)), default=-1
+        )
+        worst, text = max(self.all_gather((grade, str(own)), tuple[int, str]))
+        return own if worst == grade else _SHARED_ERRORS[worst](f"on another rank: {text}")
+
+
+def new_gloo_group(ranks: Sequence[int]) -> Any:
+    """A new group of these global ranks. All of them make this call, and no others."""
+    return dist.new_group(list(ranks), TIMEOUT, "gloo", use_local_synchronization=True)
 
 
 def gloo_group(
@@ -69,3 +106,119 @@ def gloo_group(
     for device in ("cpu", "cuda"):
         group._register_backend(torch.device(device), kind, backend)
     return group
+
+
+def island_ranks(modules: Sequence[nn.Module]) -> list[int]:
+    """The global ranks that hold this model together, as far as it shows."""
+    found = {
+        rank
+        for module in modules
+        for parameter in module.parameters()
+        if shards.is_sharded(parameter)
+        for rank in shards.ranks(parameter)
+    }
+    group = _ddp_group(modules)
+    if not found and group is not None and group.size() > 1:
+        return list(dist.get_process_group_ranks(group))
+    return sorted(found)
+
+
+class _Hop(NamedTuple):
+    """One broadcast on the way from a tensor's owner to its other copies."""
+
+    group: dist.ProcessGroup
+    source: int
+
+
+class Ownership:
+    """Which rank of an island syncs each tensor, and how the result reaches its other copies."""
+
+    def __init__(self, ranks: RankGroup, modules: Sequence[nn.Module]) -> None:
+        together = island_ranks(modules)
+        shards.require_one_island(ranks.size, len(together))
+        self.ranks, self._modules = ranks, modules
+        parameters = list(dict.fromkeys(p for m in modules for p in naming.parameters(m)))
+        plain = [parameter for parameter in parameters if not shards.is_sharded(parameter)]
+        self.replicas = ranks.size > 1 and self._all(len(plain) == len(parameters))
+        """Whether every rank holds the whole model, as under DDP."""
+        # Pipeline stages could hold equal tensors by chance, but no mesh of theirs has all ranks.
+        one_model = ranks.size > 1 and (self.replicas or self._all(len(together) == ranks.size))
+        copied = one_model and self._equal(plain) and bool(plain)
+        self.replicas &= copied
+        self._everyone = [_fastest_group(ranks, modules)] if copied else []
+        self._routes: dict[Tensor, list[_Hop]] = {}
+        """For each parameter of which other ranks hold copies, how its owner reaches them."""
+        self._assign_owners([p for p in parameters if p.requires_grad or self.replicas])
+
+    def owns(self, tensor: Tensor) -> bool:
+        """Whether this rank syncs the tensor with the other islands."""
+        return all(hop.group.rank() == hop.source for hop in self._route(tensor))
+
+    def borrowed(self) -> list[Tensor]:
+        """This rank's part of the tensors that `refresh` may overwrite."""
+        return [shards.local(t) for t in self._copies(None, frozen=False) if not self.owns(t)]
+
+    def refresh(self, fragment: int | None = None, *, frozen: bool = False) -> None:
+        """Broadcast the owners' tensors to their copies, in one fragment or in all."""
+        shards.reshard(self._modules)
+        for tensor in self._copies(fragment, frozen=frozen):
+            part = shards.local(tensor)
+            packed = part.contiguous()
+            for group, source in self._route(tensor):
+                group.broadcast(packed, source).wait()
+            if not part.is_contiguous():
+                part.copy_(packed)
+
+    def _assign_owners(self, parameters: Sequence[Tensor]) -> None:
+        """Give each tensor, the largest first, to the holder of a copy that owns the least."""
+        loads: dict[tuple[dist.ProcessGroup, ...], list[int]] = {}
+        for parameter in sorted(parameters, key=lambda p: -p.numel()):
+            sharded = shards.is_sharded(parameter)
+            if groups := tuple(shards.copy_groups(parameter) if sharded else self._everyone):
+                sizes = [group.size() for group in groups]
+                load = loads.setdefault(groups, [0] * math.prod(sizes))
+                owner = load.index(min(load))
+                load[owner] += parameter.numel() * parameter.requires_grad
+                sources = map(int, np.unravel_index(owner, sizes))
+                self._routes[parameter] = list(map(_Hop, groups, sources))
+
+    def _route(self, tensor: Tensor) -> list[_Hop]:
+        """Under DDP, buffers go to rank 0, whose values DDP gives to the others anyway."""
+        default = [_Hop(group, 0) for group in self._everyone if self.replicas]
+        return self._routes.get(tensor, default)
+
+    def _copies(self, fragment: int | None, *, frozen: bool) -> list[Tensor]:
+        """The tensors of which several ranks hold a copy; the frozen parameters only if asked."""
+        if not self._routes:
+            return []
+        modules = self._modules if fragment is None else [self._modules[fragment]]
+        tensors = dict.fromkeys(t for module in modules for t in naming.tensors(module).values())
+        moving = [t for t in tensors if frozen or t.requires_grad or t not in self._routes]
+        return [tensor for tensor in moving if self._route(tensor)]
+
+    def _all(self, condition: bool) -> bool:
+        return all(self.ranks.all_gather(condition, bool))
+
+    def _equal(self, parameters: Sequence[Tensor]) -> bool:
+        """Whether all ranks hold the same bits. The fragments may lie inside DDP's wrapper."""
+        mine = digest(*(digest(tensor_bytes(parameter)) for parameter in parameters))
+        return set(self.ranks.all_gather(mine, bytes)) == {mine}
+
+
+def _fastest_group(ranks: RankGroup, modules: Sequence[nn.Module]) -> dist.ProcessGroup:
+    """Another group of the same ranks in the same order, as a round's thread may use `ranks`."""
+    for group in (_ddp_group(modules), dist.group.WORLD):
+        if group is not None and (group.rank(), group.size()) == (ranks.rank, ranks.size):
+            return group
+    if dist.is_initialized():
+        twin: dist.ProcessGroup = new_gloo_group(ranks.all_gather(dist.get_rank(), int))
+        return twin
+    assert ranks.backend is not None
+    store = PrefixStore("replicas", ranks.backend.get_group_store())
+    return gloo_group(store, ranks.rank, ranks.size, TIMEOUT)
+
+
+def _ddp_group(modules: Sequence[nn.Module]) -> dist.ProcessGroup | None:
+    wrappers = (m for module in modules for m in module.modules())
+    ddp = next((m for m in wrappers if isinstance(m, nn.parallel.DistributedDataParallel)), None)
+    return None if ddp is None else ddp.process_group

@@ -13,31 +13,23 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from diloco_sparse import FormatError
-from diloco_sparse.bucket.formats import Record, Seat
-from diloco_sparse.bucket.objects import RunObjects
-from diloco_sparse.bucket.roster import read_seats
 from diloco_sparse.errors import InputError
+from diloco_sparse.transport.bucket_log import Log, Seat, StoredRecord
 
 _RECENT = 20
 """How many of the last rounds show the run's pace, and who misses rounds."""
 _COLUMNS = "site", "state", "last round", "missed", "tokens/s", "sent", "received"
 
 
-def open_run(url: str, key: bytes | None) -> RunObjects:
-    """A bucket's objects, if it holds a run. A folder that is not there is not made."""
-    if "://" in url or Path(url).expanduser().is_dir():
-        objects = RunObjects(url, key)
-        if objects.manifest() is not None:
-            return objects
-        url = objects.store.name
-    raise InputError(f"{url} holds no run")
-
-
 def show_status(url: str, key: bytes | None, console: Console) -> None:
-    objects = open_run(url, key)
-    seats = sorted(filter(None, read_seats(objects)), key=lambda seat: seat.name)
-    round, finished = _end_of_log(objects, max((seat.round for seat in seats), default=0))
-    recent = list(itertools.islice(_records_before(objects, round), _RECENT))[::-1]
+    is_there = "://" in url or Path(url).expanduser().is_dir()  # A missing folder is not made.
+    if not is_there or not (log := Log(url, key)).manifest():
+        raise InputError(f"{log.store.name if is_there else url} holds no run")
+    seats = sorted(log.seats().values(), key=lambda seat: seat.name)
+    round, _ = log.horizon(max((seat.round for seat in seats), default=0))
+    while (last := log.record(round))[1] is not None:
+        round += 1
+    recent = list(itertools.islice(_records_before(log, round), _RECENT))[::-1]
     fragments, planned = (int(_largest(seats, note)) for note in ("fragments", "rounds"))
     fragments = max(fragments, 1)
 
@@ -46,13 +38,13 @@ def show_status(url: str, key: bytes | None, console: Console) -> None:
         return min(syncs // fragments, planned or syncs)
 
     console.print(f"round    {shown(round)}" + (f" of {planned}" if planned else ""))
-    if finished:
+    if last[0]:
         console.print("state    finished")
     elif len(recent) > 1:
         pace = median(b.time - a.time for a, b in itertools.pairwise(recent))
         ago = _span(time.time() - recent[-1].time)
         console.print(f"pace     {pace * fragments:.1f} s a round; the last closed {ago} ago")
-        if planned and any(map(is_beating, seats)):
+        if planned and any(seat.is_beating for seat in seats):
             console.print(f"left     about {_span(pace * (planned * fragments - round))}")
 
     metric = "reward" if any("reward" in seat.notes for seat in seats) else "loss"
@@ -69,7 +61,7 @@ def show_status(url: str, key: bytes | None, console: Console) -> None:
             _number(seat, metric, ".4f"),
         )
     console.print(table)
-    for seat in filter(is_beating, seats):
+    for seat in (seat for seat in seats if seat.is_beating):
         missed, rounds = _missed(seat, recent, round)
         if missed >= max(rounds / 4, 3):
             console.print(
@@ -79,32 +71,18 @@ def show_status(url: str, key: bytes | None, console: Console) -> None:
             )
 
 
-def is_beating(seat: Seat) -> bool:
-    """Whether a site's last heartbeat is recent, if its clock agrees with this machine's."""
-    return not seat.left and time.time() - seat.time < seat.lease
-
-
-def _end_of_log(objects: RunObjects, round: int) -> tuple[int, bool]:
-    """The newest round, from one that is known, and whether all islands have finished there."""
-    while True:
-        sitting, record = objects.record(round)
-        if record is None:
-            return round, sitting > 0
-        round += 1
-
-
-def _records_before(objects: RunObjects, round: int) -> Iterator[Record]:
+def _records_before(log: Log, round: int) -> Iterator[StoredRecord]:
     for earlier in reversed(range(round)):
         try:
-            if (record := objects.record(earlier)[1]) is None:
+            if (record := log.record(earlier)[1]) is None or record.adopted:
                 return
         except FormatError as error:
-            objects.warn(str(error))
+            log.warn(str(error))
         else:
             yield record
 
 
-def _missed(seat: Seat, records: list[Record], round: int) -> tuple[int, int]:
+def _missed(seat: Seat, records: list[StoredRecord], round: int) -> tuple[int, int]:
     """How many rounds since the site came did not take its update, and how many there were."""
     records = records[max(len(records) - (round - seat.since), 0) :]
     taken = sum(any(offer.name == seat.name for offer in record.taken) for record in records)
@@ -114,7 +92,7 @@ def _missed(seat: Seat, records: list[Record], round: int) -> tuple[int, int]:
 def _state(seat: Seat) -> str:
     if seat.left:
         return "left"
-    if not is_beating(seat):
+    if not seat.is_beating:
         return f"silent for {_span(time.time() - seat.time)}"
     return "needs a snapshot" if seat.needs_snapshot else "running"
 

@@ -21,9 +21,9 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from diloco_sparse import Bucket, Visible
-from diloco_sparse.optimizer.protocol.quorum import Hello
-from diloco_sparse.optimizer.state.ledger import Entry
-from diloco_sparse.optimizer.state.replay_log import Update
+from diloco_sparse.optimizer.state import Entry
+from diloco_sparse.transport.base import Update
+from diloco_sparse.transport.quorum import Hello
 from diloco_sparse.wire import envelope, pytree
 from diloco_sparse.wire.communicator import Communicator
 from diloco_sparse.wire.primitives import concatenate
@@ -211,9 +211,9 @@ def after(message, compressor, key=None, slot=0):
     site = Pushed(alone(), START, None, compressor=compressor)
     site.diloco.catch_up()
     message_id, body = envelope.unwrap(concatenate([message]), key)
-    shared, updates = site.diloco._shared, [Update(message_id.sender, 1.0, body.data)]
+    shared = site.diloco._shared
     shared.ledger[message_id.sender] = Entry(slot, b"")
-    shared.commit(updates, shared.decode(updates, {}))
+    shared.commit([Update(message_id.sender, 1.0, body, shared.fragment.decode(body))], None, 0.0)
     return site
 
 
@@ -302,44 +302,36 @@ def watch(monkeypatch):
     return messages
 
 
-def same_greeting(name, today):
-    """Compare all but the digest of the terms, which each release may add to."""
-    (place, body), (place_today, body_today) = (
-        unwrap(message, None, 2) for message in ((GOLDEN / name).read_bytes(), today)
-    )
-    assert Hello.unpack(body, "paris").pack() == body
-    fields, fields_today = map(msgspec.msgpack.decode, (body, body_today))
-    assert (place, fields[:11], fields[12:]) == (place_today, fields_today[:11], fields_today[12:])
-    assert len(body) == len(body_today)
-    return fields
+@pytest.mark.parametrize(
+    ("name", "fields"),
+    [
+        ("greeting-v2", {"weight": 1.0, "run": bytes(range(8)), "outlook": None}),
+        ("greeting-v2-outlook", {"stage": 3, "outlook": (100, 8, 4)}),
+        ("greeting-v2-batches", {"introduction": xxhash.xxh3_128_hexdigest(b"plays")[:16]}),
+    ],
+)
+def test_the_shorter_hellos_that_buckets_hold_are_read(name, fields):
+    hello = Hello.unpack(unwrap((GOLDEN / f"{name}.bin").read_bytes(), None, 2)[1], "paris")
+    assert {field: getattr(hello, field) for field in fields} == fields
 
 
-def test_a_greeting_of_version_2(monkeypatch):
-    monkeypatch.setattr(secrets, "token_bytes", lambda size: bytes(range(size)))
-    messages = watch(monkeypatch)
-    Pushed(alone(), START, name="paris").push(LOUD)
-    *_, run, joined, _, claim, _ = same_greeting("greeting-v2.bin", messages[0])
-    norm, tolerance, _, steps, _ = struct.unpack("<fffII", claim)
-    assert (run, joined, steps) == (bytes(range(8)), False, 1)
-    assert norm == pytest.approx(LOUD.norm().item(), rel=0.3) and tolerance == np.inf
-
-
-def test_a_greeting_with_an_outlook(monkeypatch):
-    monkeypatch.setattr(secrets, "token_bytes", lambda size: bytes(range(size)))
-    messages, site = watch(monkeypatch), Pushed(alone(), START, None, sync_every=8, name="paris")
-    site.diloco.plan(100, batch_size=4)
-    site.diloco.catch_up()
-    _, stage, *_, pace, outlook = same_greeting("greeting-v2-outlook.bin", messages[0])
-    assert (stage, repr(pace), outlook, site.diloco.round) == (3, "0", [100, 8, 4], 0)
-
-
-def test_a_greeting_with_batches(monkeypatch):
+def test_a_greeting_of_version_3(monkeypatch):
     monkeypatch.setattr(secrets, "token_bytes", lambda size: bytes(range(size)))
     messages, site = watch(monkeypatch), Pushed(alone(), START, name="paris")
-    site.diloco.require_own_batches("plays")
+    site.diloco.introduce("plays")
     site.push(LOUD)
-    fields = same_greeting("greeting-v2-batches.bin", messages[0])
-    assert fields[-3:] == [0, None, xxhash.xxh3_128_hexdigest(b"plays")[:16]]
+    golden = (GOLDEN / "greeting-v3.bin").read_bytes()
+    (place, body), (place_today, body_today) = (unwrap(m, None, 3) for m in (golden, messages[0]))
+    fields, today = map(msgspec.msgpack.decode, (body, body_today))
+    # Each release may add to the terms, whose digest is the twelfth field.
+    assert (place, fields[:11], fields[12:]) == (place_today, today[:11], today[12:])
+    norm, tolerance, _, steps, _ = struct.unpack("<fffII", fields[10])
+    assert (fields[7:9], fields[12:], steps) == (
+        [bytes(range(8)), False],
+        [0, None, "plays", None],
+        1,
+    )
+    assert norm == pytest.approx(LOUD.norm().item(), rel=0.3) and tolerance == np.inf
 
 
 def momentum_of(site):
@@ -380,9 +372,10 @@ BUCKETS = {
 )
 def test_a_bucket_opens_and_goes_on_under_its_outer_step(name, given, way, tmp_path):
     (rounds, outer, options), url = BUCKETS[name], shutil.copytree(GOLDEN / name, tmp_path / "run")
-    weights = START if way == "replay" else -START
+    for update in url.glob("updates/000000000000-*") if way == "copy" else ():
+        update.unlink()
     site = Pushed(
-        Bucket(url, min_islands=1), weights, outer if given else None, name="rome", **options
+        Bucket(url, min_islands=1), START, outer if given else None, name="rome", **options
     )
     site.diloco.catch_up()
     state = momentum_of(site) if outer else statistics_of(site)

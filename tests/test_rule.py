@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from diloco_sparse import SparseDiLoCo, Visible, rule
+from diloco_sparse.compress import visible
 from diloco_sparse.compress.chunks import seed_of
-from diloco_sparse.kernels import dither, reference
+from diloco_sparse.kernels import reference
 from tests.support.islands import flat, in_group, noise, same_bits
 
 SHAPES = {"a": (70, 64), "b": (33, 130)}
@@ -27,7 +28,7 @@ PACES = {
 def dithers(slot):
     def of(name, shape):
         size = math.prod(shape)
-        phases = dither.phases(-(-size // 256), seed_of(name), dither.shift(slot))
+        phases = visible.group_phases(-(-size // 256), seed_of(name), visible.slot_shift(slot))
         return reference.dither(torch.from_numpy(phases))[:size].view(shape)
 
     return {name: of(name, shape) for name, shape in SHAPES.items()}

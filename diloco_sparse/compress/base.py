@@ -1,32 +1,23 @@
-"""The interface of a compression rule. docs/internals.md shows how to add one.
-
-A `Compressor` holds the settings that all islands share, and decodes their blocks. Its `Encoder`
-makes one rank's blocks, and owns whatever private state that takes.
-"""
+"""The interface of a compression rule. docs/internals.md shows how to add one."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar, NamedTuple
 
-from torch import nn
-
-from diloco_sparse.compress.chunks import Chunk, Param
-from diloco_sparse.compress.delta import Delta
-from diloco_sparse.compress.surplus import Surplus, Terms
-from diloco_sparse.kernels.reference import Pending, Selection, selection_to_host
+from diloco_sparse.compress.chunks import Chunk
+from diloco_sparse.compress.surplus import Delta, Surplus
 from diloco_sparse.wire.payload import Block
 
+MANTISSA_BITS = {"bf16": 7, "fp16": 10, "fp8": 3, "fp32": 23}
 
-class InnerLoop(NamedTuple):
-    """How an island trains between rounds."""
-
-    sync_every: int
-    muon: frozenset[nn.Parameter] = frozenset()
-    """The parameters that Muon trains."""
-    alpha: float = 0.0
-    """The share of the local weights that is kept after a round."""
+Blocks = Mapping[Chunk, Block]
+"""What is sent of a fragment. A chunk of which nothing is sent may be left out."""
+Deltas = Mapping[Chunk, Delta]
+State = Mapping[str, Any]
+"""What a compressor remembers, as plain values by the tensor's name. Checkpoints hold it."""
 
 
 class Assignment(NamedTuple):
@@ -42,102 +33,28 @@ class Assignment(NamedTuple):
     """The limit on the size of the coded update."""
 
 
-def select_all(chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
-    """Select the whole surplus: `values` has every weight's, and `positions` is empty."""
-    surplus = terms.surplus()
-    return selection_to_host(surplus, surplus[:0], surplus)
-
-
-class Request(NamedTuple):
-    """What an encoder is asked to compress."""
-
-    surplus: Surplus
-    chunks: Sequence[Chunk]
-    assignment: Assignment
-    gains: Mapping[str, float]
-    """By how much the outer optimizer multiplies an update of each tensor, over all rounds."""
-    size_of: Callable[[Mapping[Chunk, Block]], int]
-    """Gives the size in bytes of an update with these blocks."""
-
-    def compress(
-        self,
-        to_block: Callable[[Chunk, Selection], Block],
-        select: Callable[[Chunk, Terms], Pending[Selection | None]] = select_all,
-    ) -> dict[Chunk, Block]:
-        """A block for each chunk: see `StatelessCompressor` for the two functions."""
-        return self.surplus.compress(self.chunks, select, to_block)
-
-
-class Encoding(NamedTuple):
-    """An encoder's answer to a `Request`."""
-
-    blocks: Mapping[Chunk, Block]
-    choices: Any = None
-    """What the encoder wants to remember, should the update be accepted."""
-
-
-class Encoder(ABC):
-    """Compresses one rank's surplus. An encoder without state needs only `encode`."""
-
-    @property
-    def coarseness(self) -> float:
-        """How many times coarser than by default the user's settings have made the rounding."""
-        return 1.0
-
-    @abstractmethod
-    def encode(self, request: Request) -> Encoding:
-        """Choose the blocks to send, and change no state: the attempt may fail and be repeated."""
-
-    def relay(self, request: Request, first: Encoding) -> Mapping[Chunk, Block]:
-        """Choose the owned chunks' blocks again, now that the surplus holds the others' entries."""
-        return self.encode(request).blocks
-
-    def accept(self, encoding: Encoding) -> None:
-        """Learn that the shared weights have taken an update."""
-        return
-
-    def reset(self, params: Iterable[Param]) -> None:
-        """Forget all about these parameters."""
-        return
-
-    def state_dict(self) -> dict[str, Any]:
-        """The entries that this encoder adds to the island's `state_dict`.
-
-        What varies in structure must be a tuple, which torch.distributed.checkpoint loads whole.
-        """
-        return {}
-
-    def check(self, saved: Mapping[str, Any]) -> None:
-        """Raise if `load_state_dict` would fail. The state may be another compressor's."""
-        return
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        """Take this encoder's entries from the island's `state_dict`."""
-        return
-
-
 class Reader(ABC):
     """Gives blocks their meaning. All islands must get the same bits from it."""
 
     @abstractmethod
-    def accepts(self, chunk: Chunk, block: Block) -> bool:
-        """Whether a peer's block has the form that `decode` relies on."""
+    def accepts(self, blocks: Blocks) -> bool:
+        """Whether a peer's blocks have the form that `decode` relies on. None of them is empty."""
 
     @abstractmethod
-    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
-        """The values in a block from the island in `slot`."""
+    def decode(self, blocks: Blocks, slot: int) -> Deltas:
+        """The values in the blocks from the island in `slot`."""
 
-    def average(self, chunk: Chunk, blocks: Sequence[tuple[Block, float]]) -> Delta | None:
-        """What a round makes of its weighted blocks, or None for the mean of their values."""
+    def average(self, updates: Sequence[tuple[Blocks, float]]) -> Deltas | None:
+        """What a round makes of its weighted updates, or None for the mean of their values."""
         return None
 
-    def key_limit(self, chunk: Chunk) -> int:
-        """The keys of a chunk's block lie below this."""
-        return chunk.size
+    def key_limits(self, chunks: Iterable[Chunk]) -> list[int]:
+        """The keys of each chunk's block lie below these."""
+        return [chunk.size for chunk in chunks]
 
-    def count(self, chunk: Chunk, block: Block) -> int:
-        """For how many weights a block has a value."""
-        return max(len(block.keys), len(block.floats))
+    def count(self, blocks: Iterable[Block]) -> int:
+        """For how many weights the blocks have a value."""
+        return sum(len(block.keys) or int((block.floats != 0).sum()) for block in blocks)
 
 
 @dataclass(frozen=True)
@@ -150,6 +67,24 @@ class Compressor(Reader):
 
     relayed_from: ClassVar[float] = math.inf
     """From this many contributors on, updates are summed on the way and not sent to everyone."""
+
+    @abstractmethod
+    def encode(
+        self, surplus: Surplus, assignment: Assignment, state: State
+    ) -> tuple[Blocks, State]:
+        """Choose what to send, and return the next state. That is kept only if a round takes it."""
+
+    def relay(self, surplus: Surplus, assignment: Assignment, state: State) -> Blocks:
+        """Encode the owned chunks again, with the others' entries and the state that came next."""
+        return self.encode(surplus, assignment, state)[0]
+
+    def read_state(self, stored: State) -> State:
+        """Check a checkpoint's state, which may be of an older format or another compressor."""
+        return stored
+
+    def coarseness(self, state: State) -> float:
+        """How many times coarser than by default the user's settings have made the rounding."""
+        return 1.0
 
     @property
     def error_decay(self) -> float | None:
@@ -174,29 +109,33 @@ class Compressor(Reader):
         """The precision of each tensor, given all the names that it goes by."""
         return ["fp32"] * len(tensors)
 
-    @abstractmethod
-    def encoder(self, params: Sequence[Param], loop: InnerLoop) -> Encoder:
-        """A new encoder for one rank's parameters."""
 
+@dataclass(frozen=True)
+class PrecisionAware(Compressor):
+    """A compressor that knows the format in which the forward pass reads each tensor."""
 
-class StatelessCompressor(Compressor):
-    """A rule that compresses each chunk by itself, and remembers nothing but the residual."""
+    precision: str = "bf16"
+    precision_by_name: Mapping[str, str] | Sequence[tuple[str, str]] = ()
 
-    def select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
-        """Choose what to copy from the weights' device to the host. By default that is all."""
-        return select_all(chunk, terms)
+    def __post_init__(self) -> None:
+        # Pairs, unlike a dict, keep the settings frozen and hashable.
+        by_name = dict(self.precision_by_name)
+        object.__setattr__(self, "precision_by_name", tuple(by_name.items()))
+        for precision in (self.precision, *by_name.values()):
+            if precision not in MANTISSA_BITS:
+                raise ValueError(
+                    f"precision must be one of {', '.join(MANTISSA_BITS)}, not {precision!r}"
+                )
 
-    @abstractmethod
-    def to_block(self, chunk: Chunk, selection: Selection) -> Block:
-        """Turn what `select` chose into the block that is sent."""
-
-    def encoder(self, params: Sequence[Param], loop: InnerLoop) -> Encoder:
-        return _StatelessEncoder(self)
-
-
-class _StatelessEncoder(Encoder):
-    def __init__(self, compressor: StatelessCompressor) -> None:
-        self._compressor = compressor
-
-    def encode(self, request: Request) -> Encoding:
-        return Encoding(request.compress(self._compressor.to_block, self._compressor.select))
+    def precisions(self, tensors: Sequence[Sequence[str]]) -> list[str]:
+        chosen: dict[int, str] = {}
+        for pattern, precision in dict(self.precision_by_name).items():
+            matches = [
+                index
+                for index, names in enumerate(tensors)
+                if any(fnmatchcase(name, pattern) for name in names)
+            ]
+            if not matches:
+                raise ValueError(f"precision_by_name: {pattern!r} matches no trainable parameter")
+            chosen = dict.fromkeys(matches, precision) | chosen
+        return [chosen.get(index, self.precision) for index in range(len(tensors))]

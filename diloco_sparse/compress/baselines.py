@@ -2,7 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -10,12 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diloco_sparse.compress.base import Reader, StatelessCompressor
+from diloco_sparse.compress.base import (
+    MANTISSA_BITS,
+    Assignment,
+    Blocks,
+    Compressor,
+    Deltas,
+    PrecisionAware,
+    Reader,
+    State,
+)
 from diloco_sparse.compress.chunks import TILE, Chunk, kernels_for
-from diloco_sparse.compress.delta import Delta
-from diloco_sparse.compress.settings import MANTISSA_BITS, PrecisionAware, require_number
-from diloco_sparse.compress.surplus import Terms
-from diloco_sparse.kernels.device import Floats
+from diloco_sparse.compress.surplus import Delta, Surplus, Terms
+from diloco_sparse.errors import require_number
+from diloco_sparse.kernels.device import Floats, parallel_map
 from diloco_sparse.kernels.reference import Pending, Selection, selection_to_host
 from diloco_sparse.wire.payload import Block
 
@@ -26,7 +35,7 @@ _LEVELS = np.array([-2, -1, 1, 2], np.int32)
 
 
 @dataclass(frozen=True)
-class Dense(StatelessCompressor):
+class Dense(Compressor):
     """Send the whole pseudo-gradient in FP32, as torchft's `DiLoCo` does. No residual is kept."""
 
     relayed_from: ClassVar[float] = 3
@@ -35,18 +44,23 @@ class Dense(StatelessCompressor):
     def error_decay(self) -> None:
         return None
 
-    def to_block(self, chunk: Chunk, selection: Selection) -> Block:
-        return Block(floats=selection.values.numpy())
+    def encode(
+        self, surplus: Surplus, assignment: Assignment, state: State
+    ) -> tuple[Blocks, State]:
+        return {chunk: Block(floats=values) for chunk, values in surplus.values().items()}, {}
 
-    def accepts(self, chunk: Chunk, block: Block) -> bool:
-        return len(block.keys) == 0 and len(block.floats) == chunk.size
+    def accepts(self, blocks: Blocks) -> bool:
+        return all(not len(b.keys) and len(b.floats) == chunk.size for chunk, b in blocks.items())
 
-    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
-        return Delta(None, chunk.to_device(block.floats))
+    def decode(self, blocks: Blocks, slot: int) -> Deltas:
+        return {chunk: Delta(None, block.floats) for chunk, block in blocks.items()}
+
+    def count(self, blocks: Iterable[Block]) -> int:
+        return sum(len(block.floats) for block in blocks)
 
 
 @dataclass(frozen=True)
-class Pulse(PrecisionAware, StatelessCompressor):
+class Pulse(PrecisionAware):
     """Send the surplus, in FP32, wherever `round(anchor) != round(anchor - surplus)`.
 
     Attributes:
@@ -54,7 +68,18 @@ class Pulse(PrecisionAware, StatelessCompressor):
         precision_by_name: Other precisions by glob pattern; the first that matches wins.
     """
 
-    def select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
+    def encode(
+        self, surplus: Surplus, assignment: Assignment, state: State
+    ) -> tuple[Blocks, State]:
+        return surplus.select(self._select, self._to_block), {}
+
+    def accepts(self, blocks: Blocks) -> bool:
+        return all(len(b.floats) == (len(b.keys) or chunk.size) for chunk, b in blocks.items())
+
+    def decode(self, blocks: Blocks, slot: int) -> Deltas:
+        return {c: Delta(b.keys if len(b.keys) else None, b.floats) for c, b in blocks.items()}
+
+    def _select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
         # FP8 weights are scaled to fill their range, so of that format only the mantissa counts.
         smallest = _FP16_SMALLEST_NORMAL if chunk.precision == "fp16" else 0.0
         mantissa = MANTISSA_BITS[chunk.precision]
@@ -63,7 +88,7 @@ class Pulse(PrecisionAware, StatelessCompressor):
         )
         return selection
 
-    def to_block(self, chunk: Chunk, selection: Selection) -> Block:
+    def _to_block(self, chunk: Chunk, selection: Selection) -> Block:
         positions, values = selection.positions.numpy(), selection.values.numpy()
         if len(positions) <= _TOO_DENSE * chunk.size:
             return Block(positions, np.ones_like(positions), values)
@@ -71,30 +96,19 @@ class Pulse(PrecisionAware, StatelessCompressor):
         spread[positions] = values
         return Block(floats=spread)
 
-    def accepts(self, chunk: Chunk, block: Block) -> bool:
-        keys, floats = len(block.keys), len(block.floats)
-        return keys == floats or (keys == 0 and floats == chunk.size)
-
-    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
-        listed = len(block.keys) == len(block.floats)
-        return Delta(chunk.to_device(block.keys) if listed else None, chunk.to_device(block.floats))
-
-    def count(self, chunk: Chunk, block: Block) -> int:
-        return len(block.keys) or int(np.count_nonzero(block.floats))
-
 
 class _Bins(Reader):
     """Reads 2-bit values. Rounds of format version 1 took the plain mean of these."""
 
-    def accepts(self, chunk: Chunk, block: Block) -> bool:
-        return bool(np.isin(block.levels, _LEVELS[: len(block.floats)]).all())
+    def accepts(self, blocks: Blocks) -> bool:
+        return all(np.isin(b.levels, _LEVELS[: len(b.floats)]).all() for b in blocks.values())
 
-    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
-        return Delta(chunk.to_device(block.keys), chunk.to_device(_values(block)))
+    def decode(self, blocks: Blocks, slot: int) -> Deltas:
+        return {chunk: Delta(block.keys, _values(block)) for chunk, block in blocks.items()}
 
 
 @dataclass(frozen=True)
-class TopK(_Bins, StatelessCompressor):
+class TopK(_Bins, Compressor):
     """Send the `k` largest surpluses of each 64 x 64 tile as 2-bit values.
 
     The bits are the sign, and whether the magnitude is above the mean of those chosen. Each of
@@ -128,13 +142,26 @@ class TopK(_Bins, StatelessCompressor):
     def version_1(self) -> Reader:
         return _Bins()
 
-    def select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
+    def encode(
+        self, surplus: Surplus, assignment: Assignment, state: State
+    ) -> tuple[Blocks, State]:
+        return surplus.select(self._select, self._to_block), {}
+
+    def average(self, updates: Sequence[tuple[Blocks, float]]) -> Deltas:
+        terms: dict[Chunk, list[tuple[Block, float]]] = defaultdict(list)
+        for blocks, weight in updates:
+            for chunk, block in blocks.items():
+                terms[chunk].append((block, weight))
+        means = parallel_map(lambda chunk: _clipped_mean(terms[chunk], chunk.size), list(terms))
+        return dict(zip(terms, means, strict=True))
+
+    def _select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
         surplus = terms.surplus()
         width = chunk.shape[-1] if len(chunk.shape) > 1 else 1
         chosen = self._largest(surplus.abs(), width).sort().values
         return selection_to_host(surplus, chosen, surplus[chosen])
 
-    def to_block(self, chunk: Chunk, selection: Selection) -> Block:
+    def _to_block(self, chunk: Chunk, selection: Selection) -> Block:
         moved = selection.values != 0
         positions, values = selection.positions[moved].numpy(), selection.values[moved].numpy()
         if len(positions) <= len(_LEVELS):  # Each value can have a bin to itself.
@@ -143,19 +170,6 @@ class TopK(_Bins, StatelessCompressor):
         bins = np.where(values < 0, 1 - large, 2 + large)
         means = np.bincount(bins, values, 4) / np.bincount(bins, minlength=4).clip(min=1)
         return Block(positions, _LEVELS[bins], means.astype(np.float32))
-
-    def average(self, chunk: Chunk, blocks: Sequence[tuple[Block, float]]) -> Delta | None:
-        if not blocks:
-            return None
-        norms = [_norm(block) for block, _ in blocks]
-        median, (sums, weights) = statistics.median_low(norms), np.zeros((2, chunk.size))
-        for (block, weight), norm in zip(blocks, norms, strict=True):
-            clip = median / norm if norm > median else 1.0
-            sums[block.keys] += _values(block).astype(np.float64) * (weight * clip)
-            weights[block.keys] += weight
-        positions = np.flatnonzero(weights).astype(np.int32)
-        means = (sums[positions] / weights[positions]).astype(np.float32)
-        return Delta(chunk.to_device(positions), chunk.to_device(means))
 
     def _largest(self, magnitudes: Tensor, width: int) -> Tensor:
         """The positions of the largest `k` of each tile, and of a share of a last, short run."""
@@ -173,6 +187,17 @@ class TopK(_Bins, StatelessCompressor):
                 tiles.gather(1, magnitudes[tiles].topk(k, sorted=False).indices).flatten()
             )
         return torch.cat(chosen)
+
+
+def _clipped_mean(blocks: Sequence[tuple[Block, float]], size: int) -> Delta:
+    norms = [_norm(block) for block, _ in blocks]
+    median, (sums, weights) = statistics.median_low(norms), np.zeros((2, size))
+    for (block, weight), norm in zip(blocks, norms, strict=True):
+        clip = median / norm if norm > median else 1.0
+        sums[block.keys] += _values(block).astype(np.float64) * (weight * clip)
+        weights[block.keys] += weight
+    positions = np.flatnonzero(weights).astype(np.int32)
+    return Delta(positions, (sums[positions] / weights[positions]).astype(np.float32))
 
 
 def _values(block: Block) -> Floats:

@@ -1,9 +1,10 @@
-"""A trainable parameter with its anchor, cut into the chunks that compressors work on."""
+"""A trainable parameter with its anchor: the chunks that it is cut into, and samples of it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from diloco_sparse import rule, shards
 from diloco_sparse.kernels import cpu, device, reference
-from diloco_sparse.kernels.device import Floats, Ints, parallel_map
+from diloco_sparse.kernels.device import Floats, parallel_map
 from diloco_sparse.kernels.golomb import MAX_SIZE
 from diloco_sparse.kernels.reference import GROUP
 from diloco_sparse.wire.primitives import digest
@@ -24,6 +25,10 @@ CHUNK = 2**20
 """The most weights in a chunk, unless `TILE` rows of its matrix are longer."""
 TILE = rule.BLOCK
 """A matrix is cut into chunks at multiples of this many rows."""
+
+_LINE = 16
+"""The number of FP32 values in a cache line."""
+_LONGEST_STRIDE, _FEWEST_RUNS = 4099, 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,10 +89,6 @@ class Chunk:
         if not device.has_gpu_kernels(tensor):
             return self
         return replace(self, anchor=device.upload(self.anchor, tensor.device))
-
-    def to_device(self, array: Ints | Floats) -> Tensor:
-        """An array as a tensor on the chunk's device."""
-        return device.upload(torch.from_numpy(array), self.anchor.device)
 
     def read(self, tensor: Tensor) -> Tensor:
         """The chunk's part of the local weights, as flat FP32. It is a view where possible."""
@@ -172,6 +173,68 @@ class Param:
         return shards.local(self.parameter)
 
 
+class Sample(NamedTuple):
+    """A tensor's anchor and its movement, `anchor - local`, at evenly spread positions.
+
+    Step sizes and outlier checks need only estimates. A sample saves a pass over memory, and gives
+    the same result on every device.
+    """
+
+    anchor: Floats
+    movement: Floats
+    anchor_rms: float
+    movement_rms: float
+    mean_product: float
+    """The mean of the anchor times the movement."""
+    residual: Floats | None = None
+
+    @classmethod
+    def of(cls, anchor: Floats, movement: Floats) -> Self:
+        anchors, movements, mixed = cpu.products(anchor, movement)
+        size = max(len(anchor), 1)
+        rms = math.sqrt(anchors / size), math.sqrt(movements / size)
+        return cls(anchor, movement, *rms, mixed / size)
+
+    @property
+    def undoing(self) -> float:
+        """The cosine between the movement and the residual."""
+        if self.residual is None:
+            return 0.0
+        residuals, movements, mixed = cpu.products(self.residual, self.movement)
+        return float(mixed / (math.sqrt(residuals * movements) or 1))
+
+
+def sample(
+    params: Sequence[Param],
+    weights: Mapping[str, Tensor] | None = None,
+    residuals: Mapping[str, Tensor] | None = None,
+) -> dict[Param, Sample]:
+    """Sample each parameter, or all of a small one. By default `weights` are the live weights."""
+    weights = weights or {param.name: param.local for param in params}
+    samples = {
+        param: _in_place(param.anchor.numpy().ravel(), local.numpy().ravel())
+        for param in params
+        if is_plain(local := weights[param.name]) and param.anchor.is_cpu
+    }
+    others = [param for param in params if param not in samples]
+    tensors = [tensor for param in others for tensor in (param.anchor, weights[param.name])]
+    tensors += [residuals[param.name] for param in params if residuals]
+    runs = iter(device.fetch(list(map(runs_of, tensors))))
+    for param, anchor, local in zip(others, runs, runs, strict=False):
+        start = anchor.to(param.parameter.dtype).float()
+        samples[param] = Sample.of(anchor.numpy(), (start - local.float()).numpy())
+    for param, residual in zip(params, runs, strict=False):
+        samples[param] = samples[param]._replace(residual=residual.numpy())
+    return {param: samples[param] for param in params}
+
+
+def runs_of(tensor: Tensor) -> Tensor:
+    """The sample of one tensor, on its own device."""
+    flat = tensor.detach().reshape(-1)
+    stride = _stride(len(flat))
+    return flat.unfold(0, _LINE, stride).flatten() if stride else flat
+
+
 def seed_of(text: str) -> int:
     return int.from_bytes(digest(text.encode())[:4])
 
@@ -213,3 +276,18 @@ def _spans(shape: torch.Size) -> list[slice]:
     band = TILE * shape[-1] if len(shape) > 1 and size else 1
     length = max(CHUNK // band, 1) * band if band <= MAX_SIZE else CHUNK
     return [slice(start, min(start + length, size)) for start in range(0, size, length)]
+
+
+def _stride(size: int) -> int:
+    """The distance between runs of one cache line, or 0 if the whole tensor is taken.
+
+    It is odd, so that the runs visit every column.
+    """
+    stride = min(size // _FEWEST_RUNS | 1, _LONGEST_STRIDE)
+    return stride if stride > _LINE + 1 else 0
+
+
+def _in_place(anchor: Floats, local: Floats) -> Sample:
+    if stride := _stride(len(anchor)):
+        return Sample.of(*cpu.gather(anchor, local, _LINE, stride))
+    return Sample.of(*cpu.gather(anchor, local, len(anchor), 1))

@@ -1,25 +1,43 @@
-"""`Visible`, the default compressor. `rule.py` has its arithmetic and the reasons for it."""
+"""`Visible`, the default compressor. `rule.py` has its arithmetic and the reasons for it.
 
-from collections.abc import Iterable, Mapping, Sequence
+A weight whose dither is near 0 or 1 needs only a small surplus to send a step. So such weights send
+far more often than the rest, and with a predictable sign. The receiver knows the dither. Listing
+the entries by dither, not by position, turns that knowledge into short gaps and runs of one sign.
+
+Dither belongs to the whole tensor, so a chunk may begin `lead` weights into a group, and end
+within one. A weight's *key* is its rank by the top byte of its dither and then by position, among
+all weights of the groups that its chunk touches.
+"""
+
+from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, NamedTuple
+from functools import cache
+from typing import ClassVar
 
 import numpy as np
+from numpy import int32, uint32
 
 from diloco_sparse import rule
-from diloco_sparse.compress import version1
-from diloco_sparse.compress.base import Encoder, Encoding, InnerLoop, Reader, Request
-from diloco_sparse.compress.chunks import Chunk, Param, kernels_for
-from diloco_sparse.compress.delta import Delta
-from diloco_sparse.compress.sampling import Sample
-from diloco_sparse.compress.settings import MANTISSA_BITS, PrecisionAware, require_number
-from diloco_sparse.compress.surplus import Terms
-from diloco_sparse.kernels import dither
-from diloco_sparse.kernels.device import Ints
-from diloco_sparse.kernels.reference import GROUP, MAX_VALUE, Pending, Selection
+from diloco_sparse.compress.base import (
+    MANTISSA_BITS,
+    Assignment,
+    Blocks,
+    Deltas,
+    PrecisionAware,
+    Reader,
+    State,
+)
+from diloco_sparse.compress.chunks import Chunk, Param, kernels_for, seed_of
+from diloco_sparse.compress.surplus import Delta, Surplus, Terms
+from diloco_sparse.errors import require_number
+from diloco_sparse.kernels.device import Ints, kernel, parallel_map, put
+from diloco_sparse.kernels.reference import GROUP, MAX_VALUE, STRIDE, Pending, Selection
 from diloco_sparse.rule import StepSize
 from diloco_sparse.wire.payload import Block
 
+_Steps = dict[Chunk, float]
+
+_INVERSE_STRIDE = pow(STRIDE, -1, GROUP)
 _IDLE_STEP, _MIN_STEP = 2.0**-20, 2.0**-100
 """The step size of a tensor that is zero and has not been seen to move, and the least of any."""
 _AIM, _CALM = 0.9, 2 / 3
@@ -62,185 +80,246 @@ class Visible(PrecisionAware):
 
     @property
     def version_1(self) -> Reader:
-        return version1.VisibleReader()
+        return _Version1()
 
-    def encoder(self, params: Sequence[Param], loop: InnerLoop) -> Encoder:
-        return _VisibleEncoder(self.step_scale, loop)
-
-    def key_limit(self, chunk: Chunk) -> int:
-        return chunk.groups * GROUP
-
-    def accepts(self, chunk: Chunk, block: Block) -> bool:
-        return len(block.floats) == 1
-
-    def decode(self, chunk: Chunk, block: Block, slot: int) -> Delta:
-        positions = dither.to_positions(block.keys, _phases(chunk, slot), chunk.lead)
-        values = block.levels.astype(np.float32) * block.floats[0]
-        if self.key_limit(chunk) > chunk.size:  # Some keys stand for weights outside the chunk.
-            inside = (positions >= 0) & (positions < chunk.size)
-            positions, values = positions[inside], values[inside]
-        return Delta(chunk.to_device(positions), chunk.to_device(values))
-
-    def count(self, chunk: Chunk, block: Block) -> int:
-        return len(block.keys)
-
-
-_Steps = dict[Chunk, float]
-
-
-class _Held(NamedTuple):
-    """A tensor's step size before `step_scale`, and those that a budget holds for its chunks."""
-
-    size: StepSize = StepSize()
-    raised: tuple[float, ...] = ()
-
-
-class _VisibleEncoder(Encoder):
-    def __init__(self, scale: float, loop: InnerLoop) -> None:
-        self._scale, self._loop = scale, loop
-        self._held: dict[str, _Held] = {}
-
-    @property
-    def coarseness(self) -> float:
-        raised = (
-            max(each.raised) / each.size.held
-            for each in self._held.values()
-            if each.raised and each.size.held
-        )
-        return max(raised, default=self._scale)
-
-    def encode(self, request: Request) -> Encoding:
-        samples = {p: sample for p, sample in request.surplus.samples.items() if p.chunks}
+    def encode(
+        self, surplus: Surplus, assignment: Assignment, state: State
+    ) -> tuple[Blocks, State]:
+        """A tensor's state is its `StepSize`, and the steps that a budget holds for its chunks."""
+        samples = {param: sample for param, sample in surplus.samples.items() if param.chunks}
         cosines = [sample.undoing for sample in samples.values()]
         undoing = rule.undoing(cosines, [param.anchor.numel() for param in samples])
-        sizes = {p: self._step_size(request, p, each, undoing) for p, each in samples.items()}
-        least = {
-            c: self._scale * size.held or _IDLE_STEP for p, size in sizes.items() for c in p.chunks
-        }
-        if (limit := request.assignment.max_bytes) is None:
-            used, blocks = least, _quantize(request, least)
+        sizes, least, steps = {}, _Steps(), _Steps()
+        for param in samples:
+            *size, raised = state.get(param.name, (*StepSize(), ()))
+            sizes[param] = _next_step_size(StepSize(*size), surplus, param, undoing)
+            least |= dict.fromkeys(param.chunks, self.step_scale * sizes[param].held or _IDLE_STEP)
+            steps |= {c: max(least[c], step) for c, step in zip(param.chunks, raised, strict=False)}
+        quantizer = _Quantizer(surplus, assignment)
+        if assignment.max_bytes is None:
+            steps, blocks = least, quantizer.quantize(least)
         else:
-            used = dict(least)
-            for param in sizes:
-                for chunk, step in zip(param.chunks, self._of(param).raised, strict=False):
-                    used[chunk] = max(used[chunk], step)
-            used, blocks = _refined(request, *_coarsened(request, used, limit), least, limit)
-        held = {}
-        for param, size in sizes.items():
-            is_raised = any(used[chunk] > least[chunk] for chunk in param.chunks)
-            held[param.name] = _Held(size, tuple(used[c] for c in param.chunks if is_raised))
-        return Encoding(blocks, (held, used))
+            steps, blocks = quantizer.refine(*quantizer.fit(least | steps), least)
+        following: dict[str, object] = {}
+        for param, step_size in sizes.items():
+            is_raised = any(steps[chunk] > least[chunk] for chunk in param.chunks)
+            following[param.name] = *step_size, tuple(steps[c] for c in param.chunks if is_raised)
+        return blocks, following
 
-    def relay(self, request: Request, first: Encoding) -> Mapping[Chunk, Block]:
-        # A step that is raised here is not held, as it depends on what the others sent.
-        used = {chunk: first.choices[1][chunk] for chunk in request.chunks}
-        limit = request.assignment.max_bytes
-        return _quantize(request, used) if limit is None else _coarsened(request, used, limit)[1]
+    def relay(self, surplus: Surplus, assignment: Assignment, state: State) -> Blocks:
+        """A step that is raised here is not held, as it depends on what the others sent."""
+        steps = _Steps()
+        for param in (param for param in surplus.params if param.chunks):
+            held, *_, raised = state[param.name]
+            own = raised or [self.step_scale * held or _IDLE_STEP] * len(param.chunks)
+            steps |= zip(param.chunks, own, strict=True)
+        return _Quantizer(surplus, assignment).fit({c: steps[c] for c in surplus.chunks})[1]
 
-    def accept(self, encoding: Encoding) -> None:
-        self._held |= encoding.choices[0]
+    def read_state(self, stored: State) -> State:
+        state = {}
+        for name, entry in stored.items():
+            if isinstance(entry, int):  # Up to version 2, the state has the step size's logarithm.
+                state[name] = *StepSize(2.0**entry / self.step_scale), ()
+            elif entry is not None:
+                held, path, rounds, raised = entry
+                state[name] = float(held), float(path), int(rounds), tuple(map(float, raised))
+        return state
 
-    def reset(self, params: Iterable[Param]) -> None:
-        for param in params:
-            self._held.pop(param.name, None)
+    def coarseness(self, state: State) -> float:
+        ratios = (max(raised) / held for held, *_, raised in state.values() if raised and held)
+        return max(ratios, default=self.step_scale)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"steps": tuple((n, (*size, raised)) for n, (size, raised) in self._held.items())}
+    def key_limits(self, chunks: Iterable[Chunk]) -> list[int]:
+        return [chunk.groups * GROUP for chunk in chunks]
 
-    def check(self, saved: Mapping[str, Any]) -> None:
-        _read_steps(saved, self._scale)
+    def accepts(self, blocks: Blocks) -> bool:
+        return all(len(block.floats) == 1 for block in blocks.values())
 
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        self._held = _read_steps(saved, self._scale)
+    def decode(self, blocks: Blocks, slot: int) -> Deltas:
+        def delta_of(chunk: Chunk) -> Delta:
+            keys, levels, (step,), _ = blocks[chunk]
+            positions = to_positions(keys, _phases(chunk, slot), chunk.lead)
+            if chunk.groups * GROUP > chunk.size:  # Some keys stand for weights outside the chunk.
+                inside = (positions >= 0) & (positions < chunk.size)
+                positions, levels = positions[inside], levels[inside]
+            return Delta(positions, levels.astype(np.float32) * step)
 
-    def _of(self, param: Param) -> _Held:
-        return self._held.get(param.name, _Held())
-
-    def _step_size(
-        self, request: Request, param: Param, sample: Sample, undoing: float
-    ) -> StepSize:
-        """An outer optimizer's gain multiplies the rounding noise, and training's own noise too."""
-        shape, gain, loop = param.parameter.shape, request.gains[param.name], self._loop
-        span = rule.span(shape, loop.sync_every) / gain ** (2 / 3)
-        # What a round keeps of the local weights comes back as movement, with its rounding.
-        span *= max(1 - loop.alpha, 0.1) ** 2
-        if param.parameter in loop.muon:
-            span /= 2  # The same noise costs Muon more loss than it costs Adam.
-        if not sample.movement_rms + sample.anchor_rms <= MAX_VALUE:
-            return self._of(param).size  # The kernel will refuse the update.
-        movement = request.surplus.preparation.followed(
-            param.name, sample.movement_rms, loop.sync_every
-        )
-        least = rule.least_step(shape, 2.0 ** -MANTISSA_BITS[param.chunks[0].precision])
-        size = self._of(param).size.refined(sample.movement_rms, undoing)
-        return size.after(movement, sample.anchor_rms / gain, span, least)
+        return dict(zip(blocks, parallel_map(delta_of, list(blocks)), strict=True))
 
 
-def _quantize(request: Request, steps: _Steps) -> dict[Chunk, Block]:
-    slot, owned, coarser, _ = request.assignment
+def _next_step_size(size: StepSize, surplus: Surplus, param: Param, undoing: float) -> StepSize:
+    """An outer optimizer's gain multiplies the rounding noise, and training's own noise too."""
+    shape, gain, loop = param.parameter.shape, surplus.gains[param.name], surplus.loop
+    sample, span = surplus.samples[param], rule.span(shape, loop.sync_every) / gain ** (2 / 3)
+    # What a round keeps of the local weights comes back as movement, with its rounding.
+    span *= max(1 - loop.alpha, 0.1) ** 2
+    if param.parameter in loop.muon:
+        span /= 2  # The same noise costs Muon more loss than it costs Adam.
+    if not sample.movement_rms + sample.anchor_rms <= MAX_VALUE:
+        return size  # The kernel will refuse the update.
+    movement = surplus.preparation.followed(param.name, sample.movement_rms, loop.sync_every)
+    least = rule.least_step(shape, 2.0 ** -MANTISSA_BITS[param.chunks[0].precision])
+    size = size.refined(sample.movement_rms, undoing)
+    return size.after(movement, sample.anchor_rms / gain, span, least)
 
-    def step_of(chunk: Chunk) -> np.float32:
-        step = steps[chunk] * (coarser if chunk.index in owned else 1)
-        return np.float32(min(max(step, _MIN_STEP), MAX_VALUE))
 
-    def select(chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
-        phases, step = chunk.to_device(_phases(chunk, slot)), float(step_of(chunk))
-        selection: Pending[Selection | None] = kernels_for(terms.anchor).quantize(
-            terms.anchor, terms.local, terms.residual, phases, chunk.lead, step, terms.capacity
-        )
-        return selection
+class _Quantizer:
+    """Quantizes one surplus, with step sizes that a byte budget may change."""
 
-    def to_block(chunk: Chunk, selection: Selection) -> Block:
-        positions, levels = selection.positions.numpy(), selection.values.numpy()
-        if not len(positions):
-            return Block()
-        keys, levels = dither.to_keys(positions, levels, _phases(chunk, slot), chunk.lead)
-        return Block(keys, levels, np.full(1, step_of(chunk)))
+    def __init__(self, surplus: Surplus, assignment: Assignment) -> None:
+        self._surplus, self._size_of, self._assignment = surplus, surplus.size_of, assignment
 
-    return request.surplus.compress(list(steps), select, to_block)
+    def quantize(self, steps: _Steps) -> dict[Chunk, Block]:
+        slot, owned, coarser, _ = self._assignment
+
+        def step_of(chunk: Chunk) -> np.float32:
+            step = steps[chunk] * (coarser if chunk.index in owned else 1)
+            return np.float32(min(max(step, _MIN_STEP), MAX_VALUE))
+
+        def select(chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
+            phases, step = put(_phases(chunk, slot), terms.anchor.device), float(step_of(chunk))
+            selection: Pending[Selection | None] = kernels_for(terms.anchor).quantize(
+                terms.anchor, terms.local, terms.residual, phases, chunk.lead, step, terms.capacity
+            )
+            return selection
+
+        def to_block(chunk: Chunk, selection: Selection) -> Block:
+            positions, levels = selection.positions.numpy(), selection.values.numpy()
+            if not len(positions):
+                return Block()
+            keys, levels = to_keys(positions, levels, _phases(chunk, slot), chunk.lead)
+            return Block(keys, levels, np.full(1, step_of(chunk)))
+
+        return self._surplus.select(select, to_block, list(steps))
+
+    def fit(self, steps: _Steps) -> tuple[_Steps, dict[Chunk, Block]]:
+        """Raise all step sizes together until the update fits. That sets off no burst of sends."""
+        if (limit := self._assignment.max_bytes) is None:
+            return steps, self.quantize(steps)
+        bare = self._size_of({})
+        while True:
+            size = self._size_of(blocks := self.quantize(steps))
+            if size <= max(limit, bare) or min(steps.values()) >= MAX_VALUE:
+                return steps, blocks
+            factor = max((size - bare) / max(_AIM * (limit - bare), 1), 1 / _AIM)
+            steps = {chunk: factor * step for chunk, step in steps.items()}
+
+    def refine(
+        self, steps: _Steps, blocks: dict[Chunk, Block], least: Mapping[Chunk, float]
+    ) -> tuple[_Steps, dict[Chunk, Block]]:
+        """Halve the steps that a budget has raised, the coarsest first, while their bursts fit."""
+        limit = self._assignment.max_bytes or 0
+        if steps == least or (size := self._size_of(blocks)) > _CALM * limit:
+            return steps, blocks
+        finer, spare = {}, _AIM * limit - size
+        for chunk in sorted(steps, key=lambda chunk: least[chunk] / steps[chunk]):
+            if steps[chunk] > least[chunk] and _BURST * chunk.size <= spare:
+                finer[chunk] = max(steps[chunk] / 2, least[chunk])
+                spare -= _BURST * chunk.size
+        trial = blocks | self.quantize(finer)
+        return (steps | finer, trial) if self._size_of(trial) <= limit else (steps, blocks)
 
 
 def _phases(chunk: Chunk, slot: int) -> Ints:
-    return dither.phases(chunk.groups, chunk.seed + chunk.start // GROUP, dither.shift(slot))
+    return group_phases(chunk.groups, chunk.seed + chunk.start // GROUP, slot_shift(slot))
 
 
-_Fitted = tuple[_Steps, dict[Chunk, Block]]
+@cache
+def slot_shift(slot: int) -> int:
+    """Reversed bits shift the dither of slots 0, 1, 2, 3 by 0, 1/2, 1/4, 3/4 of a step.
+
+    When islands move a weight alike, their thresholds interleave, and the mean is rounded to a
+    fraction of the step.
+    """
+    return int(f"{slot:032b}"[::-1], 2)
 
 
-def _coarsened(request: Request, steps: _Steps, limit: int) -> _Fitted:
-    """Raise all step sizes together until the update fits. That sets off no burst of sends."""
-    bare = request.size_of({})
-    while True:
-        blocks = _quantize(request, steps)
-        size = request.size_of(blocks)
-        if size <= max(limit, bare) or min(steps.values()) >= MAX_VALUE:
-            return steps, blocks
-        factor = max((size - bare) / max(_AIM * (limit - bare), 1), 1 / _AIM)
-        steps = {chunk: factor * step for chunk, step in steps.items()}
+@kernel
+def group_phases(groups: int, seed: int, shift: int) -> Ints:
+    """The dither of each group's first weight, in 2^-32: MurmurHash3's finaliser, plus `shift`."""
+    hashes = np.empty(groups, int32)
+    for group in range(groups):
+        x = uint32(seed + group)
+        x = uint32((x ^ x >> 16) * 0x85EBCA6B)
+        x = uint32((x ^ x >> 13) * 0xC2B2AE35)
+        hashes[group] = (x ^ x >> 16) + shift
+    return hashes
 
 
-def _refined(
-    request: Request, steps: _Steps, blocks: dict[Chunk, Block], least: _Steps, limit: int
-) -> _Fitted:
-    """Halve step sizes that a budget has raised, the coarsest first, as far as their bursts fit."""
-    if steps == least or (size := request.size_of(blocks)) > _CALM * limit:
-        return steps, blocks
-    finer, spare = {}, _AIM * limit - size
-    for chunk in sorted(steps, key=lambda chunk: least[chunk] / steps[chunk]):
-        if steps[chunk] > least[chunk] and _BURST * chunk.size <= spare:
-            finer[chunk] = max(steps[chunk] / 2, least[chunk])
-            spare -= _BURST * chunk.size
-    trial = blocks | _quantize(request, finer)
-    return (steps | finer, trial) if request.size_of(trial) <= limit else (steps, blocks)
+@kernel
+def to_keys(positions: Ints, levels: Ints, phases: Ints, lead: int) -> tuple[Ints, Ints]:
+    """Counting-sort entries from rising positions into rising keys."""
+    bands = np.empty(len(positions), np.uint8)
+    cursors = np.zeros(GROUP + 1, int32)
+    for entry in range(len(positions)):
+        place = uint32(positions[entry] + lead)
+        bands[entry] = (phases[place // GROUP] >> 24) + place * STRIDE
+        cursors[bands[entry] + 1] += 1
+    for band in range(GROUP):
+        cursors[band + 1] += cursors[band]
+    keys, ordered = np.empty_like(positions), np.empty_like(levels)
+    for entry in range(len(positions)):
+        band = bands[entry]
+        at = uint32(cursors[band])
+        keys[at] = band * len(phases) + uint32(positions[entry] + lead) // GROUP
+        ordered[at] = levels[entry]
+        cursors[band] += 1
+    return keys, ordered
 
 
-def _read_steps(saved: Mapping[str, Any], scale: float) -> dict[str, _Held]:
-    held = {}
-    for name, stored in saved["steps"]:
-        if isinstance(stored, int):  # Up to version 2, the state has the step size's logarithm.
-            held[name] = _Held(StepSize(2.0**stored / scale))
-        elif stored is not None:
-            step, path, rounds, raised = stored
-            size = StepSize(float(step), float(path), int(rounds))
-            held[name] = _Held(size, tuple(map(float, raised)))
-    return held
+@kernel
+def to_positions(keys: Ints, phases: Ints, lead: int) -> Ints:
+    """The position that each key stands for. A damaged key's may lie outside the chunk."""
+    positions = np.empty_like(keys)
+    for entry, key in enumerate(keys):
+        band, group = divmod(uint32(key), uint32(len(phases)))
+        lane = (band - (phases[group] >> 24)) * _INVERSE_STRIDE % GROUP
+        positions[entry] = group * GROUP + lane - lead
+    return positions
+
+
+class _Version1(Reader):
+    """Reads the updates of format version 1, which stored buckets hold.
+
+    A step is a power of two, raised to its weight's spacing, and halved up to four times by row and
+    by column. The numbers of halvings are entries after the weights'.
+    """
+
+    def key_limits(self, chunks: Iterable[Chunk]) -> list[int]:
+        return [chunk.size + self._scales(chunk) for chunk in chunks]
+
+    def accepts(self, blocks: Blocks) -> bool:
+        return all(
+            not len(block.floats)
+            and np.isin(block.levels[block.keys >= c.size], (1, 2, 3, 4)).all()
+            for c, block in blocks.items()
+        )
+
+    def decode(self, blocks: Blocks, slot: int) -> Deltas:
+        return {chunk: self._delta(chunk, block, slot) for chunk, block in blocks.items()}
+
+    def _delta(self, chunk: Chunk, block: Block, slot: int) -> Delta:
+        count, groups = np.searchsorted(block.keys, chunk.size), chunk.size // GROUP
+        phases = group_phases(groups, seed_of(chunk.label), slot_shift(slot))
+        positions = block.keys[:count].copy()
+        grouped = positions < groups * GROUP  # The keys of a last, short group are positions.
+        positions[grouped] = to_positions(positions[grouped], phases, 0)
+
+        halvings = np.zeros(self._scales(chunk), np.int32)
+        halvings[block.keys[count:] - chunk.size] = block.levels[count:]
+        levels = block.levels[:count].astype(np.float32)
+        if len(halvings):
+            rows, columns = np.divmod(positions, width := chunk.shape[-1])
+            levels = np.ldexp(levels, -halvings[rows] - halvings[columns - width])
+
+        weights = chunk.anchor[put(positions, chunk.anchor.device)].numpy(force=True)
+        leading = (weights.view(np.int32) & 0x7F800000).view(np.float32)  # Only the exponent.
+        spacing = 2.0 ** -MANTISSA_BITS["fp32" if self._is_small(chunk) else chunk.precision]
+        return Delta(positions, levels * np.maximum(leading * spacing, 2.0**block.exponent))
+
+    def _scales(self, chunk: Chunk) -> int:
+        is_scaled = not self._is_small(chunk) and 64 <= chunk.shape[-1] <= 60_000
+        return chunk.size // chunk.shape[-1] + chunk.shape[-1] if is_scaled else 0
+
+    def _is_small(self, chunk: Chunk) -> bool:
+        return len(chunk.shape) < 2 or chunk.shape.numel() < 4096

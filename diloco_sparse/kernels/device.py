@@ -71,6 +71,11 @@ def upload(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
+def put(array: NDArray[Any], device: torch.device) -> Tensor:
+    """An array as a tensor on `device`."""
+    return upload(torch.from_numpy(array), device)
+
+
 def write_back(home: Tensor | None, values: Tensor | None) -> None:
     """Copy `values` back to `home`, which they were uploaded from. Read `home` after `wait`."""
     if home is not None and values is not None and values is not home:

@@ -1,4 +1,7 @@
-"""Checks `SparseDiLoCo`'s arguments. Each error names the argument and what it should be."""
+"""Checks `SparseDiLoCo`'s arguments, and makes fragments and a transport of them.
+
+Each error names the argument and what it should be.
+"""
 
 import re
 import sys
@@ -6,27 +9,29 @@ from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from diloco_sparse.bucket.settings import Bucket
-from diloco_sparse.compress.chunks import Param
-from diloco_sparse.compress.sampling import sample
-from diloco_sparse.compress.settings import require_number
-from diloco_sparse.exchange.process_group import ProcessGroupCoordinator, rank_group_of
+from diloco_sparse import naming, shards
+from diloco_sparse.compress.base import Compressor
+from diloco_sparse.compress.chunks import Chunk, Param
 from diloco_sparse.keys import KeySource, require_key
-from diloco_sparse.optimizer.bucket.transport import BucketTransport
-from diloco_sparse.optimizer.collective.transport import CollectiveTransport
-from diloco_sparse.optimizer.fragment.ownership import island_ranks
-from diloco_sparse.optimizer.loop.step_plan import MAX_STEPS
-from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT
-from diloco_sparse.optimizer.protocol.transport import Transport
-from diloco_sparse.ranks import RankGroup
+from diloco_sparse.optimizer.buffers import Buffer
+from diloco_sparse.optimizer.fragment import Budget, Fragment
+from diloco_sparse.optimizer.outer import Outer
+from diloco_sparse.optimizer.state import Layout
+from diloco_sparse.optimizer.storage import Storage
+from diloco_sparse.ranks import Ownership, RankGroup, island_ranks
+from diloco_sparse.transport.base import Transport
+from diloco_sparse.transport.bucket import Bucket
+from diloco_sparse.transport.bucket_rounds import BucketTransport
+from diloco_sparse.transport.process_group import ProcessGroupTransport
+from diloco_sparse.transport.quorum import MAX_STEPS
 
 _MAX_NAME = 128
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 def modules(fragments: Any) -> list[nn.Module]:
@@ -95,45 +100,118 @@ def key(given: KeySource, manager: Any) -> bytes | None:
     return require_key(given, re.sub("://.*", "://...", str(manager.url)) if writes else None)
 
 
-def weight(given: Any) -> float:
-    value = given.item() if hasattr(given, "item") else given
-    if value != 0:
-        require_number("weight, unless it is 0,", value, MIN_WEIGHT, MAX_WEIGHT)
-    return float(value)
-
-
 def count(argument: str, given: Any, least: int) -> int:
     if not isinstance(given, Integral) or not least <= int(given) <= MAX_STEPS:
         raise ValueError(f"{argument} must be a whole number from {least} to 2^40, not {given!r}")
     return int(given)
 
 
-def require_visible_steps(params: Sequence[Param], ranks: RankGroup) -> None:
-    """Refuse 16-bit matrices on which most of a round's inner steps have had no effect."""
-    narrow = [p for p in params if p.parameter.itemsize < 4 and p.anchor.ndim > 1 and p.chunks]
-    own = [float((each.movement != 0).mean()) for each in sample(narrow).values()]
-    moved = [share for shares in ranks.all_gather(own, list[float]) for share in shares if share]
-    if moved and (share := np.median(moved)) < 0.5:
-        raise ValueError(
-            f"only {share:.0%} of the 16-bit weights moved in a round: the inner steps round "
-            "away. Keep the parameters in FP32, and use autocast"
-        )
-
-
 def transport(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Transport:
+    if isinstance(manager, Transport):
+        return manager
     torchft = sys.modules.get("torchft")  # Whoever has a Manager has imported it.
     if torchft is not None and isinstance(manager, torchft.Manager):
-        from diloco_sparse.exchange.torchft import ManagerCoordinator
+        from diloco_sparse.transport.torchft import TorchftTransport
 
-        return CollectiveTransport(ManagerCoordinator(manager, overlap=delay > 0))
+        return TorchftTransport(manager, overlap=delay > 0)
     if isinstance(manager, dist.ProcessGroup):
-        ranks = island_ranks(fragments)
-        return CollectiveTransport(ProcessGroupCoordinator(manager, ranks, overlap=delay > 0))
+        return ProcessGroupTransport(manager, island_ranks(fragments), overlap=delay > 0)
     if isinstance(manager, Bucket):
         group = manager.island_group
         ranks = island_ranks(fragments) if group is None else dist.get_process_group_ranks(group)
-        return BucketTransport(manager, rank_group_of(ranks))
+        return BucketTransport(manager, RankGroup.of(ranks))
     raise ValueError(
         "manager must be a Bucket, a torchft Manager or a process group such as "
         f"torch.distributed.group.WORLD, not {type(manager).__name__}"
     )
+
+
+def build_fragments(
+    modules: Sequence[nn.Module],
+    optimizers: Sequence[Optimizer] | None,
+    compressor: Compressor,
+    storage: Storage,
+    ownership: Ownership,
+) -> Layout:
+    """Make one fragment of each module, with its outer optimizer or else the library's own step.
+
+    A tensor that several modules share belongs to the first. With several fragments, names begin
+    with the fragment's index, as in `1/weight`.
+    """
+    prefixes = [f"{index}/" if len(modules) > 1 else "" for index in range(len(modules))]
+    homes: dict[nn.Parameter, int] = {}
+    aliases: dict[nn.Parameter, list[str]] = {}
+    buffers: list[list[Buffer]] = [[] for _ in modules]
+    seen: set[tuple[nn.Module, str]] = set()
+    for index, (module, prefix) in enumerate(zip(modules, prefixes, strict=True)):
+        for parameter, names in naming.parameters(module).items():
+            homes.setdefault(parameter, index)
+            aliases.setdefault(parameter, []).extend([*(prefix + n for n in names), *names])
+        for attribute, name in naming.buffers(module).items():
+            if attribute not in seen and ownership.owns(getattr(*attribute)):
+                seen.add(attribute)
+                buffers[index].append(Buffer(prefix + name, *attribute))
+
+    trainable = [parameter for parameter in homes if parameter.requires_grad]
+    if not trainable:
+        raise ValueError("model_fragments have no trainable parameter")
+    precisions = compressor.precisions([aliases[parameter] for parameter in trainable])
+    params: list[list[Param]] = [[] for _ in modules]
+    whole_sizes: list[list[int]] = [[] for _ in modules]
+    last_chunks, ranks = dict[int, Chunk](), ownership.ranks
+    for parameter, precision in zip(trainable, precisions, strict=True):
+        name, home = aliases[parameter][0], homes[parameter]
+        _check(name, parameter)
+        if ownership.owns(parameter):
+            param = Param(
+                name,
+                parameter,
+                storage.zeros(shards.local(parameter).shape),
+                precision,
+                rank=ranks.rank,
+                number=len(whole_sizes[home]),
+                previous=last_chunks.get(home),
+            )
+            params[home].append(param)
+            if param.chunks:
+                last_chunks[home] = param.chunks[-1]
+        whole_sizes[home].append(parameter.numel())
+
+    outers = _outers(optimizers, params, storage)
+    fragments = [
+        Fragment(params[index], buffers[index], outers[index], compressor, whole_sizes[index])
+        for index in range(len(modules))
+    ]
+    if (limit := compressor.byte_limit) is not None:
+        for fragment in fragments:
+            fragment.budget = Budget.of_rank(limit, fragment.size, fragment.least_payload, ranks)
+    frozen: dict[str, Tensor] = {
+        aliases[p][0]: p for p in homes if not p.requires_grad and ownership.owns(p)
+    }
+    borrowed: dict[str, Tensor] = {aliases[p][0]: p for p in trainable if not ownership.owns(p)}
+    return Layout(fragments, frozen, borrowed)
+
+
+def _outers(
+    optimizers: Sequence[Optimizer] | None, params: Sequence[list[Param]], storage: Storage
+) -> list[Outer]:
+    """The outer step of each fragment. Several may share an optimizer."""
+    if optimizers is None:
+        return [Outer(None, own, storage) for own in params]
+    stepped: dict[Optimizer, list[Param]] = {}
+    for optimizer, own in zip(optimizers, params, strict=True):
+        stepped.setdefault(optimizer, []).extend(own)
+    outers = {optimizer: Outer(optimizer, own, storage) for optimizer, own in stepped.items()}
+    return [outers[optimizer] for optimizer in optimizers]
+
+
+def _check(name: str, parameter: nn.Parameter) -> None:
+    if isinstance(parameter, nn.UninitializedParameter) or parameter.is_meta:
+        raise ValueError(f"parameter {name!r} has no values yet; materialise the model first")
+    if getattr(parameter, "_fsdp_flattened", False) or getattr(parameter, "_is_flat_param", False):
+        raise ValueError(
+            f"parameter {name!r} is managed by FullyShardedDataParallel (FSDP1), which is not "
+            "supported; shard the model with torch.distributed.fsdp.fully_shard (FSDP2)"
+        )
+    if parameter.dtype not in _DTYPES:
+        raise ValueError(f"parameter {name!r} is {parameter.dtype}, which cannot be synced")

@@ -1,18 +1,20 @@
-"""The stored form of an island: `SparseDiLoCo.state_dict()`. The API reference lists its keys."""
+"""The stored form of an island, `SparseDiLoCo.state_dict()`, in all its versions."""
 
 from collections.abc import Mapping
 from typing import Any
 
+import msgspec
 from torch import Tensor
 
-from diloco_sparse.compress.preparation import Preparation
+from diloco_sparse.compress.surplus import Preparation
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.optimizer.fragment.fragment import LocalWeights
-from diloco_sparse.optimizer.loop.step_plan import StepPlan
-from diloco_sparse.optimizer.protocol.island import Island, OwnUpdate
-from diloco_sparse.optimizer.state.ledger import Ledger
-from diloco_sparse.optimizer.state.private import RUN_ID_SIZE, Progress
+from diloco_sparse.optimizer.fragment import LocalWeights
+from diloco_sparse.optimizer.island import Island
+from diloco_sparse.optimizer.pace import StepPlan
+from diloco_sparse.optimizer.propose import OwnUpdate
+from diloco_sparse.optimizer.state import Ledger, Progress
 from diloco_sparse.ranks import RankGroup
+from diloco_sparse.transport.quorum import RUN_ID_SIZE
 from diloco_sparse.wire.primitives import digest, pack, unpack
 from diloco_sparse.wire.pytree import check_tensors
 
@@ -27,12 +29,12 @@ def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
             "an error cut a commit short, or one is under way: the state is not whole"
         )
     private, shared = island.private, island.shared.state_dict()
-    plan = island.balance.plan.save()
+    plan = tuple(msgspec.to_builtins(island.balance.plan))
     snapshot: tuple[Any, ...] = ()
     if in_flight is not None and (local := in_flight.local) is not None:
         snapshot = dict(local.tensors), dict(local.buffers), in_flight.weight
         snapshot += (local.preparation.save(),)
-    state = {
+    return {
         "version": VERSION,
         "name": private.name,
         **shared,
@@ -44,22 +46,17 @@ def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
         "inner_steps": private.progress.steps,
         "unsent": tuple(sorted(private.progress.unsent)),
         "in_flight": snapshot,
+        "steps": tuple(private.compressor_state.items()),
     }
-    encoder = private.encoder.state_dict()
-    if taken := sorted(state.keys() & encoder.keys()):
-        kind = type(private.encoder).__name__
-        raise ValueError(f"{kind} saves the key {taken[0]!r}, which the island's state has already")
-    # Every state has the default encoder's key, so that a run can change to that compressor.
-    return state | {"steps": ()} | encoder
 
 
 def load(
     island: Island, saved: Mapping[str, Any], *, own: bool, as_newcomer: bool
-) -> tuple[OwnUpdate | None, bytes]:
+) -> tuple[tuple[LocalWeights, float] | None, bytes]:
     """Check all of `saved`, and only then load it.
 
     Unless the state is this island's `own`, only its shared part and its progress are taken.
-    Returns the update that was in flight, and the model's `untrained_digest` if that is known.
+    Returns what was in flight, and the model's `untrained_digest` if that is known.
     """
     if "version" not in saved:
         raise FormatError("this is not the state of a SparseDiLoCo: it has no version")
@@ -77,11 +74,11 @@ def load(
             raise ValueError(f"the run's id is {run_text!r}")
         missed, usual, plan, decays = saved["missed"]
         missed, usual = int(missed), [float(norm) for norm in usual]
-        plan = StepPlan.load(plan) if own else StepPlan()
+        plan = msgspec.convert(plan, StepPlan) if own else StepPlan()
         progress = Progress(bool(saved["begun"]), int(saved["inner_steps"]), set(saved["unsent"]))
         progress.decays = {name: float(decay) for name, decay in decays.items()}
         residuals = _checked_residuals(island, saved)
-        private.encoder.check(saved)
+        steps = shared.fragment.compressor.read_state(dict(saved["steps"]))
         in_flight = _in_flight(island, saved) if own and saved["in_flight"] else None
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise FormatError(f"the state is incomplete or malformed: {error!r}") from None
@@ -94,14 +91,15 @@ def load(
     with island.guard.changing():
         if own and residuals:
             private.feedback.load(residuals)
-            private.encoder.load_state_dict(saved)
+            private.compressor_state = dict(steps)
         else:
-            private.reset()
+            private.reset(shared.params)
         if not own or len(usual) != len(private.usual):
             usual = [0.0] * len(private.usual)
         private.progress, private.missed, private.usual = progress, missed, usual
         private.run, private.active, private.undo_to = run, False, None
-        island.balance.plan = plan
+        private.restored, island.balance.plan = bool(ledger), plan
+        island.late_work.aside, island.late_work.has_met = None, False
         shared.load(saved, ledger)
     return in_flight, untrained
 
@@ -139,7 +137,7 @@ def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:
 def _from_version_2(saved: Mapping[str, Any]) -> dict[str, Any]:
     """A state of version 2, which has no plan of steps and knows no own outer step."""
     in_flight = saved["in_flight"] and (*saved["in_flight"], Preparation().save())
-    return {**saved, "missed": (*saved["missed"], StepPlan().save(), {}), "in_flight": in_flight}
+    return {**saved, "missed": (*saved["missed"], (), {}), "in_flight": in_flight}
 
 
 def _from_version_3(saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -172,7 +170,7 @@ def _checked_residuals(island: Island, saved: Mapping[str, Any]) -> Mapping[str,
     return residuals
 
 
-def _in_flight(island: Island, saved: Mapping[str, Any]) -> OwnUpdate:
+def _in_flight(island: Island, saved: Mapping[str, Any]) -> tuple[LocalWeights, float]:
     tensors, buffers, weight, preparation = saved["in_flight"]
     fragments = island.shared.fragments
     anchors = {
@@ -181,5 +179,4 @@ def _in_flight(island: Island, saved: Mapping[str, Any]) -> OwnUpdate:
     check_tensors("snapshot", tensors, anchors)
     tensors = {name: tensors[name].to(each.device, copy=True) for name, each in anchors.items()}
     buffers = {index: value.to("cpu", copy=True) for index, value in buffers.items()}
-    local = LocalWeights(tensors, buffers, True, Preparation.load(preparation))
-    return OwnUpdate(island, local, float(weight))
+    return LocalWeights(tensors, buffers, True, Preparation.load(preparation)), float(weight)

@@ -7,40 +7,31 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from diloco_sparse import compress, naming, shards
-from diloco_sparse.bucket.settings import Bucket
-from diloco_sparse.compress.base import InnerLoop
-from diloco_sparse.compress.settings import require_number
-from diloco_sparse.errors import WaitTimeoutError
-from diloco_sparse.exchange.deadline import Deadline
+from diloco_sparse.compress.chunks import sample
+from diloco_sparse.compress.surplus import InnerLoop
+from diloco_sparse.errors import WaitTimeoutError, require_number
 from diloco_sparse.keys import KeySource
-from diloco_sparse.optimizer import arguments, checkpoint
-from diloco_sparse.optimizer.fragment.fragment import build_fragments
-from diloco_sparse.optimizer.fragment.ownership import Ownership
-from diloco_sparse.optimizer.fragment.storage import Storage
-from diloco_sparse.optimizer.loop.balance import Balance
-from diloco_sparse.optimizer.loop.inner import Inner
-from diloco_sparse.optimizer.loop.late_work import LateWork
-from diloco_sparse.optimizer.loop.live_model import LiveModel
-from diloco_sparse.optimizer.loop.loads import Loads
-from diloco_sparse.optimizer.loop.preparer import Preparer
-from diloco_sparse.optimizer.loop.publishing import Publishing
-from diloco_sparse.optimizer.loop.step_plan import StepPlan
-from diloco_sparse.optimizer.protocol.advice import Advice
-from diloco_sparse.optimizer.protocol.island import Island, OwnUpdate
-from diloco_sparse.optimizer.protocol.quorum import MAX_WEIGHT, MIN_WEIGHT, Stage
-from diloco_sparse.optimizer.protocol.round import Round
-from diloco_sparse.optimizer.protocol.shared_config import fixed_config
-from diloco_sparse.optimizer.protocol.transport import Attempt
+from diloco_sparse.optimizer import arguments, checkpoint, heal
+from diloco_sparse.optimizer.inner import Inner, decay_rates
+from diloco_sparse.optimizer.island import Island, Options
+from diloco_sparse.optimizer.live_model import LiveModel, Loads
+from diloco_sparse.optimizer.pace import Balance, StepPlan
+from diloco_sparse.optimizer.publishing import Publishing
 from diloco_sparse.optimizer.report import RoundReport
-from diloco_sparse.optimizer.state.private import PrivateState
-from diloco_sparse.optimizer.state.shared import SharedState
-from diloco_sparse.optimizer.warmup import warm_up_kernels
+from diloco_sparse.optimizer.round import Advice, Round, prepared
+from diloco_sparse.optimizer.state import PrivateState, SharedState
+from diloco_sparse.optimizer.storage import Storage
+from diloco_sparse.ranks import Ownership
+from diloco_sparse.transport.base import Alone, Behind, Deadline, Ended, Outcome, Transport
+from diloco_sparse.transport.bucket import Bucket
+from diloco_sparse.transport.quorum import MAX_INTRODUCTION, MAX_WEIGHT, MIN_WEIGHT, Stage
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -49,7 +40,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("diloco_sparse")
 
-_MAX_STALENESS = 4
 _SCRUB_ROUNDS = 32
 """In this many rounds, all of the inner optimizer's state is checked once."""
 
@@ -94,13 +84,13 @@ class SparseDiLoCo:
             with the fastest. A `weight` that is a number is scaled to the steps taken. All islands
             must choose alike.
         max_staleness: How many syncs of the whole model an island's steps may miss and still
-            count. Above 0, the steps taken during an overlap count too. By default it is 4. With 0
-            they are dropped, as in torchft.
+            count. By default they always count, as do those of an overlap, but for steps from
+            before the island met the run, which may miss 4. With 0 all are dropped, as in torchft.
     """
 
     def __init__(
         self,
-        manager: "Bucket | Manager | dist.ProcessGroup",
+        manager: "Bucket | Manager | dist.ProcessGroup | Transport",
         model_fragments: Sequence[nn.Module],
         inner_optimizer: Optimizer | Sequence[Optimizer],
         outer_optimizer: Optimizer | Sequence[Optimizer] | None = None,
@@ -128,7 +118,7 @@ class SparseDiLoCo:
         require_number("fragment_update_alpha", fragment_update_alpha, 0, 1)
         require_number("max_wait", max_wait, 0)
         self._delay, self._alpha = fragment_sync_delay, float(fragment_update_alpha)
-        self._weight = weight if callable(weight) else arguments.weight(weight)
+        self._weight = weight if callable(weight) else _checked_weight(weight)
         inners = arguments.optimizers("inner_optimizer", inner_optimizer)
         outers = arguments.outer_optimizers(outer_optimizer, len(modules), inners)
         rule, secret = compress.resolve(compressor), arguments.key(key, manager)
@@ -142,11 +132,13 @@ class SparseDiLoCo:
 
         shards.reshard(modules)
         self._transport = transport = arguments.transport(manager, modules, fragment_sync_delay)
-        staleness = _MAX_STALENESS if max_staleness is None else max_staleness
-        staleness = arguments.count("max_staleness", staleness, 0)
+        if max_staleness is not None:
+            max_staleness = arguments.count("max_staleness", max_staleness, 0)
         self._ranks = ranks = transport.ranks
         ownership = Ownership(ranks, modules)
-        self._shared = SharedState(build_fragments(modules, outers, rule, storage, ownership))
+        self._shared = SharedState(
+            arguments.build_fragments(modules, outers, rule, storage, ownership)
+        )
         self._anonymous = name is None and transport.name is None
         if name is None:
             name = transport.name or uuid.uuid4().hex[:12]
@@ -156,26 +148,14 @@ class SparseDiLoCo:
         self._private = PrivateState(first_ranks_name, self._shared, rule, storage, loop)
         self._model = LiveModel(modules, inner, ownership, self._shared, self._private)
         self._model.watch.require_synced(inner.trained())
-        self._island = island = Island(
-            shared=self._shared,
-            private=self._private,
-            model=self._model,
-            late_work=LateWork(self._shared, self._private, self._model, staleness),
-            balance=Balance(balance_steps, self._period, self._delay),
-            ranks=ranks,
-            key=secret,
-            fixed_config=fixed_config(
-                self._shared, rule, ranks.size, bool(reject_outliers), balance_steps
-            ),
-            period=self._period,
-            max_wait=max_wait,
-            reject_outliers=reject_outliers,
-        )
+        options = Options(secret, max_wait, bool(reject_outliers), max_staleness)
+        self._balance = Balance(balance_steps, self._period, self._delay)
+        self._island = island = Island(self._model, transport, self._balance, options)
         for index, module in enumerate(modules):
             self.require_same(naming.settings(module, f"{index}/" if len(modules) > 1 else ""))
-        self._loads = Loads(self._model, self._shared, self._private, island.guard, self._alpha)
-        self._preparer = Preparer(self._shared, self._private, inner, ranks, self._alpha)
-        self._modules, self._on_round, self._advice = modules, on_round, Advice()
+        self._loads, self._advice = Loads(self._model, island.guard), Advice(island)
+        self._modules, self._on_round = modules, on_round
+        self._names = {param.parameter: name for name, param in self._shared.params.items()}
         marked_fp32 = {
             param.parameter
             for param in self._shared.params.values()
@@ -199,7 +179,7 @@ class SparseDiLoCo:
             "fragment_sync_delay": fragment_sync_delay,
             "fragment_update_alpha": self._alpha,
             "balance_steps": balance_steps,
-            "max_staleness": staleness,
+            "max_staleness": max_staleness,
         }
         if callable(record := getattr(on_round, "record_settings", None)):
             record(self.settings)
@@ -207,7 +187,9 @@ class SparseDiLoCo:
     def __enter__(self) -> Self:
         self._model.inner.attach(self._before_step, self._after_step)
         self._entered = self._inside = True
-        if self._publishing:  # The first step may wait for a worker, which waits for weights.
+        if (
+            self._publishing.publishers
+        ):  # The first step may wait for a worker, which waits for weights.
             self.catch_up()
         return self
 
@@ -256,7 +238,16 @@ class SparseDiLoCo:
     @staticmethod
     def warm_up(compressor: str | compress.Compressor = "visible") -> None:
         """Compile the CPU kernels now, so that no island has to wait for that in a round."""
-        warm_up_kernels(type(compress.resolve(compressor))())
+        model, rule = (
+            nn.ParameterList([torch.ones(64, 64), torch.ones(64)]),
+            compress.resolve(compressor),
+        )
+        inner = torch.optim.SGD(model.parameters())
+        outer = torch.optim.SGD([{"params": model[0], "momentum": 0.9}, {"params": model[1]}])
+        with SparseDiLoCo(Alone(), [model], inner, outer, 1, compressor=type(rule)(), key="none"):
+            for parameter in model:
+                parameter.grad = torch.ones_like(parameter)
+            inner.step()
 
     def require_same(self, settings: Mapping[str, str]) -> None:
         """Add settings of your own, by label, to those that islands compare when they meet.
@@ -264,16 +255,16 @@ class SparseDiLoCo:
         An island that differs is refused, as it is for another compressor. Call this before the
         first step and before `catch_up`, as a bucket compares settings only once.
         """
-        self._island.fixed_config.update({str(k): str(text) for k, text in settings.items()})
+        self._island.fixed.update({str(k): str(text) for k, text in settings.items()})
 
     def introduce(self, text: str) -> None:
         """Give the other islands a short text, which their reports have from the next round on.
 
         All ranks call this together, and the first one's text counts.
         """
-        if len(text) > 256:
-            raise ValueError(f"an introduction has at most 256 characters, not {len(text)}")
-        self._private.batches = self._ranks.all_gather(text, str)[0]
+        if len(text) > MAX_INTRODUCTION:
+            raise ValueError(f"text has {len(text)} characters, and at most {MAX_INTRODUCTION} fit")
+        self._private.introduction = self._ranks.all_gather(text, str)[0]
 
     def plan(self, steps: int, batch_size: int = 1) -> None:
         """Say how many inner steps this island has still to take, so that all end together.
@@ -287,9 +278,9 @@ class SparseDiLoCo:
             steps: The steps from now until `finish`. A later call replaces the number.
             batch_size: The samples or tokens in one step, over all ranks of the island.
         """
-        if self.settings["balance_steps"]:
+        if self._balance.enabled:
             raise ValueError("with balance_steps, speed decides an island's steps, and no plan can")
-        plan = self._island.balance.plan
+        plan = self._balance.plan
         plan.batch_size = arguments.count("batch_size", batch_size, 1)
         plan.left = arguments.count("steps", steps, 0)
 
@@ -301,21 +292,21 @@ class SparseDiLoCo:
         """
         if not self._entered and not self._private.progress.begun:
             raise RuntimeError("no step was counted: train inside `with SparseDiLoCo(...)`")
-        self._island.balance.plan.left, self._unfinished = 0, False
+        self._balance.plan.left, self._unfinished = 0, False
         self._before_step()
         self._shared.hash_frozen(always=True)
         progress = self._private.progress
         if self._round is not None:
             self._complete(self._alpha)
         while True:
-            sends = self._shared.fragment_index in progress.unsent
-            self._open(Stage.FINISHING if progress.unsent else Stage.DONE, sends=sends)
-            if self._complete(alpha=0.0).all_done:
+            self._open(Stage.FINISHING if progress.unsent else Stage.DONE)
+            if isinstance(self._complete(alpha=0.0), Ended):
                 break
-        progress.steps, self._island.balance.plan = 0, StepPlan()
+        progress.steps, self._balance.plan = 0, StepPlan()
         self._model.restart()
         self._model.watch.mark()
-        self._publishing.finish(self.round, self.run_id)
+        if self._publishing.publishers:
+            self._publishing.finish(self.round, self.run_id)
         with self._waiting() as deadline:
             self._transport.flush(deadline)
         if not self._inside:
@@ -385,7 +376,7 @@ class SparseDiLoCo:
             return {}  # The user registered this with the Manager, but no residual may travel.
         if not self._private.progress.begun:
             self._shared.capture(self._transport.first_round())
-        in_flight = current.own if current is not None and current.in_flight else None
+        in_flight = current.own if current is not None and current.own.in_flight else None
         self._unfinished = False
         self._shared.hash_frozen()
         return checkpoint.nest(checkpoint.save(self._island, in_flight), self._ranks)
@@ -411,9 +402,8 @@ class SparseDiLoCo:
             self._private.name = str(state_dict.get("name"))
         self._round = None
         if in_flight is not None:
-            self._round = Round(self._island, self._transport, in_flight, Stage.TRAINING)
+            self._round = Round(self._island, Stage.TRAINING, *in_flight)
         self._caught_up = False
-        self._island.late_work.discard()
         return own
 
     def _before_step(self) -> None:
@@ -423,7 +413,7 @@ class SparseDiLoCo:
             self._loads.check(in_round=self._round is not None)
         else:
             self._loads.begin(self._transport.first_round())
-        plan = self._island.balance.plan
+        plan = self._balance.plan
         # Steps that lie behind have a round coming, which tells the plans too.
         meets = plan.left and not (plan.met or self._private.progress.unsent or self._round)
         if meets:
@@ -431,12 +421,13 @@ class SparseDiLoCo:
         # An update that is due comes first: the round may have taken it before a restart.
         if not self._caught_up and self._round is None and self.inner_steps < self._period:
             with self._waiting() as deadline:
-                self._transport.catch_up(self._island, None, deadline)
+                self._island.catch_up(None, deadline)
             self._caught_up = True
-            self._island.balance.resume()
+            self._balance.resume()
         if meets:
             self._meet()
-        if self._round is None or self._round.background.future is None:  # That uses the ranks too.
+        # An attempt in the background uses the ranks' group too.
+        if self._publishing.publishers and (self._round is None or self._round.background is None):
             self._publishing.begin(self.round, self.run_id)
 
     def _meet(self) -> None:
@@ -445,17 +436,17 @@ class SparseDiLoCo:
             outlooks = self._transport.read_plans(self._island, deadline)
         if outlooks is not None:
             self._island.follow_plans(outlooks)
-        else:
-            own = OwnUpdate(self._island, None, 0.0)
-            self._round = Round(self._island, self._transport, own, Stage.MEETING)
-            self._complete(alpha=0.0)
-            self._model.watch.note_versions()
-        self._island.balance.resume()
+        while outlooks is None:
+            self._round = Round(self._island, Stage.MEETING)
+            if not isinstance(self._complete(alpha=0.0), Behind):
+                break
+        self._model.watch.note_versions()
+        self._balance.resume()
 
     @contextmanager
     def _waiting(self, deadline: Deadline | None = None) -> Iterator[Deadline]:
         """A wait that `max_wait` or `interrupt` ends, even an `interrupt` from before it."""
-        deadline = deadline or Deadline(self.name, self.round + 1, self._island.max_wait)
+        deadline = deadline or Deadline(self.name, self.round + 1, self._island.options.max_wait)
         deadline.start()
         self._deadline = deadline
         deadline.interrupted |= self._interrupted
@@ -466,17 +457,19 @@ class SparseDiLoCo:
             raise
 
     def _after_step(self, steps: int, optimizer: Optimizer) -> None:
-        progress, balance = self._private.progress, self._island.balance
+        progress, balance = self._private.progress, self._balance
         self._unfinished = False
         if self._rising_from is None:
-            self._transport.check(self._island)
+            heal.flatten_user_state(self._transport)  # Refuse now what no heal could carry.
             # A resumed island has passed the check, and its rate may have decayed since.
             is_safe = self.name in self._shared.ledger or self._model.inner.keeps_small_steps()
             self._rising_from = math.inf if is_safe else self._model.inner.top_rate()
-        if steps and not (balance.plan.met or self._settings["balance_steps"]):
+        if steps and not (balance.plan.met or balance.enabled):
             position = self.round * self._period + progress.steps + steps
             self._model.inner.schedules.follow(self._private.missed * self._period, position)
-        self._preparer.note_step(optimizer)
+        if self._island.stretches:
+            self._note_decay(optimizer)
+        self._transport.note_step()
         progress.steps += balance.count(steps, self.round, progress.steps)
         progress.unsent.update(range(len(self._shared.fragments)))
         self._model.watch.note_versions()
@@ -490,91 +483,120 @@ class SparseDiLoCo:
         balance.resume()
         self._unfinished = True
 
+    def _note_decay(self, optimizer: Optimizer) -> None:
+        """Add a step's weight decay to that of the steps which no round has taken."""
+        progress = self._private.progress
+        for index, fragment in enumerate(self._shared.fragments):
+            for param in () if index in progress.unsent else fragment.params:
+                progress.decays.pop(param.name, None)
+        for parameter, rate in decay_rates(optimizer):
+            if name := self._names.get(parameter):
+                so_far = progress.decays.get(name, 0.0)
+                progress.decays[name] = so_far + (1 - so_far) * rate
+
     def _advance(self) -> None:
         """Run the round if it is due. With overlap, start it in the background before that."""
-        due = self._private.progress.steps >= self._period
-        sends = self._shared.fragment_index in self._private.progress.unsent
+        progress = self._private.progress
+        due = progress.steps >= self._period
         try:
-            current = self._round or self._open(Stage.TRAINING, sends=sends, snapshot=not due)
+            current = self._round or self._open(Stage.TRAINING, snapshot=not due)
             if not due:
                 current.start_in_background()
-            # The steps that missed one round, if they were kept, go into the next.
-            while due and self._complete(self._alpha).missed and self._private.progress.unsent:
-                self._open(Stage.TRAINING, sends=True, weight=current.own.weight)
+            # An island that has caught up comes again if it has kept its steps, or is waited for.
+            while due and isinstance(self._complete(self._alpha), Behind):
+                if due := bool(progress.unsent) or not self._transport.has_log:
+                    self._open(Stage.TRAINING, weight=current.own.weight or None)
         finally:
             self._model.watch.note_versions()
 
-    def _open(
-        self, stage: Stage, *, sends: bool, snapshot: bool = False, weight: float | None = None
-    ) -> Round:
+    def _open(self, stage: Stage, *, snapshot: bool = False, weight: float | None = None) -> Round:
         """Begin a round with the weights as they are now."""
         fragment, inner, local = self._shared.fragment, self._model.inner, None
         self._model.watch.require_same_parameters()
         self._model.watch.require_synced(inner.trained())
         self._shared.hash_frozen(always=self.round.bit_count() == 1)
-        if weight is None:
-            weight = self._next_weight() if sends else 0.0
-        if sends:
+        if self._shared.fragment_index not in self._private.progress.unsent:
+            weight = 0.0
+        else:
+            weight = self._next_weight() if weight is None else weight
             self._check_steps()
         # A second moment can overflow and freeze its weights, which then stay finite.
         if inner.scrub(self.round % _SCRUB_ROUNDS, _SCRUB_ROUNDS):
             logger.warning("%r reset inner optimizer state that was not finite", self.name)
         if weight:
             local = fragment.local_weights(self._storage if snapshot else None)
-        local = self._preparer.prepare(local, weight, self._island.balance.share)
+        local = prepared(self._island, local, weight)
         until_round = self._period - self._private.progress.steps
-        self._island.balance.plan.announce(until_round * (stage is Stage.TRAINING), self._period)
-        own = OwnUpdate(self._island, local, weight)
-        self._round = Round(self._island, self._transport, own, stage)
+        self._balance.plan.announce(until_round * (stage is Stage.TRAINING), self._period)
+        self._round = Round(self._island, stage, local, weight)
         return self._round
 
     def _check_steps(self) -> None:
-        """Refuse steps that round away, in the first round in which the rate has not risen."""
-        if self._rising_from is not None and self._rising_from < math.inf:
-            rate = self._model.inner.top_rate()
-            rising = rate > self._rising_from or not rate
-            if not rising:
-                arguments.require_visible_steps(self._shared.fragment.params, self._ranks)
-            self._rising_from = rate if rising else math.inf
+        """Refuse 16-bit matrices whose steps round away, once the rate has stopped rising."""
+        if self._rising_from is None or self._rising_from == math.inf:
+            return
+        rate = self._model.inner.top_rate()
+        if rate > self._rising_from or not rate:
+            self._rising_from = rate
+            return
+        params = self._shared.fragment.params
+        narrow = [p for p in params if p.parameter.itemsize < 4 and p.anchor.ndim > 1 and p.chunks]
+        own = [float((each.movement != 0).mean()) for each in sample(narrow).values()]
+        moved = [
+            each for shares in self._ranks.all_gather(own, list[float]) for each in shares if each
+        ]
+        if moved and (share := np.median(moved)) < 0.5:
+            raise ValueError(
+                f"only {share:.0%} of the 16-bit weights moved in a round: the inner steps round "
+                "away. Keep the parameters in FP32, and use autocast"
+            )
+        self._rising_from = math.inf
 
     def _next_weight(self) -> float:
         """The island's weight in the mean. A function is taken to measure the work itself."""
-        balance = self._island.balance
+        balance = self._balance
         if callable(self._weight):
-            weight = arguments.weight(self._weight())
+            weight = _checked_weight(self._weight())
         else:
             weight = self._weight * balance.share * balance.plan.batch_share
-        if not self._preparer.stretches:  # A raw movement is in proportion to its steps.
+        if not self._island.stretches:  # A raw movement is in proportion to its steps.
             weight /= balance.plan.share
         return weight and min(max(weight, MIN_WEIGHT), MAX_WEIGHT)
 
-    def _complete(self, alpha: float) -> Round:
-        """Run the open round to its end, and return it."""
+    def _complete(self, alpha: float) -> Outcome | None:
+        """Run the open round to its end."""
         current = self._round
         assert current is not None
         try:
             with self._waiting(current.deadline):
-                for attempt in current.attempts(alpha):
-                    if attempt.committed:  # Before the announcement: `on_round` may save the state.
+                for error in current.attempts(alpha):
+                    if error is None:  # Before the announcement: `on_round` may save the state.
                         self._round = None
-                    self._announce(attempt, current.own)
+                    self._announce(current, error)
         finally:
             if (unfinished := self._round) is not None:
                 unfinished.pause()
                 # A round without a snapshot is dropped, and opened again from newer weights.
-                self._round = unfinished if unfinished.in_flight else None
-        return current
+                self._round = unfinished if unfinished.own.in_flight else None
+        return current.outcome
 
-    def _announce(self, attempt: Attempt, own: OwnUpdate) -> None:
+    def _announce(self, round: Round, error: Exception | None) -> None:
         """Publish a committed round, and report any attempt."""
-        quorum = attempt.quorum if attempt.committed else None
+        quorum = round.own.quorum
         try:
-            if quorum is not None:
+            if error is None and self._publishing.publishers:
                 leads = quorum.members[0].name == self.name
                 self._publishing.after_round(self.round, self.run_id, leads=leads)
         finally:  # The round stands even if it cannot be published.
-            report = attempt.report(self._island, own)
-            if quorum is not None:
-                self._advice.consider(self._island, quorum, report)
+            report = round.report(error)
+            if error is None:
+                self._advice.consider(quorum, report)
             if self._on_round is not None:
                 self._on_round(report)
+
+
+def _checked_weight(given: Any) -> float:
+    value = given.item() if hasattr(given, "item") else given
+    if value != 0:
+        require_number("weight, unless it is 0,", value, MIN_WEIGHT, MAX_WEIGHT)
+    return float(value)

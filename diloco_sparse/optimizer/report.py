@@ -1,12 +1,9 @@
 """What `on_round` is told."""
 
-import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-PHASES = ("join", "heal", "propose", "encode", "exchange", "decode", "vote", "commit")
 HealKind = Literal["replay", "copy"]
 
 
@@ -51,18 +48,3 @@ class RoundReport:
     """How this island caught up with the others, if it had to."""
     error: str | None = None
     """Why the attempt failed, or why this island sat the round out."""
-
-
-class Stopwatch:
-    """Adds up wall time by phase."""
-
-    def __init__(self) -> None:
-        self.seconds = dict.fromkeys(PHASES, 0.0)
-
-    @contextmanager
-    def __call__(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        try:
-            yield
-        finally:
-            self.seconds[phase] += time.perf_counter() - start

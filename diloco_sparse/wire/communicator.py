@@ -19,7 +19,7 @@ _PREAMBLE = struct.Struct("<QQ4s")
 _INLINE = 170
 """How much of a message travels with its length, so that a handshake needs no second trip."""
 _MIN_WINDOW, _FIRST_WINDOW, _MAX_WINDOW = 14, 18, 24  # As exponents of 2.
-_NOTHING = as_bytes(b"")
+NOTHING = as_bytes(b"")
 
 
 @dataclass
@@ -52,13 +52,13 @@ class Communicator:
     def all_gather(self, message: Bytes, limit: int) -> list[Bytes]:
         """Send a message to all, and return everyone's by rank."""
         received = self.all_to_all(dict.fromkeys(self._peers, message), limit) or {}
-        return [message if r == self.rank else received.get(r, _NOTHING) for r in range(self.size)]
+        return [message if r == self.rank else received.get(r, NOTHING) for r in range(self.size)]
 
     def all_to_all(self, messages: Mapping[int, Bytes], limit: int) -> dict[int, Bytes] | None:
         """Send each peer its message and return theirs, or None if no member sent anything."""
         if not self._peers:
             return None
-        outgoing = {peer: messages.get(peer, _NOTHING) for peer in self._peers}
+        outgoing = {peer: messages.get(peer, NOTHING) for peer in self._peers}
         longest = max(map(len, outgoing.values()))
         preambles = {
             peer: concatenate(

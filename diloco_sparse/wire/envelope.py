@@ -2,6 +2,7 @@
 
 import secrets
 import struct
+from collections.abc import Iterator
 
 import msgspec
 import numpy as np
@@ -101,6 +102,27 @@ def expect(message: Bytes, message_id: MessageId, key: bytes | None) -> Bytes:
                 theirs, ours = theirs.hex(), ours.hex()
             raise FormatError(f"a message is out of place: its {field} is {theirs!r}, not {ours!r}")
     return body
+
+
+def wrap_pieces(
+    pieces: Iterator[BytesLike], first: MessageId, key: bytes | None
+) -> Iterator[Bytes]:
+    """Frame a series of bodies. The later ids hash the first body, which should hold a nonce."""
+    head = next(pieces)
+    yield wrap(head, first, key)
+    for part, piece in enumerate(pieces, 1):
+        yield wrap(piece, msgspec.structs.replace(first, base=digest(head), part=part), key)
+
+
+def expect_pieces(
+    messages: Iterator[Bytes], first: MessageId, key: bytes | None
+) -> Iterator[Bytes]:
+    """Undo `wrap_pieces`."""
+    expected = first
+    for part, message in enumerate(messages, 1):
+        yield (body := expect(message, expected, key))
+        base = digest(body) if part == 1 else expected.base
+        expected = msgspec.structs.replace(first, base=base, part=part)
 
 
 def peek(message: Bytes) -> tuple[int, bytes, MessageId]:

@@ -1,8 +1,9 @@
-"""Splits nested state, such as a `state_dict`, into a skeleton and tensors, without pickle."""
+"""Nested state, such as a `state_dict`, as a skeleton and raw tensors, without pickle."""
 
 import math
+import secrets
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -12,8 +13,18 @@ from torch import Tensor
 
 from diloco_sparse import shards
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.wire.primitives import Shape, pack, unpack
+from diloco_sparse.wire.primitives import (
+    Bytes,
+    Shape,
+    as_bytes,
+    concatenate,
+    pack,
+    tensor_bytes,
+    unpack,
+)
 
+_PIECE, MAX_PIECE = 2**24, 2**26
+"""The bytes of a piece that is written, and the most of one that is read."""
 _MAPPINGS: dict[str, Callable[[dict[Any, Any]], object]] = {
     "OrderedDict": OrderedDict,
     "Counter": Counter,
@@ -50,6 +61,12 @@ class Spec(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=T
 
     def empty(self) -> Tensor:
         return torch.empty(self.shape, dtype=_DTYPES[self.dtype], device="cpu")
+
+
+class _Manifest(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+    nonce: bytes
+    skeleton: bytes
+    specs: list[Spec]
 
 
 def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:
@@ -116,6 +133,28 @@ def unflatten(skeleton: bytes, tensors: dict[str, Tensor], templates: Iterable[T
         raise FormatError(f"malformed state: {error!r}") from None
 
 
+def to_pieces(skeleton: bytes, tensors: Mapping[str, Tensor]) -> Iterator[Bytes]:
+    """A manifest, and then the tensors' bytes in pieces of one size."""
+    specs = [Spec.of(path, tensor) for path, tensor in tensors.items()]
+    yield as_bytes(pack(_Manifest(secrets.token_bytes(16), skeleton, specs)))
+    yield from map(concatenate, _views(tensors.values()))
+
+
+def from_pieces(pieces: Iterator[Bytes], limit: int) -> tuple[bytes, dict[str, Tensor]]:
+    """Undo `to_pieces`, for tensors of at most `limit` bytes in all."""
+    manifest = unpack(next(pieces, b""), _Manifest, "manifest of a state")
+    if sum(spec.nbytes for spec in manifest.specs) > limit:
+        # Trying again would not help, and would keep the other islands from their rounds.
+        raise MismatchError(f"another island's state is past the limit, {limit} bytes")
+    tensors = {spec.path: spec.empty() for spec in manifest.specs}
+    for number, views in enumerate(_views(tensors.values()), 1):
+        if (data := next(pieces, None)) is None or len(data) != sum(map(len, views)):
+            raise FormatError(f"piece {number} of a state is missing or has the wrong length")
+        for view in views:
+            view[:], data = data[: len(view)], data[len(view) :]
+    return manifest.skeleton, tensors
+
+
 def check_tensors(what: str, given: Mapping[str, Any], expected: Mapping[str, Tensor]) -> None:
     """Refuse saved tensors with an unknown name, a missing name or another shape."""
     for name in given:
@@ -127,3 +166,19 @@ def check_tensors(what: str, given: Mapping[str, Any], expected: Mapping[str, Te
         if not torch.is_tensor(given[name]) or given[name].shape != tensor.shape:
             found = list(getattr(given[name], "shape", ()))
             raise MismatchError(f"{what} {name!r} has shape {found}, not {list(tensor.shape)}")
+
+
+def _views(tensors: Iterable[Tensor]) -> Iterator[list[Bytes]]:
+    """The tensors' bytes, cut and packed into pieces of one size."""
+    views: list[Bytes] = []
+    room = _PIECE
+    for tensor in tensors:
+        data = tensor_bytes(tensor)
+        while len(data):
+            views.append(data[:room])
+            data, room = data[room:], room - len(views[-1])
+            if not room:
+                yield views
+                views, room = [], _PIECE
+    if views:
+        yield views

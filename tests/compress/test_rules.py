@@ -9,7 +9,7 @@ from torch import nn
 
 from diloco_sparse import Dense, Pulse, SparseDiLoCo, TopK, Visible
 from diloco_sparse.compress import chunks
-from diloco_sparse.kernels import device, reference
+from diloco_sparse.kernels import cpu, reference
 from tests.support.islands import (
     COMPRESSORS,
     Pushed,
@@ -190,7 +190,8 @@ def test_reference_kernels_and_threads_give_the_same_run(compressor, monkeypatch
     fast = run()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     threaded = run()
-    monkeypatch.setattr(device, "cpu", reference)
+    for name in ("quantize", "gate", "accumulate", "carry", "commit", "checksum"):
+        monkeypatch.setattr(cpu, name, getattr(reference, name))
     assert same_bits(fast, threaded, run())
 
 

@@ -66,15 +66,6 @@ def test_under_a_budget_a_steady_drift_arrives_whole(max_bytes):
     torch.testing.assert_close(START - site.anchor + site.residual, sum(moves), rtol=0, atol=1e-5)
 
 
-def test_an_update_that_is_undone_returns_to_the_residual():
-    large, small = walk(0, 2e-3, 4e-4)
-    site = Pushed(alone(), START).push(large)
-    before, private = site.anchor.clone(), site.diloco._private
-    private.reconcile(site.diloco._shared, ledger={}, sent=[])  # A history without that round.
-    kept = before - site.push(small).anchor + site.residual
-    torch.testing.assert_close(kept, large + small, rtol=0, atol=1e-6)
-
-
 def test_a_round_reports_its_error_beside_the_movement_and_the_weights():
     start = START[:64, :64]
     site = Pushed(alone(), start).push(move := noise(1, 1e-3, start.shape))

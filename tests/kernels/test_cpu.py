@@ -6,7 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diloco_sparse.kernels import cpu, dither, reference
+from diloco_sparse.compress import visible
+from diloco_sparse.kernels import cpu, reference
 from tests.support import kernel_runs as runs
 from tests.support.kernel_runs import agrees, leads, movements, seeds, sizes, steps, weights
 
@@ -67,7 +68,7 @@ def test_the_checksum_tells_apart_anchors_that_differ_by_a_few_last_bits():
 
 @pytest.mark.parametrize("fraction", [-0.4, -0.01, 0.003, 0.25, 1.7])
 def test_rounding_is_unbiased_from_the_first_round(fraction):
-    zeros, phases = torch.zeros(2**16), torch.from_numpy(dither.phases(2**8, 1, 0))
+    zeros, phases = torch.zeros(2**16), torch.from_numpy(visible.group_phases(2**8, 1, 0))
     found = cpu.quantize(zeros, zeros - 0.3 * fraction, zeros, phases, 0, 0.3, 2**16)()
     assert found.values.sum().item() / 2**16 == pytest.approx(fraction, abs=5e-4)
 
@@ -75,10 +76,10 @@ def test_rounding_is_unbiased_from_the_first_round(fraction):
 @given(sizes, seeds, seeds, leads)
 def test_keys_rank_the_weights_by_their_dither_and_lead_back_to_them(size, seed, shift, lead):
     positions = np.arange(size, dtype=np.int32)
-    phases = dither.phases(-(-(lead + size) // reference.GROUP), seed, shift)
-    keys, carried = dither.to_keys(positions, positions, phases, lead)
+    phases = visible.group_phases(-(-(lead + size) // reference.GROUP), seed, shift)
+    keys, carried = visible.to_keys(positions, positions, phases, lead)
     bands = (reference.dither(torch.from_numpy(phases)) * 256).floor()
     ranks = bands.argsort(stable=True).argsort()
     assert keys.tolist() == ranks[lead + carried].tolist() == sorted(keys)
-    assert dither.to_positions(keys, phases, lead).tolist() == carried.tolist()
+    assert visible.to_positions(keys, phases, lead).tolist() == carried.tolist()
     assert sorted(carried) == positions.tolist()

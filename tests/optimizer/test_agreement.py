@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from diloco_sparse import MismatchError, Visible
-from diloco_sparse.exchange.deadline import Deadline
-from diloco_sparse.exchange.process_group import ProcessGroupCoordinator
+from diloco_sparse.transport.base import Deadline
+from diloco_sparse.transport.process_group import ProcessGroupTransport
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.communicator import Communicator
 from tests.support.islands import (
@@ -144,9 +144,9 @@ def test_another_format_version_is_refused():
 
     def island(group, rank):
         if rank:
-            newer = ProcessGroupCoordinator(group, []).join(0, Deadline("new", 1, 60))
+            newer = ProcessGroupTransport(group, []).join(0, Deadline("new", 1, 60))
             return newer.all_gather(greeting, 2**13), newer.barrier()
-        with pytest.raises(MismatchError, match="format version differs: 9 there, 2 here"):
+        with pytest.raises(MismatchError, match="format version differs: 9 there, 3 here"):
             return Site(group, rank).train(3)
 
     in_group(2, island)
@@ -185,7 +185,7 @@ def test_a_non_finite_buffer_stays_on_its_island():
         return site.train(5)
 
     first, second = in_group(2, island)
-    assert second.reports[0].error == "non-finite values in '0.running_var'"
+    assert second.reports[0].error == "it has non-finite values in '0.running_var'"
     assert same_bits(first.model[0].running_var, second.model[0].running_var)
     assert first.model[0].running_var.isfinite().all()
 

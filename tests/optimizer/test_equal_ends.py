@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from diloco_sparse import Bucket, MismatchError, SparseDiLoCo
-from diloco_sparse.optimizer.fragment.storage import Storage
+from diloco_sparse.optimizer.storage import Storage
 from tests.support.islands import (
     Site,
     alone,
@@ -234,23 +234,15 @@ def test_small_16_bit_steps_that_are_kept_or_that_end_a_schedule_are_not_refused
     assert diloco.round == 2 + bool(state)
 
 
-def test_islands_that_describe_the_same_batches_are_refused(pair):
+def test_islands_hear_one_anothers_introductions(pair):
     def island(peers, rank):
-        site = Site(peers, rank, name=f"site{rank}")
-        site.diloco.require_own_batches(f"shard {rank}")
-        assert site.train(3).diloco.round == 1
-        site.diloco.require_own_batches("all")
-        site.train(3)
+        site = Site(peers, rank, name=f"site{rank}").train(3)
+        site.diloco.introduce(f"shard {rank}")
+        with pytest.raises(ValueError, match="at most 256"):
+            site.diloco.introduce(257 * "x")
+        return [report.introductions for report in site.train(3).reports]
 
-    assert all("'site0', 'site1' draw the same batches" in str(end) for end in pair(island))
-
-
-def test_a_finished_run_refuses_other_weights_at_once(tmp_path):
-    bucket = Bucket(tmp_path, min_islands=1)
-    first = Site(bucket, 0, name="east").train(3)
-    first.finish().diloco.__exit__(None, None, None)
-    with pytest.raises(MismatchError, match="holds a finished run"):
-        Site(bucket, 0, model=mlp(1), name="east", max_wait=5).train(1)
+    assert pair(island) == 2 * [[{}, {"site0": "shard 0", "site1": "shard 1"}]]
 
 
 def sequence(inner):
@@ -277,7 +269,7 @@ def test_a_newcomer_takes_up_the_schedule_where_the_run_is(build, tmp_path):
 
 
 def test_a_schedule_that_has_caught_up_does_not_train_at_a_negative_rate(tmp_path):
-    Site(Bucket(tmp_path, min_islands=1), 0, name="east").train(6).diloco.__exit__(None, None, None)
+    Site(Bucket(tmp_path, min_islands=1), 0, name="east").train(6).diloco.__exit__(KeyError)
     late = Site(Bucket(tmp_path, min_islands=1), 0, name="east")
     schedule = lr_scheduler.LambdaLR(late.inner, lambda step: 1 - step / 12)
     with pytest.raises(RuntimeError, match="has passed its end"):
@@ -321,3 +313,24 @@ def test_a_step_is_not_captured_in_a_cuda_graph(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(RuntimeError, match="CUDA graph"):
         site.inner.step()
+
+
+class Heads(nn.Module):
+    def __init__(self, heads=4, temperature=1.0, calls=0):
+        super().__init__()
+        self.inner, self.heads, self.temperature, self.calls = mlp(), heads, temperature, calls
+        self.batch_size = 16 + calls
+
+    def forward(self, x):
+        self.calls += 1
+        return self.inner(x.view(len(x), self.heads, -1).softmax(-1).flatten(1)) / self.temperature
+
+
+@pytest.mark.parametrize("setting", ["heads", "temperature", "calls"])
+def test_the_numbers_that_forward_reads_must_be_the_same(pair, setting):
+    def island(peers, rank):
+        model = Heads(**{setting: 2 + 6 * rank})
+        return Site(peers, rank, name=f"site{rank}", model=model, max_wait=1).train(3).diloco.round
+
+    ends = pair(island)
+    assert ends == [1, 1] if setting == "calls" else f"setting '{setting}'" in str(ends)

@@ -8,8 +8,8 @@ from torch import nn
 
 from diloco_sparse import SparseDiLoCo, Visible
 from diloco_sparse.compress import chunks
-from diloco_sparse.optimizer.fragment.plan import assign_owners
-from diloco_sparse.optimizer.state import replay_log
+from diloco_sparse.optimizer import state
+from diloco_sparse.optimizer.propose import assign_owners
 from tests.support.faults import after_requests, break_collective, lose_vote, once
 from tests.support.islands import Pushed, Site, cluster, in_group, noise, same_bits, together
 
@@ -104,7 +104,7 @@ def test_an_exchange_that_fails_at_any_stage_is_retried(nth):
 @pytest.mark.parametrize("kind", ["replay", "copy"])
 @pytest.mark.lighthouse
 def test_an_owner_that_misses_a_commit_keeps_what_it_absorbed(kind, monkeypatch):
-    monkeypatch.setattr(replay_log, "_MAX_ROUNDS", 64 if kind == "replay" else 0)
+    monkeypatch.setattr(state, "_LOGGED_ROUNDS", 64 if kind == "replay" else 0)
     pushes = [walk(rank, 4) for rank in range(4)]
     with cluster(4) as made:
         sites = [Pushed(manager, ZEROS) for manager in made.managers("abcd")]

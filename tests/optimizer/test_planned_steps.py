@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from torch import nn
 
 from diloco_sparse import Bucket, FormatError, SparseDiLoCo
-from diloco_sparse.optimizer.loop import balance
-from diloco_sparse.optimizer.loop.step_plan import Outlook
-from diloco_sparse.optimizer.protocol.quorum import Hello, Stage
+from diloco_sparse.optimizer import pace as balance
+from diloco_sparse.transport.quorum import Hello, Outlook, Stage
+from diloco_sparse.wire.primitives import pack
 from tests.support.islands import (
     Site,
     alone,
@@ -43,8 +43,8 @@ class Planner(Site):
 
     def note(self, report):
         if report.committed:
-            updates = self.diloco._shared.replay_log._records[-1].updates
-            self.weights_by_round[report.round] = {each.island: each.weight for each in updates}
+            updates = self.diloco._shared.replay_log[-1].updates
+            self.weights_by_round[report.round] = {name: weight for name, weight, _ in updates}
             self.steps_by_round[report.round] = self.steps - sum(self.steps_by_round.values())
 
     def run(self, steps, batch_size=1, stop=None):
@@ -70,7 +70,7 @@ def met_in(bucket, **plans):
 
 def look(site):
     """The rounds of the other live islands, which it sees before its next heartbeat."""
-    roster = site.diloco._transport._session.roster
+    roster = site.diloco._transport._joined[0].roster
     roster.look()
     return [seat.round for seat in roster.live().values()]
 
@@ -226,6 +226,6 @@ def test_bad_plans_are_refused():
         Planner(alone(), "a", balance_steps=True).diloco.plan(4)
 
     hello = Hello(1.0, Stage.TRAINING, False, "", outlook=Outlook(8, 4, 2))
-    assert Hello.unpack(hello.pack(), "a") == hello
+    assert Hello.unpack(pack(hello), "a") == hello
     with pytest.raises(FormatError, match="claims the plan"):
-        Hello.unpack(replace(hello, outlook=Outlook(8, 0, 2)).pack(), "a")
+        Hello.unpack(pack(replace(hello, outlook=Outlook(8, 0, 2))), "a")

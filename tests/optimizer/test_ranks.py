@@ -7,8 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from diloco_sparse.optimizer.fragment.ownership import Ownership
-from diloco_sparse.ranks import RankGroup
+from diloco_sparse.ranks import Ownership, RankGroup
 from tests.support import rank_worker
 from tests.support.islands import (
     cluster,

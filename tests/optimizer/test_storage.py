@@ -9,8 +9,8 @@ from torch import nn
 
 from diloco_sparse import SparseDiLoCo
 from diloco_sparse.compress.chunks import Param
-from diloco_sparse.optimizer.fragment.outer import Outer
-from diloco_sparse.optimizer.fragment.storage import Storage
+from diloco_sparse.optimizer.outer import Outer
+from diloco_sparse.optimizer.storage import Storage
 from tests.support.islands import alone, flat, nesterov, noise, same_bits
 
 CPU = torch.device("cpu")

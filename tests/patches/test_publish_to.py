@@ -5,7 +5,7 @@ import copy
 import pytest
 
 from diloco_sparse import Bucket, Follower, MismatchError, Publisher
-from diloco_sparse.optimizer.loop import publishing
+from diloco_sparse.optimizer import publishing
 from diloco_sparse.patches.publications import Store
 from tests.support.islands import Site, alone, flat, in_group, mlp, same_bits, together
 from tests.support.patches import publish

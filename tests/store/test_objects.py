@@ -11,9 +11,9 @@ from tenacity import Retrying, stop_after_attempt
 from benchmarks.flaky_s3 import Faults, FlakyS3
 from diloco_sparse import FormatError, StoreError
 from diloco_sparse import store as objects
-from diloco_sparse.bucket import formats
-from diloco_sparse.bucket.objects import RunObjects
 from diloco_sparse.store import ObjectStore
+from diloco_sparse.transport import bucket_log as formats
+from diloco_sparse.transport.bucket_log import Log
 from tests.support.clouds import ONE_TRY, S3, point_at
 
 LARGE = random.Random(0).randbytes(2**20) * 18 + b"end"
@@ -177,7 +177,7 @@ def test_a_store_without_create_only_puts(s3, monkeypatch):
 
 
 def test_settings_that_were_written_before_the_manifest_are_read_after_it(tmp_path):
-    run = RunObjects(tmp_path, None)
+    run = Log(tmp_path, None)
     for path in ("settings/00", "log/0"):
         run.create(path, {"compressor": "visible"})
     run.create(formats.MANIFEST, formats.Manifest(formats.VERSION, b"run")), run.manifest()

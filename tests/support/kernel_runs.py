@@ -5,7 +5,8 @@ import math
 import torch
 from hypothesis import strategies as st
 
-from diloco_sparse.kernels import device, dither, reference
+from diloco_sparse.compress import visible
+from diloco_sparse.kernels import device, reference
 from diloco_sparse.kernels.reference import GROUP, SgdParams
 from tests.support.islands import same_bits
 
@@ -29,7 +30,7 @@ def weights(size, seed, movement):
 
 def phases_of(size, seed, lead=0):
     """Every other group has dithers that are whole 256ths, so that 0 and ties are among them."""
-    phases = torch.from_numpy(dither.phases(-(-(lead + size) // GROUP), seed, 0))
+    phases = torch.from_numpy(visible.group_phases(-(-(lead + size) // GROUP), seed, 0))
     phases[::2] &= -(2**24)
     return phases
 

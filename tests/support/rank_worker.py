@@ -136,7 +136,7 @@ def in_one_world(index, folder):
         rank.diloco.publish_to(Publisher(url))
         with rank.train(6).diloco.shared_weights():
             assert_same_everywhere(shared := rank.flat())
-        assert rank.reports[1].healed == ("copy" if island else None)
+        assert rank.reports[0].healed == ("copy" if island else None)
         local = rank.train(2).flat()
         with rank.diloco.shared_weights():
             assert same_bits(rank.flat(), shared) and rank.loss() < start

@@ -13,7 +13,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from diloco_sparse import FormatError, MismatchError, keys
-from diloco_sparse.optimizer.protocol import state_transfer
 from diloco_sparse.wire import envelope, payload, pytree
 from diloco_sparse.wire.envelope import MessageId
 from diloco_sparse.wire.payload import Block, Payload, Table
@@ -227,12 +226,16 @@ STATE = {
 }
 
 
+def send(skeleton, tensors):
+    return envelope.wrap_pieces(pytree.to_pieces(skeleton, tensors), MESSAGE_ID, KEY)
+
+
+def receive(messages, limit=2**20):
+    return pytree.from_pieces(envelope.expect_pieces(iter(messages), MESSAGE_ID, KEY), limit)
+
+
 def test_nested_state_travels_whole():
-    sent = state_transfer.Package(*pytree.flatten(STATE))
-    received = state_transfer.receive(
-        state_transfer.send(sent, MESSAGE_ID, KEY), MESSAGE_ID, KEY, limit=2**20
-    )
-    assert repr(pytree.unflatten(*received)) == repr(STATE)
+    assert repr(pytree.unflatten(*receive(send(*pytree.flatten(STATE))))) == repr(STATE)
 
 
 def test_an_object_that_would_need_pickling_is_named():
@@ -255,21 +258,20 @@ def test_a_damaged_skeleton_is_refused_or_is_plain_data(data):
 @settings(max_examples=500)
 @given(damaged(pack([b"nonce", b"note", [["w", "torch.float32", [2, 3]]]])))
 def test_a_damaged_heal_manifest_is_refused_or_small(manifest):
-    messages = iter([envelope.wrap(manifest, MESSAGE_ID, None)])
+    messages = [envelope.wrap(manifest, MESSAGE_ID, KEY)]
     try:
-        tensors = state_transfer.receive(messages, MESSAGE_ID, None, limit=2**20).tensors
+        _, tensors = receive(messages)
     except (FormatError, MismatchError):
         return
     assert not any(tensor.numel() for tensor in tensors.values())
 
 
 def test_parts_of_two_heals_do_not_mix():
-    sent = state_transfer.Package(b"", {"w": torch.ones(5)})
-    first, second = (list(state_transfer.send(sent, MESSAGE_ID, KEY)) for _ in range(2))
+    first, second = (list(send(b"", {"w": torch.ones(5)})) for _ in range(2))
     with pytest.raises(FormatError, match="out of place: its base"):
-        state_transfer.receive(iter([first[0], second[1]]), MESSAGE_ID, KEY, 100)
+        receive([first[0], second[1]])
     with pytest.raises(MismatchError, match="past the limit"):
-        state_transfer.receive(iter(first), MESSAGE_ID, KEY, 19)
+        receive(first, limit=19)
 
 
 def test_a_list_that_claims_billions_of_items_allocates_nothing():

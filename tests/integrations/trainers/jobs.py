@@ -184,8 +184,8 @@ def one_epoch(name, rows, batch_size=2, islands=1, resume=None, outer=None, **se
     rounds = {}
 
     def note(report):
-        updates = callback.diloco._shared.replay_log._records[-1].updates
-        rounds[report.round] = {update.island: update.weight for update in updates}
+        updates = callback.diloco._shared.replay_log[-1].updates
+        rounds[report.round] = {name: weight for name, weight, _ in updates}
 
     manager = Bucket("bucket", min_islands=islands) if islands > 1 else alone()
     options = {"sync_every": 4, "name": name, "on_round": note, "outer_optimizer": outer}

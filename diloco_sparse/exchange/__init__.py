@@ -1,1 +1,0 @@
-"""Moves bytes between islands. It knows nothing of what they mean."""

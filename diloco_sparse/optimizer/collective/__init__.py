@@ -1,1 +1,0 @@
-"""Rounds over collectives: through a torchft Manager, or a plain process group."""

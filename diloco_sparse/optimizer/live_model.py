@@ -1,0 +1,315 @@
+"""The user's model: what a round does to it beside the commit, and what else may change it."""
+
+import logging
+import math
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from diloco_sparse import naming, shards
+from diloco_sparse.compress.chunks import sample
+from diloco_sparse.errors import MismatchError
+from diloco_sparse.optimizer.inner import Inner
+from diloco_sparse.optimizer.propose import Movement
+from diloco_sparse.optimizer.state import Guard, PrivateState, SharedState
+from diloco_sparse.ranks import Ownership
+from diloco_sparse.wire.primitives import digest, tensor_bytes
+
+logger = logging.getLogger("diloco_sparse")
+
+
+class Watch:
+    """Compares the model with what was wrapped, and its weights with what training left."""
+
+    def __init__(self, modules: Sequence[nn.Module]) -> None:
+        self._modules = modules
+        self._names: dict[Tensor, str] = {
+            p: names[0] for module in modules for p, names in naming.parameters(module).items()
+        }
+        self._shapes = {parameter: parameter.shape for parameter in self._names}
+        self._frozen = {parameter for parameter in self._names if not parameter.requires_grad}
+        self._marked: dict[Tensor, bytes] | None = None
+        self._versions: list[int] = []
+        self._trainable = [parameter for parameter in self._names if parameter.requires_grad]
+        self.paused = False
+        """Whether loads are ignored, because the model will be given its weights back."""
+        self._hooks: list[RemovableHandle] = []
+        weakref.finalize(self, _remove, self._hooks)
+
+    def require_same_parameters(self) -> None:
+        """Refuse a trainable parameter that is not the one that was wrapped."""
+        shards.reshard(self._modules)
+        for module in self._modules:
+            for parameter, (name, *_) in naming.parameters(module).items():
+                if parameter.requires_grad and (change := self._change(parameter)):
+                    raise ValueError(
+                        f"parameter {name!r} was {change} after SparseDiLoCo was built, and "
+                        "cannot be synced; change the model first, or build a new SparseDiLoCo"
+                    )
+
+    def require_synced(self, trained: Iterable[Tensor]) -> None:
+        """Refuse an inner optimizer that steps tensors which no round would reach."""
+        if strays := [p for p in trained if p not in self._names]:
+            raise ValueError(
+                f"the inner optimizer steps {len(strays)} tensors that are in no fragment, such as "
+                f"one of shape {list(strays[0].shape)}, so the islands would end with different "
+                "models. Put all that is trained in model_fragments, and use no master copy of it"
+            )
+
+    def follow_loads(self) -> None:
+        """From now on, `mark` the weights before any module loads a state."""
+        if not self._hooks:
+            owners = {m for module in self._modules for m in module.modules() if m._parameters}
+            owners = {m for m in owners if not isinstance(m, torch.jit.ScriptModule)}  # No hooks.
+            hook = _BeforeLoad(self)
+            self._hooks += [owner.register_load_state_dict_pre_hook(hook) for owner in owners]
+
+    def mark(self) -> None:
+        """Remember the weights as they are, unless they have been marked already."""
+        if self._marked is None:
+            self._marked = self._digests()
+
+    def note_versions(self) -> None:
+        """Note how often each parameter has been written to, once training has had its turn."""
+        self._versions = list(map(shards.version, self._trainable))
+
+    def before_load(self) -> None:
+        """Mark the weights. Those that have been written to already count as loaded.
+
+        torch.distributed.checkpoint writes into a `state_dict`, and so into the parameters, before
+        that is passed to `load_state_dict`.
+        """
+        if self._marked is None and not self.paused:
+            self._marked = self._digests()
+            for parameter, version in zip(self._trainable, self._versions, strict=False):
+                if shards.version(parameter) != version:
+                    self._marked[parameter] = b""
+
+    def unmark(self) -> None:
+        self._marked = None
+        self.note_versions()
+
+    def changed(self) -> dict[Tensor, str]:
+        """The trainable parameters whose values differ from the marked ones, with their names."""
+        if (marked := self._marked) is None:
+            return {}
+        return {p: self._names[p] for p, now in self._digests().items() if now != marked[p]}
+
+    def _change(self, parameter: nn.Parameter) -> str | None:
+        if parameter not in self._names:
+            return "added or replaced"
+        if parameter in self._frozen:
+            return "unfrozen"
+        return "resized" if parameter.shape != self._shapes[parameter] else None
+
+    def _digests(self) -> dict[Tensor, bytes]:
+        return {p: digest(tensor_bytes(shards.local(p))) for p in self._trainable}
+
+
+class _BeforeLoad:
+    """A module's hook, which does not keep its `Watch` alive."""
+
+    def __init__(self, watch: Watch) -> None:
+        self._watch = weakref.ref(watch)
+
+    def __call__(self, *_: object) -> None:
+        if (watch := self._watch()) is not None:
+            watch.before_load()
+
+    def __reduce__(self) -> tuple[object, tuple[str, str]]:
+        """A copy or a pickle of the model gets a built-in that ignores its arguments."""
+        return getattr, ("", "format")
+
+
+def _remove(hooks: list[RemovableHandle]) -> None:
+    for hook in hooks:
+        hook.remove()
+
+
+class LiveModel:
+    """The weights that the inner optimizers train, on all ranks of the island."""
+
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        inner: Inner,
+        ownership: Ownership,
+        shared: SharedState,
+        private: PrivateState,
+    ) -> None:
+        self.inner, self.ownership, self.watch = inner, ownership, Watch(modules)
+        self._modules, self.shared, self.private = modules, shared, private
+        self.showing_shared = False
+
+    def restart(self, *, frozen: bool = False) -> None:
+        """Give the model the shared weights, on all ranks together.
+
+        With `frozen`, the frozen parameters have changed too.
+        """
+        for fragment in self.shared.fragments:
+            fragment.restart()
+        self.ownership.refresh(frozen=frozen)
+        self.shared.hash_frozen(always=frozen)
+        self.private.progress.unsent.clear()
+        self.inner.rebase()
+        self.watch.unmark()
+
+    def recover(self) -> None:
+        """Rid the model and the inner optimizers of non-finite values, and `restart`."""
+        self.inner.scrub()
+        for buffer in self.shared.buffers.values():
+            if buffer.live.is_floating_point() and buffer.change() is not None:
+                buffer.live.nan_to_num_(0.0, 0.0, 0.0)  # It may have no agreed value yet.
+        self.restart(frozen=True)
+
+    @contextmanager
+    def committing(self, fragment: int | None) -> Iterator[None]:
+        """Pass what a commit in this block writes on to every other copy of those weights.
+
+        A `fragment` of None stands for all.
+        """
+        with self.inner.following():
+            yield
+            self.ownership.refresh(fragment)
+
+    @contextmanager
+    def shared_weights(self) -> Iterator[None]:
+        """Within this block the model holds the shared weights."""
+        if not self.private.progress.begun or self.showing_shared:
+            yield
+            return
+        self.showing_shared = self.watch.paused = True
+        try:
+            with self.inner.evaluating(), self._swapped():
+                yield
+        finally:
+            self.showing_shared = self.watch.paused = False
+            self.watch.note_versions()
+
+    @contextmanager
+    def _swapped(self) -> Iterator[None]:
+        """Set aside on the host the local weights that this block could overwrite."""
+        buffers = self.shared.buffers.values()
+        pairs = [(param.local, param.anchor) for param in self.shared.params.values()]
+        pairs += [(b.live.detach(), b.shared) for b in buffers if b.shared is not None]
+        stash = [(tensor, tensor.to("cpu", copy=True)) for tensor in self.ownership.borrowed()]
+        try:
+            for live, shared in pairs:
+                if self.inner.rewrites_weights or not torch.equal(live, shared.to(live)):
+                    stash.append((live, live.to("cpu", copy=True)))
+                    live.copy_(shared)
+            self.ownership.refresh()
+            yield
+        finally:
+            for live, local in stash:
+                live.copy_(local)
+            shards.reshard(self._modules)
+
+
+class Loads:
+    """Keeps weights that were loaded from passing for training, which the outer step amplifies."""
+
+    def __init__(self, model: LiveModel, guard: Guard) -> None:
+        self._model, self._watch, self._guard = model, model.watch, guard
+        self._shared, self._private = model.shared, model.private
+        self._alpha = model.private.loop.alpha
+        self._resumed = self._with_its_model = False
+        """Whether a state was loaded since the last inner step, and whether after its model."""
+        self._untrained, self._as_newcomer = b"", False
+
+    def begin(self, first_round: int) -> None:
+        """Take the model as the start. This waits for the first step, so that late loads count."""
+        self._watch.require_same_parameters()
+        self._shared.capture(first_round)
+        self._private.progress.begun = True
+        self._follow_loads()
+        self._watch.unmark()
+
+    def note_resume(self, untrained: bytes, as_newcomer: bool) -> None:
+        """Learn that a state was loaded, whose model had this `untrained_digest`."""
+        self._untrained, self._as_newcomer = untrained, as_newcomer
+        self._resumed = self._private.progress.begun
+        if self._resumed:
+            self._follow_loads()
+            self._with_its_model = not self._alpha and self._model_fits_state()
+        self._watch.unmark()
+
+    def check(self, *, in_round: bool) -> None:
+        """Before an inner step, deal with whatever has been loaded since the last one."""
+        if self._resumed:
+            self._check_resumed_model()
+        if loaded := self._watch.changed():
+            if self._private.progress.unsent or in_round:
+                raise RuntimeError(
+                    f"parameter {next(iter(loaded.values()))!r} was loaded in the middle of "
+                    "training. Call finish() on every island before you load new weights, or load "
+                    "the state of SparseDiLoCo that was saved with them"
+                )
+            self._start_from(loaded)
+        self._watch.unmark()
+
+    def _follow_loads(self) -> None:
+        for buffer in self._shared.buffers.values():
+            buffer.start()
+        self._watch.follow_loads()
+
+    def _start_from(self, loaded: Mapping[Tensor, str]) -> None:
+        """Take loaded parameters as a new start, without the old one's residual and momentum."""
+        self._watch.require_same_parameters()
+        differing = {
+            param
+            for param in self._shared.params.values()
+            if param.parameter in loaded
+            and not torch.equal(param.local, param.anchor.to(param.local))
+        }
+        if not differing:
+            return
+        with self._guard.changing():
+            self._shared.recapture(differing)
+            self._private.reset({param.name for param in differing})
+            self._private.usual = [0.0] * len(self._private.usual)
+        self._model.inner.rebase()
+        logger.warning("%r starts again from weights that were loaded", self._private.name)
+
+    def _check_resumed_model(self) -> None:
+        """Refuse a model that was not saved with the state. A newcomer takes the shared weights."""
+        # After a resume that was complete, another load is a new start and no part of the resume.
+        complete = self._with_its_model and not self._private.progress.unsent
+        self._shared.hash_frozen(always=True)
+        fitted = complete or (self._with_its_model and not self._watch.changed())
+        flaw = "" if fitted or self._model_fits_state() else "trained"
+        if self._shared.frozen and self._untrained not in (b"", self._shared.untrained_digest()):
+            flaw = "frozen"
+        flaws = set(self._model.ownership.ranks.all_gather(flaw, str)) - {""}
+        if "frozen" in flaws:
+            raise MismatchError(
+                "the model's frozen parameters are not those with which the state of SparseDiLoCo "
+                "was saved. Load the same base model, in the same dtype"
+            )
+        if flaws and not self._as_newcomer:
+            raise MismatchError(
+                "the model does not hold the weights that were saved with the state of "
+                "SparseDiLoCo. Load them too, or load the state with as_newcomer=True, which gives "
+                "the model the shared weights"
+            )
+        self._resumed = False
+        if not complete:
+            self._watch.unmark()
+        if flaws:
+            self._model.restart()
+
+    def _model_fits_state(self) -> bool:
+        """Whether the model can be the one that was saved with the state, judged by a sample."""
+        samples = sample(list(self._shared.params.values()))
+        if self._private.progress.unsent or self._alpha:
+            usual = math.hypot(*self._private.usual)
+            return Movement.of(samples).tolerance(usual) == math.inf
+        # Right after a round the model holds the anchor, though it may have been saved in 16 bits.
+        return all(
+            (abs(each.movement) <= 2**-7 * abs(each.anchor) + 2**-24).all()
+            for each in samples.values()
+        )

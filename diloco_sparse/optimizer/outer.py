@@ -1,0 +1,256 @@
+"""Drives the outer optimizer, which was built on the model, over the FP32 anchors."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Optimizer
+
+from diloco_sparse.compress.chunks import Param
+from diloco_sparse.errors import MismatchError
+from diloco_sparse.kernels.reference import SgdParams
+from diloco_sparse.optimizer.storage import Storage
+from diloco_sparse.transport.quorum import OuterSettings, show
+
+_NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+SGD_SETTINGS = "dampening", "lr", "maximize", "momentum", "nesterov", "weight_decay"
+_UNKNOWN_GAIN = 10.0
+"""The gain that is assumed of an optimizer other than SGD, and the most that is followed."""
+
+
+class Outer:
+    """One outer optimizer and the parameters that it steps, which may span several fragments.
+
+    Its state stays in `optimizer.state`, under the model's parameters, but is FP32 and lies beside
+    the anchors. Its step hooks fire and its schedulers see a step, once for each round.
+
+    Without an optimizer, this is the library's own outer step. The islands then do its work before
+    they send, and what is left here is the plain mean.
+    """
+
+    def __init__(
+        self, optimizer: Optimizer | None, params: Sequence[Param], storage: Storage
+    ) -> None:
+        self.is_own = optimizer is None
+        if optimizer is None:
+            optimizer = SGD([{"params": [param.parameter for param in params]}], lr=1.0)
+        # Storage of its own is freed when a load replaces the state.
+        self.optimizer, self._storage = optimizer, dataclasses.replace(storage)
+        indices = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        for param in params:
+            if param.parameter not in indices:
+                raise ValueError(
+                    f"parameter {param.name!r} is trainable, but its fragment's outer optimizer "
+                    "does not hold it"
+                )
+        self.group_of = {param: indices[param.parameter] for param in params}
+
+    def allocate(self, params: Sequence[Param]) -> int:
+        """Allocate the momentum, and return how many more values the next step may take."""
+        if self.fusable:
+            for param in params:
+                self.sgd(param, 1.0)
+            return 0
+        # The gradient and as much for temporaries, and two moments in the first step.
+        return sum(p.anchor.numel() * (2 if self._state(p) else 4) for p in params)
+
+    def describe(self) -> dict[str, str]:
+        """The class and its defaults, which every island must agree on."""
+        if self.is_own:
+            return {"class": "None"}
+        defaults = _plain(self.optimizer.defaults)
+        return {"class": type(self.optimizer).__name__} | {k: show(v) for k, v in defaults.items()}
+
+    def follow(self, stored: Mapping[str, Any]) -> None:
+        """Give up the own outer step for the SGD that a stored run was started with."""
+        settings = {key: stored[key] for key in SGD_SETTINGS}
+        self.is_own = False
+        self.optimizer.defaults.update(settings)
+        self.adopt([settings])
+
+    def gains(self) -> dict[str, float]:
+        """By how much an update of each tensor is multiplied, over all later rounds, at most."""
+
+        def gain(group: Mapping[str, Any]) -> float:
+            if not isinstance(self.optimizer, SGD):
+                return _UNKNOWN_GAIN
+            lr = max(float(group["lr"]), float(group.get("initial_lr", 0)))
+            return min(max(lr / max(1 - float(group["momentum"]), 1e-6), 1.0), _UNKNOWN_GAIN)
+
+        gains = list(map(gain, self.optimizer.param_groups))
+        return {param.name: gains[index] for param, index in self.group_of.items()}
+
+    def settings(self) -> OuterSettings:
+        return [_plain(group) for group in self.optimizer.param_groups]
+
+    def adopt(self, settings: OuterSettings) -> None:
+        for group, values in zip(self.optimizer.param_groups, settings, strict=True):
+            for key, value in _plain(values).items():
+                if isinstance(group.get(key), Tensor):
+                    group[key].fill_(value)
+                else:
+                    group[key] = value
+
+    @contextmanager
+    def using(self, settings: OuterSettings | None) -> Iterator[None]:
+        """Step with other settings, then go back, unless a hook has set new ones meanwhile."""
+        own = self.settings()
+        if settings is not None:
+            self.adopt(settings)
+        yield
+        if self.settings() == settings:
+            self.adopt(own)
+
+    @property
+    def fusable(self) -> bool:
+        """Whether the commit kernel can take the step."""
+        return type(self.optimizer) is SGD and not any(
+            group["weight_decay"] or group["dampening"] or group["maximize"]
+            for group in self.optimizer.param_groups
+        )
+
+    def sgd(self, param: Param, divisor: float) -> tuple[SgdParams, Tensor | None]:
+        """The fused step for a parameter, and its flat momentum buffer if it has one."""
+        group = self.optimizer.param_groups[self.group_of[param]]
+        sgd = SgdParams(divisor, float(group["lr"]), float(group["momentum"]), group["nesterov"])
+        if not sgd.momentum:
+            return sgd, None
+        state = self._state(param)
+        if state.get("momentum_buffer") is None:
+            state["momentum_buffer"] = self._storage.zeros(param.anchor.shape)
+        return sgd, state["momentum_buffer"].view(-1)
+
+    def step_fused(self, work: Callable[[], None]) -> None:
+        """Run `work` in place of the optimizer's own arithmetic, between its hooks."""
+        parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
+        gradients = [parameter.grad for parameter in parameters]
+        try:
+            for parameter in parameters:
+                parameter.grad = None  # With no gradients, SGD's step does nothing.
+            with self.optimizer.register_step_pre_hook(lambda *_: work()):
+                self.optimizer.step()
+        finally:
+            for parameter, gradient in zip(parameters, gradients, strict=True):
+                parameter.grad = gradient
+
+    def step(self, gradients: Mapping[Param, Tensor]) -> None:
+        """Take the optimizer's own step on the anchors of these parameters, and no others."""
+        with self._on_anchors(list(gradients)):
+            for param, gradient in gradients.items():
+                param.anchor.grad = gradient
+            self.optimizer.step()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "own": self.is_own,
+            "settings": self.settings(),
+            "state": {param.name: dict(self._state(param)) for param in self.group_of},
+        }
+
+    def check_settings(self, settings: OuterSettings) -> None:
+        """Refuse settings that `adopt` or the next step would fail on."""
+        if len(settings) != len(self.optimizer.param_groups):
+            raise MismatchError("the outer optimizer's number of parameter groups differs")
+        for own, given in zip(self.settings(), settings, strict=True):
+            for key, value in _plain(given).items():
+                if isinstance(own.get(key), int | float) and not isinstance(value, int | float):
+                    raise MismatchError(f"the outer optimizer's {key} is {value!r}, not a number")
+
+    def check(self, saved: Mapping[str, Any]) -> None:
+        if saved.get("own") and not self.is_own:
+            raise MismatchError(
+                "the state is of a run under the own outer step: pass outer_optimizer=None"
+            )
+        plain = all(group.keys() == set(SGD_SETTINGS) for group in saved["settings"])
+        if self.is_own and not (saved.get("own") or plain):
+            raise MismatchError("the state is of a run with an outer optimizer: pass that again")
+        self.check_settings(saved["settings"])
+        for param in self.group_of:
+            if param.name not in saved["state"]:
+                raise MismatchError(f"the outer optimizer's state lacks {param.name!r}")
+            momentum = saved["state"][param.name].get("momentum_buffer")
+            if self.fusable and momentum is not None and momentum.shape != param.anchor.shape:
+                raise MismatchError(f"the outer momentum of {param.name!r} has another shape")
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        """Unlike `Optimizer.load_state_dict`, this does not cast to the parameters' dtype."""
+        if self.is_own and not saved.get("own"):
+            self.follow(saved["settings"][0])
+        self.adopt(saved["settings"])
+        for param in self.group_of:
+            self.optimizer.state[param.parameter] = {
+                key: self._copy(value) if _is_per_weight(key, value) else copy.deepcopy(value)
+                for key, value in saved["state"][param.name].items()
+            }
+
+    @contextmanager
+    def protected(self) -> Iterator[None]:
+        """Undo whatever is loaded into the optimizer's state meanwhile."""
+        state = self.optimizer.state
+        try:
+            yield
+        finally:
+            self.optimizer.state = state
+
+    def _state(self, param: Param) -> dict[str, Any]:
+        """A parameter's state, moved beside its anchor if the optimizer put it elsewhere."""
+        state: dict[str, Any] = self.optimizer.state[param.parameter]
+        for key, value in state.items():
+            if _is_per_weight(key, value) and not _lies_like(value, param.anchor):
+                state[key] = self._copy(value)
+        # These kernels read the step count on the device. Heals and checkpoints bring it elsewhere.
+        group = self.optimizer.param_groups[self.group_of[param]]
+        counts_on_device = group.get("fused") or group.get("capturable")
+        if counts_on_device and isinstance(state.get("step"), Tensor):
+            state["step"] = state["step"].to(param.anchor.device, torch.float32)
+        return state
+
+    def _copy(self, tensor: Tensor) -> Tensor:
+        return self._storage.zeros(tensor.shape).copy_(tensor)
+
+    @contextmanager
+    def _on_anchors(self, params: Sequence[Param]) -> Iterator[None]:
+        """Within this block the optimizer holds the anchors in place of the parameters."""
+        groups, state = self.optimizer.param_groups, self.optimizer.state
+        parameters = [group["params"] for group in groups]
+        try:
+            for index, group in enumerate(groups):
+                group["params"] = [p.anchor for p in params if self.group_of[p] == index]
+            for param in params:
+                state[param.anchor] = self._state(param)
+            yield
+        finally:
+            for group, own in zip(groups, parameters, strict=True):
+                group["params"] = own
+            for param in params:
+                state[param.parameter] = state.pop(param.anchor, state[param.parameter])
+                param.anchor.grad = None
+
+
+def _is_per_weight(key: str, value: object) -> bool:
+    return key != "step" and isinstance(value, Tensor) and value.is_floating_point()
+
+
+def _lies_like(tensor: Tensor, anchor: Tensor) -> bool:
+    return (tensor.dtype, tensor.device) == (anchor.dtype, anchor.device) and tensor.is_contiguous()
+
+
+def _plain(group: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings as comparable Python values. Functions and other objects are left out."""
+
+    def plain(value: Any) -> object:
+        if isinstance(value, tuple | list):
+            return tuple(map(plain, value))
+        if hasattr(value, "tolist"):  # A tensor, or a numpy number from a scheduler.
+            return plain(value.tolist())
+        return value if isinstance(value, int | float | str | None) else None
+
+    return {
+        key: plain(value)
+        for key, value in sorted(group.items())
+        if key not in _NOT_SETTINGS and (value is None or plain(value) is not None)
+    }

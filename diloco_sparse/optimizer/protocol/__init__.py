@@ -1,1 +1,0 @@
-"""One round among the islands: the handshake, the heal, the exchange and the vote."""

@@ -1,0 +1,200 @@
+"""What islands tell each other beside their updates, for the library's own outer step.
+
+An island sends the changes in the levels of its rows' second moments, and the signs of a sample of
+its movement. They shape only the next round's updates, so the shared weights never depend on how
+a device rounds them.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from diloco_sparse import rule
+from diloco_sparse.compress.chunks import Param
+from diloco_sparse.compress.surplus import Preparation
+from diloco_sparse.errors import MismatchError
+from diloco_sparse.kernels import device
+from diloco_sparse.wire.payload import Block
+
+SIGNS, _ROWS_PER_BLOCK = 512, 2**20
+"""The size of the sample, over all ranks, and the most rows in one block of changes."""
+_ROUNDING = 2.0**-18
+"""A movement below this share of its weight may be the rounding of weight decay."""
+LEAST_BYTES = SIGNS // 3
+"""A bound on the bytes of the signs, which are sent whatever the budget."""
+
+
+class Training(NamedTuple):
+    """How an island came by a round's movement."""
+
+    name: str
+    weight: float
+    step_fraction: float
+    """The share of a round's steps that it took."""
+    decays: Mapping[str, float]
+    second_moment: Callable[[nn.Parameter], Tensor | None]
+    muon: frozenset[nn.Parameter]
+
+
+class Layout:
+    """Where one rank's statistics of a fragment lie. `sizes` has those of all its whole tensors."""
+
+    def __init__(self, params: Sequence[Param], sizes: Sequence[int]) -> None:
+        self.params = [param for param in params if param.chunks]
+        self.rows = max((param.chunks[-1].rows.stop for param in self.params), default=0)
+        self.starts = range(0, self.rows, _ROWS_PER_BLOCK)
+        self.sizes = [SIGNS, *(min(self.rows - start, _ROWS_PER_BLOCK) for start in self.starts)]
+        """The keys of each block lie below these."""
+        starts, total = np.cumsum([0, *sizes]), sum(sizes)
+        # One weight from each of `SIGNS` equal parts of the fragment, at offsets that form no grid.
+        whole = np.array(
+            [total * (1000 * k + 618 * k % 1000) // (1000 * SIGNS) for k in range(SIGNS)]
+        )
+        self.sample: dict[Param, tuple[Tensor, Tensor]] = {}
+        """The keys of the signs that each parameter holds here, and their positions in it."""
+        ends = np.searchsorted(whole, starts).tolist()
+        for param in self.params:
+            keys = np.arange(*ends[param.number : param.number + 2])
+            if len(keys):
+                held, positions = param.find(whole[keys] - starts[param.number])
+                self.sample[param] = torch.from_numpy(keys[held]), torch.from_numpy(positions)
+
+
+class Statistics:
+    """What the last round's contributors told. All islands hold the same."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self.forget()
+
+    def forget(self) -> None:
+        self._told: dict[str, tuple[Tensor, float]] = {}
+        """Each island's levels, and its weight in the last round's mean, by name."""
+        self.pairs = 0.0, 0.0
+        """The weighted sums of the products of two islands' signs, and of their magnitudes."""
+
+    def prepare(
+        self, training: Training, local: Mapping[str, Tensor], agreement: float, most: int | None
+    ) -> Preparation:
+        """How this island's movement becomes its update. At most `most` levels are changed."""
+        # Weights may all change together, so this island's too is that of the last round.
+        others = [told for name, told in self._told.items() if name != training.name and told[1]]
+        own = self._told.get(training.name, (None, 0.0))[1] or training.weight
+        total = own + sum(weight for _, weight in others)
+        # An island with few steps holds more of a pooled step than its weight in the mean says.
+        stretch = rule.stretch(own / total / training.step_fraction, agreement)
+        told = self._levels_of(training.name)
+        weights, changes = torch.ones_like(told, dtype=torch.float32), torch.zeros_like(told)
+        if measured := self._loudness(training.second_moment):
+            rows, loudness = measured
+            shares = [(levels[rows], weight / total) for levels, weight in others]
+            weights[rows] = rule.row_weights(loudness, shares)
+            changes[rows] = rule.levels(loudness, told[rows]) - told[rows]
+        if most is not None and changes.count_nonzero() > most:
+            changes[changes.abs().argsort(descending=True, stable=True)[most:]] = 0
+        blocks = [changes[start : start + _ROWS_PER_BLOCK] for start in self._layout.starts]
+        signs = _to_block(self._signs(local, training.decays))
+        if training.step_fraction < 1:
+            signs = signs._replace(floats=np.full(1, training.step_fraction, np.float32))
+        # Muon's movement is flat already, and its steps do not grow as the noise falls.
+        stretched = [p.name for p in self._layout.params if p.parameter not in training.muon]
+        return Preparation(
+            stretches=dict.fromkeys(stretched if others else (), stretch),
+            decays=training.decays,
+            row_weights=weights,
+            step_fraction=training.step_fraction,
+            statistics=(signs, *map(_to_block, blocks)),
+        )
+
+    def hear(self, contributors: Sequence[tuple[str, float, Sequence[Block]]]) -> None:
+        """Take in a round: the name, the weight and the statistics of each contributor."""
+        if not contributors:
+            return
+        told = {name: (levels, 0.0) for name, (levels, _) in self._told.items()}
+        signed, unsigned, squares = np.zeros((3, SIGNS))
+        for name, weight, blocks in contributors:
+            levels = self._levels_of(name).numpy().astype(np.int32)
+            for start, block in zip(self._layout.starts, blocks[1:], strict=False):
+                levels[start + block.keys] += block.levels
+            levels = levels.clip(-rule.MAX_LOUDNESS, rule.MAX_LOUDNESS).astype(np.int8)
+            told[name] = torch.from_numpy(levels), weight
+            for block in blocks[:1]:
+                signed[block.keys] += weight * np.sign(block.levels)
+                unsigned[block.keys] += weight
+                squares[block.keys] += weight * weight
+        self._told = told
+        self.pairs = math.fsum(signed**2 - squares), math.fsum(unsigned**2 - squares)
+
+    def state_dict(self) -> tuple[Any, ...]:
+        return self.pairs, tuple((name, *told) for name, told in self._told.items())
+
+    def load_state_dict(self, saved: Any) -> None:
+        self.pairs, self._told = self.read(saved)
+
+    def read(self, saved: Any) -> tuple[tuple[float, float], dict[str, tuple[Tensor, float]]]:
+        (products, magnitudes), contributors = saved
+        if not math.isfinite(products + magnitudes):
+            raise MismatchError("the statistics of the own outer step are not finite")
+        told = {}
+        for name, levels, weight in contributors:
+            if levels.shape != (self._layout.rows,) or not 0 <= weight < math.inf:
+                raise MismatchError(f"the statistics of {name!r} do not fit this model")
+            told[str(name)] = levels.to("cpu", torch.int8, copy=True), float(weight)
+        return (float(products), float(magnitudes)), told
+
+    def _levels_of(self, name: str) -> Tensor:
+        if name in self._told:
+            return self._told[name][0]
+        return torch.zeros(self._layout.rows, dtype=torch.int8, device="cpu")
+
+    def _loudness(
+        self, second_moment: Callable[[nn.Parameter], Tensor | None]
+    ) -> tuple[Tensor, Tensor] | None:
+        """Which rows have second moments, and how large these are."""
+        params, means = [], []
+        for param in self._layout.params:
+            if (squares := second_moment(param.parameter)) is not None:
+                flat = squares.reshape(-1)
+                parts = [c.as_rows(flat[c.span]).mean(1, dtype=torch.float32) for c in param.chunks]
+                params.append(param)
+                means.append(torch.cat(parts))
+        if not params:
+            return None
+        rows = np.zeros(self._layout.rows, bool)
+        for param in params:
+            rows[param.chunks[0].rows.start : param.chunks[-1].rows.stop] = True
+        means = [each.nan_to_num(0.0, 0.0).clamp(0, 1e30) for each in device.fetch(means)]
+        return torch.from_numpy(rows), rule.loudness(means, [p.anchor.numel() for p in params])
+
+    def _signs(self, local: Mapping[str, Tensor], decays: Mapping[str, float]) -> Tensor:
+        sample, signs = self._layout.sample, torch.zeros(SIGNS, dtype=torch.int8, device="cpu")
+        ends = device.fetch(
+            [
+                tensor.take(device.upload(positions, tensor.device))
+                for param, (_, positions) in sample.items()
+                for tensor in (param.anchor, local[param.name])
+            ]
+        )
+        for (param, (keys, _)), anchor, end in zip(
+            sample.items(), ends[::2], ends[1::2], strict=True
+        ):
+            start = anchor.to(param.parameter.dtype).float()
+            learned = start * (1 - decays.get(param.name, 0.0)) - end.float()
+            signs[keys] = torch.where(
+                learned.abs() > _ROUNDING * start.abs(), learned.sign(), 0
+            ).char()
+        return signs
+
+
+def step_fraction(statistics: Sequence[Block]) -> float:
+    """The share of a round's steps that an island says it took."""
+    return float(statistics[0].floats[0]) if statistics and len(statistics[0].floats) else 1.0
+
+
+def _to_block(values: Tensor) -> Block:
+    keys = np.flatnonzero(values.numpy()).astype(np.int32)
+    return Block(keys, values.numpy()[keys].astype(np.int32))

@@ -1,0 +1,341 @@
+"""What a run stores in its bucket, and how those objects are read and written.
+
+An island uploads its update and then its **offer**. Once enough offers are there, any island may
+close the round by creating its **record**. The first record stands, so there is one history.
+"""
+
+import logging
+import re
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from os import PathLike
+from typing import Annotated, Any, TypeVar
+
+from msgspec import Meta, Struct
+
+from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.store import RETRIES, ObjectStore, SetupError, at_once
+from diloco_sparse.transport.quorum import RUN_ID_SIZE, Hello, Member, Terms
+from diloco_sparse.wire import envelope
+from diloco_sparse.wire.communicator import Traffic
+from diloco_sparse.wire.envelope import MAX_OVERHEAD, MessageId
+from diloco_sparse.wire.primitives import Bytes, BytesLike, as_bytes, pack, unpack
+
+logger = logging.getLogger("diloco_sparse")
+
+T = TypeVar("T")
+Natural = Annotated[int, Meta(ge=0, lt=2**48)]
+
+VERSION = 3
+"""Version 2 has no adoptions and no origins. Version 1 also has other settings and updates."""
+MANIFEST, SNAPSHOTS = "run", "latest"
+_SMALL, _AT_ONCE, _MAX_SEATS = 2**24, 16, 4096
+_FEW_TRIES = {"max_retries": 2, **RETRIES}
+"""Callers try again for as long as they may wait. obstore's own tries cannot be interrupted."""
+
+
+class Manifest(Struct, frozen=True):
+    """What the run's first island found to be true. It is written once."""
+
+    version: int
+    run: bytes = b""
+    first_round: Natural = 0
+    settings: tuple[bytes, ...] = ()
+    """For each rank, the digest of the settings that all islands must share."""
+
+
+class Seat(Struct, frozen=True):
+    """An island's heartbeat. Each name has one, which it overwrites."""
+
+    name: str
+    life: bytes
+    """A random id of the process that holds the seat."""
+    generation: Natural = 0
+    """How many processes held it before."""
+    beat: Natural = 0
+    time: float = 0.0
+    """When this was written, by the island's clock. No round depends on it."""
+    lease: float = 0.0
+    round: Natural = 0
+    left: bool = False
+    needs_snapshot: bool = False
+    """Whether the island cannot get past its `round` by the log."""
+    refused_snapshot: str = ""
+    """The token of the newest snapshot, if the island could not load that."""
+    sent: Natural = 0
+    received: Natural = 0
+    since: Natural = 0
+    """The round at which this process had first caught up."""
+    lacks_room: bool = False
+    """Whether its last snapshot did not fit its disk."""
+    notes: dict[str, float | str] = {}
+    outlook: tuple[Natural, Natural, Natural] | None = None
+    """If the island has planned its steps: what is left of that plan after `round`."""
+    steps: Natural = 0
+    """The inner steps that this process has taken."""
+    origin: bytes = b""
+    """The digest of the state with which the name first came, if that was untrained."""
+
+    @property
+    def is_beating(self) -> bool:
+        """Whether this heartbeat is recent, if the island's clock agrees with this machine's."""
+        return not self.left and time.time() - self.time < self.lease
+
+
+class Part(Struct, frozen=True, array_like=True):
+    """One rank's update."""
+
+    id: Annotated[bytes, Meta(max_length=32)]
+    size: Natural
+
+
+class Offer(Struct, frozen=True, array_like=True):
+    """An island's entry for a round. Its updates are in the bucket before it is."""
+
+    name: str
+    seat: Natural
+    base: bytes
+    """The digest of the island's shared state, over all its ranks."""
+    seniority: Natural
+    hello: bytes
+    settings: bytes
+    """The digest of the fixed settings, to which a user may add at any time."""
+    outer: bytes
+    slot: Natural
+    """The slot whose dither the updates were made with."""
+    parts: tuple[Part, ...]
+    """There are none if the island has nothing to send."""
+
+    def member(self, round: int) -> Member:
+        hello = Hello.unpack(self.hello, self.name)
+        if bool(hello.weight) != bool(self.parts):
+            raise FormatError(f"the offer of {self.name!r} has a weight or an update, but not both")
+        terms = Terms({"settings (digest)": self.settings.hex()}, self.outer)
+        return Member(self.name, round, self.base, self.seniority, hello, terms, self.seat)
+
+
+class StoredRecord(Struct, frozen=True, array_like=True):
+    """All that decides one round. The first that is written for a round is the only one."""
+
+    base: bytes = b""
+    offers: tuple[Offer, ...] = ()
+    """The round's members, in the order of their names."""
+    outer: bytes = b""
+    outliers: dict[str, float] = {}
+    """The members whose updates are left out."""
+    all_done: bool = False
+    """Whether this only marks that all had finished. The round then has a further record."""
+    total_bytes: Natural = 0
+    """The size of all updates in this and the earlier rounds."""
+    replay_from: Natural = 0
+    """The earliest round from which the log alone is known to lead here."""
+    time: float = 0.0
+    adopted: Annotated[bytes, Meta(max_length=RUN_ID_SIZE)] = b""
+    """In place of a path's first round: the id of the run that it holds, from `replay_from` on."""
+
+    @property
+    def names(self) -> set[str]:
+        return {offer.name for offer in self.offers}
+
+    @property
+    def taken(self) -> list[Offer]:
+        """The offers whose updates are averaged."""
+        return [offer for offer in self.offers if offer.parts and offer.name not in self.outliers]
+
+
+MaybeRecord = StoredRecord | None
+
+
+class Snapshot(Struct, frozen=True):
+    """A whole copy of the shared state."""
+
+    round: Natural
+    token: Annotated[str, Meta(pattern="^[0-9a-f]{1,32}$")]
+    pieces: tuple[Natural, ...]
+    """How many objects each rank's part has."""
+    total_bytes: Natural
+    """That of the record before it."""
+
+    def path(self, rank: int, piece: int) -> str:
+        return f"snapshots/{self.round:012}-{self.token}-{rank}-{piece}"
+
+
+def settings_path(digest: bytes) -> str:
+    return f"settings/{digest.hex()}"
+
+
+def seat_path(seat: int) -> str:
+    return f"islands/{seat}"
+
+
+def offer_path(round: int, sitting: int, seat: int) -> str:
+    return f"offers/{round:012}-{sitting}-{seat}"
+
+
+def update_path(round: int, part: Part) -> str:
+    return f"updates/{round:012}-{part.id.hex()}"
+
+
+def record_path(round: int, sitting: int) -> str:
+    """`round` counts the earlier rounds, and `sitting` how often all have finished there."""
+    return f"log/{round:012}-{sitting}"
+
+
+class Log:
+    """The objects of one run. A missing one reads as None, and a bad one raises `FormatError`.
+
+    Each is sealed, and bound to its path and to the manifest.
+    """
+
+    def __init__(
+        self,
+        url: str | PathLike[str],
+        key: bytes | None,
+        options: Mapping[str, Any] | None = None,
+        writer: str = "",
+    ) -> None:
+        self.store = ObjectStore(url, {"retry_config": _FEW_TRIES, **(options or {})})
+        self.traffic, self._lock = Traffic(), threading.Lock()
+        self._key, self._writer, self._seal_id = key, writer, b""
+        self._warnings: set[str] = set()
+
+    def require_create_only_puts(self) -> None:
+        """Refuse a store that ignores the condition. Two islands could both close a round there."""
+        if all(self.store.create("probe", b"") for _ in range(2)):
+            raise SetupError(
+                f"{self.store.name} overwrote an object in a create-only put, so it cannot "
+                "carry rounds. Use a store that honours If-None-Match, as S3, Azure and GCS do"
+            )
+
+    def manifest(self) -> Manifest | None:
+        """Read the manifest. From then on, every other object must be of its run."""
+        try:
+            message = as_bytes(self.store.read(MANIFEST, _SMALL))
+            message_id, body = envelope.unwrap(message, self._key)
+            manifest = unpack(body, Manifest, "manifest")
+        except FileNotFoundError:
+            return None
+        except (FormatError, MismatchError) as error:
+            raise type(error)(f"{self.describe(MANIFEST)}: {error}") from None
+        if message_id.purpose != MANIFEST:
+            raise FormatError(f"{self.describe(MANIFEST)} is not a run's manifest")
+        if not 1 <= manifest.version <= VERSION:
+            found = f"format version {manifest.version}"
+            raise MismatchError(f"{self.store.name} has {found}, not 1 to {VERSION}")
+        self._seal_id = manifest.run
+        return manifest
+
+    def start(self, manifest: Manifest) -> tuple[bytes, int]:
+        """The id of the run that the path holds, and the round with which its log begins."""
+        run, round = manifest.run, manifest.first_round
+        while first := self.read_sound([record_path(round, 0)], StoredRecord)[0]:
+            if not first.adopted or first.replay_from <= round:
+                break
+            run, round = first.adopted, first.replay_from
+        return run, round
+
+    def record(self, round: int) -> tuple[int, StoredRecord | None]:
+        """How often all islands have finished after `round` rounds, and the next round's record."""
+        sitting = 0
+        while (record := self.read(record_path(round, sitting), StoredRecord)) and record.all_done:
+            sitting += 1
+        return sitting, record
+
+    def horizon(self, round: int) -> tuple[int, int]:
+        """The furthest round and sitting, from `round` on, of which the bucket has any trace.
+
+        A missing record is the end of the log only if nothing lies beyond it. A listing may lag,
+        and any object may have expired, so the heartbeats and the snapshots bear witness too.
+        """
+        paths = (entry["path"] for entry in self.store.listing("log", after=f"log/{round:012}"))
+        found = filter(None, (re.fullmatch(r"log/(\d{12})-(\d+)", path) for path in paths))
+        witnesses: list[Seat | Snapshot] = [*self.seats().values(), *self.snapshots()]
+        places = [(int(each[1]), int(each[2])) for each in found]
+        return max([(round, 0), *places, *((each.round, 0) for each in witnesses)])
+
+    def seats(self, known: int | None = None) -> dict[int, Seat]:
+        """The heartbeats by seat. The first `known` are read at once, and the rest one by one.
+
+        Seats are numbered from 0, so none is missed if a listing lags. But one may have expired.
+        """
+        if known is None:
+            numbers = (entry["path"].partition("/")[2] for entry in self.store.listing("islands"))
+            known = max((int(n) + 1 for n in numbers if n.isdecimal()), default=0)
+        seats = self.read_sound(map(seat_path, range(min(known, _MAX_SEATS))), Seat)
+        while len(seats) < _MAX_SEATS and (
+            seat := self.read_sound([seat_path(len(seats))], Seat)[0]
+        ):
+            seats.append(seat)
+        return {number: seat for number, seat in enumerate(seats) if seat}
+
+    def snapshots(self) -> list[Snapshot]:
+        """The whole snapshots, the newest first."""
+        return self.read_sound([SNAPSHOTS], list[Snapshot])[0] or []
+
+    def read(self, path: str, kind: type[T]) -> T | None:
+        with self.naming(path):
+            return unpack(self._open(path, self.store.read(path, _SMALL)), kind, "object")
+        return None
+
+    def read_sound(self, paths: Iterable[str], kind: type[T]) -> list[T | None]:
+        """Read several objects at once. A bad one is named in a warning, and reads as missing."""
+
+        def read(path: str) -> T | None:
+            try:
+                return self.read(path, kind)
+            except FormatError as error:
+                self.warn(f"{error}; it is ignored")
+                return None
+
+        return list(at_once(read, paths, _AT_ONCE))
+
+    def download(self, path: str, limit: int, outwait: Callable[..., Any]) -> Bytes:
+        """The body of an object that must be there, and that may have up to `limit` bytes."""
+        with self.naming(path):
+            return self._open(path, self.store.fetch(path, limit + MAX_OVERHEAD, outwait))
+        raise FormatError(f"{self.describe(path)} is missing")
+
+    def upload(self, path: str, body: BytesLike) -> None:
+        self.store.upload(path, self._seal(path, body).data)
+
+    def create(self, path: str, value: object) -> bool:
+        """Write an object unless its path is taken. After False, only a read tells whose it is."""
+        return self.store.create(path, self._seal(path, pack(value)).tobytes())
+
+    def describe(self, path: str) -> str:
+        return f"{self.store.name.rstrip('/')}/{path}"
+
+    def warn(self, message: str) -> None:
+        """Log a warning once, however often the cause is met."""
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning("%s", message)
+
+    @contextmanager
+    def naming(self, path: str) -> Iterator[None]:
+        """Put an object's URL into the errors that this block finds. A missing one ends it."""
+        try:
+            yield
+        except FileNotFoundError:
+            return
+        except (FormatError, MismatchError) as error:
+            raise FormatError(f"{self.describe(path)} is damaged or foreign: {error}") from None
+
+    def _seal(self, path: str, body: BytesLike) -> Bytes:
+        message = envelope.wrap(body, MessageId(path, 0, 0, self._writer, self._seal_id), self._key)
+        with self._lock:
+            self.traffic.sent += len(message)
+        return message
+
+    def _open(self, path: str, data: BytesLike) -> Bytes:
+        with self._lock:
+            self.traffic.received += len(data)
+        message_id, body = envelope.unwrap(as_bytes(data), self._key)
+        # Settings are written before the run has an id. The manifest names them by their digest.
+        if message_id.base != self._seal_id and not path.startswith("settings/"):
+            raise FormatError("it belongs to another run")
+        if message_id.purpose != path:
+            raise FormatError(f"it was written as {message_id.purpose!r}")
+        return body

@@ -1,0 +1,224 @@
+"""Who is in a bucket's run, by their heartbeats, and how an island waits for the store.
+
+Whether an island is alive is judged on the observer's own clock. It decides only how long a round
+waits.
+"""
+
+import itertools
+import secrets
+import threading
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+from tenacity import Retrying, retry_if_exception, wait_exponential
+
+from diloco_sparse.errors import MismatchError, StoreError
+from diloco_sparse.ranks import RankGroup
+from diloco_sparse.transport.base import Deadline
+from diloco_sparse.transport.bucket_log import Log, Seat, seat_path
+from diloco_sparse.wire.primitives import pack
+
+T = TypeVar("T")
+
+_BEATS, _GOODBYE_SECONDS = 4, 5.0
+"""The heartbeats in one lease, and how long the last one is waited for."""
+FIRST_PAUSE, _GROWTH, LONGEST_PAUSE = 0.005, 1.3, 2.0
+
+
+class Lockstep:
+    """Runs work that uses the store on an island's ranks, until it is done or the deadline passes.
+
+    Only the errors of the `final` types are not waited out.
+    """
+
+    def __init__(self, ranks: RankGroup, deadline: Deadline, lease: float) -> None:
+        self.ranks, self._deadline, self._lease = ranks, deadline, lease
+        self._pause, self._longest_pause = FIRST_PAUSE, min(lease / 8, LONGEST_PAUSE)
+        self.final: tuple[type[StoreError], ...] = ()
+
+    def each(self, work: Callable[[], T], kind: Any) -> list[T]:
+        """Run `work` on every rank, and return all results, which have the type `kind`."""
+        with self.ranks.failing_together():
+            result = self.outwait(work)
+        return self.ranks.all_gather(result, kind)
+
+    def first(self, work: Callable[[], T], kind: Any) -> T:
+        """Run `work` on the first rank, and return its result on all."""
+        results: Any = self.each(lambda: [] if self.ranks.rank else [work()], list[kind])
+        result: T = results[0][0]
+        return result
+
+    def wait(self, cause: str) -> None:
+        """Pause before the next poll, longer each time, or raise `WaitTimeoutError`."""
+        with self.ranks.failing_together():
+            self._deadline.check(cause)
+        time.sleep(self._pause)
+        self._pause = min(_GROWTH * self._pause, self._longest_pause)
+
+    def patiently(self, look: Callable[[], T], cause: str) -> T:
+        """Poll for a true result, for one lease at most. `look` gives the same on all ranks."""
+        until = time.monotonic() + self._lease
+        while not (found := look()) and self.first(lambda: time.monotonic() < until, bool):
+            self.wait(cause)
+        return found
+
+    def note_progress(self) -> None:
+        """Poll quickly again, as one change in the bucket is often followed by another."""
+        self._pause = FIRST_PAUSE
+
+    def outwait(self, work: Callable[[], T]) -> T:
+        """Run `work` on this rank alone."""
+
+        def is_outwaited(error: BaseException) -> bool:
+            if passing := isinstance(error, StoreError) and not isinstance(error, self.final):
+                self._deadline.check(f"the store: {error}")
+            return passing
+
+        pauses = wait_exponential(FIRST_PAUSE, self._longest_pause, _GROWTH)
+        return Retrying(retry=retry_if_exception(is_outwaited), wait=pauses)(work)
+
+
+class StoreClock:
+    """A clock that runs only while the store answers, so that an outage expires nothing."""
+
+    def __init__(self, longest_gap: float) -> None:
+        self.seconds, self._longest_gap, self._last = 0.0, longest_gap, time.monotonic()
+
+    def tick(self) -> float:
+        """Count the time since the last answer, and return the total."""
+        last, self._last = self._last, time.monotonic()
+        self.seconds += min(self._last - last, self._longest_gap)
+        return self.seconds
+
+
+class _Watched(NamedTuple):
+    """A seat, and when by the roster's clock it last beat and last showed progress."""
+
+    seat: Seat
+    beat_at: float
+    moved_at: float
+
+
+class Roster:
+    """One island's heartbeat, and its view of the others'. A thread keeps both up to date."""
+
+    def __init__(self, log: Log, name: str, lease: float, notes: Mapping[str, float | str]) -> None:
+        self._log, self._lease, self._notes = log, lease, notes
+        self._own = Seat(name, secrets.token_bytes(8), lease=lease)
+        self.seat = -1
+        """This island's number, once it has one."""
+        self.says: dict[str, object] = {}
+        """The fields of its `Seat` that the island has set."""
+        self.rivals: set[tuple[int, int]] = set()
+        """The generation and the beat of what others have written to its seat since it took it."""
+        self._watched: dict[int, _Watched] = {}
+        self._clock, self._beats = StoreClock(1.5 * lease / _BEATS), itertools.count(1)
+        self._lock, self._wake = threading.Lock(), threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def sit(self, origin: bytes) -> bool:
+        """Take this name's seat or a new one, and start beating. False means try again."""
+        if self._thread is not None:
+            return True
+        self.says["left"] = False
+        if self.seat < 0:
+            self._own, seats = replace(self._own, origin=origin), self._log.seats()
+            self._watch(seats)
+            if mine := [number for number, seat in seats.items() if seat.name == self._own.name]:
+                self.seat, earlier = mine[0], seats[mine[0]]
+                generation = earlier.generation + 1
+                self._own = replace(self._own, generation=generation, origin=earlier.origin)
+            else:
+                taken = max([len(self._log.store.listing("islands")), *(n + 1 for n in seats)])
+                if not self._log.create(seat_path(taken), self._next_beat()):
+                    return False
+                self.seat = taken
+        self._beat()
+        self.look()
+        self._thread = threading.Thread(target=self._run, name="diloco-sparse-beat", daemon=True)
+        self._thread.start()
+        return True
+
+    def say(self, round: int, *, needs_snapshot: bool = False, refused: str = "") -> None:
+        """Tell where the island stands, with the next heartbeat."""
+        self.says.update(round=round, needs_snapshot=needs_snapshot, refused_snapshot=refused)
+
+    def beat_now(self) -> None:
+        self._wake.set()
+
+    def leave(self, *, wait: bool = True) -> None:
+        """Stop beating, after a last heartbeat that says so."""
+        if (thread := self._thread) is not None:
+            self.says["left"], self._thread = True, None
+            self._wake.set()
+            if wait:
+                thread.join(_GOODBYE_SECONDS)
+
+    def look(self) -> None:
+        self._watch(self._log.seats(known=max([self.seat, *self._watched]) + 1))
+
+    def others(self) -> list[Seat]:
+        """The last heartbeat of every other island, whether it is still there or not."""
+        return [each.seat for number, each in self._watched.items() if number != self.seat]
+
+    def live(self, idle: float = float("inf")) -> dict[int, Seat]:
+        """The others that are beating, and that have shown progress within `idle` seconds."""
+        now = self._clock.seconds
+        return {
+            number: seat
+            for number, (seat, beat_at, moved_at) in self._watched.items()
+            if number != self.seat and not seat.left
+            if now - beat_at < max(seat.lease, self._lease) and now - moved_at < idle
+        }
+
+    def require_own_name(self, *, is_suspect: bool = False) -> None:
+        """Refuse to go on beside an older process of this name. One write may be a dead one's."""
+        if is_suspect:
+            self.look()
+        older = [each for each in set(self.rivals) if each[0] <= self._own.generation]
+        if len(older) > 1 or (is_suspect and self.rivals):
+            raise MismatchError(
+                f"another running island has the name {self._own.name!r}; give each its own"
+            )
+
+    def _watch(self, seats: Mapping[int, Seat]) -> None:
+        with self._lock:
+            now, watched = self._clock.tick(), dict(self._watched)
+            for number, seat in seats.items():
+                last = watched.get(number)
+                if number == self.seat:  # `last` is the heartbeat that this island found there.
+                    if seat.life != self._own.life and not (last and seat == last.seat):
+                        self.rivals.add((seat.generation, seat.beat))
+                elif last is None or _progress(seat) != _progress(last.seat):
+                    watched[number] = _Watched(seat, now, now)
+                elif seat != last.seat:
+                    watched[number] = _Watched(seat, now, last.moved_at)
+            self._watched = watched
+
+    def _run(self) -> None:
+        while True:
+            self._wake.wait(self._lease / _BEATS)
+            self._wake.clear()
+            leaving = self._thread is not threading.current_thread()
+            # A round that needs the store names its errors. A thread cannot start at shutdown.
+            with suppress(StoreError, RuntimeError):
+                if not leaving:
+                    self.look()
+            with suppress(StoreError):
+                self._beat()
+            if leaving:
+                return
+
+    def _beat(self) -> None:
+        self._log.upload(seat_path(self.seat), pack(self._next_beat()))
+
+    def _next_beat(self) -> Seat:
+        news = {"beat": next(self._beats), "time": time.time(), "notes": dict(self._notes)}
+        return replace(self._own, **news, **vars(self._log.traffic), **self.says)
+
+
+def _progress(seat: Seat) -> object:
+    return seat.life, seat.left, seat.round, seat.steps, seat.needs_snapshot

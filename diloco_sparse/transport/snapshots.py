@@ -1,0 +1,152 @@
+"""Copies of the shared state in a bucket, which bound its size and the time to catch up."""
+
+import os
+import re
+import secrets
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from functools import partial
+from threading import Event, Thread
+from typing import IO
+
+from tenacity import retry, retry_if_exception_type, wait_exponential
+
+from diloco_sparse.errors import StoreError
+from diloco_sparse.ranks import RankGroup
+from diloco_sparse.store import at_once
+from diloco_sparse.transport.base import Replica
+from diloco_sparse.transport.bucket_log import SNAPSHOTS, Log, Snapshot, StoredRecord
+from diloco_sparse.transport.quorum import tag
+from diloco_sparse.transport.roster import FIRST_PAUSE, LONGEST_PAUSE, Lockstep, Roster
+from diloco_sparse.wire import envelope, pytree
+from diloco_sparse.wire.primitives import Bytes, pack
+
+_KEPT, _ROUNDS_AFTER_FAILURE, _AT_ONCE = 2, 16, 4
+_UPDATES_PER_SNAPSHOT, _LEAST_BYTES = 32, 2**26
+"""A snapshot is due once the updates since the last have this many bytes a weight, or in all."""
+_PIECES = envelope.MessageId("snapshot", 0, 0, "snapshot", b"")
+"""This frame has no key: each piece is sealed as an object, under the snapshot's random token."""
+
+
+def download(log: Log, snapshot: Snapshot, steps: Lockstep) -> Iterator[Bytes]:
+    """The pieces of this rank's part of a snapshot."""
+    rank = steps.ranks.rank
+    paths = (snapshot.path(rank, n) for n in range(sum(snapshot.pieces[rank : rank + 1])))
+    fetch = partial(log.download, limit=pytree.MAX_PIECE, outwait=steps.outwait)
+    return envelope.expect_pieces(at_once(fetch, paths, _AT_ONCE), _PIECES, None)
+
+
+class Snapshots:
+    """Takes a snapshot when one is due and it is this island's turn, and uploads it meanwhile."""
+
+    def __init__(self, log: Log, roster: Roster, ranks: RankGroup, every: int) -> None:
+        self._log, self._roster, self._ranks, self._every = log, roster, ranks, every
+        self._newest: Snapshot | None = None
+        self.upload, self.cancelled = Thread(), Event()
+        self._failed_at: int | None = None
+
+    def is_due(
+        self, replica: Replica, members: set[str], previous: StoredRecord | None, first_round: int
+    ) -> bool:
+        """Of a round's members, the one with the lowest name that has room takes the snapshots."""
+        standing, live = replica.standing(), self._roster.live().values()
+
+        def is_needed(newest: Snapshot | None) -> bool:
+            for seat in live:
+                is_served = (
+                    newest and newest.round > seat.round and newest.token != seat.refused_snapshot
+                )
+                if seat.needs_snapshot and seat.round < standing.round and not is_served:
+                    return True
+            # A state that was only loaded could be of a fork, and pruning relies on snapshots.
+            if previous is None or not standing.active:
+                return False
+            since = newest.round if newest else first_round
+            grown = previous.total_bytes - (newest.total_bytes if newest else 0)
+            most = max(_UPDATES_PER_SNAPSHOT * standing.weights * self._ranks.size, _LEAST_BYTES)
+            return (
+                since < previous.replay_from
+                or standing.round - since >= self._every
+                or grown >= most
+            )
+
+        cramped = {seat.name for seat in live if seat.lacks_room}
+        if self._failed_at is not None:
+            cramped.add(replica.name)
+            if standing.round < self._failed_at + _ROUNDS_AFTER_FAILURE:
+                return False
+        is_keeper = min(members - cramped or members) == replica.name
+        if not is_keeper or self.upload.is_alive() or not is_needed(self._newest):
+            return False
+        self._newest = next(iter(self._log.snapshots()), None)  # It may be newer by now.
+        return is_needed(self._newest)
+
+    def take(self, replica: Replica, previous: StoredRecord | None) -> None:
+        """Copy the state to a temporary file on all ranks, from which a thread uploads it."""
+        round = replica.standing().round
+        with ExitStack() as stack:
+            try:
+                spool = stack.enter_context(tempfile.TemporaryFile())
+                pieces = envelope.wrap_pieces(replica.write(), _PIECES, None)
+                sizes = [spool.write(piece.data) for piece in pieces]
+                spool.seek(0)
+            except OSError as error:
+                self._log.warn(f"no snapshot could be written to $TMPDIR: {error}")
+                sizes = []
+            own = tag(replica.name).hex() + secrets.token_hex(8), len(sizes)
+            tokens, counts = zip(*self._ranks.all_gather(own, tuple[str, int]), strict=True)
+            self._failed_at = None if all(counts) else round
+            self._roster.says["lacks_room"] = not all(counts)
+            if not all(counts):
+                return
+            stack.pop_all()
+        snapshot = Snapshot(round, tokens[0], counts, previous.total_bytes if previous else 0)
+        self.cancelled = Event()
+        send = partial(self._send, snapshot, spool, sizes, self.cancelled)
+        self.upload = Thread(target=send, name="diloco-sparse-snapshot", daemon=True)
+        self.upload.start()
+
+    def _send(self, new: Snapshot, spool: IO[bytes], sizes: list[int], cancelled: Event) -> None:
+        """Upload this rank's part. The first rank then announces the snapshot."""
+        log, rank, pauses = (
+            self._log,
+            self._ranks.rank,
+            wait_exponential(FIRST_PAUSE, LONGEST_PAUSE),
+        )
+
+        @retry(retry=retry_if_exception_type((StoreError, FileNotFoundError)), wait=pauses)
+        def persist(task: Callable[..., object], *arguments: object) -> None:
+            if not cancelled.is_set():
+                task(*arguments)
+
+        def put(number: int) -> None:
+            piece = os.pread(spool.fileno(), sizes[number], sum(sizes[:number]))
+            log.upload(new.path(rank, number), piece)
+
+        with suppress(StoreError):  # An island's tokens begin alike. It may have died in an upload.
+            own, whole = f"-{new.token[:8]}", [each.token for each in (new, *log.snapshots())]
+            log.store.prune("snapshots", lambda p: own in p and all(t not in p for t in whole))
+        with spool:
+            list(at_once(partial(persist, put), range(len(sizes) - 1), _AT_ONCE))
+            persist(put, len(sizes) - 1)  # The last tells the first rank that all are there.
+        if rank == 0:
+            for other, count in list(enumerate(new.pieces))[1:]:
+                persist(log.store.size, new.path(other, count - 1))
+            persist(_announce, log, new)
+
+
+def _announce(log: Log, new: Snapshot) -> None:
+    """List a snapshot. Delete older ones, and the updates from before the oldest that is kept."""
+    others = [each for each in log.snapshots() if each.round != new.round]
+    kept = sorted([new, *others], key=lambda each: -each.round)[:_KEPT]
+    log.upload(SNAPSHOTS, pack(kept))
+
+    def is_before(round: int, path: str) -> bool:
+        own = re.match(r"\w+/(\d{12})-", path)
+        return own is not None and int(own[1]) < round and all(k.token not in path for k in kept)
+
+    with suppress(StoreError):  # The next snapshot prunes what is left.
+        log.store.prune("snapshots", partial(is_before, kept[0].round))
+        for folder in ("offers", "updates") if len(kept) == _KEPT else ():
+            log.store.prune(folder, partial(is_before, kept[-1].round))
