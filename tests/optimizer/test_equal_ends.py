@@ -327,10 +327,13 @@ class Heads(nn.Module):
 
 
 @pytest.mark.parametrize("setting", ["heads", "temperature", "calls"])
-def test_the_numbers_that_forward_reads_must_be_the_same(pair, setting):
-    def island(peers, rank):
+def test_the_numbers_that_forward_reads_must_be_the_same(setting):
+    def island(group, rank):
         model = Heads(**{setting: 2 + 6 * rank})
-        return Site(peers, rank, name=f"site{rank}", model=model, max_wait=1).train(3).diloco.round
+        try:
+            return Site(group, rank, model=model).train(3).diloco.round
+        except MismatchError as error:
+            return error
 
-    ends = pair(island)
+    ends = in_group(2, island)
     assert ends == [1, 1] if setting == "calls" else f"setting '{setting}'" in str(ends)
