@@ -55,7 +55,8 @@ def test_another_island_publishes_the_end_if_the_leader_does_not(url, monkeypatc
     assert served(url)[0] == 2 and same_bits(served(url)[1], final)
 
 
-def test_a_late_start_is_published_and_so_is_an_end_that_has_expired(url):
+def test_a_late_start_is_published_and_so_is_an_end_that_has_expired(url, monkeypatch):
+    monkeypatch.setattr(publishing, "_PATIENCE", 0)
     site = Site(alone(), 0).train(6)
     site.diloco.publish_to(publisher := Publisher(url)), publisher.flush()
     assert kinds(url) == [(2, "snapshot")]
