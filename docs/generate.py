@@ -29,6 +29,7 @@ INTEGRATIONS = {
 }
 MODULES = ["atomic", "cli", "errors", "keys", "naming", "patches", "ranks", "shards", "store"]
 NOT_CONSTRUCTED = ["Publication", "RoundReport"]
+WITHOUT_PUBLIC_METHODS = ["Dense", "Pulse", "TopK", "Visible"]
 SECTION = re.compile(r"^(Args|Attributes|Raises):\n((?:    .*\n?)+)", re.MULTILINE)
 
 
@@ -68,29 +69,26 @@ def entry(title: str, thing: Any) -> Iterator[str]:
     if title not in NOT_CONSTRUCTED:
         yield f"`{thing.__name__}{signature(thing)}`"
     yield markdown(inspect.getdoc(thing))
-    fields = documented_fields(thing) if inspect.isclass(thing) else {}
-    members = [item(name, text) for name, text in fields.items()]
-    for name, member in vars(thing).items():
-        if name.startswith("_") or name in fields or not member.__doc__:
-            continue
-        if isinstance(member, property):
-            members.append(item(name, member.__doc__))
-        elif isinstance(member, staticmethod) or inspect.isfunction(member):
-            members.append(item(name + signature(getattr(thing, name)), member.__doc__))
-    if members:
-        yield "Members:"
-        yield "\n".join(members)
+    if inspect.isclass(thing) and title not in WITHOUT_PUBLIC_METHODS:
+        public = [item(name, text) for name, text in members(thing) if text and name[0] != "_"]
+        if public:
+            yield "Members:"
+            yield "\n".join(public)
 
 
-def documented_fields(cls: type) -> dict[str, str]:
-    """The strings that stand under a class's public fields. Python keeps them only in source."""
+def members(cls: type) -> Iterator[tuple[str, str | None]]:
+    """A class's own fields, properties and methods, each with its docstring."""
+    # Python keeps the string under a field only in the source.
     (definition,) = ast.parse(inspect.getsource(cls)).body
-    fields = {}
     for pair in itertools.pairwise(definition.body):
         match pair:
             case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
-                fields[name] = text
-    return {name: text for name, text in fields.items() if not name.startswith("_")}
+                yield name, text
+    for name, member in vars(cls).items():
+        if isinstance(member, property):
+            yield name, member.__doc__
+        elif name[0] != "_" and inspect.isfunction(method := getattr(cls, name)):
+            yield name + signature(method), method.__doc__
 
 
 def signature(function: Any) -> str:
