@@ -72,7 +72,8 @@ def settings(model: nn.Module, prefix: str = "") -> dict[str, str]:
         own = {} if "Dropout" in type(module).__name__ else vars(module)
         if module is not model:
             found |= {k: v for k, v in _leaves(own, path) if type(v) is float}
-        read = {name: own[name] for name in _read_by_forward(type(module)) & own.keys()}
+        forward = inspect.unwrap(inspect.getattr_static(type(module), "forward"))
+        read = {name: own[name] for name in own.keys() & _read_by(forward)}
         found |= {k: v for k, v in _leaves(read, path) if type(v) in (int, float)}
         config: Any = vars(module).get("config")
         if hasattr(config, "to_diff_dict"):
@@ -85,9 +86,8 @@ def settings(model: nn.Module, prefix: str = "") -> dict[str, str]:
 
 
 @cache
-def _read_by_forward(kind: type) -> set[str]:
+def _read_by(forward: Any) -> set[str]:
     """The attributes that a module's `forward` reads and, unlike a counter, does not write."""
-    forward = inspect.unwrap(inspect.getattr_static(kind, "forward"))
     code = list(dis.get_instructions(forward)) if inspect.isfunction(forward) else []
     written = {each.argval for each in code if each.opname == "STORE_ATTR"}
     return {each.argval for each in code if each.opname == "LOAD_ATTR"} - written

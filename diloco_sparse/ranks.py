@@ -136,7 +136,7 @@ class Ownership:
     def __init__(self, ranks: RankGroup, modules: Sequence[nn.Module]) -> None:
         together = island_ranks(modules)
         shards.require_one_island(ranks.size, len(together))
-        self.ranks, self._modules = ranks, modules
+        self.ranks, self.modules = ranks, modules
         parameters = list(dict.fromkeys(p for m in modules for p in naming.parameters(m)))
         plain = [parameter for parameter in parameters if not shards.is_sharded(parameter)]
         self.replicas = ranks.size > 1 and self._all(len(plain) == len(parameters))
@@ -160,7 +160,7 @@ class Ownership:
 
     def refresh(self, fragment: int | None = None, *, frozen: bool = False) -> None:
         """Broadcast the owners' tensors to their copies, in one fragment or in all."""
-        shards.reshard(self._modules)
+        shards.reshard(self.modules)
         for tensor in self._copies(fragment, frozen=frozen):
             part = shards.local(tensor)
             packed = part.contiguous()
@@ -191,7 +191,7 @@ class Ownership:
         """The tensors of which several ranks hold a copy; the frozen parameters only if asked."""
         if not self._routes:
             return []
-        modules = self._modules if fragment is None else [self._modules[fragment]]
+        modules = self.modules if fragment is None else [self.modules[fragment]]
         tensors = dict.fromkeys(t for module in modules for t in naming.tensors(module).values())
         moving = [t for t in tensors if frozen or t.requires_grad or t not in self._routes]
         return [tensor for tensor in moving if self._route(tensor)]

@@ -18,6 +18,7 @@ Blocks = Mapping[Chunk, Block]
 Deltas = Mapping[Chunk, Delta]
 State = Mapping[str, Any]
 """What a compressor remembers, as plain values by the tensor's name. Checkpoints hold it."""
+Encoded = tuple[Blocks, State]
 
 
 class Assignment(NamedTuple):
@@ -69,9 +70,7 @@ class Compressor(Reader):
     """From this many contributors on, updates are summed on the way and not sent to everyone."""
 
     @abstractmethod
-    def encode(
-        self, surplus: Surplus, assignment: Assignment, state: State
-    ) -> tuple[Blocks, State]:
+    def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
         """Choose what to send, and return the next state. That is kept only if a round takes it."""
 
     def relay(self, surplus: Surplus, assignment: Assignment, state: State) -> Blocks:

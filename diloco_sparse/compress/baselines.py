@@ -11,21 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from diloco_sparse.compress.base import (
-    MANTISSA_BITS,
-    Assignment,
-    Blocks,
-    Compressor,
-    Deltas,
-    PrecisionAware,
-    Reader,
-    State,
-)
+from diloco_sparse.compress import base
+from diloco_sparse.compress.base import Assignment, Blocks, Deltas, Encoded, State
 from diloco_sparse.compress.chunks import TILE, Chunk, kernels_for
-from diloco_sparse.compress.surplus import Delta, Surplus, Terms
+from diloco_sparse.compress.surplus import Delta, Surplus
 from diloco_sparse.errors import require_number
 from diloco_sparse.kernels.device import Floats, parallel_map
-from diloco_sparse.kernels.reference import Pending, Selection, selection_to_host
+from diloco_sparse.kernels.reference import Selected, Selection, Terms, selection_to_host
 from diloco_sparse.wire.payload import Block
 
 _FP16_SMALLEST_NORMAL = 2.0**-14
@@ -35,7 +27,7 @@ _LEVELS = np.array([-2, -1, 1, 2], np.int32)
 
 
 @dataclass(frozen=True)
-class Dense(Compressor):
+class Dense(base.Compressor):
     """Send the whole pseudo-gradient in FP32, as torchft's `DiLoCo` does. No residual is kept."""
 
     relayed_from: ClassVar[float] = 3
@@ -44,9 +36,7 @@ class Dense(Compressor):
     def error_decay(self) -> None:
         return None
 
-    def encode(
-        self, surplus: Surplus, assignment: Assignment, state: State
-    ) -> tuple[Blocks, State]:
+    def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
         return {chunk: Block(floats=values) for chunk, values in surplus.values().items()}, {}
 
     def accepts(self, blocks: Blocks) -> bool:
@@ -60,7 +50,7 @@ class Dense(Compressor):
 
 
 @dataclass(frozen=True)
-class Pulse(PrecisionAware):
+class Pulse(base.PrecisionAware):
     """Send the surplus, in FP32, wherever `round(anchor) != round(anchor - surplus)`.
 
     Attributes:
@@ -68,9 +58,7 @@ class Pulse(PrecisionAware):
         precision_by_name: Other precisions by glob pattern; the first that matches wins.
     """
 
-    def encode(
-        self, surplus: Surplus, assignment: Assignment, state: State
-    ) -> tuple[Blocks, State]:
+    def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
         return surplus.select(self._select, self._to_block), {}
 
     def accepts(self, blocks: Blocks) -> bool:
@@ -79,14 +67,12 @@ class Pulse(PrecisionAware):
     def decode(self, blocks: Blocks, slot: int) -> Deltas:
         return {c: Delta(b.keys if len(b.keys) else None, b.floats) for c, b in blocks.items()}
 
-    def _select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
+    def _select(self, chunk: Chunk, terms: Terms) -> Selected:
         # FP8 weights are scaled to fill their range, so of that format only the mantissa counts.
         smallest = _FP16_SMALLEST_NORMAL if chunk.precision == "fp16" else 0.0
-        mantissa = MANTISSA_BITS[chunk.precision]
-        selection: Pending[Selection | None] = kernels_for(terms.anchor).gate(
-            terms.anchor, terms.local, terms.residual, mantissa, smallest, terms.capacity
-        )
-        return selection
+        mantissa = base.MANTISSA_BITS[chunk.precision]
+        selected: Selected = kernels_for(terms.anchor).gate(terms, mantissa, smallest)
+        return selected
 
     def _to_block(self, chunk: Chunk, selection: Selection) -> Block:
         positions, values = selection.positions.numpy(), selection.values.numpy()
@@ -97,7 +83,7 @@ class Pulse(PrecisionAware):
         return Block(floats=spread)
 
 
-class _Bins(Reader):
+class _Bins(base.Reader):
     """Reads 2-bit values. Rounds of format version 1 took the plain mean of these."""
 
     def accepts(self, blocks: Blocks) -> bool:
@@ -108,7 +94,7 @@ class _Bins(Reader):
 
 
 @dataclass(frozen=True)
-class TopK(_Bins, Compressor):
+class TopK(_Bins, base.Compressor):
     """Send the `k` largest surpluses of each 64 x 64 tile as 2-bit values.
 
     The bits are the sign, and whether the magnitude is above the mean of those chosen. Each of
@@ -139,12 +125,10 @@ class TopK(_Bins, Compressor):
         return self.decay
 
     @property
-    def version_1(self) -> Reader:
+    def version_1(self) -> base.Reader:
         return _Bins()
 
-    def encode(
-        self, surplus: Surplus, assignment: Assignment, state: State
-    ) -> tuple[Blocks, State]:
+    def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
         return surplus.select(self._select, self._to_block), {}
 
     def average(self, updates: Sequence[tuple[Blocks, float]]) -> Deltas:
@@ -155,7 +139,7 @@ class TopK(_Bins, Compressor):
         means = parallel_map(lambda chunk: _clipped_mean(terms[chunk], chunk.size), list(terms))
         return dict(zip(terms, means, strict=True))
 
-    def _select(self, chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
+    def _select(self, chunk: Chunk, terms: Terms) -> Selected:
         surplus = terms.surplus()
         width = chunk.shape[-1] if len(chunk.shape) > 1 else 1
         chosen = self._largest(surplus.abs(), width).sort().values
@@ -183,9 +167,8 @@ class TopK(_Bins, Compressor):
         chosen = []
         for tiles in positions[:whole].view(-1, area), positions[whole:][None]:
             k = math.ceil(self.k * tiles.shape[1] / area)
-            chosen.append(
-                tiles.gather(1, magnitudes[tiles].topk(k, sorted=False).indices).flatten()
-            )
+            largest = magnitudes[tiles].topk(k, sorted=False).indices
+            chosen.append(tiles.gather(1, largest).flatten())
         return torch.cat(chosen)
 
 

@@ -19,6 +19,7 @@ from diloco_sparse.kernels.reference import GROUP
 from diloco_sparse.wire.primitives import digest
 
 T = TypeVar("T")
+Tensors = Mapping[str, Tensor]
 
 # Both are part of the wire format.
 CHUNK = 2**20
@@ -121,24 +122,16 @@ class Chunk:
 class Param:
     """One trainable parameter and its anchor: the FP32 copy that all islands share.
 
-    Of a sharded parameter, both are this rank's shard. `number` counts the fragment's whole tensors
-    on all ranks, and `previous` is the last chunk that the fragment has so far.
+    If it is sharded, both are this rank's shard. `number` counts the fragment's whole tensors.
     """
 
-    def __init__(
-        self,
-        name: str,
-        parameter: nn.Parameter,
-        anchor: Tensor,
-        precision: str,
-        *,
-        rank: int = 0,
-        number: int = 0,
-        previous: Chunk | None = None,
-    ) -> None:
+    def __init__(self, name: str, parameter: nn.Parameter, anchor: Tensor, number: int = 0) -> None:
         self.name, self.parameter, self.anchor, self.number = name, parameter, anchor, number
         self.corner, self.chunks = shards.corner(parameter), list[Chunk]()
-        origin = 0
+
+    def cut(self, precision: str, rank: int, previous: Chunk | None) -> None:
+        """Make the chunks, which follow the last that the fragment has so far."""
+        name, parameter, anchor, origin = self.name, self.parameter, self.anchor, 0
         for offset, length in zip(self.corner, parameter.shape, strict=True):
             origin = origin * length + offset
         label = f"{name}@{rank}" if shards.is_sharded(parameter) else name
@@ -204,18 +197,12 @@ class Sample(NamedTuple):
         return float(mixed / (math.sqrt(residuals * movements) or 1))
 
 
-def sample(
-    params: Sequence[Param],
-    weights: Mapping[str, Tensor] | None = None,
-    residuals: Mapping[str, Tensor] | None = None,
-) -> dict[Param, Sample]:
-    """Sample each parameter, or all of a small one. By default `weights` are the live weights."""
-    weights = weights or {param.name: param.local for param in params}
-    samples = {
-        param: _in_place(param.anchor.numpy().ravel(), local.numpy().ravel())
-        for param in params
-        if is_plain(local := weights[param.name]) and param.anchor.is_cpu
-    }
+def sample(params: Sequence[Param], weights: Tensors, residuals: Tensors) -> dict[Param, Sample]:
+    """Sample each parameter, or all of a small one. Without `weights`, the live ones are taken."""
+    weights, samples = weights or {param.name: param.local for param in params}, {}
+    for param in params:
+        if is_plain(local := weights[param.name]) and param.anchor.is_cpu:
+            samples[param] = _in_place(param.anchor.numpy().ravel(), local.numpy().ravel())
     others = [param for param in params if param not in samples]
     tensors = [tensor for param in others for tensor in (param.anchor, weights[param.name])]
     tensors += [residuals[param.name] for param in params if residuals]
@@ -288,6 +275,5 @@ def _stride(size: int) -> int:
 
 
 def _in_place(anchor: Floats, local: Floats) -> Sample:
-    if stride := _stride(len(anchor)):
-        return Sample.of(*cpu.gather(anchor, local, _LINE, stride))
-    return Sample.of(*cpu.gather(anchor, local, len(anchor), 1))
+    stride = _stride(len(anchor))
+    return Sample.of(*cpu.gather(anchor, local, _LINE if stride else len(anchor), stride or 1))

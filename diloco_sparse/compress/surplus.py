@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 
 from diloco_sparse import rule
-from diloco_sparse.compress.chunks import Chunk, Param, Sample, is_plain, kernels_for, sample, sweep
+from diloco_sparse.compress.chunks import Chunk, Param, Sample, kernels_for, sample, sweep
 from diloco_sparse.kernels import device
-from diloco_sparse.kernels.reference import Pending, Selection, selection_to_host
+from diloco_sparse.kernels.reference import Pending, Selected, Selection, Terms, selection_to_host
 from diloco_sparse.wire.payload import Block
 
 T = TypeVar("T")
@@ -138,20 +138,15 @@ class ErrorFeedback:
         chunks = self._squares if chunks is None else chunks
         return math.sqrt(sum(self._squares[chunk]() for chunk in chunks if chunk in self._squares))
 
-    def accept(self, chunk: Chunk, local: Tensor, transfer: Transfer) -> None:
-        """Keep what the accepted update left out of a chunk. The anchor must not have moved yet."""
-        with self.accepting(chunk, local.device, transfer) as residual:
-            kernels_for(local).carry(chunk.anchor, local, residual, self.decay)
-
     @contextmanager
-    def accepting(self, chunk: Chunk, where: torch.device, transfer: Transfer) -> Iterator[Tensor]:
+    def accepting(self, chunk: Chunk, terms: Terms, transfer: Transfer) -> Iterator[Terms]:
         """Set a chunk's residual to `surplus - sent`, in place.
 
-        This yields the old residual. The caller's kernel must turn it into the surplus,
-        `(anchor - local) + decay * residual`, which it can do in one pass with the outer step.
+        The caller's kernel must `carry` the terms that this yields, which it can do in one pass
+        with the outer step. The anchor must not have moved yet.
         """
-        surplus = device.upload(self.views[chunk], where)
-        yield surplus
+        surplus = device.upload(self.views[chunk], terms.local.device)
+        yield terms._replace(residual=surplus, decay=self.decay)
         residual = add(add(surplus, transfer.absorbed), transfer.sent, -1)
         device.write_back(self.views[chunk], residual)
         self._squares[chunk] = kernels_for(residual).sum_of_squares(residual)
@@ -182,26 +177,6 @@ class InnerLoop(NamedTuple):
     """The share of the local weights that is kept after a round."""
 
 
-class Terms(NamedTuple):
-    """The terms of one chunk's surplus, as flat FP32 tensors on one device."""
-
-    anchor: Tensor
-    local: Tensor
-    residual: Tensor
-    """Empty if there is none."""
-    decay: float
-    capacity: int
-    """How many selected entries a GPU kernel should make room for."""
-
-    def surplus(self) -> Tensor:
-        """A new tensor that holds `(anchor - local) + decay * residual`."""
-        if not len(self.residual):
-            return self.anchor - self.local
-        surplus = self.residual.clone()
-        kernels_for(surplus).carry(self.anchor, self.local, surplus, self.decay)
-        return surplus
-
-
 @dataclass(frozen=True)
 class Surplus:
     """The surplus of one fragment on one rank."""
@@ -220,7 +195,7 @@ class Surplus:
     """Gives the size in bytes of an update with these blocks."""
     counts: dict[Chunk, int]
     """How many entries each chunk had when it was last selected from, in this or a past round."""
-    absorbed: Mapping[Chunk, WeightedDeltas]
+    absorbed: Mapping[Chunk, WeightedDeltas] = field(default_factory=dict)
     """What other islands have handed over, in a relayed round."""
     _peaks: dict[Chunk, int] = field(default_factory=dict)
 
@@ -231,7 +206,7 @@ class Surplus:
     def values(self) -> dict[Chunk, device.Floats]:
         """The whole surplus, on the host. `select` spares a GPU that copy."""
 
-        def everything(_: Chunk, terms: Terms) -> Pending[Selection | None]:
+        def everything(_: Chunk, terms: Terms) -> Selected:
             surplus = terms.surplus()
             return selection_to_host(surplus, surplus[:0], surplus)
 
@@ -239,18 +214,18 @@ class Surplus:
 
     def select(
         self,
-        kernel: Callable[[Chunk, Terms], Pending[Selection | None]],
+        kernel: Callable[[Chunk, Terms], Selected],
         convert: Callable[[Chunk, Selection], T],
         chunks: Sequence[Chunk] | None = None,
     ) -> dict[Chunk, T]:
         """Run `kernel` on each chunk where its weights are, and then `convert` on the host."""
         chunks, results = self.chunks if chunks is None else chunks, dict[Chunk, T]()
 
-        def start(chunk: Chunk) -> Pending[Selection | None]:
+        def start(chunk: Chunk) -> Selected:
             chunk = chunk.near(self.weights[chunk.name])
             return kernel(chunk, self._terms(chunk))
 
-        def finish(started: tuple[Chunk, Pending[Selection | None]]) -> None:
+        def finish(started: tuple[Chunk, Selected]) -> None:
             chunk, pending = started
             if (selection := pending()) is None:
                 raise NonFinite(chunk.name)
@@ -267,17 +242,13 @@ class Surplus:
 
     def peak_movements(self) -> list[float]:
         """How far the island moved the weight with the largest selected entry of each chunk."""
-        movements, ends = [], []
-        for chunk in (chunk for param in self.params for chunk in param.chunks):
-            peak, weights = self._peaks.get(chunk, 0), self.weights[chunk.name]
-            if is_plain(weights) and chunk.anchor.is_cpu:
-                local = weights.numpy().item(chunk.span.start + peak)
-                movements.append(chunk.anchor.numpy().item(peak) - local)
-            else:
-                ends += [chunk.anchor[peak], weights.reshape(-1)[chunk.span.start + peak]]
+        ends = []
+        for chunk in self.chunks:
+            peak, weights = self._peaks.get(chunk, 0), self.weights[chunk.name].reshape(-1)
+            ends += [chunk.anchor[peak], weights[chunk.span.start + peak]]
         ends = device.fetch(ends)
         pairs = zip(ends[::2], ends[1::2], strict=True)
-        return movements + [anchor.to(local.dtype).item() - local.item() for anchor, local in pairs]
+        return [anchor.to(local.dtype).item() - local.item() for anchor, local in pairs]
 
     def _terms(self, chunk: Chunk) -> Terms:
         local = self.preparation.apply(chunk, chunk.read(self.weights[chunk.name]))

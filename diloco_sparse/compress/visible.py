@@ -9,7 +9,7 @@ within one. A weight's *key* is its rank by the top byte of its dither and then 
 all weights of the groups that its chunk touches.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from typing import ClassVar
@@ -18,20 +18,13 @@ import numpy as np
 from numpy import int32, uint32
 
 from diloco_sparse import rule
-from diloco_sparse.compress.base import (
-    MANTISSA_BITS,
-    Assignment,
-    Blocks,
-    Deltas,
-    PrecisionAware,
-    Reader,
-    State,
-)
+from diloco_sparse.compress import base
+from diloco_sparse.compress.base import Assignment, Blocks, Deltas, Encoded, State
 from diloco_sparse.compress.chunks import Chunk, Param, kernels_for, seed_of
-from diloco_sparse.compress.surplus import Delta, Surplus, Terms
+from diloco_sparse.compress.surplus import Delta, Surplus
 from diloco_sparse.errors import require_number
 from diloco_sparse.kernels.device import Ints, kernel, parallel_map, put
-from diloco_sparse.kernels.reference import GROUP, MAX_VALUE, STRIDE, Pending, Selection
+from diloco_sparse.kernels.reference import GROUP, MAX_VALUE, STRIDE, Selected, Selection, Terms
 from diloco_sparse.rule import StepSize
 from diloco_sparse.wire.payload import Block
 
@@ -47,7 +40,7 @@ _BURST = 0.2
 
 
 @dataclass(frozen=True)
-class Visible(PrecisionAware):
+class Visible(base.PrecisionAware):
     """Dithered quantization with error feedback: send `floor(surplus / step + dither) * step`.
 
     Each tensor's step size is a multiple of its typical movement in a round, and is large enough
@@ -79,12 +72,10 @@ class Visible(PrecisionAware):
         return self.max_bytes
 
     @property
-    def version_1(self) -> Reader:
+    def version_1(self) -> base.Reader:
         return _Version1()
 
-    def encode(
-        self, surplus: Surplus, assignment: Assignment, state: State
-    ) -> tuple[Blocks, State]:
+    def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
         """A tensor's state is its `StepSize`, and the steps that a budget holds for its chunks."""
         samples = {param: sample for param, sample in surplus.samples.items() if param.chunks}
         cosines = [sample.undoing for sample in samples.values()]
@@ -116,7 +107,7 @@ class Visible(PrecisionAware):
         return _Quantizer(surplus, assignment).fit({c: steps[c] for c in surplus.chunks})[1]
 
     def read_state(self, stored: State) -> State:
-        state = {}
+        state: dict[str, object] = {}
         for name, entry in stored.items():
             if isinstance(entry, int):  # Up to version 2, the state has the step size's logarithm.
                 state[name] = *StepSize(2.0**entry / self.step_scale), ()
@@ -158,7 +149,7 @@ def _next_step_size(size: StepSize, surplus: Surplus, param: Param, undoing: flo
     if not sample.movement_rms + sample.anchor_rms <= MAX_VALUE:
         return size  # The kernel will refuse the update.
     movement = surplus.preparation.followed(param.name, sample.movement_rms, loop.sync_every)
-    least = rule.least_step(shape, 2.0 ** -MANTISSA_BITS[param.chunks[0].precision])
+    least = rule.least_step(shape, 2.0 ** -base.MANTISSA_BITS[param.chunks[0].precision])
     size = size.refined(sample.movement_rms, undoing)
     return size.after(movement, sample.anchor_rms / gain, span, least)
 
@@ -169,19 +160,17 @@ class _Quantizer:
     def __init__(self, surplus: Surplus, assignment: Assignment) -> None:
         self._surplus, self._size_of, self._assignment = surplus, surplus.size_of, assignment
 
-    def quantize(self, steps: _Steps) -> dict[Chunk, Block]:
+    def quantize(self, steps: _Steps) -> Blocks:
         slot, owned, coarser, _ = self._assignment
 
         def step_of(chunk: Chunk) -> np.float32:
             step = steps[chunk] * (coarser if chunk.index in owned else 1)
             return np.float32(min(max(step, _MIN_STEP), MAX_VALUE))
 
-        def select(chunk: Chunk, terms: Terms) -> Pending[Selection | None]:
+        def select(chunk: Chunk, terms: Terms) -> Selected:
             phases, step = put(_phases(chunk, slot), terms.anchor.device), float(step_of(chunk))
-            selection: Pending[Selection | None] = kernels_for(terms.anchor).quantize(
-                terms.anchor, terms.local, terms.residual, phases, chunk.lead, step, terms.capacity
-            )
-            return selection
+            selected: Selected = kernels_for(terms.anchor).quantize(terms, phases, chunk.lead, step)
+            return selected
 
         def to_block(chunk: Chunk, selection: Selection) -> Block:
             positions, levels = selection.positions.numpy(), selection.values.numpy()
@@ -192,7 +181,7 @@ class _Quantizer:
 
         return self._surplus.select(select, to_block, list(steps))
 
-    def fit(self, steps: _Steps) -> tuple[_Steps, dict[Chunk, Block]]:
+    def fit(self, steps: _Steps) -> tuple[_Steps, Blocks]:
         """Raise all step sizes together until the update fits. That sets off no burst of sends."""
         if (limit := self._assignment.max_bytes) is None:
             return steps, self.quantize(steps)
@@ -204,9 +193,7 @@ class _Quantizer:
             factor = max((size - bare) / max(_AIM * (limit - bare), 1), 1 / _AIM)
             steps = {chunk: factor * step for chunk, step in steps.items()}
 
-    def refine(
-        self, steps: _Steps, blocks: dict[Chunk, Block], least: Mapping[Chunk, float]
-    ) -> tuple[_Steps, dict[Chunk, Block]]:
+    def refine(self, steps: _Steps, blocks: Blocks, least: _Steps) -> tuple[_Steps, Blocks]:
         """Halve the steps that a budget has raised, the coarsest first, while their bursts fit."""
         limit = self._assignment.max_bytes or 0
         if steps == least or (size := self._size_of(blocks)) > _CALM * limit:
@@ -216,7 +203,7 @@ class _Quantizer:
             if steps[chunk] > least[chunk] and _BURST * chunk.size <= spare:
                 finer[chunk] = max(steps[chunk] / 2, least[chunk])
                 spare -= _BURST * chunk.size
-        trial = blocks | self.quantize(finer)
+        trial = {**blocks, **self.quantize(finer)}
         return (steps | finer, trial) if self._size_of(trial) <= limit else (steps, blocks)
 
 
@@ -278,7 +265,7 @@ def to_positions(keys: Ints, phases: Ints, lead: int) -> Ints:
     return positions
 
 
-class _Version1(Reader):
+class _Version1(base.Reader):
     """Reads the updates of format version 1, which stored buckets hold.
 
     A step is a power of two, raised to its weight's spacing, and halved up to four times by row and
@@ -289,11 +276,9 @@ class _Version1(Reader):
         return [chunk.size + self._scales(chunk) for chunk in chunks]
 
     def accepts(self, blocks: Blocks) -> bool:
-        return all(
-            not len(block.floats)
-            and np.isin(block.levels[block.keys >= c.size], (1, 2, 3, 4)).all()
-            for c, block in blocks.items()
-        )
+        halvings = (block.levels[block.keys >= chunk.size] for chunk, block in blocks.items())
+        is_plain = not any(len(block.floats) for block in blocks.values())
+        return is_plain and all(np.isin(each, (1, 2, 3, 4)).all() for each in halvings)
 
     def decode(self, blocks: Blocks, slot: int) -> Deltas:
         return {chunk: self._delta(chunk, block, slot) for chunk, block in blocks.items()}
@@ -314,7 +299,7 @@ class _Version1(Reader):
 
         weights = chunk.anchor[put(positions, chunk.anchor.device)].numpy(force=True)
         leading = (weights.view(np.int32) & 0x7F800000).view(np.float32)  # Only the exponent.
-        spacing = 2.0 ** -MANTISSA_BITS["fp32" if self._is_small(chunk) else chunk.precision]
+        spacing = 2.0 ** -base.MANTISSA_BITS["fp32" if self._is_small(chunk) else chunk.precision]
         return Delta(positions, levels * np.maximum(leading * spacing, 2.0**block.exponent))
 
     def _scales(self, chunk: Chunk) -> int:

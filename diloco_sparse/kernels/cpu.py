@@ -15,75 +15,40 @@ from numpy import float32, float64, int32, uint32, uint64
 from numpy.typing import NDArray
 from torch import Tensor
 
+from diloco_sparse.kernels import reference
 from diloco_sparse.kernels.device import Floats, Ints, kernel
-from diloco_sparse.kernels.reference import (
-    GROUP,
-    MAX_LEVEL,
-    MAX_VALUE,
-    MIXERS,
-    STRIDE,
-    Pending,
-    Selection,
-    SgdParams,
-)
+from diloco_sparse.kernels.reference import GROUP, MAX_VALUE, Pending, Selected, SgdParams, Terms
 
-# Each makes one pass over memory and releases the GIL, so callers run one chunk on each core.
-# Selection takes two steps for each tile of weights: a branch-free loop, which vectorises, sets a
-# flag for each weight, and then the flags are read 64 at a time.
+_Arrays = tuple[Floats, Floats, Floats]
+"""The anchor, the local weights and the residual."""
+
+_MIXERS, _MAX_LEVEL = reference.MIXERS, reference.MAX_LEVEL
 _TILE = 2**16
 """How many flags are set before any is read. Reading them stalls the stream from memory."""
-_DITHER_STRIDES = (np.arange(GROUP) * STRIDE << 24).astype(int32)
+_DITHER_STRIDES = (np.arange(GROUP) * reference.STRIDE << 24).astype(int32)
 
 
-def quantize(
-    anchor: Tensor,
-    local: Tensor,
-    residual: Tensor,
-    phases: Tensor,
-    lead: int,
-    step: float,
-    capacity: int,
-) -> Pending[Selection | None]:
-    arrays = anchor.numpy(), local.numpy(), residual.numpy(), phases.numpy()
-    return _selection(*_quantize(*arrays, lead, float32(1 / step)))
+def quantize(terms: Terms, phases: Tensor, lead: int, step: float) -> Selected:
+    return _selection(*_quantize(_arrays(terms), phases.numpy(), lead, float32(1 / step)))
 
 
-def gate(
-    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, capacity: int
-) -> Pending[Selection | None]:
-    arrays = anchor.numpy(), local.numpy(), residual.numpy()
-    return _selection(*_gate(*arrays, 23 - mantissa, float32(smallest)))
+def gate(terms: Terms, mantissa: int, smallest: float) -> Selected:
+    return _selection(*_gate(_arrays(terms), 23 - mantissa, float32(smallest)))
 
 
 def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: float) -> None:
     _accumulate(total.numpy(), _array(positions), values.numpy(), float32(scale))
 
 
-def carry(anchor: Tensor, local: Tensor, residual: Tensor, decay: float) -> None:
-    _carry(anchor.numpy(), local.numpy(), residual.numpy(), float32(decay))
+def carry(terms: Terms) -> None:
+    _carry(*_arrays(terms), float32(terms.decay))
 
 
-def commit(
-    anchor: Tensor,
-    local: Tensor,
-    residual: Tensor | None,
-    momentum_buffer: Tensor | None,
-    total: Tensor,
-    decay: float,
-    sgd: SgdParams,
-) -> Pending[int]:
-    summed = _commit(
-        anchor.numpy(),
-        local.numpy(),
-        _array(residual),
-        _array(momentum_buffer),
-        total.numpy(),
-        float32(decay),
-        float32(sgd.divisor),
-        float32(sgd.lr),
-        float32(sgd.momentum),
-        sgd.nesterov,
-    )
+def commit(terms: Terms, momentum: Tensor | None, total: Tensor, sgd: SgdParams) -> Pending[int]:
+    anchor, local, residual = _arrays(terms)
+    optional = residual if len(residual) else None, _array(momentum)
+    numbers = float32(terms.decay), float32(sgd.divisor), float32(sgd.lr), float32(sgd.momentum)
+    summed = _commit(anchor, local, *optional, total.numpy(), *numbers, sgd.nesterov)
     return lambda: summed
 
 
@@ -97,10 +62,13 @@ def sum_of_squares(values: Tensor) -> Pending[float]:
     return lambda: total
 
 
-def _selection(finite: bool, positions: Ints, values: Ints | Floats) -> Pending[Selection | None]:
-    return lambda: (
-        Selection(torch.from_numpy(positions), torch.from_numpy(values)) if finite else None
-    )
+def _selection(finite: bool, positions: Ints, values: Ints | Floats) -> Selected:
+    selection = reference.Selection(torch.from_numpy(positions), torch.from_numpy(values))
+    return lambda: selection if finite else None
+
+
+def _arrays(terms: Terms) -> _Arrays:
+    return terms.anchor.numpy(), terms.local.numpy(), terms.residual.numpy()
 
 
 def _array(tensor: Tensor | None) -> NDArray[Any] | None:
@@ -141,16 +109,10 @@ def _collect(flags: NDArray[np.uint8], start: int, positions: Ints, count: int) 
 
 @kernel
 def _flag_senders(
-    anchor: Floats,
-    local: Floats,
-    residual: Floats,
-    phases: Ints,
-    lead: int,
-    inverse: float32,
-    tile: int,
-    flags: NDArray[np.uint8],
+    terms: _Arrays, phases: Ints, lead: int, inverse: float32, tile: int, flags: NDArray[np.uint8]
 ) -> None:
     """Flag the weights of a tile whose level is not zero, or whose surplus is not finite."""
+    anchor, local, residual = terms
     start, end = tile, min(tile + _TILE, len(anchor))
     while start < end:
         group, lane = divmod(start + lead, GROUP)
@@ -164,13 +126,12 @@ def _flag_senders(
 
 
 @kernel
-def _quantize(
-    anchor: Floats, local: Floats, residual: Floats, phases: Ints, lead: int, inverse: float32
-) -> tuple[bool, Ints, Ints]:
+def _quantize(terms: _Arrays, phases: Ints, lead: int, inverse: float32) -> tuple[bool, Ints, Ints]:
+    anchor, local, residual = terms
     positions, levels = np.empty(len(anchor), int32), np.empty(len(anchor), int32)
     flags, count, nonfinite = _new_flags(len(anchor)), 0, False
     for tile in range(0, len(anchor), _TILE):
-        _flag_senders(anchor, local, residual, phases, lead, inverse, tile, flags)
+        _flag_senders(terms, phases, lead, inverse, tile, flags)
         before, count = count, _collect(flags, tile, positions, count)
         for entry in range(before, count):
             i = uint64(positions[entry])
@@ -178,7 +139,7 @@ def _quantize(
             surplus = (anchor[i] - local[i]) + residual[i]
             nonfinite |= not abs(surplus) <= float32(MAX_VALUE)
             level = np.floor(surplus * inverse + _dither(phases[group] + _DITHER_STRIDES[lane]))
-            levels[entry] = min(max(level, -MAX_LEVEL), MAX_LEVEL)
+            levels[entry] = min(max(level, -_MAX_LEVEL), _MAX_LEVEL)
     return not nonfinite, positions[:count].copy(), levels[:count].copy()
 
 
@@ -193,9 +154,8 @@ def _round(value: float32, dropped: int, smallest: float32, shift: float32) -> f
 
 
 @kernel
-def _gate(
-    anchor: Floats, local: Floats, residual: Floats, dropped: int, smallest: float32
-) -> tuple[bool, Ints, Floats]:
+def _gate(terms: _Arrays, dropped: int, smallest: float32) -> tuple[bool, Ints, Floats]:
+    anchor, local, residual = terms
     positions, values = np.empty(len(anchor), int32), np.empty(len(anchor), float32)
     flags, count, nonfinite = _new_flags(len(anchor)), 0, False
     shift = float32(1.5 * smallest * (1 << dropped))
@@ -268,9 +228,9 @@ def _commit(
 
 @kernel
 def _add_to_checksum(total: int32, weight: float32, position: int) -> int32:
-    x = int32(float32(weight).view(int32) + position * MIXERS[0])
-    x = int32(int32(x ^ uint32(x) >> 16) * MIXERS[1])
-    x = int32(int32(x ^ uint32(x) >> 15) * MIXERS[0])
+    x = int32(float32(weight).view(int32) + position * _MIXERS[0])
+    x = int32(int32(x ^ uint32(x) >> 16) * _MIXERS[1])
+    x = int32(int32(x ^ uint32(x) >> 15) * _MIXERS[0])
     return int32(total + (x ^ uint32(x) >> 16))
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from diloco_sparse.kernels import device, reference
-from diloco_sparse.kernels.reference import Pending, Selection, SgdParams
+from diloco_sparse.kernels.reference import Pending, Selected, Selection, SgdParams, Terms
 
 Value: TypeAlias = tl.tensor
 """In a kernel: a number, a pointer, or a block of either."""
@@ -26,26 +26,16 @@ _MAX_LEVEL, _MAX_VALUE = tl.constexpr(reference.MAX_LEVEL), tl.constexpr(referen
 _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, reference.MIXERS)
 
 
-def quantize(
-    anchor: Tensor,
-    local: Tensor,
-    residual: Tensor,
-    phases: Tensor,
-    lead: int,
-    step: float,
-    capacity: int,
-) -> Pending[Selection | None]:
-    found = anchor.new_zeros(_HEADER.value + capacity, dtype=torch.int64)
-    _launch(_quantize, anchor, local, residual, phases, lead, 1 / step, found, capacity)
+def quantize(terms: Terms, phases: Tensor, lead: int, step: float) -> Selected:
+    found = terms.anchor.new_zeros(_HEADER.value + terms.capacity, dtype=torch.int64)
+    _launch(_quantize, *terms[:3], phases, lead, 1 / step, found, terms.capacity)
     return _read_later(found, torch.int32)
 
 
-def gate(
-    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, capacity: int
-) -> Pending[Selection | None]:
-    found, dropped = anchor.new_zeros(_HEADER.value + capacity, dtype=torch.int64), 23 - mantissa
-    shift = 1.5 * smallest * 2**dropped
-    _launch(_gate, anchor, local, residual, dropped, smallest, shift, found, capacity)
+def gate(terms: Terms, mantissa: int, smallest: float) -> Selected:
+    found = terms.anchor.new_zeros(_HEADER.value + terms.capacity, dtype=torch.int64)
+    dropped, shift = 23 - mantissa, 1.5 * smallest * 2 ** (23 - mantissa)
+    _launch(_gate, *terms[:3], dropped, smallest, shift, found, terms.capacity)
     return _read_later(found, torch.float32)
 
 
@@ -53,21 +43,15 @@ def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: f
     _launch(_accumulate, values, total, positions, float(scale))
 
 
-def carry(anchor: Tensor, local: Tensor, residual: Tensor, decay: float) -> None:
-    _launch(_carry, anchor, local, residual, float(decay))
+def carry(terms: Terms) -> None:
+    _launch(_carry, *terms[:3], float(terms.decay))
 
 
-def commit(
-    anchor: Tensor,
-    local: Tensor,
-    residual: Tensor | None,
-    momentum_buffer: Tensor | None,
-    total: Tensor,
-    decay: float,
-    sgd: SgdParams,
-) -> Pending[int]:
+def commit(terms: Terms, momentum: Tensor | None, total: Tensor, sgd: SgdParams) -> Pending[int]:
+    anchor, local, residual, decay, _ = terms
     numbers = map(float, (decay, sgd.divisor, sgd.lr, sgd.momentum))
-    _launch(_commit, anchor, local, residual, momentum_buffer, total, *numbers, sgd.nesterov)
+    optional = residual if len(residual) else None, momentum
+    _launch(_commit, anchor, local, *optional, total, *numbers, sgd.nesterov)
     return checksum(anchor)
 
 
@@ -89,7 +73,7 @@ def _launch(kernel: Any, first: Tensor, *others: object) -> None:
             kernel[grid](size, first, *others, num_warps=8, enable_fp_fusion=False)
 
 
-def _read_later(found: Tensor, dtype: torch.dtype) -> Pending[Selection | None]:
+def _read_later(found: Tensor, dtype: torch.dtype) -> Selected:
     found = device.download(found)
 
     def read() -> Selection | None:

@@ -44,6 +44,26 @@ class Selection(NamedTuple):
     """How many selected entries did not fit in `capacity`, which only a GPU enforces."""
 
 
+Selected = Pending[Selection | None]
+"""A selection on its way to the host. It is None if a surplus is NaN or past `MAX_VALUE`."""
+
+
+class Terms(NamedTuple):
+    """The terms of one chunk's surplus. `quantize` and `gate` need a residual, and no decay."""
+
+    anchor: Tensor
+    local: Tensor
+    residual: Tensor
+    """Empty if there is none."""
+    decay: float = 1.0
+    capacity: int = 0
+    """How many selected entries a GPU should make room for."""
+
+    def surplus(self) -> Tensor:
+        moved = self.anchor - self.local
+        return moved + self.residual * self.decay if len(self.residual) else moved
+
+
 class SgdParams(NamedTuple):
     """One step of SGD with momentum on the gradient `total / divisor`."""
 
@@ -53,26 +73,16 @@ class SgdParams(NamedTuple):
     nesterov: bool
 
 
-def quantize(
-    anchor: Tensor,
-    local: Tensor,
-    residual: Tensor,
-    phases: Tensor,
-    lead: int,
-    step: float,
-    capacity: int,
-) -> Pending[Selection | None]:
+def quantize(terms: Terms, phases: Tensor, lead: int, step: float) -> Selected:
     """Select the non-zero levels, `floor(surplus / step + dither)`.
 
-    The first weight lies `lead` places into its group. The result is None if a surplus is not
-    finite.
+    The first weight lies `lead` places into its group.
     """
-    surplus = (anchor - local) + residual
-    levels = rule.rounded(surplus, step, dither(phases)[lead : lead + len(anchor)])
+    surplus = terms.surplus()
+    levels = rule.rounded(surplus, step, dither(phases)[lead : lead + len(surplus)])
     positions = levels.nonzero()[:, 0]
-    return selection_to_host(
-        surplus, positions, levels[positions].clamp(-MAX_LEVEL, MAX_LEVEL).int()
-    )
+    clamped = levels[positions].clamp(-MAX_LEVEL, MAX_LEVEL)
+    return selection_to_host(surplus, positions, clamped.int())
 
 
 def dither(phases: Tensor) -> Tensor:
@@ -82,24 +92,18 @@ def dither(phases: Tensor) -> Tensor:
     return (fractions >> 8).flatten().float() * 2.0**-24
 
 
-def gate(
-    anchor: Tensor, local: Tensor, residual: Tensor, mantissa: int, smallest: float, capacity: int
-) -> Pending[Selection | None]:
+def gate(terms: Terms, mantissa: int, smallest: float) -> Selected:
     """Find the surpluses that change their anchor when it is rounded to `mantissa` bits.
 
-    `smallest` is the format's smallest normal number, or 0 if it has the range of FP32. The result
-    is None if a surplus is not finite.
+    `smallest` is the format's smallest normal number, or 0 if it has the range of FP32.
     """
-    surplus = (anchor - local) + residual
+    anchor, surplus = terms.anchor, terms.surplus()
     changed = _round(anchor, mantissa, smallest) != _round(anchor - surplus, mantissa, smallest)
     positions = changed.nonzero()[:, 0]
     return selection_to_host(surplus, positions, surplus[positions])
 
 
-def selection_to_host(
-    surplus: Tensor, positions: Tensor, values: Tensor
-) -> Pending[Selection | None]:
-    """Send a selection to the host. It becomes None if a surplus is NaN or past `MAX_VALUE`."""
+def selection_to_host(surplus: Tensor, positions: Tensor, values: Tensor) -> Selected:
     extremes = torch.stack(surplus.aminmax()) if len(surplus) else surplus
     extremes, positions, values = map(device.download, (extremes, positions.int(), values))
     return lambda: Selection(positions, values) if (extremes.abs() <= MAX_VALUE).all() else None
@@ -113,31 +117,24 @@ def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: f
         total[positions] += values * scale
 
 
-def carry(anchor: Tensor, local: Tensor, residual: Tensor, decay: float) -> None:
+def carry(terms: Terms) -> None:
     """Add the island's displacement to its decayed residual."""
-    residual.copy_((anchor - local) + residual * decay)
+    terms.residual.copy_(terms.surplus())
 
 
-def commit(
-    anchor: Tensor,
-    local: Tensor,
-    residual: Tensor | None,
-    momentum_buffer: Tensor | None,
-    total: Tensor,
-    decay: float,
-    sgd: SgdParams,
-) -> Pending[int]:
+def commit(terms: Terms, momentum: Tensor | None, total: Tensor, sgd: SgdParams) -> Pending[int]:
     """`carry`, take the outer step, restart `local` from the new anchor, and clear `total`.
 
     Returns the new anchor's `checksum`.
     """
-    if residual is not None:
-        carry(anchor, local, residual, decay)
+    anchor, local, residual, *_ = terms
+    if len(residual):
+        carry(terms)
     # Dividing by a Python number would let CUDA multiply by its reciprocal.
     direction = total / total.new_tensor(sgd.divisor)
-    if momentum_buffer is not None:
-        momentum_buffer.copy_(momentum_buffer * sgd.momentum + direction)
-        direction = direction + momentum_buffer * sgd.momentum if sgd.nesterov else momentum_buffer
+    if momentum is not None:
+        momentum.copy_(momentum * sgd.momentum + direction)
+        direction = direction + momentum * sgd.momentum if sgd.nesterov else momentum
     anchor -= direction * sgd.lr
     local.copy_(anchor)
     total.zero_()

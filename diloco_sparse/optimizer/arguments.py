@@ -11,17 +11,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from diloco_sparse import naming, shards
 from diloco_sparse.compress.base import Compressor
-from diloco_sparse.compress.chunks import Chunk, Param
+from diloco_sparse.compress.chunks import Param
 from diloco_sparse.keys import KeySource, require_key
 from diloco_sparse.optimizer.buffers import Buffer
-from diloco_sparse.optimizer.fragment import Budget, Fragment
+from diloco_sparse.optimizer.fragment import Budget, Fragment, Members
 from diloco_sparse.optimizer.outer import Outer
-from diloco_sparse.optimizer.state import Layout
+from diloco_sparse.optimizer.state import SharedState
 from diloco_sparse.optimizer.storage import Storage
 from diloco_sparse.ranks import Ownership, RankGroup, island_ranks
 from diloco_sparse.transport.base import Transport
@@ -126,70 +126,49 @@ def transport(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Trans
     )
 
 
-def build_fragments(
-    modules: Sequence[nn.Module],
-    optimizers: Sequence[Optimizer] | None,
-    compressor: Compressor,
-    storage: Storage,
-    ownership: Ownership,
-) -> Layout:
+def shared_state(
+    ownership: Ownership, optimizers: Sequence[Optimizer] | None, rule: Compressor, storage: Storage
+) -> SharedState:
     """Make one fragment of each module, with its outer optimizer or else the library's own step.
 
     A tensor that several modules share belongs to the first. With several fragments, names begin
     with the fragment's index, as in `1/weight`.
     """
-    prefixes = [f"{index}/" if len(modules) > 1 else "" for index in range(len(modules))]
-    homes: dict[nn.Parameter, int] = {}
+    members = [Members([], [], []) for _ in ownership.modules]
+    homes: dict[nn.Parameter, Members] = {}
     aliases: dict[nn.Parameter, list[str]] = {}
-    buffers: list[list[Buffer]] = [[] for _ in modules]
     seen: set[tuple[nn.Module, str]] = set()
-    for index, (module, prefix) in enumerate(zip(modules, prefixes, strict=True)):
+    for index, (module, home) in enumerate(zip(ownership.modules, members, strict=True)):
+        prefix = f"{index}/" if len(members) > 1 else ""
         for parameter, names in naming.parameters(module).items():
-            homes.setdefault(parameter, index)
+            homes.setdefault(parameter, home)
             aliases.setdefault(parameter, []).extend([*(prefix + n for n in names), *names])
         for attribute, name in naming.buffers(module).items():
             if attribute not in seen and ownership.owns(getattr(*attribute)):
                 seen.add(attribute)
-                buffers[index].append(Buffer(prefix + name, *attribute))
+                home.buffers.append(Buffer(prefix + name, *attribute))
 
-    trainable = [parameter for parameter in homes if parameter.requires_grad]
-    if not trainable:
+    if not (trainable := [parameter for parameter in homes if parameter.requires_grad]):
         raise ValueError("model_fragments have no trainable parameter")
-    precisions = compressor.precisions([aliases[parameter] for parameter in trainable])
-    params: list[list[Param]] = [[] for _ in modules]
-    whole_sizes: list[list[int]] = [[] for _ in modules]
-    last_chunks, ranks = dict[int, Chunk](), ownership.ranks
+    precisions = rule.precisions([aliases[parameter] for parameter in trainable])
     for parameter, precision in zip(trainable, precisions, strict=True):
-        name, home = aliases[parameter][0], homes[parameter]
+        name, (params, _, whole_sizes) = aliases[parameter][0], homes[parameter]
         _check(name, parameter)
         if ownership.owns(parameter):
-            param = Param(
-                name,
-                parameter,
-                storage.zeros(shards.local(parameter).shape),
-                precision,
-                rank=ranks.rank,
-                number=len(whole_sizes[home]),
-                previous=last_chunks.get(home),
-            )
-            params[home].append(param)
-            if param.chunks:
-                last_chunks[home] = param.chunks[-1]
-        whole_sizes[home].append(parameter.numel())
+            previous = next((param.chunks[-1] for param in reversed(params) if param.chunks), None)
+            anchor = storage.zeros(shards.local(parameter).shape)
+            params.append(Param(name, parameter, anchor, len(whole_sizes)))
+            params[-1].cut(precision, ownership.ranks.rank, previous)
+        whole_sizes.append(parameter.numel())
 
-    outers = _outers(optimizers, params, storage)
-    fragments = [
-        Fragment(params[index], buffers[index], outers[index], compressor, whole_sizes[index])
-        for index in range(len(modules))
-    ]
-    if (limit := compressor.byte_limit) is not None:
-        for fragment in fragments:
-            fragment.budget = Budget.of_rank(limit, fragment.size, fragment.least_payload, ranks)
-    frozen: dict[str, Tensor] = {
-        aliases[p][0]: p for p in homes if not p.requires_grad and ownership.owns(p)
-    }
-    borrowed: dict[str, Tensor] = {aliases[p][0]: p for p in trainable if not ownership.owns(p)}
-    return Layout(fragments, frozen, borrowed)
+    outers = _outers(optimizers, [each.params for each in members], storage)
+    fragments = [Fragment(each, outer, rule) for each, outer in zip(members, outers, strict=True)]
+    if (limit := rule.byte_limit) is not None:
+        for each in fragments:
+            each.budget = Budget.of_rank(limit, each.size, each.least_payload, ownership.ranks)
+    frozen = {aliases[p][0]: p for p in homes if not p.requires_grad and ownership.owns(p)}
+    borrowed = {aliases[p][0]: p for p in trainable if not ownership.owns(p)}
+    return SharedState(fragments, frozen, borrowed)
 
 
 def _outers(

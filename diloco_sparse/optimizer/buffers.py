@@ -5,14 +5,13 @@ one becomes the weighted mean of what they sent; any other takes the value of th
 """
 
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 
 from torch import Tensor, nn
 
 from diloco_sparse.wire.primitives import digest, tensor_bytes
 from diloco_sparse.wire.pytree import Spec
-
-sys.modules["diloco_sparse.optimizer.fragment.buffers"] = sys.modules[__name__]  # See `_OnLoad`.
 
 
 class Buffer:
@@ -23,9 +22,13 @@ class Buffer:
         self.spec = Spec.of(name, self.live)
         self.shared: Tensor | None = None
         """The agreed value. A buffer that never changes costs no copy."""
+        self._take_as_start()
+        # The first inner step would be too late: a forward pass has changed the buffer by then.
+        self._hook = owner.register_load_state_dict_post_hook(OnLoad(self._take_as_start))
+
+    def _take_as_start(self) -> None:
         self.digest = digest(tensor_bytes(self.live))
         """The digest of the agreed value, which at first is the one that the module was given."""
-        self._hook = owner.register_load_state_dict_post_hook(_OnLoad(self))
 
     @property
     def live(self) -> Tensor:
@@ -65,23 +68,24 @@ class Buffer:
             self.live.detach().copy_(self.shared)
 
 
-class _OnLoad:
-    """A hook that takes a loaded value as the start.
+class OnLoad:
+    """A module's hook for `load_state_dict`, which calls a method without keeping it alive."""
 
-    The first inner step would be too late for that: a forward pass has changed the buffer by then.
-    Models that earlier releases pickled name this class, here or in `fragment.buffers`.
-    """
-
-    def __init__(self, buffer: Buffer | None = None) -> None:
-        self._buffer = buffer
+    def __init__(self, method: Callable[[], None] | None = None) -> None:
+        self._method = method and weakref.WeakMethod(method)
 
     def __call__(self, *_: object) -> None:
-        if self._buffer is not None:
-            self._buffer.digest = digest(tensor_bytes(self._buffer.live))
+        if method := self._method and self._method():
+            method()
 
     def __reduce__(self) -> tuple[object, tuple[str, str]]:
         """A copy or a pickle of the model gets a built-in that ignores its arguments."""
         return getattr, ("", "format")
+
+
+# Models that earlier releases pickled whole name the hook like this, in either of two modules.
+_OnLoad = OnLoad
+sys.modules["diloco_sparse.optimizer.fragment.buffers"] = sys.modules[__name__]
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -1,32 +1,29 @@
 """`SparseDiLoCo`: when rounds happen, and all that a user calls."""
 
 import logging
-import math
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from diloco_sparse import compress, naming, shards
-from diloco_sparse.compress.chunks import sample
 from diloco_sparse.compress.surplus import InnerLoop
 from diloco_sparse.errors import WaitTimeoutError, require_number
 from diloco_sparse.keys import KeySource
 from diloco_sparse.optimizer import arguments, checkpoint, heal
-from diloco_sparse.optimizer.inner import Inner, decay_rates
+from diloco_sparse.optimizer.inner import Inner
 from diloco_sparse.optimizer.island import Island, Options
 from diloco_sparse.optimizer.live_model import LiveModel, Loads
 from diloco_sparse.optimizer.pace import Balance, StepPlan
 from diloco_sparse.optimizer.publishing import Publishing
 from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.round import Advice, Round, prepared
-from diloco_sparse.optimizer.state import PrivateState, SharedState
+from diloco_sparse.optimizer.state import PrivateState
 from diloco_sparse.optimizer.storage import Storage
 from diloco_sparse.ranks import Ownership
 from diloco_sparse.transport.base import Alone, Behind, Deadline, Ended, Outcome, Transport
@@ -136,17 +133,16 @@ class SparseDiLoCo:
             max_staleness = arguments.count("max_staleness", max_staleness, 0)
         self._ranks = ranks = transport.ranks
         ownership = Ownership(ranks, modules)
-        self._shared = SharedState(
-            arguments.build_fragments(modules, outers, rule, storage, ownership)
-        )
+        self._shared = arguments.shared_state(ownership, outers, rule, storage)
         self._anonymous = name is None and transport.name is None
         if name is None:
             name = transport.name or uuid.uuid4().hex[:12]
         first_ranks_name = ranks.all_gather(arguments.name(name), str)[0]
         inner = Inner(inners)
         loop = InnerLoop(sync_every, inner.muon_parameters(), self._alpha)
-        self._private = PrivateState(first_ranks_name, self._shared, rule, storage, loop)
-        self._model = LiveModel(modules, inner, ownership, self._shared, self._private)
+        self._private = PrivateState(first_ranks_name, self._shared, storage, loop)
+        self._model = LiveModel(inner, ownership, self._shared, self._private)
+        self._private.proposed_run = ranks.all_gather(self._private.proposed_run, bytes)[0]
         self._model.watch.require_synced(inner.trained())
         options = Options(secret, max_wait, bool(reject_outliers), max_staleness)
         self._balance = Balance(balance_steps, self._period, self._delay)
@@ -155,21 +151,12 @@ class SparseDiLoCo:
             self.require_same(naming.settings(module, f"{index}/" if len(modules) > 1 else ""))
         self._loads, self._advice = Loads(self._model, island.guard), Advice(island)
         self._modules, self._on_round = modules, on_round
-        self._names = {param.parameter: name for name, param in self._shared.params.items()}
-        marked_fp32 = {
-            param.parameter
-            for param in self._shared.params.values()
-            if param.chunks and param.chunks[0].precision == "fp32"
-            if getattr(rule, "precision", "fp32") != "fp32"
-        }
-        self._publishing = Publishing(self._model, ranks, marked_fp32)
+        self._publishing = Publishing(self._model)
         self._round: Round | None = None
         """The round under way. Between steps there is one only with overlap."""
         self._entered = self._interrupted = self._inside = self._caught_up = False
-        self._unfinished = False
-        """Whether steps have been taken since the last `finish`, save or error."""
-        self._rising_from: float | None = None
-        """The last rate seen in a warm-up: None before any step, infinite after `_check_steps`."""
+        self._has_stepped = self._unfinished = False
+        """The latter is whether steps have been taken since the last `finish`, save or error."""
         self._deadline: Deadline | None = None
         self._settings = {
             "compressor": type(rule).__name__.lower(),
@@ -187,9 +174,7 @@ class SparseDiLoCo:
     def __enter__(self) -> Self:
         self._model.inner.attach(self._before_step, self._after_step)
         self._entered = self._inside = True
-        if (
-            self._publishing.publishers
-        ):  # The first step may wait for a worker, which waits for weights.
+        if self._publishing.publishers:  # The first step may wait for a worker that needs weights.
             self.catch_up()
         return self
 
@@ -238,10 +223,8 @@ class SparseDiLoCo:
     @staticmethod
     def warm_up(compressor: str | compress.Compressor = "visible") -> None:
         """Compile the CPU kernels now, so that no island has to wait for that in a round."""
-        model, rule = (
-            nn.ParameterList([torch.ones(64, 64), torch.ones(64)]),
-            compress.resolve(compressor),
-        )
+        model = nn.ParameterList([torch.ones(64, 64), torch.ones(64)])
+        rule = compress.resolve(compressor)
         inner = torch.optim.SGD(model.parameters())
         outer = torch.optim.SGD([{"params": model[0], "momentum": 0.9}, {"params": model[1]}])
         with SparseDiLoCo(Alone(), [model], inner, outer, 1, compressor=type(rule)(), key="none"):
@@ -459,16 +442,15 @@ class SparseDiLoCo:
     def _after_step(self, steps: int, optimizer: Optimizer) -> None:
         progress, balance = self._private.progress, self._balance
         self._unfinished = False
-        if self._rising_from is None:
+        if not self._has_stepped:
             heal.flatten_user_state(self._transport)  # Refuse now what no heal could carry.
-            # A resumed island has passed the check, and its rate may have decayed since.
-            is_safe = self.name in self._shared.ledger or self._model.inner.keeps_small_steps()
-            self._rising_from = math.inf if is_safe else self._model.inner.top_rate()
+            self._model.note_first_step()
+            self._has_stepped = True
         if steps and not (balance.plan.met or balance.enabled):
             position = self.round * self._period + progress.steps + steps
             self._model.inner.schedules.follow(self._private.missed * self._period, position)
         if self._island.stretches:
-            self._note_decay(optimizer)
+            self._model.note_decay(optimizer)
         self._transport.note_step()
         progress.steps += balance.count(steps, self.round, progress.steps)
         progress.unsent.update(range(len(self._shared.fragments)))
@@ -482,17 +464,6 @@ class SparseDiLoCo:
                 self._advance()
         balance.resume()
         self._unfinished = True
-
-    def _note_decay(self, optimizer: Optimizer) -> None:
-        """Add a step's weight decay to that of the steps which no round has taken."""
-        progress = self._private.progress
-        for index, fragment in enumerate(self._shared.fragments):
-            for param in () if index in progress.unsent else fragment.params:
-                progress.decays.pop(param.name, None)
-        for parameter, rate in decay_rates(optimizer):
-            if name := self._names.get(parameter):
-                so_far = progress.decays.get(name, 0.0)
-                progress.decays[name] = so_far + (1 - so_far) * rate
 
     def _advance(self) -> None:
         """Run the round if it is due. With overlap, start it in the background before that."""
@@ -519,7 +490,7 @@ class SparseDiLoCo:
             weight = 0.0
         else:
             weight = self._next_weight() if weight is None else weight
-            self._check_steps()
+            self._model.require_visible_steps()
         # A second moment can overflow and freeze its weights, which then stay finite.
         if inner.scrub(self.round % _SCRUB_ROUNDS, _SCRUB_ROUNDS):
             logger.warning("%r reset inner optimizer state that was not finite", self.name)
@@ -530,27 +501,6 @@ class SparseDiLoCo:
         self._balance.plan.announce(until_round * (stage is Stage.TRAINING), self._period)
         self._round = Round(self._island, stage, local, weight)
         return self._round
-
-    def _check_steps(self) -> None:
-        """Refuse 16-bit matrices whose steps round away, once the rate has stopped rising."""
-        if self._rising_from is None or self._rising_from == math.inf:
-            return
-        rate = self._model.inner.top_rate()
-        if rate > self._rising_from or not rate:
-            self._rising_from = rate
-            return
-        params = self._shared.fragment.params
-        narrow = [p for p in params if p.parameter.itemsize < 4 and p.anchor.ndim > 1 and p.chunks]
-        own = [float((each.movement != 0).mean()) for each in sample(narrow).values()]
-        moved = [
-            each for shares in self._ranks.all_gather(own, list[float]) for each in shares if each
-        ]
-        if moved and (share := np.median(moved)) < 0.5:
-            raise ValueError(
-                f"only {share:.0%} of the 16-bit weights moved in a round: the inner steps round "
-                "away. Keep the parameters in FP32, and use autocast"
-            )
-        self._rising_from = math.inf
 
     def _next_weight(self) -> float:
         """The island's weight in the mean. A function is taken to measure the work itself."""

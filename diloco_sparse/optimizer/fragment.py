@@ -15,7 +15,7 @@ from diloco_sparse.compress.chunks import Chunk, Param, kernels_for, sweep
 from diloco_sparse.compress.surplus import ErrorFeedback, Preparation, Transfer, WeightedDeltas, add
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.kernels import device
-from diloco_sparse.kernels.reference import Pending
+from diloco_sparse.kernels.reference import Pending, Terms
 from diloco_sparse.optimizer import statistics
 from diloco_sparse.optimizer.buffers import Buffer, is_finite
 from diloco_sparse.optimizer.outer import Outer
@@ -94,18 +94,20 @@ class Budget:
             )
 
 
+class Members(NamedTuple):
+    """What one rank holds of a fragment."""
+
+    params: list[Param]
+    buffers: list[Buffer]
+    whole_sizes: list[int]
+    """Those of all the fragment's whole tensors, whichever ranks hold them."""
+
+
 class Fragment:
     """One rank's part of a fragment, and the layout of its updates. All of it is shared state."""
 
-    def __init__(
-        self,
-        params: list[Param],
-        buffers: list[Buffer],
-        outer: Outer,
-        compressor: Compressor,
-        whole_sizes: Sequence[int],
-    ) -> None:
-        """`whole_sizes` has those of the fragment's whole tensors, whichever ranks hold them."""
+    def __init__(self, members: Members, outer: Outer, compressor: Compressor) -> None:
+        params, buffers, whole_sizes = members
         self.params, self.buffers, self.outer, self.compressor = params, buffers, outer, compressor
         self.chunks = [chunk for param in params for chunk in param.chunks]
         self.sizes = tuple(chunk.size for chunk in self.chunks)
@@ -254,7 +256,9 @@ class Commit:
         def work(chunk: Chunk) -> None:
             if self._feedback is not None:
                 local = self._preparation.apply(chunk, chunk.read(self._local[chunk.name]))
-                self._feedback.accept(chunk, local, self._transfers[chunk])
+                terms = Terms(chunk.anchor, local, local[:0])
+                with self._feedback.accepting(chunk, terms, self._transfers[chunk]) as terms:
+                    kernels_for(local).carry(terms)
 
         sweep(work, self._fragment.chunks, self._local.values())
 
@@ -275,13 +279,10 @@ class Commit:
             local = chunk.read(self._local[chunk.name])
             ahead = chunk.read(live).to(local) - local if self._keeps_overlap else None
             local = self._preparation.apply(chunk, local)
+            own = Terms(anchor, local, local[:0])
             # The residual remembers its chunk, which must not be a copy that holds GPU memory.
-            update = feedback.accepting(home, where, transfer) if feedback else nullcontext()
-            decay = feedback.decay if feedback else 0.0
-            with update as residual:
-                checksum: Pending[int] = kernels_for(anchor).commit(
-                    anchor, local, residual, momentum, total, decay, sgd
-                )
+            with feedback.accepting(home, own, transfer) if feedback else nullcontext(own) as terms:
+                checksum: Pending[int] = kernels_for(anchor).commit(terms, momentum, total, sgd)
             # The kernel has left the new anchor in `local`.
             if ahead is not None:
                 local = local + ahead

@@ -73,9 +73,8 @@ def read(shared: SharedState, transport: Transport, pieces: Iterator[Bytes]) -> 
     """Undo `write`, and check all that the shared state will take."""
     weights = shared.size + sum(parameter.numel() for parameter in shared.frozen.values())
     registered = sum(tensor.nbytes for tensor in flatten_user_state(transport)[1].values())
-    skeleton, tensors = pytree.from_pieces(
-        pieces, _BYTES_PER_WEIGHT * weights + registered + _SLACK
-    )
+    limit = _BYTES_PER_WEIGHT * weights + registered + _SLACK
+    skeleton, tensors = pytree.from_pieces(pieces, limit)
     try:
         state, entries = pytree.unflatten(skeleton, tensors), list[Record | Copy]()
         if "rounds" in state:

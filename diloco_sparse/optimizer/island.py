@@ -116,11 +116,9 @@ class Island:
         private.undo_to, private.feedback.last_transfers = last, {}
         private.usual[index] = own.movement.remembered(private.usual[index])
         private.progress.note_taken(proposal.local.preparation.decays)
-        contribution = Contribution(proposal.sent, proposal.assignment.slot, 1.0)
+        update = Contribution(proposal.sent, proposal.assignment.slot, 1.0)
         keeps_overlap = live and own.in_flight and self.options.max_staleness != 0
-        return Accepted(
-            proposal.local, contribution, proposal.absorbed, private.feedback, keeps_overlap
-        )
+        return Accepted(proposal.local, update, proposal.absorbed, private.feedback, keeps_overlap)
 
     def catch_up(self, own: OwnUpdate | None, deadline: Deadline) -> bool:
         """Take what the island has missed, on all ranks, and return whether there was any."""
@@ -175,11 +173,7 @@ class Island:
         self.model.watch.note_versions()
         if self._taken:
             self.healed = min(kind for kind, _ in self._taken)
-            why = (
-                f"was {behind} rounds behind"
-                if behind > 0
-                else f"had other weights after round {start}"
-            )
+            why = f"was {behind} rounds behind" if behind > 0 else "had other weights"
             logger.warning("%r %s: it took a %s", self.name, why, self.healed)
 
     def follow_plans(self, outlooks: Mapping[str, Outlook]) -> None:
@@ -227,9 +221,8 @@ class Island:
             if outer.is_own and not self.shared.ledger and stored.get(f"{label} class") == "SGD":
                 texts = {key: stored.get(f"{label} {key}", "").lower() for key in SGD_SETTINGS}
                 try:
-                    outer.follow(
-                        {k: msgspec.json.decode(t, type=float | bool) for k, t in texts.items()}
-                    )
+                    read = msgspec.json.Decoder(float | bool).decode
+                    outer.follow({key: read(text) for key, text in texts.items()})
                 except msgspec.MsgspecError as error:
                     raise FormatError(f"malformed stored outer settings: {error}") from None
         # Unlike a heal, a snapshot does not carry the frozen parameters.
@@ -244,10 +237,8 @@ class Island:
     def _fixed_settings(self) -> dict[str, str]:
         """Describe all that would make two islands' rounds differ, except for the outer step."""
         shared, rule = self.shared, self.shared.fragment.compressor
-        fixed = {
-            "format of updates": str(payload.VERSION),
-            "compressor": type(rule).__name__.lower(),
-        }
+        fixed = {"format of updates": str(payload.VERSION)}
+        fixed["compressor"] = type(rule).__name__.lower()
         fixed |= {f"compressor's {field}": repr(value) for field, value in rule.settings().items()}
         fixed["number of ranks"] = str(self.ranks.size)
         fixed["number of fragments"] = str(len(shared.fragments))

@@ -5,15 +5,20 @@ import math
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import chain
+from statistics import median
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from diloco_sparse import naming, shards
 from diloco_sparse.compress.chunks import sample
 from diloco_sparse.errors import MismatchError
-from diloco_sparse.optimizer.inner import Inner
+from diloco_sparse.optimizer.buffers import OnLoad
+from diloco_sparse.optimizer.inner import Inner, decay_rates
 from diloco_sparse.optimizer.propose import Movement
 from diloco_sparse.optimizer.state import Guard, PrivateState, SharedState
 from diloco_sparse.ranks import Ownership
@@ -65,7 +70,7 @@ class Watch:
         if not self._hooks:
             owners = {m for module in self._modules for m in module.modules() if m._parameters}
             owners = {m for m in owners if not isinstance(m, torch.jit.ScriptModule)}  # No hooks.
-            hook = _BeforeLoad(self)
+            hook = OnLoad(self.before_load)
             self._hooks += [owner.register_load_state_dict_pre_hook(hook) for owner in owners]
 
     def mark(self) -> None:
@@ -110,21 +115,6 @@ class Watch:
         return {p: digest(tensor_bytes(shards.local(p))) for p in self._trainable}
 
 
-class _BeforeLoad:
-    """A module's hook, which does not keep its `Watch` alive."""
-
-    def __init__(self, watch: Watch) -> None:
-        self._watch = weakref.ref(watch)
-
-    def __call__(self, *_: object) -> None:
-        if (watch := self._watch()) is not None:
-            watch.before_load()
-
-    def __reduce__(self) -> tuple[object, tuple[str, str]]:
-        """A copy or a pickle of the model gets a built-in that ignores its arguments."""
-        return getattr, ("", "format")
-
-
 def _remove(hooks: list[RemovableHandle]) -> None:
     for hook in hooks:
         hook.remove()
@@ -134,16 +124,47 @@ class LiveModel:
     """The weights that the inner optimizers train, on all ranks of the island."""
 
     def __init__(
-        self,
-        modules: Sequence[nn.Module],
-        inner: Inner,
-        ownership: Ownership,
-        shared: SharedState,
-        private: PrivateState,
+        self, inner: Inner, ownership: Ownership, shared: SharedState, private: PrivateState
     ) -> None:
-        self.inner, self.ownership, self.watch = inner, ownership, Watch(modules)
-        self._modules, self.shared, self.private = modules, shared, private
-        self.showing_shared = False
+        self.inner, self.ownership, self.shared, self.private = inner, ownership, shared, private
+        self.watch, self.showing_shared = Watch(ownership.modules), False
+        self._names = {param.parameter: name for name, param in shared.params.items()}
+        self._rising_from: float | None = None
+        """The last rate seen in a warm-up, while 16-bit steps are still to be checked."""
+
+    def note_decay(self, optimizer: Optimizer) -> None:
+        """Add a step's weight decay to that of the steps which no round has taken."""
+        progress = self.private.progress
+        for index, fragment in enumerate(self.shared.fragments):
+            for param in () if index in progress.unsent else fragment.params:
+                progress.decays.pop(param.name, None)
+        for parameter, rate in decay_rates(optimizer):
+            if name := self._names.get(parameter):
+                so_far = progress.decays.get(name, 0.0)
+                progress.decays[name] = so_far + (1 - so_far) * rate
+
+    def note_first_step(self) -> None:
+        """A resumed island has passed `require_visible_steps`, and its rate may have decayed."""
+        if self.private.name not in self.shared.ledger and not self.inner.keeps_small_steps():
+            self._rising_from = self.inner.top_rate()
+
+    def require_visible_steps(self) -> None:
+        """Refuse 16-bit matrices whose steps round away, once the rate has stopped rising."""
+        if self._rising_from is None:
+            return
+        if (rate := self.inner.top_rate()) > self._rising_from or not rate:
+            self._rising_from = rate
+            return
+        matrices = [p for p in self.shared.fragment.params if p.anchor.ndim > 1 and p.chunks]
+        samples = sample([param for param in matrices if param.parameter.itemsize < 4], {}, {})
+        own = [float((each.movement != 0).mean()) for each in samples.values()]
+        moved = list(filter(None, chain(*self.ownership.ranks.all_gather(own, list[float]))))
+        if moved and (share := median(moved)) < 0.5:
+            raise ValueError(
+                f"only {share:.0%} of the 16-bit weights moved in a round: the inner steps round "
+                "away. Keep the parameters in FP32, and use autocast"
+            )
+        self._rising_from = None
 
     def restart(self, *, frozen: bool = False) -> None:
         """Give the model the shared weights, on all ranks together.
@@ -207,7 +228,7 @@ class LiveModel:
         finally:
             for live, local in stash:
                 live.copy_(local)
-            shards.reshard(self._modules)
+            shards.reshard(self.ownership.modules)
 
 
 class Loads:
@@ -260,12 +281,8 @@ class Loads:
     def _start_from(self, loaded: Mapping[Tensor, str]) -> None:
         """Take loaded parameters as a new start, without the old one's residual and momentum."""
         self._watch.require_same_parameters()
-        differing = {
-            param
-            for param in self._shared.params.values()
-            if param.parameter in loaded
-            and not torch.equal(param.local, param.anchor.to(param.local))
-        }
+        params = (param for param in self._shared.params.values() if param.parameter in loaded)
+        differing = {p for p in params if not torch.equal(p.local, p.anchor.to(p.local))}
         if not differing:
             return
         with self._guard.changing():
@@ -304,12 +321,10 @@ class Loads:
 
     def _model_fits_state(self) -> bool:
         """Whether the model can be the one that was saved with the state, judged by a sample."""
-        samples = sample(list(self._shared.params.values()))
+        samples = sample(list(self._shared.params.values()), {}, {})
         if self._private.progress.unsent or self._alpha:
             usual = math.hypot(*self._private.usual)
             return Movement.of(samples).tolerance(usual) == math.inf
         # Right after a round the model holds the anchor, though it may have been saved in 16 bits.
-        return all(
-            (abs(each.movement) <= 2**-7 * abs(each.anchor) + 2**-24).all()
-            for each in samples.values()
-        )
+        near = (abs(s.movement) <= 2**-7 * abs(s.anchor) + 2**-24 for s in samples.values())
+        return all(map(np.all, near))

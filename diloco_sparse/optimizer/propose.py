@@ -10,6 +10,7 @@ stays in its residual.
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 from typing import NamedTuple
@@ -17,23 +18,16 @@ from typing import NamedTuple
 import numpy as np
 
 from diloco_sparse.compress.base import Assignment, Blocks, State
-from diloco_sparse.compress.chunks import Chunk, Param, Sample
+from diloco_sparse.compress.chunks import Param, Sample
 from diloco_sparse.compress.surplus import NonFinite, Surplus
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.kernels import cpu
 from diloco_sparse.optimizer.buffers import is_finite
 from diloco_sparse.optimizer.fragment import Contribution, Fragment, LocalWeights
 from diloco_sparse.optimizer.state import PrivateState, SharedState
+from diloco_sparse.transport import quorum as admission
 from diloco_sparse.transport.base import Stopwatch, Update
-from diloco_sparse.transport.quorum import (
-    Claim,
-    Conflict,
-    Member,
-    Participants,
-    Quorum,
-    admit,
-    juniors,
-)
+from diloco_sparse.transport.quorum import Claim, Member, Participants, Quorum
 from diloco_sparse.wire.payload import Payload
 from diloco_sparse.wire.primitives import Bytes, digest, pack, tensor_bytes
 
@@ -184,10 +178,9 @@ class OwnUpdate:
         with self.clock("propose"):
             is_first = not private.counts
             bare = Payload([], _raw_buffers(fragment, local), local.preparation.statistics)
-            surplus = self._surplus(local, bare, fragment.chunks)
-            blocks, state = fragment.compressor.encode(
-                surplus, assignment, private.compressor_state
-            )
+            surplus = self._surplus(local, bare)
+            state: State = private.compressor_state
+            blocks, state = fragment.compressor.encode(surplus, assignment, state)
             if is_first:
                 _check_blocks(fragment, blocks)
             moved = Movement.of(surplus.samples, surplus.peak_movements())
@@ -197,7 +190,7 @@ class OwnUpdate:
         self.proposal = Proposal(local, assignment, state, moved, sent, sent, body)
 
     def admit(self, members: Iterable[Member]) -> Quorum:
-        quorum = admit(members)
+        quorum = admission.admit(members)
         now, count = quorum.participants.weights, len(quorum.members)
         joining = {member.name: max(now.values(), default=1.0) for member in quorum.behind}
         try:
@@ -206,7 +199,7 @@ class OwnUpdate:
                     relayed = _is_relayed(fragment, Participants(weights, count, connected=True))
                     fragment.budget.require(weights, count - 1, relayed)
         except MismatchError as error:
-            raise Conflict(str(error), juniors(quorum.members)) from None
+            raise admission.Conflict(str(error), admission.juniors(quorum.members)) from None
         # The id is agreed on before the first commit, so that both sides of an early fork have it.
         self.quorum, self._private.run = quorum, quorum.run
         return quorum
@@ -234,26 +227,24 @@ class OwnUpdate:
             for sender, body in received.items():
                 if not (payload := fragment.decode(body)).is_within(assignment.owned):
                     raise FormatError(f"{sender!r} handed over chunks that {name!r} does not own")
-                absorbed.append(
-                    Contribution(payload, slots[sender], weights[sender] / weights[name])
-                )
+                weight = weights[sender] / weights[name]
+                absorbed.append(Contribution(payload, slots[sender], weight))
         if fragment.budget is not None:
             max_bytes = fragment.budget.per_peer(name, members - 1, spent)
             assignment = assignment._replace(max_bytes=max_bytes)
         owned = [chunk for chunk in fragment.chunks if chunk.index in assignment.owned]
         try:
             with self.clock("propose"):
-                surplus = self._surplus(first.local, first.sent, owned, absorbed)
+                surplus = self._surplus(first.local, first.sent)
+                surplus = replace(surplus, chunks=owned, absorbed=fragment.terms(absorbed)[0])
                 blocks = fragment.compressor.relay(surplus, assignment, first.state)
         except NonFinite as error:
             raise FormatError(f"the sum of the updates of {str(error)!r} is too large") from None
         with self.clock("encode"):
             broadcast = fragment.filled(first.sent, blocks)
             sent = fragment.filled(first.sent, {**fragment.blocks(first.sent), **blocks})
-            body = fragment.encode(broadcast)
-        return self._send(
-            first._replace(sent=sent, broadcast=broadcast, body=body, absorbed=absorbed)
-        )
+            relayed = first._replace(sent=sent, broadcast=broadcast, absorbed=absorbed)
+            return self._send(relayed._replace(body=fragment.encode(broadcast)))
 
     def _proposal_for(self, participants: Participants) -> Proposal:
         self._private.participants = participants
@@ -268,10 +259,8 @@ class OwnUpdate:
 
     def _assignment(self, participants: Participants) -> Assignment:
         name, fragment, max_bytes = self._private.name, self._shared.fragment, None
-        slot, relayed = (
-            self._shared.slots(participants.weights)[name],
-            _is_relayed(fragment, participants),
-        )
+        slot = self._shared.slots(participants.weights)[name]
+        relayed = _is_relayed(fragment, participants)
         if fragment.budget is not None:
             peers = participants.members - 1
             # An update that is relayed leaves once, and then about twice as much goes out in sums.
@@ -287,17 +276,11 @@ class OwnUpdate:
         present = tuple(sorted(slots[each] for each in participants.weights))
         return assign_owners(self._shared.fragment.sizes, present)[slots[name]]
 
-    def _surplus(
-        self,
-        local: LocalWeights,
-        frame: Payload,
-        chunks: Sequence[Chunk],
-        absorbed: Sequence[Contribution] = (),
-    ) -> Surplus:
+    def _surplus(self, local: LocalWeights, frame: Payload) -> Surplus:
         fragment, private = self._shared.fragment, self._private
         return Surplus(
             params=fragment.params,
-            chunks=chunks,
+            chunks=fragment.chunks,
             weights=local.tensors,
             preparation=local.preparation,
             feedback=private.feedback,
@@ -305,7 +288,6 @@ class OwnUpdate:
             gains=fragment.outer.gains(),
             size_of=lambda blocks: len(fragment.encode(fragment.filled(frame, blocks))),
             counts=private.counts,
-            absorbed=fragment.terms(absorbed)[0],
         )
 
 

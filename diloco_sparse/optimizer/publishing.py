@@ -11,7 +11,6 @@ from torch import nn
 
 from diloco_sparse.optimizer.live_model import LiveModel
 from diloco_sparse.patches import PENDING, Publication, Publisher
-from diloco_sparse.ranks import RankGroup
 
 _PATIENCE, _WEIGHTS_A_SECOND = 10.0, 10**7
 """An island waits so many seconds for the leader's last upload, and longer for more weights."""
@@ -20,10 +19,8 @@ _PATIENCE, _WEIGHTS_A_SECOND = 10.0, 10**7
 class Publishing:
     """An island's publishers. All of its ranks call each method together."""
 
-    def __init__(self, model: LiveModel, ranks: RankGroup, exact: set[nn.Parameter]) -> None:
-        self._model, self._ranks = model, ranks
-        self._exact = exact
-        """The parameters that `precision_by_name` sets apart, which are published as they are."""
+    def __init__(self, model: LiveModel) -> None:
+        self._model, self._ranks = model, model.ownership.ranks
         self.publishers: dict[Publisher, nn.Module] = {}
         self._begun_as: str | None = None
         self._leads = False
@@ -31,7 +28,11 @@ class Publishing:
         """What was ahead of the island at its start, perhaps from before a rollback."""
 
     def add(self, publisher: Publisher, model: nn.Module) -> None:
-        publisher.keep_exact(self._exact)
+        """Parameters that `precision_by_name` sets apart as FP32 are published as they are."""
+        shared = self._model.shared
+        if getattr(shared.fragment.compressor, "precision", "fp32") != "fp32":
+            params = (param for param in shared.params.values() if param.chunks)
+            publisher.keep_exact({p.parameter for p in params if p.chunks[0].precision == "fp32"})
         self.publishers[publisher], self._begun_as = model, None
 
     def begin(self, round: int, run: str | None) -> None:

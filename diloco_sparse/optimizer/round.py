@@ -14,18 +14,12 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
+from diloco_sparse import errors
 from diloco_sparse.compress.surplus import NonFinite, Preparation
-from diloco_sparse.errors import (
-    DiLoCoError,
-    ExchangeError,
-    FormatError,
-    MismatchError,
-    WaitTimeoutError,
-)
+from diloco_sparse.errors import DiLoCoError, ExchangeError, FormatError, WaitTimeoutError
 from diloco_sparse.optimizer.fragment import LocalWeights
 from diloco_sparse.optimizer.island import Island
 from diloco_sparse.optimizer.propose import Movement, OwnUpdate
@@ -33,16 +27,7 @@ from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.statistics import Training
 from diloco_sparse.store import start_daemon
 from diloco_sparse.transport.base import Behind, Deadline, Ended, Outcome, Record
-from diloco_sparse.transport.quorum import (
-    Hello,
-    Member,
-    Quorum,
-    Seniority,
-    Stage,
-    Terms,
-    listed,
-    tag,
-)
+from diloco_sparse.transport.quorum import Hello, Member, Quorum, Seniority, Stage, Terms, tag
 from diloco_sparse.wire.primitives import digest
 
 logger = logging.getLogger("diloco_sparse")
@@ -56,20 +41,6 @@ _ERROR_TO_WEIGHTS, _NOISY_ROUNDS = 0.2, 5
 _RELAXED_CAPTURE = 2
 
 
-class _Status(NamedTuple):
-    """What one rank tells the rest of its island before an attempt."""
-
-    round: int
-    digest: bytes
-    weight: float
-    nonfinite_tensor: str
-    movement: Movement
-    run: bytes
-    proposed_run: bytes
-    reloaded: bool
-    pace: float
-
-
 class Round:
     """This island's part in the next round. All of its ranks act as one."""
 
@@ -77,6 +48,7 @@ class Round:
         self, island: Island, stage: Stage, local: LocalWeights | None = None, weight: float = 0.0
     ) -> None:
         self._island, self._stage, self._transport = island, stage, island.transport
+        self._shared, self._private = island.shared, island.private
         self.own = own = OwnUpdate(island.shared, island.private, local, weight)
         own.clock, own.pace = island.clock, island.balance.pace()
         own.spare_seconds = island.balance.spare_seconds
@@ -127,7 +99,7 @@ class Round:
             self._recover()
         try:
             return self._transport.decide(self._island, own, self.deadline)
-        except (ExchangeError, FormatError, MismatchError, WaitTimeoutError) as error:
+        except (ExchangeError, FormatError, errors.MismatchError, WaitTimeoutError) as error:
             return error
 
     def _vote(self) -> Outcome | Exception:
@@ -167,52 +139,43 @@ class Round:
             self.outcome, own.quorum, own.local = record, quorum, None
 
     def _agree_on_hello(self, terms: Terms, overlapping: bool) -> Member:
-        """If one rank has non-finite values, all withdraw their updates."""
-        island, own = self._island, self.own
-        shared, private = island.shared, island.private
-        status = _Status(
-            round=shared.round,
-            digest=shared.digest(),
-            weight=own.weight if own.proposal else 0.0,
-            nonfinite_tensor=self._nonfinite_tensor,
-            movement=own.proposal.movement if own.proposal else Movement(),
-            run=private.run,
-            proposed_run=private.proposed_run,
-            reloaded=shared.reloaded,
-            pace=own.pace,
-        )
-        ranks = island.ranks.all_gather(status, _Status)
-        self._nonfinite_tensor = max(rank.nonfinite_tensor for rank in ranks)
+        """What the whole island says. If one rank has non-finite values, all withdraw."""
+        island, own, shared, private = self._island, self.own, self._shared, self._private
+        base, proposal = shared.digest(), own.proposal
+        update = (own.weight, own.pace, proposal.movement) if proposal else (0.0, 0.0, Movement())
+        mine = shared.round, base, shared.reloaded, private.run, self._nonfinite_tensor, *update
+        kind = tuple[int, bytes, bool, bytes, str, float, float, Movement]
+        by_field = zip(*island.ranks.all_gather(mine, kind), strict=True)
+        rounds, bases, reloaded, runs, nonfinite, weights, paces, movements = by_field
+        self._nonfinite_tensor, sends = max(nonfinite), all(weights) and not any(nonfinite)
         if self._nonfinite_tensor:
             own.withdraw()
-        sends = not self._nonfinite_tensor and all(rank.weight for rank in ranks)
-        own.movement = Movement.of_ranks([rank.movement for rank in ranks]) if sends else Movement()
+        own.movement = Movement.of_ranks(movements) if sends else Movement()
         steps = round(island.balance.steps * len(shared.fragments))
         claim = own.movement.claim(private.usual[shared.fragment_index], steps)
         if not island.options.reject_outliers:
             claim = claim._replace(tolerance=math.inf)
-        state_of_ranks = min(r.round for r in ranks), digest(*(r.digest for r in ranks))[:8]
-        run, partners = max(rank.run for rank in ranks), [] if private.active else shared.ledger
+        partners = [] if private.active else list(map(tag, shared.ledger))
         hello = Hello(
-            weight=sum(rank.weight for rank in ranks) / len(ranks) if sends else 0,
+            weight=sum(weights) / len(weights) if sends else 0,
             stage=self._stage,
             overlapping=overlapping,
             nonfinite_tensor=self._nonfinite_tensor,
             missed=private.missed,
             constants_digest=shared.frozen_digest(),
-            state_of_ranks=state_of_ranks if len(ranks) > 1 else None,
-            run=run or ranks[0].proposed_run,
-            joined=bool(run),
-            reloaded=any(rank.reloaded for rank in ranks),
+            state_of_ranks=(min(rounds), digest(*bases)[:8]) if len(rounds) > 1 else None,
+            run=max(runs) or private.proposed_run,
+            joined=any(runs),
+            reloaded=any(reloaded),
             claim=claim.pack(),
-            pace=(sends and max(rank.pace for rank in ranks)) or 0,  # An integer takes one byte.
+            pace=(sends and max(paces)) or 0,  # An integer takes one byte, and a float nine.
             outlook=island.balance.plan.outlook,
             introduction=private.introduction,
-            partners=list(map(tag, partners)) if private.restored else None,
+            partners=partners if private.restored else None,
         )
         trained = Seniority.ACTIVE if private.active else Seniority.RESTORED
         seniority = trained if shared.ledger else Seniority.FRESH
-        return Member(island.name, shared.round, status.digest, seniority, hello, terms)
+        return Member(island.name, shared.round, base, seniority, hello, terms)
 
     def _recover(self) -> None:
         """Reset a model that had non-finite values. Call this only between inner steps."""
@@ -224,9 +187,8 @@ class Round:
         """Reset the model. A movement that the learning rate explains is usual from now on."""
         island, own, shared = self._island, self.own, self._island.shared
         rates = own.local.preparation.rates if own.local else {}
-        squares = sum(
-            p.anchor.numel() * rates.get(p.name, 0.0) ** 2 for p in shared.fragment.params
-        )
+        params = shared.fragment.params
+        squares = sum(param.anchor.numel() * rates.get(param.name, 0.0) ** 2 for param in params)
         # A step of Adam moves a weight by about the rate, at most.
         reach = 2 * own.member.claim.steps * math.sqrt(sum(island.ranks.all_gather(squares, float)))
         if own.movement.norm <= reach and not own.movement.is_drastic:
@@ -282,10 +244,9 @@ class Round:
         contributors = () if error else tuple(quorum.participants.weights)
         # In a relayed round, this is the island's own update before it took in the others'.
         proposal = self.own.proposal if island.name in contributors else None
-        moved, held_back = (
-            proposal.movement if proposal else Movement(),
-            feedback.norm(fragment.chunks),
-        )
+        moved = proposal.movement if proposal else Movement()
+        values = fragment.compressor.count(proposal.sent.blocks) if proposal else 0
+        held_back = feedback.norm(fragment.chunks)
         dense = sum(p.anchor.numel() * p.parameter.element_size() for p in fragment.params)
         before, island.reported = island.reported, replace(self._transport.traffic)
         healed, island.healed = island.healed, None
@@ -297,9 +258,7 @@ class Round:
             islands=islands,
             contributors=contributors,
             introductions={m.name: text for m in quorum.members if (text := m.hello.introduction)},
-            density=fragment.compressor.count(proposal.sent.blocks) / max(fragment.size, 1)
-            if proposal
-            else 0.0,
+            density=values / max(fragment.size, 1),
             payload_bytes=len(proposal.body) if proposal else 0,
             bytes_sent=island.reported.sent - before.sent,
             bytes_received=island.reported.received - before.received,
@@ -348,15 +307,12 @@ class Advice:
         name, claims = self._island.name, {m.name: m.claim for m in quorum.contributors}
         if (own := claims.pop(name, None)) is None:
             return
-        parallel = [
-            n for n, peer in claims.items() if own.direction and peer.direction == own.direction
-        ]
+        parallel = (n for n in claims if own.direction and claims[n].direction == own.direction)
         twins = {n for n in parallel if math.isclose(claims[n].norm, own.norm, rel_tol=1e-3)}
         if again := twins & self._twins:
             self._warn(
-                "%r and %s make the same updates, so they seem to train on identical batches. "
-                "Give each island its own shard of the data, or its own seed for shuffling it",
-                listed(again),
+                f"and {min(again)!r} make the same updates, so they seem to train on identical "
+                "batches. Give each island its own shard of the data, or its own seed for shuffling"
             )
         self._twins, rule = twins, self._island.shared.fragment.compressor
         coarseness = rule.coarseness(self._island.private.compressor_state)
@@ -364,17 +320,15 @@ class Advice:
         self._noisy_rounds[report.fragment] = is_noisy * (self._noisy_rounds[report.fragment] + 1)
         if self._noisy_rounds[report.fragment] == _NOISY_ROUNDS:
             self._warn(
-                "%r rounds its updates %.0f times more coarsely than the default, and the error is "
-                "%.0f%% of the weights' size. Expect a higher loss, or raise max_bytes and lower "
-                "step_scale",
-                coarseness,
-                100 * report.error_to_weights,
+                f"rounds its updates {coarseness:.0f} times more coarsely than the default, and "
+                f"the error is {report.error_to_weights:.0%} of the weights' size. Expect a higher "
+                "loss, or raise max_bytes and lower step_scale"
             )
 
-    def _warn(self, message: str, *values: object) -> None:
-        if message not in self._given:
-            self._given.add(message)
-            logger.warning(message, self._island.name, *values)
+    def _warn(self, message: str) -> None:
+        if (kind := message.partition(" ")[0]) not in self._given:
+            self._given.add(kind)
+            logger.warning("%r %s", self._island.name, message)
 
 
 def _why_it_sits_out(member: Member, quorum: Quorum) -> str | None:

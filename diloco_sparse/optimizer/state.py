@@ -8,35 +8,28 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 import torch
-from torch import Tensor
 
 from diloco_sparse import shards
-from diloco_sparse.compress.base import Compressor
-from diloco_sparse.compress.chunks import Chunk, Param
+from diloco_sparse.compress.chunks import Chunk, Param, Tensors
 from diloco_sparse.compress.surplus import ErrorFeedback, InnerLoop
 from diloco_sparse.errors import MismatchError
 from diloco_sparse.optimizer.fragment import Accepted, Commit, Contribution, Fragment
 from diloco_sparse.optimizer.outer import Outer
 from diloco_sparse.optimizer.storage import Storage
+from diloco_sparse.transport import quorum
 from diloco_sparse.transport.base import Update
-from diloco_sparse.transport.quorum import (
-    MAX_WEIGHT,
-    MIN_WEIGHT,
-    RUN_ID_SIZE,
-    Participants,
-    assign_slots,
-)
+from diloco_sparse.transport.quorum import Participants, assign_slots
 from diloco_sparse.wire import pytree
 from diloco_sparse.wire.primitives import BytesLike, digest, pack, tensor_bytes, unpack
 from diloco_sparse.wire.pytree import check_tensors
 
 _LOGGED_ROUNDS, _LEAST_LOG = 64, 4 * 2**20
 """The replay log keeps this many rounds, within a quarter of a byte a weight or this many bytes."""
-_Weight = Annotated[float, msgspec.Meta(ge=MIN_WEIGHT, le=MAX_WEIGHT)]
+_Weight = Annotated[float, msgspec.Meta(ge=quorum.MIN_WEIGHT, le=quorum.MAX_WEIGHT)]
 
 
 class Entry(msgspec.Struct, array_like=True, frozen=True):
@@ -79,21 +72,12 @@ class LoggedRound(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_f
         return sum(len(body) for *_, body in self.updates)
 
 
-class Layout(NamedTuple):
-    """One rank's view of the model."""
-
-    fragments: list[Fragment]
-    frozen: dict[str, Tensor]
-    """The parameters that this rank owns and that are not trained."""
-    borrowed: dict[str, Tensor]
-    """The trainable parameters that another rank of the island syncs."""
-
-
 class SharedState:
     """The round's number, the anchors, the agreed buffers, the outer optimizers and the ledger."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.fragments, self.frozen, self.borrowed = layout
+    def __init__(self, fragments: list[Fragment], frozen: Tensors, borrowed: Tensors) -> None:
+        self.fragments, self.frozen, self.borrowed = fragments, frozen, borrowed
+        """Of the parameters, this rank owns the `frozen`, and other ranks sync the `borrowed`."""
         self.params = {p.name: p for fragment in self.fragments for p in fragment.params}
         self.buffers = {b.name: b for fragment in self.fragments for b in fragment.buffers}
         self.outers = list(dict.fromkeys(fragment.outer for fragment in self.fragments))
@@ -282,15 +266,14 @@ class Progress:
 class PrivateState:
     """One island's residual, its compressor's state, and what it remembers of the run."""
 
-    def __init__(
-        self, name: str, shared: SharedState, rule: Compressor, storage: Storage, loop: InnerLoop
-    ) -> None:
+    def __init__(self, name: str, shared: SharedState, storage: Storage, loop: InnerLoop) -> None:
         self.name, self.loop, self.progress = name, loop, Progress()
-        self.feedback = ErrorFeedback([*shared.params.values()], rule.error_decay, storage.zeros)
+        decay = shared.fragment.compressor.error_decay
+        self.feedback = ErrorFeedback([*shared.params.values()], decay, storage.zeros)
         self.compressor_state: dict[str, Any] = {}
         self.counts: dict[Chunk, int] = {}
         """How many entries each chunk last had, by which a GPU makes room for the next."""
-        self.run, self.proposed_run = b"", secrets.token_bytes(RUN_ID_SIZE)
+        self.run, self.proposed_run = b"", secrets.token_bytes(quorum.RUN_ID_SIZE)
         """The id of the run once the islands have met, and the one that this island proposes."""
         self.introduction = ""
         self.active = self.restored = False

@@ -172,21 +172,13 @@ class Statistics:
 
     def _signs(self, local: Mapping[str, Tensor], decays: Mapping[str, float]) -> Tensor:
         sample, signs = self._layout.sample, torch.zeros(SIGNS, dtype=torch.int8, device="cpu")
-        ends = device.fetch(
-            [
-                tensor.take(device.upload(positions, tensor.device))
-                for param, (_, positions) in sample.items()
-                for tensor in (param.anchor, local[param.name])
-            ]
-        )
-        for (param, (keys, _)), anchor, end in zip(
-            sample.items(), ends[::2], ends[1::2], strict=True
-        ):
+        both = ((t, at) for p, (_, at) in sample.items() for t in (p.anchor, local[p.name]))
+        ends = iter(device.fetch([t.take(device.upload(at, t.device)) for t, at in both]))
+        for (param, (keys, _)), anchor, end in zip(sample.items(), ends, ends, strict=True):
             start = anchor.to(param.parameter.dtype).float()
             learned = start * (1 - decays.get(param.name, 0.0)) - end.float()
-            signs[keys] = torch.where(
-                learned.abs() > _ROUNDING * start.abs(), learned.sign(), 0
-            ).char()
+            is_real = learned.abs() > _ROUNDING * start.abs()
+            signs[keys] = torch.where(is_real, learned.sign(), 0).char()
         return signs
 
 

@@ -104,9 +104,7 @@ def expect(message: Bytes, message_id: MessageId, key: bytes | None) -> Bytes:
     return body
 
 
-def wrap_pieces(
-    pieces: Iterator[BytesLike], first: MessageId, key: bytes | None
-) -> Iterator[Bytes]:
+def wrap_pieces(pieces: Iterator[Bytes], first: MessageId, key: bytes | None) -> Iterator[Bytes]:
     """Frame a series of bodies. The later ids hash the first body, which should hold a nonce."""
     head = next(pieces)
     yield wrap(head, first, key)
@@ -114,12 +112,10 @@ def wrap_pieces(
         yield wrap(piece, msgspec.structs.replace(first, base=digest(head), part=part), key)
 
 
-def expect_pieces(
-    messages: Iterator[Bytes], first: MessageId, key: bytes | None
-) -> Iterator[Bytes]:
+def expect_pieces(series: Iterator[Bytes], first: MessageId, key: bytes | None) -> Iterator[Bytes]:
     """Undo `wrap_pieces`."""
     expected = first
-    for part, message in enumerate(messages, 1):
+    for part, message in enumerate(series, 1):
         yield (body := expect(message, expected, key))
         base = digest(body) if part == 1 else expected.base
         expected = msgspec.structs.replace(first, base=base, part=part)

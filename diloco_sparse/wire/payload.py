@@ -127,15 +127,8 @@ def encode(payload: Payload, table: Table) -> Bytes:
         rows[i] = len(block.keys), len(words), len(block.floats)  # A `_Row` would add its exponent.
     symbols = concatenate(symbols for symbols, _ in coded)
     index = pack([rows, payload.buffers, VERSION, table.parts])
-    return concatenate(
-        [
-            *(block.floats for block in blocks.values()),
-            *(words for _, words in coded),
-            deflate(symbols),
-            index,
-            _TRAILER.pack(len(index)),
-        ]
-    )
+    plain = *(block.floats for block in blocks.values()), *(words for _, words in coded)
+    return concatenate([*plain, deflate(symbols), index, _TRAILER.pack(len(index))])
 
 
 def decode(data: Bytes, table: Table, version_1: Table | None = None) -> Payload:

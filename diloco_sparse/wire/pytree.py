@@ -3,7 +3,7 @@
 import math
 import secrets
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -13,28 +13,13 @@ from torch import Tensor
 
 from diloco_sparse import shards
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.wire.primitives import (
-    Bytes,
-    Shape,
-    as_bytes,
-    concatenate,
-    pack,
-    tensor_bytes,
-    unpack,
-)
+from diloco_sparse.wire import primitives
+from diloco_sparse.wire.primitives import Bytes, Shape, concatenate, pack, unpack
 
 _PIECE, MAX_PIECE = 2**24, 2**26
 """The bytes of a piece that is written, and the most of one that is read."""
-_MAPPINGS: dict[str, Callable[[dict[Any, Any]], object]] = {
-    "OrderedDict": OrderedDict,
-    "Counter": Counter,
-    "dict": dict,
-}
-_SEQUENCES: dict[str, type[list[Any] | tuple[Any, ...] | set[Any]]] = {
-    "list": list,
-    "tuple": tuple,
-    "set": set,
-}
+_MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (OrderedDict, Counter, dict)}
+_SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set)}
 _DTYPES = {
     str(dtype): dtype
     for dtype in vars(torch).values()
@@ -136,7 +121,7 @@ def unflatten(skeleton: bytes, tensors: dict[str, Tensor], templates: Iterable[T
 def to_pieces(skeleton: bytes, tensors: Mapping[str, Tensor]) -> Iterator[Bytes]:
     """A manifest, and then the tensors' bytes in pieces of one size."""
     specs = [Spec.of(path, tensor) for path, tensor in tensors.items()]
-    yield as_bytes(pack(_Manifest(secrets.token_bytes(16), skeleton, specs)))
+    yield primitives.as_bytes(pack(_Manifest(secrets.token_bytes(16), skeleton, specs)))
     yield from map(concatenate, _views(tensors.values()))
 
 
@@ -173,7 +158,7 @@ def _views(tensors: Iterable[Tensor]) -> Iterator[list[Bytes]]:
     views: list[Bytes] = []
     room = _PIECE
     for tensor in tensors:
-        data = tensor_bytes(tensor)
+        data = primitives.tensor_bytes(tensor)
         while len(data):
             views.append(data[:room])
             data, room = data[room:], room - len(views[-1])

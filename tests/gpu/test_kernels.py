@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from diloco_sparse.kernels import device, gpu, reference
-from diloco_sparse.kernels.reference import SgdParams
+from diloco_sparse.kernels.reference import SgdParams, Terms
 from tests.support import kernel_runs as runs
 from tests.support.kernel_runs import agrees, leads, movements, seeds, sizes, steps, weights
 
@@ -49,7 +49,7 @@ def test_a_nonfinite_or_huge_value_is_found_anywhere(value, position):
 def test_a_list_that_is_too_short_says_how_many_it_missed():
     tensors = weights(5000, 0, 1e-3)
     whole = runs.gate(reference, "cpu", tensors, 7)[0]
-    found = runs.arrived(gpu.gate(*(t.to(WHERE) for t in tensors), 7, 0.0, 100), WHERE)
+    found = runs.arrived(gpu.gate(Terms(*(t.to(WHERE) for t in tensors), 1, 100), 7, 0.0), WHERE)
     assert len(found.positions) == 100 and found.missed == len(whole) - 100
     assert torch.isin(found.positions, whole).all()
 
@@ -70,12 +70,12 @@ def launch_all():
     floats, ints = torch.zeros(4096), torch.zeros(4096, dtype=torch.int32)
     for part in (slice(None), slice(1, 2)):  # Triton specialises on alignment, and on a size of 1.
         x, i = floats[part], ints[part]
-        gpu.quantize(x, x, x, i, part.start or 0, 0.3, 1)
-        gpu.commit(x, x, x, x, x, 1.0, SgdParams(2, 0.7, 0.9, True))
+        gpu.quantize(Terms(x, x, x, capacity=1), i, part.start or 0, 0.3)
+        gpu.commit(Terms(x, x, x), x, x, SgdParams(2, 0.7, 0.9, True))
     x, i = floats, ints
-    gpu.carry(x, x, x, 1.0)
+    gpu.carry(Terms(x, x, x))
     for mantissa in (7, 23):
-        gpu.gate(x, x, x, mantissa, 0.0, 1)
+        gpu.gate(Terms(x, x, x, capacity=1), mantissa, 0.0)
     for optional, positions in zip((x, None), (i, None), strict=True):
         gpu.accumulate(x, positions, x, 1.0)
-        gpu.commit(x, x, None, optional, x, 1.0, SgdParams(2, 0.7, 0.9, False))
+        gpu.commit(Terms(x, x, x[:0]), optional, x, SgdParams(2, 0.7, 0.9, False))

@@ -23,7 +23,7 @@ def test_a_part_of_a_tensor_is_rounded_as_it_is_within_the_whole(seed, step, sta
     positions, levels = runs.quantize(cpu, "cpu", tensors, seed, step)
     first, lead = divmod(start, reference.GROUP)
     parts = (tensor[start : start + size] for tensor in tensors)
-    found = cpu.quantize(*parts, phases[first:], lead, step, size)()
+    found = cpu.quantize(reference.Terms(*parts), phases[first:], lead, step)()
     inside = (positions >= start) & (positions < start + size)
     assert torch.equal(found.positions + start, positions[inside])
     assert torch.equal(found.values, levels[inside])
@@ -69,7 +69,7 @@ def test_the_checksum_tells_apart_anchors_that_differ_by_a_few_last_bits():
 @pytest.mark.parametrize("fraction", [-0.4, -0.01, 0.003, 0.25, 1.7])
 def test_rounding_is_unbiased_from_the_first_round(fraction):
     zeros, phases = torch.zeros(2**16), torch.from_numpy(visible.group_phases(2**8, 1, 0))
-    found = cpu.quantize(zeros, zeros - 0.3 * fraction, zeros, phases, 0, 0.3, 2**16)()
+    found = cpu.quantize(reference.Terms(zeros, zeros - 0.3 * fraction, zeros), phases, 0, 0.3)()
     assert found.values.sum().item() / 2**16 == pytest.approx(fraction, abs=5e-4)
 
 

@@ -107,7 +107,7 @@ def test_torch_takes_the_memory_for_pinned():
 @pytest.mark.parametrize("option", ["fused", "capturable", "foreach"])
 def test_a_loaded_step_count_lies_where_the_outer_optimizer_reads_it(option):
     storage, parameter = Storage(torch.device("meta"), pinned=False), nn.Parameter(torch.ones(4))
-    param = Param("w", parameter, storage.zeros(parameter.shape), "fp32")
+    param = Param("w", parameter, storage.zeros(parameter.shape))
     outer = Outer(torch.optim.AdamW([parameter], **{option: True}), [param], storage)
     saved = {"step": torch.tensor(3.0), "exp_avg": torch.ones(4), "exp_avg_sq": torch.ones(4)}
     outer.load_state_dict({"settings": outer.settings(), "state": {"w": saved}})

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from diloco_sparse.compress import visible
 from diloco_sparse.kernels import device, reference
-from diloco_sparse.kernels.reference import GROUP, SgdParams
+from diloco_sparse.kernels.reference import GROUP, SgdParams, Terms
 from tests.support.islands import same_bits
 
 AWKWARD = [0.0, -0.0, 1e-45, -1e-40, 2.0**-126, 2.0**-14, 2.0**-24, 1.00390625, 1.01171875, 65504.0]
@@ -42,14 +42,17 @@ def arrived(pending, where):
 
 def quantize(kernels, where, tensors, seed, step, lead=0):
     size = len(tensors[0])
-    tensors = (tensor.to(where) for tensor in (*tensors, phases_of(size, seed, lead)))
-    found = arrived(kernels.quantize(*tensors, lead, step, size), where)
+    terms = Terms(*(tensor.to(where) for tensor in tensors), capacity=size)
+    found = arrived(
+        kernels.quantize(terms, phases_of(size, seed, lead).to(where), lead, step), where
+    )
     return found and found[:2]
 
 
 def gate(kernels, where, tensors, mantissa):
     smallest, size = 2.0**-14 if mantissa == 10 else 0.0, len(tensors[0])
-    found = arrived(kernels.gate(*(t.to(where) for t in tensors), mantissa, smallest, size), where)
+    terms = Terms(*(tensor.to(where) for tensor in tensors), capacity=size)
+    found = arrived(kernels.gate(terms, mantissa, smallest), where)
     return found and found[:2]
 
 
@@ -58,10 +61,11 @@ def commit(kernels, where, size, seed, movement, with_residual, nesterov, island
     anchor, local, residual, momentum_buffer, total = (tensor.to(where) for tensor in tensors)
     kernels.accumulate(total, None, local, 0.3)
     kernels.accumulate(total, torch.arange(0, size, 2).int().to(where), anchor[::2].clone(), 3.0)
-    kernels.carry(anchor, local, residual, 0.95)
-    optional = residual if with_residual else None, None if nesterov is None else momentum_buffer
+    kernels.carry(Terms(anchor, local, residual, 0.95))
+    terms = Terms(anchor, local, residual if with_residual else residual[:0], 0.95)
+    momentum = None if nesterov is None else momentum_buffer
     sgd = SgdParams(islands, 0.7, 0.9, bool(nesterov))
-    checksum = arrived(kernels.commit(anchor, local, *optional, total, 0.95, sgd), where)
+    checksum = arrived(kernels.commit(terms, momentum, total, sgd), where)
     assert checksum == arrived(kernels.checksum(anchor), where)
     sum_of_squares = arrived(kernels.sum_of_squares(residual), where)
     expected = residual.double().square().sum().item()
