@@ -96,7 +96,7 @@ class Doctor:
         """An error ends the block, and is reported as a failure with this cure."""
         try:
             yield
-        except (DiLoCoError, ImportError, OSError, ValueError) as error:
+        except (DiLoCoError, ImportError, OSError, ValueError, msgspec.DecodeError) as error:
             self._say("FAIL", topic, one_line(error), cure)
 
     def _check_bucket(self, url: str, key: bytes | str) -> None:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jinja2
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
+from msgspec import ValidationError
 from rich import box
 from rich.console import Console
 from rich.filesize import decimal
@@ -71,7 +72,7 @@ def _read_run(folder: Path) -> Run:
     places = [(config, folder)] if (folder / "islands").exists() else arm_folders(config, folder)
     try:
         arms = [arm for place in places if (arm := summarise(*place)).curve]
-    except (ValueError, KeyError) as error:
+    except (KeyError, ValidationError) as error:
         raise InputError(f"{folder} has damaged records: {error}") from None
     if not arms:
         raise InputError(f"{folder} has no result yet")
@@ -80,9 +81,8 @@ def _read_run(folder: Path) -> Run:
 
 def write_report(runs: Sequence[Run], page: Path, plot: Path, console: Console) -> None:
     """Write the page and the plot, and print the tables and the verdicts."""
-    groups = []
-    for run in runs:
-        groups += by_compressor(run.arms, run.config, f"{run.label}: " if len(runs) > 1 else "")
+    prefix = "{}: " if len(runs) > 1 else ""
+    groups = [g for r in runs for g in by_compressor(r.arms, r.config, prefix.format(r.label))]
     judged = [(_reference(group, groups), group) for group in groups]
     tables = [_results(judged), *([_channels(groups)] if groups[0].arms[0].rl else [])]
     verdicts = [verdict(base, g) for base, g in judged if base and g.compressor not in _STYLES]

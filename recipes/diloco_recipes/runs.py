@@ -81,7 +81,7 @@ def file_digest(path: Path, limit: int | None = None) -> str:
 
 def read_json(path: Path, kind: type[T]) -> T | None:
     """Read a versioned file, or None if it is missing or damaged. Any read error is raised."""
-    with suppress(FileNotFoundError, NotADirectoryError, ValueError, RecursionError):
+    with suppress(FileNotFoundError, NotADirectoryError, ValueError, msgspec.ValidationError):
         saved = json.loads(path.read_bytes())
         if isinstance(saved, dict) and isinstance(saved.get("version"), int):
             if saved["version"] > msgspec.to_builtins(kind())["version"]:

@@ -74,6 +74,8 @@ def test_a_finished_run_is_extended_to_the_bits_of_a_longer_one(cli, tiny):
     assert "raise rounds to train on" in cli(*common, "rounds=2", expect=2).stderr
     assert "round 1 of" not in cli(*common).output
     assert digest("else where/test") == digest("else where/long")
-    assert arms("else where/test")[0]["curve"] == arms("else where/long")[0]["curve"]
+    curves = (arms(f"else where/{name}")[0]["curve"] for name in ("test", "long"))
+    for extended, long in zip(*curves, strict=True):  # A restart's handshake has a few more bytes.
+        assert extended == long | {"bytes_moved": pytest.approx(long["bytes_moved"], abs=200)}
     assert "kept no checkpoint" in cli(*common, "name=long", "rounds=9", expect=2).stderr
     assert not Path("runs").exists()
