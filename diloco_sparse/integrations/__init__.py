@@ -1,13 +1,11 @@
 """Adapters for outside tools, each imported by name, and the byte count that their logs share."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:  # An inference engine imports this package, and must not load numba with it.
-    from diloco_sparse import RoundReport
+import diloco_sparse  # Not its names: they would load numba into an inference engine's workers.
 
 
-def byte_totals(reports: Sequence["RoundReport"]) -> dict[str, int]:
+def byte_totals(reports: Sequence["diloco_sparse.RoundReport"]) -> dict[str, int]:
     """The bytes sent plus received, what dense DiLoCo would have moved, and the failed attempts.
 
     Dense DiLoCo is charged nothing for a failed attempt or for a round without contributors.

@@ -1,73 +1,52 @@
-"""Makes a Hugging Face `Trainer`, or one of TRL's, an island.
-
-bucket = Bucket("s3://bucket/run", min_islands=2)
-Trainer(..., callbacks=[SparseDiLoCoCallback(bucket, sync_every=8, name="paris")]).train()
-"""
+"""Makes a Hugging Face `Trainer`, or one of TRL's, an island."""
 
 import inspect
 import math
+import operator
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 import torch
-import torch.distributed as dist
 import xxhash
+from accelerate.utils import gather_object
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
+from transformers import TrainerCallback, TrainingArguments
 
-try:
-    from accelerate.utils import gather_object
-    from transformers import DefaultFlowCallback, TrainerCallback, TrainerState, TrainingArguments
-except ModuleNotFoundError as error:
-    message = "the Trainer callback needs two packages: pip install transformers accelerate"
-    raise ModuleNotFoundError(message, name=error.name) from error
-
-from diloco_sparse import Bucket, MismatchError, Pulse, SparseDiLoCo, Visible, naming, shards
+from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, compress, naming, shards
 from diloco_sparse.atomic import replacing
 
-if TYPE_CHECKING:
-    from torchft import Manager
-
-    from diloco_sparse import RoundReport
-    from diloco_sparse.integrations.wandb import WandbCallback
-
-__all__ = ["SparseDiLoCoCallback"]
-
 _VERSION = 1
+_STOCK = "transformers.", __name__  # Hooks from these modules use no weights between steps.
 
 
 class SparseDiLoCoCallback(TrainerCallback):
-    """Runs `SparseDiLoCo` for the length of `trainer.train()`.
+    """Runs a `SparseDiLoCo`, its attribute `diloco`, for the length of `trainer.train()`.
 
-    Whatever the Trainer evaluates or saves holds the shared weights. Islands that have planned
-    different numbers of steps spread them over the same rounds, so all data counts until the end.
+    Evaluations, saved models and, between steps, other callbacks get the shared weights.
 
     Args:
         manager: A `Bucket`, a torchft `Manager`, or a process group with one rank for each island.
-        sync_every: The most optimizer steps from one round to the next.
-        outer_optimizer: Builds the outer optimizer from the trainable parameters. By default the
-            library takes its own outer step.
+        sync_every: The most optimizer steps between rounds. An island with less data takes fewer.
+        outer_optimizer: Builds one from the trainable parameters. None is the library's own step.
         as_newcomer: Whether a checkpoint may be resumed that lacks this island's own state.
         **options: Any other keyword of `SparseDiLoCo`, except `balance_steps`.
     """
 
-    diloco: SparseDiLoCo
-    """The optimizer wrapper, which exists once training has begun."""
-
     def __init__(
         self,
-        manager: "Bucket | Manager | dist.ProcessGroup",
+        manager: Any,
         *,
         sync_every: int,
-        outer_optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
+        outer_optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None,
         as_newcomer: bool = False,
         **options: Any,
     ) -> None:
@@ -82,17 +61,14 @@ class SparseDiLoCoCallback(TrainerCallback):
             )
         self._manager, self._sync_every, self._outer = manager, sync_every, outer_optimizer
         self._on_round, self._options = options.pop("on_round", None), options
-        self._attached, self._showing_shared = ExitStack(), ExitStack()
-        self._as_newcomer, self._training, self._islands = as_newcomer, False, 1
-        self._compared = False
-        self._wandb: WandbCallback | None = None
+        self._as_newcomer, self._attached = as_newcomer, ExitStack()
 
-    def on_train_begin(self, args: TrainingArguments, *_: Any, **parts: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: Any, *_: Any, **parts: Any) -> None:
         self._detach()  # An earlier call of train() may have ended in an error.
         self._trainer, checkpoint = _running_train()
         if checkpoint or not hasattr(self, "diloco"):
             self.diloco = self._build(self._manager, on_round=self._report)
-            self._require_same_judge(args)
+            self.diloco.require_same(_how_it_judges(self._trainer))
             self._optimizer = parts["optimizer"]
         elif parts["optimizer"] is not self._optimizer:
             raise ValueError(
@@ -101,6 +77,7 @@ class SparseDiLoCoCallback(TrainerCallback):
             )
         # The Trainer hides its DDP wrapper, so `SparseDiLoCo` cannot make this check itself.
         shards.require_one_island(self.diloco.ranks, args.world_size)
+        self._wandb = None
         if args.process_index == 0 and getattr(sys.modules.get("wandb"), "run", None) is not None:
             from diloco_sparse.integrations.wandb import WandbCallback
 
@@ -109,32 +86,18 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._file = f"diloco_sparse-{args.process_index}-of-{args.world_size}.pt"
         if checkpoint:
             self._resume(Path(checkpoint, self._file))
-        self._has_own_batches = _reseed_sampler(parts["train_dataloader"], self.diloco.name)
+        self._must_introduce = not _reseed_sampler(parts["train_dataloader"], self.diloco.name)
         self._attached.enter_context(self.diloco)
-        self.on_step_begin()
+        self.on_step_begin(args, state)
         self.diloco.catch_up()
-        self._training = True
-        self._hook_into_trainer()
+        self._in_step = self._finished = False
+        self._wrap_trainer()
 
-    def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._showing_shared.close()
+    def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
         # Plan at each step, as one that overflowed is used up, though no hook has seen it.
-        args, state = self._trainer.args, self._trainer.state
         on_a_rank = state.train_batch_size or args.train_batch_size
         batch_size = on_a_rank * args.gradient_accumulation_steps * args.world_size
         self.diloco.plan(max(state.max_steps - state.global_step, 0), batch_size)
-
-    def on_step_end(self, args: Any, state: TrainerState, control: Any, **_: Any) -> None:
-        if state.global_step >= state.max_steps:
-            # Finish now, so that the last evaluation and checkpoint include every step.
-            self._finish()
-        elif control.should_evaluate or control.should_save:
-            self._show_shared()
-
-    def _show_shared(self, *_: Any, **__: Any) -> None:
-        self._showing_shared.enter_context(self.diloco.shared_weights())
-
-    on_epoch_end = on_save = _show_shared
 
     def on_evaluate(self, *_: Any, **parts: Any) -> None:
         if self._wandb is not None:
@@ -143,68 +106,127 @@ class SparseDiLoCoCallback(TrainerCallback):
     def on_log(self, *_: Any, **parts: Any) -> None:
         if isinstance(self._manager, Bucket) and "loss" in parts["logs"]:
             self._manager.note(loss=float(parts["logs"]["loss"]))
-        # After an early stop, the summary is the last event before the best model is loaded.
-        if "train_runtime" in parts["logs"]:
-            self._finish()
 
-    def on_train_end(self, args: TrainingArguments, *_: Any, **__: Any) -> None:
+    def on_train_end(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
         self._detach()
         if args.load_best_model_at_end:
-            self._agree_on_best_model()
+            self._agree_on_best_model(args, state)
         if self._wandb is not None:
             self._wandb.flush()
             self._wandb = None
 
     def _build(self, peers: Any, **overrides: Any) -> SparseDiLoCo:
-        args, model, options = self._trainer.args, self._trainer.model, self._options | overrides
-        rule = options.get("compressor", "visible")
-        rule = {"visible": Visible(), "pulse": Pulse()}.get(str(rule), rule)
-        if args.fp16 and getattr(rule, "precision", None) == "bf16":
+        trainer, options = self._trainer, self._options | overrides
+        rule: Any = compress.resolve(options.get("compressor", "visible"))
+        if trainer.args.fp16 and getattr(rule, "precision", None) == "bf16":
             options["compressor"] = replace(rule, precision="fp16")
-        trainable = [p for p in model.parameters() if p.requires_grad]
-        inner, outer = self._trainer.optimizer, self._outer(trainable) if self._outer else None
-        return SparseDiLoCo(peers, [model], inner, outer, self._sync_every, **options)
+        trainable = [p for p in trainer.model.parameters() if p.requires_grad]
+        inner, outer = trainer.optimizer, self._outer(trainable) if self._outer else None
+        return SparseDiLoCo(peers, [trainer.model], inner, outer, self._sync_every, **options)
 
-    def _require_same_judge(self, args: TrainingArguments) -> None:
-        """No metric crosses the wire, so islands decide alike only if they measure alike."""
-        data: Any = (args.metric_for_best_model and self._trainer.eval_dataset) or ()
-        read = partial(DataLoader, batch_size=None, collate_fn=_digest, generator=torch.Generator())
-        sets = data.values() if isinstance(data, dict) else [data]
-        rows = _digest([list(islice(read(each), 256)) for each in sets])
-        judged = args.metric_for_best_model, rows, args.load_best_model_at_end
-        label = f"{naming.SETTING}of metric_for_best_model, eval_dataset or load_best_model_at_end"
-        self.diloco.require_same({label: f"{judged}, which all islands must share"})
-
-    def _hook_into_trainer(self) -> None:
-        """Go before the other callbacks, and wrap what they can ask of the Trainer at any time."""
+    def _wrap_trainer(self) -> None:
+        """Go before the other callbacks, and wrap the methods for which the Trainer has no hook."""
         trainer, handler = self._trainer, self._trainer.callback_handler
-        ahead = [each for each in handler.callbacks if isinstance(each, DefaultFlowCallback)]
-        handler.callbacks = list(dict.fromkeys([*ahead, self, *handler.callbacks]))
-        wrapped = {
-            "_evaluate": partial(self._evaluate_once, trainer._evaluate),
-            "_save_checkpoint": partial(self._save, trainer._save_checkpoint),
-            "get_batch_samples": partial(self._draw, trainer.get_batch_samples),
-        }
-        for name in ("evaluate", "predict", "save_model"):
-            wrapped[name] = self.diloco.shared_weights()(getattr(trainer, name))
-        for name, method in wrapped.items():
-            self._attached.callback(setattr, trainer, name, getattr(trainer, name))
-            setattr(trainer, name, method)
+        handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
 
-    def _evaluate_once(self, evaluate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+            self._attached.callback(setattr, owner, name, method := getattr(owner, name))
+            setattr(owner, name, partial(wrapper, method))
+
+        wrap(handler, "call_event", self._call_event)
+        wrap(trainer, "get_batch_samples", self._draw)
+        wrap(trainer, "_evaluate", self._evaluate_once)
+        wrap(trainer, "_save_checkpoint", self._save)
+        for name in ("evaluate", "predict", "save_model"):
+            wrap(trainer, name, self._shared_weights()(operator.call))
+
+    def _call_event(self, call_event: Any, event: str, *args: Any, **parts: Any) -> Any:
+        """Run all callbacks' hooks for an event, with the shared weights if they use the model."""
+        if event in ("on_step_begin", "on_step_end"):
+            self._in_step = event == "on_step_begin"
+        # The last round precedes the last evaluation and checkpoint. After an early stop it comes
+        # as the summary is logged, which is the last event before the best model is loaded.
+        state, callbacks = self._trainer.state, self._trainer.callback_handler.callbacks
+        is_last_step = event == "on_step_end" and state.global_step >= state.max_steps
+        if not self._finished and (is_last_step or "train_runtime" in parts.get("logs", ())):
+            self._finished = True
+            self.diloco.finish()
+        all_stock = all(getattr(each, event).__module__.startswith(_STOCK) for each in callbacks)
+        with ExitStack() as stack:
+            if not (all_stock or self._in_step or self._finished):
+                show = partial(stack.enter_context, self._shared_weights())
+                if self.diloco.ranks > 1:
+                    show()  # The swap takes all ranks, and a hook may use the model on only one.
+                else:
+                    stack.enter_context(_OnFirstUse(self._trainer.model, show))
+            return call_event(event, *args, **parts)
+
+    @contextmanager
+    def _shared_weights(self) -> Iterator[None]:
+        """Show the shared weights, and refuse a change to them, as the local ones would undo it."""
+        # This is a use of the model, so a hook that gets here keeps the shared weights to its end.
+        trainable = [p for p in self._trainer.model.parameters() if p.requires_grad]
+        with self.diloco.shared_weights():
+            before = _checksum(trainable)
+            yield
+            if _checksum(trainable) != before:
+                raise RuntimeError(
+                    "a callback changed the model between steps, where it holds the shared "
+                    "weights. Change this island's own in on_optimizer_step"
+                )
+
+    def _evaluate_once(self, evaluate: Any, *args: Any, **kwargs: Any) -> Any:
         """Evaluate a round once, as a repeat would pass for a plateau. Save what may be best."""
         trainer, history = self._trainer, self._trainer.state.log_history
-        metrics = {key: value for row in history for key, value in row.items()}
-        if metrics.get("diloco_round") != self.diloco.round:
-            metrics = evaluate(*args, **kwargs)
-            history[-1]["diloco_round"] = self.diloco.round
-            trainer.control.should_save |= trainer.args.load_best_model_at_end
+        latest = {key: value for row in history for key, value in row.items()}
+        if latest.get("diloco_round") == self.diloco.round:
+            return latest
+        metrics = evaluate(*args, **kwargs)
+        history[-1]["diloco_round"] = self.diloco.round
+        trainer.control.should_save |= trainer.args.load_best_model_at_end
         return metrics
 
-    def _save(self, save_checkpoint: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    def _draw(self, get_batch_samples: Any, *args: Any) -> Any:
+        """Tell the other islands which batches this one began with, and in which round."""
+        batches, items = get_batch_samples(*args)
+        if self._must_introduce:
+            self.diloco.introduce(f"{_digest(batches)} {self.diloco.round:012}")
+            self._must_introduce = False
+        return batches, items
+
+    def _report(self, report: RoundReport) -> None:
+        self._islands, others = report.islands, dict(report.introductions)
+        own = others.pop(self.diloco.name, "")
+        for name, theirs in others.items():
+            if theirs[:8] == own[:8] and theirs <= own:  # Of twins, the later leaves, or both.
+                raise MismatchError(
+                    f"{self.diloco.name!r} and {name!r} draw the same batches: give each its own "
+                    "shard of the data, or shuffle with a seed of its own"
+                )
+        for listener in (self._wandb, self._on_round):
+            if listener is not None:
+                listener(report)
+
+    def _agree_on_best_model(self, args: TrainingArguments, state: Any) -> None:
+        """Islands may differ on the best round, so they begin a new run, which makes them equal."""
+        # The weights that most islands hold win, or else those of the lowest name.
+        sign = -1 if args.greater_is_better else 1
+        loss = sign * state.best_metric if state.best_model_checkpoint else math.inf
+        name = f"{2 + math.atan(loss):.16f}-{_digest(self.diloco.name)}"  # It sorts as the loss.
+        if isinstance(peers := self._manager, Bucket):
+            url = f"{str(peers.url).rstrip('/')}/best-{self.diloco.round}"
+            peers = replace(peers, url=url, min_islands=self._islands)
+        with self._build(peers, name=name, compressor="dense", pin_memory=False) as vote:
+            vote._shared.carry_buffers(like=self.diloco._shared)
+            vote.finish()
+
+    def _detach(self) -> None:
+        """Leave as if by an error, since a clean exit from `SparseDiLoCo` would take a round."""
+        self._attached.__exit__(GeneratorExit, GeneratorExit(), None)
+
+    def _save(self, save_checkpoint: Any, *args: Any, **kwargs: Any) -> None:
         """Write this rank's file first, as the Trainer goes on to delete older checkpoints."""
         if not (trainer := self._trainer).args.save_only_model:
-            self._showing_shared.close()
             saved = {
                 "version": _VERSION,
                 "diloco": self.diloco.state_dict(),
@@ -216,49 +238,6 @@ class SparseDiLoCoCallback(TrainerCallback):
             with replacing(folder / self._file) as temporary:
                 torch.save(saved, temporary)
         save_checkpoint(*args, **kwargs)
-
-    def _draw(self, get_batch_samples: Callable[..., Any], *args: Any) -> Any:
-        drawn = get_batch_samples(*args)
-        if not self._has_own_batches:
-            self.diloco.introduce(_digest(drawn[0]))
-            self._has_own_batches = True
-        return drawn
-
-    def _agree_on_best_model(self) -> None:
-        """Islands may have evaluated other rounds. Fresh ones take the lowest name's weights."""
-        state, sign = self._trainer.state, -1 if self._trainer.args.greater_is_better else 1
-        loss = sign * state.best_metric if state.best_model_checkpoint else math.inf
-        name = f"{2 + math.atan(loss):.16f}-{_digest(self.diloco.name)}"  # It sorts as the loss.
-        if isinstance(peers := self._manager, Bucket):
-            url = f"{str(peers.url).rstrip('/')}/best-{self.diloco.round}"
-            peers = replace(peers, url=url, min_islands=self._islands)
-        with self._build(peers, name=name, compressor="dense", pin_memory=False) as vote:
-            vote._shared.carry_buffers(like=self.diloco._shared)
-            vote.finish()
-
-    def _report(self, report: "RoundReport") -> None:
-        self._islands, others = report.islands, dict(report.introductions)
-        own = others.pop(self.diloco.name, None)
-        if not self._compared and (twins := [name for name in others if others[name] == own]):
-            raise MismatchError(
-                f"{self.diloco.name!r} and {twins[0]!r} draw the same batches: give each its own "
-                "shard of the data, or shuffle with a seed of its own"
-            )
-        self._compared |= own is not None  # A twin that comes later is the one to leave.
-        for listener in (self._wandb, self._on_round):
-            if listener is not None:
-                listener(report)
-
-    def _finish(self) -> None:
-        self._showing_shared.close()
-        if self._training:
-            self._training = False
-            self.diloco.finish()
-
-    def _detach(self) -> None:
-        """Leave as if by an error, since a clean exit from `SparseDiLoCo` would take a round."""
-        self._showing_shared.close()
-        self._attached.__exit__(GeneratorExit, GeneratorExit(), None)
 
     def _resume(self, path: Path) -> None:
         if not all(gather_object([path.exists()])):
@@ -279,11 +258,38 @@ class SparseDiLoCoCallback(TrainerCallback):
             self._wandb.load_state_dict(saved["wandb"])
 
 
+class _OnFirstUse(torch.overrides.TorchFunctionMode):
+    """Within this block, runs `action` before the first operation on a tensor of the model."""
+
+    def __init__(self, model: nn.Module, action: Callable[[], object]) -> None:
+        self._watched = {tensor.data_ptr() for tensor in naming.tensors(model).values()}
+        self._action = action
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operands = tree_leaves((args, kwargs)) if self._watched else ()
+        dense = (x for x in operands if isinstance(x, Tensor) and x.layout == torch.strided)
+        if any(tensor.data_ptr() in self._watched for tensor in dense):
+            self._watched.clear()
+            self._action()
+        return func(*args, **kwargs or {})
+
+
 def _running_train() -> tuple[Any, str | None]:
     """The Trainer and the checkpoint that it resumes. Callbacks are not told, so ask the stack."""
     scopes = (call.frame.f_locals for call in inspect.stack(0))
     scope = next(each for each in scopes if "resume_from_checkpoint" in each)
     return scope["self"], scope["resume_from_checkpoint"]
+
+
+def _how_it_judges(trainer: Any) -> dict[str, str]:
+    """No metric crosses the wire, so islands decide alike only if these settings are the same."""
+    metric, loads_best = trainer.args.metric_for_best_model, trainer.args.load_best_model_at_end
+    data: Any = (metric and trainer.eval_dataset) or ()
+    read = partial(DataLoader, batch_size=None, collate_fn=_digest, generator=torch.Generator())
+    datasets = data.values() if isinstance(data, dict) else [data]
+    rows = _digest([list(islice(read(dataset), 256)) for dataset in datasets])
+    label = f"{naming.SETTING}of metric_for_best_model, eval_dataset or load_best_model_at_end"
+    return {label: f"{metric, rows, loads_best}, which all islands must share"}
 
 
 def _changing_tensors(model: nn.Module) -> Mapping[str, Tensor]:
@@ -308,8 +314,12 @@ def _reseed_sampler(loader: Any, island: str) -> bool:
     return True
 
 
+def _checksum(tensors: list[Tensor]) -> str:
+    return _digest([shards.local(tensor).sum(dtype=torch.float32) for tensor in tensors])
+
+
 def _digest(data: Any) -> str:
-    """A digest of plain values and arrays. Other objects, such as images, count by their type."""
+    """Eight hex digits for plain values and arrays. Others, such as images, count by type."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):

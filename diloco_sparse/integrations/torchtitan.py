@@ -1,8 +1,6 @@
-"""Runs torchtitan's torchft DiLoCo recipes with `SparseDiLoCo`.
+"""Runs torchtitan 0.4's torchft DiLoCo recipes with `SparseDiLoCo`.
 
-    --module diloco_sparse.integrations.torchtitan --config llama3_torchft_replica_0
-
-A recipe of your own returns `sparse(config)`.
+Give this module as `--module`, or return `sparse(config)` from a recipe of your own.
 """
 
 import logging
@@ -11,20 +9,11 @@ from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any
 
-from torch import nn
-from torch.optim import Optimizer
-
-try:
-    from torchtitan.experiments.torchft.trainer import FaultTolerantTrainer
-    from torchtitan_recipes.torchft import llama3 as _recipes
-except ModuleNotFoundError as error:
-    message = f"this module needs torchtitan 0.4 with its dependencies: {error}"
-    raise ModuleNotFoundError(message, name=error.name) from error
+import torch
+from torchtitan.experiments.torchft.trainer import FaultTolerantTrainer
+from torchtitan_recipes.torchft import llama3 as _recipes
 
 from diloco_sparse import RoundReport, SparseDiLoCo
-from diloco_sparse.integrations import byte_totals
-
-__all__ = ["sparse"]
 
 logger = logging.getLogger(__name__)
 
@@ -32,29 +21,24 @@ logger = logging.getLogger(__name__)
 def sparse(
     config: FaultTolerantTrainer.Config,
     *,
-    outer_optimizer: Callable[[list[nn.Parameter]], Optimizer] | None = None,
+    outer_optimizer: Callable[[list[torch.nn.Parameter]], torch.optim.Optimizer] | None = None,
     **options: Any,
 ) -> FaultTolerantTrainer.Config:
     """The same recipe with `SparseDiLoCo` in place of torchft's `DiLoCo`.
 
-    The replicas exchange over Gloo, whatever `fault_tolerance.process_group` says. Updates are
-    coded on the host, and on NCCL an overlapped round could deadlock with FSDP's collectives.
-
-    Args:
-        config: A recipe whose `fault_tolerance.semi_sync_method` is "diloco".
-        outer_optimizer: Builds a fragment's outer optimizer from its trainable parameters. By
-            default the library takes its own outer step.
-        **options: Keywords of `SparseDiLoCo` that the recipe has no field for.
+    `outer_optimizer` builds one from a fragment's trainable parameters, in place of the library's
+    own outer step. `options` are keywords of `SparseDiLoCo` that the recipe has no field for.
     """
     settings = getattr(config, "fault_tolerance", None)
     if not (settings and settings.enable and str(settings.semi_sync_method).lower() == "diloco"):
         raise ValueError('sparse() needs fault_tolerance enabled, with semi_sync_method="diloco"')
     if outer_optimizer is not None and not callable(outer_optimizer):
         raise ValueError("outer_optimizer must be a function from parameters to an optimizer")
-    options["outer_optimizer"] = outer_optimizer
     given = {each.name: getattr(config, each.name) for each in fields(config) if each.init}
+    # Updates are coded on the host, and on NCCL an overlapped round could deadlock with FSDP.
     given["fault_tolerance"] = replace(settings, process_group="gloo")
-    return _Trainer.Config(**given | {"diloco_sparse": _Options(options)})
+    given["diloco_sparse"] = _Options(options, outer_optimizer=outer_optimizer)
+    return _Trainer.Config(**given)
 
 
 def __getattr__(name: str) -> Callable[[], FaultTolerantTrainer.Config]:
@@ -132,5 +116,5 @@ class _Trainer(FaultTolerantTrainer):  # type: ignore[misc]
 
 def _log(report: RoundReport) -> None:
     if report.committed:
-        moved = byte_totals([report])["bytes"]
+        moved = report.bytes_sent + report.bytes_received
         logger.info("round %d: %d bytes, against %d dense", report.round, moved, report.dense_bytes)

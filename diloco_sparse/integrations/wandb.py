@@ -1,11 +1,4 @@
-"""Logs rounds to Weights & Biases.
-
-run = start_run(project="my-project", group="lr-1e-5", name="visible/east")
-callback = WandbCallback(run, steps_per_round=8)
-with SparseDiLoCo(..., on_round=callback):
-    ...
-    callback.log({"held_out_loss": loss})
-"""
+"""Logs rounds to Weights & Biases, and lays out a view of them."""
 
 import logging
 import os
@@ -18,25 +11,11 @@ import wandb
 from diloco_sparse import RoundReport
 from diloco_sparse.integrations import byte_totals
 
-__all__ = ["WandbCallback", "comparison_view", "start_run"]
-
 logger = logging.getLogger(__name__)
 
 _STEP, _BYTES = "diloco/step", "diloco/bytes"
-_SECTIONS = {
-    "Result": [
-        ("by_step/{metric}_above_pooled", _STEP),
-        ("by_step/held_out_{metric}", _STEP),
-        ("by_bytes/held_out_{metric}", _BYTES),
-        ("by_step/train_{metric}", _STEP),
-    ],
-    "Cost": [(_BYTES, _STEP), ("diloco/sync_share", _STEP), ("by_step/tokens_per_second", _STEP)],
-    "Compression": [
-        ("diloco/density", _STEP),
-        ("diloco/error_to_movement", _STEP),
-        ("diloco/error_to_weights", _STEP),
-    ],
-}
+_COMPRESSION = "density", "error_to_movement", "error_to_weights"
+_FIELDS = *_COMPRESSION, "residual_norm", "fragment", "islands", "payload_bytes", "blocked_seconds"
 
 
 def start_run(**options: Any) -> wandb.Run:
@@ -57,29 +36,24 @@ def start_run(**options: Any) -> wandb.Run:
 
 
 class WandbCallback:
-    """An `on_round` callback that can share its run with a host trainer.
+    """An `on_round` callback that logs to `run` or the active one, which a trainer may share.
 
-    wandb's own step belongs to the host: each row that is closed moves it on, and wandb then drops
-    what the host logs at an earlier `step=`. So a round joins the row that is open, and closes it
-    only if the host has not done so by the next round.
+    `steps_per_round` scales the step axis: it is `sync_every` over the number of fragments.
 
-    Args:
-        run: where to log. By default, the run that is active.
-        steps_per_round: `sync_every` over the number of fragments, for the step axis.
+    wandb's own step belongs to the trainer: each row that is closed moves it on, and wandb then
+    drops what the trainer logs at an earlier `step=`. So a round joins the row that is open, and
+    closes it only if the trainer has not done so by the next round.
     """
 
     def __init__(self, run: wandb.Run | None = None, *, steps_per_round: int = 1) -> None:
-        run = run or wandb.run
-        if run is None:
+        if (run := run or wandb.run) is None:
             raise ValueError("no wandb run is active: call start_run() or wandb.init() first")
-        self._run = run
-        self._steps_per_round = steps_per_round
+        self._run, self._steps_per_round = run, steps_per_round
         self._totals = {"round": 0, **byte_totals([])}
         self._open_row: int | None = None
         self._last_round, self._blocked = time.monotonic(), 0.0
-        run.define_metric("diloco/*", step_metric="diloco/step")
-        run.define_metric("by_step/*", step_metric="diloco/step")
-        run.define_metric("by_bytes/*", step_metric="diloco/bytes")
+        for metrics, axis in {"diloco/*": _STEP, "by_step/*": _STEP, "by_bytes/*": _BYTES}.items():
+            run.define_metric(metrics, step_metric=axis)
 
     def record_settings(self, settings: Mapping[str, object]) -> None:
         """Record `SparseDiLoCo.settings` in the run's config. As `on_round`, this is called."""
@@ -96,29 +70,17 @@ class WandbCallback:
         self._totals["round"] = report.round
         elapsed, self._last_round = time.monotonic() - self._last_round, time.monotonic()
         sync_share, self._blocked = self._blocked / max(elapsed, self._blocked, 1e-9), 0.0
-        row = {
-            "fragment": report.fragment,
-            "islands": report.islands,
-            "contributors": len(report.contributors),
-            "density": report.density,
-            "payload_bytes": report.payload_bytes,
-            "residual_norm": report.residual_norm,
-            "error_to_movement": report.error_to_movement,
-            "error_to_weights": report.error_to_weights,
-            "blocked_seconds": report.blocked_seconds,
-            "sync_share": sync_share,
-            **{f"seconds_{phase}": seconds for phase, seconds in report.seconds.items()},
-        }
+        row = {field: getattr(report, field) for field in _FIELDS}
+        row |= {"contributors": len(report.contributors), "sync_share": sync_share}
+        row |= {f"seconds_{phase}": seconds for phase, seconds in report.seconds.items()}
         self._write({f"diloco/{key}": value for key, value in row.items()})
 
     def log(self, metrics: Mapping[str, float]) -> None:
-        """Logs each value at the last round, once against steps and once against bytes."""
-        charts = ("by_step", "by_bytes")
-        row = {f"{chart}/{key}": value for chart in charts for key, value in metrics.items()}
-        self._write(row)
+        """Log each value at the last round, once against steps and once against bytes."""
+        self._write({f"by_{x}/{key}": metrics[key] for x in ("step", "bytes") for key in metrics})
 
     def flush(self) -> None:
-        """Commit the last round's row now. Otherwise it goes out with the host's next row."""
+        """Commit the last round's row now. Otherwise it goes out with the trainer's next row."""
         if self._open_row is not None and self._open_row == self._run.step:
             self._run.log({}, commit=True)
         self._open_row = None
@@ -139,25 +101,24 @@ class WandbCallback:
 
 
 def comparison_view(entity: str, project: str, metric: str = "loss") -> Any:
-    """A view to save, with one line for each arm: the mean over its islands and seeds."""
-    import wandb_workspaces.reports.v2 as panels
-    import wandb_workspaces.workspaces as workspaces
+    """A workspace to save, with one line for each arm: the mean over its islands and seeds."""
+    from wandb_workspaces.reports.v2 import LinePlot
+    from wandb_workspaces.workspaces import Config, RunsetSettings, Section, Workspace
 
-    def plot(name: str, axis: str) -> panels.LinePlot:
-        name = name.format(metric=metric)
-        return panels.LinePlot(
-            title=name, x=axis, y=[name], log_x=axis == _BYTES, log_y=name == _BYTES
-        )
+    def plot(y: str, x: str = _STEP) -> LinePlot:
+        return LinePlot(title=y, x=x, y=[y], log_x=x == _BYTES, log_y=y == _BYTES)
 
-    sections = [
-        workspaces.Section(name=name, panels=[plot(*pair) for pair in plots], is_open=True)
-        for name, plots in _SECTIONS.items()
-    ]
-    grouping = workspaces.RunsetSettings(groupby=[workspaces.Config("diloco.compressor")])
-    return workspaces.Workspace(
-        entity=entity,
-        project=project,
-        name="Sparse against pooled and dense",
-        sections=sections,
-        runset_settings=grouping,
-    )
+    panels = {
+        "Result": [
+            plot(f"by_step/{metric}_above_pooled"),
+            plot(f"by_step/held_out_{metric}"),
+            plot(f"by_bytes/held_out_{metric}", _BYTES),
+            plot(f"by_step/train_{metric}"),
+        ],
+        "Cost": [plot(_BYTES), plot("diloco/sync_share"), plot("by_step/tokens_per_second")],
+        "Compression": [plot(f"diloco/{field}") for field in _COMPRESSION],
+    }
+    sections = [Section(name=name, panels=plots, is_open=True) for name, plots in panels.items()]
+    arms = RunsetSettings(groupby=[Config("diloco.compressor")])
+    title = "Sparse against pooled and dense"
+    return Workspace(entity, project, name=title, sections=sections, runset_settings=arms)

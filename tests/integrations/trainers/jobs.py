@@ -1,10 +1,13 @@
 """What the forked processes run. Results are plain values, so that they can be sent back."""
 
 import contextlib
+import copy
 import hashlib
 import io
 import runpy
 import sys
+import time
+from pathlib import Path
 from pydoc_data.topics import topics
 from types import SimpleNamespace
 
@@ -215,6 +218,74 @@ class Onlooker(TrainerCallback):
             self.trainer.save_model(f"{args.output_dir}/asked")
 
 
+class Reader(TrainerCallback):
+    """Uses the model after each step, in one way after another, and notes the output."""
+
+    def __init__(self):
+        self.outputs = []
+
+    def on_train_begin(self, args, state, control, model, **_):
+        self.kept = model.state_dict()
+
+    def on_step_end(self, args, state, control, model, **_):
+        if not state.is_world_process_zero:
+            return
+        other, x = Regression(), noise(0, 1.0, (1, 64))
+        match state.global_step % 7:
+            case 0:
+                other = model
+            case 1:
+                other = copy.deepcopy(model)
+            case 2:
+                other.load_state_dict(model.state_dict())
+            case 3:
+                other.load_state_dict(self.kept)
+            case 4:
+                torch.save(model.state_dict(), file := io.BytesIO())
+                other.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+            case 5:
+                with torch.no_grad():
+                    torch._foreach_copy_(list(other.parameters()), list(model.parameters()))
+            case 6:
+                if args.world_size == 1:
+                    self.trainer.evaluate()
+                other = model
+        with torch.inference_mode():
+            self.outputs.append(str(other.net(x).tolist()))
+
+
+class Bystander(TrainerCallback):
+    """Leaves the model alone, and notes the steps after which its weights were written to."""
+
+    def __init__(self):
+        self.swapped, self.version = [], None
+
+    def on_optimizer_step(self, args, state, control, model, **_):
+        self.version = next(model.parameters())._version
+
+    def on_step_end(self, args, state, control, **_):
+        torch.ones(2).sum()
+
+    def on_step_begin(self, args, state, control, model, **_):
+        if self.version not in (None, next(model.parameters())._version):
+            self.swapped.append(state.global_step)
+
+
+class Clipper(TrainerCallback):
+    def on_step_end(self, args, state, control, model, **_):
+        for parameter in model.parameters():
+            parameter.data.clamp_(-0.01, 0.01)
+
+
+class Host(TrainerCallback):
+    """Lets a latecomer in after two rounds, and stops training when that has left."""
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step == 8:
+            Path("come").touch()
+        control.should_training_stop |= Path("left").exists()
+
+
 class Stream(torch.utils.data.IterableDataset):
     def __init__(self, rows):
         self.rows = rows
@@ -249,6 +320,10 @@ def site(
     best_step=None,
     again=None,
     normalized=False,
+    other=None,
+    late=False,
+    rank=None,
+    port=None,
     **settings,
 ):
     """14 steps in rounds of four, and epochs of six. `data` and `held_out` seed the rows."""
@@ -270,9 +345,15 @@ def site(
         )
 
     defaults = {"max_steps": 14, "per_device_train_batch_size": 4, "learning_rate": 1e-3}
-    peers = Bucket("bucket", min_islands=islands)
-    if lighthouse:
-        peers = build_manager(name, lighthouse, min_islands=islands)
+    while late and not Path("come").exists():
+        time.sleep(0.01)
+    options = {"min_islands": islands}
+    if rank is not None:
+        _store = join(lighthouse, rank, 2, port)
+        options["island_group"] = dist.group.WORLD
+    peers = (
+        build_manager(name, lighthouse, **options) if lighthouse else Bucket("bucket", **options)
+    )
     callback, watching = (
         SparseDiLoCoCallback(peers, sync_every=4, name=name, max_wait=60),
         Onlooker(),
@@ -281,7 +362,10 @@ def site(
         onlooker, [callback]
     )
     callbacks += [EarlyStoppingCallback(patience)] if patience else []
-    watching.trainer = trainer = build()
+    callbacks += [other := globals()[other]()] if other else []
+    trainer = build()
+    for each in callbacks:
+        each.trainer = trainer
     if order == "grpo":
         trainer._get_train_sampler = lambda dataset: RepeatSampler(dataset, 2, 2, seed=0)
     result = SimpleNamespace(weights=[], buffers=[], batches=[], error=None, seen=watching.seen)
@@ -295,6 +379,12 @@ def site(
         result.error = str(error)
     if lighthouse:
         peers.shutdown()
+    if late:
+        Path("left").touch()
+    result.outputs, result.swapped = (
+        getattr(other, "outputs", None),
+        getattr(other, "swapped", None),
+    )
     result.state, result.round = trainer.state, callback.diloco.round
     result.rate = trainer.optimizer.param_groups[0]["lr"]
     result.precision = callback.diloco.settings["compressor_settings"]["precision"]

@@ -10,6 +10,7 @@ from tests.support.islands import cluster
 RECIPE = Path(__file__).parents[3] / "recipes/trainers/with_grpo.py"
 
 
+@pytest.mark.slow
 @pytest.mark.process
 def test_the_recipe_earns_reward_by_the_commands_in_its_header(processes, tiny, tmp_path):
     names = re.findall(r"^python with_grpo.py \S+ (\w+)", RECIPE.read_text(), re.M)

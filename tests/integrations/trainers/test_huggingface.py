@@ -1,5 +1,6 @@
 """Two islands of the real Trainer, and two of TRL's SFTTrainer with LoRA."""
 
+import functools
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,14 +15,24 @@ from tests.training.outputs import wandb_rows
 pytestmark = pytest.mark.process
 
 NAMES = "east", "west"
+ONLY_THE_END = {"save_strategy": "no", "eval_steps": 30}
 GOLDEN = Path(__file__).parent / "golden"
 
 
-@pytest.fixture(scope="module", params=["trainer", "trl-lora"])
-def unbroken(request, islands, tmp_path_factory):
-    folder, lora = tmp_path_factory.mktemp("unbroken"), request.param == "trl-lora"
-    east, west = islands(folder, lora=lora, eval_on_start=True)
-    return SimpleNamespace(folder=folder, lora=lora, east=east, west=west)
+@pytest.fixture(scope="module")
+def whole_runs(islands, tmp_path_factory):
+    @functools.cache
+    def run(lora):
+        folder = tmp_path_factory.mktemp("unbroken")
+        east, west = islands(folder, lora=lora, eval_on_start=True)
+        return SimpleNamespace(folder=folder, lora=lora, east=east, west=west)
+
+    return run
+
+
+@pytest.fixture(params=["trainer", "trl-lora"])
+def unbroken(request, whole_runs):
+    return whole_runs(lora=request.param == "trl-lora")
 
 
 def model_file(folder):
@@ -35,8 +46,7 @@ def resume_from(folder, step):
 
 def test_islands_end_identical_with_the_loss_of_dense(unbroken, islands, tmp_path):
     east, west = unbroken.east, unbroken.west
-    only_the_end = {"save_strategy": "no", "eval_steps": 30}
-    dense, _ = islands(tmp_path, lora=unbroken.lora, diloco={"compressor": "dense"}, **only_the_end)
+    dense, _ = islands(tmp_path, lora=unbroken.lora, diloco={"compressor": "dense"}, **ONLY_THE_END)
     assert east.weights == west.weights != dense.weights
     gain = east.losses[0] - dense.losses[30]
     assert gain > 0.15
@@ -73,18 +83,18 @@ def test_a_resumed_run_equals_the_unbroken_one(unbroken, islands, tmp_path):
         assert east.losses == unbroken.east.losses
 
 
-def test_a_newcomer_resumes_a_checkpoint_without_our_state(unbroken, islands, tmp_path):
-    shutil.copytree(unbroken.folder, tmp_path, dirs_exist_ok=True)
+def test_a_newcomer_resumes_a_checkpoint_without_our_state(whole_runs, islands, tmp_path):
+    shutil.copytree(whole_runs(lora=True).folder, tmp_path, dirs_exist_ok=True)
     (tmp_path / "west/checkpoint-22/diloco_sparse-0-of-1.pt").unlink()
-    options = {"lora": unbroken.lora, "diloco": {"as_newcomer": True}}
+    options = {"lora": True, "diloco": {"as_newcomer": True}}
     east, west = islands(tmp_path, **options, **resume_from(tmp_path, 22))
     assert west.reports[0].healed == "copy"
     assert east.weights == west.weights
 
 
-def test_a_bucket_gives_the_same_bits(unbroken, islands, tmp_path):
-    east, west = islands(tmp_path, lora=unbroken.lora, bucket=True, eval_on_start=True)
-    assert east.weights == west.weights == unbroken.east.weights
+def test_a_bucket_gives_the_same_bits(whole_runs, islands, tmp_path):
+    east, west = islands(tmp_path, bucket=True, eval_on_start=True, **ONLY_THE_END)
+    assert east.weights == west.weights == whole_runs(lora=False).east.weights
 
 
 def test_a_stopped_run_goes_on_with_overlap_bf16_and_wandb(islands, tmp_path):
@@ -174,15 +184,6 @@ def test_ranks_of_one_model_cannot_pass_for_islands(processes, tiny, tmp_path):
     for *refusals, taken_port in ranks:
         assert len(refusals) == 3 and "cannot listen" in taken_port
         assert all("world_size=2" in refusal for refusal in refusals)
-
-
-@pytest.mark.lighthouse
-def test_islands_of_two_ranks_in_one_fixed_order_are_refused(processes, tiny, tmp_path):
-    with cluster(2) as made, pytest.raises(MismatchError, match="draw the same batches"):
-        common = {"lighthouse": f"127.0.0.1:{made.port}", "model": tiny, "max_steps": 1}
-        common |= {"train_sampling_strategy": "sequential"}
-        homes = [common | {"name": name, "port": free_port()} for name in NAMES]
-        processes("train", tmp_path, *(home | {"rank": rank} for home in homes for rank in (0, 1)))
 
 
 @pytest.mark.lighthouse

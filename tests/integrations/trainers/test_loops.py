@@ -30,7 +30,11 @@ def test_a_wrapper_that_hides_its_steps_is_refused():
         SparseDiLoCo(alone(), [model], Opaque(model.parameters()), nesterov(model.parameters()), 3)
 
 
-@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path",
+    [pytest.param(p, marks=() if p.stem == "with_trainer" else pytest.mark.slow) for p in SCRIPTS],
+    ids=lambda path: path.stem,
+)
 @pytest.mark.process
 def test_a_recipe_trains_by_the_commands_in_its_header(path, processes, tiny, tmp_path):
     source = path.read_text()

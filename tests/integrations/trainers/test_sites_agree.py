@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.islands import cluster, noise
+from tests.support.islands import cluster, free_port, noise
 
 pytestmark = pytest.mark.process
 
@@ -38,6 +38,36 @@ def test_other_callbacks_see_the_shared_weights_in_any_order(processes, tmp_path
         tmp_path / name / each for name in ("east", "west") for each in ("checkpoint-5", "asked")
     )
     assert len(set(map(model_file, saved))) == 1
+
+
+def by_round(outputs):
+    """For each step, the first step after which the model gave the same output."""
+    return [outputs.index(output) + 1 for output in outputs]
+
+
+ROUNDS = [1, 1, 1, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 14]
+
+
+def test_any_use_of_the_model_after_a_step_finds_the_shared_weights(processes, tmp_path):
+    east, west = processes("site", tmp_path, *({"name": n, "other": "Reader"} for n in "ab"))
+    assert east.outputs == west.outputs and by_round(east.outputs) == ROUNDS
+
+    (quiet := tmp_path / "quiet").mkdir()
+    sites = {"name": "a", "other": "Bystander", "logging_steps": 1, "save_steps": 5}, {"name": "b"}
+    undisturbed, _ = processes("site", quiet, *sites)
+    assert undisturbed.weights == east.weights
+    assert undisturbed.swapped == [5, 10]  # Only for the checkpoints.
+
+
+def test_one_rank_of_two_may_use_the_model_alone(processes, tmp_path):
+    island = {"name": "east", "islands": 1, "other": "Reader", "port": free_port()}
+    first, second = processes("site", tmp_path, island | {"rank": 0}, island | {"rank": 1})
+    assert by_round(first.outputs) == ROUNDS and first.weights == second.weights
+
+
+def test_a_change_to_the_shared_weights_is_refused(processes, tmp_path):
+    with pytest.raises(RuntimeError, match=r"changed the model between steps.*on_optimizer_step"):
+        processes("site", tmp_path, {"name": "east", "islands": 1, "other": "Clipper"})
 
 
 def test_evaluations_within_a_round_are_no_plateau(processes, tmp_path):
@@ -91,7 +121,27 @@ def test_a_fixed_order_is_kept_for_own_data_and_refused_for_the_same(pair, tmp_p
 
     if (tmp_path / "bucket").exists():
         (tmp_path / "bucket").rename(tmp_path / "used")
-    assert all("draw the same batches" in site.error for site in pair(stream, in_order))
+    for site in pair(stream, in_order):
+        assert "draw the same batches" in site.error and site.round == 1
+
+
+@pytest.mark.lighthouse
+def test_every_rank_of_twins_is_refused(processes, tmp_path):
+    with cluster(2) as made:
+        common = {"lighthouse": f"127.0.0.1:{made.port}", "train_sampling_strategy": "sequential"}
+        homes = [common | {"name": name, "port": free_port()} for name in "ab"]
+        ranks = processes("site", tmp_path, *(h | {"rank": r} for h in homes for r in (0, 1)))
+    assert all("draw the same batches" in rank.error and rank.round == 1 for rank in ranks)
+
+
+@pytest.mark.lighthouse
+def test_a_twin_that_comes_later_is_the_one_that_leaves(processes, tmp_path):
+    with cluster(1, join_timeout=1) as made:
+        common = {"lighthouse": f"127.0.0.1:{made.port}", "islands": 1, "order": "stream"}
+        common |= {"max_steps": 10_000, "save_strategy": "no"}
+        sites = {"name": "west", "other": "Host"}, {"name": "east", "late": True}
+        first, later = processes("site", tmp_path, *(common | site for site in sites))
+    assert first.error is None and "'east' and 'west' draw the same batches" in later.error
 
 
 def test_the_sampler_of_grpo_is_reseeded(processes, tmp_path):
