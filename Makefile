@@ -13,16 +13,17 @@ demo: $(RECIPES)
 
 install: $(DEV)
 
+# With worksteal, neighbouring tests stay on one worker, so the runs that they share are made once.
 quick: $(DEV)
-	$(BIN)/pytest -q -n 2 -m "not process and not lighthouse and not slow" --ignore tests/gpu
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not process and not lighthouse and not slow" --ignore tests/gpu
 
 test: $(DEV)
 	$(BIN)/python -m compileall -q diloco_sparse recipes/diloco_recipes
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 test-all: $(DEV) $(TITAN) $(AZURITE)
 	$(BIN)/python -m compileall -q diloco_sparse recipes/diloco_recipes
-	$(BIN)/pytest -q -n 2
+	$(BIN)/pytest -q -n 2 --dist worksteal
 
 # With the Python at hand, whose torch must be built for CUDA. It needs no torchft.
 gpu:
@@ -52,6 +53,7 @@ $(DEV): pyproject.toml constraints.txt | $(BIN)/python
 
 # Its own pins conflict with the others'.
 $(TITAN): $(DEV) tests/integrations/trainers/torchtitan.txt
+	$(PIP) -c constraints.txt -e '.[test-all]'
 	$(PIP) --no-deps -r tests/integrations/trainers/torchtitan.txt
 	touch $@
 
@@ -59,7 +61,7 @@ $(TITAN): $(DEV) tests/integrations/trainers/torchtitan.txt
 $(AZURITE): tests/azurite/package-lock.json
 	if command -v npm >/dev/null; then cd tests/azurite && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error; fi
 
-# Pins what .venv holds. Upgrade packages there first.
+# Pins what .venv holds. Run `make test-all` and upgrade packages there first.
 lock:
 	echo '# The versions that `make` installs. `make lock` writes this file.' > constraints.txt
 	$(BIN)/python -m pip freeze --exclude-editable | sed 's/+.*//' >> constraints.txt

@@ -38,8 +38,15 @@ def test_the_wheel_works_outside_the_checkout_and_loads_no_extras(tmp_path):
         "1",
         str(site / "diloco_sparse/__init__.py"),
     ]
-    shipped = {path.name for path in (site / "diloco_recipes/shipped").iterdir()}
-    assert shipped >= {path.name for path in (ROOT / "recipes").glob("*.yaml")} > set()
+
+    def files(folder, *patterns):
+        return {path.relative_to(folder) for pattern in patterns for path in folder.glob(pattern)}
+
+    for source, packed, *patterns in [
+        ("recipes/diloco_recipes", "diloco_recipes", "*.py", "*.html"),
+        ("recipes", "diloco_recipes/shipped", "*.yaml", "tasks/*.py"),
+    ]:
+        assert files(site / packed, *patterns) == files(ROOT / source, *patterns) > set()
 
 
 @pytest.mark.slow
