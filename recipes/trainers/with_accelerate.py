@@ -16,42 +16,32 @@ from torch.utils.data import DataLoader
 
 from diloco_sparse import SparseDiLoCo, build_manager
 
-CONTEXT = 8
+parser = argparse.ArgumentParser()
+parser.add_argument("lighthouse", help="HOST:PORT")
+parser.add_argument("--shard", type=int, required=True, choices=(0, 1))
+args = parser.parse_args()
 
+# The model guesses the next byte of Python's language reference.
+rows = torch.tensor(list("".join(topics.values()).encode())).unfold(0, 9, 9)  # 8 bytes, and 1 more.
+held_out, shard = rows[:1024], rows[1024:][args.shard :: 2]
+torch.manual_seed(0)
+model = nn.Sequential(nn.Embedding(256, 32), nn.Flatten(), nn.Linear(8 * 32, 256))
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("lighthouse", help="HOST:PORT")
-    parser.add_argument("--shard", type=int, required=True, choices=(0, 1))
-    args = parser.parse_args()
+accelerator = Accelerator(gradient_accumulation_steps=2)
+model, inner, loader = accelerator.prepare(
+    model, torch.optim.AdamW(model.parameters(), lr=3e-3), DataLoader(shard, 64, shuffle=True)
+)
+manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=2)
 
-    # The model guesses the next byte of Python's language reference.
-    text = torch.tensor(list("".join(topics.values()).encode()))
-    windows = text.unfold(0, CONTEXT + 1, CONTEXT + 1)
-    held_out, shard = windows[:1024], windows[1024:][args.shard :: 2]
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Embedding(256, 32), nn.Flatten(), nn.Linear(32 * CONTEXT, 256))
-
-    def loss(batch: torch.Tensor) -> torch.Tensor:
-        return nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1])
-
-    accelerator = Accelerator(gradient_accumulation_steps=2)
-    model, inner, loader = accelerator.prepare(
-        model, torch.optim.AdamW(model.parameters(), lr=3e-3), DataLoader(shard, 64, shuffle=True)
-    )
-    manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=2)
-
-    with SparseDiLoCo(manager, [model], inner, sync_every=8) as diloco:
-        diloco.plan(math.ceil(len(loader) / 2))  # Shards of any size then end together.
-        for batch in loader:
-            with accelerator.accumulate(model):
-                accelerator.backward(loss(batch))
-                inner.step()
-                inner.zero_grad()
-        diloco.finish()
-    print(f"held-out loss {loss(held_out.to(accelerator.device)):.6f}")
-    manager.shutdown()
-
-
-if __name__ == "__main__":
-    main()
+with SparseDiLoCo(manager, [model], inner, sync_every=8) as diloco:
+    diloco.plan(math.ceil(len(loader) / 2))  # Shards of any size then end together.
+    for batch in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1]))
+            inner.step()
+            inner.zero_grad()
+    diloco.finish()
+held_out = held_out.to(accelerator.device)
+loss = nn.functional.cross_entropy(model(held_out[:, :-1]), held_out[:, -1])
+print(f"held-out loss {loss:.6f}")
+manager.shutdown()

@@ -20,41 +20,36 @@ def digits(completions: list[str], **_: object) -> list[float]:
     return [sum(map(str.isdigit, text)) / max(len(text), 1) for text in completions]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("lighthouse", help="HOST:PORT")
-    parser.add_argument("name", help="this island's")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--lr", type=float, default=1e-6)
-    args = parser.parse_args()
+parser = argparse.ArgumentParser()
+parser.add_argument("lighthouse", help="HOST:PORT")
+parser.add_argument("name", help="this island's")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--lr", type=float, default=1e-6)
+args = parser.parse_args()
 
-    prompts = Dataset.from_dict({"prompt": [f"After {number} comes" for number in range(1000)]})
-    data = prompts.train_test_split(16, seed=0)
+prompts = Dataset.from_dict({"prompt": [f"After {number} comes" for number in range(1000)]})
+data = prompts.train_test_split(16, seed=0)
 
-    manager = build_manager(args.name, args.lighthouse, min_islands=2)
-    trainer = GRPOTrainer(
-        args.model,
-        digits,
-        GRPOConfig(
-            f"runs/grpo/{args.name}",
-            max_steps=24,
-            per_device_train_batch_size=32,
-            per_device_eval_batch_size=32,
-            max_completion_length=4,
-            learning_rate=args.lr,
-            model_init_kwargs={"dtype": torch.float32},
-            bf16=torch.cuda.is_available(),
-        ),
-        train_dataset=data["train"],
-        eval_dataset=data["test"],
-        callbacks=[SparseDiLoCoCallback(manager, sync_every=4)],
-    )
-    trainer.train()
-    torch.manual_seed(0)  # The evaluation samples too.
-    trainer.evaluate()
-    print(f"held-out reward {trainer.state.log_history[-1]['eval_reward']:.6f}")
-    manager.shutdown()
-
-
-if __name__ == "__main__":
-    main()
+manager = build_manager(args.name, args.lighthouse, min_islands=2)
+trainer = GRPOTrainer(
+    args.model,
+    digits,
+    GRPOConfig(
+        f"runs/grpo/{args.name}",
+        max_steps=24,
+        per_device_train_batch_size=32,
+        per_device_eval_batch_size=32,
+        max_completion_length=4,
+        learning_rate=args.lr,
+        model_init_kwargs={"dtype": torch.float32},
+        bf16=torch.cuda.is_available(),
+    ),
+    train_dataset=data["train"],
+    eval_dataset=data["test"],
+    callbacks=[SparseDiLoCoCallback(manager, sync_every=4)],
+)
+trainer.train()
+torch.manual_seed(0)  # The evaluation samples too.
+trainer.evaluate()
+print(f"held-out reward {trainer.state.log_history[-1]['eval_reward']:.6f}")
+manager.shutdown()

@@ -19,15 +19,13 @@ from torchft import Manager
 
 from diloco_sparse import SparseDiLoCo, build_manager
 
-CONTEXT = 8
-
 
 class NextByte(lightning.LightningModule):
     diloco: SparseDiLoCo | None = None
 
     def __init__(self, manager: Manager) -> None:
         super().__init__()
-        self.net = nn.Sequential(nn.Embedding(256, 32), nn.Flatten(), nn.Linear(32 * CONTEXT, 256))
+        self.net = nn.Sequential(nn.Embedding(256, 32), nn.Flatten(), nn.Linear(8 * 32, 256))
         self.manager, self.fitting, self.validating = manager, ExitStack(), ExitStack()
 
     def training_step(self, batch: torch.Tensor) -> torch.Tensor:
@@ -67,33 +65,27 @@ class NextByte(lightning.LightningModule):
         self.validating.close()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("lighthouse", help="HOST:PORT")
-    parser.add_argument("--shard", type=int, required=True, choices=(0, 1))
-    args = parser.parse_args()
+parser = argparse.ArgumentParser()
+parser.add_argument("lighthouse", help="HOST:PORT")
+parser.add_argument("--shard", type=int, required=True, choices=(0, 1))
+args = parser.parse_args()
 
-    # The model guesses the next byte of Python's language reference.
-    text = torch.tensor(list("".join(topics.values()).encode()))
-    windows = text.unfold(0, CONTEXT + 1, CONTEXT + 1)
-    held_out, shard = DataLoader(windows[:1024], 1024), windows[1024:][args.shard :: 2]
+# The model guesses the next byte of Python's language reference.
+rows = torch.tensor(list("".join(topics.values()).encode())).unfold(0, 9, 9)  # 8 bytes, and 1 more.
+held_out, shard = DataLoader(rows[:1024], 1024), rows[1024:][args.shard :: 2]
 
-    manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=2)
-    torch.manual_seed(0)
-    model = NextByte(manager)
-    trainer = lightning.Trainer(
-        default_root_dir=f"runs/lightning/island-{args.shard}",
-        devices=1,
-        max_epochs=1,
-        accumulate_grad_batches=2,
-        val_check_interval=100,
-        enable_progress_bar=False,
-    )
-    trainer.fit(model, DataLoader(shard, 64, shuffle=True), held_out)
-    (metrics,) = trainer.validate(model, held_out, ckpt_path="best", verbose=False)
-    print(f"held-out loss {metrics['held_out_loss']:.6f}")
-    manager.shutdown()
-
-
-if __name__ == "__main__":
-    main()
+manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=2)
+torch.manual_seed(0)
+model = NextByte(manager)
+trainer = lightning.Trainer(
+    default_root_dir=f"runs/lightning/island-{args.shard}",
+    devices=1,
+    max_epochs=1,
+    accumulate_grad_batches=2,
+    val_check_interval=100,
+    enable_progress_bar=False,
+)
+trainer.fit(model, DataLoader(shard, 64, shuffle=True), held_out)
+(metrics,) = trainer.validate(model, held_out, ckpt_path="best", verbose=False)
+print(f"held-out loss {metrics['held_out_loss']:.6f}")
+manager.shutdown()
