@@ -45,7 +45,6 @@ with SparseDiLoCo(manager, [model], inner, outer, sync_every=8, on_round=show) a
         nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1]).backward()
         inner.step()
     diloco.finish()
-
 loss = nn.functional.cross_entropy(model(held_out[:, :-1]), held_out[:, -1])
 print(f"held-out loss {loss:.6f}")
 manager.shutdown()

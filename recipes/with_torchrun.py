@@ -26,7 +26,6 @@ with SparseDiLoCo(dist.group.WORLD, [model], inner, sync_every=8) as diloco:
         nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1]).backward()
         inner.step()
     diloco.finish()  # Syncs the last 6 steps, so that every rank ends with the same weights.
-
 loss = nn.functional.cross_entropy(model(held_out[:, :-1]), held_out[:, -1])
 print(f"held-out loss {loss:.6f}")
 dist.destroy_process_group()

@@ -6,7 +6,6 @@ python with_accelerate.py 127.0.0.1:29510 --shard 1
 """
 
 import argparse
-import math
 from pydoc_data.topics import topics
 
 import torch
@@ -34,7 +33,7 @@ model, inner, loader = accelerator.prepare(
 manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=2)
 
 with SparseDiLoCo(manager, [model], inner, sync_every=8) as diloco:
-    diloco.plan(math.ceil(len(loader) / 2))  # Shards of any size then end together.
+    diloco.plan((len(loader) + 1) // 2)  # Shards of any size then end together.
     for batch in loader:
         with accelerator.accumulate(model):
             accelerator.backward(nn.functional.cross_entropy(model(batch[:, :-1]), batch[:, -1]))

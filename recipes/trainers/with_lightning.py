@@ -9,7 +9,6 @@ import argparse
 import copy
 from contextlib import ExitStack
 from pydoc_data.topics import topics
-from typing import Any
 
 import lightning
 import torch
@@ -52,7 +51,7 @@ class NextByte(lightning.LightningModule):
                 self.diloco.finish()
             self.diloco = None
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, checkpoint: dict[str, object]) -> None:
         if self.diloco is not None:
             with self.diloco.shared_weights():
                 checkpoint["state_dict"] = copy.deepcopy(self.state_dict())

@@ -15,7 +15,6 @@ from tests.training.outputs import wandb_rows
 pytestmark = pytest.mark.process
 
 NAMES = "east", "west"
-ONLY_THE_END = {"save_strategy": "no", "eval_steps": 30}
 GOLDEN = Path(__file__).parent / "golden"
 
 
@@ -46,7 +45,8 @@ def resume_from(folder, step):
 
 def test_islands_end_identical_with_the_loss_of_dense(unbroken, islands, tmp_path):
     east, west = unbroken.east, unbroken.west
-    dense, _ = islands(tmp_path, lora=unbroken.lora, diloco={"compressor": "dense"}, **ONLY_THE_END)
+    only_the_end = {"save_strategy": "no", "eval_steps": 30}
+    dense, _ = islands(tmp_path, lora=unbroken.lora, diloco={"compressor": "dense"}, **only_the_end)
     assert east.weights == west.weights != dense.weights
     gain = east.losses[0] - dense.losses[30]
     assert gain > 0.15
@@ -93,7 +93,7 @@ def test_a_newcomer_resumes_a_checkpoint_without_our_state(whole_runs, islands, 
 
 
 def test_a_bucket_gives_the_same_bits(whole_runs, islands, tmp_path):
-    east, west = islands(tmp_path, bucket=True, eval_on_start=True, **ONLY_THE_END)
+    east, west = islands(tmp_path, bucket=True, eval_on_start=True, save_strategy="no")
     assert east.weights == west.weights == whole_runs(lora=False).east.weights
 
 
