@@ -44,14 +44,7 @@ __all__ = [
 ]
 
 # Names are imported on first use, because numba keeps some engines' workers from starting.
-_MODULES = {
-    "transport.bucket": ["Bucket"],
-    "compress": ["Dense", "Pulse", "TopK", "Visible"],
-    "transport.manager": ["address_facing", "build_manager"],
-    "optimizer.diloco": ["SparseDiLoCo"],
-    "optimizer.report": ["RoundReport"],
-    "patches": ["Follower", "Publication", "Publisher", "apply_patch", "create_patch"],
-}
+_MODULES = "patches", "compress", "optimizer.diloco", "transport.manager"
 
 
 def __dir__() -> list[str]:
@@ -61,7 +54,7 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # Or a type checker would accept any name.
 
     def __getattr__(name: str) -> Any:
-        for module, names in _MODULES.items():
-            if name in names:
-                return getattr(importlib.import_module(f"{__name__}.{module}"), name)
+        for path in _MODULES if name in __all__ else ():
+            if hasattr(module := importlib.import_module(f"{__name__}.{path}"), name):
+                return getattr(module, name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

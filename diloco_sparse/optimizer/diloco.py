@@ -59,9 +59,7 @@ class SparseDiLoCo:
         sync_every: Inner steps in which every fragment is synced once. Islands may differ.
         backup_device: Where the anchor, the residual and the outer state lie. None is the host.
         pin_memory: Whether to pin them on the host, if the model is on a GPU.
-        use_bucketization: No effect: there is no dense all-reduce to tune.
-        bucket_cap_mb: No effect.
-        should_quantize: No effect.
+        use_bucketization: Like the next two it has no effect, as there is no dense all-reduce.
         fragment_sync_delay: How many steps early a fragment is sent, so that coding and the
             exchange run behind training.
         fragment_update_alpha: The share of the local weights that is kept after a round.

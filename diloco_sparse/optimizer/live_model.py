@@ -4,7 +4,7 @@ import logging
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 from statistics import median
 
@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.hooks import RemovableHandle
 
 from diloco_sparse import naming, shards
 from diloco_sparse.compress.chunks import sample
@@ -42,8 +41,7 @@ class Watch:
         self._trainable = [parameter for parameter in self._names if parameter.requires_grad]
         self.paused = False
         """Whether loads are ignored, because the model will be given its weights back."""
-        self._hooks: list[RemovableHandle] = []
-        weakref.finalize(self, _remove, self._hooks)
+        self._hooks: ExitStack | None = None
 
     def require_same_parameters(self) -> None:
         """Refuse a trainable parameter that is not the one that was wrapped."""
@@ -67,11 +65,13 @@ class Watch:
 
     def follow_loads(self) -> None:
         """From now on, `mark` the weights before any module loads a state."""
-        if not self._hooks:
+        if self._hooks is None:
+            self._hooks = ExitStack()
+            weakref.finalize(self, self._hooks.close)
             owners = {m for module in self._modules for m in module.modules() if m._parameters}
-            owners = {m for m in owners if not isinstance(m, torch.jit.ScriptModule)}  # No hooks.
             hook = OnLoad(self.before_load)
-            self._hooks += [owner.register_load_state_dict_pre_hook(hook) for owner in owners]
+            for owner in (m for m in owners if not isinstance(m, torch.jit.ScriptModule)):
+                self._hooks.enter_context(owner.register_load_state_dict_pre_hook(hook))
 
     def mark(self) -> None:
         """Remember the weights as they are, unless they have been marked already."""
@@ -113,11 +113,6 @@ class Watch:
 
     def _digests(self) -> dict[Tensor, bytes]:
         return {p: digest(tensor_bytes(shards.local(p))) for p in self._trainable}
-
-
-def _remove(hooks: list[RemovableHandle]) -> None:
-    for hook in hooks:
-        hook.remove()
 
 
 class LiveModel:
