@@ -44,10 +44,6 @@ def load_key(source: KeySource) -> bytes | None:
     return None if os.fspath(path) == NO_KEY else _read(path)
 
 
-read_key_file = load_key
-"""For the commands, which end with status 2 on its `InputError`."""
-
-
 def require_key(source: KeySource, store: str | None) -> bytes | None:
     """Read the key with which to write to `store`, a folder or a URL without its credentials.
 

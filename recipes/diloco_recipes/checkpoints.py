@@ -24,7 +24,7 @@ from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
 
 from diloco_recipes.errors import system_cause, writing
-from diloco_sparse import DiLoCoError, FormatError, MismatchError, StoreError
+from diloco_sparse import FormatError, MismatchError, StoreError
 from diloco_sparse.atomic import replacing
 from diloco_sparse.ranks import RankGroup
 
@@ -139,16 +139,9 @@ class Checkpoints:
 
     def _on_first_rank(self, action: Callable[[], object], place: Path | None = None) -> Any:
         """Run a write on rank 0. Every rank returns its result, or raises."""
-        result, failure = None, ""
-        try:
-            with writing(place or self._folder):
-                result = action() if self._ranks.rank == 0 else None
-        except DiLoCoError as error:
-            failure = str(error)
-        result, failure = self._ranks.all_gather((result, failure), tuple[Any, str])[0]
-        if failure:
-            raise StoreError(failure)
-        return result
+        with self._ranks.failing_together(), writing(place or self._folder):
+            result = action() if self._ranks.rank == 0 else None
+        return self._ranks.all_gather(result, Any)[0]
 
     def _newest_first(self) -> list[Path]:
         # `glob` would take a folder that cannot be read for an empty one.

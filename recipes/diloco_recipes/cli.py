@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from diloco_recipes import network
-from diloco_recipes.errors import InputError, IslandError, StoppedError, describe, how_to_install
+from diloco_recipes.errors import InputError, StoppedError, describe, how_to_install
 from diloco_recipes.schema import Config, describe_keys
 from diloco_sparse import DiLoCoError, StoreError, WaitTimeoutError, cli
 from diloco_sparse.cli import Output, plain_console
@@ -33,7 +33,7 @@ class _Commands(TyperGroup):
             message, status = str(error), 130
         except ModuleNotFoundError as error:  # A command imports what it needs only when it runs.
             message, status = f"error: {error}; {how_to_install('recipes')}", 2
-        except (InputError, IslandError, DiLoCoError, OSError) as error:
+        except (InputError, DiLoCoError, OSError) as error:
             message = f"error: {describe(error) if isinstance(error, OSError) else error}"
             status = next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), 1)
         plain_console(stderr=True).print(*message.splitlines(), style="red")

@@ -7,14 +7,6 @@ from diloco_sparse import DiLoCoError, StoreError
 from diloco_sparse.errors import InputError as InputError
 
 
-class IslandError(Exception):
-    """An island crashed or gave up."""
-
-
-class RolloutError(DiLoCoError):
-    """Samples could not be generated or scored. The island's state is still consistent."""
-
-
 class StoppedError(Exception):
     """A signal stopped the run, after the islands had saved their state."""
 

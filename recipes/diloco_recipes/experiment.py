@@ -18,7 +18,7 @@ from rich.filesize import decimal
 
 from diloco_recipes import model, network, runs
 from diloco_recipes.checkpoints import Checkpoints
-from diloco_recipes.config import read_key, read_key_to_train
+from diloco_recipes.config import read_key_to_train
 from diloco_recipes.corpus import NO_DATA, Corpus, Prompts, load_corpus, load_prompts
 from diloco_recipes.errors import InputError, StoppedError, blaming
 from diloco_recipes.island import build_diloco, train_island
@@ -32,7 +32,7 @@ from diloco_recipes.sites import SiteData
 from diloco_recipes.sources import find_data, load_function
 from diloco_recipes.summary import Arm, Site, Summary, held_out_shortage, summarise
 from diloco_sparse import Bucket, FormatError, MismatchError, StoreError
-from diloco_sparse.keys import NO_KEY
+from diloco_sparse.keys import NO_KEY, load_key
 from diloco_sparse.patches import Store
 from diloco_sparse.store import SetupError
 
@@ -51,7 +51,7 @@ def run(config: Config, console: Console) -> None:
         # Rank 0 checks the input, downloads the model, claims the folder and reports errors.
         network.torchrun_store().wait([_CLAIMED])
         model.check_devices(config := runs.as_started(config), network.local_ranks(config))
-        job = Job(config, load_data(config), read_key(config), runs.run_folder(config))
+        job = Job(config, load_data(config), load_key(config.key_file), runs.run_folder(config))
         launch(train_island, job, console)
     else:
         _train(runs.as_started(_named(config, "run")), "run", console)
@@ -283,7 +283,7 @@ def export(config: Config, output: Path, console: Console) -> None:
         raise InputError("export reads a bucket: give it the run's settings, with site.bucket")
     if output.exists():
         raise InputError(f"{output} exists, and is never overwritten")
-    key, exists = read_key(config), "://" in url or Path(url).expanduser().is_dir()
+    key, exists = load_key(config.key_file), "://" in url or Path(url).expanduser().is_dir()
     if not (agreed := exists and Bucket(url, read_only=True).settings(key or NO_KEY)):
         raise InputError(f"{url} holds no run")
     config = runs.as_started(config, runs.bucket_settings(config))

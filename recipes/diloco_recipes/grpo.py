@@ -19,7 +19,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from diloco_recipes.corpus import Prompt
-from diloco_recipes.errors import RolloutError, describe
+from diloco_recipes.errors import describe
 from diloco_recipes.job import Job, cause_of_death, exit_with_parent
 from diloco_recipes.model import (
     balancing_loss,
@@ -32,7 +32,7 @@ from diloco_recipes.model import (
 )
 from diloco_recipes.schema import Config
 from diloco_recipes.sources import load_function
-from diloco_sparse import Follower
+from diloco_sparse import DiLoCoError, Follower
 from diloco_sparse.keys import NO_KEY
 from diloco_sparse.patches import SavedView
 
@@ -177,11 +177,11 @@ class Sampler:
         try:
             reward = self._reward(text, dict(row))
         except (Exception, SystemExit) as error:
-            raise RolloutError(f"{name} raised {describe(error):.200}, {case}") from error
+            raise DiLoCoError(f"{name} raised {describe(error):.200}, {case}") from error
         with suppress(TypeError, ValueError, OverflowError):
             if math.isfinite(reward):
                 return answer._replace(reward=float(reward))
-        raise RolloutError(f"{name} returned {reward!r:.40}, which is not a finite number, {case}")
+        raise DiLoCoError(f"{name} returned {reward!r:.40}, which is not a finite number, {case}")
 
 
 class Policy:
@@ -223,7 +223,7 @@ def _serve(job: Job, island: Any) -> None:
             island.send(policy.roll_out(*request))
         except Exception as error:
             logging.exception("the rollout failed")  # Unlike a print, it survives a full disk.
-            island.send(RolloutError(f"{describe(error)} (in a rollout worker)"))
+            island.send(DiLoCoError(f"{describe(error)} (in a rollout worker)"))
 
 
 class Worker:
@@ -257,7 +257,7 @@ class Worker:
                     break
                 logger.warning("a rollout worker %s; starting another", cause)
                 self._start()
-        raise RolloutError(f"{_TRIES} rollout workers in a row were lost; the last {cause}")
+        raise DiLoCoError(f"{_TRIES} rollout workers in a row were lost; the last {cause}")
 
     def close(self) -> None:
         with self._lock:

@@ -23,7 +23,7 @@ from diloco_recipes.sites import SiteData
 from diloco_recipes.task import Grpo, NextToken
 from diloco_recipes.tokens import Cursor, Stream
 from diloco_sparse import RoundReport, SparseDiLoCo, naming, shards
-from diloco_sparse.errors import DiLoCoError, StoreError, WaitTimeoutError
+from diloco_sparse.errors import DiLoCoError, FormatError, StoreError, WaitTimeoutError
 from diloco_sparse.keys import NO_KEY
 
 logger = logging.getLogger(__name__)
@@ -239,7 +239,7 @@ class _Island:
         """Save in the run's folder, or else in the temporary one, with a note that says so."""
         try:
             self.checkpoints.save(state, final=final)
-        except StoreError as error:
+        except (FormatError, StoreError) as error:
             if local_ranks(self.config) < self.config.ranks:  # Each machine has its own $TMPDIR.
                 raise
             logger.warning("%s", error)

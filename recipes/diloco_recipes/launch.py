@@ -23,10 +23,10 @@ import torch
 from rich.console import Console
 from rich.progress import Progress
 
-from diloco_recipes.errors import IslandError, StoppedError, describe, system_cause
+from diloco_recipes.errors import StoppedError, describe, system_cause
 from diloco_recipes.job import Job, OnStep, cause_of_death, exit_with_parent
 from diloco_recipes.network import has_torchft, serve_lighthouse, under_torchrun
-from diloco_sparse import WaitTimeoutError
+from diloco_sparse import DiLoCoError, WaitTimeoutError
 
 _GRACE_SECONDS = 600
 """How long an island has to save its state once it is asked to stop."""
@@ -114,8 +114,8 @@ def launch(main: Main, job: Job, console: Console, stop: Stop | None = None) -> 
     for rank in sorted(suspects, key=lambda rank: rank.outcome is not None):
         label, log = rank.job.label, f"(its log is {rank.job.log})"
         if rank.outcome is None:
-            raise IslandError(f"{label} {cause_of_death(rank.process.exitcode)} {log}")
-        if isinstance(rank.outcome, IslandError | WaitTimeoutError):
+            raise DiLoCoError(f"{label} {cause_of_death(rank.process.exitcode)} {log}")
+        if isinstance(rank.outcome, DiLoCoError):
             raise type(rank.outcome)(f"{label}: {rank.outcome} {log}")
     raise stop.cause or StoppedError("stopped")
 
@@ -190,7 +190,7 @@ def _receive(rank: _Rank, progress: Progress, stop: Stop) -> None:
             elif rank.job.rank == 0:
                 _show(progress, rank.job, event)
         except (Exception, SystemExit) as error:  # rich exits if its pipe is closed.
-            stop.cause = stop.cause or IslandError(f"stopped: cannot print ({system_cause(error)})")
+            stop.cause = stop.cause or DiLoCoError(f"stopped: cannot print ({system_cause(error)})")
 
 
 def _work(main: Main, job: Job, launcher: Connection) -> None:
@@ -219,6 +219,6 @@ def _work(main: Main, job: Job, launcher: Connection) -> None:
         send(stopped)
     except Exception as error:
         logging.exception("the island failed")
-        kind = WaitTimeoutError if isinstance(error, WaitTimeoutError) else IslandError
+        kind = WaitTimeoutError if isinstance(error, WaitTimeoutError) else DiLoCoError
         send(kind(describe(error)))
     os._exit(0)  # Join no thread: torchft may be waiting for a quorum that will never come.

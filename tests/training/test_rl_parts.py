@@ -9,14 +9,14 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import Prompt, load_prompts
-from diloco_recipes.errors import InputError, RolloutError
+from diloco_recipes.errors import InputError
 from diloco_recipes.grpo import Sampler, grpo_loss, log_probs, sample
 from diloco_recipes.logger import Published
 from diloco_recipes.model import load_model
 from diloco_recipes.schema import DataConfig
 from diloco_recipes.sources import load_function
 from diloco_recipes.task import first_of, lineage
-from diloco_sparse import Publisher, WaitTimeoutError
+from diloco_sparse import DiLoCoError, Publisher, WaitTimeoutError
 from diloco_sparse.patches import Store
 
 PROMPTS = [(1, 2, 3, 4), (5,), (6, 7)]
@@ -153,7 +153,7 @@ def test_bad_settings_get_one_line_and_write_nothing(cli, tiny, settings, messag
 def test_a_bad_reward_is_named_with_its_case(tiny, body, message):
     Path("mine.py").write_text(f"def f(answer, row): return {body}")
     config = load_config([*tiny, "rl.reward=mine.py:f", "rl.answer_tokens=2"])
-    with pytest.raises(RolloutError, match=f"mine.py:f {message}.*the answer .* to {{'id': 7}}"):
+    with pytest.raises(DiLoCoError, match=f"mine.py:f {message}.*the answer .* to {{'id': 7}}"):
         Sampler(config, load_model(config.model)).groups([Prompt((1, 2), {"id": 7})])
 
 
