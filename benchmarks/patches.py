@@ -14,8 +14,9 @@ from patch_layouts import PEERS
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
-from diloco_recipes.corpus import load_corpus
+from diloco_recipes.corpus import Batch, load_corpus
 from diloco_recipes.schema import DataConfig
+from diloco_recipes.sites import DataShare
 from diloco_sparse.patches.codec import Decoder, Encoder
 from diloco_sparse.patches.format import Patch
 from diloco_sparse.patches.tensors import Weights
@@ -45,8 +46,9 @@ def last_two_steps(name, lr, options):
     corpus = load_corpus(DataConfig(options.train), AutoTokenizer.from_pretrained(name))
     optimizer, versions = torch.optim.AdamW(model.parameters(), lr, fused=True), []
     for step in range(options.steps):
+        batch = Batch.of(corpus.train[DataShare(0, 1).indices(corpus.count, step, 1, seed=0)])
         with torch.autocast("cpu", torch.bfloat16, enabled=options.bf16):
-            loss = model(**corpus.batch(0, 1, step)._asdict()).loss
+            loss = model(**batch._asdict()).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -1,22 +1,19 @@
-"""A run's sequences or prompts: which are held out, and how the islands divide the rest.
-
-Unless the corpus is streamed, a batch is a pure function of the seed, the step, the island and
-which others have the same data. So no loader has state to save, and an island can skip ahead.
-"""
+"""A run's sequences or prompts, and which of them are held out."""
 
 import hashlib
 import json
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import torch
 
 from diloco_recipes import sources
 from diloco_recipes.errors import InputError, blaming
+from diloco_recipes.model import build_tokenizer
 from diloco_recipes.rows import PROMPT_FORMS, has_form, parse_rows, prompt_text
-from diloco_recipes.schema import DataConfig
+from diloco_recipes.schema import Config, DataConfig
 from diloco_recipes.template import ChatTemplate
 from diloco_recipes.tokens import IGNORED, Sequences, Stream, first_tokens, pack, shuffled
 
@@ -49,51 +46,12 @@ class Checksums(NamedTuple):
     held_out: str
 
 
-class DataShare(NamedTuple):
-    """An island's share of its data: every `islands`-th item, from its own index on.
-
-    The shards of islands with other data are `vacant`, and those with this data divide them.
-    """
-
-    island: int
-    islands: int
-    vacant: tuple[int, ...] = ()
-
-    @property
-    def sharers(self) -> list[int]:
-        return [island for island in range(self.islands) if island not in self.vacant]
-
-    def size(self, count: int) -> int:
-        return sum(map(len, self._items(count)))
-
-    def indices(self, count: int, step: int, size: int, seed: int) -> list[int]:
-        """A step's items. Vacant shards come last in each pass, as they are found out late."""
-        (own, extra), found = self._items(count), []
-        for place in range(step * size, (step + 1) * size):
-            epoch, at = divmod(place, len(own) + len(extra))
-            if at < len(own):
-                found.append(own[shuffled(len(own), seed, self.island, epoch)[at]])
-            else:
-                order = shuffled(len(extra), seed, self.island, epoch, 1)
-                row, column = divmod(extra[order[at - len(own)]], len(self.vacant))
-                found.append(row * self.islands + self.vacant[column])
-        return found
-
-    def _items(self, count: int) -> tuple[range, range]:
-        """The island's shard, and its part of the vacant ones, as indices among their items."""
-        spare = sum(len(range(island, count, self.islands)) for island in self.vacant)
-        extra = range(self.sharers.index(self.island), spare, len(self.sharers))
-        return range(self.island, count, self.islands), extra
-
-
 @dataclass(frozen=True)
 class Corpus:
     """Sequences to predict. `train` is `Packed`, or a `Stream` that is read through a `Cursor`."""
 
     train: Any
     held_out: Any
-    batch_size: int
-    seed: int
 
     @property
     def count(self) -> int | None:
@@ -104,23 +62,8 @@ class Corpus:
         """How many terms the held-out metric is a mean over."""
         return Batch.of(self.held_out).targets
 
-    def batch(self, island: int, islands: int, step: int, vacant: tuple[int, ...] = ()) -> Any:
-        share = DataShare(island, islands, vacant)
-        return self._batch(share.indices(len(self.train), step, self.batch_size, self.seed))
-
-    def held_out_batches(self) -> list[Batch]:
-        size = 2 * self.batch_size  # Without activations to keep, more sequences fit.
-        return [Batch.of(part) for part in batched(self.held_out, size)]
-
     def checksums(self) -> Checksums:
         return Checksums(self.train.checksum()[:16], checksum(self.held_out.tobytes()))
-
-    def reseeded(self, seed: int) -> Self:
-        train = replace(self.train, seed=seed) if isinstance(self.train, Stream) else self.train
-        return replace(self, train=train, seed=seed)
-
-    def _batch(self, indices: list[int]) -> Any:
-        return Batch.of(self.train[indices])
 
 
 class Prompts(Corpus):
@@ -134,24 +77,30 @@ class Prompts(Corpus):
         texts = (json.dumps(p, sort_keys=True, default=str) for p in (self.train, self.held_out))
         return Checksums(*(checksum(text.encode()) for text in texts))
 
-    def _batch(self, indices: list[int]) -> list[Prompt]:
-        return [self.train[index] for index in indices]
+
+NO_DATA = Corpus([], [])
 
 
-NO_DATA = Corpus([], [], 1, 0)
+def load_data(config: Config, *, for_verdict: bool = False) -> Corpus:
+    """Read, tokenize and split the data. The held-out part does not depend on the seed."""
+    load = load_prompts if config.rl.reward else load_corpus
+    corpus = load(config.data, build_tokenizer(config), for_verdict=for_verdict)
+    if corpus.count is not None and corpus.count < (islands := len(config.island_names)):
+        items, key = ("prompts", "") if config.rl.reward else ("sequences", "data.seq_len or ")
+        raise InputError(
+            f"{config.data.train or 'the default text'}: {corpus.count} {items} are left to train "
+            f"{islands} islands on. Add data, or lower {key}data.held_out_sequences"
+        )
+    return corpus
 
 
-def load_corpus(
-    config: DataConfig, tokenizer: Any, islands: int = 1, seed: int = 0, for_verdict: bool = False
-) -> Corpus:
-    """Read and tokenize the data. The held-out part does not depend on the seed."""
+def load_corpus(config: DataConfig, tokenizer: Any, *, for_verdict: bool = False) -> Corpus:
     source, other = sources.find_source(config), sources.find_source(config, held_out=True)
     enough = math.ceil(ENOUGH_TOKENS / (config.seq_len - 1))
     count = config.held_out_sequences or (enough if for_verdict else HELD_OUT)
     if source and config.streaming:
-        held_out, end = Stream(other or source, config, tokenizer, seed).head(count)
-        stream = Stream(source, config, tokenizer, seed, (0, 0) if other else end)
-        return Corpus(stream, held_out, config.batch_size, seed)
+        held_out, end = Stream(other or source, config, tokenizer).head(count)
+        return Corpus(Stream(source, config, tokenizer, (0, 0) if other else end), held_out)
     train = pack(source, config, tokenizer)
     supply = pack(other, config, tokenizer) if other else train
     if for_verdict and config.held_out_sequences is None:
@@ -160,24 +109,18 @@ def load_corpus(
         while count < limit and (found := Batch.of(supply[:count]).targets) < ENOUGH_TOKENS:
             count = math.ceil(count * ENOUGH_TOKENS / found)
         count = min(count, limit)
-    train = train if other else replace(train, skipped=count)
-    _require(len(train), "sequences", islands, config, "data.seq_len or data.held_out_sequences")
-    return Corpus(train, supply[:count], config.batch_size, seed)
+    return Corpus(train if other else replace(train, skipped=count), supply[:count])
 
 
-def load_prompts(
-    config: DataConfig, tokenizer: Any, islands: int = 1, seed: int = 0, for_verdict: bool = False
-) -> Prompts:
-    """Read and split the prompts. No copy of a held-out one is trained on, whatever the seed."""
+def load_prompts(config: DataConfig, tokenizer: Any, *, for_verdict: bool = False) -> Corpus:
+    """No copy of a held-out prompt is trained on."""
     train = supply = _read_prompts(config, tokenizer, held_out=False)
     enough = min(ENOUGH_PROMPTS, max(len(train) // 5, HELD_OUT))
     if config.held_out or config.held_out_split:
         supply, enough = _read_prompts(config, tokenizer, held_out=True), ENOUGH_PROMPTS
     held_out = supply[: config.held_out_sequences or (enough if for_verdict else HELD_OUT)]
     taken = {prompt.tokens for prompt in held_out}
-    train = [prompt for prompt in train if prompt.tokens not in taken]
-    _require(len(train), "prompts", islands, config, "data.held_out_sequences")
-    return Prompts(train, held_out, config.batch_size, seed)
+    return Prompts([prompt for prompt in train if prompt.tokens not in taken], held_out)
 
 
 def _read_prompts(config: DataConfig, tokenizer: Any, *, held_out: bool) -> list[Prompt]:
@@ -207,12 +150,6 @@ def _read_prompts(config: DataConfig, tokenizer: Any, *, held_out: bool) -> list
         raise InputError(f"{given or config.train}: holds no prompts")
     tokens = list(parse_rows(rows, config.columns, tokenize))
     return [Prompt(tokens[place], rows[place][1]) for place in shuffled(len(rows))]
-
-
-def _require(left: int, items: str, islands: int, config: DataConfig, keys: str) -> None:
-    if left < islands:
-        problem = f"{left} {items} are left to train {islands} islands on. Add data, or lower"
-        raise InputError(f"{config.train or 'the default text'}: {problem} {keys}")
 
 
 def batched(items: Any, size: int) -> list[Any]:

@@ -19,7 +19,7 @@ from rich.filesize import decimal
 from diloco_recipes import model, network, runs
 from diloco_recipes.checkpoints import Checkpoints
 from diloco_recipes.config import read_key_to_train
-from diloco_recipes.corpus import NO_DATA, Corpus, Prompts, load_corpus, load_prompts
+from diloco_recipes.corpus import NO_DATA, Corpus, load_data
 from diloco_recipes.errors import InputError, StoppedError, blaming
 from diloco_recipes.island import build_diloco, train_island
 from diloco_recipes.job import Job, OnStep
@@ -113,13 +113,7 @@ def prepare(config: Config, command: str, console: Console) -> Job:
     return Job(config, corpus, key, runs.run_folder(config), index=index)
 
 
-def load_data(config: Config, *, for_verdict: bool = False) -> Corpus | Prompts:
-    tokenizer, islands = model.build_tokenizer(config), len(config.island_names)
-    load = load_prompts if config.rl.reward else load_corpus
-    return load(config.data, tokenizer, islands=islands, seed=config.seed, for_verdict=for_verdict)
-
-
-def _plan(config: Config, corpus: Corpus | Prompts) -> Iterator[tuple[str, str]]:
+def _plan(config: Config, corpus: Corpus) -> Iterator[tuple[str, str]]:
     yield "model", config.model + ", with random weights" * config.from_scratch
     source = config.data.train or "the Python language reference"
     size = "a stream of" if corpus.count is None else f"{corpus.count:,}"
@@ -161,7 +155,7 @@ def _train(config: Config, command: str, console: Console) -> None:
             console.print(f"\n{name}" + ": already trained" * bool(done), style="bold")
             pooled = (each for each in arms if (each.compressor, each.seed) == ("pooled", arm.seed))
             curve = {point.step: point.held_out for each in pooled for point in each.curve}
-            own = Job(arm, job.corpus.reseeded(arm.seed), job.key, place, curve, job.index)
+            own = replace(job, config=arm, run_folder=place, pooled_curve=curve)
             try:
                 arms += done.arms if done else [_train_arm(own, console, stop)]
             except StoppedError:

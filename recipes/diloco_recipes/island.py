@@ -62,7 +62,7 @@ class _Island:
         self.inner = build_inner(model, config.inner)
         # Pooled training reads each island's part of a stream.
         train, readers = job.corpus.train, len(config.pool) if isinstance(config, Pooled) else 1
-        cursors = [Cursor(train) for _ in range(readers)] if isinstance(train, Stream) else []
+        cursors = [Cursor(train, config.seed) for _ in range(readers) if isinstance(train, Stream)]
 
         peers = connect(job, groups, stack)
         self.log = RunLogger(job, self.ranks, self.sites, self.halt, start_wandb(job, stack), peers)

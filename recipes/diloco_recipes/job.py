@@ -14,9 +14,9 @@ from typing import NamedTuple
 
 import xxhash
 
-from diloco_recipes.corpus import Corpus, DataShare, Prompts
+from diloco_recipes.corpus import Corpus
 from diloco_recipes.errors import describe
-from diloco_recipes.schema import Config, Pooled
+from diloco_recipes.schema import Config
 from diloco_sparse import DiLoCoError, WaitTimeoutError
 from diloco_sparse.ranks import RankGroup
 
@@ -31,7 +31,7 @@ class Job:
     """Everything that one rank's process needs in order to train."""
 
     config: Config
-    corpus: Corpus | Prompts
+    corpus: Corpus
     key: bytes | None = field(repr=False)
     run_folder: Path
     pooled_curve: Mapping[int, float] = field(default_factory=dict)  # The results to beat, by step.
@@ -77,20 +77,6 @@ class Job:
         """Where rounds are published. Rollout workers need a store, so RL has one by default."""
         own = str(self.run_folder / "store") if self.config.rl.reward else None
         return self.config.publish or own
-
-    def batches_at(self, step: int, share: DataShare) -> list[tuple[DataShare, int]]:
-        """The batches of a step, each as a share of the data and the step at which that has it.
-
-        An island has its own. Pooled training has all that the islands take in the same time.
-        """
-        if not isinstance(self.config, Pooled):
-            return [(share, step)]
-        pool, own = self.config.pool, self.steps_per_round
-        return [
-            (DataShare(island, len(pool)), theirs)
-            for island, steps in enumerate(pool)
-            for theirs in range(step * steps // own, (step + 1) * steps // own)
-        ]
 
     def seed(self, purpose: object) -> int:
         return xxhash.xxh3_64_intdigest(f"{self.config.seed}/{self.index}/{purpose}".encode())

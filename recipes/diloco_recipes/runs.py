@@ -20,7 +20,7 @@ from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
 from diloco_recipes.config import as_recipe
-from diloco_recipes.corpus import Checksums, Corpus, Prompts
+from diloco_recipes.corpus import Checksums, Corpus
 from diloco_recipes.errors import InputError, writing
 from diloco_recipes.model import ModelSize
 from diloco_recipes.schema import Config, arms_of, flatten
@@ -64,7 +64,7 @@ class _Data(msgspec.Struct):
     """Each streamed file's size and digest. Version 1 read at most a gigabyte of them in all."""
 
     @classmethod
-    def of(cls, data: Corpus | Prompts, version: int = 2) -> "_Data":
+    def of(cls, data: Corpus, version: int = 2) -> "_Data":
         paths = data.train.source.files if isinstance(data.train, Stream) else []
         limit = 2**30 // len(paths) if paths and version == 1 else None
         files = [(path.stat().st_size, file_digest(path, limit)) for path in paths]
@@ -192,9 +192,7 @@ def _adds_sites(config: Config, key: str, before: Any) -> bool:
 
 
 @contextmanager
-def claim_folder(
-    config: Config, command: str, data: Corpus | Prompts | None = None
-) -> Iterator[Path]:
+def claim_folder(config: Config, command: str, data: Corpus | None = None) -> Iterator[Path]:
     """Make or reopen the folder, for the same data, and keep other commands out of it."""
     folder = run_folder(config)
     try:

@@ -1,23 +1,63 @@
-"""Finds out which sites have the same data, so that they can divide it and weight it.
+"""How islands divide their data: which sites have the same, and what each one's batches hold.
 
-Each site introduces itself with the checksums of its data. It keeps what it hears in `sites.json`,
-so that a resumed run draws the same batches as an unbroken one.
+Each site introduces itself with the checksums of its data, and keeps what it hears in `sites.json`.
+Unless the corpus is streamed, a batch is a pure function of that, the seed, the step and the
+island. So no loader has state to save, and an island can skip ahead.
 """
 
 import logging
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 
-from diloco_recipes.corpus import Checksums, DataShare
+from diloco_recipes.corpus import Checksums
 from diloco_recipes.job import Job
 from diloco_recipes.runs import WEIGHTS, read_json, write_json
+from diloco_recipes.schema import Pooled
+from diloco_recipes.tokens import shuffled
 from diloco_sparse import DiLoCoError, RoundReport, SparseDiLoCo
 
 _Introduction = tuple[Checksums, Annotated[int, msgspec.Meta(ge=0, lt=4096)]]
 
 logger = logging.getLogger(__name__)
+
+
+class DataShare(NamedTuple):
+    """An island's share of its data: every `islands`-th item, from its own index on.
+
+    The shards of islands with other data are `vacant`, and those with this data divide them.
+    """
+
+    island: int
+    islands: int
+    vacant: tuple[int, ...] = ()
+
+    @property
+    def sharers(self) -> list[int]:
+        return [island for island in range(self.islands) if island not in self.vacant]
+
+    def size(self, count: int) -> int:
+        return sum(map(len, self._items(count)))
+
+    def indices(self, count: int, step: int, size: int, seed: int) -> list[int]:
+        """A step's items. Vacant shards come last in each pass, as they are found out late."""
+        (own, extra), found = self._items(count), []
+        for place in range(step * size, (step + 1) * size):
+            epoch, at = divmod(place, len(own) + len(extra))
+            if at < len(own):
+                found.append(own[shuffled(len(own), seed, self.island, epoch)[at]])
+            else:
+                order = shuffled(len(extra), seed, self.island, epoch, 1)
+                row, column = divmod(extra[order[at - len(own)]], len(self.vacant))
+                found.append(row * self.islands + self.vacant[column])
+        return found
+
+    def _items(self, count: int) -> tuple[range, range]:
+        """The island's shard, and its part of the vacant ones, as indices among their items."""
+        spare = sum(len(range(island, count, self.islands)) for island in self.vacant)
+        extra = range(self.sharers.index(self.island), spare, len(self.sharers))
+        return range(self.island, count, self.islands), extra
 
 
 class _Sites(msgspec.Struct):
@@ -52,6 +92,20 @@ class SiteData:
         """The sites whose held-out data differs from this site's."""
         known = self._sites.checksums
         return sorted(n for n in known if self._own and known[n].held_out != self._own.held_out)
+
+    def batches_at(self, step: int) -> list[tuple[DataShare, int]]:
+        """The batches of a step, each as a share of the data and the step at which that has it.
+
+        An island has its own. Pooled training has all that the islands take in the same time.
+        """
+        if not isinstance(self._job.config, Pooled):
+            return [(self.share, step)]
+        pool, own = self._job.config.pool, self._job.steps_per_round
+        return [
+            (DataShare(island, len(pool)), theirs)
+            for island, steps in enumerate(pool)
+            for theirs in range(step * steps // own, (step + 1) * steps // own)
+        ]
 
     def weight(self, steps: int) -> float:
         """The default weight of an update: the corpus's size, divided among those that have it."""

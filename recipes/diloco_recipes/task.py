@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from diloco_recipes.corpus import NO_DATA, Batch, DataShare, Prompt, batched
+from diloco_recipes.corpus import NO_DATA, Batch, Prompt, batched
 from diloco_recipes.grpo import Group, Sampler, Worker, grpo_loss
 from diloco_recipes.job import Job
 from diloco_recipes.logger import Published, RunLogger
 from diloco_recipes.model import autocast, balancing_loss, router_weight
-from diloco_recipes.sites import SiteData
+from diloco_recipes.sites import DataShare, SiteData
 from diloco_recipes.tokens import Cursor
 from diloco_sparse import Publisher, SparseDiLoCo, WaitTimeoutError
 from diloco_sparse.patches import Manifest, Store
@@ -37,7 +37,7 @@ class StepResult(NamedTuple):
 class NextToken:
     job: Job
     ranks: RankGroup
-    site_data: SiteData
+    sites: SiteData
     device: torch.device
     model: torch.nn.Module
     wrapped: Any  # The model inside its DDP wrapper, if any.
@@ -48,7 +48,7 @@ class NextToken:
         count, ranks = self.job.config.data.accumulate, self.ranks
         batches = [
             self._batch(share, (at * ranks.size + ranks.rank) * count + index)
-            for share, at in self.job.batches_at(step, self.site_data.share)
+            for share, at in self.sites.batches_at(step)
             for index in range(count)
         ]
         targets, mean = sum(batch.targets for batch in batches), 0.0
@@ -65,21 +65,23 @@ class NextToken:
 
     def evaluate(self) -> float:
         """The loss on the whole held-out set, so that it does not change when an island leaves."""
-        batches, ranks, total = self.job.corpus.held_out_batches(), self.ranks, 0.0
+        size = 2 * self.job.config.data.batch_size  # With no activations to keep, more fit.
+        batches, ranks, total = batched(self.job.corpus.held_out, size), self.ranks, 0.0
         for first in range(0, len(batches), ranks.size):
             # FSDP2 gathers weights in each pass, so a rank with no batch left must still make one.
-            batch = batches[min(first + ranks.rank, len(batches) - 1)]
+            batch = Batch.of(batches[min(first + ranks.rank, len(batches) - 1)])
             loss = self._forward(self.model, batch)[1].item()
             total += loss * batch.targets if first + ranks.rank < len(batches) else 0
         return sum(ranks.all_gather(total, float)) / self.job.corpus.held_out_size
 
-    def _batch(self, share: DataShare, number: int) -> Any:
+    def _batch(self, share: DataShare, number: int) -> Batch:
+        train, size = self.job.corpus.train, self.job.config.data.batch_size
         if not self.cursors:
-            return self.job.corpus.batch(share.island, share.islands, number, share.vacant)
+            return Batch.of(train[share.indices(len(train), number, size, self.job.config.seed)])
         place, ranks = share.sharers.index(share.island), self.ranks
         reader, readers = place * ranks.size + ranks.rank, len(share.sharers) * ranks.size
         cursor = self.cursors[place if len(self.cursors) > 1 else 0]
-        return Batch.of(cursor.take(self.job.corpus.batch_size, reader, readers))
+        return Batch.of(cursor.take(size, reader, readers))
 
     def _forward(self, model: torch.nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss to train on, and the same without a mixture's balancing loss."""
@@ -98,7 +100,7 @@ class Grpo:
     """
 
     job: Job
-    site_data: SiteData
+    sites: SiteData
     model: Any
     diloco: SparseDiLoCo
     publisher: Publisher
@@ -159,13 +161,14 @@ class Grpo:
     def _request_ahead(self, step: int, now: int) -> None:
         """Request samples for every step whose weights exist by now, and drop earlier requests."""
         job, period, lag = self.job, self.job.period, self._rl.staleness * self.job.config.fragments
-        earlier, self._requested = self._requested, {}
+        train, earlier, self._requested = job.corpus.train, self._requested, {}
         for ahead in range(step, (step // period + lag + 1) * period):
             if (round := now + ahead // period - step // period) >= job.config.last_round:
                 break
             rounds, prompts = range(max(round - lag, 0), round + 1), []
-            for share, at in job.batches_at(ahead, self.site_data.share):
-                prompts += job.corpus.batch(share.island, share.islands, at, share.vacant)
+            for share, at in self.sites.batches_at(ahead):
+                indices = share.indices(len(train), at, job.config.data.batch_size, job.config.seed)
+                prompts += [train[index] for index in indices]
             self._requested[ahead, round] = earlier.pop((ahead, round), []) or [
                 self._threads.submit(self._roll_out, rounds, part, job.seed(f"{ahead}/{index}"))
                 for index, part in enumerate(batched(prompts, self._rl.rollout_prompts))

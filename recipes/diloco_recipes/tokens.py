@@ -193,18 +193,17 @@ class Position(NamedTuple):
 
 @dataclass(frozen=True)
 class Stream:
-    """Sequences that are tokenized as they are read, and shuffled within a window of text."""
+    """Sequences that are tokenized as they are read."""
 
     source: Source
     config: DataConfig
     tokenizer: Any
-    seed: int
     held_out_until: tuple[int, int] = (0, 0)  # The part and the row at which training data begins.
 
     def head(self, count: int) -> tuple[Sequences, tuple[int, int]]:
         """The first sequences, and the part and the row that follow them."""
         found, rows, left = 0, [], _NO_TOKENS
-        examples = map(self._examples, range(len(self.source.parts)))
+        examples = map(self.examples, range(len(self.source.parts)))
         for part, row, example in itertools.chain.from_iterable(examples):  # noqa: B007
             tokens = tokenize([example], self.tokenizer, self.config.mask_prompts)
             new, left = _cut([left, *tokens], self.config.seq_len)
@@ -221,51 +220,21 @@ class Stream:
         parts = b"%d" % len(self.source.parts)
         return hashlib.sha256(parts + self.head(64)[0].tobytes()).hexdigest()
 
-    def read(self, start: Position, reader: int, readers: int) -> Iterator[tuple[Tokens, Position]]:
-        """One reader's sequences without end, each with the position that follows it."""
-        for epoch in itertools.count(start.epoch):
-            start = max(start, Position(epoch))
-            is_empty = start.part == start.row == 0
-            for window in _groups(self._own(start, reader, readers)):
-                places, seeds = list(window), (self.seed, *start[:3])
-                examples = [window[places[index]] for index in shuffled(len(window), *seeds)]
-                tokens = tokenize(examples, self.tokenizer, self.config.mask_prompts)
-                rows, _ = _cut(tokens, self.config.seq_len)
-                for index in shuffled(len(rows), *seeds)[start.used :]:
-                    yield rows[index], (start := start._replace(used=start.used + 1))
-                is_empty, start = is_empty and not len(rows), max(places, default=start)
-            if is_empty:
-                problem = f"too short to stream to {readers} ranks; set data.streaming=false"
-                raise InputError(f"{self.source.label}: {problem}")
-
-    def _own(self, start: Position, reader: int, readers: int) -> Iterator[tuple[Any, Example]]:
-        """The rest of an epoch: the reader's files, or if there are few, every n-th row of each."""
-        parts = range(self.held_out_until[0], len(self.source.parts))
-        by_part = len(parts) >= 4 * readers  # With fewer, the shares could be very unequal.
-        for index, chosen in enumerate(shuffled(len(parts), self.seed, start.epoch)):
-            if index < start.part or (by_part and index % readers != reader):
-                continue
-            for part, row, example in self._examples(parts[chosen]):
-                unread = (index, row) >= start[1:3] and (part, row) >= self.held_out_until
-                if unread and (by_part or (index + row) % readers == reader):
-                    yield Position(start.epoch, index, row + 1), example
-
-    def _examples(self, part: int) -> Iterator[tuple[int, int, Example]]:
+    def examples(self, part: int) -> Iterator[tuple[int, int, Example]]:
         examples = read_examples(self.source.parts[part], self.tokenizer, self.config.columns)
         return ((part, row, example) for row, example in enumerate(examples))
 
 
 class Cursor:
-    """One rank's place in a stream."""
+    """One rank's place in a stream, which it shuffles by file and within a window of text."""
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream, self._position, self._share = stream, Position(), (0, 0)
+    def __init__(self, stream: Stream, seed: int) -> None:
+        self._stream, self._seed, self._position, self._share = stream, seed, Position(), (0, 0)
 
     def take(self, count: int, reader: int, readers: int) -> Sequences:
         """The next sequences. If the stream is divided anew, the present window is read again."""
         if self._share != (reader, readers):
-            self._share = reader, readers
-            self._rest = self._stream.read(self._position, reader, readers)
+            self._share, self._rest = (reader, readers), self._read(reader, readers)
         rows, positions = zip(*itertools.islice(self._rest, count), strict=True)
         self._position = positions[-1]
         return _with_labels(np.stack(rows))
@@ -275,3 +244,33 @@ class Cursor:
 
     def load_state_dict(self, saved: dict[str, int]) -> None:
         self._position, self._share = Position(**saved), (0, 0)
+
+    def _read(self, reader: int, readers: int) -> Iterator[tuple[Tokens, Position]]:
+        """The reader's sequences without end, each with the position that follows it."""
+        stream, start = self._stream, self._position
+        for epoch in itertools.count(start.epoch):
+            start = max(start, Position(epoch))
+            is_empty = start.part == start.row == 0
+            for window in _groups(self._own(start, reader, readers)):
+                places, seeds = list(window), (self._seed, *start[:3])
+                examples = [window[places[index]] for index in shuffled(len(window), *seeds)]
+                tokens = tokenize(examples, stream.tokenizer, stream.config.mask_prompts)
+                rows, _ = _cut(tokens, stream.config.seq_len)
+                for index in shuffled(len(rows), *seeds)[start.used :]:
+                    yield rows[index], (start := start._replace(used=start.used + 1))
+                is_empty, start = is_empty and not len(rows), max(places, default=start)
+            if is_empty:
+                problem = f"too short to stream to {readers} ranks; set data.streaming=false"
+                raise InputError(f"{stream.source.label}: {problem}")
+
+    def _own(self, start: Position, reader: int, readers: int) -> Iterator[tuple[Any, Example]]:
+        """The rest of an epoch: the reader's files, or if there are few, every n-th row of each."""
+        parts = range(self._stream.held_out_until[0], len(self._stream.source.parts))
+        by_part = len(parts) >= 4 * readers  # With fewer, the shares could be very unequal.
+        for index, chosen in enumerate(shuffled(len(parts), self._seed, start.epoch)):
+            if index < start.part or (by_part and index % readers != reader):
+                continue
+            for part, row, example in self._stream.examples(parts[chosen]):
+                unread = (index, row) >= start[1:3] and (part, row) >= self._stream.held_out_until
+                if unread and (by_part or (index + row) % readers == reader):
+                    yield Position(start.epoch, index, row + 1), example

@@ -12,7 +12,7 @@ import torch
 from diloco_recipes.checkpoints import Checkpoints
 from diloco_recipes.cli import app
 from diloco_recipes.config import load_config
-from diloco_recipes.experiment import load_data
+from diloco_recipes.corpus import load_data
 from diloco_recipes.island import train_island
 from diloco_recipes.job import Job
 from diloco_recipes.launch import local_jobs, process_context

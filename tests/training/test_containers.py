@@ -6,7 +6,6 @@ import io
 import json
 import lzma
 import pickle
-from dataclasses import replace
 from pathlib import Path
 
 import datasets
@@ -170,7 +169,7 @@ def test_a_streams_shards_are_disjoint_and_its_place_survives(load, tokenizer, m
         return [tokenizer.decode(row[0, :-1]) for row in sequences]
 
     def first_pass(number):
-        cursor, seen = Cursor(corpus.train), []
+        cursor, seen = Cursor(corpus.train, 0), []
         while (text := read(cursor, 1, number)) and cursor.state_dict()["epoch"] == 0:
             seen += text
         return seen
@@ -179,15 +178,15 @@ def test_a_streams_shards_are_disjoint_and_its_place_survives(load, tokenizer, m
     assert sorted([tokenizer.decode(corpus.held_out[0, 0, :-1]), *east, *west]) == texts
     assert east != sorted(east)
 
-    unbroken, resumed = Cursor(corpus.train), Cursor(pickle.loads(pickle.dumps(corpus.train)))
+    unbroken, resumed = Cursor(corpus.train, 0), Cursor(pickle.loads(pickle.dumps(corpus.train)), 0)
     read(unbroken, 19, 0)
     resumed.load_state_dict(unbroken.state_dict())
     assert read(resumed, 60, 0) == read(unbroken, 60, 0)
-    other_seed = Cursor(replace(corpus.train, seed=1)).take(9, 0, 2)
-    assert not np.array_equal(other_seed, Cursor(corpus.train).take(9, 0, 2))
+    other_seed = Cursor(corpus.train, seed=1).take(9, 0, 2)
+    assert not np.array_equal(other_seed, Cursor(corpus.train, 0).take(9, 0, 2))
 
 
 def test_a_stream_that_is_too_short_for_its_ranks_says_so(load):
     write("d.jsonl", lines([{"text": "@00000@"}] * 2))
     with pytest.raises(InputError, match="too short to stream to 2 ranks"):
-        Cursor(load("d.jsonl", "data.streaming=true").train).take(1, 0, 2)
+        Cursor(load("d.jsonl", "data.streaming=true").train, 0).take(1, 0, 2)

@@ -7,16 +7,17 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 from tokenizers.processors import TemplateProcessing
 
 from diloco_recipes import rows as formats
-from diloco_recipes.corpus import Corpus, DataShare, load_corpus
+from diloco_recipes.config import load_config
+from diloco_recipes.corpus import load_corpus, load_data
 from diloco_recipes.errors import InputError
 from diloco_recipes.model import build_tokenizer
 from diloco_recipes.rows import BLOCKS, Example, python_reference
 from diloco_recipes.schema import Config, DataConfig
+from diloco_recipes.sites import DataShare
 from diloco_recipes.tokens import IGNORED, tokenize
 
 RELEASED = {
@@ -102,7 +103,6 @@ def test_a_file_reads_the_same_however_it_was_saved(tokenizer, save, suffix):
         ("d.txt", "abc".encode("utf-16-le"), "save the file as UTF-8"),
         ("d.txt", b" \n", "holds no text"),
         ("d.txt", b"a few words", "too short"),
-        ("d.txt", b"word " * 200, "lower data.seq_len or data.held_out_sequences"),
         ("d.xlsx", b"a,b", "found no file that ends in one of .txt .jsonl"),
         ("d.csv", b"a,b\n1,2", "found no header with known columns, and it begins with 'a,b'"),
         ("d.csv", b"n,text\n1,fine\n2,well, no", "line 3: it has 3 cells, and the header has 2"),
@@ -216,11 +216,22 @@ def test_masked_prompts_leave_only_the_answers_in_the_loss(tokenizer, row):
     assert ("four<eos>" * 50).startswith(tokenizer.decode(labels[labels != IGNORED]))
 
 
-def test_held_out_text_is_never_trained_on_whatever_the_seed(tokenizer):
-    first, second = (load_corpus(DataConfig(), tokenizer, seed=seed) for seed in (0, 1))
-    assert np.array_equal(first.held_out, second.held_out)
-    assert not {row.tobytes() for row in first.held_out} & {row.tobytes() for row in first.train}
-    assert not first.batch(0, 2, 0).input_ids.equal(second.batch(0, 2, 0).input_ids)
+def test_held_out_text_is_never_trained_on(tokenizer):
+    corpus = load_corpus(DataConfig(), tokenizer)
+    assert not {row.tobytes() for row in corpus.held_out} & {row.tobytes() for row in corpus.train}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ([], "0 sequences are left to train 2 .* lower data.seq_len or data.held_out_sequences"),
+        (["rl.reward=a.py:b"], "0 prompts are left to train 2 .* lower data.held_out_sequences"),
+    ],
+)
+def test_data_that_is_all_held_out_is_refused(tiny, settings, message):
+    train = write([{"prompt": "a", "completion": "word " * 20}])
+    with pytest.raises(InputError, match=message):
+        load_data(load_config([*tiny, f"data.train={train}", *settings]))
 
 
 def test_a_separate_held_out_file_leaves_all_the_training_data(tokenizer):
@@ -231,12 +242,10 @@ def test_a_separate_held_out_file_leaves_all_the_training_data(tokenizer):
 
 
 def test_shards_stay_disjoint_at_any_step_and_each_pass_covers_its_shard():
-    sequences = np.arange(20, dtype=np.int32).repeat(4).reshape(20, 2, 2)
-    corpus = Corpus(sequences, sequences[:0], batch_size=2, seed=0)
+    def seen(island: int, steps: range, seed: int = 0) -> list[int]:
+        return [item for step in steps for item in DataShare(island, 3).indices(20, step, 2, seed)]
 
-    def seen(island: int, steps: range) -> list[int]:
-        return [int(row[0]) for step in steps for row in corpus.batch(island, 3, step).input_ids]
-
+    assert seen(0, range(3)) != seen(0, range(3), seed=1)
     for island in range(3):
         assert set(seen(island, range(1000, 1050))) == set(range(island, 20, 3))
     first, second = seen(2, range(3)), seen(2, range(3, 6))

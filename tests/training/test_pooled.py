@@ -8,11 +8,11 @@ import torch
 from transformers import AutoConfig
 
 from diloco_recipes.config import load_config
-from diloco_recipes.corpus import ENOUGH_TOKENS, Batch
-from diloco_recipes.experiment import load_data
+from diloco_recipes.corpus import ENOUGH_TOKENS, Batch, load_data
 from diloco_recipes.island import learning_rate
 from diloco_recipes.model import build_model, load_model
 from diloco_recipes.schema import arms_of
+from diloco_recipes.sites import DataShare
 from diloco_recipes.tokens import Cursor
 from tests.support.islands import flat
 from tests.training.runs import train_here
@@ -33,12 +33,12 @@ def test_pooled_is_one_adamw_on_the_batches_of_all_islands(tiny, in_process, str
     train_here(arms_of(config)[0], "pooled")
 
     corpus, plain = load_data(config), build_model(config)
-    cursors = [Cursor(corpus.train), Cursor(corpus.train)]
+    cursors = [Cursor(corpus.train, 0), Cursor(corpus.train, 0)]
 
     def batch(island, step):
         if streaming:
             return Batch.of(cursors[island].take(2, island, 2))
-        return corpus.batch(island, 2, step)
+        return Batch.of(corpus.train[DataShare(island, 2).indices(corpus.count, step, 2, seed=0)])
 
     adamw = torch.optim.AdamW(plain.parameters(), weight_decay=0)
     for step in range(4):

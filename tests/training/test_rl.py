@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from diloco_recipes import experiment as preflight
 from diloco_recipes import task
 from diloco_recipes.config import load_config
+from diloco_recipes.corpus import load_data
 from diloco_recipes.errors import StoppedError
 from diloco_recipes.grpo import Policy
 from diloco_recipes.logger import read_records
@@ -163,7 +163,7 @@ def test_a_site_that_shares_its_prompts_with_no_other_trains_on_all(grpo, in_pro
     with serve_lighthouse("127.0.0.1:0", 1) as url:
         alone = [*site(url, "east"), "site.min_islands=1", "publish=store", "sync_every=1"]
         train_here([*grpo, *alone, "rl.group_size=2"], "run")
-    assert len(asked) == len(preflight.load_data(load_config(grpo)).train) == 32
+    assert len(asked) == len(load_data(load_config(grpo)).train) == 32
 
 
 def test_a_stop_does_not_wait_for_a_frozen_worker(island, monkeypatch):

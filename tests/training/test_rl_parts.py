@@ -101,7 +101,6 @@ def test_prompts_are_read_in_every_form_and_none_held_out_is_trained_on(tokenize
         ('{"prompt": "\\ud800"}', "surrogates"),
         ('{"messages": [{"role": "assistant", "content": "4"}]}', "end with the answer"),
         (json.dumps({"prompt": "9" * 200}), "200 tokens, more than data.seq_len=128"),
-        ('{"prompt": "a"}', "0 prompts are left"),
     ],
 )
 def test_bad_prompts_are_refused(tokenizer, text, message):

@@ -14,8 +14,8 @@ import torch
 
 from diloco_recipes import config as keyfile
 from diloco_recipes.config import load_config
+from diloco_recipes.corpus import load_data
 from diloco_recipes.errors import InputError
-from diloco_recipes.experiment import load_data
 from diloco_recipes.job import Job
 from diloco_recipes.logger import read_records
 from diloco_recipes.network import serve_lighthouse

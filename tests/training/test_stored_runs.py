@@ -13,8 +13,8 @@ import pytest
 import xxhash
 
 from diloco_recipes.config import load_config
+from diloco_recipes.corpus import load_data
 from diloco_recipes.errors import InputError
-from diloco_recipes.experiment import load_data
 from diloco_recipes.runs import (
     arm_folders,
     as_started,
