@@ -11,7 +11,7 @@ import torch
 
 from diloco_recipes import sources
 from diloco_recipes.errors import InputError, blaming
-from diloco_recipes.model import build_tokenizer
+from diloco_recipes.models import build_tokenizer
 from diloco_recipes.rows import PROMPT_FORMS, has_form, parse_rows, prompt_text
 from diloco_recipes.schema import Config, DataConfig
 from diloco_recipes.template import ChatTemplate

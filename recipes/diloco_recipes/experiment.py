@@ -16,21 +16,18 @@ import torch
 from rich.console import Console
 from rich.filesize import decimal
 
-from diloco_recipes import model, network, runs
-from diloco_recipes.checkpoints import Checkpoints
+from diloco_recipes import models, network, runs
 from diloco_recipes.config import read_key_to_train
 from diloco_recipes.corpus import NO_DATA, Corpus, load_data
 from diloco_recipes.errors import InputError, StoppedError, blaming
 from diloco_recipes.island import build_diloco, train_island
-from diloco_recipes.job import Job, OnStep
-from diloco_recipes.launch import Stop, launch, noting_signals
-from diloco_recipes.logger import read_records
-from diloco_recipes.outputs import export_model, weights_digest
-from diloco_recipes.report import Cells, Run, write_report
+from diloco_recipes.launch import Job, OnStep, Stop, launch, noting_signals
+from diloco_recipes.outputs import Checkpoints, export_model, weights_digest
+from diloco_recipes.records import Arm, Site, Summary, read_records, summarise
+from diloco_recipes.report import Cells, Run, held_out_shortage, write_report
 from diloco_recipes.schema import Config, SiteConfig, WandbConfig, arms_of
 from diloco_recipes.sites import SiteData
 from diloco_recipes.sources import find_data, load_function
-from diloco_recipes.summary import Arm, Site, Summary, held_out_shortage, summarise
 from diloco_sparse import Bucket, FormatError, MismatchError, StoreError
 from diloco_sparse.keys import NO_KEY, load_key
 from diloco_sparse.patches import Store
@@ -50,7 +47,7 @@ def run(config: Config, console: Console) -> None:
     if network.under_torchrun(config) and os.environ["RANK"] != "0":
         # Rank 0 checks the input, downloads the model, claims the folder and reports errors.
         network.torchrun_store().wait([_CLAIMED])
-        model.check_devices(config := runs.as_started(config), network.local_ranks(config))
+        models.check_devices(config := runs.as_started(config), network.local_ranks(config))
         job = Job(config, load_data(config), load_key(config.key_file), runs.run_folder(config))
         launch(train_island, job, console)
     else:
@@ -82,7 +79,7 @@ def prepare(config: Config, command: str, console: Console) -> Job:
     """Run all checks, the quick ones first, and print the plan."""
     ranks, compares = network.local_ranks(config), command == "compare"
     runs.check_folder(config, command)
-    model.check_devices(config, ranks)
+    models.check_devices(config, ranks)
     key = read_key_to_train(config)
     if config.site.bucket is not None:
         try:
@@ -99,7 +96,7 @@ def prepare(config: Config, command: str, console: Console) -> Job:
     find_data(config)
     if config.rl.reward is not None:
         load_function("rl.reward", config.rl.reward)
-    size = model.check_model(config)
+    size = models.check_model(config)
     if config.publish is not None:
         with blaming("publish"):  # Uploads run in the background, and would fail much later.
             Store(config.publish, key).manifests()
@@ -135,9 +132,9 @@ def _plan(config: Config, corpus: Corpus) -> Iterator[tuple[str, str]]:
 
 
 def _describe_compute(config: Config) -> str:
-    device = model.pick_device(config, 0)
+    device = models.pick_device(config, 0)
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
-    if model.uses_bf16(config, device):
+    if models.uses_bf16(config, device):
         return f"BF16 autocast on {hardware}, with FP32 weights"
     return f"FP32 on {hardware}" + ", which has no BF16 instructions" * (config.compute == "auto")
 
@@ -281,7 +278,7 @@ def export(config: Config, output: Path, console: Console) -> None:
     if not (agreed := exists and Bucket(url, read_only=True).settings(key or NO_KEY)):
         raise InputError(f"{url} holds no run")
     config = runs.as_started(config, runs.bucket_settings(config))
-    model.check_model(config)
+    models.check_model(config)
     logs = Path(tempfile.mkdtemp(prefix="diloco-sparse-export-"))  # It is kept after a failure.
     main = partial(_export_newest, output.absolute(), agreed.get(runs.WEIGHTS))
     results = launch(main, Job(config, NO_DATA, key, logs), console)
@@ -292,10 +289,10 @@ def export(config: Config, output: Path, console: Console) -> None:
 def _export_newest(output: Path, weights: str | None, job: Job, _: OnStep) -> str:
     """An island that trains nothing. `weights` is the one agreed setting that needs the data."""
     config, device = job.config, torch.device("cpu")
-    groups, module = network.form_groups(job, device), model.build_model(config)
-    wrapped = model.distribute_model(module, config, device, groups.compute)
+    groups, module = network.form_groups(job, device), models.build_model(config)
+    wrapped = models.distribute_model(module, config, device, groups.compute)
     bucket = Bucket(str(config.site.bucket), island_group=groups.ranks.backend, read_only=True)
-    diloco = build_diloco(job, bucket, wrapped, [torch.optim.SGD(model.trainable(module))])
+    diloco = build_diloco(job, bucket, wrapped, [torch.optim.SGD(models.trainable(module))])
     diloco.require_same({runs.WEIGHTS: weights} if weights else {})
     diloco.catch_up()
     export_model(job, module, output)

@@ -1,4 +1,4 @@
-"""GRPO's loss, its sampler, and the workers that run the sampler on the published weights."""
+"""GRPO: its loss, its sampler, the workers that sample from published weights, and its steps."""
 
 import logging
 import math
@@ -7,8 +7,11 @@ import signal
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from queue import SimpleQueue
 from statistics import fmean, pstdev
 from typing import Any, NamedTuple
 
@@ -18,23 +21,17 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from diloco_recipes.corpus import Prompt
+from diloco_recipes import models
+from diloco_recipes.corpus import NO_DATA, Prompt, batched
 from diloco_recipes.errors import describe
-from diloco_recipes.job import Job, cause_of_death, exit_with_parent
-from diloco_recipes.model import (
-    balancing_loss,
-    build_tokenizer,
-    load_model,
-    pick_device,
-    router_weight,
-    stop_ids,
-    uses_bf16,
-)
+from diloco_recipes.launch import Job, cause_of_death, exit_with_parent
+from diloco_recipes.records import Published, RunLogger
 from diloco_recipes.schema import Config
+from diloco_recipes.sites import SiteData
 from diloco_recipes.sources import load_function
-from diloco_sparse import DiLoCoError, Follower
+from diloco_sparse import DiLoCoError, Follower, Publisher, SparseDiLoCo, WaitTimeoutError
 from diloco_sparse.keys import NO_KEY
-from diloco_sparse.patches import SavedView
+from diloco_sparse.patches import Manifest, SavedView, Store
 
 logger = logging.getLogger(__name__)
 _TRIES = 3  # How many workers may be lost on one request before it is given up.
@@ -50,6 +47,7 @@ class Answer(NamedTuple):
 
 
 Group = tuple[Sequence[int], list[Answer]]  # A prompt's tokens, and the answers to it.
+Rollout = tuple[int, list[Group]]  # The round whose shared weights gave the samples, and those.
 
 
 def grpo_loss(model: Any, groups: Sequence[Group], *, temperature: float, clip: float) -> Tensor:
@@ -69,12 +67,14 @@ def grpo_loss(model: Any, groups: Sequence[Group], *, temperature: float, clip: 
     sampled, advantage = current.new_tensor(terms).T
     ratio = (current - sampled).exp()
     loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).sum()
-    if weight := router_weight(model):  # transformers computes it only over a pass without a cache.
+    if weight := models.router_weight(
+        model
+    ):  # transformers computes it only over a pass without a cache.
         rows = _padded(model, [[*p, *a.tokens] for p, answers in groups for a in answers], "right")
         options = {"output_router_logits": True, "use_cache": False, "logits_to_keep": 1}
         output = model(rows.clamp(min=0), attention_mask=(mask := rows.ge(0).long()), **options)
         tokens = sum(len(answer.tokens) for _, answers in groups for answer in answers)
-        loss = loss + weight * tokens * balancing_loss(model, output, mask)
+        loss = loss + weight * tokens * models.balancing_loss(model, output, mask)
     return loss
 
 
@@ -160,9 +160,9 @@ class Sampler:
     """Answers prompts, and scores the answers by the user's reward function."""
 
     def __init__(self, config: Config, model: Any) -> None:
-        self._model, self._rl, self._tokenizer = model, config.rl, build_tokenizer(config)
+        self._model, self._rl, self._tokenizer = model, config.rl, models.build_tokenizer(config)
         self._reward = load_function("rl.reward", str(config.rl.reward))
-        self._stop = stop_ids(model.generation_config.eos_token_id, self._tokenizer)
+        self._stop = models.stop_ids(model.generation_config.eos_token_id, self._tokenizer)
 
     def groups(self, prompts: Sequence[Prompt], *, greedy: bool = False) -> list[Group]:
         count, temperature = (1, 0) if greedy else (self._rl.group_size, self._rl.temperature)
@@ -188,10 +188,12 @@ class Policy:
     """A copy of the model that follows the store."""
 
     def __init__(self, job: Job) -> None:
-        if (device := pick_device(job.config, job.slot)).type == "cuda":
+        if (device := models.pick_device(job.config, job.slot)).type == "cuda":
             torch.cuda.set_device(device)
-        dtype = torch.bfloat16 if uses_bf16(job.config, device) else torch.float32
-        self._model = load_model(job.config.model, dtype, text_only=job.config.text_only).to(device)
+        dtype = torch.bfloat16 if models.uses_bf16(job.config, device) else torch.float32
+        self._model = models.load_model(job.config.model, dtype, text_only=job.config.text_only).to(
+            device
+        )
         self._sampler, self._names = Sampler(job.config, self._model.eval()), set[str]()
         # The follower patches its own copy, because the model may have another dtype.
         self._follower = Follower(str(job.store), self._load, key=job.key or NO_KEY)
@@ -271,3 +273,144 @@ class Worker:
         self._process = context.Process(target=_serve, args=(self._job, theirs))
         self._process.start()
         theirs.close()
+
+
+@dataclass
+class Grpo:
+    """A step of round r trains on samples of round r - `rl.staleness`, whichever side is faster.
+
+    A later round, up to r, is used only if the store lacks that one.
+    """
+
+    job: Job
+    sites: SiteData
+    model: Any
+    diloco: SparseDiLoCo
+    publisher: Publisher
+    run_logger: RunLogger
+    stop_requested: Callable[[], bool]
+
+    @contextmanager
+    def running(self) -> Iterator["Grpo"]:
+        """Start the workers, and take the store back to a local run's checkpoint."""
+        job, self._rl, self._first_round = self.job, self.job.config.rl, self.diloco.round
+        self._sampler = Sampler(job.config, self.model)
+        self._store = Store(str(job.store), job.key, None)
+        self._requested: dict[tuple[int, int], list[Future[Rollout | None]]] = {}  # By step, round.
+        count, self._idle, self._closed = self._rl.workers, SimpleQueue[Worker](), threading.Event()
+        first = len(job.config.local_islands) + job.slot * count  # GPUs that follow the islands'.
+        theirs = replace(job, corpus=NO_DATA, threads=max(job.threads // count, 1))
+        with ThreadPoolExecutor(count) as self._threads, ExitStack() as stack:
+            for slot in range(first, first + count):
+                self._idle.put(stack.enter_context(closing(Worker(replace(theirs, slot=slot)))))
+            stack.callback(self._closed.set)
+            stack.callback(self._threads.shutdown, wait=False, cancel_futures=True)
+            # A site that is behind does not publish: that would rewind other sites' workers.
+            if job.config.site.island is None and self._newest() > self._first_round:
+                self._publish()
+            yield self
+            self._count_patches()
+
+    def backward(self, step: int) -> tuple[int, dict[str, float]]:
+        now, rl = self.diloco.round, self._rl
+        self._request_ahead(step, now)
+        rollouts = self._await(self._requested[step, now], now)
+        self._count_patches()
+        if not rollouts:
+            logger.warning("step %d is skipped: the store no longer has round %d", step, now)
+            return 0, {}
+        groups = [group for _, some in rollouts for group in some]
+        answers = [answer for _, some in groups for answer in some]
+        tokens = sum(len(answer.tokens) for answer in answers)
+        teaching = [group for group in groups if len({answer.reward for answer in group[1]}) > 1]
+        self.model.eval()  # Dropout would make the policy differ from the one that sampled.
+        for part in batched(teaching, rl.train_prompts):
+            with models.autocast(self.job.config, self.model.device):
+                loss = grpo_loss(self.model, part, temperature=rl.temperature, clip=rl.clip)
+            (loss / tokens).backward()
+        metrics = {
+            "train_reward": fmean(answer.reward for answer in answers),
+            "teaching_groups": len(teaching) / len(groups),
+            "staleness": max(now - round for round, _ in rollouts) / self.job.config.fragments,
+        }
+        return tokens, metrics
+
+    def evaluate(self) -> float:
+        """The mean reward of greedy answers to the held-out prompts."""
+        parts = batched(self.job.corpus.held_out, self._rl.rollout_prompts)
+        groups = (group for part in parts for group in self._sampler.groups(part, greedy=True))
+        return fmean(answer.reward for _, (answer,) in groups)
+
+    def _request_ahead(self, step: int, now: int) -> None:
+        """Request samples for every step whose weights exist by now, and drop earlier requests."""
+        job, period, lag = self.job, self.job.period, self._rl.staleness * self.job.config.fragments
+        train, earlier, self._requested = job.corpus.train, self._requested, {}
+        for ahead in range(step, (step // period + lag + 1) * period):
+            if (round := now + ahead // period - step // period) >= job.config.last_round:
+                break
+            rounds, prompts = range(max(round - lag, 0), round + 1), []
+            for share, at in self.sites.batches_at(ahead):
+                indices = share.indices(len(train), at, job.config.data.batch_size, job.config.seed)
+                prompts += [train[index] for index in indices]
+            self._requested[ahead, round] = earlier.pop((ahead, round), []) or [
+                self._threads.submit(self._roll_out, rounds, part, job.seed(f"{ahead}/{index}"))
+                for index, part in enumerate(batched(prompts, self._rl.rollout_prompts))
+            ]
+        for future in (future for futures in earlier.values() for future in futures):
+            future.cancel()
+
+    def _roll_out(self, rounds: range, prompts: Sequence[Prompt], seed: int) -> Rollout | None:
+        found = first_of(self._store, rounds, self._rl.timeout, self._is_over)
+        worker = self._idle.get()
+        try:
+            return found and (found.step, worker.roll_out(found.number, prompts, seed))
+        finally:
+            self._idle.put(worker)
+
+    def _is_over(self) -> bool:
+        return self._closed.is_set() or self.stop_requested()
+
+    def _await(self, futures: list[Future[Rollout | None]], now: int) -> list[Rollout]:
+        overdue = time.monotonic() + (now > self._first_round) * self._rl.timeout / 4
+        for future in futures:
+            while not wait([future], timeout=1).done:
+                if self.stop_requested():  # The step is taken again after a resume.
+                    raise WaitTimeoutError("stopped while waiting for samples")
+                # The leader has died with uploads waiting, or an island has rewound the store.
+                if time.monotonic() > overdue and self._newest() < now:
+                    self._publish()
+        return [rollout for future in futures if (rollout := future.result())]
+
+    def _newest(self) -> int:
+        return max((manifest.step for manifest in lineage(self._store)), default=-1)
+
+    def _publish(self) -> None:
+        with self.diloco.shared_weights():
+            self.publisher.publish(self.model, self.diloco.round)
+        self.publisher.flush()
+
+    def _count_patches(self) -> None:
+        dense = 2 * sum(parameter.numel() for parameter in self.model.parameters())
+        for manifest in lineage(self._store):
+            if manifest.step <= self.diloco.round:
+                self.run_logger.on_publication(Published.of(manifest, dense))
+
+
+def lineage(store: Store) -> list[Manifest]:
+    """The manifests by rising round, without those that a resumed trainer has superseded."""
+    found: list[Manifest] = []
+    for manifest in reversed(store.manifests().values()):
+        if isinstance(manifest, Manifest) and (not found or manifest.step < found[-1].step):
+            found.append(manifest)
+    return found[::-1]
+
+
+def first_of(store: Store, rounds: range, seconds: float, give_up: Callable[[], bool]) -> Any:
+    """Wait for the manifest of the earliest of the rounds. None if the store is past them all."""
+    deadline, pause = time.monotonic() + seconds, 0.02
+    while not (later := [each for each in lineage(store) if each.step >= rounds.start]):
+        if give_up() or time.monotonic() > deadline:
+            late = f"round {rounds.start} was not published within rl.timeout={seconds:g} s"
+            raise WaitTimeoutError(f"{late}; all islands must publish to {store.name}")
+        time.sleep(pause := min(pause * 1.2, 1))
+    return later[0] if later[0].step in rounds else None

@@ -2,29 +2,30 @@
 
 import logging
 import math
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass
+from statistics import fmean
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from diloco_recipes.checkpoints import Checkpoints, State
+from diloco_recipes import models, outputs
+from diloco_recipes.corpus import Batch, batched
 from diloco_recipes.errors import StoppedError, describe
-from diloco_recipes.job import Halt, Job, OnStep
-from diloco_recipes.logger import RunLogger, start_wandb
-from diloco_recipes.model import build_model, distribute_model, pick_device, split_model, trainable
+from diloco_recipes.grpo import Grpo
+from diloco_recipes.launch import Halt, Job, OnStep
 from diloco_recipes.network import connect, form_groups, local_ranks
-from diloco_recipes.outputs import IslandPublisher, export_model, remember_run, weights_digest
+from diloco_recipes.records import RunLogger, start_wandb
 from diloco_recipes.schema import Config, InnerConfig, Pooled
-from diloco_recipes.sites import SiteData
-from diloco_recipes.task import Grpo, NextToken
+from diloco_recipes.sites import DataShare, SiteData
 from diloco_recipes.tokens import Cursor, Stream
 from diloco_sparse import RoundReport, SparseDiLoCo, naming, shards
 from diloco_sparse.errors import DiLoCoError, FormatError, StoreError, WaitTimeoutError
 from diloco_sparse.keys import NO_KEY
+from diloco_sparse.ranks import RankGroup
 
 logger = logging.getLogger(__name__)
 
@@ -47,7 +48,7 @@ def train_island(job: Job, on_step: OnStep) -> str:
 class _Island:
     def __init__(self, job: Job, on_step: OnStep, stack: ExitStack) -> None:
         """Build everything, and resume. `stack` closes what is opened here."""
-        config, device = job.config, pick_device(job.config, job.slot)
+        config, device = job.config, models.pick_device(job.config, job.slot)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         else:  # Compile now, or it would count as the first round's sync time.
@@ -55,10 +56,10 @@ class _Island:
         groups = form_groups(job, device)
         self.job, self.config, self.on_step, self.ranks = job, config, on_step, groups.ranks
         self.halt, self.sites = Halt(self.ranks), SiteData(job)
-        self.checkpoints = Checkpoints(job.folder / "checkpoints", self.ranks)
+        self.checkpoints = outputs.Checkpoints(job.folder / "checkpoints", self.ranks)
         self.position, self.steps_since_round = _Position(), 0
-        self.model = model = build_model(config).train()
-        wrapped = distribute_model(model, config, device, groups.compute)
+        self.model = model = models.build_model(config).train()
+        wrapped = models.distribute_model(model, config, device, groups.compute)
         self.inner = build_inner(model, config.inner)
         # Pooled training reads each island's part of a stream.
         train, readers = job.corpus.train, len(config.pool) if isinstance(config, Pooled) else 1
@@ -82,7 +83,7 @@ class _Island:
         self.has_ended = self._resume()
         self.sites.introduce(diloco)
         if job.store is not None:  # Publishing catches up, so it must follow the two calls above.
-            publisher = stack.enter_context(IslandPublisher(job, diloco, self.halt))
+            publisher = stack.enter_context(outputs.IslandPublisher(job, diloco, self.halt))
             diloco.publish_to(publisher, model)
         if config.site.bucket is not None and not self.has_ended:
             diloco.catch_up()
@@ -108,9 +109,9 @@ class _Island:
         # The model is exported even if a record, an upload or the last evaluation has failed.
         attempt(self._evaluate)
         final, digests = self._state(), list[str]()
-        attempt(lambda: digests.append(weights_digest(self.model)))
+        attempt(lambda: digests.append(outputs.weights_digest(self.model)))
         if job.leads:
-            attempt(lambda: export_model(job, self.model, job.run_folder / "model"))
+            attempt(lambda: outputs.export_model(job, self.model, job.run_folder / "model"))
         if self.config.keep_checkpoint and not halt.reasons().failure:
             attempt(lambda: self.checkpoints.save(final, final=True))
         if halt.reasons().failure:
@@ -190,10 +191,10 @@ class _Island:
     def _on_round(self, report: RoundReport) -> None:
         if report.committed:
             with self.halt.deferring():
-                remember_run(self.job, self.diloco.run_id)
+                outputs.remember_run(self.job, self.diloco.run_id)
         self.log.on_round(report)
 
-    def _state(self) -> State:
+    def _state(self) -> dict[str, Any]:
         """What a checkpoint holds. Frozen weights are left out."""
         parameters = self.model.named_parameters(remove_duplicate=False)
         frozen = {name for name, parameter in parameters if not parameter.requires_grad}
@@ -218,7 +219,7 @@ class _Island:
         logger.warning("resuming from the checkpoint at step %d", self.position.step)
         return bool(saved["final"]) and self.diloco.round >= self.config.last_round
 
-    def _save_and_raise(self, final: State | None) -> NoReturn:
+    def _save_and_raise(self, final: dict[str, Any] | None) -> NoReturn:
         """Save a checkpoint, and raise why. `final` is the state after the last round, if any."""
         signalled, failure, only_waited = self.halt.reasons()
         # A signal interrupts a wait for other islands with an error, which is not a failure.
@@ -235,7 +236,7 @@ class _Island:
         kind = WaitTimeoutError if only_waited and not notes else DiLoCoError
         raise kind("; ".join(causes + notes))
 
-    def _save_anywhere(self, state: State, final: bool) -> list[str]:
+    def _save_anywhere(self, state: dict[str, Any], final: bool) -> list[str]:
         """Save in the run's folder, or else in the temporary one, with a note that says so."""
         try:
             self.checkpoints.save(state, final=final)
@@ -245,6 +246,71 @@ class _Island:
             logger.warning("%s", error)
             return [self.checkpoints.save_elsewhere(state, final=final)]
         return []
+
+
+@dataclass
+class NextToken:
+    """The language-modelling objective. All ranks of an island call its methods together."""
+
+    job: Job
+    ranks: RankGroup
+    sites: SiteData
+    device: torch.device
+    model: torch.nn.Module
+    wrapped: Any  # The model inside its DDP wrapper, if any.
+    cursors: Sequence[Cursor]
+
+    def backward(self, step: int) -> tuple[int, dict[str, float]]:
+        """Compute a step's gradients, and return the tokens of all ranks, and the metrics."""
+        count, ranks = self.job.config.data.accumulate, self.ranks
+        batches = [
+            self._batch(share, (at * ranks.size + ranks.rank) * count + index)
+            for share, at in self.sites.batches_at(step)
+            for index in range(count)
+        ]
+        targets, mean = sum(batch.targets for batch in batches), 0.0
+        # DDP need only average the sum. FSDP2 would hold whole gradients until then.
+        is_ddp = isinstance(self.wrapped, torch.nn.parallel.DistributedDataParallel)
+        for batch in batches:
+            with self.wrapped.no_sync() if is_ddp and batch is not batches[-1] else nullcontext():
+                with models.autocast(self.job.config, self.device):
+                    loss, plain = self._forward(self.wrapped, batch)
+                (loss * (batch.targets / targets)).backward()  # As in one large batch.
+            mean += (plain * (batch.targets / targets)).item()
+        losses, counts = zip(*ranks.all_gather((mean, targets), tuple[float, int]), strict=True)
+        return sum(counts), {"train_loss": fmean(losses)}
+
+    def evaluate(self) -> float:
+        """The loss on the whole held-out set, so that it does not change when an island leaves."""
+        size = 2 * self.job.config.data.batch_size  # With no activations to keep, more fit.
+        batches, ranks, total = batched(self.job.corpus.held_out, size), self.ranks, 0.0
+        for first in range(0, len(batches), ranks.size):
+            # FSDP2 gathers weights in each pass, so a rank with no batch left must still make one.
+            batch = Batch.of(batches[min(first + ranks.rank, len(batches) - 1)])
+            loss = self._forward(self.model, batch)[1].item()
+            total += loss * batch.targets if first + ranks.rank < len(batches) else 0
+        return sum(ranks.all_gather(total, float)) / self.job.corpus.held_out_size
+
+    def _batch(self, share: DataShare, number: int) -> Batch:
+        train, size = self.job.corpus.train, self.job.config.data.batch_size
+        if not self.cursors:
+            return Batch.of(train[share.indices(len(train), number, size, self.job.config.seed)])
+        place, ranks = share.sharers.index(share.island), self.ranks
+        reader, readers = place * ranks.size + ranks.rank, len(share.sharers) * ranks.size
+        cursor = self.cursors[place if len(self.cursors) > 1 else 0]
+        return Batch.of(cursor.take(size, reader, readers))
+
+    def _forward(self, model: torch.nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """The loss to train on, and the same without a mixture's balancing loss."""
+        input_ids, labels = (tensor.to(self.device) for tensor in batch)
+        routing = (
+            {"output_router_logits": True} if (weight := models.router_weight(self.model)) else {}
+        )
+        output = model(input_ids=input_ids, labels=labels, use_cache=False, **routing)
+        plain = output.loss - weight * output.get("aux_loss", 0)
+        return plain + weight * models.balancing_loss(
+            self.model, output
+        ) if weight else plain, plain
 
 
 def learning_rate(config: Config, step: int, steps_per_round: int) -> float:
@@ -265,7 +331,7 @@ def build_inner(model: nn.Module, config: InnerConfig) -> dict[str, Optimizer]:
     matrices = _hidden_matrices(model) if config.optimizer == "muon" else []
     taken, optimizers = set(matrices), dict[str, Optimizer]()
     common: Any = {"lr": config.lr, "weight_decay": config.weight_decay}
-    if others := [parameter for parameter in trainable(model) if parameter not in taken]:
+    if others := [parameter for parameter in models.trainable(model) if parameter not in taken]:
         first, second = config.betas
         optimizers["inner"] = torch.optim.AdamW(others, betas=(first, second), fused=True, **common)
         for parameter in others:
@@ -287,7 +353,9 @@ def _hidden_matrices(model: Any) -> list[nn.Parameter]:
     ends.append(model.get_output_embeddings())
     excluded = {parameter for module in ends if module for parameter in module.parameters()}
     # A single row or column is a vector, and torch's Muon fails on one that is sharded.
-    return [p for p in trainable(model) if p.ndim == 2 and min(p.shape) > 1 and p not in excluded]
+    return [
+        p for p in models.trainable(model) if p.ndim == 2 and min(p.shape) > 1 and p not in excluded
+    ]
 
 
 def build_diloco(
@@ -295,12 +363,12 @@ def build_diloco(
 ) -> SparseDiLoCo:
     """`model` is inside its DDP wrapper, if it has one. `options` go to `SparseDiLoCo`."""
     config = job.config
-    fragments, sgd = split_model(model, config.fragments), config.outer_settings()
+    fragments, sgd = models.split_model(model, config.fragments), config.outer_settings()
     diloco = SparseDiLoCo(
         peers,
         fragments,
         list(inner),
-        None if sgd is None else [torch.optim.SGD(trainable(f), **sgd) for f in fragments],
+        None if sgd is None else [torch.optim.SGD(models.trainable(f), **sgd) for f in fragments],
         job.steps_per_round,
         fragment_sync_delay=config.fragment_sync_delay,
         fragment_update_alpha=config.fragment_update_alpha,

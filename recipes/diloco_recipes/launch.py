@@ -1,4 +1,4 @@
-"""Runs this machine's islands, with a process for each rank, and ends them together."""
+"""Gives each of this machine's ranks a process and its `Job`, and ends them together."""
 
 import logging
 import math
@@ -9,31 +9,163 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from concurrent import futures
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from logging.handlers import QueueHandler
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from rich.console import Console
 from rich.progress import Progress
 
+from diloco_recipes.corpus import Corpus
 from diloco_recipes.errors import StoppedError, describe, system_cause
-from diloco_recipes.job import Job, OnStep, cause_of_death, exit_with_parent
 from diloco_recipes.network import has_torchft, serve_lighthouse, under_torchrun
+from diloco_recipes.schema import Config
 from diloco_sparse import DiLoCoError, WaitTimeoutError
+from diloco_sparse.ranks import RankGroup
 
 _GRACE_SECONDS = 600
 """How long an island has to save its state once it is asked to stop."""
 _ORPHAN_SECONDS = 20
 """How long a rank may outlive a failed rank of its island. Under NCCL it would hang for ever."""
+_AGREEMENT_SECONDS = 20
+"""How long a rank waits, after an unexpected error, for the other ranks to reach the same point."""
 
-Main = Callable[[Job, OnStep], str]
+OnStep = Callable[[int, float | None], None]  # It takes a step's number, and its loss or reward.
+Main = Callable[["Job", OnStep], str]
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything that one rank's process needs in order to train."""
+
+    config: Config
+    corpus: Corpus
+    key: bytes | None = field(repr=False)
+    run_folder: Path
+    pooled_curve: Mapping[int, float] = field(default_factory=dict)  # The results to beat, by step.
+    index: int = 0  # The island's index in `config.islands`, which picks its shard of the data.
+    rank: int = 0  # The process's rank within the island. Rank 0 writes the island's records.
+    slot: int = 0  # The process's index on this machine, which picks its GPU.
+    threads: int = 1
+    lighthouse: str | None = None  # That of local islands. Without one they share a process group.
+    rendezvous: str | None = None  # The folder in which process groups form, unless under torchrun.
+
+    @property
+    def name(self) -> str:
+        return self.config.island_names[self.index]
+
+    @property
+    def label(self) -> str:
+        return self.name if self.config.ranks == 1 else f"rank {self.rank} of {self.name}"
+
+    @property
+    def folder(self) -> Path:
+        return self.run_folder / "islands" / self.name
+
+    @property
+    def log(self) -> Path:
+        return self.folder / (f"rank-{self.rank}.log" if self.rank else "island.log")
+
+    @property
+    def leads(self) -> bool:
+        """Whether this is the first of this machine's islands, which saves the model."""
+        return self.name == self.config.local_islands[0]
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.config.steps_per_round(self.index)
+
+    @property
+    def period(self) -> int:
+        """Inner steps from one fragment's sync to the next one's."""
+        return self.steps_per_round // self.config.fragments
+
+    @property
+    def store(self) -> str | None:
+        """Where rounds are published. Rollout workers need a store, so RL has one by default."""
+        own = str(self.run_folder / "store") if self.config.rl.reward else None
+        return self.config.publish or own
+
+    def seed(self, purpose: object) -> int:
+        return xxhash.xxh3_64_intdigest(f"{self.config.seed}/{self.index}/{purpose}".encode())
+
+
+class Reasons(NamedTuple):
+    signalled: bool
+    failure: str
+    only_waited: bool  # Whether the failure was a wait that outlasted `max_wait`.
+
+
+class Halt:
+    """Records one rank's stop signal and first failure.
+
+    Raising at once could interrupt a commit, or leave the island's other ranks in a collective.
+    """
+
+    def __init__(self, ranks: RankGroup) -> None:
+        self._ranks, self._signalled = ranks, False
+        self._failure, self._only_waited = "", False
+
+    def catch_sigterm(self, interrupt: Callable[[], None]) -> None:
+        """Record SIGTERM from now on, and call `interrupt` to end any wait for other islands."""
+
+        def take_note(*_: object) -> None:
+            self._signalled = True
+            interrupt()
+
+        signal.signal(signal.SIGTERM, take_note)
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Record an error in the block, and do not raise it."""
+        try:
+            yield
+        except Exception as error:
+            self._note(error)
+
+    def attempt(self, stage: Callable[[], object]) -> bool:
+        """Run a stage on every rank, record any error, and return whether it passed on all."""
+        try:
+            stage()
+        except Exception as error:
+            self._note(error)
+            # All ranks raise a DiLoCoError together, or at a stage's end. After any other error,
+            # the rest may be in a collective that only this process's exit will end.
+            patience = None if isinstance(error, DiLoCoError) else _AGREEMENT_SECONDS
+            agreed = futures.ThreadPoolExecutor().submit(self._passed_on_all_ranks, False)
+            if not futures.wait([agreed], patience).done or agreed.exception():
+                raise
+            return False
+        return self._passed_on_all_ranks(True)
+
+    def reasons(self) -> Reasons:
+        """Combine the reasons of all the island's ranks. All ranks call this together."""
+        own = Reasons(self._signalled, self._failure, self._only_waited)
+        gathered = self._ranks.all_gather(own, Reasons)
+        first = next((rank for rank in gathered if rank.failure), own)
+        return first._replace(signalled=any(rank.signalled for rank in gathered))
+
+    def requested(self) -> bool:
+        return any(self.reasons())
+
+    def _note(self, error: Exception) -> None:
+        logging.error("the island must stop", exc_info=error)  # A print would raise on a full disk.
+        if not self._failure:
+            self._failure, self._only_waited = describe(error), isinstance(error, WaitTimeoutError)
+
+    def _passed_on_all_ranks(self, passed: bool) -> bool:
+        # No other gather carries a list of booleans, so a rank in another cannot mistake this one.
+        return all(map(all, self._ranks.all_gather([passed], list[bool])))
 
 
 @dataclass
@@ -222,3 +354,21 @@ def _work(main: Main, job: Job, launcher: Connection) -> None:
         kind = WaitTimeoutError if isinstance(error, WaitTimeoutError) else DiLoCoError
         send(kind(describe(error)))
     os._exit(0)  # Join no thread: torchft may be waiting for a quorum that will never come.
+
+
+def exit_with_parent() -> None:
+    """Make this process exit when its parent does, even if the parent is killed."""
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def cause_of_death(code: int | None) -> str:
+    if code is None or code >= 0:
+        return f"exited with code {code}"
+    hint = ", perhaps for want of memory" if -code == signal.SIGKILL else ""
+    return f"was killed by {signal.Signals(-code).name}{hint}"

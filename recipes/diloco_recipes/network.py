@@ -22,7 +22,7 @@ from diloco_sparse import Bucket, WaitTimeoutError, build_manager
 from diloco_sparse.ranks import TIMEOUT, RankGroup
 
 if TYPE_CHECKING:  # The `lighthouse` command works without the packages that a job needs.
-    from diloco_recipes.job import Job
+    from diloco_recipes.launch import Job
 
 NO_TORCHFT = f"torchft is not installed: {how_to_install('torchft')} (Linux x86-64 only)"
 JOIN_TIMEOUT, HEARTBEAT_TIMEOUT, CONNECT_TIMEOUT = 300, 10, 5

@@ -1,13 +1,16 @@
-"""`report`: the tables, the plot and a page to hand on, for any finished or running runs."""
+"""`report`: the verdicts, the tables, the plot and a page to hand on, for any runs."""
 
 import base64
+import math
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 import jinja2
+import mpmath  # type: ignore[import-untyped]
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
 from msgspec import ValidationError
@@ -17,11 +20,14 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from diloco_recipes.config import load_config
+from diloco_recipes.corpus import ENOUGH_PROMPTS, ENOUGH_TOKENS
 from diloco_recipes.errors import InputError, writing
+from diloco_recipes.records import Arm, Summary, summarise
 from diloco_recipes.runs import arm_folders, read_json, write_whole
 from diloco_recipes.schema import Config, flatten
-from diloco_recipes.summary import Arm, Group, Summary, by_compressor, gap, summarise, verdict
 
+_MARGIN = 0.01
+"""By which share of the reference's result an arm may be worse, and still hold that result."""
 _MAIN_SETTINGS = "model", "data.train", "islands", "rounds", "sync_every", "inner.lr"
 _STYLES: dict[str, dict[str, Any]] = {
     "pooled": {"linewidth": 1.4, "linestyle": "--", "marker": "", "color": "black"},
@@ -35,6 +41,35 @@ class Run(NamedTuple):
     config: Config
     arms: list[Arm]
     finished: bool = True
+
+
+class Group(NamedTuple):
+    """The arms that differ only in their seeds."""
+
+    label: str
+    compressor: str
+    config: Config
+    arms: list[Arm]
+
+    def mean(self, field: str) -> float:
+        return fmean(getattr(arm, field) for arm in self.arms)
+
+    @property
+    def saving(self) -> str:
+        """How many times fewer bytes than dense, as it is shown."""
+        if not (moved := self.mean("bytes_moved")):
+            return "-"
+        ratio = self.mean("dense_bytes") / moved
+        return f"{ratio:,.0f}x" if ratio >= 100 else f"{ratio:.1f}x"
+
+
+class Gap(NamedTuple):
+    """How a group ends beside its reference, over the seeds that both have."""
+
+    seeds: int
+    excess: float  # By which share of the reference's its held-out figure is higher.
+    margin: float | None  # Half the width of the 95% interval of `excess`, by a paired t-test.
+    kept: float | None  # The share of the reference's gain that it kept, if that gained.
 
 
 class Cells(NamedTuple):
@@ -104,6 +139,99 @@ def write_report(runs: Sequence[Run], page: Path, plot: Path, console: Console) 
     console.print(f"plot     {plot}\npage     {page}")
     for line in verdicts:
         console.print(f"verdict  {line}")
+
+
+def by_compressor(arms: Iterable[Arm], config: Config, prefix: str = "") -> list[Group]:
+    """A seed that is still training is left out, as it would blur the mean of the others."""
+    seeds, groups = defaultdict[str, list[Arm]](list), []
+    for arm in arms:
+        seeds[arm.compressor].append(arm)
+    for name, each in seeds.items():
+        last = max(arm.curve[-1].step for arm in each)
+        furthest = [arm for arm in each if arm.curve[-1].step == last]
+        groups.append(Group(prefix + name, name, config, furthest))
+    return groups
+
+
+def gap(group: Group, reference: Group) -> Gap | None:
+    """None if no seed has both arms at one step, from one start."""
+    pairs = [
+        (arm, base)
+        for arm in group.arms
+        for base in reference.arms
+        if (arm.seed, arm.curve[-1].step) == (base.seed, base.curve[-1].step)
+        and math.isclose(arm.curve[0].held_out, base.curve[0].held_out, rel_tol=1e-3)
+    ]
+    if not pairs:
+        return None
+    scale = abs(fmean(base.end for _, base in pairs)) or 1.0
+    excesses, margin = [(arm.end - base.end) / scale for arm, base in pairs], None
+    if (count := len(pairs)) > 1 and all(map(math.isfinite, excesses)):
+        margin = _student(count - 1) * stdev(excesses) / math.sqrt(count)
+    gain, theirs = (fmean(arm.gain for arm in arms) for arms in zip(*pairs, strict=True))
+    return Gap(count, fmean(excesses), margin, gain / theirs if theirs > 0 else None)
+
+
+def _student(freedom: int) -> float:
+    """Student's t for a two-sided 95% interval."""
+
+    def tails(t: float) -> float:
+        return float(mpmath.betainc(freedom / 2, 0.5, 0, freedom / (freedom + t * t), True))
+
+    return float(mpmath.findroot(lambda t: tails(t) - 0.05, (1.9, 13), "bisect", verify=False))
+
+
+def verdict(reference: Group, sparse: Group) -> str:
+    """A few sentences for the end of `compare` and `report`."""
+    name, metric = sparse.label, sparse.config.metric
+    theirs = f"{reference.compressor}'s {metric}"
+    if (found := gap(sparse, reference)) is None:
+        return f"{name} and {reference.label} differ in their start or steps, and are not compared"
+    # Otherwise the untrained model would hold the result too.
+    if not reference.mean("gain") > _MARGIN * abs(reference.mean("end")):
+        cure = "Check inner.lr, or raise rounds"
+        return f"{theirs} did not improve by {_MARGIN:.0%}, so this says nothing of {name}. {cure}"
+    seeds, excess, margin, _ = found
+    if not math.isfinite(excess):
+        return f"{name} has diverged: its {metric} is not finite. Check inner.lr"
+    behind = (excess if metric == "loss" else -excess) > _MARGIN
+    unclear = margin is not None and abs(excess) <= margin
+    over = "with this seed" if seeds == 1 else f"over {seeds} seeds"
+    sentences = [
+        f"{name} {'misses' if behind else 'holds'} {theirs} {over}: it ends {abs(excess):.2%} "
+        f"{'above' if excess > 0 else 'below'}, on {sparse.saving} fewer bytes than dense DiLoCo"
+    ]
+    if margin is not None:
+        interval = f"{excess:+z.2%} ± {margin:.2%} (95% interval)"
+        sentences.append(f"The seeds {'do not ' * unclear}tell them apart: {interval}")
+    if shortage := held_out_shortage(sparse.arms[0].held_out_size, sparse.config):
+        sentences.append(shortage)
+    if behind:
+        sentences.append(f"Try {'more seeds, or ' * unclear}{_remedy(sparse)}")
+    return ". ".join(sentences)
+
+
+def held_out_shortage(size: int | None, config: Config) -> str | None:
+    """A sentence, if this many held-out tokens or prompts are too few for a verdict."""
+    enough, items = (ENOUGH_PROMPTS, "prompts") if config.rl.reward else (ENOUGH_TOKENS, "tokens")
+    if size is None or size >= enough:
+        return None
+    return (
+        f"Only {size:,} {items} are held out, and a {_MARGIN:.0%} verdict needs {enough:,}: "
+        "add data, or raise data.held_out_sequences"
+    )
+
+
+def _remedy(group: Group) -> str:
+    config, budget = group.config, group.config.visible.max_bytes
+    if config.outer_settings() is not None:
+        return "a new run without the outer settings"
+    if group.compressor != "visible":
+        return "compressor=visible"
+    # Rate control keeps updates near their limit, so a budget that is far off is not the cause.
+    if budget is not None and group.mean("bytes_moved") / 2 / config.last_round > budget / 4:
+        return f"visible.max_bytes={2 * budget:.0f}"
+    return f"visible.step_scale={config.visible.step_scale / 2:g}"
 
 
 def _reference(group: Group, groups: list[Group]) -> Group | None:

@@ -12,7 +12,7 @@ from typing import Annotated, NamedTuple
 import msgspec
 
 from diloco_recipes.corpus import Checksums
-from diloco_recipes.job import Job
+from diloco_recipes.launch import Job
 from diloco_recipes.runs import WEIGHTS, read_json, write_json
 from diloco_recipes.schema import Pooled
 from diloco_recipes.tokens import shuffled

@@ -9,14 +9,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from diloco_recipes.checkpoints import Checkpoints
 from diloco_recipes.cli import app
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import load_data
 from diloco_recipes.island import train_island
-from diloco_recipes.job import Job
-from diloco_recipes.launch import local_jobs, process_context
+from diloco_recipes.launch import Job, local_jobs, process_context
 from diloco_recipes.network import has_torchft
+from diloco_recipes.outputs import Checkpoints
 from diloco_recipes.schema import Config
 from tests.training.outputs import wait_for
 

@@ -12,8 +12,8 @@ import transformers
 from diloco_recipes.config import load_config
 from diloco_recipes.errors import InputError
 from diloco_recipes.grpo import grpo_loss, log_probs, sample
-from diloco_recipes.logger import read_records
-from diloco_recipes.model import load_model, router_weight
+from diloco_recipes.models import load_model, router_weight
+from diloco_recipes.records import read_records
 from diloco_recipes.runs import as_started, check_folder, claim_folder
 from diloco_sparse import Follower
 from tests.support.architectures import build, load_whole, logits

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM
 from benchmarks.flaky_s3 import FlakyS3
 from diloco_recipes.config import load_config
 from diloco_recipes.errors import InputError
-from diloco_recipes.logger import read_records
 from diloco_recipes.outputs import weights_digest
+from diloco_recipes.records import read_records
 from diloco_recipes.runs import check_folder, claim_folder
 from tests.training.outputs import arms, digest
 

@@ -14,7 +14,7 @@ from transformers.utils import chat_template_utils
 
 from diloco_recipes.corpus import load_corpus, load_prompts
 from diloco_recipes.errors import InputError
-from diloco_recipes.model import build_tokenizer
+from diloco_recipes.models import build_tokenizer
 from diloco_recipes.rows import read_examples
 from diloco_recipes.schema import Config, DataConfig
 from diloco_recipes.template import ChatTemplate

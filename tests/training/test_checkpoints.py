@@ -9,8 +9,8 @@ import psutil
 import pytest
 import torch
 
-from diloco_recipes.checkpoints import Checkpoints
 from diloco_recipes.errors import StoppedError
+from diloco_recipes.outputs import Checkpoints
 from diloco_sparse import FormatError, MismatchError, StoreError, WaitTimeoutError
 from tests.training.runs import load_checkpoint, train_here
 

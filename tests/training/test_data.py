@@ -14,7 +14,7 @@ from diloco_recipes import rows as formats
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import load_corpus, load_data
 from diloco_recipes.errors import InputError
-from diloco_recipes.model import build_tokenizer
+from diloco_recipes.models import build_tokenizer
 from diloco_recipes.rows import BLOCKS, Example, python_reference
 from diloco_recipes.schema import Config, DataConfig
 from diloco_recipes.sites import DataShare

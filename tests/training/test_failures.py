@@ -11,12 +11,12 @@ import pytest
 import torch
 from peft import PeftModel
 
-from diloco_recipes.checkpoints import Checkpoints
 from diloco_recipes.config import load_config
-from diloco_recipes.logger import read_records
-from diloco_recipes.model import ModelSize, load_model
+from diloco_recipes.island import NextToken
+from diloco_recipes.models import ModelSize, load_model
+from diloco_recipes.outputs import Checkpoints
+from diloco_recipes.records import read_records
 from diloco_recipes.runs import check_room, claim_folder
-from diloco_recipes.task import NextToken
 from diloco_sparse import DiLoCoError, Publisher, StoreError
 from tests.training.outputs import digest
 from tests.training.runs import load_checkpoint, train_here

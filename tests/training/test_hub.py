@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from diloco_recipes.config import load_config
 from diloco_recipes.experiment import prepare
-from diloco_recipes.model import build_model, build_tokenizer
+from diloco_recipes.models import build_model, build_tokenizer
 
 COMMIT = "a" * 40
 

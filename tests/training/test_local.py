@@ -15,14 +15,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import Batch, load_corpus
 from diloco_recipes.island import build_inner
-from diloco_recipes.logger import read_records
-from diloco_recipes.model import (
+from diloco_recipes.models import (
     build_model,
     load_model,
     split_model,
     trainable,
     uses_bf16,
 )
+from diloco_recipes.records import read_records
 from diloco_recipes.runs import claim_folder
 from diloco_sparse import naming
 from diloco_sparse.integrations.wandb import comparison_view

@@ -11,8 +11,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import Batch, load_corpus
-from diloco_recipes.logger import read_records
 from diloco_recipes.network import serve_lighthouse
+from diloco_recipes.records import read_records
 from tests.support.islands import free_port
 from tests.training.outputs import arms, digest, wandb_rows
 from tests.training.runs import needs_torchft, site

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from diloco_recipes import task
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import load_data
 from diloco_recipes.errors import StoppedError
-from diloco_recipes.grpo import Policy
-from diloco_recipes.logger import read_records
-from diloco_recipes.model import load_model
+from diloco_recipes.grpo import Grpo, Policy
+from diloco_recipes.models import load_model
 from diloco_recipes.network import serve_lighthouse
+from diloco_recipes.records import read_records
 from diloco_sparse import DiLoCoError, Publisher
 from diloco_sparse.patches import Store
 from tests.training.outputs import arms, digest, wandb_rows
@@ -125,7 +124,7 @@ class WorkerInAThread(Policy):
 @pytest.fixture
 def island(grpo, in_process, monkeypatch):
     """Starts or resumes a lone island in this process."""
-    monkeypatch.setattr(task, "Worker", WorkerInAThread)
+    monkeypatch.setattr("diloco_recipes.grpo.Worker", WorkerInAThread)
     settings = [*grpo, "islands=1", "rounds=3", "sync_every=1", "rl.timeout=20"]
     return partial(train_here, settings, "run")
 
@@ -158,7 +157,7 @@ def test_a_site_that_shares_its_prompts_with_no_other_trains_on_all(grpo, in_pro
             asked.update(prompt.tokens for prompt in prompts)
             return super().roll_out(publication, prompts, seed)
 
-    monkeypatch.setattr(task, "Worker", Noting)
+    monkeypatch.setattr("diloco_recipes.grpo.Worker", Noting)
     Path("task.py").write_text(TASK.replace("range(200)", "range(40)"))
     with serve_lighthouse("127.0.0.1:0", 1) as url:
         alone = [*site(url, "east"), "site.min_islands=1", "publish=store", "sync_every=1"]
@@ -185,7 +184,7 @@ def test_a_stop_does_not_wait_for_a_frozen_worker(island, monkeypatch):
 def rewind(tiny, monkeypatch):
     """Arranges for another island to publish round 0 again, just before a step of this round."""
 
-    def arrange(round, backward=task.Grpo.backward):
+    def arrange(round, backward=Grpo.backward):
         def rewind_first(self, step):
             if self.diloco.round == round:
                 self.publisher.flush()
@@ -193,7 +192,7 @@ def rewind(tiny, monkeypatch):
                     other.publish(load_model(load_config(tiny).model), 0, run=self.diloco.run_id)
             return backward(self, step)
 
-        monkeypatch.setattr(task.Grpo, "backward", rewind_first)
+        monkeypatch.setattr(Grpo, "backward", rewind_first)
 
     return arrange
 

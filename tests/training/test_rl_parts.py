@@ -10,12 +10,11 @@ from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausa
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import Prompt, load_prompts
 from diloco_recipes.errors import InputError
-from diloco_recipes.grpo import Sampler, grpo_loss, log_probs, sample
-from diloco_recipes.logger import Published
-from diloco_recipes.model import load_model
+from diloco_recipes.grpo import Sampler, first_of, grpo_loss, lineage, log_probs, sample
+from diloco_recipes.models import load_model
+from diloco_recipes.records import Published
 from diloco_recipes.schema import DataConfig
 from diloco_recipes.sources import load_function
-from diloco_recipes.task import first_of, lineage
 from diloco_sparse import DiLoCoError, Publisher, WaitTimeoutError
 from diloco_sparse.patches import Store
 

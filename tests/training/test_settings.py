@@ -9,8 +9,8 @@ from transformers import AutoConfig
 
 from diloco_recipes.config import load_config
 from diloco_recipes.island import build_inner
-from diloco_recipes.logger import read_records
-from diloco_recipes.model import build_model, load_model
+from diloco_recipes.models import build_model, load_model
+from diloco_recipes.records import read_records
 from tests.support.islands import flat
 from tests.training.outputs import arms, digest
 from tests.training.runs import train_here

@@ -16,9 +16,9 @@ from diloco_recipes import config as keyfile
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import load_data
 from diloco_recipes.errors import InputError
-from diloco_recipes.job import Job
-from diloco_recipes.logger import read_records
+from diloco_recipes.launch import Job
 from diloco_recipes.network import serve_lighthouse
+from diloco_recipes.records import read_records
 from diloco_recipes.rows import python_reference
 from diloco_recipes.runs import claim_folder
 from diloco_recipes.sites import SiteData

@@ -1,11 +1,12 @@
 import pytest
 
 from diloco_recipes.config import load_config
-from diloco_recipes.summary import Arm, Point, Rl, by_compressor, verdict
+from diloco_recipes.records import Arm, Evaluation, Rl
+from diloco_recipes.report import by_compressor, verdict
 
 
 def arm(compressor, start, end, seed=0, metric="held_out_loss", **more):
-    curve = [Point(0, 0, **{metric: start}), Point(8, 10, **{metric: end})]
+    curve = [Evaluation(0, 0, **{metric: start}), Evaluation(8, 10, **{metric: end})]
     return Arm(
         compressor=compressor,
         compute="fp32",

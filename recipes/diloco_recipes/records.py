@@ -1,4 +1,4 @@
-"""An island's records: in metrics.jsonl, which outlives restarts, in wandb and in the log."""
+"""An island's records, in metrics.jsonl, wandb and its log, and their sums for summary.json."""
 
 import json
 import logging
@@ -10,15 +10,17 @@ from collections.abc import Collection
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 import msgspec
 import wandb
+from msgspec import structs
 from rich.filesize import decimal
 
 from diloco_recipes.errors import writing
-from diloco_recipes.job import Halt, Job
+from diloco_recipes.launch import Halt, Job
+from diloco_recipes.schema import Config
 from diloco_recipes.sites import SiteData
 from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo
 from diloco_sparse.integrations import byte_totals
@@ -34,10 +36,15 @@ logger = logging.getLogger(__name__)
 
 
 class Evaluation(msgspec.Struct, omit_defaults=True):
-    round: int  # As `SparseDiLoCo.round` counts: each fragment's sync is one.
     step: int
+    bytes_moved: float | None = None  # By then. Only summary.json has it.
+    round: int | None = None  # Only metrics.jsonl has it. Each fragment's sync counts as one.
     held_out_loss: float | None = None
     held_out_reward: float | None = None
+
+    @property
+    def held_out(self) -> float:
+        return self.held_out_loss or self.held_out_reward or 0.0
 
 
 class Training(msgspec.Struct):
@@ -69,6 +76,53 @@ class Records(msgspec.Struct):
     evaluations: list[Evaluation] = msgspec.field(default=[], name="evaluation")
     trainings: list[Training] = msgspec.field(default=[], name="training")
     publications: list[Published] = msgspec.field(default=[], name="publication")
+
+
+class Rl(msgspec.Struct):
+    train_reward: list[tuple[int, float]]  # Each round's last step, and its samples' mean reward.
+    staleness: float  # The largest number of rounds by which any samples lagged.
+    patch_bytes: int
+    patch_dense_bytes: int
+    snapshot_bytes: int
+
+
+class Site(msgspec.Struct):
+    """How many sequences or prompts a site has (a stream has 0), and how many it trains on."""
+
+    items: int
+    share: int
+    held_out_checksum: str
+    other_held_out: list[str]
+
+
+class Arm(msgspec.Struct, omit_defaults=True):
+    """The result of one compressor, or of pooled training. Bytes are a mean over the islands."""
+
+    compressor: str
+    compute: str
+    curve: list[Evaluation]
+    bytes_moved: float
+    dense_bytes: float  # What a dense ring all-reduce would have sent plus received.
+    sync_seconds: float  # The median time for which a round's fragments held training up.
+    digests: dict[str, str]
+    seed: int = 0
+    held_out_size: int | None = None  # In tokens, or in RL in prompts.
+    rl: Rl | None = None
+    site: Site | None = None
+
+    @property
+    def end(self) -> float:
+        return self.curve[-1].held_out
+
+    @property
+    def gain(self) -> float:
+        """How far the loss fell, or the reward rose."""
+        return (self.end - self.curve[0].held_out) * (1 if self.rl else -1)
+
+
+class Summary(msgspec.Struct):
+    version: int = 1
+    arms: list[Arm] = []
 
 
 def read_records(folder: Path) -> Records:
@@ -137,7 +191,7 @@ class RunLogger:
         self._wandb.record_settings({**diloco.settings, "compressor": self._job.config.arm})
         self._wandb.load_state_dict({"round": diloco.round, **byte_totals(records.reports)})
         first = records.evaluations[:1] if diloco.round == 0 and not self._sites.settled else []
-        self._uncharted = [getattr(entry, self._held_out) for entry in first]
+        self._uncharted = [entry.held_out for entry in first]
 
     def on_step(self, metrics: dict[str, float], tokens: int) -> None:
         self._tokens += tokens
@@ -163,7 +217,7 @@ class RunLogger:
         step = min(round, self._job.config.last_round) * self._job.period
         self._uncharted = [value]
         with self._halt.deferring():
-            self._append("evaluation", Evaluation(round, step, **{self._held_out: value}))
+            self._append("evaluation", Evaluation(step, round=round, **{self._held_out: value}))
             self._chart_held_out()
             if pooled := self._job.pooled_curve.get(step):
                 excess = 100 * (value - pooled) / abs(pooled)
@@ -236,4 +290,50 @@ def _merged(reports: list[RoundReport]) -> RoundReport:
         seconds={phase: max(r.seconds[phase] for r in reports) for phase in reports[0].seconds},
         blocked_seconds=max(report.blocked_seconds for report in reports),
         healed=next((report.healed for report in reports if report.healed), None),
+    )
+
+
+def summarise(config: Config, folder: Path) -> Arm:
+    """An arm as far as its islands' records go."""
+    records = [read_records(folder / "islands" / name) for name in config.local_islands]
+    islands = [_without_repeats(each.reports) for each in records]
+
+    def total(kind: str, last: int | None = None) -> float:
+        reports = ([r for r in each if last is None or r.round <= last] for each in islands)
+        return fmean(byte_totals(each)[kind] for each in reports)
+
+    evaluations = {evaluation.step: evaluation for evaluation in records[0].evaluations}
+    curve = [evaluations[step] for step in sorted(evaluations)]
+    blocked = [r.blocked_seconds for reports in islands for r in reports if r.contributors]
+    return Arm(
+        compressor=config.arm,
+        compute=config.compute,
+        curve=[structs.replace(e, bytes_moved=total("bytes", e.round), round=None) for e in curve],
+        bytes_moved=total("bytes"),
+        dense_bytes=total("dense_bytes"),
+        sync_seconds=median(blocked or [0.0]) * config.fragments,
+        digests={},
+        seed=config.seed,
+        rl=_summarise_rl(config, records) if config.rl.reward else None,
+    )
+
+
+def _without_repeats(reports: list[RoundReport]) -> list[RoundReport]:
+    """Drop the earlier reports of rounds that were rerun after a crash."""
+    last = {report.round: report for report in reports if report.committed and report.contributors}
+    return [r for r in reports if not (r.committed and r.contributors) or last[r.round] is r]
+
+
+def _summarise_rl(config: Config, records: list[Records]) -> Rl:
+    steps = config.steps_per_round(config.island_names.index(config.local_islands[0]))
+    rounds = defaultdict[int, list[dict[str, float]]](list)
+    for island in records:
+        for round, metrics in {each.round: each.metrics for each in island.trainings}.items():
+            rounds[round * steps // config.fragments].append(metrics)
+    # All islands see the same store, but one may have ended before another's last upload.
+    published = {each.round: each for island in records for each in island.publications}
+    return Rl(
+        [(step, fmean(m["train_reward"] for m in rounds[step])) for step in sorted(rounds)],
+        max((m["staleness"] for metrics in rounds.values() for m in metrics), default=0),
+        **patch_totals(published.values()),
     )
