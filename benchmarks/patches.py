@@ -7,6 +7,7 @@ size.
 import argparse
 import statistics
 import time
+from collections import deque
 
 import testbed
 import torch
@@ -31,9 +32,7 @@ class Ours:
 
     @staticmethod
     def publish(mirror, new):
-        frames = []
-        Encoder(mirror, Weights.of(new), mirror).write(frames.append, None)
-        return b"".join(frames)
+        return b"".join(Encoder(mirror, Weights.of(new), mirror).frames(None))
 
     @staticmethod
     def follow(tensors, patch):
@@ -65,7 +64,7 @@ def time_layouts(old, new, repeats, clock):
     mirror = Weights.of(copy)
     for _ in range(repeats + 1):
         for name, layout in layouts.items():
-            Encoder(None, Weights.of(old), mirror).write(lambda _: None, None)
+            deque(Encoder(None, Weights.of(old), mirror).frames(None), maxlen=0)
             for key, tensor in target.items():
                 tensor.copy_(old[key])
             start = clock()

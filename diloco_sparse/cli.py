@@ -11,9 +11,8 @@ from rich.console import Console
 
 from diloco_sparse.errors import FormatError, InputError, StoreError
 from diloco_sparse.integrations.engines import ServerError, Sglang, Vllm
-from diloco_sparse.keys import NO_KEY, load_key, write_key
+from diloco_sparse.keys import followers_key, load_key, write_key
 from diloco_sparse.patches import Follower, files
-from diloco_sparse.patches.format import followers_key
 from diloco_sparse.status import show_status
 
 app = typer.Typer()
@@ -68,7 +67,7 @@ def follow(
     if vllm and sglang:
         raise InputError("give --vllm or --sglang, not both")
     server = Vllm(vllm, folder) if vllm else Sglang(sglang, folder) if sglang else None
-    follower = Follower(url, folder, key=load_key(key) or NO_KEY)
+    follower = Follower(url, folder, key=key)
     for ending in signal.SIGTERM, signal.SIGHUP:  # A paused server is then resumed.
         if signal.getsignal(ending) != signal.SIG_IGN:
             signal.signal(ending, signal.default_int_handler)

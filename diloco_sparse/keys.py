@@ -7,13 +7,14 @@ import string
 from functools import partial
 from pathlib import Path
 
-from diloco_sparse.errors import InputError
-from diloco_sparse.wire.envelope import KEY_SIZE, key_id
+from diloco_sparse.errors import InputError, MismatchError
+from diloco_sparse.wire.envelope import KEY_SIZE, derive, key_id
 
 NO_KEY = "none"
 _KEY_VARIABLE = "DILOCO_SPARSE_KEY"
 _FILE_VARIABLE = "DILOCO_SPARSE_KEY_FILE"
 _MAX_FILE_SIZE = 4096
+_ONLY_READS = "this is a followers' key, which only reads; give the islands' key"
 
 KeySource = bytes | str | os.PathLike[str] | None
 
@@ -50,7 +51,7 @@ def require_key(source: KeySource, store: str | None) -> bytes | None:
     Anything but a place on this machine needs a key, or the word `none` as the user's own choice.
     """
     if isinstance(key := load_key(source), FollowersKey):
-        raise ValueError("this is a followers' key, which only reads; give the islands' key")
+        raise ValueError(_ONLY_READS)
     chosen = source is not None or _KEY_VARIABLE in os.environ or _FILE_VARIABLE in os.environ
     if not chosen and re.match(r"(?!file:)[\w+]+://", store or ""):
         raise ValueError(
@@ -60,6 +61,13 @@ def require_key(source: KeySource, store: str | None) -> bytes | None:
             f"`{NO_KEY}` instead, as in {_KEY_VARIABLE}={NO_KEY}"
         )
     return key
+
+
+def followers_key(key: bytes) -> bytes:
+    """The key that is derived from the islands' key to seal what they publish."""
+    if isinstance(key, FollowersKey):
+        raise MismatchError(_ONLY_READS)
+    return FollowersKey(derive(key, b"followers"))
 
 
 def _read(path: str | os.PathLike[str]) -> bytes:

@@ -1,8 +1,7 @@
 """Creates the patch between two sets of tensors, and verifies and applies it."""
 
-import os
 from collections import deque
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Container, Generator, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from typing import Self
@@ -13,13 +12,11 @@ from torch import Tensor
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.kernels import patch_cpu
 from diloco_sparse.kernels.device import parallel_stream
-from diloco_sparse.keys import KeySource, load_key
+from diloco_sparse.keys import KeySource, followers_key, load_key
 from diloco_sparse.patches import format, gpu, tensors
-from diloco_sparse.patches.format import Coded, Edit, Patch, Tail, UlpDeltas, coder_for
+from diloco_sparse.patches.format import Attached, Coded, Edit, Patch, Tail, UlpDeltas, coder_for
 from diloco_sparse.patches.tensors import Chunk, Hashes, SparseWrite, Weights, combine_hashes
 from diloco_sparse.wire.primitives import Bytes, digest, pack
-
-Emit = Callable[[memoryview], object]
 
 _KEPT_BYTES = 2**25
 """How many bytes of edits `apply_patch` keeps from verifying. The rest is decoded again."""
@@ -33,10 +30,8 @@ def create_patch(
     Both must have the same names, dtypes and shapes, on any device. With the islands' `key`, the
     patch is sealed for their followers. It is found as for `SparseDiLoCo`.
     """
-    frames: list[memoryview] = []
-    sealing = (secret := load_key(key)) and format.followers_key(secret)
-    Encoder(Weights.of(old), Weights.of(new)).write(frames.append, sealing)
-    return b"".join(frames)
+    sealing = (secret := load_key(key)) and followers_key(secret)
+    return b"".join(Encoder(Weights.of(old), Weights.of(new)).frames(sealing))
 
 
 def apply_patch(tensors: Mapping[str, Tensor], patch: bytes, *, key: KeySource = None) -> None:
@@ -46,8 +41,6 @@ def apply_patch(tensors: Mapping[str, Tensor], patch: bytes, *, key: KeySource =
     they were: `MismatchError` if they are not the base, `FormatError` if the patch is damaged.
     `key` is the followers' or the islands'; with one, a patch that is not sealed is refused.
     """
-    if isinstance(patch, str | os.PathLike):
-        raise ValueError("patch must be the patch's bytes, not its path")
     Decoder(Patch(patch, load_key(key)), Weights.of(tensors)).verify(_KEPT_BYTES).write()
 
 
@@ -73,11 +66,12 @@ class Encoder:
         self._schema, self._is_snapshot = new.schema(), old is None
         if old is not None:
             tensors.require_same(old.schema(), self._schema, "the old weights", "the new")
-        self._old, self._new, self._mirror = old or Weights(), new, mirror
+        self._old, self._new, self._mirror = old or Weights(), new, mirror or Weights()
         self._before, self._after = Hashes(self._old.hashes or {}), Hashes()
+        self._mirror.hashes = None  # Until the last frame, it is half old and half new.
 
-    def write(self, emit: Emit, key: bytes | None, files: format.Attached | None = None) -> Tail:
-        """Emit the patch, with only a few sections in memory at a time."""
+    def frames(self, key: bytes | None, files: Attached | None = None) -> Generator[memoryview]:
+        """Yield the patch, with only a few sections in memory at a time. It sets `tail` last."""
         writer, total = format.Writer(self._schema, files or {}, key), 0
         sections = tensors.sections_of(self._schema)
 
@@ -85,25 +79,23 @@ class Encoder:
             coded, changed = zip(*map(self._encode, sections[index]), strict=True)
             return writer.frame(index, format.encode_section(coded)), sum(changed)
 
-        emit(writer.start.data)
+        yield writer.start.data
         for batch, diffs in gpu.compare(self._old, self._new, sections):
             rest = [chunk for index in batch for chunk in sections[index] if chunk not in diffs]
             self._read_old = self._old.reader(() if self._is_snapshot else rest)
             self._read_new, self._diffs = self._new.reader(rest), diffs
             for data, changed in parallel_stream(frame, batch):
-                emit(data.data)
+                yield data.data
                 total += changed
-        if self._mirror is not None:
-            self._mirror.hashes = self._after
+        self._mirror.hashes = self._after
         base = None if self._is_snapshot else combine_hashes(self._schema, self._before)
-        tail = Tail(base, combine_hashes(self._schema, self._after), total)
-        emit(writer.frame(len(sections), pack(tail)).data)
-        return tail
+        self.tail = Tail(base, combine_hashes(self._schema, self._after), total)
+        yield writer.frame(len(sections), pack(self.tail)).data
 
     def _encode(self, chunk: Chunk) -> tuple[Coded, int]:
         """Code a chunk, and count its changes."""
         coder = coder_for(self._schema[chunk.name].dtype)
-        mirror = self._mirror[chunk.name] if self._mirror else None
+        mirror = self._mirror.get(chunk.name)
         if chunk in self._diffs:
             (self._before[chunk], self._after[chunk]), base, entries = self._diffs[chunk]
             keys, places, ulps, counts = patch_cpu.unpack_entries(entries)

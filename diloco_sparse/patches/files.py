@@ -4,7 +4,6 @@ The safetensors library hands out whole tensors, in torch's dtypes only, and can
 piece by piece. The format is a JSON header before raw bytes, so that is read here.
 """
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -51,7 +50,7 @@ def _shards(folder: Path) -> list[str]:
     if not (folder / _INDEX).is_file():
         return sorted(path.name for path in folder.glob(f"[!.]*{_SUFFIX}"))
     try:
-        names = json.loads((folder / _INDEX).read_bytes())["weight_map"]
+        names = msgspec.json.decode((folder / _INDEX).read_bytes())["weight_map"]
         return sorted(set(map(_checked, msgspec.convert(names, dict[str, str]).values())))
     except (ValueError, LookupError, TypeError, RecursionError, msgspec.MsgspecError) as error:
         raise FormatError(f"{folder / _INDEX} is malformed: {error!r}") from None
@@ -106,7 +105,7 @@ def _add_tensors(weights: Weights, header: bytes, file: BinaryIO) -> int:
         layout = Layout(entry.dtype, entry.shape)
         if key in weights or entry.data_offsets != (end, end + layout.nbytes):
             raise FormatError(f"{file.name}: tensor {key!r} is repeated, or has the wrong offsets")
-        weights[key] = FileBytes(layout, file, start + end)
+        weights[key] = FileBytes(layout, file.fileno, start + end)
         end += layout.nbytes
     return start + end
 
@@ -151,7 +150,7 @@ def create_file(old: Path, new: Path, output: Path, key: bytes | None) -> list[s
         (before, theirs), (after, ours) = _open_all(old, stack), _open_all(new, stack)
         files: Attached = {n: (digest(d),) if theirs.get(n) == d else d for n, d in ours.items()}
         with stack.enter_context(_creating(output)).open("wb") as file:
-            Encoder(before, after).write(file.write, key, files)
+            file.writelines(Encoder(before, after).frames(key, files))
     return sorted({*_names_in(new)} - ours.keys()) if new.is_dir() else []
 
 

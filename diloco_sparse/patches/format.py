@@ -13,7 +13,7 @@ from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.kernels import golomb, patch_cpu
 from diloco_sparse.kernels.device import Ints
 from diloco_sparse.kernels.patch_cpu import CLASSES, LANES, Words
-from diloco_sparse.keys import FollowersKey
+from diloco_sparse.keys import followers_key
 from diloco_sparse.patches.tensors import CHUNK, Chunk, Schema, SparseWrite, sections_of
 from diloco_sparse.wire import envelope, primitives
 from diloco_sparse.wire.envelope import MessageId
@@ -265,13 +265,6 @@ def _split(data: Bytes) -> tuple[Bytes, Bytes]:
     if end > len(data):
         raise FormatError("the patch is cut short, or a length in it is damaged")
     return data[4:end], data[end:]
-
-
-def followers_key(key: bytes) -> bytes:
-    """The key that is derived from the islands' key to seal what they publish."""
-    if isinstance(key, FollowersKey):
-        raise MismatchError("this is a followers' key, which only reads; give the islands' key")
-    return FollowersKey(envelope.derive(key, b"followers"))
 
 
 def unwrap(message: Bytes, message_id: MessageId, key: bytes | None) -> tuple[Bytes, bytes | None]:

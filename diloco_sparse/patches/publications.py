@@ -17,7 +17,7 @@ import msgspec
 from diloco_sparse.errors import FormatError
 from diloco_sparse.patches.files import Files
 from diloco_sparse.patches.format import Patch, Record, unwrap
-from diloco_sparse.patches.tensors import Scratch
+from diloco_sparse.patches.tensors import spool
 from diloco_sparse.store import Location, ObjectStore, Options
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.primitives import Bytes, concatenate, digest, pack, unpack
@@ -138,12 +138,8 @@ class Store:
     def download(self, item: Item) -> Patch:
         """Download a patch or a snapshot. Raises `FileNotFoundError` if it has been pruned."""
         pieces = self.objects.download(item.path, item.size)
-        if item.size <= _MAX_IN_MEMORY:  # A long chain of mapped files would use up descriptors.
-            return Patch(concatenate(pieces), self.key)
-        file = Scratch()
-        for piece in pieces:
-            file.append(piece)
-        return Patch(file.contents(), self.key)
+        is_small = item.size <= _MAX_IN_MEMORY  # A long chain of files would use up descriptors.
+        return Patch(concatenate(pieces) if is_small else spool(pieces), self.key)
 
     def prune(self, manifests: list[Manifest], keep: int) -> None:
         """Delete what is older than the last `keep` snapshots: the manifests, and then all data."""

@@ -4,9 +4,10 @@ import logging
 import re
 import secrets
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,14 +16,13 @@ import torch
 from torch import Tensor
 
 from diloco_sparse.errors import DiLoCoError, MismatchError, StoreError
-from diloco_sparse.keys import KeySource, require_key
+from diloco_sparse.keys import KeySource, followers_key, require_key
 from diloco_sparse.patches import publications
 from diloco_sparse.patches.codec import Encoder
 from diloco_sparse.patches.convert import Converter
 from diloco_sparse.patches.files import Files, read_files
-from diloco_sparse.patches.format import followers_key
 from diloco_sparse.patches.publications import PENDING, VERSION, Manifest, Publication, Store
-from diloco_sparse.patches.tensors import Model, Scratch, Weights
+from diloco_sparse.patches.tensors import Model, Weights, spool
 from diloco_sparse.store import Location, Options
 
 logger = logging.getLogger("diloco_sparse")
@@ -177,7 +177,7 @@ class Publisher(AbstractContextManager["Publisher"]):
     def _respool(self) -> None:
         """Replace the queued versions with a snapshot of the newest weights."""
         with self._lock:
-            if self._copy:  # Without one, the next version will be a snapshot anyway.
+            if self._copy.hashes is not None:  # Otherwise the next version is a snapshot anyway.
                 self._spool(self._copy, replace=True)
 
     def _spool(self, new: Weights, *, replace: bool) -> None:
@@ -186,7 +186,7 @@ class Publisher(AbstractContextManager["Publisher"]):
         if new.schema() != self._copy.schema():
             self._copy = Weights()  # The old copy makes room first.
             self._copy = Weights.empty(new.schema(), on_disk=not new.tensors())
-        elif not replace and self._spool_error is None:
+        elif self._copy.hashes is not None and not replace and self._spool_error is None:
             digest = self._write(self._copy, new, objects)
             self._since_snapshot += 1
         try:
@@ -202,17 +202,17 @@ class Publisher(AbstractContextManager["Publisher"]):
         self._uploader.submit(version, replace)
 
     def _write(self, old: Weights | None, new: Weights, objects: Objects) -> bytes:
-        """Add an object, and return its result's digest. A full disk still updates the copy."""
-        mirror = None if new is self._copy else self._copy
-        try:
-            file = Scratch()
-            tail = Encoder(old, new, mirror).write(file.append, self._store.key)
-        except BaseException:
-            if mirror is not None:
-                self._copy = Weights()  # It may be half old and half new.
-            raise
-        objects[tail.base] = file.contents()
-        return tail.result
+        """Add an object, and return its result's digest."""
+        encoder = Encoder(old, new, mirror=None if new is self._copy else self._copy)
+        with closing(encoder.frames(self._store.key)) as frames:
+            try:
+                data = spool(frames)
+            except StoreError:
+                with suppress(OSError):  # The copy is still updated, for `flush` to send later.
+                    deque(frames, maxlen=0)
+                raise
+        objects[encoder.tail.base] = data
+        return encoder.tail.result
 
 
 class _Uploader:

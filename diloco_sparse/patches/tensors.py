@@ -7,12 +7,11 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import msgspec
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from diloco_sparse import shards
@@ -116,12 +115,13 @@ class TorchBytes:
         elif isinstance(edit, SparseWrite):
             part = self.part(chunk).clone()
             words = part[: len(part) // 2 * 2].view(torch.int16)
-            words[self._upload(edit.positions)] = self._upload(edit.values.view(np.int16))
+            values = device.put(edit.values.view(np.int16), part.device)
+            words[device.put(edit.positions, part.device)] = values
             self.put(chunk, part)
         elif self._bytes is not None:
             self.read(chunk)[:] = edit
         else:
-            self.put(chunk, self._upload(edit.copy()))
+            self.put(chunk, device.put(edit.copy(), self.tensor.device))
 
     def part(self, chunk: Chunk) -> Tensor:
         """Like `read`, but on the tensor's device and at an even address."""
@@ -145,21 +145,18 @@ class TorchBytes:
         flat, shape = torch.arange(first, last, device=integers.device), integers.shape
         return integers, tuple(flat // math.prod(shape[i + 1 :]) % n for i, n in enumerate(shape))
 
-    def _upload(self, array: NDArray[Any]) -> Tensor:
-        return device.upload(torch.from_numpy(array), self.tensor.device)
-
 
 class FileBytes:
     """The same for a tensor in an open file. It is read and not mapped, so it takes no memory."""
 
     gpu = None
 
-    def __init__(self, layout: Layout, file: Any, offset: int) -> None:
-        self.layout, self._file, self._offset = layout, file, offset
+    def __init__(self, layout: Layout, fileno: Callable[[], int], offset: int) -> None:
+        self.layout, self._fileno, self._offset = layout, fileno, offset
 
     def read(self, chunk: Chunk) -> Bytes:
         data = np.empty(chunk.size, np.uint8)
-        if os.preadv(self._file.fileno(), [data.data], self._offset + chunk.start) != len(data):
+        if os.preadv(self._fileno(), [data.data], self._offset + chunk.start) != len(data):
             raise FormatError("a weights file shrank while it was being read")
         return data
 
@@ -167,7 +164,7 @@ class FileBytes:
         data = edit.into(self.read(chunk)) if isinstance(edit, SparseWrite) else edit
         end = self._offset + chunk.start + chunk.size
         while len(data):
-            data = data[os.pwrite(self._file.fileno(), data.data, end - len(data)) :]
+            data = data[os.pwrite(self._fileno(), data.data, end - len(data)) :]
 
     def part(self, chunk: Chunk) -> Tensor:
         return torch.from_numpy(self.read(chunk))
@@ -177,7 +174,7 @@ class Weights(dict[str, TorchBytes | FileBytes]):
     """Named tensors, which are read and written a chunk at a time."""
 
     hashes: Hashes | None = None
-    """The hashes of all chunks, which a publisher's own copy remembers."""
+    """The hashes of all chunks, which a publisher's copy has while it holds one whole version."""
 
     @classmethod
     def of(cls, tensors: Mapping[str, Tensor]) -> Self:
@@ -190,9 +187,12 @@ class Weights(dict[str, TorchBytes | FileBytes]):
         """Allocate tensors on the host, or in a temporary file that lasts as long as they do."""
         if not on_disk:
             return cls.of({name: layout.empty() for name, layout in schema.items()})
-        file, placed, end = Scratch(), cls(), 0
+        with writing_to(None):
+            file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        fileno, placed, end = file.fileno, cls(), 0
+        weakref.finalize(fileno, file.close)
         for name, layout in schema.items():
-            placed[name] = FileBytes(layout, file, end)
+            placed[name] = FileBytes(layout, fileno, end)
             end += layout.nbytes
         return placed
 
@@ -276,31 +276,14 @@ def combine_hashes(schema: Schema, hashes: Hashes) -> bytes:
     return digest(pack(schema), *(hashes[chunk] for chunk in sorted(hashes)))
 
 
-class Scratch:
-    """A temporary file with no name. It goes with its last use, even if the process is killed."""
-
-    def __init__(self) -> None:
-        with writing_to(None):
-            file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        weakref.finalize(self, file.close)
-        self.fileno = file.fileno
-        self._failure: OSError | None = None
-
-    def append(self, data: memoryview) -> None:
-        """A failure is left for `contents` to raise, so that the writer can finish its work."""
-        try:
-            while data and self._failure is None:
-                data = data[os.write(self.fileno(), data) :]
-        except OSError as error:
-            self._failure = error
-            os.ftruncate(self.fileno(), 0)
-
-    def contents(self) -> memoryview:
-        with writing_to(None):
-            if self._failure is not None:
-                raise self._failure
-            size = os.fstat(self.fileno()).st_size  # An empty file cannot be mapped.
-            return memoryview(mmap.mmap(self.fileno(), 0, access=mmap.ACCESS_COPY) if size else b"")
+def spool(pieces: Iterable[memoryview]) -> memoryview:
+    """Map a temporary file of these bytes. It has no name, so even a kill leaves nothing behind."""
+    with writing_to(None), tempfile.TemporaryFile() as file:
+        file.writelines(pieces)
+        file.flush()
+        if not file.tell():  # An empty file cannot be mapped.
+            return memoryview(b"")
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
 
 
 @contextmanager
@@ -309,6 +292,8 @@ def writing_to(folder: os.PathLike[str] | None) -> Iterator[None]:
     try:
         yield
     except OSError as error:
+        if error.errno is None:  # It is not the system's, but a store's for a missing object.
+            raise
         where = folder or f"the temporary folder {tempfile.tempdir or 'of the system'}"
         advice = "" if folder else "; make room, or set TMPDIR to another"
-        raise StoreError(f"cannot write to {where}: {error.strerror or error}{advice}") from error
+        raise StoreError(f"cannot write to {where}: {error.strerror}{advice}") from error

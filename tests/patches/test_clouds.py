@@ -8,7 +8,7 @@ import pytest
 from obstore.store import from_url
 
 from diloco_sparse import Follower, MismatchError, Publisher, StoreError
-from diloco_sparse.patches.format import followers_key
+from diloco_sparse.keys import followers_key
 from diloco_sparse.patches.publications import Manifest, Store
 from tests.support.clouds import ONE_TRY, SECRET, point_at
 from tests.support.golden import KEY

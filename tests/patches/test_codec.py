@@ -13,8 +13,9 @@ from safetensors.torch import load_file, save_file
 
 from diloco_sparse import FormatError, MismatchError, apply_patch, create_patch
 from diloco_sparse.kernels import patch_cpu as cpu
+from diloco_sparse.keys import followers_key
 from diloco_sparse.patches import codec, files, tensors
-from diloco_sparse.patches.format import Patch, Tail, Writer, decode_section, followers_key
+from diloco_sparse.patches.format import Patch, Tail, Writer, decode_section
 from diloco_sparse.patches.tensors import Chunk, Layout, Weights
 from diloco_sparse.wire.primitives import concatenate, pack
 from tests.support.damage import damaged
@@ -273,7 +274,7 @@ def test_a_name_never_leads_outside_its_folder(name, suffix, tmp_path):
     old = save_folder(tmp_path / "old", step(1), 1)
     with (tmp_path / "patch").open("wb") as file:
         encoder = codec.Encoder(Weights.of(step(1)), Weights.of(step(2)))
-        encoder.write(file.write, None, {name + suffix: b"{}"})
+        file.writelines(encoder.frames(None, {name + suffix: b"{}"}))
     with pytest.raises(FormatError, match="not a plain file name"):
         files.apply_file(old, files.open_patch(tmp_path / "patch", None), tmp_path / "out")
     assert {path.name for path in tmp_path.iterdir()} == {"old", "patch"}

@@ -10,9 +10,9 @@ from msgspec import structs
 from safetensors.torch import load_file, save_file
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher
+from diloco_sparse.keys import followers_key
 from diloco_sparse.patches import Store
 from diloco_sparse.patches.files import apply_file, create_file, open_patch
-from diloco_sparse.patches.format import followers_key
 from tests.support.golden import GOLDEN, KEY, golden_pair
 from tests.support.islands import together
 from tests.support.patches import downloads, identical, publish, save_folder, step

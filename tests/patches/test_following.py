@@ -11,8 +11,8 @@ from obstore.exceptions import GenericError
 from torch import nn
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher, StoreError
+from diloco_sparse.keys import followers_key
 from diloco_sparse.patches import publisher as publisher_module
-from diloco_sparse.patches.format import followers_key
 from diloco_sparse.patches.publications import Item, Manifest, Store
 from diloco_sparse.patches.tensors import TorchBytes
 from diloco_sparse.wire import envelope

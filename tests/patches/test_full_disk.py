@@ -173,6 +173,24 @@ def test_a_sharded_model_is_gathered_to_the_end_and_must_be_published_again(
     assert all(tensor.eq(2).all() for tensor in served.values())
 
 
+def test_a_disk_that_has_no_room_for_the_copy_of_a_sharded_model_is_named(url, temporary):
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh, publisher = init_device_mesh("cpu", (1,)), Publisher(url, dtype=None)
+        names = "layers.0.weight", "layers.1.weight"
+        weights = {name: distribute_tensor(torch.ones(999), mesh, [Shard(0)]) for name in names}
+        # Each layer is gathered to a file of its own, and the publisher's copy holds both.
+        with pytest.raises(StoreError, match=f"{temporary}: File too large"), room_for(5000):
+            publisher.publish(weights)
+        with pytest.raises(StoreError, match="must be published again"):
+            publisher.flush()
+        publisher.publish(weights), publisher.flush()
+    finally:
+        dist.destroy_process_group()
+    Follower(url, served := {name: torch.zeros(999) for name in names}).update()
+    assert all(tensor.eq(1).all() for tensor in served.values())
+
+
 def test_a_follower_names_its_full_temporary_folder(url, temporary, monkeypatch):
     monkeypatch.setattr(publications, "_MAX_IN_MEMORY", 0)
     publish(Publisher(url), 1)
@@ -183,10 +201,11 @@ def test_a_follower_names_its_full_temporary_folder(url, temporary, monkeypatch)
     assert follower.update().step == 1 and identical(weights, step(1))
 
 
-def test_an_object_that_a_full_store_left_empty_is_gone_around(url, monkeypatch):
+@pytest.mark.parametrize("fault", [lambda path: path.write_bytes(b""), Path.unlink])
+def test_a_large_object_that_is_empty_or_missing_is_gone_around(url, monkeypatch, fault):
     monkeypatch.setattr(publications, "_MAX_IN_MEMORY", 0)
     publish(Publisher(url, snapshot_every=1), 1, 2)
-    (url / newest_items(url)[-1].path).write_bytes(b"")
+    fault(url / newest_items(url)[-1].path)
     assert holds(url, step(2))
 
 

@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher
-from diloco_sparse.patches.format import followers_key
+from diloco_sparse.keys import followers_key
 from diloco_sparse.patches.publications import Store
 from tests.support.golden import GOLDEN, KEY
 from tests.support.patches import (

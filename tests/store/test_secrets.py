@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.flaky_s3 import FlakyS3
 from diloco_sparse import Bucket, StoreError
-from diloco_sparse.patches.format import followers_key
+from diloco_sparse.keys import followers_key
 from diloco_sparse.store import ObjectStore, SetupError
 from tests.support.clouds import NOWHERE, ONE_TRY, S3, point_at
 from tests.support.islands import Site
