@@ -4,6 +4,7 @@ import os
 import time
 import weakref
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from numbers import Integral
@@ -16,19 +17,7 @@ from diloco_sparse.keys import KeySource, load_key
 from diloco_sparse.store import SetupError, at_once
 from diloco_sparse.transport import bucket_log, snapshots
 from diloco_sparse.transport.base import Record, Replica, Standing, Update
-from diloco_sparse.transport.bucket_log import (
-    Log,
-    Manifest,
-    MaybeRecord,
-    Offer,
-    Part,
-    Seat,
-    Snapshot,
-    StoredRecord,
-    record_path,
-    settings_path,
-    update_path,
-)
+from diloco_sparse.transport.bucket_log import Log, Manifest, Offer, Part, Seat, StoredRecord
 from diloco_sparse.transport.quorum import Quorum, comparable, difference
 from diloco_sparse.transport.roster import Lockstep, Roster
 from diloco_sparse.wire.primitives import Bytes, digest, pack
@@ -36,11 +25,10 @@ from diloco_sparse.wire.primitives import Bytes, digest, pack
 _MAX_NOTES, _MAX_NOTE, _AT_ONCE = 32, 256, 8
 _LONGEST_REPLAY = 64
 """An island that is further behind a snapshot loads that, even if the log would do."""
+_MOST_LOOKS = 16
+"""How often a reader looks for an object that it needs, which may only lag: for over a second."""
 _PRECISION = "compressor's precision"
-_NOT_IN_VERSION_1 = (
-    "format of updates",
-    *(f"compressor's {key}" for key in ("adaptive", "spacings", "displacements")),
-)
+_NOT_IN_VERSION_1 = [f"compressor's {key}" for key in ("adaptive", "spacings", "displacements")]
 """What is not compared with a run of format version 1. No update depends on these."""
 
 
@@ -110,17 +98,20 @@ class Bucket:
     def settings(self, key: KeySource = None) -> dict[str, str]:
         """What the run's islands have agreed on, by label. It is empty if there is no run."""
         log = Log(self.url, load_key(key), self.store_options)
-        return _stored_settings(log, manifest, 0) if (manifest := log.manifest()) else {}
+        return log.settings(manifest, 0) if (manifest := log.manifest()) else {}
 
 
 class Session:
     """One rank's place in the log. Only the first rank uses the roster and the small objects."""
 
-    def __init__(self, bucket: Bucket, replica: Replica, log: Log) -> None:
-        self.bucket, self.replica, self.log = bucket, replica, log
-        self.roster = Roster(log, replica.name, bucket.lease, bucket._notes)
-        weakref.finalize(self, self.roster.leave, wait=False)
-        self._manifest: Manifest | None = None
+    def __init__(self, bucket: Bucket, replica: Replica, log: Log, steps: Lockstep) -> None:
+        self.bucket, self.replica, self.log, self.steps = bucket, replica, log, steps
+        steps.final = (SetupError,)
+        self._manifest = self._open()
+        steps.final = ()  # Mid-run even a wrong login is outwaited: it may be renewed.
+        self.roster = roster = Roster(log, replica.name, bucket.lease, bucket._notes)
+        weakref.finalize(self, roster.leave, wait=False)
+        self.snapshots = snapshots.Snapshots(replica, roster, steps.ranks, bucket.snapshot_every)
         self.run, self.first_round, self.round = b"", 0, -1
         self.previous: StoredRecord | None = None
         """The record that led to `round`."""
@@ -130,59 +121,63 @@ class Session:
         """How many of those ends came before the island's unsent steps."""
         self.at_end: float | None = None
         """When `round` was last known to be the end of the log."""
-        self.offered: set[tuple[Part, ...]] = set()
+        self._uploaded: set[tuple[Part, ...]] = set()
         """The updates that this process has offered for the next round."""
         self._updates: dict[Part, tuple[Bytes, Any]] = {}
         """This rank's part of the updates for the next round, as far as they have been checked."""
 
     def enter(self, steps: Lockstep) -> None:
         """Join the run, or check that this island still belongs to it, as after a load."""
-        standing, origin = self.replica.standing(), b""
-        if self._manifest is None:
-            steps.final = (
-                SetupError,
-            )  # Mid-run even a wrong login is outwaited: it may be renewed.
-            self._manifest = self._open(steps)
-            steps.final = ()
+        self.steps, standing, origin = steps, self.replica.standing(), b""
         if (standing.run, standing.round) != (self.run, self.round):
-            self._find_run(steps, standing)
+            self._find_run(standing)
             if not (standing.slots or self.bucket.read_only or self.at_end):
-                origin = self.base(steps)
-                self._require_same_experiment(steps, origin)
-            self._find_place(steps)
+                self._require_same_experiment(origin := self.base())
+            self._find_place()
             self.at_end = None
-        self.roster.says.setdefault(
-            "outlook", standing.outlook
-        )  # No seat is seen without its plan.
         while not (self.bucket.read_only or steps.first(partial(self.roster.sit, origin), bool)):
             steps.wait("a seat in the bucket")
 
-    def base(self, steps: Lockstep) -> bytes:
+    def base(self) -> bytes:
         """The digest of the shared state over all ranks."""
-        return digest(*steps.ranks.all_gather(self.replica.standing().base, bytes))
+        return digest(*self.steps.ranks.all_gather(self.replica.standing().base, bytes))
 
     def advance(self, record: StoredRecord | None, round: int) -> None:
         """Learn that the island has come to `round`, by this record."""
         self.round, self.previous, self.sitting, self.ends_seen = round, record, 0, 0
-        self.offered, self._updates = set(), {}
-        self.roster.say(round)
-        self.roster.says["outlook"] = self.replica.standing().outlook
+        self._uploaded, self._updates = set(), {}
+        outlook = self.replica.standing().outlook
+        self.roster.says.update(round=round, outlook=outlook, needs_snapshot=False)
 
-    def add_own(self, update: Update) -> Part:
+    def add_own(self, update: Update) -> tuple[Part, ...]:
+        """Keep this rank's update, and return the parts that make up the island's."""
         part = Part(digest(self.replica.standing().base, update.body), len(update.body))
         self._updates[part] = update.body, update.decoded
-        return part
+        return tuple(self.steps.ranks.all_gather(part, Part))
 
-    def fetch(self, steps: Lockstep, offers: Iterable[Offer]) -> dict[str, str]:
+    def post(self, offer: Offer) -> None:
+        """Upload every rank's update, and only then the offer that names them."""
+        steps, path = self.steps, bucket_log.offer_path(self.round, self.sitting, offer.seat)
+        steps.first(self.roster.require_own_name, bool)
+        if offer.parts and offer.parts not in self._uploaded:
+            part = offer.parts[steps.ranks.rank]
+            steps.each(lambda: self.log.upload(part.path(self.round), self._updates[part][0]), None)
+            self._uploaded.add(offer.parts)
+        steps.first(lambda: self.log.upload(path, pack(offer)), None)
+        if self.round == self.first_round:  # Who started with this one may be unseen yet.
+            steps.first(self.roster.look, dict[int, Seat])
+        steps.note_progress()
+
+    def fetch(self, offers: Iterable[Offer]) -> dict[str, str]:
         """Download what these offers name. Returns the flaws that any rank found, by island."""
-        ranks, standing = steps.ranks, self.replica.standing()
+        steps, ranks, standing = self.steps, self.steps.ranks, self.replica.standing()
 
         def flaw_of(offer: Offer) -> str:
             if len(offer.parts) != ranks.size:
                 return f"{offer.name!r} has {len(offer.parts)} ranks"
             if (part := offer.parts[ranks.rank]) in self._updates:
                 return ""
-            path = update_path(self.round, part)
+            path = part.path(self.round)
             try:
                 body = self.log.download(path, min(part.size, standing.max_update), steps.outwait)
                 with self.log.naming(path):
@@ -198,43 +193,43 @@ class Session:
         pairs = (pair for flaws in by_rank for pair in zip(wanted, flaws, strict=True))
         return {offer.name: flaw for offer, flaw in pairs if flaw}
 
-    def as_record(self, stored: StoredRecord, rank: int) -> Record:
+    def as_record(self, stored: StoredRecord) -> Record:
         """The round that a record describes. `fetch` must have found no flaw in its offers."""
         members = [offer.member(self.round) for offer in stored.offers]
         quorum = Quorum(members, (), stored.outliers, stored.outer)
-        weights, updates = quorum.participants.weights, self._updates
+        weights, updates, rank = quorum.participants.weights, self._updates, self.steps.ranks.rank
         taken = [Update(o.name, weights[o.name], *updates[o.parts[rank]]) for o in stored.taken]
         return Record(quorum, taken)
 
-    def catch_up(self, steps: Lockstep) -> bool:
+    def catch_up(self) -> bool:
         """Follow the log to its end, and return whether the others finished without the island."""
-        start, obstacle, refused = self.round, "", dict[str, int]()
+        steps, start, looks, tried = self.steps, self.round, 0, dict[str, int]()
         while True:
             try:
-                sitting, record = steps.first(self._next_record, tuple[int, MaybeRecord])
+                sitting, record = steps.first(self._next_record, tuple[int, StoredRecord | None])
                 if record is None:
                     break
                 if record.adopted:
-                    self._find_run(steps, self.replica.standing())
+                    self._find_run(self.replica.standing())
                     steps.wait("the round that the log begins with")
-                elif self.round > start or not self._load_snapshot(steps, _LONGEST_REPLAY, refused):
-                    self._replay(steps, record)
-                    steps.note_progress()
+                elif self.round > start or not self._load_snapshot(_LONGEST_REPLAY, tried):
+                    self._replay(record)
+                looks = 0
             except FormatError as error:
-                if not self._load_snapshot(steps, 0, refused):
-                    self._ask_for_snapshot(steps, str(error), obstacle == str(error), refused)
-                obstacle = str(error)
+                if (looks := looks + 1) > _MOST_LOOKS and self.bucket.read_only:
+                    raise FormatError(f"{error}, and no snapshot leads past that") from None
+                if not self._load_snapshot(0, tried):
+                    self._ask_for_snapshot(str(error), tried)
         is_news, self.ends_seen, self.at_end = sitting > self.ends_seen, sitting, time.monotonic()
         self.roster.says.setdefault("since", self.round)
-        self.roster.say(self.round)
-        if self.round > start:
-            self.roster.beat_now()
+        self.roster.tell(needs_snapshot=False)
         return is_news and not steps.first(partial(self._ended_with_it, self.round, sitting), bool)
 
-    def _open(self, steps: Lockstep) -> Manifest:
+    def _open(self) -> Manifest:
         """Read the run's manifest, or write it as the first island, and compare the settings."""
-        log, standing, settings = self.log, self.replica.standing(), self.replica.settings({})
-        digests = tuple(steps.ranks.all_gather(digest(pack(sorted(settings.items()))), bytes))
+        log, steps, ranks = self.log, self.steps, self.steps.ranks
+        standing, settings = self.replica.standing(), self.replica.settings({})
+        digests = tuple(ranks.all_gather(digest(pack(sorted(settings.items()))), bytes))
         if not self.bucket.read_only:
             steps.first(log.require_create_only_puts, None)
 
@@ -245,9 +240,9 @@ class Session:
         while not (manifest := read()):
             if self.bucket.read_only:
                 raise SetupError(f"{log.store.name} holds no run")
-            if not steps.first(lambda: any(map(log.store.listing, ("log", "islands"))), bool):
+            if not steps.first(log.is_used, bool):
                 # The settings come first, for the islands that start with this one.
-                path = settings_path(digests[steps.ranks.rank])
+                path = f"settings/{digests[ranks.rank].hex()}"
                 steps.each(partial(log.create, path, settings), bool)
                 proposed = Manifest(bucket_log.VERSION, standing.run, standing.round, digests)
                 steps.first(partial(log.create, bucket_log.MANIFEST, proposed), bool)
@@ -258,16 +253,16 @@ class Session:
                     "that began anew there would mix with the old one. Give all islands a new path"
                 )
         if manifest.settings != digests:
-            rank = steps.ranks.rank * (len(manifest.settings) == steps.ranks.size)
+            rank = ranks.rank if len(manifest.settings) == ranks.size else 0
             steps.each(partial(self._require_same_settings, manifest, rank), None)
         return manifest
 
     def _require_same_settings(self, manifest: Manifest, rank: int) -> None:
         name = self.log.store.name
-        if not (stored := _stored_settings(self.log, manifest, rank)):
+        if not (stored := self.log.settings(manifest, rank)):
             raise MismatchError(f"the settings differ from those of {name}")
         own, theirs = comparable([self.replica.settings(stored), stored])
-        for label in _NOT_IN_VERSION_1 if manifest.version == 1 else ():
+        for label in ("format of updates", *_NOT_IN_VERSION_1) if manifest.version == 1 else ():
             own[label] = theirs[label] = ""
         if own.get(_PRECISION) == "'fp16'":  # It decodes alike, and older runs in FP16 say bf16.
             theirs[_PRECISION] = own[_PRECISION]
@@ -275,88 +270,78 @@ class Session:
             cause = difference(own, f"on {self.replica.name!r}", theirs, f"in the run at {name}")
             raise MismatchError(f"{cause}. A run with other settings needs a path of its own")
 
-    def _find_run(self, steps: Lockstep, standing: Standing) -> None:
+    def _find_run(self, standing: Standing) -> None:
         """Learn the path's run. Until it has a round, that is the most trained island's."""
-        log, manifest = self.log, self._manifest
-        assert manifest is not None
+        log, steps = self.log, self.steps
+        adoption = StoredRecord(adopted=standing.run, replay_from=standing.round)
 
-        def claim_path() -> bool:
+        def claim_path(first: int) -> bool:
             """The record competes with that of the first round, so only one of them stands."""
-            path = record_path(self.first_round, 0)
-            if log.horizon(self.first_round) > (self.first_round, 0):
-                return False
-            if is_free := not log.read_sound([path], StoredRecord)[0]:
-                log.create(path, StoredRecord(adopted=standing.run, replay_from=standing.round))
+            if is_free := log.horizon(first) == (first, 0) and not log.peek(first):
+                log.create(bucket_log.record_path(first), adoption)
             return is_free
 
         may_claim = bool(standing.slots) and not self.bucket.read_only
         while True:
-            self.run, self.first_round = steps.first(lambda: log.start(manifest), tuple[bytes, int])
-            is_ours = self.run == standing.run or not self.first_round
-            if not (may_claim and is_ours and standing.round > self.first_round):
+            run, first = steps.first(lambda: log.start(self._manifest), tuple[bytes, int])
+            if not (may_claim and (run == standing.run or not first) and standing.round > first):
                 break
             # If the path is not free, another island may just have claimed it. So look once more.
-            may_claim = steps.first(claim_path, bool)
+            may_claim = steps.first(partial(claim_path, first), bool)
             steps.wait("the round that the log begins with")
-        if standing.slots and standing.run != self.run:
+        if standing.slots and standing.run != run:
             raise MismatchError(
                 f"{self.replica.name!r} has trained in run {standing.run.hex()}, and "
-                f"{log.store.name} holds run {self.run.hex()}. Give each run a path of its own, "
+                f"{log.store.name} holds run {run.hex()}. Give each run a path of its own, "
                 "or start this island again with no state"
             )
-        self.replica.join(self.run)
+        self.run, self.first_round = run, first
+        self.replica.join(run)
 
-    def _require_same_experiment(self, steps: Lockstep, origin: bytes) -> None:
+    def _require_same_experiment(self, origin: bytes) -> None:
         """Refuse an island with no state that would take an earlier experiment for its own."""
-        log, first_round = self.log, self.first_round
-        assert self._manifest is not None
-        knows_origins = self._manifest.version > 2
+        log, steps, first_round = self.log, self.steps, self.first_round
 
         def objection() -> str:
             round, _ = log.horizon(first_round)
-            paths = [record_path(first_round, 0), record_path(max(round - 1, 0), 0)]
-            first, last = log.read_sound(paths, StoredRecord)
+            first, last = log.peek(first_round), log.peek(round - 1)
             if round == first_round and not (first and first.taken):
+                return ""
+            if last and not last.total_bytes:  # They only compared weights.
                 return ""
             origins = {seat.origin for seat in log.seats().values() if seat.origin}
             origins |= {first.base} if first and not first_round else set()
-            if last and not last.total_bytes:  # They only compared weights.
-                return ""
             if origins and origin not in origins:
                 return "a run that began with other weights"
             sitting, record = log.record(round)
-            finished = knows_origins and not record and self._ended_with_it(round, sitting)
-            return f"a run that {self.replica.name!r} has finished" if finished else ""
+            if record or self._manifest.version < 3 or not self._ended_with_it(round, sitting):
+                return ""
+            return f"a run that {self.replica.name!r} has finished"
 
         def seated() -> list[Seat]:
-            return [seat for seat in log.seats().values() if not seat.left]
+            seats = steps.first(log.seats, dict[int, Seat]).values()
+            return [seat for seat in seats if not seat.left]
 
         def is_running() -> bool:
-            seats = steps.first(seated, list[Seat])
-            return any(seat.round > first_round and seat not in before for seat in seats)
+            return any(seat.round > first_round and seat not in before for seat in seated())
 
-        if held := steps.first(objection, str):
-            before = steps.first(seated, list[Seat])
-            if not (before and steps.patiently(is_running, "a trained island")):
-                raise MismatchError(
-                    f"{log.store.name} holds {held}. Give a new experiment a path of its own. To "
-                    "go on with that run, load a checkpoint, or start a site that has one first"
-                )
+        held, before = steps.first(objection, str), seated()
+        if held and not (before and steps.patiently(is_running, "a trained island")):
+            raise MismatchError(
+                f"{log.store.name} holds {held}. Give a new experiment a path of its own. To "
+                "go on with that run, load a checkpoint, or start a site that has one first"
+            )
 
     def _ended_with_it(self, round: int, sitting: int) -> bool:
         """Whether all have finished after `round`, the last time with an island of this name."""
-        paths = [record_path(round, sitting - 1)] if sitting else []
-        marks = self.log.read_sound(paths, StoredRecord)
-        return any(mark and self.replica.name in mark.names for mark in marks)
+        mark = self.log.peek(round, sitting - 1) if sitting else None
+        return mark is not None and self.replica.name in mark.names
 
-    def _find_place(self, steps: Lockstep) -> None:
+    def _find_place(self) -> None:
         """Find the record that led to the island's round, which it came to by a load."""
-        log, round, previous = self.log, self.replica.standing().round, None
-
-        def look() -> StoredRecord | None:
-            return steps.first(lambda: log.record(round - 1)[1], MaybeRecord)
-
-        try:
+        log, steps, round, previous = self.log, self.steps, self.replica.standing().round, None
+        look = partial(steps.first, lambda: log.record(round - 1)[1], StoredRecord | None)
+        with suppress(FormatError):  # The island is past a damaged record.
             if round > self.first_round and not (previous := look()):
                 is_behind = steps.first(lambda: log.horizon(round) > (round, 0), bool)
                 if not (is_behind or (previous := steps.patiently(look, f"round {round}"))):
@@ -364,75 +349,58 @@ class Session:
                         f"{self.replica.name!r} has taken round {round}, which {log.store.name} "
                         "has no record of. To go on from this state, give all islands a new path"
                     )
-        except FormatError as error:
-            log.warn(f"{error}; this island is past it")
         self.advance(previous, round)
 
     def _next_record(self) -> tuple[int, StoredRecord | None]:
-        if self.round < self.first_round:
+        log, round = self.log, self.round
+        if round < self.first_round:
             raise FormatError(f"the log begins after round {self.first_round}")
-        sitting, record = self.log.record(self.round)
-        if record is None and self.log.horizon(self.round) > (self.round, sitting):
-            if (found := self.log.record(self.round)) != (sitting, None):  # It has just come.
-                return found
-            raise FormatError(f"{self.log.describe(record_path(self.round, sitting))} is missing")
-        return sitting, record
+        sitting, record = found = log.record(round)
+        is_lost = record is None and log.horizon(round) > (round, sitting)
+        if is_lost and (found := log.record(round)) == (sitting, None):  # It may just have come.
+            raise FormatError(f"{log.describe(bucket_log.record_path(round, sitting))} is missing")
+        return found
 
-    def _replay(self, steps: Lockstep, stored: StoredRecord) -> None:
+    def _replay(self, stored: StoredRecord) -> None:
         """Take a record's round, or raise `FormatError` and change nothing."""
-        name = self.replica.name
-        if stored.base != self.base(steps):
+        steps, name = self.steps, self.replica.name
+        if stored.base != self.base():
             if any(steps.ranks.all_gather(self.replica.standing().reloaded, bool)):
                 raise MismatchError(
                     f"{name!r} loaded weights after round {self.round} that the other islands do "
                     "not have; load the same weights on every island"
                 )
             raise FormatError(f"round {self.round + 1} builds on other weights than these")
-        if flaws := self.fetch(steps, stored.taken):
+        if flaws := self.fetch(stored.taken):
             raise FormatError("; ".join(flaws.values()))
-        if self.at_end and {o.parts for o in stored.taken if o.name == name} - self.offered:
+        is_seated = self.at_end and not self.bucket.read_only
+        if is_seated and {o.parts for o in stored.taken if o.name == name} - self._uploaded:
             # A process of this name has died since that offer, or else it still writes.
-            look = partial(
-                steps.first, partial(self.roster.require_own_name, is_suspect=True), None
-            )
-            steps.patiently(look, f"another island with the name {name!r} to fall silent")
-        self.replica.take(self.as_record(stored, steps.ranks.rank))
+            look = partial(self.roster.require_own_name, is_suspect=True)
+            if steps.patiently(lambda: steps.first(look, bool), f"another {name!r} to fall silent"):
+                self.log.warn(f"a second process has the name {name!r}, and will be refused")
+        self.replica.take(self.as_record(stored))
         self.advance(stored, self.round + 1)
+        steps.note_progress()
 
-    def _load_snapshot(self, steps: Lockstep, ahead: int, refused: dict[str, int]) -> bool:
+    def _load_snapshot(self, ahead: int, tried: dict[str, int]) -> bool:
         """Load the newest sound snapshot that is over `ahead` rounds ahead, if there is one."""
-        for snapshot in steps.first(self.log.snapshots, list[Snapshot]):
-            if snapshot.round <= self.round + ahead or snapshot.token in refused:
+        for snapshot in self.steps.first(self.log.snapshots, list[bucket_log.Snapshot]):
+            if snapshot.round <= self.round + ahead or snapshot.token in tried:
                 continue
+            tried[snapshot.token] = snapshot.round
             try:
-                with steps.ranks.failing_together():
-                    entry = self.replica.read(snapshots.download(self.log, snapshot, steps))
+                with self.steps.ranks.failing_together():
+                    entry = self.replica.read(snapshots.download(self.log, snapshot, self.steps))
             except FormatError as error:
                 self.log.warn(f"the snapshot of round {snapshot.round} is not used: {error}")
-                continue
-            finally:
-                refused[snapshot.token] = snapshot.round  # None is tried twice.
-            self.replica.take(entry)
-            self._find_place(steps)
-            return True
+            else:
+                self.replica.take(entry)
+                self._find_place()
+                return True
         return False
 
-    def _ask_for_snapshot(
-        self, steps: Lockstep, obstacle: str, is_repeated: bool, refused: Mapping[str, int]
-    ) -> None:
-        """An object that only lags is there at the second look."""
-        if is_repeated and self.bucket.read_only:
-            raise FormatError(f"{obstacle}, and no snapshot leads past that")
-        if is_repeated and ("damaged" in obstacle or "missing" in obstacle):
-            self.log.warn(f"{obstacle}; a snapshot is needed")
-        before = dict(self.roster.says)
-        newest = max(reversed([*refused]), key=refused.__getitem__, default="")
-        self.roster.say(self.round, needs_snapshot=True, refused=newest)
-        if self.roster.says != before:
-            self.roster.beat_now()
-        steps.wait(f"a snapshot from another island, because {obstacle}")
-
-
-def _stored_settings(log: Log, manifest: Manifest, rank: int) -> dict[str, str]:
-    paths = map(settings_path, manifest.settings[rank : rank + 1])
-    return next(iter(log.read_sound(paths, dict[str, str])), None) or {}
+    def _ask_for_snapshot(self, obstacle: str, tried: Mapping[str, int]) -> None:
+        newest = max(reversed([*tried]), key=tried.__getitem__, default="")
+        self.roster.tell(needs_snapshot=True, refused_snapshot=newest)
+        self.steps.wait(f"a snapshot from another island, because {obstacle}")

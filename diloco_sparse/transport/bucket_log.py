@@ -8,16 +8,16 @@ import logging
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from os import PathLike
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import takewhile
 from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.store import RETRIES, ObjectStore, SetupError, at_once
-from diloco_sparse.transport.quorum import RUN_ID_SIZE, Hello, Member, Terms
+from diloco_sparse.store import RETRIES, Location, ObjectStore, Options, SetupError, at_once
+from diloco_sparse.transport.quorum import RUN_ID_SIZE, Hello, Member, Terms, read_outer
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.communicator import Traffic
 from diloco_sparse.wire.envelope import MAX_OVERHEAD, MessageId
@@ -31,6 +31,8 @@ Natural = Annotated[int, Meta(ge=0, lt=2**48)]
 VERSION = 3
 """Version 2 has no adoptions and no origins. Version 1 also has other settings and updates."""
 MANIFEST, SNAPSHOTS = "run", "latest"
+_BY_ROUND = "log", "offers", "updates", "snapshots"
+"""The folders whose objects' names begin with a round."""
 _SMALL, _AT_ONCE, _MAX_SEATS = 2**24, 16, 4096
 _FEW_TRIES = {"max_retries": 2, **RETRIES}
 """Callers try again for as long as they may wait. obstore's own tries cannot be interrupted."""
@@ -77,6 +79,10 @@ class Seat(Struct, frozen=True):
     """The inner steps that this process has taken."""
     origin: bytes = b""
     """The digest of the state with which the name first came, if that was untrained."""
+    reached: Natural = 0
+    """The furthest round of the processes that held it before."""
+    is_late: bool = False
+    """Whether its update keeps coming just after the rounds have closed."""
 
     @property
     def is_beating(self) -> bool:
@@ -89,6 +95,9 @@ class Part(Struct, frozen=True, array_like=True):
 
     id: Annotated[bytes, Meta(max_length=32)]
     size: Natural
+
+    def path(self, round: int) -> str:
+        return f"updates/{round:012}-{self.id.hex()}"
 
 
 class Offer(Struct, frozen=True, array_like=True):
@@ -145,9 +154,6 @@ class StoredRecord(Struct, frozen=True, array_like=True):
         return [offer for offer in self.offers if offer.parts and offer.name not in self.outliers]
 
 
-MaybeRecord = StoredRecord | None
-
-
 class Snapshot(Struct, frozen=True):
     """A whole copy of the shared state."""
 
@@ -162,25 +168,19 @@ class Snapshot(Struct, frozen=True):
         return f"snapshots/{self.round:012}-{self.token}-{rank}-{piece}"
 
 
-def settings_path(digest: bytes) -> str:
-    return f"settings/{digest.hex()}"
-
-
-def seat_path(seat: int) -> str:
-    return f"islands/{seat}"
-
-
 def offer_path(round: int, sitting: int, seat: int) -> str:
     return f"offers/{round:012}-{sitting}-{seat}"
 
 
-def update_path(round: int, part: Part) -> str:
-    return f"updates/{round:012}-{part.id.hex()}"
-
-
-def record_path(round: int, sitting: int) -> str:
+def record_path(round: int, sitting: int = 0) -> str:
     """`round` counts the earlier rounds, and `sitting` how often all have finished there."""
     return f"log/{round:012}-{sitting}"
+
+
+def place_of(path: str) -> tuple[int, int]:
+    """The round in an object's name, or -1, and the sitting if the object is a record."""
+    found = re.match(r"\w+/(\d{12})-(\d{1,9}$)?", path)
+    return (int(found[1]), int(found[2] or 0)) if found else (-1, 0)
 
 
 class Log:
@@ -189,16 +189,10 @@ class Log:
     Each is sealed, and bound to its path and to the manifest.
     """
 
-    def __init__(
-        self,
-        url: str | PathLike[str],
-        key: bytes | None,
-        options: Mapping[str, Any] | None = None,
-        writer: str = "",
-    ) -> None:
+    def __init__(self, url: Location, key: bytes | None, options: Options = None) -> None:
         self.store = ObjectStore(url, {"retry_config": _FEW_TRIES, **(options or {})})
         self.traffic, self._lock = Traffic(), threading.Lock()
-        self._key, self._writer, self._seal_id = key, writer, b""
+        self._key, self._seal_id, self.writer = key, b"", ""
         self._warnings: set[str] = set()
 
     def require_create_only_puts(self) -> None:
@@ -227,14 +221,27 @@ class Log:
         self._seal_id = manifest.run
         return manifest
 
+    def is_used(self) -> bool:
+        """Whether the path has anything that is written only after a manifest."""
+        return any(map(self.store.listing, ("islands", *_BY_ROUND)))
+
+    def settings(self, manifest: Manifest, rank: int) -> dict[str, str]:
+        """What the islands have agreed on for a rank. It is empty if that has been lost."""
+        name = b"".join(manifest.settings[rank : rank + 1]).hex()
+        return self.read_sound(f"settings/{name}", dict[str, str]) or {}
+
     def start(self, manifest: Manifest) -> tuple[bytes, int]:
         """The id of the run that the path holds, and the round with which its log begins."""
         run, round = manifest.run, manifest.first_round
-        while first := self.read_sound([record_path(round, 0)], StoredRecord)[0]:
-            if not first.adopted or first.replay_from <= round:
-                break
+        while (first := self.peek(round)) and first.adopted and first.replay_from > round:
             run, round = first.adopted, first.replay_from
+        # The record that is missing may have been an adoption.
+        if not first and (last := self.peek(self.horizon(round)[0] - 1)) and last.offers:
+            run = last.offers[0].member(0).hello.run or run
         return run, round
+
+    def peek(self, round: int, sitting: int = 0) -> StoredRecord | None:
+        return self.read_sound(record_path(round, sitting), StoredRecord)
 
     def record(self, round: int) -> tuple[int, StoredRecord | None]:
         """How often all islands have finished after `round` rounds, and the next round's record."""
@@ -247,49 +254,55 @@ class Log:
         """The furthest round and sitting, from `round` on, of which the bucket has any trace.
 
         A missing record is the end of the log only if nothing lies beyond it. A listing may lag,
-        and any object may have expired, so the heartbeats and the snapshots bear witness too.
+        and any object may have expired, so all the other objects bear witness too.
         """
-        paths = (entry["path"] for entry in self.store.listing("log", after=f"log/{round:012}"))
-        found = filter(None, (re.fullmatch(r"log/(\d{12})-(\d+)", path) for path in paths))
-        witnesses: list[Seat | Snapshot] = [*self.seats().values(), *self.snapshots()]
-        places = [(int(each[1]), int(each[2])) for each in found]
-        return max([(round, 0), *places, *((each.round, 0) for each in witnesses)])
+        listings = (self.store.listing(each, after=f"{each}/{round:012}") for each in _BY_ROUND)
+        places = [place_of(entry["path"]) for listing in listings for entry in listing]
+        rounds = [max(seat.round, seat.reached) for seat in self.seats().values()]
+        rounds += [snapshot.round for snapshot in self.snapshots()]
+        return max([(max([round, *rounds]), 0), *places])
 
-    def seats(self, known: int | None = None) -> dict[int, Seat]:
-        """The heartbeats by seat. The first `known` are read at once, and the rest one by one.
+    def seats(self) -> dict[int, Seat]:
+        """The heartbeats by seat. Those count from 0, so none is missed if the listing lags."""
+        numbers = (entry["path"].partition("/")[2] for entry in self.store.listing("islands"))
+        listed = max((int(n) + 1 for n in numbers if n.isdecimal()), default=0)
 
-        Seats are numbered from 0, so none is missed if a listing lags. But one may have expired.
-        """
-        if known is None:
-            numbers = (entry["path"].partition("/")[2] for entry in self.store.listing("islands"))
-            known = max((int(n) + 1 for n in numbers if n.isdecimal()), default=0)
-        seats = self.read_sound(map(seat_path, range(min(known, _MAX_SEATS))), Seat)
-        while len(seats) < _MAX_SEATS and (
-            seat := self.read_sound([seat_path(len(seats))], Seat)[0]
-        ):
-            seats.append(seat)
+        def read(number: int) -> Seat | None:
+            return self.read_sound(f"islands/{number}", Seat)
+
+        seats = list(at_once(read, range(min(listed, _MAX_SEATS)), _AT_ONCE))
+        seats += takewhile(bool, map(read, range(len(seats), _MAX_SEATS)))
         return {number: seat for number, seat in enumerate(seats) if seat}
+
+    def offers(self, round: int, sitting: int, seats: dict[int, Seat]) -> list[Offer]:
+        """The sound offers that these islands have made for a round."""
+
+        def read(number: int) -> Offer | None:
+            path, name = offer_path(round, sitting, number), seats[number].name
+            with suppress(FormatError), self.naming(path):
+                offer = self._unpack(path, Offer)
+                if offer.member(round).name != name:
+                    raise FormatError(f"it is by {offer.name!r}, in the seat of {name!r}")
+                read_outer(offer.outer)
+                return offer
+            return None
+
+        return list(filter(None, at_once(read, seats, _AT_ONCE)))
 
     def snapshots(self) -> list[Snapshot]:
         """The whole snapshots, the newest first."""
-        return self.read_sound([SNAPSHOTS], list[Snapshot])[0] or []
+        return self.read_sound(SNAPSHOTS, list[Snapshot]) or []
 
     def read(self, path: str, kind: type[T]) -> T | None:
         with self.naming(path):
-            return unpack(self._open(path, self.store.read(path, _SMALL)), kind, "object")
+            return self._unpack(path, kind)
         return None
 
-    def read_sound(self, paths: Iterable[str], kind: type[T]) -> list[T | None]:
-        """Read several objects at once. A bad one is named in a warning, and reads as missing."""
-
-        def read(path: str) -> T | None:
-            try:
-                return self.read(path, kind)
-            except FormatError as error:
-                self.warn(f"{error}; it is ignored")
-                return None
-
-        return list(at_once(read, paths, _AT_ONCE))
+    def read_sound(self, path: str, kind: type[T]) -> T | None:
+        """The same, but a bad object reads as missing."""
+        with suppress(FormatError):
+            return self.read(path, kind)
+        return None
 
     def download(self, path: str, limit: int, outwait: Callable[..., Any]) -> Bytes:
         """The body of an object that must be there, and that may have up to `limit` bytes."""
@@ -315,16 +328,20 @@ class Log:
 
     @contextmanager
     def naming(self, path: str) -> Iterator[None]:
-        """Put an object's URL into the errors that this block finds. A missing one ends it."""
+        """Name an object in this block's errors, and warn of those. A missing one ends it."""
         try:
             yield
         except FileNotFoundError:
             return
         except (FormatError, MismatchError) as error:
-            raise FormatError(f"{self.describe(path)} is damaged or foreign: {error}") from None
+            self.warn(flaw := f"{self.describe(path)} is damaged or foreign: {error}")
+            raise FormatError(flaw) from None
+
+    def _unpack(self, path: str, kind: type[T]) -> T:
+        return unpack(self._open(path, self.store.read(path, _SMALL)), kind, "object")
 
     def _seal(self, path: str, body: BytesLike) -> Bytes:
-        message = envelope.wrap(body, MessageId(path, 0, 0, self._writer, self._seal_id), self._key)
+        message = envelope.wrap(body, MessageId(path, 0, 0, self.writer, self._seal_id), self._key)
         with self._lock:
             self.traffic.sent += len(message)
         return message

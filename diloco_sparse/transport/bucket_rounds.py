@@ -3,40 +3,22 @@
 The store is outwaited, so no attempt fails and none is repeated.
 """
 
+import math
 import time
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct
 
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.ranks import RankGroup
+from diloco_sparse.transport import quorum as admission
 from diloco_sparse.transport.base import Behind, Bid, Deadline, Ended, Outcome, Replica, Transport
 from diloco_sparse.transport.bucket import Bucket, Session
-from diloco_sparse.transport.bucket_log import (
-    Log,
-    MaybeRecord,
-    Offer,
-    Seat,
-    StoredRecord,
-    offer_path,
-    record_path,
-    update_path,
-)
-from diloco_sparse.transport.quorum import (
-    Conflict,
-    Outlook,
-    Participants,
-    Quorum,
-    Stage,
-    admit,
-    assign_slots,
-    comparable,
-    listed,
-    read_outer,
-)
+from diloco_sparse.transport.bucket_log import Log, Offer, Seat, StoredRecord, record_path
+from diloco_sparse.transport.quorum import Outlook, Quorum, Stage, assign_slots, listed
 from diloco_sparse.transport.roster import LONGEST_PAUSE, Lockstep, StoreClock
-from diloco_sparse.transport.snapshots import Snapshots
 from diloco_sparse.wire.primitives import digest, pack
 
 _GRACES_AT_THE_END = 10
@@ -50,101 +32,99 @@ class BucketTransport(Transport):
 
     def __init__(self, bucket: Bucket, ranks: RankGroup) -> None:
         super().__init__(ranks)
-        self._bucket, self._steps_taken = bucket, 0
-        self._joined: tuple[Session, Snapshots] | None = None
+        self._bucket = bucket
+        self._session: Session | None = None
         self._decided: StoredRecord | None = None
+        self._missed: list[Deadline] = []
+        """The attempts whose updates have come too late, since the island last took a step."""
 
     def decide(self, replica: Replica, bid: Bid, deadline: Deadline) -> Outcome:
         if self._bucket.read_only:
             raise RuntimeError("an island whose Bucket is read_only cannot take part in a round")
+        missed, self._missed = self._missed, []
+        with self.ranks.failing_together():
+            if len(missed) > 1 and bid.member.hello.weight:
+                missed[0].check("a round that its update reaches in time: raise grace at all sites")
         with replica.clock("join"):
-            meeting = _Meeting(*self._enter(replica, deadline), bid)
-        outcome, self._decided = meeting.run()
+            session = self._enter(replica, deadline)
+        outcome, self._decided = _Meeting(session, bid).run()
+        if isinstance(outcome, Behind) and bid.member.hello.weight:
+            self._missed = [*missed, deadline]
+        session.roster.says["is_late"] = len(self._missed) > 1
         return outcome
 
     def vote(self, result: Outcome | Exception) -> bool:
-        if self._joined and self._decided and not isinstance(result, Exception):
-            self._joined[0].advance(self._decided, self._joined[0].round + 1)
-            self._joined[0].at_end = time.monotonic()
+        if (session := self._session) and self._decided and not isinstance(result, Exception):
+            session.advance(self._decided, session.round + 1)
+            session.at_end = time.monotonic()
         self._decided = None
         return True
 
     def catch_up(self, replica: Replica, deadline: Deadline) -> bool:
-        session, _, steps = self._enter(replica, deadline)
-        return session.catch_up(steps)
+        return self._enter(replica, deadline).catch_up()
 
     def read_plans(self, replica: Replica, deadline: Deadline) -> dict[str, Outlook]:
         """Wait for as many islands as a round needs, and read the plans in their heartbeats."""
-        (session, _, steps), outlooks = self._enter(replica, deadline), {}
+        session, outlooks = self._enter(replica, deadline), {}
         needed = 0 if self._bucket.read_only else self._bucket.min_islands or 1
         session.roster.says["outlook"] = replica.standing().outlook
-
-        def look() -> list[Seat]:
-            session.roster.look()
-            return list(session.roster.live().values())
-
-        while len(seats := steps.first(look, list[Seat])) + 1 < needed:
-            steps.wait(f"more islands ({len(seats) + 1} of the {needed} needed are here)")
-        for seat in seats:
+        while len(seats := session.steps.first(session.roster.look, dict[int, Seat])) + 1 < needed:
+            session.steps.wait(f"more islands ({len(seats) + 1} of the {needed} needed are here)")
+        for seat in seats.values():
             if seat.outlook and (said := Outlook(*seat.outlook)).is_valid:
                 since = (session.round - seat.round) * said.period
                 outlooks[seat.name] = said._replace(steps=max(said.steps - since, 0))
         return outlooks
 
     def note_step(self) -> None:
-        self._steps_taken += 1
-        if self._joined:
-            self._joined[0].roster.says["steps"] = self._steps_taken
+        self._missed = []
+        if self._session:
+            says = self._session.roster.says
+            says.update(steps=says.get("steps", 0) + 1, is_late=False)
 
     def flush(self, deadline: Deadline) -> None:
         steps = Lockstep(self.ranks, deadline, self._bucket.lease)
-        while self._joined and any(steps.each(self._joined[1].upload.is_alive, bool)):
+        while self._session and any(steps.each(self._session.snapshots.upload.is_alive, bool)):
             steps.wait("the upload of a snapshot")
 
     def leave(self) -> None:
-        if self._joined:
-            self._joined[1].cancelled.set()
-            self._joined[0].roster.leave()
+        if self._session:
+            self._session.snapshots.cancelled.set()
+            self._session.roster.leave()
 
-    def _enter(self, replica: Replica, deadline: Deadline) -> tuple[Session, Snapshots, Lockstep]:
-        bucket = self._bucket
-        if self._joined is None:
-            log = Log(bucket.url, replica.key, bucket.store_options, replica.name)
-            session, log.traffic = Session(bucket, replica, log), self.traffic
-            self._joined = (
-                session,
-                Snapshots(log, session.roster, self.ranks, bucket.snapshot_every),
-            )
-        self._joined[0].enter(steps := Lockstep(self.ranks, deadline, bucket.lease))
-        return *self._joined, steps
+    def _enter(self, replica: Replica, deadline: Deadline) -> Session:
+        bucket, steps = self._bucket, Lockstep(self.ranks, deadline, self._bucket.lease)
+        if self._session is None:
+            log = Log(bucket.url, replica.key, bucket.store_options)
+            log.writer, log.traffic = replica.name, self.traffic
+            self._session = Session(bucket, replica, log, steps)
+        self._session.enter(steps)
+        return self._session
 
 
 class _Meeting:
     """An attempt at a round, which all ranks of the island make together."""
 
-    def __init__(self, session: Session, snapshots: Snapshots, steps: Lockstep, bid: Bid) -> None:
-        self._session, self._snapshots, self._steps, self._bid = session, snapshots, steps, bid
+    def __init__(self, session: Session, bid: Bid) -> None:
+        self._session, self._steps, self._bid = session, session.steps, bid
         self._log, self._clock = session.log, session.replica.clock
         self._closing = _Closing(session, bid.spare_seconds)
-        self._posted: Offer | None = None
-        self._make_offer({})
+        self._offer, self._is_posted = self._make_offer({}), False
+
+    @property
+    def _path(self) -> str:
+        return record_path(self._session.round, self._session.sitting)
 
     def run(self) -> tuple[Outcome, StoredRecord | None]:
         """The outcome, and the stored form of its record if the island can take that."""
-        session, steps, own = self._session, self._steps, self._bid.member
-        try:
+        with suppress(FormatError):  # The record is bad or gone. Only a snapshot leads past it.
             record = self._await_record()
-            if record is not None and record.all_done and own.hello.stage is Stage.DONE:
+            if record and record.all_done and self._bid.member.hello.stage is Stage.DONE:
                 return Ended(Quorum()), None
-            if record is None or record.all_done or not self._is_in(record):
-                return Behind(), None
-            if not steps.patiently(lambda: not self._fetch(record.taken), "the round's updates"):
-                return Behind(), None
-            self._serve_snapshot()
-            return session.as_record(record, steps.ranks.rank), record
-        except FormatError as error:  # The record is bad or gone. Only a snapshot leads past it.
-            self._log.warn(f"{error}; it is not applied")
-            return Behind(), None
+            if record and not record.all_done and self._can_take(record):
+                self._serve_snapshot()
+                return self._session.as_record(record), record
+        return Behind(), None
 
     def _await_record(self) -> StoredRecord | None:
         """The round's record, or a mark that ends the island's `finish`. None means catch up."""
@@ -155,7 +135,7 @@ class _Meeting:
             if not record.all_done:
                 return record
             session.sitting += 1
-            self._posted, self._closing = None, _Closing(session, self._bid.spare_seconds)
+            self._is_posted, self._closing = False, _Closing(session, self._bid.spare_seconds)
             if self._ends_with(record):
                 if self._bid.member.hello.stage is not Stage.DONE:
                     session.sitting -= 1  # It meets the mark again, once it has dropped its steps.
@@ -163,14 +143,16 @@ class _Meeting:
         return None
 
     def _read_record(self) -> StoredRecord | None:
-        path = record_path(self._session.round, self._session.sitting)
+        read = partial(self._log.read, self._path, StoredRecord)
         with self._clock("join"):
-            return self._steps.first(partial(self._log.read, path, StoredRecord), MaybeRecord)
+            return self._steps.first(read, StoredRecord | None)
 
-    def _is_in(self, record: StoredRecord) -> bool:
-        """Whether the record has this island's offer. That of an earlier process may equal it."""
+    def _can_take(self, record: StoredRecord) -> bool:
+        """Whether a record has this island's offer, or its like, and its updates can be had."""
         own = self._offer.name, self._offer.base, self._offer.parts
-        return any((offer.name, offer.base, offer.parts) == own for offer in record.offers)
+        if all((offer.name, offer.base, offer.parts) != own for offer in record.offers):
+            return False
+        return self._steps.patiently(lambda: not self._fetch(record.taken), "the round's updates")
 
     def _ends_with(self, mark: StoredRecord) -> bool:
         """Whether this island's `finish` ends at a mark that all had finished.
@@ -189,89 +171,56 @@ class _Meeting:
     def _poll(self) -> StoredRecord | None:
         """Offer, read the other offers, and close the round if that is due. Else wait a moment."""
         steps, log = self._steps, self._log
-        path = record_path(self._session.round, self._session.sitting)
-        if self._posted != self._offer:
+        if not self._is_posted:
             with self._clock("exchange"):
-                self._post()
+                self._session.post(self._offer)
+            self._is_posted = True
         with self._clock("join"):
             offers = steps.first(lambda: self._closing.collect(self._offer), list[Offer])
         flaws = self._fetch(offers)
         verdict = steps.first(lambda: self._closing.decide(flaws), _Verdict)
         if self._offer.parts and self._slot_among(verdict.contributors) != self._offer.slot:
-            self._make_offer(verdict.contributors)
+            self._offer, self._is_posted = self._make_offer(verdict.contributors), False
             return None
         with self._clock("join"):
             if verdict.is_overtaken:
                 if record := steps.patiently(self._read_record, "the record of a closed round"):
                     return record
-                raise FormatError(f"{log.describe(path)} is missing")
-            if verdict.record and steps.first(lambda: log.create(path, verdict.record), bool):
+                raise FormatError(f"{log.describe(self._path)} is missing")
+            if verdict.record and steps.first(lambda: log.create(self._path, verdict.record), bool):
                 return verdict.record
             self._serve_snapshot()
             steps.wait("; ".join([verdict.waiting_for or "the round's record", *flaws.values()]))
         return None
 
-    def _make_offer(self, contributors: Mapping[str, float]) -> None:
+    def _make_offer(self, contributors: Mapping[str, float]) -> Offer:
         """Make an update with the dither of this island's slot among these contributors."""
-        own, ranks, parts = self._bid.member, self._steps.ranks, []
-        if own.hello.weight:
-            # An update is uploaded once, so a budget is divided as if there were one peer.
-            weights = {**contributors, own.name: own.hello.weight}
-            self._update = self._bid.propose(Participants(weights, members=2))
-            part = self._session.add_own(self._update)
-            parts = ranks.all_gather(part, type(part))
-        fixed, _ = comparable([own.terms.fixed, {}])  # The model's settings were compared on entry.
-        settings = ranks.all_gather(digest(pack(sorted(fixed.items()))), bytes)
-        first_ranks = max(self._session.roster.seat, 0), own.terms.outer
+        session, own, ranks = self._session, self._bid.member, self._steps.ranks
+        # An update is uploaded once, so a budget is divided as if there were one peer.
+        among = admission.Participants({**contributors, own.name: own.hello.weight}, members=2)
+        parts = session.add_own(self._bid.propose(among)) if own.hello.weight else ()
+        # The model's settings were compared on entry.
+        fixed, _ = admission.comparable([own.terms.fixed, {}])
+        settings = digest(*ranks.all_gather(digest(pack(sorted(fixed.items()))), bytes))[:8]
+        first_ranks = max(session.roster.seat, 0), own.terms.outer
         seat, outer = ranks.all_gather(first_ranks, tuple[int, bytes])[0]
-        self._offer = Offer(
-            name=own.name,
-            seat=seat,
-            base=self._session.base(self._steps),
-            seniority=int(own.seniority),
-            hello=pack(own.hello),
-            settings=digest(*settings)[:8],
-            outer=outer,
-            slot=self._slot_among(contributors),
-            parts=tuple(parts),
-        )
+        base, hello, slot = session.base(), pack(own.hello), self._slot_among(contributors)
+        return Offer(own.name, seat, base, int(own.seniority), hello, settings, outer, slot, parts)
 
     def _slot_among(self, contributors: Collection[str]) -> int:
         name, known = self._bid.member.name, self._session.replica.standing().slots
         return assign_slots(known, {*contributors, name})[name]
 
-    def _post(self) -> None:
-        """Upload every rank's update, and only then the offer that names them."""
-        session, steps, offer = self._session, self._steps, self._offer
-
-        def announce() -> None:
-            self._log.upload(offer_path(session.round, session.sitting, offer.seat), pack(offer))
-            if session.round == session.first_round:  # Who started with this one may be unseen yet.
-                session.roster.look()
-
-        if offer.parts and offer.parts not in session.offered:
-            path = update_path(session.round, offer.parts[steps.ranks.rank])
-            steps.each(lambda: self._log.upload(path, self._update.body), None)
-            session.offered.add(offer.parts)
-        steps.first(announce, None)
-        self._posted = offer
-        steps.note_progress()
-
     def _fetch(self, offers: list[Offer]) -> dict[str, str]:
         with self._clock("exchange"):
-            flaws = self._session.fetch(self._steps, offers)
-        for flaw in flaws.values():
-            if not flaw.endswith("is missing"):  # That one may only lag.
-                self._log.warn(f"{flaw}; it is not applied")
-        return flaws
+            return self._session.fetch(offers)
 
     def _serve_snapshot(self) -> None:
         """The shared state stands still meanwhile, even if training goes on."""
-        session, snapshots = self._session, self._snapshots
-        members = self._closing.regulars() or self._closing.expected()
-        place = session.replica, members, session.previous, session.first_round
+        session, snapshots = self._session, self._session.snapshots
+        place = self._closing.keepers(), session.previous, session.first_round
         if self._steps.first(lambda: snapshots.is_due(*place), bool):
-            snapshots.take(session.replica, session.previous)
+            snapshots.take(session.previous)
 
 
 class _Verdict(Struct):
@@ -293,22 +242,18 @@ class _Closing:
         self._session, self._roster, self._log = session, session.roster, session.log
         self._name, self._slots = session.replica.name, session.replica.standing().slots
         # An island with a short plan is early, which must not make the others late.
-        self._grace, self._waited = session.bucket.grace + spare_seconds, list[StoreClock]()
+        self._grace = session.bucket.grace + spare_seconds
+        self._patience = session.bucket.grace + session.bucket.lease
+        """An island that shows no progress for so long may hang."""
+        self._waited: StoreClock | None = None
         self._offers: dict[str, Offer] = {}
         self._doubtful: set[str] = set()
         """The islands whose offers could not be used, and so are read again."""
 
-    def regulars(self) -> set[str]:
-        """The members of the last round that are still there, which may include this island."""
-        previous, live = self._session.previous, self._roster.live().values()
-        there = {self._name, *(seat.name for seat in live if not seat.needs_snapshot)}
-        return previous.names & there if previous else set()
-
-    def expected(self) -> set[str]:
-        """The islands that a round waits for: its regulars, and those that have caught up."""
-        live, round = self._roster.live().values(), self._session.round
-        level = {seat.name for seat in live if seat.round == round and not seat.needs_snapshot}
-        return self.regulars() | level | {self._name}
+    def keepers(self) -> set[str]:
+        """The islands that could write a snapshot, and that do not seem to hang."""
+        awake = {self._name, *self._offers, *self._live(self._patience)}
+        return self._regulars() & awake or self._expected() & awake
 
     def collect(self, own: Offer) -> list[Offer]:
         """Read the live islands' offers, and return those that build on this island's state."""
@@ -317,18 +262,13 @@ class _Closing:
         if not self._offers and last - {roster.seat, *roster.live()}:
             roster.look()  # A member of the last round may have come since the roster was read.
         roster.require_own_name()
-        self._offers = {n: o for n, o in self._offers.items() if n not in self._doubtful}
-        self._offers[self._name] = own
-        unread = {
-            n: seat.name for n, seat in roster.live().items() if seat.name not in self._offers
-        }
-        paths = [offer_path(session.round, session.sitting, seat) for seat in unread]
-        offers = self._log.read_sound(paths, Offer)
-        for path, name, offer in zip(paths, unread.values(), offers, strict=True):
-            if offer is not None and self._is_sound(offer, name, path):
-                self._offers[name] = offer
-        self._doubtful = {name for name, offer in self._offers.items() if offer.base != own.base}
-        return [offer for offer in self._offers.values() if offer.base == own.base]
+        offers = {name: each for name, each in self._offers.items() if name not in self._doubtful}
+        offers[self._name] = own
+        unread = {number: seat for number, seat in roster.live().items() if seat.name not in offers}
+        found = self._log.offers(session.round, session.sitting, unread)
+        self._offers = offers = offers | {offer.name: offer for offer in found}
+        self._doubtful = {name for name, offer in offers.items() if offer.base != own.base}
+        return [offer for offer in offers.values() if offer.base == own.base]
 
     def decide(self, flawed: Collection[str]) -> _Verdict:
         """Judge the offers, except those whose updates are `flawed`."""
@@ -346,23 +286,28 @@ class _Closing:
         if waiting_for:
             return _Verdict(contributors, waiting_for=waiting_for)
         try:
-            return _Verdict(contributors, self._draft(admit(quorum.members), misplaced))
-        except Conflict as conflict:
+            return _Verdict(contributors, self._draft(admission.admit(quorum.members), misplaced))
+        except admission.Conflict as conflict:
             if self._name in (refused := [member.name for member in conflict.refused]):
                 raise MismatchError(str(conflict)) from None
             self._log.warn(f"the run goes on without {listed(refused)}, because {conflict}")
             return self.decide([*flawed, *refused])
 
-    def _is_sound(self, offer: Offer, name: str, path: str) -> bool:
-        try:
-            with self._log.naming(path):
-                if offer.member(self._session.round).name != name:
-                    raise FormatError(f"it is by {offer.name!r}, in the seat of {name!r}")
-                read_outer(offer.outer)
-        except FormatError as error:
-            self._log.warn(f"{error}; it is ignored")
-            return False
-        return True
+    def _live(self, idle: float = math.inf) -> dict[str, Seat]:
+        return {seat.name: seat for seat in self._roster.live(idle).values()}
+
+    def _regulars(self) -> set[str]:
+        """The members of the last round that are still there, which may include this island."""
+        there = {name for name, seat in self._live().items() if not seat.needs_snapshot}
+        previous = self._session.previous
+        return previous.names & {self._name, *there} if previous else set()
+
+    def _expected(self) -> set[str]:
+        """Whom a round waits for: its regulars, and those that are level or keep coming late."""
+        level = [seat for seat in self._live().values() if seat.round == self._session.round]
+        late = [seat for seat in self._live(self._patience).values() if seat.is_late]
+        ready = (seat.name for seat in level + late if not seat.needs_snapshot)
+        return self._regulars() | {self._name, *ready}
 
     def _is_overtaken(self, *, thorough: bool) -> bool:
         """Whether the round's record has been there and is gone. To write it would fork the run.
@@ -373,9 +318,8 @@ class _Closing:
         session, bucket = self._session, self._session.bucket
         if any(seat.round > session.round for seat in self._roster.others()):
             return True
-        is_recent = session.at_end and time.monotonic() - session.at_end < min(
-            bucket.grace, bucket.lease
-        )
+        since = time.monotonic() - (session.at_end or -math.inf)
+        is_recent = since < min(bucket.grace, bucket.lease)
         place = session.round, session.sitting
         return thorough and not is_recent and self._log.horizon(session.round) > place
 
@@ -391,44 +335,36 @@ class _Closing:
         """What the round still waits for, if anything."""
         bucket = self._session.bucket
         present = {member.name for member in quorum.members} - misplaced
-
-        def absent(idle: float = float("inf")) -> set[str]:
-            return {seat.name for seat in self._roster.live(idle).values()} - present
-
         if len(present) < (needed := bucket.min_islands or 1):
-            names = listed(absent()) or "more islands"
+            names = listed(self._live().keys() - present) or "more islands"
             return f"{names} ({len(present)} of the {needed} needed are here)"
         if quorum.all_done:
-            return listed(absent(_GRACES_AT_THE_END * bucket.grace + bucket.lease))
+            working = self._live(_GRACES_AT_THE_END * bucket.grace + bucket.lease)
+            return listed(working.keys() - present)
         # An island that came late for the last round must not close this one early.
-        regulars = self.regulars()
-        if not regulars & present and (working := regulars & absent(bucket.grace + bucket.lease)):
-            return listed(working)
-        self._waited = self._waited or [StoreClock(2 * LONGEST_PAUSE)]
-        missing = self.expected() - present | misplaced
-        return listed(missing) if self._waited[0].tick() < self._grace else ""
+        regulars = self._regulars()
+        if not regulars & present and (awaited := regulars & self._live(self._patience).keys()):
+            return listed(awaited)
+        self._waited = self._waited or StoreClock(2 * LONGEST_PAUSE)
+        missing = self._expected() - present | misplaced
+        return listed(missing) if self._waited.tick() < self._grace else ""
 
     def _draft(self, quorum: Quorum, misplaced: set[str]) -> StoredRecord:
-        session, own, previous = self._session, self._offers[self._name], self._session.previous
+        session, own = self._session, self._offers[self._name]
+        previous, members = session.previous or StoredRecord(), quorum.members
         offers = tuple(self._offers[m.name] for m in quorum.up_to_date if m.name not in misplaced)
         taken = [offer for offer in offers if offer.name not in quorum.outliers]
         size = sum(part.size for offer in taken for part in offer.parts)
         # If two untrained islands have the same weights, a third can build or load them too.
-        is_known = session.round > session.first_round or (
-            len(quorum.members) > 1 and not self._slots
-        )
-        is_replayable = (
-            is_known and not quorum.behind and not any(m.hello.reloaded for m in quorum.members)
-        )
+        is_known = session.round > session.first_round or (len(members) > 1 and not self._slots)
+        is_broken = quorum.behind or any(member.hello.reloaded for member in members)
         return StoredRecord(
             base=own.base,
             offers=offers,
             outer=quorum.outer or own.outer,
             outliers=dict(quorum.outliers),
             all_done=quorum.all_done and not quorum.behind,
-            total_bytes=size + (previous.total_bytes if previous else 0),
-            replay_from=(previous.replay_from if previous else 0)
-            if is_replayable
-            else session.round + 1,
+            total_bytes=previous.total_bytes + size,
+            replay_from=previous.replay_from if is_known and not is_broken else session.round + 1,
             time=time.time(),
         )

@@ -5,6 +5,7 @@ waits.
 """
 
 import itertools
+import math
 import secrets
 import threading
 import time
@@ -18,26 +19,26 @@ from tenacity import Retrying, retry_if_exception, wait_exponential
 from diloco_sparse.errors import MismatchError, StoreError
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.transport.base import Deadline
-from diloco_sparse.transport.bucket_log import Log, Seat, seat_path
+from diloco_sparse.transport.bucket_log import Log, Seat
 from diloco_sparse.wire.primitives import pack
 
 T = TypeVar("T")
 
 _BEATS, _GOODBYE_SECONDS = 4, 5.0
 """The heartbeats in one lease, and how long the last one is waited for."""
+_MOST_USURPED = 3
+"""An island gives way to a later process of its name that has been in more rounds in its place."""
 FIRST_PAUSE, _GROWTH, LONGEST_PAUSE = 0.005, 1.3, 2.0
 
 
 class Lockstep:
-    """Runs work that uses the store on an island's ranks, until it is done or the deadline passes.
-
-    Only the errors of the `final` types are not waited out.
-    """
+    """Runs work that uses the store on all of an island's ranks, until the deadline passes."""
 
     def __init__(self, ranks: RankGroup, deadline: Deadline, lease: float) -> None:
         self.ranks, self._deadline, self._lease = ranks, deadline, lease
         self._pause, self._longest_pause = FIRST_PAUSE, min(lease / 8, LONGEST_PAUSE)
         self.final: tuple[type[StoreError], ...] = ()
+        """The errors that are not waited out."""
 
     def each(self, work: Callable[[], T], kind: Any) -> list[T]:
         """Run `work` on every rank, and return all results, which have the type `kind`."""
@@ -47,9 +48,8 @@ class Lockstep:
 
     def first(self, work: Callable[[], T], kind: Any) -> T:
         """Run `work` on the first rank, and return its result on all."""
-        results: Any = self.each(lambda: [] if self.ranks.rank else [work()], list[kind])
-        result: T = results[0][0]
-        return result
+        results = self.each(lambda: [] if self.ranks.rank else [work()], list[kind])
+        return results[0][0]
 
     def wait(self, cause: str) -> None:
         """Pause before the next poll, longer each time, or raise `WaitTimeoutError`."""
@@ -106,14 +106,16 @@ class Roster:
     """One island's heartbeat, and its view of the others'. A thread keeps both up to date."""
 
     def __init__(self, log: Log, name: str, lease: float, notes: Mapping[str, float | str]) -> None:
-        self._log, self._lease, self._notes = log, lease, notes
+        self.log, self._lease, self._notes = log, lease, notes
         self._own = Seat(name, secrets.token_bytes(8), lease=lease)
         self.seat = -1
         """This island's number, once it has one."""
-        self.says: dict[str, object] = {}
-        """The fields of its `Seat` that the island has set."""
-        self.rivals: set[tuple[int, int]] = set()
-        """The generation and the beat of what others have written to its seat since it took it."""
+        self.says: dict[str, Any] = {}
+        """The fields of its `Seat` that the island has set, for the next heartbeat."""
+        self._said: dict[str, Any] = {}
+        self._rivals: set[tuple[int, int]] = set()
+        """The generation and the beat of what others have written under its name since it sat."""
+        self._usurped, self._wary_until = 0, 0.0
         self._watched: dict[int, _Watched] = {}
         self._clock, self._beats = StoreClock(1.5 * lease / _BEATS), itertools.count(1)
         self._lock, self._wake = threading.Lock(), threading.Event()
@@ -124,30 +126,19 @@ class Roster:
         if self._thread is not None:
             return True
         self.says["left"] = False
-        if self.seat < 0:
-            self._own, seats = replace(self._own, origin=origin), self._log.seats()
-            self._watch(seats)
-            if mine := [number for number, seat in seats.items() if seat.name == self._own.name]:
-                self.seat, earlier = mine[0], seats[mine[0]]
-                generation = earlier.generation + 1
-                self._own = replace(self._own, generation=generation, origin=earlier.origin)
-            else:
-                taken = max([len(self._log.store.listing("islands")), *(n + 1 for n in seats)])
-                if not self._log.create(seat_path(taken), self._next_beat()):
-                    return False
-                self.seat = taken
+        if self.seat < 0 and not self._find_seat(origin):
+            return False
         self._beat()
         self.look()
         self._thread = threading.Thread(target=self._run, name="diloco-sparse-beat", daemon=True)
         self._thread.start()
         return True
 
-    def say(self, round: int, *, needs_snapshot: bool = False, refused: str = "") -> None:
-        """Tell where the island stands, with the next heartbeat."""
-        self.says.update(round=round, needs_snapshot=needs_snapshot, refused_snapshot=refused)
-
-    def beat_now(self) -> None:
-        self._wake.set()
+    def tell(self, **fields: object) -> None:
+        """Set fields, and beat at once if the island now says anything new."""
+        self.says.update(fields)
+        if self.says != self._said:
+            self._wake.set()
 
     def leave(self, *, wait: bool = True) -> None:
         """Stop beating, after a last heartbeat that says so."""
@@ -157,67 +148,92 @@ class Roster:
             if wait:
                 thread.join(_GOODBYE_SECONDS)
 
-    def look(self) -> None:
-        self._watch(self._log.seats(known=max([self.seat, *self._watched]) + 1))
+    def look(self) -> dict[int, Seat]:
+        """Read the seats, and return the live islands."""
+        self._watch(self.log.seats())
+        return self.live()
 
     def others(self) -> list[Seat]:
         """The last heartbeat of every other island, whether it is still there or not."""
         return [each.seat for number, each in self._watched.items() if number != self.seat]
 
-    def live(self, idle: float = float("inf")) -> dict[int, Seat]:
+    def live(self, idle: float = math.inf) -> dict[int, Seat]:
         """The others that are beating, and that have shown progress within `idle` seconds."""
-        now = self._clock.seconds
-        return {
-            number: seat
-            for number, (seat, beat_at, moved_at) in self._watched.items()
-            if number != self.seat and not seat.left
-            if now - beat_at < max(seat.lease, self._lease) and now - moved_at < idle
-        }
+        now, found = self._clock.seconds, {}
+        for number, (seat, beat_at, moved_at) in self._watched.items():
+            is_beating = not seat.left and now - beat_at < max(seat.lease, self._lease)
+            if number != self.seat and is_beating and now - moved_at < idle:
+                found[number] = seat
+        return found
 
-    def require_own_name(self, *, is_suspect: bool = False) -> None:
-        """Refuse to go on beside an older process of this name. One write may be a dead one's."""
-        if is_suspect:
+    def require_own_name(self, *, is_suspect: bool = False) -> bool:
+        """Refuse the later of two processes of one name, and return whether there is another.
+
+        One write may be a dead process's, unless a round has taken that one's update too.
+        """
+        if is_suspect or time.monotonic() < self._wary_until:
             self.look()
-        older = [each for each in set(self.rivals) if each[0] <= self._own.generation]
-        if len(older) > 1 or (is_suspect and self.rivals):
-            raise MismatchError(
-                f"another running island has the name {self._own.name!r}; give each its own"
-            )
+        older = sum(generation <= self._own.generation for generation, _ in set(self._rivals))
+        self._usurped += is_suspect and bool(self._rivals)
+        if older + is_suspect > 1 or self._usurped > _MOST_USURPED:
+            self._thread = None  # It says no goodbye, which would be taken for the other's.
+            name = self._own.name
+            raise MismatchError(f"another running island has the name {name!r}; give each its own")
+        return bool(self._rivals)
+
+    def _find_seat(self, origin: bytes) -> bool:
+        count = len(self.log.store.listing("islands"))  # This one has the damaged seats too.
+        self._watch(seats := self.log.seats())
+        for number, earlier in seats.items():
+            if earlier.name == self._own.name:
+                self.seat, reached = number, max(earlier.round, earlier.reached)
+                past = {"generation": earlier.generation + 1, "origin": earlier.origin}
+                self._own = replace(self._own, reached=reached, **past)
+                self._wary_until = 0 if earlier.left else time.monotonic() + self._lease
+                return True
+        self._own = replace(self._own, origin=origin)
+        number = max(count, max(seats, default=-1) + 1)
+        if self.log.create(f"islands/{number}", self._next_beat()):
+            self.seat = number
+        return self.seat >= 0
 
     def _watch(self, seats: Mapping[int, Seat]) -> None:
         with self._lock:
             now, watched = self._clock.tick(), dict(self._watched)
             for number, seat in seats.items():
                 last = watched.get(number)
-                if number == self.seat:  # `last` is the heartbeat that this island found there.
-                    if seat.life != self._own.life and not (last and seat == last.seat):
-                        self.rivals.add((seat.generation, seat.beat))
-                elif last is None or _progress(seat) != _progress(last.seat):
-                    watched[number] = _Watched(seat, now, now)
-                elif seat != last.seat:
+                if seat.life == self._own.life or (last and seat == last.seat):
+                    continue
+                if self.seat >= 0 and (number == self.seat or seat.name == self._own.name):
+                    self._rivals.add((seat.generation, seat.beat))
+                elif last and _progress(seat) == _progress(last.seat):
                     watched[number] = _Watched(seat, now, last.moved_at)
+                else:
+                    watched[number] = _Watched(seat, now, now)
             self._watched = watched
 
     def _run(self) -> None:
         while True:
             self._wake.wait(self._lease / _BEATS)
             self._wake.clear()
-            leaving = self._thread is not threading.current_thread()
+            if self._thread is not threading.current_thread():
+                break
             # A round that needs the store names its errors. A thread cannot start at shutdown.
             with suppress(StoreError, RuntimeError):
-                if not leaving:
-                    self.look()
+                self.look()
             with suppress(StoreError):
                 self._beat()
-            if leaving:
-                return
+        with suppress(StoreError):
+            if self.says["left"]:
+                self._beat()
 
     def _beat(self) -> None:
-        self._log.upload(seat_path(self.seat), pack(self._next_beat()))
+        self.log.upload(f"islands/{self.seat}", pack(self._next_beat()))
 
     def _next_beat(self) -> Seat:
+        self._said = says = dict(self.says)
         news = {"beat": next(self._beats), "time": time.time(), "notes": dict(self._notes)}
-        return replace(self._own, **news, **vars(self._log.traffic), **self.says)
+        return replace(self._own, **news, **vars(self.log.traffic), **says)
 
 
 def _progress(seat: Seat) -> object:

@@ -1,7 +1,6 @@
 """Copies of the shared state in a bucket, which bound its size and the time to catch up."""
 
 import os
-import re
 import secrets
 import tempfile
 from collections.abc import Callable, Iterator
@@ -16,7 +15,7 @@ from diloco_sparse.errors import StoreError
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.store import at_once
 from diloco_sparse.transport.base import Replica
-from diloco_sparse.transport.bucket_log import SNAPSHOTS, Log, Snapshot, StoredRecord
+from diloco_sparse.transport.bucket_log import SNAPSHOTS, Log, Snapshot, StoredRecord, place_of
 from diloco_sparse.transport.quorum import tag
 from diloco_sparse.transport.roster import FIRST_PAUSE, LONGEST_PAUSE, Lockstep, Roster
 from diloco_sparse.wire import envelope, pytree
@@ -40,51 +39,42 @@ def download(log: Log, snapshot: Snapshot, steps: Lockstep) -> Iterator[Bytes]:
 class Snapshots:
     """Takes a snapshot when one is due and it is this island's turn, and uploads it meanwhile."""
 
-    def __init__(self, log: Log, roster: Roster, ranks: RankGroup, every: int) -> None:
-        self._log, self._roster, self._ranks, self._every = log, roster, ranks, every
+    def __init__(self, replica: Replica, roster: Roster, ranks: RankGroup, every: int) -> None:
+        self._replica, self._roster, self._ranks, self._every = replica, roster, ranks, every
+        self._log, self.upload, self.cancelled = roster.log, Thread(), Event()
         self._newest: Snapshot | None = None
-        self.upload, self.cancelled = Thread(), Event()
-        self._failed_at: int | None = None
+        self._resting_until = 0
+        """The round before which it does not try again, after a snapshot did not fit its disk."""
 
-    def is_due(
-        self, replica: Replica, members: set[str], previous: StoredRecord | None, first_round: int
-    ) -> bool:
-        """Of a round's members, the one with the lowest name that has room takes the snapshots."""
-        standing, live = replica.standing(), self._roster.live().values()
+    def is_due(self, keepers: set[str], previous: StoredRecord | None, first_round: int) -> bool:
+        """Of the `keepers`, the one with the lowest name that has room takes the snapshots."""
+        name, standing = self._replica.name, self._replica.standing()
+        live = self._roster.live().values()
+        asking = [seat for seat in live if seat.needs_snapshot and seat.round < standing.round]
+        most = max(_UPDATES_PER_SNAPSHOT * standing.weights * self._ranks.size, _LEAST_BYTES)
 
-        def is_needed(newest: Snapshot | None) -> bool:
-            for seat in live:
-                is_served = (
-                    newest and newest.round > seat.round and newest.token != seat.refused_snapshot
-                )
-                if seat.needs_snapshot and seat.round < standing.round and not is_served:
-                    return True
+        def is_stale(newest: Snapshot | None) -> bool:
             # A state that was only loaded could be of a fork, and pruning relies on snapshots.
             if previous is None or not standing.active:
                 return False
-            since = newest.round if newest else first_round
-            grown = previous.total_bytes - (newest.total_bytes if newest else 0)
-            most = max(_UPDATES_PER_SNAPSHOT * standing.weights * self._ranks.size, _LEAST_BYTES)
-            return (
-                since < previous.replay_from
-                or standing.round - since >= self._every
-                or grown >= most
-            )
+            since, logged = (newest.round, newest.total_bytes) if newest else (first_round, 0)
+            is_old = standing.round - since >= self._every or previous.total_bytes - logged >= most
+            return is_old or since < previous.replay_from
 
         cramped = {seat.name for seat in live if seat.lacks_room}
-        if self._failed_at is not None:
-            cramped.add(replica.name)
-            if standing.round < self._failed_at + _ROUNDS_AFTER_FAILURE:
-                return False
-        is_keeper = min(members - cramped or members) == replica.name
-        if not is_keeper or self.upload.is_alive() or not is_needed(self._newest):
+        cramped |= {name} if self._resting_until else set()
+        is_free = standing.round >= self._resting_until and not self.upload.is_alive()
+        is_keeper = is_free and min(keepers - cramped or keepers) == name
+        if not (is_keeper and (asking or is_stale(self._newest))):
             return False
-        self._newest = next(iter(self._log.snapshots()), None)  # It may be newer by now.
-        return is_needed(self._newest)
+        # By now it may be newer, or gone.
+        self._newest = new = next(iter(self._log.snapshots()), None)
+        served = (new and new.round > s.round and new.token != s.refused_snapshot for s in asking)
+        return is_stale(new) or not all(served)
 
-    def take(self, replica: Replica, previous: StoredRecord | None) -> None:
+    def take(self, previous: StoredRecord | None) -> None:
         """Copy the state to a temporary file on all ranks, from which a thread uploads it."""
-        round = replica.standing().round
+        replica, round = self._replica, self._replica.standing().round
         with ExitStack() as stack:
             try:
                 spool = stack.enter_context(tempfile.TemporaryFile())
@@ -96,7 +86,7 @@ class Snapshots:
                 sizes = []
             own = tag(replica.name).hex() + secrets.token_hex(8), len(sizes)
             tokens, counts = zip(*self._ranks.all_gather(own, tuple[str, int]), strict=True)
-            self._failed_at = None if all(counts) else round
+            self._resting_until = 0 if all(counts) else round + _ROUNDS_AFTER_FAILURE
             self._roster.says["lacks_room"] = not all(counts)
             if not all(counts):
                 return
@@ -109,11 +99,8 @@ class Snapshots:
 
     def _send(self, new: Snapshot, spool: IO[bytes], sizes: list[int], cancelled: Event) -> None:
         """Upload this rank's part. The first rank then announces the snapshot."""
-        log, rank, pauses = (
-            self._log,
-            self._ranks.rank,
-            wait_exponential(FIRST_PAUSE, LONGEST_PAUSE),
-        )
+        log, rank = self._log, self._ranks.rank
+        pauses = wait_exponential(FIRST_PAUSE, LONGEST_PAUSE)
 
         @retry(retry=retry_if_exception_type((StoreError, FileNotFoundError)), wait=pauses)
         def persist(task: Callable[..., object], *arguments: object) -> None:
@@ -143,8 +130,7 @@ def _announce(log: Log, new: Snapshot) -> None:
     log.upload(SNAPSHOTS, pack(kept))
 
     def is_before(round: int, path: str) -> bool:
-        own = re.match(r"\w+/(\d{12})-", path)
-        return own is not None and int(own[1]) < round and all(k.token not in path for k in kept)
+        return 0 <= place_of(path)[0] < round and all(each.token not in path for each in kept)
 
     with suppress(StoreError):  # The next snapshot prunes what is left.
         log.store.prune("snapshots", partial(is_before, kept[0].round))

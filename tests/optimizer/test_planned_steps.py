@@ -70,7 +70,7 @@ def met_in(bucket, **plans):
 
 def look(site):
     """The rounds of the other live islands, which it sees before its next heartbeat."""
-    roster = site.diloco._transport._joined[0].roster
+    roster = site.diloco._transport._session.roster
     roster.look()
     return [seat.round for seat in roster.live().values()]
 

@@ -4,7 +4,8 @@ import copy
 import shutil
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from pathlib import Path
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ from diloco_sparse.wire import pytree
 from tests.support.faults import train_all
 from tests.support.islands import Pushed, Site, in_group, mlp, nesterov, noise, same_bits, together
 
-ZEROS = torch.zeros(128, 128)
+GOLDEN, ZEROS = Path(__file__).parents[1] / "golden", torch.zeros(128, 128)
 BUCKET_OPTIONS = {"min_islands", "grace", "lease", "snapshot_every", "read_only", "store_options"}
 
 
@@ -155,7 +156,7 @@ def test_an_island_that_dies_in_every_upload_leaves_no_pile(island, folder, monk
             (a := island("a")).diloco.catch_up()
             a.train(6)
             assert died.wait(30)
-            leave(a), a.diloco._transport._joined[1].upload.join()
+            leave(a), a.diloco._transport._session.snapshots.upload.join()
             died.clear()
             assert len(list(folder.glob("snapshots/*"))) == 2
     (folder / "updates/000000000001-ab#1").touch()
@@ -221,7 +222,7 @@ def test_a_round_waits_for_a_live_island_and_not_for_a_dead_one(island):
     for site in (a, b):
         site.diloco.catch_up()
     together(lambda: a.train(3), lambda: time.sleep(1.5) or b.train(3))
-    b.diloco._transport._joined[0].roster._beat = lambda: None
+    b.diloco._transport._session.roster._beat = lambda: None
     assert [report.contributors for report in a.train(3).reports] == [("a", "b"), ("a",)]
 
 
@@ -262,7 +263,7 @@ def test_an_island_that_is_too_slow_for_any_round_learns_to_take_fewer_steps(isl
 def test_an_update_that_shows_late_costs_no_steps(island):
     a, b = (island(name, min_islands=2, grace=30, fragments=3) for name in "ab")
     train_all([a, b], 3)
-    objects, until = b.diloco._transport._joined[0].log, time.monotonic() + 0.5
+    objects, until = b.diloco._transport._session.log, time.monotonic() + 0.5
     download = objects.download
     objects.download = lambda path, *a: download(path + "-" * (time.monotonic() < until), *a)
     train_all([a, b], 3)
@@ -398,8 +399,11 @@ def test_the_later_of_two_islands_with_one_name_is_refused(island):
         "log/00000000000[0-2]-0 latest",
         "log/00000000000[0-2]-0 latest islands/*",
         "log/000000000005-0 islands/0 snapshots/*",
+        "log/* islands/* latest",
+        "log/* islands/* latest offers/* updates/*",
         "run",
         "run log/00000000000[0-2]-0",
+        "run log/* islands/*",
     ],
 )
 def test_whatever_is_deleted_a_path_keeps_one_history(island, folder, lost):
@@ -412,7 +416,7 @@ def test_whatever_is_deleted_a_path_keeps_one_history(island, folder, lost):
         for path in folder.glob(pattern):
             path.unlink()
     records = set(folder.glob("log/*"))
-    for name, read_only in ("r", True), ("b", False):
+    for name, read_only in ("r", True), ("b", False), ("a", False), ("a", False):
         site = island(name, read_only=read_only, max_wait=0.4, lease=0.1)
         try:
             site.diloco.catch_up()
@@ -420,7 +424,39 @@ def test_whatever_is_deleted_a_path_keeps_one_history(island, folder, lost):
             assert not lost.endswith("[0-2]-0") or "run" in lost  # A snapshot leads past those.
         else:
             assert site.diloco.round == 7 and same_bits(site.weights(), a.weights())
+        leave(site)
     assert set(folder.glob("log/*")) == records
+
+
+def test_a_deleted_list_of_snapshots_does_not_keep_out_an_island_that_is_needed(island, folder):
+    a, b = (island(name, min_islands=2, snapshot_every=2) for name in "ab")
+    together(*(lambda site=site: site.train(12).finish() for site in (a, b)))
+    together(*(lambda site=site: site.train(3).finish() for site in (a, b)))
+    leave(b)
+    for path in (folder / "latest", *folder.glob("updates/*")):
+        path.unlink()
+    a, c = train_all([a, island("c", min_islands=2, max_wait=10)], 3)
+    assert c.reports[0].contributors == ("a", "c") and same_bits(a.weights(), c.weights())
+
+
+def test_a_damaged_seat_does_not_hide_the_later_ones(island, folder):
+    for name in "ab":
+        (early := island(name)).diloco.catch_up()
+        leave(early)
+    flip_a_bit(folder / "islands/1")
+    sites = [island(name, grace=30) for name in "ac"]
+    for site in sites:
+        site.diloco.catch_up()
+    together(lambda: sites[0].train(3), lambda: time.sleep(0.3) or sites[1].train(3))
+    assert sites[0].reports[0].contributors == ("a", "c")
+
+
+def test_a_reader_outwaits_a_record_that_shows_late(island, folder):
+    a, _ = pair(island, 9)
+    path, reader = folder / "log/000000000001-0", island("r", read_only=True, lease=30)
+    threading.Timer(0.3, path.rename(folder / "hidden").rename, [path]).start()
+    reader.diloco.catch_up()
+    assert same_bits(reader.weights(), a.weights())
 
 
 def test_a_paused_island_does_not_write_again_a_record_that_has_expired(island, folder):
@@ -471,6 +507,56 @@ def test_on_a_new_path_the_most_trained_state_wins_whoever_comes_first(island):
     assert {site.diloco.run_id for site in sites} == {state["ledger"][1]}
 
 
+@pytest.mark.parametrize("lost", [[], ["log/000000000000-0"]])
+def test_a_bucket_of_version_3_opens_and_goes_on(island, folder, lost):
+    """An empty site made the path. Then 'a' brought two rounds to it, and took two more."""
+    shutil.copytree(GOLDEN / "bucket-v3", folder)
+    for path in lost:
+        (folder / path).unlink()
+    options = {"start": torch.zeros(8, 8), "compressor": "dense", "key": bytes(range(32))}
+    (site := island("b", **options)).diloco.catch_up()
+    assert (site.diloco.round, site.diloco.run_id) == (4, "03d06578f5a1f60e")
+    assert site.anchor.eq(-15).all()
+    leave(site.push(torch.full((8, 8), 16.0)))
+    (reader := island("r", read_only=True, **options)).diloco.catch_up()
+    assert reader.diloco.round == 5 and reader.anchor.eq(-31).all()
+
+
+def test_a_site_that_hangs_does_not_keep_its_replacement_from_a_snapshot(island):
+    options = {"min_islands": 2, "lease": 0.3, "max_wait": 10}
+    _, b = train_all([island(name, **options) for name in "ab"], 3)
+    b, c = train_all([b, island("c", model=mlp(5), **options)], 3)
+    assert b.reports[-1].contributors == ("b", "c") and same_bits(b.weights(), c.weights())
+
+
+@pytest.mark.parametrize(("grace", "counts"), [(30, True), (0, False)])
+def test_a_site_on_a_slow_link_is_waited_for_or_is_told_why_not(island, monkeypatch, grace, counts):
+    fast, done, upload = island("a", grace=grace), threading.Event(), Log.upload
+    slow = island("b", grace=grace, max_wait=20 if counts else 1)
+
+    def slowly(log, path, body):
+        if threading.current_thread().name == "slow" and path.startswith("updates"):
+            late_by = fast.diloco.round + 2
+            for _ in range(50):  # It ends sooner if the round is closed without it.
+                time.sleep(0.01 * (fast.diloco.round < late_by))
+        upload(log, path, body)
+
+    def hurry():
+        while not done.wait(0.02):
+            fast.train(3)
+
+    def dawdle():
+        threading.current_thread().name = "slow"
+        with nullcontext() if counts else pytest.raises(WaitTimeoutError, match="raise grace"):
+            slow.train(3)
+        leave(slow), done.set()
+
+    monkeypatch.setattr(Log, "upload", slowly)
+    fast.train(6)
+    together(hurry, dawdle, timeout=30)
+    assert any("b" in report.contributors for report in fast.reports) == counts
+
+
 def test_a_site_that_hangs_while_it_beats_stops_neither_a_round_nor_the_end(island):
     island("a", lease=0.3).train(3)
     healthy = island("b", grace=0.05, lease=0.3, max_wait=20).train(6).finish()
@@ -488,6 +574,25 @@ def test_a_namesake_is_refused_at_its_first_round(island, first_leaves):
         leave(first)
     with pytest.raises(MismatchError, match="another running island has the name 'a'"):
         second.train(3)
+
+
+def test_a_namesake_that_comes_first_to_a_round_does_not_oust_the_running_island(island, caplog):
+    running = island("a", lease=1).train(3)
+    (intruder := island("a", lease=1)).index = 1
+    intruder.train(3)
+    running.train(6)
+    with pytest.raises(MismatchError, match="another running island has the name 'a'"):
+        intruder.train(3)
+    leave(intruder)
+    assert running.train(3).reports[-1].round == 4 and "second process" in caplog.text
+
+
+def test_an_island_whose_namesake_has_taken_over_is_refused(island):
+    paused = island("a", lease=60).train(3)
+    (successor := island("a", lease=60)).index = 1
+    leave(successor.train(15))
+    with pytest.raises(MismatchError, match="another running island has the name 'a'"):
+        paused.train(3)
 
 
 def test_other_frozen_weights_are_refused(island):
