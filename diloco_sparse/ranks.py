@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,15 +17,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch._C._distributed_c10d import PrefixStore
 
-from diloco_sparse import naming, shards
-from diloco_sparse.errors import (
-    DiLoCoError,
-    ExchangeError,
-    FormatError,
-    MismatchError,
-    StoreError,
-    WaitTimeoutError,
-)
+from diloco_sparse import errors, naming, shards
+from diloco_sparse.errors import ExchangeError, FormatError, MismatchError, StoreError
 from diloco_sparse.wire.communicator import Communicator
 from diloco_sparse.wire.primitives import concatenate, digest, pack, tensor_bytes, unpack
 
@@ -34,8 +27,10 @@ T = TypeVar("T")
 TIMEOUT = timedelta(days=7)
 """It is long, as a rank may wait for another's heal. A rank that dies is noticed by its sockets."""
 _LIMIT = 2**20
-_SHARED_ERRORS = ExchangeError, FormatError, WaitTimeoutError, StoreError, MismatchError
+_SHARED_ERRORS = ExchangeError, FormatError, errors.WaitTimeoutError, StoreError, MismatchError
 """A later one is graver."""
+_Hop = tuple[dist.ProcessGroup, int]
+"""The group and the source of one broadcast on the way from a tensor's owner to its copies."""
 
 
 class RankGroup:
@@ -44,9 +39,7 @@ class RankGroup:
     def __init__(self, backend: dist.ProcessGroup | None = None) -> None:
         self.backend = backend
         self.rank, self.size = (backend.rank(), backend.size()) if backend else (0, 1)
-        self._communicator = Communicator(
-            backend, self.rank, self.size, "cpu", TIMEOUT.total_seconds()
-        )
+        self._link = Communicator(backend, self.rank, self.size, "cpu", TIMEOUT.total_seconds())
 
     @classmethod
     def of(cls, ranks: Sequence[int]) -> "RankGroup":
@@ -58,10 +51,10 @@ class RankGroup:
         if self.size == 1:
             return [value]
         try:
-            messages = self._communicator.all_gather(concatenate([pack(value)]), _LIMIT)
+            messages = self._link.all_gather(concatenate([pack(value)]), _LIMIT)
         except ExchangeError as error:
             # Trying again cannot help, so this is not an ExchangeError.
-            raise DiLoCoError(f"another rank of this island is gone: {error}") from None
+            raise errors.DiLoCoError(f"another rank of this island is gone: {error}") from None
         return [unpack(message, kind, "message from a rank") for message in messages]
 
     @contextmanager
@@ -77,9 +70,7 @@ class RankGroup:
 
     def worst(self, own: Exception | None) -> Exception | None:
         """The gravest of the ranks' errors, if any has one."""
-        grade = max(
-            (i for i, kind in enumerate(_SHARED_ERRORS) if isinstance(own, kind)), default=-1
-        )
+        grade = max(i if isinstance(own, kind) else -1 for i, kind in enumerate(_SHARED_ERRORS))
         worst, text = max(self.all_gather((grade, str(own)), tuple[int, str]))
         return own if worst == grade else _SHARED_ERRORS[worst](f"on another rank: {text}")
 
@@ -89,18 +80,15 @@ def new_gloo_group(ranks: Sequence[int]) -> Any:
     return dist.new_group(list(ranks), TIMEOUT, "gloo", use_local_synchronization=True)
 
 
-def gloo_group(
-    store: Any, rank: int, size: int, timeout: timedelta, host: str | None = None
-) -> dist.ProcessGroup:
+def gloo_group(store: Any, rank: int, size: int, timeout: timedelta, host: str | None) -> Any:
     """Create a Gloo group outside torch.distributed's registry, optionally on a given address."""
     gloo: Any = dist.ProcessGroupGloo
-    if host is None:
-        backend = gloo(store, rank, size, timeout)
-    else:
+    options: Any = timeout
+    if host is not None:
         options = gloo._Options()
         options._devices = [gloo.create_device(hostname=host)]
         options._timeout, options._threads = timeout, 2
-        backend = gloo(store, rank, size, options)
+    backend = gloo(store, rank, size, options)
     kind, group = dist.ProcessGroup.BackendType.GLOO, dist.ProcessGroup(store, rank, size)
     group._set_default_backend(kind)
     for device in ("cpu", "cuda"):
@@ -110,24 +98,12 @@ def gloo_group(
 
 def island_ranks(modules: Sequence[nn.Module]) -> list[int]:
     """The global ranks that hold this model together, as far as it shows."""
-    found = {
-        rank
-        for module in modules
-        for parameter in module.parameters()
-        if shards.is_sharded(parameter)
-        for rank in shards.ranks(parameter)
-    }
+    sharded = (p for module in modules for p in module.parameters() if shards.is_sharded(p))
+    found = {rank for parameter in sharded for rank in shards.ranks(parameter)}
     group = _ddp_group(modules)
     if not found and group is not None and group.size() > 1:
         return list(dist.get_process_group_ranks(group))
     return sorted(found)
-
-
-class _Hop(NamedTuple):
-    """One broadcast on the way from a tensor's owner to its other copies."""
-
-    group: dist.ProcessGroup
-    source: int
 
 
 class Ownership:
@@ -152,7 +128,7 @@ class Ownership:
 
     def owns(self, tensor: Tensor) -> bool:
         """Whether this rank syncs the tensor with the other islands."""
-        return all(hop.group.rank() == hop.source for hop in self._route(tensor))
+        return all(group.rank() == source for group, source in self._route(tensor))
 
     def borrowed(self) -> list[Tensor]:
         """This rank's part of the tensors that `refresh` may overwrite."""
@@ -180,11 +156,11 @@ class Ownership:
                 owner = load.index(min(load))
                 load[owner] += parameter.numel() * parameter.requires_grad
                 sources = map(int, np.unravel_index(owner, sizes))
-                self._routes[parameter] = list(map(_Hop, groups, sources))
+                self._routes[parameter] = list(zip(groups, sources, strict=True))
 
     def _route(self, tensor: Tensor) -> list[_Hop]:
         """Under DDP, buffers go to rank 0, whose values DDP gives to the others anyway."""
-        default = [_Hop(group, 0) for group in self._everyone if self.replicas]
+        default = [(group, 0) for group in self._everyone if self.replicas]
         return self._routes.get(tensor, default)
 
     def _copies(self, fragment: int | None, *, frozen: bool) -> list[Tensor]:
@@ -205,17 +181,16 @@ class Ownership:
         return set(self.ranks.all_gather(mine, bytes)) == {mine}
 
 
-def _fastest_group(ranks: RankGroup, modules: Sequence[nn.Module]) -> dist.ProcessGroup:
+def _fastest_group(ranks: RankGroup, modules: Sequence[nn.Module]) -> Any:
     """Another group of the same ranks in the same order, as a round's thread may use `ranks`."""
     for group in (_ddp_group(modules), dist.group.WORLD):
         if group is not None and (group.rank(), group.size()) == (ranks.rank, ranks.size):
             return group
     if dist.is_initialized():
-        twin: dist.ProcessGroup = new_gloo_group(ranks.all_gather(dist.get_rank(), int))
-        return twin
+        return new_gloo_group(ranks.all_gather(dist.get_rank(), int))
     assert ranks.backend is not None
     store = PrefixStore("replicas", ranks.backend.get_group_store())
-    return gloo_group(store, ranks.rank, ranks.size, TIMEOUT)
+    return gloo_group(store, ranks.rank, ranks.size, TIMEOUT, None)
 
 
 def _ddp_group(modules: Sequence[nn.Module]) -> dist.ProcessGroup | None:

@@ -3,6 +3,7 @@
 import itertools
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 from statistics import median
@@ -12,13 +13,13 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from diloco_sparse import FormatError
-from diloco_sparse.errors import InputError
+from diloco_sparse.errors import FormatError, InputError
 from diloco_sparse.transport.bucket_log import Log, Seat, StoredRecord
 
 _RECENT = 20
 """How many of the last rounds show the run's pace, and who misses rounds."""
 _COLUMNS = "site", "state", "last round", "missed", "tokens/s", "sent", "received"
+_CURE = "Set balance_steps=true for the next run, or raise site.grace at the other sites"
 
 
 def show_status(url: str, key: bytes | None, console: Console) -> None:
@@ -50,35 +51,23 @@ def show_status(url: str, key: bytes | None, console: Console) -> None:
     metric = "reward" if any("reward" in seat.notes for seat in seats) else "loss"
     table = Table(*_COLUMNS, metric, box=box.SIMPLE_HEAD)
     for seat in seats:
-        table.add_row(
-            _printable(seat.name),
-            _state(seat),
-            str(shown(seat.round)),
-            "{} of {}".format(*_missed(seat, recent, round)),
-            _number(seat, "tokens_per_second", ",.0f"),
-            decimal(seat.sent),
-            decimal(seat.received),
-            _number(seat, metric, ".4f"),
-        )
+        share = "{} of {}".format(*_missed(seat, recent, round))
+        speed, value = _number(seat, "tokens_per_second", ",.0f"), _number(seat, metric, ".4f")
+        row = _state(seat), str(shown(seat.round)), share, speed
+        name = seat.name if seat.name.isprintable() else repr(seat.name)
+        table.add_row(name, *row, decimal(seat.sent), decimal(seat.received), value)
     console.print(table)
     for seat in (seat for seat in seats if seat.is_beating):
         missed, rounds = _missed(seat, recent, round)
         if missed >= max(rounds / 4, 3):
-            console.print(
-                f"warning: {seat.name!r} keeps missing rounds. Set balance_steps=true for the next "
-                "run, or raise site.grace at the other sites",
-                style="yellow",
-            )
+            console.print(f"warning: {seat.name!r} keeps missing rounds. {_CURE}", style="yellow")
 
 
 def _records_before(log: Log, round: int) -> Iterator[StoredRecord]:
     for earlier in reversed(range(round)):
-        try:
+        with suppress(FormatError):
             if (record := log.record(earlier)[1]) is None or record.adopted:
                 return
-        except FormatError as error:
-            log.warn(str(error))
-        else:
             yield record
 
 
@@ -108,7 +97,3 @@ def _number(seat: Seat, note: str, form: str) -> str:
 
 def _span(seconds: float) -> str:
     return str(timedelta(seconds=max(round(seconds), 0)))
-
-
-def _printable(name: str) -> str:
-    return name if name.isprintable() else repr(name)

@@ -88,9 +88,8 @@ class Deadline:
         if self.interrupted:
             raise WaitTimeoutError(f"{self._subject} was interrupted while waiting for {cause}")
         if waited >= self.limit:
-            raise WaitTimeoutError(
-                f"{self._subject} gave up after max_wait = {self.limit:g} s, waiting for {cause}"
-            )
+            ending = f"gave up after max_wait = {self.limit:g} s, waiting for {cause}"
+            raise WaitTimeoutError(f"{self._subject} {ending}")
         if waited >= self._notice:
             logger.warning("%s has waited %.0f s for %s", self._subject, waited, cause)
             self._notice = waited + min(waited, _LONGEST_SILENCE)

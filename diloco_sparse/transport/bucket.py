@@ -219,7 +219,9 @@ class Session:
                 if (looks := looks + 1) > _MOST_LOOKS and self.bucket.read_only:
                     raise FormatError(f"{error}, and no snapshot leads past that") from None
                 if not self._load_snapshot(0, tried):
-                    self._ask_for_snapshot(str(error), tried)
+                    newest = max(reversed([*tried]), key=tried.__getitem__, default="")
+                    self.roster.tell(needs_snapshot=True, refused_snapshot=newest)
+                    steps.wait(f"a snapshot from another island, because {error}")
         is_news, self.ends_seen, self.at_end = sitting > self.ends_seen, sitting, time.monotonic()
         self.roster.says.setdefault("since", self.round)
         self.roster.tell(needs_snapshot=False)
@@ -253,12 +255,12 @@ class Session:
                     "that began anew there would mix with the old one. Give all islands a new path"
                 )
         if manifest.settings != digests:
-            rank = ranks.rank if len(manifest.settings) == ranks.size else 0
-            steps.each(partial(self._require_same_settings, manifest, rank), None)
+            steps.each(partial(self._require_same_settings, manifest), None)
         return manifest
 
-    def _require_same_settings(self, manifest: Manifest, rank: int) -> None:
-        name = self.log.store.name
+    def _require_same_settings(self, manifest: Manifest) -> None:
+        name, ranks = self.log.store.name, self.steps.ranks
+        rank = ranks.rank if len(manifest.settings) == ranks.size else 0
         if not (stored := self.log.settings(manifest, rank)):
             raise MismatchError(f"the settings differ from those of {name}")
         own, theirs = comparable([self.replica.settings(stored), stored])
@@ -326,7 +328,7 @@ class Session:
             return any(seat.round > first_round and seat not in before for seat in seated())
 
         held, before = steps.first(objection, str), seated()
-        if held and not (before and steps.patiently(is_running, "a trained island")):
+        if held and not (bool(before) and steps.patiently(is_running, "a trained island")):
             raise MismatchError(
                 f"{log.store.name} holds {held}. Give a new experiment a path of its own. To "
                 "go on with that run, load a checkpoint, or start a site that has one first"
@@ -399,8 +401,3 @@ class Session:
                 self._find_place()
                 return True
         return False
-
-    def _ask_for_snapshot(self, obstacle: str, tried: Mapping[str, int]) -> None:
-        newest = max(reversed([*tried]), key=tried.__getitem__, default="")
-        self.roster.tell(needs_snapshot=True, refused_snapshot=newest)
-        self.steps.wait(f"a snapshot from another island, because {obstacle}")

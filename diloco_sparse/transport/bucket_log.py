@@ -279,12 +279,12 @@ class Log:
 
         def read(number: int) -> Offer | None:
             path, name = offer_path(round, sitting, number), seats[number].name
-            with suppress(FormatError), self.naming(path):
-                offer = self._unpack(path, Offer)
-                if offer.member(round).name != name:
-                    raise FormatError(f"it is by {offer.name!r}, in the seat of {name!r}")
-                read_outer(offer.outer)
-                return offer
+            if offer := self.read_sound(path, Offer):
+                with suppress(FormatError), self.naming(path):
+                    if offer.member(round).name != name:
+                        raise FormatError(f"it is by {offer.name!r}, in the seat of {name!r}")
+                    read_outer(offer.outer)
+                    return offer
             return None
 
         return list(filter(None, at_once(read, seats, _AT_ONCE)))
@@ -295,7 +295,7 @@ class Log:
 
     def read(self, path: str, kind: type[T]) -> T | None:
         with self.naming(path):
-            return self._unpack(path, kind)
+            return unpack(self._open(path, self.store.read(path, _SMALL)), kind, "object")
         return None
 
     def read_sound(self, path: str, kind: type[T]) -> T | None:
@@ -336,9 +336,6 @@ class Log:
         except (FormatError, MismatchError) as error:
             self.warn(flaw := f"{self.describe(path)} is damaged or foreign: {error}")
             raise FormatError(flaw) from None
-
-    def _unpack(self, path: str, kind: type[T]) -> T:
-        return unpack(self._open(path, self.store.read(path, _SMALL)), kind, "object")
 
     def _seal(self, path: str, body: BytesLike) -> Bytes:
         message = envelope.wrap(body, MessageId(path, 0, 0, self.writer, self._seal_id), self._key)

@@ -179,7 +179,7 @@ class _Meeting:
             offers = steps.first(lambda: self._closing.collect(self._offer), list[Offer])
         flaws = self._fetch(offers)
         verdict = steps.first(lambda: self._closing.decide(flaws), _Verdict)
-        if self._offer.parts and self._slot_among(verdict.contributors) != self._offer.slot:
+        if self._offer.parts and self._closing.slot(verdict.contributors) != self._offer.slot:
             self._offer, self._is_posted = self._make_offer(verdict.contributors), False
             return None
         with self._clock("join"):
@@ -204,12 +204,8 @@ class _Meeting:
         settings = digest(*ranks.all_gather(digest(pack(sorted(fixed.items()))), bytes))[:8]
         first_ranks = max(session.roster.seat, 0), own.terms.outer
         seat, outer = ranks.all_gather(first_ranks, tuple[int, bytes])[0]
-        base, hello, slot = session.base(), pack(own.hello), self._slot_among(contributors)
+        base, hello, slot = session.base(), pack(own.hello), self._closing.slot(contributors)
         return Offer(own.name, seat, base, int(own.seniority), hello, settings, outer, slot, parts)
-
-    def _slot_among(self, contributors: Collection[str]) -> int:
-        name, known = self._bid.member.name, self._session.replica.standing().slots
-        return assign_slots(known, {*contributors, name})[name]
 
     def _fetch(self, offers: list[Offer]) -> dict[str, str]:
         with self._clock("exchange"):
@@ -249,6 +245,9 @@ class _Closing:
         self._offers: dict[str, Offer] = {}
         self._doubtful: set[str] = set()
         """The islands whose offers could not be used, and so are read again."""
+
+    def slot(self, contributors: Collection[str]) -> int:
+        return assign_slots(self._slots, {*contributors, self._name})[self._name]
 
     def keepers(self) -> set[str]:
         """The islands that could write a snapshot, and that do not seem to hang."""
@@ -316,12 +315,10 @@ class _Closing:
         round is it worth the requests to search the bucket.
         """
         session, bucket = self._session, self._session.bucket
-        if any(seat.round > session.round for seat in self._roster.others()):
-            return True
         since = time.monotonic() - (session.at_end or -math.inf)
-        is_recent = since < min(bucket.grace, bucket.lease)
-        place = session.round, session.sitting
-        return thorough and not is_recent and self._log.horizon(session.round) > place
+        looks = thorough and since >= min(bucket.grace, bucket.lease)
+        round, _ = place = session.round, session.sitting
+        return self._roster.is_past(round) or (looks and self._log.horizon(round) > place)
 
     def _misplaced(self, contributors: Collection[str]) -> set[str]:
         """The newcomers that guessed their slots wrongly. Each offers again once it sees that."""

@@ -11,32 +11,25 @@ from msgspec.structs import replace
 
 from diloco_sparse.errors import ExchangeError, FormatError, MismatchError
 from diloco_sparse.ranks import RankGroup
-from diloco_sparse.transport.base import (
-    Behind,
-    Bid,
-    Deadline,
-    Ended,
-    Outcome,
-    Record,
-    Replica,
-    Transport,
-    Update,
-)
+from diloco_sparse.transport import base
+from diloco_sparse.transport.base import Behind, Bid, Deadline, Ended, Record, Replica, Update
 from diloco_sparse.transport.quorum import Conflict, Hello, Member, Quorum, Terms, listed, losers
 from diloco_sparse.wire import envelope, pytree
 from diloco_sparse.wire.communicator import NOTHING, Communicator
 from diloco_sparse.wire.envelope import MessageId
-from diloco_sparse.wire.primitives import Bytes, digest, pack, unpack
+from diloco_sparse.wire.primitives import Bytes, BytesLike, digest, pack, unpack
 
 HELLO_VERSION = 3
 _MAX_HELLO, _MAX_TERMS = 2**15, 2**24
 
 
-class Collective(Transport):
+class Collective(base.Transport):
     """A transport whose subclass finds the islands for each attempt, and connects them."""
 
     spare = False
     """Whether this island is in the current quorum only to keep up, and must not contribute."""
+    failure: Exception | None = None
+    """Why the current quorum's group did not connect. The attempt still ends with a vote."""
 
     def __init__(self, ranks: RankGroup) -> None:
         super().__init__(ranks)
@@ -55,11 +48,13 @@ class Collective(Transport):
         """Whether an attempt stands. The members with the `refused` ranks will not come back."""
         return True
 
-    def decide(self, replica: Replica, bid: Bid, deadline: Deadline) -> Outcome:
+    def decide(self, replica: Replica, bid: Bid, deadline: Deadline) -> base.Outcome:
         self._peers, self._refused, self._heal = None, [], None
         try:
             with replica.clock("join"):
                 peers = self._peers = self.join(bid.member.round, deadline)
+                if self.failure is not None:
+                    raise ExchangeError(f"the exchange failed: {self.failure}")
                 peers.traffic, link = self.traffic, _Link(replica, bid, peers)
                 quorum = bid.admit(link.handshake(spare=self.spare))
         except Conflict as conflict:
@@ -77,13 +72,12 @@ class Collective(Transport):
                 self._heal = link.heal(quorum)
         return Behind()
 
-    def vote(self, result: Outcome | Exception) -> bool:
+    def vote(self, result: base.Outcome | Exception) -> bool:
         if isinstance(result, Exception):
             self._heal = None
-        if self._peers is None or isinstance(result, Behind):
-            return True
-        if isinstance(result, Ended):
+        if self._peers is not None and isinstance(result, Ended):
             self._peers.barrier()
+        if self._peers is None or isinstance(result, Behind | Ended):
             return True
         return self.commit(result if isinstance(result, Exception) else None, self._refused)
 
@@ -112,18 +106,16 @@ class _Link:
         members = self._read_hellos(self._peers.all_gather(message, _MAX_HELLO))
         if all(member.hello.terms_digest == hello.terms_digest for member in members):
             return members
-        message = envelope.wrap(terms, _id(own, "terms"), self._key)
-        messages = self._peers.all_gather(message, _MAX_TERMS)
+        messages = self._peers.all_gather(self._seal(terms, "terms"), _MAX_TERMS)
         bodies = [self._open(messages[member.rank], member, "terms") for member in members]
         return [m._replace(terms=unpack(bodies[m.rank], Terms, "settings")) for m in members]
 
     def exchange(self, quorum: Quorum) -> list[Update]:
         """Return every contributor's update. Members that send nothing take part too."""
         limit = self._replica.standing().max_update + envelope.MAX_OVERHEAD
-        own, message = self._own_update(quorum, limit), NOTHING
-        if own is not None:
-            with self._clock("encode"):
-                message = envelope.wrap(own.body, _id(self._own, "update"), self._key)
+        own = self._own_update(quorum, limit)
+        with self._clock("encode"):
+            message = self._seal(own.body, "update") if own else NOTHING
         with self._clock("exchange"):
             messages = self._peers.all_gather(message, limit)
 
@@ -169,14 +161,11 @@ class _Link:
 
     def _read_hellos(self, messages: list[Bytes]) -> list[Member]:
         """The members by rank, as yet with this island's terms."""
-        heads, members = list(map(envelope.peek, messages)), []
+        heads, terms, members = list(map(envelope.peek, messages)), self._own.terms, []
         for rank, (_, _, sent) in enumerate(heads):
             if sent.purpose != "greeting":
                 raise FormatError(f"a message is out of place: its purpose is {sent.purpose!r}")
-            terms = self._own.terms
-            members.append(
-                Member(sent.sender, sent.round, sent.base, sent.part, Hello(), terms, rank)
-            )
+            members += [Member(sent.sender, sent.round, sent.base, sent.part, Hello(), terms, rank)]
         try:
             bodies = [envelope.unwrap(each, self._key, HELLO_VERSION)[1] for each in messages]
         except MismatchError as error:  # The versions or the keys differ.
@@ -191,12 +180,7 @@ class _Link:
             return self._bid.propose(participants) if contributes else None
         others = [member for member in quorum.contributors if member.name in handovers]
         with self._clock("encode"):
-            messages = {
-                m.rank: envelope.wrap(
-                    handovers[m.name], _id(self._own, "handover", m.rank), self._key
-                )
-                for m in others
-            }
+            messages = {m.rank: self._seal(handovers[m.name], "handover", m.rank) for m in others}
         with self._clock("exchange"):
             received = self._peers.all_to_all(messages, limit) or {}
         if not contributes:
@@ -204,6 +188,9 @@ class _Link:
         rank = self._peers.rank
         bodies = {m.name: self._open(received[m.rank], m, "handover", rank) for m in others}
         return self._bid.relay(bodies, spent=sum(map(len, messages.values())))
+
+    def _seal(self, body: BytesLike, purpose: str, part: int = 0) -> Bytes:
+        return envelope.wrap(body, _id(self._own, purpose, part), self._key)
 
     def _open(self, message: Bytes, sender: Member, purpose: str, part: int = 0) -> Bytes:
         return envelope.expect(message, _id(sender, purpose, part), self._key)
@@ -215,5 +202,5 @@ def _id(sender: Member, purpose: str, part: int = 0) -> MessageId:
 
 def _heal_id(donor: Member, receiver: Member) -> MessageId:
     """An id that binds a heal to its receiver and to both islands' states."""
-    base = digest(donor.base, receiver.base, receiver.name.encode())
-    return _id(donor._replace(base=base), "heal")
+    both = digest(donor.base, receiver.base, receiver.name.encode())
+    return _id(donor._replace(base=both), "heal")

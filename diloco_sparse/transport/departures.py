@@ -13,10 +13,11 @@ import threading
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from functools import cache, partial
 
 from torchft.coordination import LighthouseClient
 
+from diloco_sparse.store import at_once
 from diloco_sparse.wire.primitives import digest
 
 _NOTICE = "diloco_sparse/left/v1/"
@@ -71,21 +72,24 @@ class StandIns:
     A request that is lost does no harm beyond the wait that it would have saved.
     """
 
-    def __init__(self, lighthouse: str) -> None:
+    def __init__(self, lighthouse: str | None) -> None:
+        """Without the lighthouse's address, no request is made."""
         self._lighthouse = lighthouse
-        self._client: Any = None
-        self._lock = threading.Lock()
+        self._connect = cache(partial(LighthouseClient, lighthouse, _CONNECT_TIMEOUT))
 
-    def announce(self, roster: Roster, leavers: Collection[str]) -> None:
+    def announce(self, roster: Roster, ranks: Collection[int]) -> None:
         """Tell the lighthouse that these members of this quorum will not be in the next."""
-        notices = [roster.notice(leaver) for leaver in leavers]
-        # The notices go first. Without them, the others would take the leavers for present.
-        self._enter(notices)
-        self._enter(leavers, outlived_by=notices)
+        if self._lighthouse and 0 < len(ranks) < len(roster.present):
+            leavers = [roster.present[rank] for rank in ranks]
+            notices = [roster.notice(leaver) for leaver in leavers]
+            # The notices go first. Without them, the others would take the leavers for present.
+            self._enter(notices)
+            self._enter(leavers, outlived_by=notices)
 
     def renew(self, roster: Roster) -> None:
         """Repeat the requests of this quorum's stand-ins for the next one, in the background."""
-        if roster.departed and len(roster.departed + roster.notices) <= _MAX_STAND_INS:
+        is_few = len(roster.departed + roster.notices) <= _MAX_STAND_INS
+        if self._lighthouse and roster.departed and is_few:
             notices = roster.next_notices()
             arguments = notices + roster.departed, notices
             threading.Thread(target=self._enter, args=arguments, name="diloco-sparse-left").start()
@@ -93,20 +97,16 @@ class StandIns:
     def _enter(self, ids: Collection[str], outlived_by: Collection[str] = ()) -> None:
         """Ask for a quorum under each id, and then make `outlived_by` the last ids to expire."""
         with suppress(TimeoutError, RuntimeError):
-            with self._lock:
-                self._client = self._client or LighthouseClient(self._lighthouse, _CONNECT_TIMEOUT)
-            requests = [threading.Thread(target=self._request, args=(each,)) for each in ids]
-            for request in requests:
-                request.start()
-            for request in requests:
-                request.join()
+            client = self._connect()
+            list(at_once(partial(_request, client), ids, len(ids)))
             for notice in outlived_by:
-                self._client.heartbeat(notice, _CONNECT_TIMEOUT)
+                client.heartbeat(notice, _CONNECT_TIMEOUT)
 
-    def _request(self, replica_id: str) -> None:
-        with suppress(TimeoutError, RuntimeError):
-            # A member at the highest step hosts the rendezvous, which a stand-in must not.
-            self._client.quorum(replica_id, _REQUEST_TIMEOUT, step=-1)
+
+def _request(client: LighthouseClient, replica_id: str) -> None:
+    with suppress(TimeoutError, RuntimeError):
+        # A member at the highest step hosts the rendezvous, which a stand-in must not.
+        client.quorum(replica_id, _REQUEST_TIMEOUT, step=-1)
 
 
 def _short(replica_id: str) -> str:

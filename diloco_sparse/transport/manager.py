@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
@@ -54,17 +55,12 @@ def build_manager(
         _import_torchft_quietly()
         import torchft.manager
 
-        from diloco_sparse.transport.torchft import (
-            BoundGloo,
-            NoTransport,
-            require_supported_torchft,
-        )
+        from diloco_sparse.transport import torchft as ours
     except ImportError as error:
-        raise ImportError(
-            f"build_manager needs the extra diloco-sparse[torchft], on Linux x86-64: {error}"
-        ) from error
+        cure = "build_manager needs the extra diloco-sparse[torchft], on Linux x86-64"
+        raise ImportError(f"{cure}: {error}") from error
 
-    require_supported_torchft()
+    ours.require_supported_torchft()
     if min_islands < 1 or not timeout > 0:
         raise ValueError(f"min_islands and timeout must be positive, not {min_islands}, {timeout}")
     url = urlsplit(lighthouse if "://" in lighthouse else f"http://{lighthouse}")
@@ -85,7 +81,7 @@ def build_manager(
         raise ValueError(failure)
     torchft.manager.ManagerServer = _serve_manager
     return torchft.Manager(
-        pg=BoundGloo(host, limit, store, url.geturl()),
+        pg=ours.BoundGloo(host, limit, store, url.geturl()),
         load_state_dict=load_state_dict,
         state_dict=state_dict,
         min_replica_size=min_islands,
@@ -101,7 +97,7 @@ def build_manager(
         port=port,
         hostname=_OnlyHost(f"[{host}]" if ":" in host else host),
         heartbeat_interval=timedelta(seconds=min(timeout / 20, 0.5)),
-        checkpoint_transport=NoTransport(),
+        checkpoint_transport=ours.NoTransport(),
     )
 
 
@@ -119,13 +115,12 @@ def _serve_manager(*, hostname: str, bind: str, **options: Any) -> Any:
 
 def _import_torchft_quietly() -> None:
     """Import torchft with its 20 log lines a round turned off, unless the user chose a level."""
-    chosen = "RUST_LOG" in os.environ
-    os.environ.setdefault("RUST_LOG", "warn")  # torchft reads it once, at the import.
-    try:
-        import torchft  # noqa: F401
-    finally:
-        if not chosen:
-            os.environ.pop("RUST_LOG", None)
+    if "RUST_LOG" not in os.environ:
+        os.environ["RUST_LOG"] = "warn"  # torchft reads it once, at the import.
+        try:
+            import torchft  # noqa: F401
+        finally:
+            del os.environ["RUST_LOG"]
     logger = logging.getLogger("torchft.manager")
     if logger.level == logging.NOTSET:
         logger.addFilter(_concerns_gloo)
@@ -165,11 +160,5 @@ def _listen(host: str, port: int, timeout: timedelta) -> TCPStore:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error
         raise ValueError(f"cannot listen on {host!r}, port {port}: {reason}") from None
     port = listener.getsockname()[1]
-    return TCPStore(
-        host,
-        port,
-        is_master=True,
-        timeout=timeout,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    serve = partial(TCPStore, is_master=True, wait_for_workers=False)
+    return serve(host, port, timeout=timeout, master_listen_fd=listener.detach())

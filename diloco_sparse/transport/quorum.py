@@ -323,11 +323,8 @@ def _outliers(claims: Mapping[str, Claim]) -> dict[str, float]:
     """The islands that are far outside both their own past and their peers, with the ratio."""
     found = {}
     for name, own in claims.items():
-        peers = [
-            peer.typical * max(own.steps / max(peer.steps, 1), 1)
-            for other, peer in claims.items()
-            if other != name and peer.typical
-        ]
+        others = [peer for other, peer in claims.items() if other != name and peer.typical]
+        peers = [peer.typical * max(own.steps / max(peer.steps, 1), 1) for peer in others]
         # The low median lets one healthy peer outvote a second corrupted one.
         if peers and (ratio := own.norm / statistics.median_low(peers)) > own.tolerance:
             found[name] = ratio
@@ -342,10 +339,8 @@ def _recall_restarted(members: list[Member]) -> list[Member]:
     for old in (member for member in members if member.hello.partners):
         young = [m for m in members if m.seniority and m.hello.run != old.hello.run]
         known = any(tag(member.name) in (old.hello.partners or ()) for member in young)
-        if known and all(
-            m.hello.partners is None and m.round < old.round and m.terms.fixed == old.terms.fixed
-            for m in young
-        ):
+        alike = all(m.hello.partners is None and m.terms.fixed == old.terms.fixed for m in young)
+        if known and alike and all(m.round < old.round for m in young):
             return [m._replace(seniority=Seniority.FRESH) if m in young else m for m in members]
     return members
 
@@ -364,14 +359,11 @@ def _require_one_run(members: list[Member]) -> None:
     trained = [member for member in members if member.seniority]
     runs = [member.hello.run for member in trained]
     if len(set(runs)) > 1:
-        camps = " and ".join(
-            f"{_names(camp)} in run {camp[0].hello.run.hex()} up to round "
-            f"{max(member.round for member in camp)}"
-            for camp in _grouped(trained, runs)
-        )
+        ends = [(camp, max(camp, key=lambda m: m.round)) for camp in _grouped(trained, runs)]
+        said = [f"{_names(c)} in run {m.hello.run.hex()} up to round {m.round}" for c, m in ends]
         raise Conflict(
-            f"the islands have trained in different runs: {camps}. Give each run a lighthouse of "
-            "its own, or start the islands of the unwanted run again with no state",
+            f"the islands have trained in different runs: {' and '.join(said)}. Give each run a "
+            "lighthouse of its own, or start the islands of the unwanted run again with no state",
             losers(trained, runs),
         )
 

@@ -48,8 +48,7 @@ class Lockstep:
 
     def first(self, work: Callable[[], T], kind: Any) -> T:
         """Run `work` on the first rank, and return its result on all."""
-        results = self.each(lambda: [] if self.ranks.rank else [work()], list[kind])
-        return results[0][0]
+        return self.each(lambda: [] if self.ranks.rank else [work()], list[kind])[0][0]
 
     def wait(self, cause: str) -> None:
         """Pause before the next poll, longer each time, or raise `WaitTimeoutError`."""
@@ -116,6 +115,7 @@ class Roster:
         self._rivals: set[tuple[int, int]] = set()
         """The generation and the beat of what others have written under its name since it sat."""
         self._usurped, self._wary_until = 0, 0.0
+        """The rounds that a rival took, and until when the seat's last holder may yet be alive."""
         self._watched: dict[int, _Watched] = {}
         self._clock, self._beats = StoreClock(1.5 * lease / _BEATS), itertools.count(1)
         self._lock, self._wake = threading.Lock(), threading.Event()
@@ -153,9 +153,9 @@ class Roster:
         self._watch(self.log.seats())
         return self.live()
 
-    def others(self) -> list[Seat]:
-        """The last heartbeat of every other island, whether it is still there or not."""
-        return [each.seat for number, each in self._watched.items() if number != self.seat]
+    def is_past(self, round: int) -> bool:
+        """Whether any island has gone past a round, even one that is no longer there."""
+        return any(each.seat.round > round for each in self._watched.values())
 
     def live(self, idle: float = math.inf) -> dict[int, Seat]:
         """The others that are beating, and that have shown progress within `idle` seconds."""

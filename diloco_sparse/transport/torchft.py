@@ -7,7 +7,7 @@ other over the process group instead, by digest.
 
 import os
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -16,17 +16,11 @@ from importlib import metadata
 from types import SimpleNamespace
 from typing import Any
 
-import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
-from torchft import Manager
+from torchft import Manager, process_group
 from torchft.checkpointing import CheckpointTransport, HTTPTransport
 from torchft.manager import REPLICA_ID_KEY
-from torchft.process_group import (
-    ProcessGroup,
-    ProcessGroupGloo,
-    ProcessGroupWrapper,
-    create_store_client,
-)
+from torchft.process_group import ProcessGroup, ProcessGroupGloo, ProcessGroupWrapper
 
 from diloco_sparse.errors import DiLoCoError, MismatchError, WaitTimeoutError
 from diloco_sparse.ranks import TIMEOUT, RankGroup, gloo_group
@@ -38,9 +32,6 @@ from diloco_sparse.transport.quorum import listed
 from diloco_sparse.wire.communicator import Communicator
 from diloco_sparse.wire.primitives import digest, pack
 
-# The Manager keeps finding quorums, rebuilding its process group and taking votes. Its healing is
-# turned off, because it compares step numbers only, unpickles, and opens a port. Islands heal each
-# other over the process group instead, by digest.
 # The Manager does not notice if the lighthouse dies during a request, so requests must expire. Each
 # new request restarts the lighthouse's join timeout, so they get longer until one outlasts it. A
 # quorum that forms between two requests costs a failed attempt. So the first request lasts longer
@@ -72,71 +63,38 @@ class TorchftTransport(Collective):
         require_supported_torchft()
         if manager._use_async_quorum:
             raise ValueError("SparseDiLoCo needs a Manager built with use_async_quorum=False")
-        self._device = _device_of(manager._pg)
+        self._group = group = _innermost(manager._pg)
+        self._device = _device_of(backend := group.getBackendName())
         if overlap and self._device != "cpu":
             raise ValueError(
                 "fragment_sync_delay needs a Manager built with torchft.ProcessGroupGloo: on "
-                f"{manager._pg.getBackendName()}, a round that runs behind training can deadlock "
-                "with the model's own collectives"
+                f"{backend}, a round behind training can deadlock with the model's own collectives"
             )
-        self.name = manager._replica_id or None
-        self._manager = manager
+        self.name, self._manager, self._last_wait = manager._replica_id or None, manager, 0.0
         self._group_id: int | None = None
-        self._last_wait = 0.0
         if not isinstance(manager._client, _Client):
-            manager._client = _Client(manager._client, _stand_ins(manager))
-            _limit_connecting(manager._pg)
-            stock = manager._checkpoint_transport
-            manager._checkpoint_transport = NoTransport(on_shutdown=manager._client.leave)
-            stock.shutdown()
-            if isinstance(stock, HTTPTransport):
-                stock._server.server_close()
+            _take_over(manager, group)
         self._client: _Client = manager._client
-        super().__init__(self._form_rank_group())
+        super().__init__(_rank_group(manager))
 
     def first_round(self) -> int:
         return max(int(self._manager.current_step()), 0)
 
     def join(self, round: int, deadline: Deadline) -> Communicator:
-        manager = self._manager
-        if self._client.refused:
+        manager, client = self._manager, self._client
+        if client.refused:
             raise MismatchError("the other islands have refused this Manager; build a new one")
         manager._step = round
-        needed = manager._min_replica_size
-        others = listed(self._known - {self.name}) or "other islands"
-        cause = f"the lighthouse or {others} (a round needs {needed})"
-        self._client.poll = lambda: deadline.check(cause)
-        allowed = manager._quorum_timeout.total_seconds()
-        longest, waited = max(_LONGEST_REQUEST, allowed), 0.0
-        timeout = min(max(_FIRST_REQUEST, 2 * self._last_wait), allowed)
-        while True:
-            started = time.monotonic()
-            with self.ranks.failing_together():
-                quorum = self._request(timeout, deadline)
-                enough = quorum is not None and quorum.replica_world_size >= needed
-                if quorum is not None and not enough:
-                    present = {replica.rpartition(":")[0] for replica in quorum.replica_ids}
-                    absent = listed(self._known - present) or "more islands"
-                    cause = (
-                        f"{absent} ({quorum.replica_world_size} of the {needed} needed are here)"
-                    )
-                if not enough:
-                    deadline.check(cause)
-            # Every rank must have the same quorum, and make its requests at the same times.
-            mine = (quorum.quorum_id if enough else None, time.monotonic() - started)
-            ids, times = zip(*self.ranks.all_gather(mine, tuple[int | None, float]), strict=True)
-            waited += max(times)
-            if enough and len(set(ids)) == 1:
-                break
-            if max(times) > timeout / 2:
-                timeout = min(2 * timeout, longest)
-            time.sleep(max(_POLL - max(times), 0))
-
-        self._last_wait = min(waited, longest / 2)
-        self._client.keep_stand_ins()
-        self.spare = not manager.is_participating()
+        quorum = self._await_quorum(deadline)
+        client.stand_ins.renew(quorum.roster)
+        self.spare, error = not manager.is_participating(), manager.errored()
+        self.failure = error and error.original_exception
         if quorum.quorum_id != self._group_id:
-            self._group_id, self._communicator = quorum.quorum_id, self._new_communicator(quorum)
+            timeout = getattr(self._group, "_timeout", manager._timeout)
+            seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+            rank, size = quorum.replica_rank, quorum.replica_world_size
+            self._communicator = Communicator(manager._pg, rank, size, self._device, seconds)
+            self._group_id = quorum.quorum_id
         return self._communicator
 
     def commit(self, error: Exception | None, refused: Sequence[int]) -> bool:
@@ -151,13 +109,21 @@ class TorchftTransport(Collective):
             manager._commit_failures += 1  # The count makes the lighthouse issue a new quorum.
             committed = False
         # The Manager's answer can reach one rank and time out on another.
-        committed = all(self.ranks.all_gather(committed, bool))
-        if not committed:
-            # Closing the sockets spares the peers that still wait on them a timeout.
-            _disconnect(manager._pg)
-            manager._quorum_id, self._group_id = -1, None
-            self._remove(refused)
-        return committed
+        if all(self.ranks.all_gather(committed, bool)):
+            return True
+        with suppress(RuntimeError):  # Closed sockets spare the waiting peers a timeout.
+            self._group.abort()  # A wrapper's own `abort` would discard the group inside it.
+        manager._quorum_id, self._group_id = -1, None
+        # The next quorum must not wait for the refused members, nor the lighthouse for this one.
+        dismissed = {rank for ranks in self.ranks.all_gather(refused, list[int]) for rank in ranks}
+        if self._communicator.rank in dismissed:
+            self._client.refused = True
+            self._client.leave()
+            if manager._manager is not None:
+                manager._manager.shutdown()
+        elif quorum := self._client.quorum:
+            self._client.stand_ins.announce(quorum.roster, dismissed)
+        return False
 
     def user_state(self) -> dict[str, Any]:
         with self._healing():
@@ -178,16 +144,33 @@ class TorchftTransport(Collective):
         finally:
             self.healing = False
 
-    def _remove(self, refused: Sequence[int]) -> None:
-        """Keep the next quorum from waiting for the refused members, or leave if this is one."""
-        dismissed = {rank for ranks in self.ranks.all_gather(refused, list[int]) for rank in ranks}
-        if self._communicator.rank not in dismissed:
-            self._client.announce(dismissed)
-            return
-        self._client.refused = True
-        self._client.leave()
-        if self._manager._manager is not None:
-            self._manager._manager.shutdown()  # Its heartbeats would make the lighthouse wait.
+    def _await_quorum(self, deadline: Deadline) -> Any:
+        """Every rank must get the same quorum, and so makes its requests at the same times."""
+        needed, allowed = self._manager._min_replica_size, self._manager._quorum_timeout
+        others = listed(self._known - {self.name}) or "other islands"
+        cause = f"the lighthouse or {others} (a round needs {needed})"
+        self._client.poll = lambda: deadline.check(cause)
+        longest, waited = max(_LONGEST_REQUEST, allowed.total_seconds()), 0.0
+        timeout = min(max(_FIRST_REQUEST, 2 * self._last_wait), allowed.total_seconds())
+        while True:
+            started = time.monotonic()
+            with self.ranks.failing_together():
+                quorum = self._request(timeout, deadline)
+                if quorum and (size := quorum.replica_world_size) < needed:
+                    present = {replica.rpartition(":")[0] for replica in quorum.replica_ids}
+                    absent = listed(self._known - present) or "more islands"
+                    quorum, cause = None, f"{absent} ({size} of the {needed} needed are here)"
+                if not quorum:
+                    deadline.check(cause)
+            mine = quorum and quorum.quorum_id, time.monotonic() - started
+            ids, times = zip(*self.ranks.all_gather(mine, tuple[int | None, float]), strict=True)
+            waited += max(times)
+            if quorum and len(set(ids)) == 1:
+                self._last_wait = min(waited, longest / 2)
+                return quorum
+            if max(times) > timeout / 2:
+                timeout = min(2 * timeout, longest)
+            time.sleep(max(_POLL - max(times), 0))
 
     def _request(self, timeout: float, deadline: Deadline) -> Any:
         """The next quorum, or None if the request expired or the lighthouse was not reached."""
@@ -205,40 +188,28 @@ class TorchftTransport(Collective):
                 manager._quorum_future = None  # Otherwise it raises the same exception for ever.
         return self._client.quorum
 
-    def _form_rank_group(self) -> RankGroup:
-        manager = self._manager
-        store, rank, size = manager._store, manager._group_rank, manager._group_world_size
-        if size == 1:
-            return RankGroup()
-        prefix = "diloco_sparse/" + store.get(REPLICA_ID_KEY).decode()
-        prefix += f"/{(store.add(prefix, 1) - 1) // size}"  # The store may outlive a rank group.
-        host = getattr(manager._pg, "_host", None)  # That of `build_manager`.
-        return RankGroup(gloo_group(PrefixStore(prefix, store), rank, size, TIMEOUT, host))
 
-    def _new_communicator(self, quorum: Any) -> Communicator:
-        backend, failure = self._manager._pg, self._manager.errored()
-        if failure is not None:
-            backend = _Unconnected(failure.original_exception)
-        seconds = _timeout_of(backend, self._manager._timeout)
-        return Communicator(
-            backend, quorum.replica_rank, quorum.replica_world_size, self._device, seconds
-        )
-
-
-def _stand_ins(manager: Manager) -> StandIns | None:
-    """Make the `StandIns` of an island's first rank, if the lighthouse's address is known."""
+def _take_over(manager: Manager, group: Any) -> None:
+    """Edit a Manager's quorums, turn off its healing, and limit its group's time to connect."""
     known = getattr(manager._pg, "lighthouse", None) or os.environ.get("TORCHFT_LIGHTHOUSE")
-    return StandIns(known) if known and manager._group_rank == 0 else None
+    manager._client = _Client(manager._client, StandIns(None if manager._group_rank else known))
+    stock = manager._checkpoint_transport
+    manager._checkpoint_transport = NoTransport(on_shutdown=manager._client.leave)
+    stock.shutdown()
+    if isinstance(stock, HTTPTransport):
+        stock._server.server_close()
+    if isinstance(group, ProcessGroupGloo) and type(group).configure is ProcessGroupGloo.configure:
+        group.configure = partial(_configure, group)
 
 
-class _Unconnected:
-    """Takes the place of a group that did not connect, so that the attempt names the cause."""
-
-    def __init__(self, cause: Exception) -> None:
-        self._cause = cause
-
-    def alltoall_base(self, *_: object) -> None:
-        raise self._cause
+def _rank_group(manager: Manager) -> RankGroup:
+    store, rank, size = manager._store, manager._group_rank, manager._group_world_size
+    if size == 1:
+        return RankGroup()
+    prefix = "diloco_sparse/" + store.get(REPLICA_ID_KEY).decode()
+    prefix += f"/{(store.add(prefix, 1) - 1) // size}"  # The store may outlive a rank group.
+    host = getattr(manager._pg, "_host", None)  # That of `build_manager`.
+    return RankGroup(gloo_group(PrefixStore(prefix, store), rank, size, TIMEOUT, host))
 
 
 class NoTransport(CheckpointTransport):  # type: ignore[misc]
@@ -265,32 +236,19 @@ class NoTransport(CheckpointTransport):  # type: ignore[misc]
 class _Client:
     """Wraps the Manager's client, to make its waits interruptible and to edit its quorums."""
 
-    def __init__(self, client: Any, stand_ins: StandIns | None) -> None:
-        self._client, self._stand_ins = client, stand_ins
-        self._roster: Roster | None = None
-        """The roster of the last quorum, until this island leaves."""
-        self.refused = False
-        self.poll = lambda: None
+    def __init__(self, client: Any, stand_ins: StandIns) -> None:
+        self._client, self.stand_ins = client, stand_ins
+        self.refused, self.poll = False, lambda: None
         self.quorum: Any = None
+        """The last quorum, with its `roster`, until this island leaves."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._client, name)
 
-    def keep_stand_ins(self) -> None:
-        """Keep the next quorum from waiting for islands that had left before the last one."""
-        if self._stand_ins is not None and self._roster is not None:
-            self._stand_ins.renew(self._roster)
-
-    def announce(self, ranks: Collection[int]) -> None:
-        """Keep the next quorum from waiting for these members of the last one."""
-        roster = self._roster
-        if self._stand_ins and roster and 0 < len(ranks) < len(roster.present):
-            self._stand_ins.announce(roster, [roster.present[rank] for rank in ranks])
-
     def leave(self) -> None:
-        if self._roster is not None:
-            self.announce([self.quorum.replica_rank])
-            self._roster = None
+        quorum, self.quorum = self.quorum, None
+        if quorum is not None:
+            self.stand_ins.announce(quorum.roster, [quorum.replica_rank])
 
     def _quorum(self, **request: Any) -> Any:
         reply = start_daemon(lambda: self._client._quorum(**request), "diloco-sparse-quorum")
@@ -301,8 +259,7 @@ class _Client:
         if not roster.valid or own_id not in roster.present:
             raise RuntimeError("the quorum has stand-ins in place of islands that are needed")
         fields = {name: getattr(real, name) for name in dir(real) if not name.startswith("_")}
-        self.quorum = quorum = SimpleNamespace(**fields)
-        self._roster = roster
+        self.quorum = quorum = SimpleNamespace(**fields, roster=roster)
         quorum.replica_ids, quorum.replica_world_size = roster.present, len(roster.present)
         quorum.replica_rank = roster.present.index(own_id)
         quorum.heal, quorum.recover_dst_replica_ranks = False, []
@@ -323,7 +280,7 @@ class BoundGloo(ProcessGroupGloo):  # type: ignore[misc]
         self.lighthouse = lighthouse
         """The Manager's lighthouse, whose address the Manager itself does not keep."""
 
-    def _create_pg(self, store: Any, rank: int, world_size: int) -> dist.ProcessGroup:
+    def _create_pg(self, store: Any, rank: int, world_size: int) -> Any:
         return gloo_group(store, rank, world_size, self._limit, self._host)
 
 
@@ -334,9 +291,8 @@ def _innermost(group: Any) -> Any:
     return group
 
 
-def _device_of(group: Any) -> str:
-    """The type of device whose tensors the group moves."""
-    backend = _innermost(group).getBackendName()
+def _device_of(backend: str) -> str:
+    """The type of device whose tensors a backend moves."""
     if backend.startswith("torchcomms"):
         raise ValueError(
             f"the Manager's process group, {backend}, cannot send messages of unequal sizes; "
@@ -347,33 +303,15 @@ def _device_of(group: Any) -> str:
     return "cuda" if "ccl" in backend else "cpu"
 
 
-def _timeout_of(group: Any, default: timedelta) -> float:
-    """The seconds that one collective may take."""
-    timeout = getattr(_innermost(group), "_timeout", default)
-    return timeout.total_seconds() if isinstance(timeout, timedelta) else float(timeout)
-
-
-def _disconnect(group: Any) -> None:
-    """Close the group's connections until it is configured again."""
-    with suppress(RuntimeError):
-        _innermost(group).abort()  # A wrapper's own `abort` would discard the group inside it.
-
-
-def _limit_connecting(group: Any) -> None:
-    """Have a Gloo group give up connecting after its timeout. Gloo itself waits five times that."""
-    gloo = _innermost(group)
-    if isinstance(gloo, ProcessGroupGloo) and type(gloo).configure is ProcessGroupGloo.configure:
-        gloo.configure = partial(_configure, gloo)
-
-
 def _configure(gloo: Any, address: str, replica_id: str, rank: int, size: int, *more: Any) -> None:
-    """torchft's `configure`, with the connecting on a thread that can be abandoned."""
+    """torchft's `configure`, but it gives up after its timeout. Gloo waits five times that."""
     gloo._replica_id, gloo._rank = replica_id, rank
     gloo._quorum_id, gloo._group_rank, gloo._group_world_size, gloo._global_ranks = more
     gloo.abort(errored=False)
 
     def connect() -> Any:
-        return gloo._create_pg(create_store_client(address, gloo._timeout), rank, size)
+        store = process_group.create_store_client(address, gloo._timeout)
+        return gloo._create_pg(store, rank, size)
 
     connected = start_daemon(connect, "diloco-sparse-connect")
     seconds = gloo._timeout.total_seconds()

@@ -20,6 +20,7 @@ _INLINE = 170
 """How much of a message travels with its length, so that a handshake needs no second trip."""
 _MIN_WINDOW, _FIRST_WINDOW, _MAX_WINDOW = 14, 18, 24  # As exponents of 2.
 NOTHING = as_bytes(b"")
+_ByPeer = dict[int, Bytes]
 
 
 @dataclass
@@ -60,15 +61,8 @@ class Communicator:
             return None
         outgoing = {peer: messages.get(peer, NOTHING) for peer in self._peers}
         longest = max(map(len, outgoing.values()))
-        preambles = {
-            peer: concatenate(
-                [_preamble(len(m), longest), m[:_INLINE], bytes(max(_INLINE - len(m), 0))]
-            )
-            for peer, m in outgoing.items()
-        }
-        preambles, window = self._collective(
-            preambles, dict.fromkeys(outgoing, _PREAMBLE.size + _INLINE)
-        )
+        own = {peer: _opening(message, longest) for peer, message in outgoing.items()}
+        preambles, window = self._collective(own, own)
         incoming = {}
         for peer, preamble in preambles.items():
             length, their_longest, _ = _PREAMBLE.unpack_from(preamble.data)
@@ -84,10 +78,8 @@ class Communicator:
         done = _INLINE
         while done < longest:
             span, start = slice(done, done + window), time.monotonic()
-            slices, window = self._collective(
-                {peer: message[span] for peer, message in outgoing.items()},
-                {peer: len(message[span]) for peer, message in incoming.items()},
-            )
+            own = {peer: message[span] for peer, message in outgoing.items()}
+            slices, window = self._collective(own, {p: m[span] for p, m in incoming.items()})
             self._adapt(min(span.stop, longest) - done, time.monotonic() - start)
             for peer, received in slices.items():
                 incoming[peer][span] = received
@@ -105,28 +97,19 @@ class Communicator:
         if seconds > 2 * self._target_seconds:
             self._window_bits = max(min(affordable, self._window_bits), _MIN_WINDOW)
         else:  # Network buffers make a short transfer look fast, so grow at most fourfold.
-            self._window_bits = max(
-                min(affordable, size.bit_length() + 1, _MAX_WINDOW), self._window_bits
-            )
+            grown = min(affordable, size.bit_length() + 1, _MAX_WINDOW)
+            self._window_bits = max(grown, self._window_bits)
 
-    def _collective(
-        self, slices: dict[int, Bytes], sizes: dict[int, int]
-    ) -> tuple[dict[int, Bytes], int]:
-        """Exchange one slice with each peer. Return theirs, and the smallest window requested."""
+    def _collective(self, slices: _ByPeer, like: _ByPeer) -> tuple[_ByPeer, int]:
+        """Send slices. Return the peers', which are as long as `like`, and the least window."""
         request = bytes([self._window_bits, self._window_bits ^ 0xFF])  # With a check byte.
         source = concatenate(part for peer in self._peers for part in (request, slices[peer]))
         sends = [0 if r == self.rank else 2 + len(slices[r]) for r in range(self.size)]
-        receives = [0 if r == self.rank else 2 + sizes[r] for r in range(self.size)]
+        receives = [0 if r == self.rank else 2 + len(like[r]) for r in range(self.size)]
         target = torch.from_numpy(np.empty(sum(receives), np.uint8)).to(self._device)
         try:
-            work = self._backend.alltoall_base(
-                target,
-                torch.from_numpy(source).to(self._device),
-                receives,
-                sends,
-                AllToAllOptions(),
-            )
-            self.wait_for(work)
+            sent, options = torch.from_numpy(source).to(self._device), AllToAllOptions()
+            self.wait_for(self._backend.alltoall_base(target, sent, receives, sends, options))
         except Exception as error:  # Each backend has errors of its own.
             raise ExchangeError(f"the exchange failed: {error}") from error
         self.traffic.sent += sum(sends)
@@ -136,6 +119,11 @@ class Communicator:
             raise FormatError("a peer's window fails its checksum")
         bits = min(self._window_bits, *(int(parts[peer][0]) for peer in self._peers))
         return {peer: parts[peer][2:] for peer in self._peers}, 2 ** max(bits, _MIN_WINDOW)
+
+
+def _opening(message: Bytes, longest: int) -> Bytes:
+    padding = bytes(max(_INLINE - len(message), 0))
+    return concatenate([_preamble(len(message), longest), message[:_INLINE], padding])
 
 
 def _preamble(length: int, longest: int) -> bytes:

@@ -5,6 +5,7 @@ import shutil
 import threading
 import time
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -19,11 +20,14 @@ from diloco_sparse import (
     StoreError,
     WaitTimeoutError,
 )
+from diloco_sparse.ranks import RankGroup
 from diloco_sparse.transport.base import Deadline
 from diloco_sparse.transport.bucket_log import Log
+from diloco_sparse.transport.bucket_rounds import BucketTransport
 from diloco_sparse.wire import pytree
 from tests.support.faults import train_all
 from tests.support.islands import Pushed, Site, in_group, mlp, nesterov, noise, same_bits, together
+from tests.training.outputs import wait_for
 
 GOLDEN, ZEROS = Path(__file__).parents[1] / "golden", torch.zeros(128, 128)
 BUCKET_OPTIONS = {"min_islands", "grace", "lease", "snapshot_every", "read_only", "store_options"}
@@ -520,6 +524,24 @@ def test_a_bucket_of_version_3_opens_and_goes_on(island, folder, lost):
     leave(site.push(torch.full((8, 8), 16.0)))
     (reader := island("r", read_only=True, **options)).diloco.catch_up()
     assert reader.diloco.round == 5 and reader.anchor.eq(-31).all()
+
+
+def test_the_ranks_of_a_newcomer_keep_in_step_past_lost_objects(folder):
+    def ranks_of(name, seed):
+        link = partial(BucketTransport, Bucket(folder, min_islands=2, lease=1))
+        return in_group(2, lambda g, _: Site(link(RankGroup(g)), 0, name=name, model=mlp(seed)))
+
+    a, b = (ranks_of(name, 0) for name in "ab")
+    train_all(a + b, 9)
+    leave(*b)
+    for path in (*folder.glob("log/00000000000[01]-*"), *folder.glob("islands/*")):
+        path.unlink()
+    c = ranks_of("c", 5)
+    wait_for(lambda: list(folder.glob("islands/*")))
+    together(*(lambda s=s: s.diloco.catch_up() or s.train(3).finish() for s in a + c))
+    leave(*a, *c)
+    assert c[1].reports[0].contributors == ("a", "c") and c[1].diloco.round == 4
+    assert same_bits(*(site.weights() for site in a + c))
 
 
 def test_a_site_that_hangs_does_not_keep_its_replacement_from_a_snapshot(island):
