@@ -122,7 +122,7 @@ class Decoder:
     def __init__(self, patch: Patch, base: Weights) -> None:
         tensors.require_same(base.schema(), patch.schema, "these weights", "the patch")
         self._patch, self._base, self.indices = patch, base, range(len(patch.sections))
-        self._read, self._ties = base.reader(), base.ties()
+        self._ties = base.ties()
         self._on_gpu: Container[Chunk] = ()
         self._kept: dict[int, dict[Chunk, Edit]] = {}
         self._before, self._after = Hashes(), Hashes()
@@ -132,6 +132,7 @@ class Decoder:
 
         It is written to `output`, which may be the base itself, and is undefined after an error.
         """
+        self._read = self._base.reader(chain(*self._patch.sections))
         deque(parallel_stream(partial(self._hash, True, output), self.indices), maxlen=0)
         self._require_digests(check_base=True)
         return self._after

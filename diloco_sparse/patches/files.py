@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import BinaryIO
 
 import msgspec
 import numpy as np
@@ -19,7 +19,7 @@ from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches.codec import Decoder, Encoder
 from diloco_sparse.patches.format import Attached, Patch
 from diloco_sparse.patches.tensors import DTYPES, FileBytes, Layout, Schema, Weights, require_same
-from diloco_sparse.wire.primitives import digest
+from diloco_sparse.wire.primitives import Shape, digest
 
 CONFIG, SINGLE, ADAPTER_CONFIG = "config.json", "model.safetensors", "adapter_config.json"
 _SUFFIX, _INDEX, _MAX_HEADER = ".safetensors", "model.safetensors.index.json", 10**8
@@ -34,13 +34,12 @@ WEIGHTS = re.compile(
 
 Files = dict[str, bytes]
 """The contents of files, by their paths within a model's folder."""
-_Offset = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class _Entry(msgspec.Struct):
     dtype: str
-    shape: tuple[_Offset, ...]
-    data_offsets: tuple[_Offset, _Offset]
+    shape: Shape
+    data_offsets: tuple[int, int]
 
 
 def _shards(folder: Path) -> list[str]:

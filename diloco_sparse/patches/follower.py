@@ -13,7 +13,6 @@ from diloco_sparse.errors import FormatError, MismatchError, StoreError
 from diloco_sparse.keys import KeySource, load_key
 from diloco_sparse.patches import targets
 from diloco_sparse.patches.files import Files
-from diloco_sparse.patches.folder import FolderTarget
 from diloco_sparse.patches.publications import Item, Listing, Manifest, Publication, Store, furthest
 from diloco_sparse.patches.targets import Changed, ItemError, Step, blaming
 from diloco_sparse.patches.tensors import Model
@@ -54,7 +53,7 @@ class Follower:
             if not len(target.state_dict() if isinstance(target, nn.Module) else target):
                 raise ValueError("the target has no tensors to keep current")
         elif isinstance(target, str | os.PathLike):
-            self._target = FolderTarget(Path(target).expanduser())
+            self._target = targets.FolderTarget(Path(target).expanduser())
         elif callable(target):
             self._target = targets.EngineTarget(target)
         else:
@@ -105,7 +104,7 @@ class Follower:
         digest = bytes.fromhex(target.publication.digest) if target.publication else target.digest()
         for _ in range(_MAX_ROUTES):
             listed = self._store.manifests()
-            if max(listed, default=0) < target.last_number:  # It may have been pruned meanwhile.
+            if max(listed, default=0) < target.last.number:  # It may have been pruned meanwhile.
                 listed = self._store.manifests()
             goal = max(listed, default=0) if to is None else to
             if to is not None and to not in listed:
@@ -113,7 +112,7 @@ class Follower:
             self._require_progress(listed, may_go_back=to is not None)
             if not listed:
                 return None
-            oldest = min(target.last_number, goal) if to is None else to
+            oldest = min(target.last.number, goal) if to is None else to
             faults |= {n: str(m) for n, m in listed.items() if isinstance(m, FormatError)}
             best = furthest(listed, goal, digest, faults)
             if best is None or best[0].number < oldest:
@@ -145,7 +144,7 @@ class Follower:
 
     def _require_progress(self, listed: Listing, *, may_go_back: bool) -> None:
         target, owner = self._target, self._store.owner(listed)
-        if target.last_number and owner is not None and target.run not in (None, owner):
+        if target.last.number and owner is not None and target.run not in (None, owner):
             raise MismatchError(
                 f"{self._store.name} has passed to another run: these weights followed run "
                 f"{target.run}, and it now belongs to run {owner}. To follow that, start a new "
@@ -154,11 +153,11 @@ class Follower:
         target.run = owner or target.run
         # Lower numbers are accepted from a later step: a new publisher found the store expired.
         newest = listed.get(number := max(listed, default=0))
-        is_later = isinstance(newest, Manifest) and newest.step > target.last_step
-        if number < target.last_number and not (is_later or may_go_back):
+        is_later = isinstance(newest, Manifest) and newest.step > target.last.step
+        if number < target.last.number and not (is_later or may_go_back):
             raise StoreError(
-                f"{self._store.name} has lost publication {target.last_number}, of step "
-                f"{target.last_step}, and has no later step. Its objects may have expired. "
+                f"{self._store.name} has lost publication {target.last.number}, of step "
+                f"{target.last.step}, and has no later step. Its objects may have expired. "
                 "Wait for the next publication, or ask for an older one by its number"
             )
 

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from diloco_sparse import naming
 from diloco_sparse.patches.files import ADAPTER_CONFIG, CONFIG, Files, read_files
-from diloco_sparse.patches.tensors import Tensors, Weights
+from diloco_sparse.patches.tensors import Model, Tensors, Weights
 
 _VOCABULARY = r"(tokenizer|vocab|tekken)\.\w+|[^/]*\.(model|tiktoken)"
 WITH_TOKENIZER = re.compile(
@@ -67,26 +67,28 @@ def storage_of(tensor: Tensor) -> int:
 
 
 class SavedView:
-    """A live module's tensors under the names of a store, to be written in place.
+    """A live model's tensors under the names of a store, to be written in place.
 
     A store that an earlier release or a `state_dict` filled has the module's own names.
     """
 
-    def __init__(self, module: nn.Module, published: Collection[str] = ()) -> None:
-        self._model, self._joined = pretrained(module), Tensors()
-        self.tensors = own = {name: each.detach() for name, each in naming.tensors(module).items()}
+    def __init__(self, model: Model, published: Collection[str] = ()) -> None:
+        self._model = pretrained(model) if isinstance(model, nn.Module) else None
+        own = Weights.of(naming.tensors(model) if isinstance(model, nn.Module) else model)
+        # A tied name counts only if it was published, as when a cast `state_dict` lost the tie.
+        unsent = own.ties().keys() - published
+        untied = {name: tensor for name, tensor in own.tensors().items() if name not in unsent}
+        self.tensors, self._joined = untied, Tensors()
         if published and own.keys() >= {*published}:
             return
         if has_adapters(self._model):
-            self.tensors = adapter_tensors(self._model, own)
+            self.tensors = SavedView(adapter_tensors(self._model, own.tensors()), published).tensors
             return
-        ties = Weights.of(own).ties()
-        untied = {name: tensor for name, tensor in own.items() if name not in ties}
         fitting = (m for m in _as_loaded(self._model) if {*renamed(m, untied)} == {*published})
         self._model = next(fitting, self._model) if published else self._model
         self.tensors = renamed(self._model, untied)
         viewed = set(map(storage_of, self.tensors.values()))
-        self._joined = {name: each for name, each in own.items() if storage_of(each) not in viewed}
+        self._joined = {name: t for name, t in untied.items() if storage_of(t) not in viewed}
 
     def write_back(self) -> None:
         """Carry the writes into those of the module's tensors that are saved as joined copies."""

@@ -202,7 +202,7 @@ class Weights(dict[str, TorchBytes | FileBytes]):
     def tensors(self) -> Tensors:
         return {name: each.tensor for name, each in self.items() if isinstance(each, TorchBytes)}
 
-    def reader(self, chunks: Iterable[Chunk] = ()) -> Callable[[Chunk], Bytes]:
+    def reader(self, chunks: Iterable[Chunk]) -> Callable[[Chunk], Bytes]:
         """A function that reads any chunk. Those of `chunks` that are on a GPU are fetched now."""
         parts = {chunk: self[chunk.name].part(chunk) for chunk in chunks if self[chunk.name].gpu}
         copies = dict(zip(parts, device.fetch([*parts.values()]), strict=True))

@@ -255,6 +255,17 @@ def test_masters_on_a_gpu_reach_a_model_on_a_gpu(bus, tmp_path):
         follower.verify()
 
 
+def test_a_route_that_is_built_aside_reads_the_gpu_in_one_wait(bus, tmp_path):
+    """A chunk that a worker thread read by itself would not be read on the caller's stream."""
+    with Publisher(tmp_path) as publisher:
+        for seed in (1, 2, 1):
+            publisher.publish(plain(seed))
+    follower = Follower(tmp_path, served := bus.put(plain(1)))
+    follower.update(), bus.traffic()
+    assert follower.update(to=2).number == 2
+    assert bus.traffic()[0] == 2 and same(served, plain(2))
+
+
 def launch_all():
     """For test_compile.py."""
     runs, entries = [torch.zeros(1000, dtype=torch.int16)], torch.zeros(9, dtype=torch.int64)
