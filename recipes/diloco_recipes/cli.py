@@ -10,9 +10,9 @@ import typer
 from typer.core import TyperGroup
 
 from diloco_recipes import network
-from diloco_recipes.errors import InputError, StoppedError, describe, how_to_install
+from diloco_recipes.errors import InputError, StoppedError, describe, how_to_install, writing
 from diloco_recipes.schema import Config, describe_keys
-from diloco_sparse import DiLoCoError, StoreError, WaitTimeoutError, cli
+from diloco_sparse import DiLoCoError, WaitTimeoutError, cli
 from diloco_sparse.cli import Output, plain_console
 
 _STATUSES = {InputError: 2, WaitTimeoutError: 75}  # 75 is EX_TEMPFAIL.
@@ -121,10 +121,8 @@ def wandb_view(
     """Save a view in a wandb project that puts sparse runs beside pooled and dense ones."""
     from diloco_sparse.integrations.wandb import comparison_view
 
-    try:
+    with writing("the view to wandb"):
         view = comparison_view(entity, project, "reward" if reward else "loss").save()
-    except Exception as error:
-        raise StoreError(f"wandb did not save the view: {describe(error)}") from None
     plain_console().print(f"view     {view.url}")
 
 

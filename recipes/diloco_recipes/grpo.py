@@ -24,7 +24,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from diloco_recipes import models
 from diloco_recipes.corpus import NO_DATA, Prompt, batched
 from diloco_recipes.errors import describe
-from diloco_recipes.launch import Job, cause_of_death, exit_with_parent
+from diloco_recipes.launch import Job, cause_of_death, start_process
 from diloco_recipes.records import Published, RunLogger
 from diloco_recipes.schema import Config
 from diloco_recipes.sites import SiteData
@@ -34,6 +34,7 @@ from diloco_sparse.keys import NO_KEY
 from diloco_sparse.patches import Manifest, SavedView, Store
 
 logger = logging.getLogger(__name__)
+_SPAWN = multiprocessing.get_context("spawn")  # An island has threads, and maybe CUDA.
 _TRIES = 3  # How many workers may be lost on one request before it is given up.
 # transformers renamed the cache's keyword, and a model silently ignores one that it does not know.
 _CACHE = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
@@ -67,9 +68,7 @@ def grpo_loss(model: Any, groups: Sequence[Group], *, temperature: float, clip: 
     sampled, advantage = current.new_tensor(terms).T
     ratio = (current - sampled).exp()
     loss = -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).sum()
-    if weight := models.router_weight(
-        model
-    ):  # transformers computes it only over a pass without a cache.
+    if weight := models.router_weight(model):  # transformers computes it only without a cache.
         rows = _padded(model, [[*p, *a.tokens] for p, answers in groups for a in answers], "right")
         options = {"output_router_logits": True, "use_cache": False, "logits_to_keep": 1}
         output = model(rows.clamp(min=0), attention_mask=(mask := rows.ge(0).long()), **options)
@@ -188,13 +187,11 @@ class Policy:
     """A copy of the model that follows the store."""
 
     def __init__(self, job: Job) -> None:
-        if (device := models.pick_device(job.config, job.slot)).type == "cuda":
+        if (device := models.pick_device(config := job.config, job.slot)).type == "cuda":
             torch.cuda.set_device(device)
-        dtype = torch.bfloat16 if models.uses_bf16(job.config, device) else torch.float32
-        self._model = models.load_model(job.config.model, dtype, text_only=job.config.text_only).to(
-            device
-        )
-        self._sampler, self._names = Sampler(job.config, self._model.eval()), set[str]()
+        dtype = torch.bfloat16 if models.uses_bf16(config, device) else torch.float32
+        self._model = models.load_model(config.model, dtype, text_only=config.text_only).to(device)
+        self._sampler, self._names = Sampler(config, self._model.eval()), set[str]()
         # The follower patches its own copy, because the model may have another dtype.
         self._follower = Follower(str(job.store), self._load, key=job.key or NO_KEY)
 
@@ -216,8 +213,6 @@ class Policy:
 
 def _serve(job: Job, island: Any) -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # A stopping island may still need rollouts.
-    exit_with_parent()
-    torch.set_num_threads(job.threads)
     policy = None
     while request := island.recv():
         try:
@@ -233,7 +228,7 @@ class Worker:
 
     def __init__(self, job: Job) -> None:
         self._job, self._lock, self._closed = job, threading.Lock(), False
-        self._start()
+        self._process, self._pipe = start_process(_SPAWN, _serve, job)
 
     def roll_out(self, *request: Any) -> list[Group]:
         seconds = self._job.config.rl.timeout
@@ -258,7 +253,7 @@ class Worker:
                 if self._closed or not tries_left:
                     break
                 logger.warning("a rollout worker %s; starting another", cause)
-                self._start()
+                self._process, self._pipe = start_process(_SPAWN, _serve, self._job)
         raise DiLoCoError(f"{_TRIES} rollout workers in a row were lost; the last {cause}")
 
     def close(self) -> None:
@@ -266,13 +261,6 @@ class Worker:
             self._closed = True
             self._process.kill()
             self._process.join()
-
-    def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")  # The island has threads, and maybe CUDA.
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(self._job, theirs))
-        self._process.start()
-        theirs.close()
 
 
 @dataclass
@@ -360,15 +348,12 @@ class Grpo:
             future.cancel()
 
     def _roll_out(self, rounds: range, prompts: Sequence[Prompt], seed: int) -> Rollout | None:
-        found = first_of(self._store, rounds, self._rl.timeout, self._is_over)
+        found = first_of(self._store, rounds, self._rl.timeout, self._closed.is_set)
         worker = self._idle.get()
         try:
             return found and (found.step, worker.roll_out(found.number, prompts, seed))
         finally:
             self._idle.put(worker)
-
-    def _is_over(self) -> bool:
-        return self._closed.is_set() or self.stop_requested()
 
     def _await(self, futures: list[Future[Rollout | None]], now: int) -> list[Rollout]:
         overdue = time.monotonic() + (now > self._first_round) * self._rl.timeout / 4

@@ -91,7 +91,7 @@ class _Island:
         self.halt.catch_sigterm(diloco.interrupt)
         self.task: NextToken | Grpo
         if config.rl.reward is None:
-            self.task = NextToken(job, self.ranks, self.sites, device, model, wrapped, cursors)
+            self.task = NextToken(job, self.ranks, self.sites, model, wrapped, cursors)
         else:
             grpo = Grpo(job, self.sites, model, diloco, publisher, self.log, self.halt.requested)
             self.task = stack.enter_context(grpo.running())
@@ -255,8 +255,7 @@ class NextToken:
     job: Job
     ranks: RankGroup
     sites: SiteData
-    device: torch.device
-    model: torch.nn.Module
+    model: Any
     wrapped: Any  # The model inside its DDP wrapper, if any.
     cursors: Sequence[Cursor]
 
@@ -273,7 +272,7 @@ class NextToken:
         is_ddp = isinstance(self.wrapped, torch.nn.parallel.DistributedDataParallel)
         for batch in batches:
             with self.wrapped.no_sync() if is_ddp and batch is not batches[-1] else nullcontext():
-                with models.autocast(self.job.config, self.device):
+                with models.autocast(self.job.config, self.model.device):
                     loss, plain = self._forward(self.wrapped, batch)
                 (loss * (batch.targets / targets)).backward()  # As in one large batch.
             mean += (plain * (batch.targets / targets)).item()
@@ -302,15 +301,13 @@ class NextToken:
 
     def _forward(self, model: torch.nn.Module, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The loss to train on, and the same without a mixture's balancing loss."""
-        input_ids, labels = (tensor.to(self.device) for tensor in batch)
-        routing = (
-            {"output_router_logits": True} if (weight := models.router_weight(self.model)) else {}
-        )
+        input_ids, labels = (tensor.to(self.model.device) for tensor in batch)
+        weight = models.router_weight(self.model)
+        routing = {"output_router_logits": True} if weight else {}
         output = model(input_ids=input_ids, labels=labels, use_cache=False, **routing)
         plain = output.loss - weight * output.get("aux_loss", 0)
-        return plain + weight * models.balancing_loss(
-            self.model, output
-        ) if weight else plain, plain
+        balancing = weight * models.balancing_loss(self.model, output) if weight else 0
+        return plain + balancing, plain
 
 
 def learning_rate(config: Config, step: int, steps_per_round: int) -> float:
@@ -352,10 +349,9 @@ def _hidden_matrices(model: Any) -> list[nn.Parameter]:
     ends = [module for module in model.modules() if isinstance(module, nn.Embedding)]
     ends.append(model.get_output_embeddings())
     excluded = {parameter for module in ends if module for parameter in module.parameters()}
+    inner = [parameter for parameter in models.trainable(model) if parameter not in excluded]
     # A single row or column is a vector, and torch's Muon fails on one that is sharded.
-    return [
-        p for p in models.trainable(model) if p.ndim == 2 and min(p.shape) > 1 and p not in excluded
-    ]
+    return [p for p in inner if p.ndim == 2 and min(p.shape) > 1]
 
 
 def build_diloco(

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent import futures
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from logging.handlers import QueueHandler
 from multiprocessing import forkserver
 from multiprocessing.connection import Connection, wait
@@ -32,6 +33,7 @@ from diloco_recipes.network import has_torchft, serve_lighthouse, under_torchrun
 from diloco_recipes.schema import Config
 from diloco_sparse import DiLoCoError, WaitTimeoutError
 from diloco_sparse.ranks import RankGroup
+from diloco_sparse.store import start_daemon
 
 _GRACE_SECONDS = 600
 """How long an island has to save its state once it is asked to stop."""
@@ -42,6 +44,7 @@ _AGREEMENT_SECONDS = 20
 
 OnStep = Callable[[int, float | None], None]  # It takes a step's number, and its loss or reward.
 Main = Callable[["Job", OnStep], str]
+Serve = Callable[["Job", Connection], None]
 
 
 @dataclass(frozen=True)
@@ -227,12 +230,9 @@ def launch(main: Main, job: Job, console: Console, stop: Stop | None = None) -> 
     with local_jobs(job) as jobs, ExitStack() as stack:
         stop = stop or stack.enter_context(noting_signals())
         for each in jobs:
-            pipe, theirs = context.Pipe(duplex=False)
-            process = context.Process(target=_work, args=(main, each, theirs), name=each.label)
-            process.start()
+            process, pipe = start_process(context, partial(_work, main), each)
             stack.callback(process.join)
             stack.callback(process.kill)
-            theirs.close()
             ranks.append(_Rank(each, process, pipe))
         columns: Any = *Progress.get_default_columns(), "{task.fields[note]}"
         bars = Progress(*columns, console=console, transient=True, disable=not console.is_terminal)
@@ -329,8 +329,6 @@ def _work(main: Main, job: Job, launcher: Connection) -> None:
     # A terminal signals the whole process group. The launcher answers by sending SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    exit_with_parent()
-    torch.set_num_threads(job.threads)
     lock = threading.Lock()
 
     def send(event: object) -> None:
@@ -356,15 +354,20 @@ def _work(main: Main, job: Job, launcher: Connection) -> None:
     os._exit(0)  # Join no thread: torchft may be waiting for a quorum that will never come.
 
 
-def exit_with_parent() -> None:
-    """Make this process exit when its parent does, even if the parent is killed."""
+def start_process(context: Any, serve: Serve, job: Job) -> tuple[BaseProcess, Connection]:
+    """Call `serve` in a process that exits when this one does, and return it with its pipe."""
+    pipe, theirs = context.Pipe()
+    process = context.Process(target=_child, args=(serve, job, theirs), name=job.label)
+    with theirs:
+        process.start()
+    return process, pipe
 
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-            os._exit(1)
 
-    threading.Thread(target=watch, daemon=True).start()
+def _child(serve: Serve, job: Job, pipe: Connection) -> None:
+    parent: Any = multiprocessing.parent_process()
+    start_daemon(parent.join).add_done_callback(lambda _: os._exit(1))  # It may have been killed.
+    torch.set_num_threads(job.threads)
+    serve(job, pipe)
 
 
 def cause_of_death(code: int | None) -> str:

@@ -16,7 +16,7 @@ from tenacity import Retrying, stop_after_delay, wait_fixed
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from diloco_recipes.errors import InputError, how_to_install, one_line
+from diloco_recipes.errors import InputError, blaming, how_to_install
 from diloco_recipes.schema import Config, join_address, split_address
 from diloco_sparse import Bucket, WaitTimeoutError, build_manager
 from diloco_sparse.ranks import TIMEOUT, RankGroup
@@ -105,15 +105,13 @@ def serve_lighthouse(
     from torchft.coordination import LighthouseServer
 
     host, port = split_address(address)
-    try:
+    with blaming(f"cannot listen on {address}"):
         server = LighthouseServer(
             bind=join_address(host, port),
             min_replicas=min_islands,
             join_timeout_ms=round(1000 * join),
             heartbeat_timeout_ms=round(1000 * heartbeat),
         )
-    except RuntimeError as error:
-        raise InputError(f"cannot listen on {address}: {one_line(error)}") from None
     try:
         # `address()` gives the machine's name, not the bound address, so use only its port.
         yield f"http://{join_address(host, split_address(server.address())[1])}"

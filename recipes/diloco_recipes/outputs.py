@@ -106,9 +106,8 @@ class Checkpoints:
             state: State = torch.load(path / "state.pt", "cpu", weights_only=True, mmap=True)
         else:
             self._on_all_ranks(state_dict_loader.load, state := template(), path)
-        return state | {
-            "final": (read_json(path / "manifest.json", _Manifest) or _Manifest()).final
-        }
+        manifest = read_json(path / "manifest.json", _Manifest)
+        return state | {"final": bool(manifest and manifest.final)}
 
     def drop_older(self) -> bool:
         """Keep only the newest sound one, and return whether there were older ones."""

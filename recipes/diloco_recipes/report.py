@@ -13,7 +13,6 @@ import jinja2
 import mpmath  # type: ignore[import-untyped]
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator, NullFormatter
-from msgspec import ValidationError
 from rich import box
 from rich.console import Console
 from rich.filesize import decimal
@@ -21,7 +20,7 @@ from rich.table import Column, Table
 
 from diloco_recipes.config import load_config
 from diloco_recipes.corpus import ENOUGH_PROMPTS, ENOUGH_TOKENS
-from diloco_recipes.errors import InputError, writing
+from diloco_recipes.errors import InputError, blaming, writing
 from diloco_recipes.records import Arm, Summary, summarise
 from diloco_recipes.runs import arm_folders, read_json, write_whole
 from diloco_recipes.schema import Config, flatten
@@ -105,10 +104,8 @@ def _read_run(folder: Path) -> Run:
     if summary := read_json(folder / "summary.json", Summary):
         return Run(label, config, summary.arms)
     places = [(config, folder)] if (folder / "islands").exists() else arm_folders(config, folder)
-    try:
+    with blaming(f"{folder} has records that cannot be read"):
         arms = [arm for place in places if (arm := summarise(*place)).curve]
-    except (KeyError, ValidationError) as error:
-        raise InputError(f"{folder} has damaged records: {error}") from None
     if not arms:
         raise InputError(f"{folder} has no result yet")
     return Run(label, config, arms, finished=False)

@@ -4,6 +4,7 @@ import ipaddress
 import json
 import socket
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import copy
 from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass, replace
 from operator import attrgetter
@@ -297,13 +298,11 @@ def describe_keys() -> Iterator[tuple[str, str, str]]:
 
 def split_address(address: str, default_port: int = 29510) -> tuple[str, int]:
     """Parse `host`, `host:port`, `[::1]:port` or `http://host:port`."""
-    try:
+    with suppress(ValueError):
         parts = urlsplit(address if "//" in address else f"//{address}")
         if parts.hostname and parts.scheme in ("", "http") and parts.path in ("", "/"):
             parts.hostname.encode("idna")  # Sockets would raise a UnicodeError for this later.
             return parts.hostname, default_port if parts.port is None else parts.port
-    except ValueError:
-        pass
     raise InputError(f"{address}: expected HOST:PORT, such as 10.0.0.4:{default_port}")
 
 
