@@ -10,7 +10,7 @@ import typer
 from typer.core import TyperGroup
 
 from diloco_recipes import network
-from diloco_recipes.errors import InputError, StoppedError, describe, how_to_install, writing
+from diloco_recipes.errors import HOW_TO_INSTALL, InputError, StoppedError, describe, writing
 from diloco_recipes.schema import Config, describe_keys
 from diloco_sparse import DiLoCoError, WaitTimeoutError, cli
 from diloco_sparse.cli import Output, plain_console
@@ -32,7 +32,7 @@ class _Commands(TyperGroup):
         except StoppedError as error:
             message, status = str(error), 130
         except ModuleNotFoundError as error:  # A command imports what it needs only when it runs.
-            message, status = f"error: {error}; {how_to_install('recipes')}", 2
+            message, status = f"error: {error}; {HOW_TO_INSTALL.format('recipes')}", 2
         except (InputError, DiLoCoError, OSError) as error:
             message = f"error: {describe(error) if isinstance(error, OSError) else error}"
             status = next((n for kind, n in _STATUSES.items() if isinstance(error, kind)), 1)

@@ -23,7 +23,7 @@ from rich.console import Console
 
 from diloco_recipes.config import read_key_to_train
 from diloco_recipes.corpus import HELD_OUT, checksum
-from diloco_recipes.errors import InputError, how_to_install, one_line
+from diloco_recipes.errors import HOW_TO_INSTALL, InputError, one_line
 from diloco_recipes.network import dial
 from diloco_recipes.runs import as_started, file_digest
 from diloco_recipes.schema import Config, flatten, is_loopback, split_address
@@ -118,7 +118,7 @@ class Doctor:
                 self._say("ok", "run", f"{len(running)} sites are running")
 
     def _check_lighthouse(self, address: str) -> None:
-        with self._checking("versions", how_to_install("torchft")):
+        with self._checking("versions", HOW_TO_INSTALL.format("torchft")):
             import_module("torchft")
             # Gloo's handshake changes between releases of torch, but not between builds of one.
             names = "diloco-sparse", "torchft", "torch"

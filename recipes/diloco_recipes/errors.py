@@ -6,14 +6,11 @@ from contextlib import contextmanager
 from diloco_sparse import DiLoCoError, StoreError
 from diloco_sparse.errors import InputError as InputError
 
+HOW_TO_INSTALL = "in a clone of the repository, run pip install '.[{}]'"  # It is not on PyPI.
+
 
 class StoppedError(Exception):
     """A signal stopped the run, after the islands had saved their state."""
-
-
-def how_to_install(extra: str) -> str:
-    """The package is not on PyPI."""
-    return f"in a clone of the repository, run pip install '.[{extra}]'"
 
 
 def one_line(error: BaseException) -> str:

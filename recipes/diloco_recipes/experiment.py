@@ -18,7 +18,7 @@ from rich.filesize import decimal
 
 from diloco_recipes import models, network, runs
 from diloco_recipes.config import read_key_to_train
-from diloco_recipes.corpus import NO_DATA, Corpus, load_data
+from diloco_recipes.corpus import Corpus, load_data
 from diloco_recipes.errors import InputError, StoppedError, blaming
 from diloco_recipes.island import build_diloco, train_island
 from diloco_recipes.launch import Job, OnStep, Stop, launch, noting_signals
@@ -281,7 +281,7 @@ def export(config: Config, output: Path, console: Console) -> None:
     models.check_model(config)
     logs = Path(tempfile.mkdtemp(prefix="diloco-sparse-export-"))  # It is kept after a failure.
     main = partial(_export_newest, output.absolute(), agreed.get(runs.WEIGHTS))
-    results = launch(main, Job(config, NO_DATA, key, logs), console)
+    results = launch(main, Job(config, Corpus([], []), key, logs), console)
     shutil.rmtree(logs)
     console.print(*results.values(), f"model    {output}", sep="\n")
 

@@ -22,7 +22,7 @@ from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from diloco_recipes import models
-from diloco_recipes.corpus import NO_DATA, Prompt, batched
+from diloco_recipes.corpus import Corpus, Prompt, batched
 from diloco_recipes.errors import describe
 from diloco_recipes.launch import Job, cause_of_death, start_process
 from diloco_recipes.records import Published, RunLogger
@@ -287,7 +287,7 @@ class Grpo:
         self._requested: dict[tuple[int, int], list[Future[Rollout | None]]] = {}  # By step, round.
         count, self._idle, self._closed = self._rl.workers, SimpleQueue[Worker](), threading.Event()
         first = len(job.config.local_islands) + job.slot * count  # GPUs that follow the islands'.
-        theirs = replace(job, corpus=NO_DATA, threads=max(job.threads // count, 1))
+        theirs = replace(job, corpus=Corpus([], []), threads=max(job.threads // count, 1))
         with ThreadPoolExecutor(count) as self._threads, ExitStack() as stack:
             for slot in range(first, first + count):
                 self._idle.put(stack.enter_context(closing(Worker(replace(theirs, slot=slot)))))

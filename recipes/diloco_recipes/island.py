@@ -13,7 +13,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from diloco_recipes import models, outputs
-from diloco_recipes.corpus import Batch, batched
+from diloco_recipes.corpus import Batch, Cursor, Stream, batched
 from diloco_recipes.errors import StoppedError, describe
 from diloco_recipes.grpo import Grpo
 from diloco_recipes.launch import Halt, Job, OnStep
@@ -21,7 +21,6 @@ from diloco_recipes.network import connect, form_groups, local_ranks
 from diloco_recipes.records import RunLogger, start_wandb
 from diloco_recipes.schema import Config, InnerConfig, Pooled
 from diloco_recipes.sites import DataShare, SiteData
-from diloco_recipes.tokens import Cursor, Stream
 from diloco_sparse import RoundReport, SparseDiLoCo, naming, shards
 from diloco_sparse.errors import DiLoCoError, FormatError, StoreError, WaitTimeoutError
 from diloco_sparse.keys import NO_KEY

@@ -2,7 +2,8 @@
 
 import multiprocessing
 import warnings
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,12 +12,11 @@ import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from diloco_recipes.errors import InputError, blaming
 from diloco_recipes.schema import Config
-from diloco_recipes.template import stop_tokens
 from diloco_sparse import naming
 from diloco_sparse.patches import processor_files
 
@@ -124,6 +124,18 @@ def _load(
     with blaming(f"{key}={name} {failure}"):
         source = str(path) if path.exists() else name
         return auto.from_pretrained(source, trust_remote_code=False, **options)
+
+
+@lru_cache(maxsize=4)
+def stop_tokens(tokenizer: Any) -> list[str]:
+    """The end tokens of the generation config beside the tokenizer, and then the tokenizer's."""
+    ids: Any = []
+    with suppress(OSError):  # A model need not have a generation config.
+        ids = GenerationConfig.from_pretrained(tokenizer.name_or_path).eos_token_id
+    listed = map(tokenizer.added_tokens_decoder.get, ids if isinstance(ids, list) else [ids])
+    if not (stops := [str(token) for token in (*listed, tokenizer.eos_token) if token]):
+        raise InputError("the tokenizer has no end token to end an answer with")
+    return stops
 
 
 def stop_ids(own: list[int] | int | None, tokenizer: Any) -> list[int]:

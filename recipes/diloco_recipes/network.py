@@ -16,7 +16,7 @@ from tenacity import Retrying, stop_after_delay, wait_fixed
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
-from diloco_recipes.errors import InputError, blaming, how_to_install
+from diloco_recipes.errors import HOW_TO_INSTALL, InputError, blaming
 from diloco_recipes.schema import Config, join_address, split_address
 from diloco_sparse import Bucket, WaitTimeoutError, build_manager
 from diloco_sparse.ranks import TIMEOUT, RankGroup
@@ -24,7 +24,7 @@ from diloco_sparse.ranks import TIMEOUT, RankGroup
 if TYPE_CHECKING:  # The `lighthouse` command works without the packages that a job needs.
     from diloco_recipes.launch import Job
 
-NO_TORCHFT = f"torchft is not installed: {how_to_install('torchft')} (Linux x86-64 only)"
+NO_TORCHFT = f"torchft is not installed: {HOW_TO_INSTALL.format('torchft')} (Linux x86-64 only)"
 JOIN_TIMEOUT, HEARTBEAT_TIMEOUT, CONNECT_TIMEOUT = 300, 10, 5
 
 logger = logging.getLogger(__name__)

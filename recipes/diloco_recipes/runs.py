@@ -20,11 +20,10 @@ from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
 from diloco_recipes.config import as_recipe
-from diloco_recipes.corpus import Checksums, Corpus
+from diloco_recipes.corpus import Checksums, Corpus, Stream
 from diloco_recipes.errors import InputError, writing
 from diloco_recipes.models import ModelSize
 from diloco_recipes.schema import Config, arms_of, flatten
-from diloco_recipes.tokens import Stream
 from diloco_sparse import Bucket, DiLoCoError, MismatchError, naming
 from diloco_sparse.atomic import replacing
 from diloco_sparse.keys import NO_KEY, load_key

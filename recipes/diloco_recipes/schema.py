@@ -166,8 +166,7 @@ class Config:
     device: Literal["auto", "cpu", "cuda"] = key("auto", "Train on `cpu` or `cuda`; `auto` picks.")
     backup_device: Literal["cpu", "cuda"] = key("cpu", "Use `cuda` to keep sync state on the GPU.")
     compute: Literal["auto", "bf16", "fp32"] = key(
-        "auto",
-        "Autocast to `bf16` or keep `fp32`; `auto` follows the hardware; compare uses FP32.",
+        "auto", "Autocast to `bf16` or keep `fp32`; `auto` follows the hardware; compare uses FP32."
     )
     activation_checkpointing: bool = key(False, "Recompute activations, to save memory.")
     eval_every: Count = key(1, "Measure the held-out loss or reward after this many rounds.")

@@ -11,11 +11,10 @@ from typing import Annotated, NamedTuple
 
 import msgspec
 
-from diloco_recipes.corpus import Checksums
+from diloco_recipes.corpus import Checksums, shuffled
 from diloco_recipes.launch import Job
 from diloco_recipes.runs import WEIGHTS, read_json, write_json
 from diloco_recipes.schema import Pooled
-from diloco_recipes.tokens import shuffled
 from diloco_sparse import DiLoCoError, RoundReport, SparseDiLoCo
 
 _Introduction = tuple[Checksums, Annotated[int, msgspec.Meta(ge=0, lt=4096)]]

@@ -12,13 +12,11 @@ import pytest
 from transformers import GenerationConfig
 from transformers.utils import chat_template_utils
 
-from diloco_recipes.corpus import load_corpus, load_prompts
+from diloco_recipes.corpus import IGNORED, load_corpus, load_prompts
 from diloco_recipes.errors import InputError
 from diloco_recipes.models import build_tokenizer
-from diloco_recipes.rows import read_examples
+from diloco_recipes.rows import ChatTemplate, read_examples
 from diloco_recipes.schema import Config, DataConfig
-from diloco_recipes.template import ChatTemplate
-from diloco_recipes.tokens import IGNORED
 
 FOLDER = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 REAL = {f.stem: f.read_text() for f in sorted(FOLDER.glob("*.jinja")) if "_training" not in f.stem}

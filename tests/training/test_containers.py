@@ -13,11 +13,9 @@ import numpy as np
 import pytest
 import zstandard
 
-from diloco_recipes import tokens
 from diloco_recipes.config import load_config
-from diloco_recipes.corpus import load_corpus
+from diloco_recipes.corpus import Cursor, load_corpus
 from diloco_recipes.errors import InputError
-from diloco_recipes.tokens import Cursor
 
 ODD = ["007", "NA", "2024-01-02", 'a "quote", a; b\tand\n\na break', "café 東京"]
 TURNS = [
@@ -158,7 +156,7 @@ def test_a_second_start_reads_the_cache_until_the_file_changes(load):
 
 @pytest.mark.parametrize("files", [1, 9])
 def test_a_streams_shards_are_disjoint_and_its_place_survives(load, tokenizer, monkeypatch, files):
-    monkeypatch.setattr(tokens, "CHARACTERS_AT_ONCE", 50)
+    monkeypatch.setattr("diloco_recipes.corpus.CHARACTERS_AT_ONCE", 50)
     texts = [f"@{number:05}@" for number in range(10_000, 10_090)]  # Each fills one sequence.
     for index in range(files):
         write(f"{index}.jsonl", lines({"text": text} for text in texts[index::files]))

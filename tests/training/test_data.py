@@ -12,13 +12,12 @@ from tokenizers.processors import TemplateProcessing
 
 from diloco_recipes import rows as formats
 from diloco_recipes.config import load_config
-from diloco_recipes.corpus import load_corpus, load_data
+from diloco_recipes.corpus import IGNORED, load_corpus, load_data, tokenize
 from diloco_recipes.errors import InputError
 from diloco_recipes.models import build_tokenizer
 from diloco_recipes.rows import BLOCKS, Example, python_reference
 from diloco_recipes.schema import Config, DataConfig
 from diloco_recipes.sites import DataShare
-from diloco_recipes.tokens import IGNORED, tokenize
 
 RELEASED = {
     ("text.txt", False): ("87ead7eeb44c87ab", "db80ff77d077b462"),

@@ -8,12 +8,11 @@ import torch
 from transformers import AutoConfig
 
 from diloco_recipes.config import load_config
-from diloco_recipes.corpus import ENOUGH_TOKENS, Batch, load_data
+from diloco_recipes.corpus import ENOUGH_TOKENS, Batch, Cursor, load_data
 from diloco_recipes.island import learning_rate
 from diloco_recipes.models import build_model, load_model
 from diloco_recipes.schema import arms_of
 from diloco_recipes.sites import DataShare
-from diloco_recipes.tokens import Cursor
 from tests.support.islands import flat
 from tests.training.runs import train_here
 
