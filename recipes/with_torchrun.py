@@ -1,6 +1,3 @@
-"""SparseDiLoCo on a plain process group: each rank is an island, and none may fail.
+"""Islands on a plain process group. Run: torchrun --nproc-per-node 2 with_torchrun.py"""
 
-torchrun --nproc-per-node 2 with_torchrun.py
-"""
-
-import minimal  # noqa: F401  It is that program, so read and copy minimal.py.
+import minimal  # noqa: F401  This runs minimal.py, which is the program to read and to copy.

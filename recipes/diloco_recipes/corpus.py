@@ -69,7 +69,7 @@ class Checksums(NamedTuple):
 
 @dataclass(frozen=True)
 class Corpus:
-    """Sequences to predict. `train` is `Packed`, or a `Stream` that is read through a `Cursor`."""
+    """`train` is `Packed`, or a `Stream` for a `Cursor`. In RL both parts are lists of `Prompt`."""
 
     train: Any
     held_out: Any
@@ -81,20 +81,12 @@ class Corpus:
     @property
     def held_out_size(self) -> int:
         """How many terms the held-out metric is a mean over."""
-        return Batch.of(self.held_out).targets
+        is_rl = isinstance(self.train, list)
+        return len(self.held_out) if is_rl else Batch.of(self.held_out).targets
 
     def checksums(self) -> Checksums:
-        return Checksums(self.train.checksum()[:16], checksum(self.held_out.tobytes()))
-
-
-class Prompts(Corpus):
-    """A corpus whose two parts are lists of `Prompt`."""
-
-    @property
-    def held_out_size(self) -> int:
-        return len(self.held_out)
-
-    def checksums(self) -> Checksums:
+        if not isinstance(self.train, list):
+            return Checksums(self.train.checksum()[:16], checksum(self.held_out.tobytes()))
         texts = (json.dumps(p, sort_keys=True, default=str) for p in (self.train, self.held_out))
         return Checksums(*(checksum(text.encode()) for text in texts))
 
@@ -138,7 +130,7 @@ def load_prompts(config: DataConfig, tokenizer: Any, *, for_verdict: bool = Fals
         supply, enough = _shuffled_prompts(config, tokenizer, held_out=True), ENOUGH_PROMPTS
     held_out = supply[: config.held_out_sequences or (enough if for_verdict else HELD_OUT)]
     taken = {prompt.tokens for prompt in held_out}
-    return Prompts([prompt for prompt in train if prompt.tokens not in taken], held_out)
+    return Corpus([prompt for prompt in train if prompt.tokens not in taken], held_out)
 
 
 def _shuffled_prompts(config: DataConfig, tokenizer: Any, *, held_out: bool) -> list[Prompt]:

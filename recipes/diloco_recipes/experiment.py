@@ -116,17 +116,13 @@ def _plan(config: Config, corpus: Corpus) -> Iterator[tuple[str, str]]:
     size = "a stream of" if corpus.count is None else f"{corpus.count:,}"
     items = "prompts" if config.rl.reward else f"sequences of {config.data.seq_len} tokens"
     yield "data", f"{source}: {size} {items}, and {len(corpus.held_out):,} held out"
-    if config.rl.reward is not None:
-        yield "reward", f"{config.rl.reward}, on groups of {config.rl.group_size} answers"
     ranks = f" of {config.ranks} {config.parallel.upper()} ranks" * (config.ranks > 1)
     islands = f"{len(config.island_names)} islands{ranks}"
     yield "plan", f"{islands}, {config.rounds} rounds of {config.sync_every} steps"
     if sgd := config.outer_settings():
         yield "outer", f"SGD, with a rate of {sgd['lr']:g} and momentum {sgd['momentum']:g}"
     yield "compute", _describe_compute(config)
-    if config.site.bucket is not None:
-        yield "bucket", config.site.bucket
-    elif not network.has_torchft():
+    if not (config.between_sites or network.has_torchft()):
         yield "network", "a Gloo process group, since torchft is not installed"
     yield "output", str(runs.run_folder(config))
 

@@ -21,7 +21,7 @@ from diloco_recipes.network import connect, form_groups, local_ranks
 from diloco_recipes.records import RunLogger, start_wandb
 from diloco_recipes.schema import Config, InnerConfig, Pooled
 from diloco_recipes.sites import DataShare, SiteData
-from diloco_sparse import RoundReport, SparseDiLoCo, naming, shards
+from diloco_sparse import SparseDiLoCo, naming, shards
 from diloco_sparse.errors import DiLoCoError, FormatError, StoreError, WaitTimeoutError
 from diloco_sparse.keys import NO_KEY
 from diloco_sparse.ranks import RankGroup
@@ -65,14 +65,14 @@ class _Island:
         cursors = [Cursor(train, config.seed) for _ in range(readers) if isinstance(train, Stream)]
 
         peers = connect(job, groups, stack)
-        self.log = RunLogger(job, self.ranks, self.sites, self.halt, start_wandb(job, stack), peers)
+        self.log = RunLogger(job, self.ranks, self.sites, self.halt, start_wandb(job, stack))
         self.diloco = diloco = build_diloco(
             job,
             peers,
             wrapped,
             self.inner.values(),
             backup_device=device if config.backup_device == "cuda" else None,
-            on_round=self._on_round,
+            on_round=self.log.on_round,
             weight=1.0 if config.weight == "equal" else self._weight,
         )
         self.parts: dict[str, Any] = {**self.inner, "diloco": stack.enter_context(diloco)}
@@ -86,7 +86,7 @@ class _Island:
             diloco.publish_to(publisher, model)
         if config.site.bucket is not None and not self.has_ended:
             diloco.catch_up()
-        self.log.begin(diloco)
+        self.log.begin(diloco, peers)
         self.halt.catch_sigterm(diloco.interrupt)
         self.task: NextToken | Grpo
         if config.rl.reward is None:
@@ -137,6 +137,9 @@ class _Island:
             elif not diloco.retry_round():
                 self._backward()
                 self._step()
+            if before != diloco.round:
+                with self.halt.deferring():
+                    outputs.remember_run(self.job, diloco.run_id)
             # After the last round, `finish` still needs a weight for what is left.
             if before != diloco.round < config.last_round:
                 position.tokens = self.steps_since_round = 0
@@ -186,12 +189,6 @@ class _Island:
     def _weight(self) -> float:
         by_tokens = self.config.weight == "tokens"
         return self.position.tokens if by_tokens else self.sites.weight(self.steps_since_round)
-
-    def _on_round(self, report: RoundReport) -> None:
-        if report.committed:
-            with self.halt.deferring():
-                outputs.remember_run(self.job, self.diloco.run_id)
-        self.log.on_round(report)
 
     def _state(self) -> dict[str, Any]:
         """What a checkpoint holds. Frozen weights are left out."""

@@ -14,9 +14,9 @@ from statistics import fmean, median
 from typing import Any
 
 import msgspec
-import wandb
 from msgspec import structs
 from rich.filesize import decimal
+from wandb import Run, Settings, teardown
 
 from diloco_recipes.errors import writing
 from diloco_recipes.launch import Halt, Job
@@ -104,7 +104,7 @@ class Arm(msgspec.Struct, omit_defaults=True):
     bytes_moved: float
     dense_bytes: float  # What a dense ring all-reduce would have sent plus received.
     sync_seconds: float  # The median time for which a round's fragments held training up.
-    digests: dict[str, str]
+    digests: dict[str, str] = {}
     seed: int = 0
     held_out_size: int | None = None  # In tokens, or in RL in prompts.
     rl: Rl | None = None
@@ -140,7 +140,7 @@ def patch_totals(publications: Collection[Published]) -> dict[str, int]:
     return {name: sum(getattr(entry, name) for entry in publications) for name in names}
 
 
-def start_wandb(job: Job, stack: ExitStack) -> wandb.Run:
+def start_wandb(job: Job, stack: ExitStack) -> Run:
     """Start a new run even after a resume, as offline wandb cannot append to an earlier one."""
     config = job.config
     # A sweep's agent sets these for one run, which is that of the last arm's first island.
@@ -160,9 +160,9 @@ def start_wandb(job: Job, stack: ExitStack) -> wandb.Run:
         config=config.resolved() | {"island": job.name},
         dir=job.folder,
         mode=None if mode == "auto" else mode,
-        settings=wandb.Settings(console="off", disable_git=True, finish_timeout=_UPLOAD_SECONDS),
+        settings=Settings(console="off", disable_git=True, finish_timeout=_UPLOAD_SECONDS),
     )
-    stack.callback(wandb.teardown)  # A child process skips the hook that ends wandb's helper.
+    stack.callback(teardown)  # A child process skips the hook that ends wandb's helper.
     return stack.enter_context(run)
 
 
@@ -172,19 +172,17 @@ class RunLogger:
     A record that cannot be written ends the run, but only once the step is over.
     """
 
-    def __init__(
-        self, job: Job, ranks: RankGroup, sites: SiteData, halt: Halt, run: wandb.Run, peers: object
-    ) -> None:
+    def __init__(self, job: Job, ranks: RankGroup, sites: SiteData, halt: Halt, run: Run) -> None:
         self._job, self._ranks, self._sites, self._halt = job, ranks, sites, halt
         self._metric, self._held_out = job.config.metric, f"held_out_{job.config.metric}"
-        self._wandb, self._peers = WandbCallback(run, steps_per_round=job.period), peers
+        self._wandb = WandbCallback(run, steps_per_round=job.period)
         self._metrics = defaultdict[str, list[float]](list)
         self._since, self._tokens, self._blocked = time.monotonic(), 0, 0.0
         """When the last round ended, and the tokens and the seconds of sync since then."""
 
-    def begin(self, diloco: SparseDiLoCo) -> None:
+    def begin(self, diloco: SparseDiLoCo, peers: object) -> None:
         """Go on from the totals in metrics.jsonl, which may reach beyond the checkpoint."""
-        records, self._since = read_records(self._job.folder), time.monotonic()
+        records, self._since, self._peers = read_records(self._job.folder), time.monotonic(), peers
         earlier = (t.metrics for t in reversed(records.trainings) if t.round <= diloco.round)
         self._all_tokens = next(earlier, {}).get("tokens", 0)
         self._published = {entry.round: entry for entry in records.publications}
@@ -312,7 +310,6 @@ def summarise(config: Config, folder: Path) -> Arm:
         bytes_moved=total("bytes"),
         dense_bytes=total("dense_bytes"),
         sync_seconds=median(blocked or [0.0]) * config.fragments,
-        digests={},
         seed=config.seed,
         rl=_summarise_rl(config, records) if config.rl.reward else None,
     )

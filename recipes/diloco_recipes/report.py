@@ -3,8 +3,7 @@
 import base64
 import math
 import textwrap
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
@@ -138,16 +137,12 @@ def write_report(runs: Sequence[Run], page: Path, plot: Path, console: Console) 
         console.print(f"verdict  {line}")
 
 
-def by_compressor(arms: Iterable[Arm], config: Config, prefix: str = "") -> list[Group]:
+def by_compressor(arms: list[Arm], config: Config, prefix: str = "") -> Iterator[Group]:
     """A seed that is still training is left out, as it would blur the mean of the others."""
-    seeds, groups = defaultdict[str, list[Arm]](list), []
-    for arm in arms:
-        seeds[arm.compressor].append(arm)
-    for name, each in seeds.items():
-        last = max(arm.curve[-1].step for arm in each)
-        furthest = [arm for arm in each if arm.curve[-1].step == last]
-        groups.append(Group(prefix + name, name, config, furthest))
-    return groups
+    for name in dict.fromkeys(arm.compressor for arm in arms):
+        seeds = [arm for arm in arms if arm.compressor == name]
+        last = max(arm.curve[-1].step for arm in seeds)
+        yield Group(prefix + name, name, config, [a for a in seeds if a.curve[-1].step == last])
 
 
 def gap(group: Group, reference: Group) -> Gap | None:

@@ -53,7 +53,6 @@ def test_with_torchft(start):
 
 @pytest.mark.slow
 @pytest.mark.process
-@pytest.mark.slow
 def test_with_torchrun(start, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     options = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
