@@ -24,7 +24,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from diloco_recipes.errors import InputError, blaming, one_line
 from diloco_recipes.schema import Config, Files, RlConfig, is_loopback, keys, split_address
-from diloco_sparse.keys import require_key
+from diloco_sparse.keys import NO_KEY, load_key, require_key
 
 SHIPPED = Path(__file__).with_name("shipped"), Path(__file__).parents[1]
 """Where the recipes are in a wheel, and in a clone."""
@@ -67,14 +67,22 @@ def as_recipe(config: Config) -> str:
     return OmegaConf.to_yaml(_escaped(asdict(config), lambda text: True))
 
 
+def read_key(config: Config) -> bytes | None:
+    """The key in `key_file`, or else the one that the environment names."""
+    # `load_key` would quote the value, which may be a secret that was given in place of a path.
+    if (name := config.key_file) and name != NO_KEY and not Path(name).expanduser().is_file():
+        raise InputError("key_file: no such file; `diloco-sparse keygen FILE` makes one")
+    return load_key(name)
+
+
 def read_key_to_train(config: Config) -> bytes | None:
-    """Weights that leave this machine need a key, or the word `none`."""
-    site = config.site
+    """As `read_key`, but weights that leave this machine need a key, or the word `none`."""
+    key, site = read_key(config), config.site
     hosts = [split_address(site.lighthouse)[0], site.host or "localhost"] if site.lighthouse else []
     networks = [f"tcp://{host} and its network" for host in hosts if not is_loopback(host)]
     with blaming("key_file"):
         for place in site.bucket, config.publish, *networks:
-            key = require_key(config.key_file, place)
+            require_key(config.key_file, place)
     return key
 
 
@@ -124,7 +132,7 @@ def _set(settings: DictConfig, key: str, value: Any) -> None:
     """Set a key, or those of a section one by one: a merge would pass over a `???`."""
     section = [name for name in _TYPES if name.startswith(f"{key}.")]
     if key in _TYPES:
-        if key != "key_file":  # It is refused later unless it names a file, and no key is quoted.
+        if key != "key_file":  # It is refused later, unquoted, unless it names a file.
             _refuse_secret(key, value)
         with _reading(key):
             OmegaConf.update(settings, key, value, merge=False)

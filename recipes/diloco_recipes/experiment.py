@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from diloco_recipes import models, network, runs
-from diloco_recipes.config import read_key_to_train
+from diloco_recipes.config import read_key, read_key_to_train
 from diloco_recipes.corpus import Corpus, load_data
 from diloco_recipes.errors import InputError, StoppedError, blaming
 from diloco_recipes.island import build_diloco, train_island
@@ -29,7 +29,7 @@ from diloco_recipes.schema import Config, SiteConfig, WandbConfig, arms_of
 from diloco_recipes.sites import SiteData
 from diloco_recipes.sources import find_data, load_function
 from diloco_sparse import Bucket, FormatError, MismatchError, StoreError
-from diloco_sparse.keys import NO_KEY, load_key
+from diloco_sparse.keys import NO_KEY
 from diloco_sparse.patches import Store
 from diloco_sparse.store import SetupError
 
@@ -48,7 +48,7 @@ def run(config: Config, console: Console) -> None:
         # Rank 0 checks the input, downloads the model, claims the folder and reports errors.
         network.torchrun_store().wait([_CLAIMED])
         models.check_devices(config := runs.as_started(config), network.local_ranks(config))
-        job = Job(config, load_data(config), load_key(config.key_file), runs.run_folder(config))
+        job = Job(config, load_data(config), read_key(config), runs.run_folder(config))
         launch(train_island, job, console)
     else:
         _train(runs.as_started(_named(config, "run")), "run", console)
@@ -122,8 +122,6 @@ def _plan(config: Config, corpus: Corpus) -> Iterator[tuple[str, str]]:
     if sgd := config.outer_settings():
         yield "outer", f"SGD, with a rate of {sgd['lr']:g} and momentum {sgd['momentum']:g}"
     yield "compute", _describe_compute(config)
-    if not (config.between_sites or network.has_torchft()):
-        yield "network", "a Gloo process group, since torchft is not installed"
     yield "output", str(runs.run_folder(config))
 
 
@@ -270,7 +268,7 @@ def export(config: Config, output: Path, console: Console) -> None:
         raise InputError("export reads a bucket: give it the run's settings, with site.bucket")
     if output.exists():
         raise InputError(f"{output} exists, and is never overwritten")
-    key, exists = load_key(config.key_file), "://" in url or Path(url).expanduser().is_dir()
+    key, exists = read_key(config), "://" in url or Path(url).expanduser().is_dir()
     if not (agreed := exists and Bucket(url, read_only=True).settings(key or NO_KEY)):
         raise InputError(f"{url} holds no run")
     config = runs.as_started(config, runs.bucket_settings(config))

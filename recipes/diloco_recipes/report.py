@@ -243,9 +243,6 @@ def _results(judged: list[tuple[Group | None, Group]]) -> Cells:
     """Each group comes after its reference. Each figure is a mean over the seeds."""
     groups, metric = [group for _, group in judged], judged[0][1].config.metric
     columns = {f"{_held_out(groups[0])}\n{metric}": [f"{g.mean('end'):.4f}" for g in groups]}
-    if any(len(group.arms) > 1 for group in groups):
-        ends = [sorted(arm.end for arm in group.arms) for group in groups]
-        columns["lowest and\nhighest"] = [f"{each[0]:.4f}, {each[-1]:.4f}" for each in ends]
     if len(groups) > 1 and (name := next((base.compressor for base, _ in judged if base), None)):
         gaps = [base and gap(group, base) for base, group in judged]
         columns[f"against\n{name}"] = [f"{each.excess:+z.2%}" if each else "-" for each in gaps]

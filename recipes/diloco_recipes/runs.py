@@ -19,14 +19,14 @@ import xxhash
 from filelock import FileLock, Timeout
 from rich.filesize import decimal
 
-from diloco_recipes.config import as_recipe
+from diloco_recipes.config import as_recipe, read_key
 from diloco_recipes.corpus import Checksums, Corpus, Stream
 from diloco_recipes.errors import InputError, writing
 from diloco_recipes.models import ModelSize
 from diloco_recipes.schema import Config, arms_of, flatten
 from diloco_sparse import Bucket, DiLoCoError, MismatchError, naming
 from diloco_sparse.atomic import replacing
-from diloco_sparse.keys import NO_KEY, load_key
+from diloco_sparse.keys import NO_KEY
 
 MAY_CHANGE = (
     *("name", "output", "publish", "lora.publish", "key_file", "site.", "wandb."),
@@ -125,8 +125,7 @@ def bucket_settings(config: Config) -> dict[str, Any]:
     agreed, stored = {}, dict[str, Any]()
     with suppress(DiLoCoError, InputError):
         if config.site.bucket is not None:
-            key = load_key(config.key_file) or NO_KEY
-            agreed = Bucket(config.site.bucket, read_only=True).settings(key)
+            agreed = Bucket(config.site.bucket, read_only=True).settings(read_key(config) or NO_KEY)
     if agreed and WEIGHTS not in agreed:
         stored["weight"] = "equal"
     if agreed and not any(label.startswith(naming.SETTING) for label in agreed):  # Before 0.4.

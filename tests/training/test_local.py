@@ -171,7 +171,7 @@ def test_output_is_never_overwritten(cli, tiny):
         ("model=./nowhere", "model=./nowhere: no such folder"),
         ("data.train=nothing.txt", "data.train=nothing.txt: no such file"),
         ("data.seq_len=65", "the model takes at most 64"),
-        ("key_file=no.key", "key_file: cannot read the key file no.key"),
+        ("key_file=no.key", "key_file: no such file"),
         ("compressor=dense", "that is the baseline"),
         ("backup_device=cuda", "this run trains on the CPU"),
         ("publish=s3://bucket/store", "key_file: there is no key"),
