@@ -101,7 +101,7 @@ class Converter:
         self._quantizer = _Quantizer() if dtype == _FP8 else None
         self._dtype = torch.bfloat16 if dtype == _FP8 else dtype
         self._patterns = [keep_dtype] if isinstance(keep_dtype, str) else list(keep_dtype)
-        self._merge, self._given, self._files, self._processor = merge, files, files, Files()
+        self._merge, self._given, self._files = merge, files, files
         self.exact: set[Tensor] = set()
         """Further parameters that are not cast."""
 
@@ -113,11 +113,10 @@ class Converter:
             model = models.pretrained(weights)
             if getattr(model, "name_or_path", "") and not models.has_tokenizer(self._given):
                 self._given = models.tokenizer_files(model) | self._given
-            files = self._given
+            files = self._given = models.processor_files(source.model) | self._given
         if source.model is not None:  # Loaders would take the folder for an adapter.
             files = {name: data for name, data in files.items() if name != ADAPTER_CONFIG}
-        self._processor = self._processor or models.processor_files(source.model)
-        self._files = files = self._processor | files | source.files(self._dtype)
+        self._files = files = files | source.files(self._dtype)
         if self._quantizer:  # Without this, a loader would take the codes for the weights.
             config = json.loads(files.get(CONFIG, b"{}"))
             config["quantization_config"] = self._quantizer.plan(source, exact)

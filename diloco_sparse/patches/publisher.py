@@ -1,9 +1,10 @@
-"""`Publisher`, which spools a trainer's weights, and the thread that uploads them in order."""
+"""`Publisher`, which spools a trainer's weights to temporary files, and uploads them in order."""
 
 import logging
 import re
 import secrets
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,7 +12,6 @@ from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import tenacity
 import torch
 from torch import Tensor
 
@@ -43,7 +43,7 @@ class _Version(NamedTuple):
     step: int
     digest: bytes
     objects: Objects
-    run: str | None
+    run: str
     files: Files
 
 
@@ -93,14 +93,24 @@ class Publisher(AbstractContextManager["Publisher"]):
             if any(secret.hex().encode() in data for data in given.values()):
                 raise ValueError(f"{files} holds the islands' key, which must not be published")
         self._converter = Converter(dtype, keep_dtype, merge_adapters, given)
-        self._uploader = _Uploader(store, keep_snapshots, self._respool)
+        self._snapshot_every, self._keep, self._since_snapshot = snapshot_every, keep_snapshots, 0
+
         self._lock = threading.Lock()
-        """Guards the newest version, of which the uploader's thread may ask for a snapshot."""
+        """Guards the newest version, of which the uploading thread may need a snapshot."""
         self._copy, self._files, self._step = Weights(), Files(), 0
-        self._run: str | None = None
-        self._snapshot_every, self._since_snapshot = snapshot_every, 0
+        self._run = self._unnamed_run = f"unnamed-{secrets.token_hex(8)}"
         self._spool_error: str | None = None
         """Why the newest weights could not be spooled, that is written to a temporary file."""
+
+        self._queue, self._queue_lock = list[_Version](), threading.Lock()
+        # Python joins its thread, so a program that ends without `flush` still delivers what waits.
+        self._thread = ThreadPoolExecutor(1, "diloco-sparse-upload")
+        self._draining: Future[None] | None = None
+        self._last: Publication | None = None
+        self._last_seen: int | None = None
+        """Publications up to this number are already known, so an older step may follow them."""
+        self._refused = False
+        """Whether the store refused the last version tried, because its run or key differs."""
 
     def __exit__(self, kind: object, *_: object) -> None:
         if kind is None:
@@ -124,16 +134,16 @@ class Publisher(AbstractContextManager["Publisher"]):
             raise ValueError(f"run must be 1 to 128 letters, digits, '.', '_' or '-', not {run!r}")
         if step is not None and not 0 <= int(step) < 2**63:
             raise ValueError(f"step must be from 0 to 2^63 - 1, not {step}")
-        refused = self._uploader.refused
+        refused = self._refused
         try:
             self._take(weights, step, run)
         except StoreError as error:
             self._spool_error = str(error)
             raise
         finally:  # Also after a failure, as the disk may be full of versions whose upload failed.
-            self._uploader.wake()
+            self._wake()
         if refused:  # Raise the refusal now, or the trainer would learn of it only at its end.
-            self._uploader.wake().result()
+            self._wake().result()
 
     def flush(self) -> Publication | None:
         """Wait until all is uploaded, and return the last publication.
@@ -141,17 +151,23 @@ class Publisher(AbstractContextManager["Publisher"]):
         Raises `StoreError` if the retries fail, and `MismatchError` if the store belongs to another
         run. Nothing is lost: the next call tries again.
         """
-        self._uploader.wake().result()
+        self._wake().result()
         if self._spool_error is not None:
             self._respool()
-            self._uploader.wake().result()
+            self._wake().result()
         if self._spool_error is not None:
             raise StoreError(f"the last weights must be published again: {self._spool_error}")
-        return self._uploader.last
+        return self._last
 
     def newest(self, run: str) -> Publication | None:
         """The store's newest publication, or None unless a new follower could get it for `run`."""
-        return self._uploader.newest(run)
+        self._last_seen = self._last_seen or 0
+        with suppress(DiLoCoError, FileNotFoundError):
+            listed = self._store.manifests()
+            self._last_seen = max(listed, default=0)
+            if run == PENDING or self._store.owner(listed) in (None, run):
+                return head.publication if (head := self._store.head(listed)) else None
+        return None
 
     def keep_exact(self, parameters: Iterable[Tensor]) -> None:
         """Publish these parameters without a cast, as `keep_dtype` does by name."""
@@ -168,7 +184,7 @@ class Publisher(AbstractContextManager["Publisher"]):
             self._files, self._run = files, run or self._run
             self._step = self._step + 1 if step is None else int(step)
             nbytes = sum(weight.layout.nbytes for weight in new.values())
-            queued = [len(data) for each in self._uploader.queue for data in each.objects.values()]
+            queued = [len(data) for each in self._queue for data in each.objects.values()]
             if lags := sum(queued) > max(4 * nbytes, _MIN_BACKLOG) or len(queued) > _MAX_QUEUED:
                 logger.warning("uploads lag, so step %d replaces those that wait", self._step)
             if new:  # Only the first rank of a sharded model has them.
@@ -199,7 +215,8 @@ class Publisher(AbstractContextManager["Publisher"]):
             logger.warning("step %d goes without its snapshot: %s", self._step, error)
         self._spool_error = None
         version = _Version(self._step, digest, objects, self._run, self._files)
-        self._uploader.submit(version, replace)
+        with self._queue_lock:
+            self._queue = [version] if replace else [*self._queue, version]
 
     def _write(self, old: Weights | None, new: Weights, objects: Objects) -> bytes:
         """Add an object, and return its result's digest."""
@@ -214,77 +231,42 @@ class Publisher(AbstractContextManager["Publisher"]):
         objects[encoder.tail.base] = data
         return encoder.tail.result
 
-
-class _Uploader:
-    """Uploads a queue of versions. One that fails stays queued until the next `wake`."""
-
-    def __init__(self, store: Store, keep: int, respool: Callable[[], None]) -> None:
-        """`respool` must replace the queue with a snapshot of the newest weights."""
-        self._store, self._keep, self._respool = store, keep, respool
-        self.queue: list[_Version] = []
-        self._lock = threading.Lock()
-        # Python joins its thread, so a program that ends without `flush` still delivers what waits.
-        self._thread = ThreadPoolExecutor(1, "diloco-sparse-upload")
-        self._draining: Future[None] | None = None
-        self._last_seen: int | None = None
-        """Publications up to this number are already known, so an older step may follow them."""
-        self._own_run = f"unnamed-{secrets.token_hex(8)}"
-        """The id of the versions that name no run."""
-        self.last: Publication | None = None
-        self.refused = False
-        """Whether the store refused the last version tried, because its run or key differs."""
-
-    def submit(self, version: _Version, replace: bool) -> None:
-        with self._lock:
-            self.queue = [version] if replace else [*self.queue, version]
-
-    def wake(self) -> Future[None]:
+    def _wake(self) -> Future[None]:
         """Upload the queue. The future ends when it is empty, or with the error that stopped it."""
         if self._draining is None or self._draining.running() or self._draining.done():
             self._draining = self._thread.submit(self._drain)
         return self._draining
 
-    def newest(self, run: str) -> Publication | None:
-        """The newest publication, if the store answers, is this run's and can be followed."""
-        self._last_seen = self._last_seen or 0
-        with suppress(DiLoCoError, FileNotFoundError):
-            listed = self._store.manifests()
-            self._last_seen = max(listed, default=0)
-            if run == PENDING or self._store.owner(listed) in (None, run):
-                return head.publication if (head := self._store.head(listed)) else None
-        return None
-
-    def _drop(self, unwanted: Callable[[_Version], bool]) -> None:
-        with self._lock:
-            self.queue = [version for version in self.queue if not unwanted(version)]
-
     def _drain(self) -> None:
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_result(bool),
-            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, _PAUSES)),
-            stop=tenacity.stop_after_attempt(len(_PAUSES) + 1),
-            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
-        )
+        """This and all below run on the uploading thread. A version that fails stays queued."""
+        pauses = [*_PAUSES]
         try:
-            while self.queue:
-                if failure := retrying(self._try_next):
+            while self._queue:
+                if not (failure := self._try_next()):
+                    self._refused, pauses = False, [*_PAUSES]
+                elif pauses:
+                    time.sleep(pauses.pop(0))
+                else:
                     raise StoreError(failure)
-                self.refused = False
         except Exception as error:
             logger.error("the newest weights are not published yet: %s", error)
-            self.refused = isinstance(error, MismatchError)
+            self._refused = isinstance(error, MismatchError)
             raise
 
     def _try_next(self) -> str:
         """Return why the store failed, if it did. An exception would keep the version on disk."""
         try:
-            if self._publish(version := self.queue[0]):
+            if self._upload(version := self._queue[0]):
                 self._drop(lambda waiting: waiting is version)
         except (StoreError, FileNotFoundError) as error:
             return str(error)
         return ""
 
-    def _publish(self, version: _Version) -> bool:
+    def _drop(self, unwanted: Callable[[_Version], bool]) -> None:
+        with self._queue_lock:
+            self._queue = [version for version in self._queue if not unwanted(version)]
+
+    def _upload(self, version: _Version) -> bool:
         """Publish a version, or return False if another publisher took its number first."""
         listed = self._store.manifests()
         newest = max(listed, default=0)
@@ -297,9 +279,9 @@ class _Uploader:
         same_files = (files and files.base) == publications.files_digest(version.files)
         if head is not None:
             if (head.step, head.digest) == (version.step, version.digest) and same_files:
-                self.last = head.publication  # Another island published it, or an earlier try did.
+                self._last = head.publication  # Another island published it, or an earlier try did.
                 return True
-            is_news = head.number > self._last_seen and head.publication != self.last
+            is_news = head.number > self._last_seen and head.publication != self._last
             if is_news and head.step > version.step:
                 # Drop only the versions that are queued now. If later ones also have older steps,
                 # the trainer has rolled back on purpose.
@@ -313,36 +295,36 @@ class _Uploader:
             return True
 
         # The numbers go on rising even if the store's objects have expired.
-        number = max(newest, self.last.number if self.last else 0) + 1
+        number = max(newest, self._last.number if self._last else 0) + 1
         earlier, has_snapshot = publications.readable(listed), None in bases
         if has_snapshot:  # The store may have room for no more snapshots than are to be kept.
             self._prune(earlier, max(self._keep - 1, 1))
         items = [self._store.upload(number, version.objects[b], b, version.digest) for b in bases]
         if has_snapshot or not same_files:  # Pruning takes all that is older than a snapshot.
             files = self._store.upload_files(number, version.files) if version.files else None
-        run = None if version.run == PENDING else version.run or self._own_run
+        run = None if version.run == PENDING else version.run
         manifest = Manifest(VERSION, number, version.step, version.digest, tuple(items), run, files)
         if not self._store.claim(manifest):
             for item in items:
                 self._store.objects.delete(item.path)
             return False
-        self.last = manifest.publication
+        self._last = manifest.publication
         if has_snapshot:
             self._prune([*earlier, manifest], self._keep)
         return True
 
-    def _require_owner(self, listed: publications.Listing, run: str | None) -> None:
+    def _require_owner(self, listed: publications.Listing, run: str) -> None:
         """Raise unless the store is empty or this run's. Any named run may have one with no owner.
 
         A rival that passes this check at the same time loses the race for the next number.
         """
-        owner = self._store.owner(listed)
-        if owner != (run or self._own_run) and (owner or (listed and not run)):
+        owner, is_named = self._store.owner(listed), run != self._unnamed_run
+        if owner != run and (owner or (listed and not is_named)):
             raise MismatchError(
                 f"{self._store.name} belongs to another run: {owner or 'one with no name'}, and "
-                f"these weights {f'are of run {run}' if run else 'name no run'}. Give each run a "
-                "folder or a prefix of its own, or empty this one. If they do continue that run, "
-                f"call publish(..., run={owner or 'NAME'!r})"
+                f"these weights {f'are of run {run}' if is_named else 'name no run'}. Give each "
+                "run a folder or a prefix of its own, or empty this one. If they do continue that "
+                f"run, call publish(..., run={owner or 'NAME'!r})"
             )
 
     def _prune(self, manifests: list[Manifest], keep: int) -> None:

@@ -135,7 +135,7 @@ def test_a_stalled_store_does_not_stall_training_or_fill_the_disk(url, monkeypat
     monkeypatch.setattr(Store, "upload", lambda *a: released.wait(60) and upload(*a))
     for seed in range(20):
         publisher.publish(step(seed), seed)
-        assert len(publisher._uploader.queue) < 6
+        assert len(publisher._queue) < 6
     released.set()
     assert publisher.flush().step == 19 and Follower(url, weights := step(0)).update().number < 8
     assert identical(weights, step(19))
