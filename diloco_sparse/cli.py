@@ -10,8 +10,8 @@ import typer
 from rich.console import Console
 
 from diloco_sparse.errors import FormatError, InputError, StoreError
-from diloco_sparse.integrations.engines import ServerError, Sglang, Vllm
-from diloco_sparse.keys import followers_key, load_key, write_key
+from diloco_sparse.integrations.engines import ServerError, Sglang, Vllm, serve
+from diloco_sparse.keys import followers_key, load_key, require_key, write_key
 from diloco_sparse.patches import Follower, files
 from diloco_sparse.status import show_status
 
@@ -46,7 +46,7 @@ def keygen(
     ] = None,
 ) -> None:
     """Make the key that encrypts and authenticates a run's traffic."""
-    islands_key = for_followers_of and load_key(for_followers_of)
+    islands_key = for_followers_of and require_key(for_followers_of)
     fingerprint = write_key(file, followers_key(islands_key) if islands_key else None)
     where = "follower" if for_followers_of else "site"
     plain_console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to every {where}")
@@ -78,7 +78,7 @@ def follow(
     def update() -> str | None:
         """Update the folder while the server goes on serving, and only then have it load."""
         if (held := follower.update(to)) is not None and server is not None:
-            server.serve(held.step, held.digest)
+            serve(server, held.step, held.digest)
         return f"publication {held.number}: step {held.step}, {held.digest}" if held else None
 
     if once or to is not None:
@@ -101,7 +101,7 @@ def follow(
 @patch.command("create")
 def create_patch(old: Weights, new: Weights, output: Output, key: Key = None) -> None:
     """Write the patch that turns OLD into NEW."""
-    secret = load_key(key)
+    secret = require_key(key)
     skipped = files.create_file(old, new, output, secret and followers_key(secret))
     plain_console().print(f"wrote {output}, {output.stat().st_size:,} bytes")
     if skipped:

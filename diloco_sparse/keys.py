@@ -7,14 +7,13 @@ import string
 from functools import partial
 from pathlib import Path
 
-from diloco_sparse.errors import InputError, MismatchError
+from diloco_sparse.errors import InputError
 from diloco_sparse.wire.envelope import KEY_SIZE, derive, key_id
 
 NO_KEY = "none"
 _KEY_VARIABLE = "DILOCO_SPARSE_KEY"
 _FILE_VARIABLE = "DILOCO_SPARSE_KEY_FILE"
 _MAX_FILE_SIZE = 4096
-_ONLY_READS = "this is a followers' key, which only reads; give the islands' key"
 
 KeySource = bytes | str | os.PathLike[str] | None
 
@@ -45,13 +44,13 @@ def load_key(source: KeySource) -> bytes | None:
     return None if os.fspath(path) == NO_KEY else _read(path)
 
 
-def require_key(source: KeySource, store: str | None) -> bytes | None:
-    """Read the key with which to write to `store`, a folder or a URL without its credentials.
+def require_key(source: KeySource, store: str | None = None) -> bytes | None:
+    """Read the islands' key, to write with. `store` is a folder, or a URL without credentials.
 
     Anything but a place on this machine needs a key, or the word `none` as the user's own choice.
     """
     if isinstance(key := load_key(source), FollowersKey):
-        raise ValueError(_ONLY_READS)
+        raise InputError("this is a followers' key, which only reads; give the islands' key")
     chosen = source is not None or _KEY_VARIABLE in os.environ or _FILE_VARIABLE in os.environ
     if not chosen and re.match(r"(?!file:)[\w+]+://", store or ""):
         raise ValueError(
@@ -65,8 +64,6 @@ def require_key(source: KeySource, store: str | None) -> bytes | None:
 
 def followers_key(key: bytes) -> bytes:
     """The key that is derived from the islands' key to seal what they publish."""
-    if isinstance(key, FollowersKey):
-        raise MismatchError(_ONLY_READS)
     return FollowersKey(derive(key, b"followers"))
 
 

@@ -120,9 +120,7 @@ class ObjectStore:
     def read(self, path: str, limit: int) -> memoryview:
         """A small object, in one request. One of more than `limit` bytes is refused unread."""
         with self._request(path) as client:
-            response = obstore.get(client, path)
-            _checked(response.meta["size"], limit)
-            return memoryview(response.bytes())
+            return memoryview(_get(client, path, limit).bytes())
 
     def size(self, path: str) -> int:
         with self._request(path) as client:
@@ -134,14 +132,13 @@ class ObjectStore:
 
     def download(self, path: str, limit: int, outwait: Retry = call) -> Iterator[memoryview]:
         """The same as `fetch`, in pieces."""
-        size = limit if limit <= _RANGE else _checked(outwait(partial(self.size, path)), limit)
+        size = limit if limit <= _RANGE else outwait(partial(self.size, path))
 
         def receive(start: int, data: bytearray) -> memoryview:
             first, end = start + len(data), min(start + _RANGE, size)
-            options: Any = {"range": (first, end)} if end - first < size else None
+            options = {"range": (first, end)} if end - first < size else None
             with self._request(path) as client:
-                response = obstore.get(client, path, options=options)
-                _checked(response.meta["size"], limit)
+                response = _get(client, path, limit, options)
                 for chunk in [response.bytes()] if self._folder else response.stream(2**16):
                     data += chunk
             return memoryview(data)
@@ -336,7 +333,9 @@ def _hide(settings: Mapping[str, Any], text: str) -> str:
     return text
 
 
-def _checked(size: int, limit: int) -> int:
-    if size > limit:
+def _get(client: Any, path: str, limit: int, options: Any = None) -> Any:
+    """The answer to a GET, whose body is yet to be read."""
+    response = obstore.get(client, path, options=options)
+    if (size := response.meta["size"]) > limit:
         raise FormatError(f"it has {size} bytes, and is past the limit, {limit} bytes")
-    return size
+    return response

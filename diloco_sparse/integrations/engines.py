@@ -4,7 +4,6 @@ import json
 import os
 import re
 import sys
-from abc import ABC, abstractmethod
 from contextlib import suppress
 from http.client import HTTPException
 from pathlib import Path
@@ -33,27 +32,12 @@ class ServerError(DiLoCoError):
     """The server did not answer, or failed. Another try may work."""
 
 
-class Server(ABC):
-    """The server itself says which version it has, so one that has restarted is loaded again."""
-
+class _Server:
     def __init__(self, url: str, folder: Path) -> None:
         if "@" in url:
             raise MismatchError(f"a server's URL takes no password; put its key in ${_KEY}")
         self._url = (url if "://" in url else f"http://{url}").rstrip("/")
-        self._folder = folder.expanduser().absolute()
-
-    def serve(self, step: int, digest: str) -> None:
-        """Have the server load the folder, which holds this publication, unless it has done so."""
-        if (self._folder / "adapter_config.json").exists():
-            raise MismatchError("the store holds an adapter; publish the merged model for a server")
-        if self.version() != (version := f"step-{step}-{digest}"):
-            self._load(digest, version)
-
-    @abstractmethod
-    def version(self) -> object: ...
-
-    @abstractmethod
-    def _load(self, digest: str, version: str) -> None: ...
+        self.folder = folder.expanduser().absolute()
 
     def _call(self, route: str, body: object = None, hint: str = "", variable: str = _KEY) -> Any:
         """A GET, or with a body a POST. A proxy in the environment is for the store alone."""
@@ -75,7 +59,7 @@ class Server(ABC):
         raise ServerError(f"{self._url}{route}: {cause}")
 
 
-class Vllm(Server):
+class Vllm(_Server):
     _may_be_paused = True
     """Whether a load may have been cut short, be it an earlier process's."""
 
@@ -86,8 +70,8 @@ class Vllm(Server):
         self._may_be_paused = False
         return version
 
-    def _load(self, digest: str, version: str) -> None:
-        folder = {"folder": str(self._folder)}
+    def load(self, digest: str, version: str) -> None:
+        folder = {"folder": str(self.folder)}
         self._call("/init_weight_transfer_engine", {"init_info": folder}, _VLLM_START)
         try:
             self._may_be_paused = True
@@ -101,13 +85,21 @@ class Vllm(Server):
             self._call("/resume", {})
 
 
-class Sglang(Server):
+class Sglang(_Server):
     def version(self) -> object:
         return self._call("/model_info").get("weight_version")
 
-    def _load(self, digest: str, version: str) -> None:
+    def load(self, digest: str, version: str) -> None:
         if self._call("/server_info").get("hicache_storage_backend"):
             raise MismatchError("--hicache-storage-backend keeps old weights' caches; leave it out")
-        request = {"model_path": str(self._folder), "weight_version": version}
+        request = {"model_path": str(self.folder), "weight_version": version}
         hint = "SGLang needs --admin-api-key, and must see the folder"
         self._call("/update_weights_from_disk", request, hint, _ADMIN_KEY)
+
+
+def serve(server: Vllm | Sglang, step: int, digest: str) -> None:
+    """Have the server load its folder, which holds this publication, unless it has done so."""
+    if (server.folder / "adapter_config.json").exists():
+        raise MismatchError("the store holds an adapter; publish the merged model for a server")
+    if server.version() != (version := f"step-{step}-{digest}"):  # It may have restarted.
+        server.load(digest, version)

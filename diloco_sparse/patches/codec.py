@@ -12,7 +12,7 @@ from torch import Tensor
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.kernels import patch_cpu
 from diloco_sparse.kernels.device import parallel_stream
-from diloco_sparse.keys import KeySource, followers_key, load_key
+from diloco_sparse.keys import KeySource, followers_key, load_key, require_key
 from diloco_sparse.patches import format, gpu, tensors
 from diloco_sparse.patches.format import Attached, Coded, Edit, Patch, Tail, UlpDeltas, coder_for
 from diloco_sparse.patches.tensors import Chunk, Hashes, SparseWrite, Weights, combine_hashes
@@ -30,7 +30,7 @@ def create_patch(
     Both must have the same names, dtypes and shapes, on any device. With the islands' `key`, the
     patch is sealed for their followers. It is found as for `SparseDiLoCo`.
     """
-    sealing = (secret := load_key(key)) and followers_key(secret)
+    sealing = (secret := require_key(key)) and followers_key(secret)
     return b"".join(Encoder(Weights.of(old), Weights.of(new)).frames(sealing))
 
 

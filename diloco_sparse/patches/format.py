@@ -274,5 +274,5 @@ def unwrap(message: Bytes, message_id: MessageId, key: bytes | None) -> tuple[By
     except MismatchError:
         if key is None:
             raise
-    key = followers_key(bytes(key))  # Stores exist whose publisher was given the followers' key.
+    key = followers_key(key)  # Stores exist whose publisher was given the followers' key.
     return envelope.expect(message, message_id, key), key

@@ -215,6 +215,8 @@ def test_sealing():
     for key in (KEY, followers_key(KEY)):
         apply_patch(target := step(1), patch, key=key)
         assert identical(target, step(2))
+    with pytest.raises(ValueError, match="this is a followers' key"):
+        create_patch(step(1), step(2), key=followers_key(KEY))
     for data, key in ((patch, None), (patch, bytes(32)), (create_patch(step(1), step(2)), KEY)):
         with pytest.raises(MismatchError, match="wrong key"):
             apply_patch(step(1), data, key=key)
