@@ -215,20 +215,6 @@ def scatter_narrow(data: NDArray[np.uint8], positions: Ints, words: Words, bits:
         data[byte] = data[byte] & ~(2 * sign - 1 << offset) | value << offset
 
 
-@kernel
-def regroup(symbols: NDArray[np.uint8], counts: NDArray[np.int64]) -> NDArray[np.uint8]:
-    """Transpose runs of symbols from row-major to column-major order. `counts` has the lengths."""
-    starts = (np.cumsum(counts) - counts.ravel()).reshape(counts.shape)
-    regrouped, at = np.empty_like(symbols), 0
-    for column in range(counts.shape[1]):
-        for row in range(counts.shape[0]):
-            source, target = symbols[starts[row, column] :], regrouped[at:]
-            for i in range(counts[row, column]):
-                target[i] = source[i]
-            at += counts[row, column]
-    return regrouped
-
-
 @intrinsic
 def _differing(_typing: Any, old: Any, new: Any, _start: Any) -> Any:
     """The mask of the words that differ."""

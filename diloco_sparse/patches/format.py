@@ -171,7 +171,7 @@ def coder_for(dtype: str, version: int = VERSION) -> Coder:
 def encode_section(chunks: Sequence[Coded]) -> Bytes:
     rows = [chunk.row for chunk in chunks]
     counts = _counts(rows)
-    symbols = patch_cpu.regroup(np.concatenate([chunk.symbols for chunk in chunks]), counts)
+    symbols = _regroup(np.concatenate([chunk.symbols for chunk in chunks]), counts)
     streams = np.split(symbols, counts.sum(0).cumsum()[:-1])
     index = pack(_Index(rows, [primitives.deflate(each) if len(each) else b"" for each in streams]))
     return concatenate([len(index).to_bytes(4, "little"), index, *(c.plain for c in chunks)])
@@ -193,10 +193,17 @@ def decode_section(body: Bytes, chunks: Sequence[Chunk]) -> Iterator[tuple[Chunk
         raise FormatError("a section's length does not match its index")
     streams = zip(index.streams, counts.sum(0).tolist(), strict=True)
     by_class = concatenate(primitives.inflate(frame, total) for frame, total in streams if total)
-    symbols = patch_cpu.regroup(by_class, counts.T.copy())
+    symbols = _regroup(by_class, counts.T)
     for chunk, row, length, count in zip(chunks, index.rows, lengths, entries, strict=True):
         yield chunk, Coded(row, body[cursor : cursor + length], symbols[:count])
         cursor, symbols = cursor + length, symbols[count:]
+
+
+def _regroup(symbols: Bytes, counts: NDArray[np.int64]) -> Bytes:
+    """Transpose runs of symbols from row-major to column-major order. `counts` has the lengths."""
+    ends = counts.cumsum().reshape(counts.shape)
+    runs = np.stack([ends - counts, ends]).T.reshape(-1, 2).tolist()
+    return np.concatenate([symbols[start:end] for start, end in runs])
 
 
 def _counts(rows: Sequence[_Row | bool | int]) -> NDArray[np.int64]:
