@@ -56,6 +56,7 @@ def test_a_transport_of_ones_own_heals_and_has_the_bits_of_a_process_group(page)
         ({"floats": torch.ones(1)}, "floats must be a flat numpy array of float32"),
         ({"keys": np.int32([5, 3]), "levels": np.int32([1, 1])}, "keys must rise"),
         ({"keys": np.int32([3]), "levels": np.int32([0])}, "non-zero level"),
+        ({"floats": np.ones(2**20, np.float32)}, "at most .* floats"),
         ({"floats": np.ones(2, np.float32)}, "its own `accepts` refuses"),
     ],
 )

@@ -199,7 +199,7 @@ class Island:
     def decode(self, body: Bytes) -> Payload:
         return self.shared.fragment.decode(body)
 
-    def write(self, receiver: Member | None = None) -> Iterator[Bytes]:
+    def write(self, receiver: Member | None) -> Iterator[Bytes]:
         return heal.write(self.shared, self.transport, receiver)
 
     def read(self, pieces: Iterator[Bytes]) -> Heal:

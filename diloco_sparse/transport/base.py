@@ -129,8 +129,8 @@ class Replica(Protocol):
     def decode(self, body: Bytes) -> Any:
         """Check a peer's update for the next round, or raise `FormatError`."""
 
-    def write(self, receiver: Member | None = None) -> Iterator[Bytes]:
-        """The pieces that bring `receiver` to this state, or that bring any island there."""
+    def write(self, receiver: Member | None) -> Iterator[Bytes]:
+        """The pieces that heal `receiver`. For None, a snapshot, which lacks frozen parameters."""
 
     def read(self, pieces: Iterator[Bytes]) -> Any:
         """Check what another island's `write` gave, or raise `FormatError`. Nothing changes yet."""

@@ -78,7 +78,7 @@ class Snapshots:
         with ExitStack() as stack:
             try:
                 spool = stack.enter_context(tempfile.TemporaryFile())
-                pieces = envelope.wrap_pieces(replica.write(), _PIECES, None)
+                pieces = envelope.wrap_pieces(replica.write(None), _PIECES, None)
                 sizes = [spool.write(piece.data) for piece in pieces]
                 spool.seek(0)
             except OSError as error:

@@ -46,7 +46,7 @@ class Block(NamedTuple):
         sizes = np.abs(self.levels)
         if len(sizes) != len(self.keys) or not ((sizes > 0) & (sizes <= 2**16)).all():
             return "each key needs one non-zero level, within 2^16"
-        return None
+        return f"it may have at most {key_limit} floats" if len(self.floats) > key_limit else None
 
 
 EMPTY = Block()
