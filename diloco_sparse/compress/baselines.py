@@ -13,11 +13,11 @@ from torch import Tensor
 
 from diloco_sparse.compress import base
 from diloco_sparse.compress.base import Assignment, Blocks, Deltas, Encoded, State
-from diloco_sparse.compress.chunks import TILE, Chunk, kernels_for
+from diloco_sparse.compress.chunks import TILE, Chunk
 from diloco_sparse.compress.surplus import Delta, Surplus
 from diloco_sparse.errors import require_number
 from diloco_sparse.kernels.device import Floats, parallel_map
-from diloco_sparse.kernels.reference import Selected, Selection, Terms, selection_to_host
+from diloco_sparse.kernels.reference import Selected, Selection, Terms, gate, selection_to_host
 from diloco_sparse.wire.payload import Block
 
 _FP16_SMALLEST_NORMAL = 2.0**-14
@@ -70,9 +70,7 @@ class Pulse(base.PrecisionAware):
     def _select(self, chunk: Chunk, terms: Terms) -> Selected:
         # FP8 weights are scaled to fill their range, so of that format only the mantissa counts.
         smallest = _FP16_SMALLEST_NORMAL if chunk.precision == "fp16" else 0.0
-        mantissa = base.MANTISSA_BITS[chunk.precision]
-        selected: Selected = kernels_for(terms.anchor).gate(terms, mantissa, smallest)
-        return selected
+        return gate(terms, base.MANTISSA_BITS[chunk.precision], smallest)
 
     def _to_block(self, chunk: Chunk, selection: Selection) -> Block:
         positions, values = selection.positions.numpy(), selection.values.numpy()

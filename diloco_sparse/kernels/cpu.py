@@ -32,10 +32,6 @@ def quantize(terms: Terms, phases: Tensor, lead: int, step: float) -> Selected:
     return _selection(*_quantize(_arrays(terms), phases.numpy(), lead, float32(1 / step)))
 
 
-def gate(terms: Terms, mantissa: int, smallest: float) -> Selected:
-    return _selection(*_gate(_arrays(terms), 23 - mantissa, float32(smallest)))
-
-
 def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: float) -> None:
     _accumulate(total.numpy(), _array(positions), values.numpy(), float32(scale))
 
@@ -141,36 +137,6 @@ def _quantize(terms: _Arrays, phases: Ints, lead: int, inverse: float32) -> tupl
             level = np.floor(surplus * inverse + _dither(phases[group] + _DITHER_STRIDES[lane]))
             levels[entry] = min(max(level, -_MAX_LEVEL), _MAX_LEVEL)
     return not nonfinite, positions[:count].copy(), levels[:count].copy()
-
-
-@kernel
-def _round(value: float32, dropped: int, smallest: float32, shift: float32) -> float32:
-    if dropped == 0:
-        return value
-    bits = float32(value).view(int32)
-    bits = int32(bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1))
-    normal: float32 = int32(bits & -(1 << dropped)).view(float32)
-    return (value + shift) - shift if abs(value) < smallest else normal
-
-
-@kernel
-def _gate(terms: _Arrays, dropped: int, smallest: float32) -> tuple[bool, Ints, Floats]:
-    anchor, local, residual = terms
-    positions, values = np.empty(len(anchor), int32), np.empty(len(anchor), float32)
-    flags, count, nonfinite = _new_flags(len(anchor)), 0, False
-    shift = float32(1.5 * smallest * (1 << dropped))
-    for tile in range(0, len(anchor), _TILE):
-        for k in range(min(_TILE, len(anchor) - tile)):
-            i = uint64(tile + k)
-            surplus = (anchor[i] - local[i]) + residual[i]
-            nonfinite |= not abs(surplus) <= float32(MAX_VALUE)
-            old = _round(anchor[i], dropped, smallest, shift)
-            flags[k] = old != _round(anchor[i] - surplus, dropped, smallest, shift)
-        before, count = count, _collect(flags, tile, positions, count)
-        for entry in range(before, count):
-            i = uint64(positions[entry])
-            values[entry] = (anchor[i] - local[i]) + residual[i]
-    return not nonfinite, positions[:count].copy(), values[:count].copy()
 
 
 @kernel

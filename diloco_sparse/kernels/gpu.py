@@ -32,13 +32,6 @@ def quantize(terms: Terms, phases: Tensor, lead: int, step: float) -> Selected:
     return _read_later(found, torch.int32)
 
 
-def gate(terms: Terms, mantissa: int, smallest: float) -> Selected:
-    found = terms.anchor.new_zeros(_HEADER.value + terms.capacity, dtype=torch.int64)
-    dropped, shift = 23 - mantissa, 1.5 * smallest * 2 ** (23 - mantissa)
-    _launch(_gate, *terms[:3], dropped, smallest, shift, found, terms.capacity)
-    return _read_later(found, torch.float32)
-
-
 def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: float) -> None:
     _launch(_accumulate, values, total, positions, float(scale))
 
@@ -151,35 +144,6 @@ def _quantize(
     levels = steps.to(tl.int32)
     levels -= (levels.to(tl.float32) > steps).to(tl.int32)
     _append(found, capacity, i, levels, levels != 0, surplus)
-
-
-@triton.jit
-def _round(values: Value, dropped: tl.constexpr, smallest: Value, shift: Value) -> Value:
-    if dropped > 0:
-        bits = values.to(tl.int32, bitcast=True)
-        bits = bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)
-        normal = (bits & -(1 << dropped)).to(tl.float32, bitcast=True)
-        values = tl.where(tl.abs(values) < smallest, (values + shift) - shift, normal)
-    return values
-
-
-@triton.jit(do_not_specialize=["capacity"])
-def _gate(
-    size: Value,
-    anchor: Value,
-    local: Value,
-    residual: Value,
-    dropped: tl.constexpr,
-    smallest: Value,
-    shift: Value,
-    found: Value,
-    capacity: Value,
-) -> None:
-    i, inside = _indices(size)
-    old, surplus = _surplus(anchor, local, residual, i, inside)
-    new = _round(old - surplus, dropped, smallest, shift)
-    changed = _round(old, dropped, smallest, shift) != new
-    _append(found, capacity, i, surplus.to(tl.int32, bitcast=True), changed, surplus)
 
 
 @triton.jit

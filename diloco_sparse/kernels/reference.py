@@ -96,6 +96,7 @@ def gate(terms: Terms, mantissa: int, smallest: float) -> Selected:
     """Find the surpluses that change their anchor when it is rounded to `mantissa` bits.
 
     `smallest` is the format's smallest normal number, or 0 if it has the range of FP32.
+    Only a baseline uses this, so it has no compiled form.
     """
     anchor, surplus = terms.anchor, terms.surplus()
     changed = _round(anchor, mantissa, smallest) != _round(anchor - surplus, mantissa, smallest)

@@ -1,5 +1,6 @@
 """Creates the patch between two sets of tensors, and verifies and applies it."""
 
+import os
 from collections import deque
 from collections.abc import Container, Generator, Iterator, Mapping
 from functools import partial
@@ -41,6 +42,8 @@ def apply_patch(tensors: Mapping[str, Tensor], patch: bytes, *, key: KeySource =
     they were: `MismatchError` if they are not the base, `FormatError` if the patch is damaged.
     `key` is the followers' or the islands'; with one, a patch that is not sealed is refused.
     """
+    if isinstance(patch, str | os.PathLike):
+        raise ValueError("patch must be the patch's bytes, not its path")
     Decoder(Patch(patch, load_key(key)), Weights.of(tensors)).verify(_KEPT_BYTES).write()
 
 

@@ -29,12 +29,6 @@ def test_quantize_on_the_edge_of_a_level(surplus, step):
 
 
 @few
-@given(sizes, seeds, movements, st.sampled_from([3, 7, 10, 23]))
-def test_gate(size, seed, movement, mantissa):
-    assert agrees(runs.gate, gpu, WHERE, weights(size, seed, movement), mantissa)
-
-
-@few
 @given(sizes, seeds, movements, st.booleans(), st.none() | st.booleans(), st.integers(1, 7))
 def test_commit(size, seed, movement, with_residual, nesterov, islands):
     assert agrees(runs.commit, gpu, WHERE, size, seed, movement, with_residual, nesterov, islands)
@@ -48,8 +42,9 @@ def test_a_nonfinite_or_huge_value_is_found_anywhere(value, position):
 
 def test_a_list_that_is_too_short_says_how_many_it_missed():
     tensors = weights(5000, 0, 1e-3)
-    whole = runs.gate(reference, "cpu", tensors, 7)[0]
-    found = runs.arrived(gpu.gate(Terms(*(t.to(WHERE) for t in tensors), 1, 100), 7, 0.0), WHERE)
+    whole, phases = runs.quantize(reference, "cpu", tensors, 0, 1e-3)[0], runs.phases_of(5000, 0)
+    terms = Terms(*(t.to(WHERE) for t in tensors), 1, 100)
+    found = runs.arrived(gpu.quantize(terms, phases.to(WHERE), 0, 1e-3), WHERE)
     assert len(found.positions) == 100 and found.missed == len(whole) - 100
     assert torch.isin(found.positions, whole).all()
 
@@ -74,8 +69,6 @@ def launch_all():
         gpu.commit(Terms(x, x, x), x, x, SgdParams(2, 0.7, 0.9, True))
     x, i = floats, ints
     gpu.carry(Terms(x, x, x))
-    for mantissa in (7, 23):
-        gpu.gate(Terms(x, x, x, capacity=1), mantissa, 0.0)
     for optional, positions in zip((x, None), (i, None), strict=True):
         gpu.accumulate(x, positions, x, 1.0)
         gpu.commit(Terms(x, x, x[:0]), optional, x, SgdParams(2, 0.7, 0.9, False))

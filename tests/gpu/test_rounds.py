@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from diloco_sparse import Bucket, SparseDiLoCo
+from diloco_sparse import Bucket, SparseDiLoCo, Visible
 from diloco_sparse.compress import chunks, surplus
 from diloco_sparse.kernels import device
 from tests.support.islands import COMPRESSORS, Pushed, alone, flat, nesterov, noise, same_bits
@@ -102,12 +102,13 @@ def test_the_own_outer_step_is_the_hosts_and_a_host_follows_it_to_the_bit(
 
 
 def test_a_selection_that_outgrows_its_capacity_is_taken_again(gpu, monkeypatch):
-    expected, _ = on_the_host(monkeypatch, compressor="pulse")
+    fine = {"compressor": Visible(step_scale=0.2)}
+    expected, _ = on_the_host(monkeypatch, **fine)
     gpu.waits = 0
-    run(gpu.device, compressor="pulse", shapes=SHAPES[2:])
+    run(gpu.device, shapes=SHAPES[2:], **fine)
     with_room, gpu.waits = gpu.waits, 0
     monkeypatch.setattr(surplus, "_SPARE_CAPACITY", 0)
-    assert same_bits(run(gpu.device, compressor="pulse")[0], expected)
+    assert same_bits(run(gpu.device, **fine)[0], expected)
     assert gpu.waits == with_room + 1
 
 

@@ -29,11 +29,6 @@ def test_a_part_of_a_tensor_is_rounded_as_it_is_within_the_whole(seed, step, sta
     assert torch.equal(found.values, levels[inside])
 
 
-@given(sizes, seeds, movements, st.sampled_from([3, 7, 10, 23]))
-def test_gate(size, seed, movement, mantissa):
-    assert agrees(runs.gate, cpu, "cpu", weights(size, seed, movement), mantissa)
-
-
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.process)])
 @pytest.mark.parametrize(
     ("dtype", "mantissa", "smallest"), [(torch.bfloat16, 7, 0.0), (torch.float16, 10, 2.0**-14)]

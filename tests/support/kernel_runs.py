@@ -49,13 +49,6 @@ def quantize(kernels, where, tensors, seed, step, lead=0):
     return found and found[:2]
 
 
-def gate(kernels, where, tensors, mantissa):
-    smallest, size = 2.0**-14 if mantissa == 10 else 0.0, len(tensors[0])
-    terms = Terms(*(tensor.to(where) for tensor in tensors), capacity=size)
-    found = arrived(kernels.gate(terms, mantissa, smallest), where)
-    return found and found[:2]
-
-
 def commit(kernels, where, size, seed, movement, with_residual, nesterov, islands):
     tensors = *weights(size, seed, movement), *weights(size, seed ^ 1, movement)[1:]
     anchor, local, residual, momentum_buffer, total = (tensor.to(where) for tensor in tensors)
@@ -83,5 +76,4 @@ def agrees(run, kernels, where, *arguments):
 def refuses(kernels, where, value, position):
     tensors = weights(3000, 0, 1e-3)
     tensors[1][position] = value
-    found = quantize(kernels, where, tensors, 0, 2.0**-8), gate(kernels, where, tensors, 7)
-    return found == (None, None)
+    return quantize(kernels, where, tensors, 0, 2.0**-8) is None
