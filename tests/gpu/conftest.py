@@ -1,4 +1,4 @@
-"""These tests run on a GPU if there is one, and otherwise in Triton's interpreter."""
+"""These tests run on a GPU if there is one, and otherwise on a pretend one."""
 
 from dataclasses import dataclass, replace
 
@@ -19,6 +19,23 @@ def no_unused_overflow_checks():
         yield
 
 
+@pytest.fixture
+def pretend():
+    """The pretend GPU, with its counts."""
+    from tests.gpu.pretend import pretend_gpu  # It needs Triton.
+
+    if torch.cuda.is_available():
+        pytest.skip("the pretend GPU cannot run beside a real one")
+    with pretend_gpu() as gpu:
+        yield gpu
+
+
+@pytest.fixture
+def gpu(request):
+    """Makes "cuda" a device. It is the pretend GPU, or None if the GPU is real."""
+    return None if torch.cuda.is_available() else request.getfixturevalue("pretend")
+
+
 @dataclass
 class Gpu:
     device: str
@@ -27,7 +44,7 @@ class Gpu:
 
 
 @pytest.fixture
-def gpu(monkeypatch):
+def stand_in(monkeypatch):
     """Without a GPU the host stands in for one, and an upload makes a copy, as a real one would."""
     gpu = Gpu("cuda" if torch.cuda.is_available() else "cpu")
     fetch, wait = device.fetch, device.wait

@@ -8,10 +8,9 @@ import torch
 import xxhash
 
 from diloco_sparse import Follower, FormatError, MismatchError, Publisher, apply_patch, create_patch
-from diloco_sparse.kernels import device, patch_cpu, patch_gpu
+from diloco_sparse.kernels import patch_cpu, patch_gpu
 from diloco_sparse.patches import codec
 from diloco_sparse.patches.format import Patch, Tail, Writer
-from diloco_sparse.patches.tensors import TorchBytes
 from diloco_sparse.wire.primitives import concatenate, pack, tensor_bytes
 
 # Zeros, subnormals, the largest values, infinities and NaNs with payloads, in BF16 and FP16.
@@ -20,62 +19,35 @@ SPECIAL = np.concatenate([SPECIAL, SPECIAL | 0x8000]).astype(np.uint16)
 
 
 class Bus:
-    """Puts tensors on the GPU and counts what comes back. In the interpreter, only those count."""
+    """Puts tensors on the GPU, and checks the traffic where the GPU is the one that counts it."""
 
-    def __init__(self, gpu, monkeypatch):
-        self.gpu, self.waits, self.nbytes, self._storages = gpu, 0, 0, {}
-        fetch, wait, upload, read = device.fetch, device.wait, device.upload, TorchBytes.read
-
-        def waited(devices):
-            self.waits += bool(devices := set(devices))
-            wait(devices)
-
-        def counted(tensors):
-            self.nbytes += sum(tensor.nbytes for tensor in tensors)
-            return fetch(tensors)
-
-        def on_this_thread(tensor, where):
-            assert threading.current_thread() is threading.main_thread()
-            return upload(tensor, where)
-
-        def counted_read(slab, chunk):
-            if device.has_gpu_kernels(slab.tensor):
-                self.waits, self.nbytes = self.waits + 1, self.nbytes + chunk.size
-            return read(slab, chunk)
-
-        def without_a_view(slab, *arguments, build=TorchBytes.__init__):
-            """The host's stand-in for a GPU must not be read or written through numpy."""
-            build(slab, *arguments)
-            slab._bytes = None if slab.gpu else slab._bytes
-
-        monkeypatch.setattr(TorchBytes, "__init__", without_a_view)
-        monkeypatch.setattr(device, "fetch", counted)
-        monkeypatch.setattr(device, "wait", waited)
-        monkeypatch.setattr(device, "upload", on_this_thread)
-        monkeypatch.setattr(TorchBytes, "read", counted_read)
-        if gpu.device == "cpu":
-            monkeypatch.setattr(
-                device,
-                "has_gpu_kernels",
-                lambda t: t.untyped_storage().data_ptr() in self._storages,
-            )
+    def __init__(self, gpu):
+        self.gpu = gpu
 
     def put(self, tensors):
-        """Copies, with the same ties, strides and offsets."""
+        """Copies, with the same ties, strides and offsets. The counts start afresh."""
         copies, storages = {}, {}
         for name, tensor in tensors.items():
             if (key := tensor.untyped_storage().data_ptr()) not in storages:
                 whole = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
-                storages[key] = whole.to(self.gpu.device, copy=True).untyped_storage()
+                storages[key] = whole.cuda().untyped_storage()
             view = storages[key], tensor.storage_offset(), tensor.shape, tensor.stride()
-            copies[name] = torch.empty(0, dtype=tensor.dtype, device=self.gpu.device).set_(*view)
-        self._storages |= {s.data_ptr(): s for s in storages.values() if s.nbytes()}
+            copies[name] = torch.empty(0, dtype=tensor.dtype, device="cuda").set_(*view)
+        if self.gpu:
+            self.gpu.reset()
         return copies
 
-    def traffic(self):
-        """The waits and the bytes since the last call."""
-        seen, self.waits, self.nbytes = (self.waits, self.nbytes), 0, 0
-        return seen
+    def expect(self, waits=None, nbytes=None):
+        """Check the waits and the downloaded bytes since the last call, by a number or a range."""
+        if not self.gpu:
+            return
+        for key, expected in ("waits", waits), ("bytes down", nbytes):
+            if expected is not None:
+                allowed = expected if isinstance(expected, range) else [expected]
+                assert self.gpu.counts[key] in allowed, key
+        # Another thread would not work on the caller's stream.
+        assert set(self.gpu.by_thread) == {threading.current_thread()}
+        self.gpu.reset()
 
 
 @pytest.fixture
@@ -84,7 +56,9 @@ def bus(gpu, monkeypatch):
     monkeypatch.setattr("diloco_sparse.patches.tensors.SECTION", 2**12)
     monkeypatch.setattr("diloco_sparse.patches.gpu._LAUNCH", 3)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    return Bus(gpu, monkeypatch)
+    bus = Bus(gpu)
+    create_patch(*2 * [bus.put({"a": weights(0, 200)})])  # The first one uploads constants.
+    return bus
 
 
 def weights(seed, shape, dtype=torch.bfloat16, share=0.01):
@@ -124,15 +98,15 @@ def same(first, second):
     return raw(first) == raw(second)
 
 
-def as_run(array, gpu):
-    return torch.from_numpy(array.view(np.int16).copy()).to(gpu.device)
+def as_run(array):
+    return torch.from_numpy(array.view(np.int16).copy()).cuda()
 
 
 def test_the_hash_is_xxh3_128(gpu):
     """Around the ends of stripes and blocks, at every alignment. A whole chunk only on a GPU."""
     data = np.random.default_rng(0).integers(0, 2**16, 2**19 + 16, np.uint16)
-    lengths = [121, 128, 129, 511, 512, 513, 544, 545, 1024, 1571, *[2**19] * (gpu.device != "cpu")]
-    run = as_run(data, gpu)
+    lengths = [121, 128, 129, 511, 512, 513, 544, 545, 1024, 1571, *[2**19] * (gpu is None)]
+    run = as_run(data)
     olds = [run[i : i + n] for i, n in enumerate(lengths)]
     news = [run[-n:] for n in lengths]
     for i, sums in enumerate(patch_gpu.accumulate(olds, news).tolist()):
@@ -151,8 +125,8 @@ def test_the_kernels_equal_the_hosts(gpu, shift):
         # Exactly 3% of the changes have the lowest exponent.
         (np.repeat(np.uint16([0x400, 0x3000]), [3, 97]), np.full(100, 0x8000, np.uint16)),
     ]
-    olds, news = ([as_run(pair[side], gpu) for pair in pairs] for side in (0, 1))
-    entries, shifts = torch.zeros(999, dtype=torch.int64, device=gpu.device), [shift] * len(pairs)
+    olds, news = ([as_run(pair[side]) for pair in pairs] for side in (0, 1))
+    entries, shifts = torch.zeros(999, dtype=torch.int64, device="cuda"), [shift] * len(pairs)
     cursor = entries.new_zeros(())
     bases, counts = patch_gpu.diff(olds, news, shifts, [999] * len(pairs), entries, cursor)
     assert cursor.item() == counts.sum().item()
@@ -170,8 +144,8 @@ def test_the_kernels_equal_the_hosts(gpu, shift):
 
 
 def test_entries_stay_inside_their_buffer(gpu):
-    olds = [torch.zeros(n, dtype=torch.int16, device=gpu.device) for n in (30, 4, 20)]
-    buffer = torch.zeros(64, dtype=torch.int64, device=gpu.device)
+    olds = [torch.zeros(n, dtype=torch.int16, device="cuda") for n in (30, 4, 20)]
+    buffer = torch.zeros(64, dtype=torch.int64, device="cuda")
     cursor = buffer.new_zeros(())
     patch_gpu.diff(olds, [old + 1 for old in olds], 3 * [7], 3 * [20], buffer[:10], cursor)
     assert cursor.item() == 24 and buffer[:10].all() and not buffer[10:].any()
@@ -184,14 +158,15 @@ def test_awkward_tensors_are_patched_in_place(bus, kept, monkeypatch):
     with torch.inference_mode(not kept):
         target = bus.put(awkward(1))
     apply_patch(target, create_patch(awkward(1), awkward(2)))
-    assert bus.traffic()[0] == 3 and same(target, awkward(2))
+    bus.expect(waits=3)
+    assert same(target, awkward(2))
 
 
 @pytest.mark.parametrize("sides", ["old new", "new"])
 def test_awkward_tensors_give_the_hosts_patch(bus, sides):
     old = bus.put(awkward(1)) if "old" in sides else awkward(1)
     assert create_patch(old, bus.put(awkward(2))) == create_patch(awkward(1), awkward(2))
-    assert bus.traffic()[0] == 2 + len(sides.split())
+    bus.expect(waits=2 + len(sides.split()))
 
 
 def test_overlapping_views_are_not_moved_twice(bus):
@@ -205,9 +180,10 @@ def test_overlapping_views_are_not_moved_twice(bus):
 def test_only_the_changes_cross_and_in_two_waits(bus):
     old, new = bus.put(plain(1)), bus.put(plain(2))
     patch = create_patch(old, new)
-    assert bus.traffic() == (2, 3 * 144 + 8 * Patch(patch, None).changed)
+    bus.expect(waits=2, nbytes=3 * 144 + 8 * Patch(patch, None).changed)
     apply_patch(old, patch)
-    assert bus.traffic() == (2, 3 * 128) and same(old, new)
+    bus.expect(waits=2, nbytes=3 * 128)
+    assert same(old, new)
 
 
 def test_changes_that_overflow_the_room_wait_for_another_round(bus, monkeypatch):
@@ -216,7 +192,7 @@ def test_changes_that_overflow_the_room_wait_for_another_round(bus, monkeypatch)
     shares = {"a": 0.09, "b": 0.09, "c": 0.09, "d": 0.09, "e": 0.5, "f": 0.01}
     old, new = ({n: weights(seed, 1024, share=s) for n, s in shares.items()} for seed in (1, 2))
     assert create_patch(bus.put(old), new) == create_patch(old, new)
-    assert bus.traffic()[0] > 4
+    bus.expect(waits=range(5, 20))
 
 
 def test_a_wrong_base_or_a_lying_patch_changes_nothing(bus):
@@ -241,11 +217,10 @@ def test_masters_on_a_gpu_reach_a_model_on_a_gpu(bus, tmp_path):
         masters = plain(seed, torch.float32)
         masters["b"][:3] = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, 2.0**-130]) * (-1) ** seed
         hosts.publish(masters), ours.publish(bus.put(masters))
-        waits, nbytes = bus.traffic()
-        assert (waits, nbytes) == (1, 5048) if seed == 1 else waits == 2 and nbytes < 1000
+        bus.expect(*((1, 5048) if seed == 1 else (2, range(1000))))
         assert hosts.flush() == ours.flush() == follower.update()
-        waits, nbytes = bus.traffic()
-        assert waits == 2 and nbytes < 400
+        # A snapshot is uploaded from pageable memory, which may wait for each tensor.
+        bus.expect(waits=2 + len(served) * (seed == 1), nbytes=range(400))
         assert same(served, {name: master.bfloat16() for name, master in masters.items()})
     stored = [{p.read_bytes() for p in tmp_path.glob(f"{side}/data/*")} for side in ("gpu", "host")]
     assert stored[0] == stored[1]
@@ -261,9 +236,10 @@ def test_a_route_that_is_built_aside_reads_the_gpu_in_one_wait(bus, tmp_path):
         for seed in (1, 2, 1):
             publisher.publish(plain(seed))
     follower = Follower(tmp_path, served := bus.put(plain(1)))
-    follower.update(), bus.traffic()
+    follower.update(), bus.expect()
     assert follower.update(to=2).number == 2
-    assert bus.traffic()[0] == 2 and same(served, plain(2))
+    bus.expect(waits=2 + len(served))  # Each upload from pageable memory may wait.
+    assert same(served, plain(2))
 
 
 def launch_all():

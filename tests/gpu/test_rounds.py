@@ -56,12 +56,12 @@ def on_the_host(monkeypatch, **options):
 )
 @pytest.mark.parametrize("resident", [False, True], ids=["streamed", "resident"])
 @pytest.mark.filterwarnings("ignore:only .* weights moved")
-def test_a_run_has_the_bits_of_one_on_the_host(gpu, monkeypatch, resident, options):
+def test_a_run_has_the_bits_of_one_on_the_host(stand_in, monkeypatch, resident, options):
     monkeypatch.setattr(chunks, "CHUNK", 4096)
     expected, digest = on_the_host(monkeypatch, **options)
-    if resident and gpu.device == "cpu":
+    if resident and stand_in.device == "cpu":
         monkeypatch.setattr(device, "upload", lambda tensor, _: tensor)
-    found = run(gpu.device, backup_device=gpu.device if resident else None, **options)
+    found = run(stand_in.device, backup_device=stand_in.device if resident else None, **options)
     assert same_bits(found[0], expected) and found[1] == digest
 
 
@@ -82,12 +82,14 @@ def take_turns(where, url, **options):
 
 @pytest.mark.parametrize("resident", [False, True], ids=["streamed", "resident"])
 def test_the_own_outer_step_is_the_hosts_and_a_host_follows_it_to_the_bit(
-    gpu, monkeypatch, tmp_path, resident
+    stand_in, monkeypatch, tmp_path, resident
 ):
     monkeypatch.setattr(chunks, "CHUNK", 4096)
-    if resident and gpu.device == "cpu":
+    if resident and stand_in.device == "cpu":
         monkeypatch.setattr(device, "upload", lambda tensor, _: tensor)
-    site = take_turns(gpu.device, tmp_path / "gpu", backup_device=gpu.device if resident else None)
+    site = take_turns(
+        stand_in.device, tmp_path / "gpu", backup_device=stand_in.device if resident else None
+    )
     monkeypatch.setattr(device, "has_gpu_kernels", lambda _: False)
     monkeypatch.setattr(device, "upload", lambda tensor, _: tensor)
     follower = Pushed(
@@ -101,23 +103,23 @@ def test_the_own_outer_step_is_the_hosts_and_a_host_follows_it_to_the_bit(
         assert torch.isclose(ours.cpu(), theirs, rtol=0, atol=1e-5).float().mean() > 0.998
 
 
-def test_a_selection_that_outgrows_its_capacity_is_taken_again(gpu, monkeypatch):
+def test_a_selection_that_outgrows_its_capacity_is_taken_again(stand_in, monkeypatch):
     fine = {"compressor": Visible(step_scale=0.2)}
     expected, _ = on_the_host(monkeypatch, **fine)
-    gpu.waits = 0
-    run(gpu.device, shapes=SHAPES[2:], **fine)
-    with_room, gpu.waits = gpu.waits, 0
+    stand_in.waits = 0
+    run(stand_in.device, shapes=SHAPES[2:], **fine)
+    with_room, stand_in.waits = stand_in.waits, 0
     monkeypatch.setattr(surplus, "_SPARE_CAPACITY", 0)
-    assert same_bits(run(gpu.device, **fine)[0], expected)
-    assert gpu.waits == with_room + 1
+    assert same_bits(run(stand_in.device, **fine)[0], expected)
+    assert stand_in.waits == with_room + 1
 
 
 @pytest.mark.parametrize(("outer", "count"), [(nesterov, 5), (None, 6)])
-def test_a_round_waits_a_few_times_however_many_tensors_there_are(gpu, outer, count):
+def test_a_round_waits_a_few_times_however_many_tensors_there_are(stand_in, outer, count):
     def waits(tensors, rounds):
-        gpu.waits = 0
-        run(gpu.device, shapes=tensors * [(64, 64)], steps=2 * rounds, outer=outer)
-        return gpu.waits
+        stand_in.waits = 0
+        run(stand_in.device, shapes=tensors * [(64, 64)], steps=2 * rounds, outer=outer)
+        return stand_in.waits
 
     assert waits(2, 2) - waits(2, 1) == waits(12, 2) - waits(12, 1) == count
 
@@ -140,7 +142,7 @@ def test_no_operation_waits_for_the_gpu_unasked(backup_device):
     assert len(caught) <= 6
 
 
-def test_no_copy_of_the_anchor_stays_on_the_gpu(gpu, monkeypatch):
+def test_no_copy_of_the_anchor_stays_on_the_gpu(stand_in, monkeypatch):
     copies, near = [], chunks.Chunk.near
 
     def watched(chunk, tensor):
@@ -149,8 +151,8 @@ def test_no_copy_of_the_anchor_stays_on_the_gpu(gpu, monkeypatch):
         return copy
 
     monkeypatch.setattr(chunks.Chunk, "near", watched)
-    site = Pushed(alone(), noise(0, 0.05, (64, 64)).to(gpu.device))
-    site.push(noise(1, 1e-3, (64, 64)).to(gpu.device))
+    site = Pushed(alone(), noise(0, 0.05, (64, 64)).to(stand_in.device))
+    site.push(noise(1, 1e-3, (64, 64)).to(stand_in.device))
     gc.collect()
     assert site.diloco.round == 1 and copies
     assert all(copy() is None for copy in copies)
