@@ -11,7 +11,7 @@ Each island makes up for that before it sends, and the shared weights take the p
     anchor -= mean(sent)
 
 `ReferenceIsland` at the end puts the pieces together, for islands that take equal numbers of steps.
-The product calls the same pieces chunk by chunk, and a test holds it to that class.
+The product runs the same pieces as compiled kernels, and a test holds it to that class.
 """
 
 import math
@@ -79,15 +79,15 @@ def mixers(blocks: Tensor, stretch: float, row_weights: Tensor) -> Tensor:
     return mixed * as_blocks(row_weights[:, None])
 
 
-def loudness(squares: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+def loudness(squares: Tensor, rows: Sequence[int], sizes: Sequence[int]) -> Tensor:
     """Each row's mean `exp_avg_sq`, as a logarithm to the base 4 of its ratio to the typical one.
 
-    `squares` has the rows' means for each tensor. Islands may scale their losses differently.
+    Each tensor has so many `rows` and weights. Islands may scale their losses differently.
     """
-    means = torch.stack([rows.mean() for rows in squares])
+    means = torch.segment_reduce(squares, "mean", lengths=torch.tensor(rows, device=squares.device))
     weights = means.new_tensor(sizes) * (means > 0)
     typical = (means.clamp(min=1e-37).log2() * weights).sum() / weights.sum().clamp(min=1)
-    return ((torch.cat(list(squares)).log2() - typical) / 2).clamp(-MAX_LOUDNESS, MAX_LOUDNESS - 1)
+    return ((squares.log2() - typical) / 2).clamp(-MAX_LOUDNESS, MAX_LOUDNESS - 1)
 
 
 def levels(loudness: Tensor, told: Tensor) -> Tensor:
@@ -207,9 +207,9 @@ class ReferenceIsland:
         the last round: the other islands' `told` and shares, and how far the signs agreed.
         """
         longer = stretch(1 - sum(share for _, share in others), agreement)
-        means = [each.mean(1) for each in squares.values()]
-        loud = loudness(means, [anchor.numel() for anchor in anchors.values()])
-        weights = row_weights(loud, others).split(list(map(len, means)))
+        means, heights = [v.mean(1) for v in squares.values()], list(map(len, squares.values()))
+        loud = loudness(torch.cat(means), heights, [anchor.numel() for anchor in anchors.values()])
+        weights = row_weights(loud, others).split(heights)
         self.told, sent = levels(loud, self.told), {}
         cosines = [_cosine(movements[name], kept) for name, kept in self.residuals.items()]
         undone = undoing(cosines, [kept.numel() for kept in self.residuals.values()])

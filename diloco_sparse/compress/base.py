@@ -2,20 +2,20 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar, NamedTuple
 
-from diloco_sparse.compress.chunks import Chunk
-from diloco_sparse.compress.surplus import Delta, Surplus
-from diloco_sparse.wire.payload import Block
+import numpy as np
+
+from diloco_sparse.compress.chunks import Layout
+from diloco_sparse.compress.surplus import Surplus
+from diloco_sparse.kernels.table import Deltas
+from diloco_sparse.wire.payload import Blocks
 
 MANTISSA_BITS = {"bf16": 7, "fp16": 10, "fp8": 3, "fp32": 23}
 
-Blocks = Mapping[Chunk, Block]
-"""What is sent of a fragment. A chunk of which nothing is sent may be left out."""
-Deltas = Mapping[Chunk, Delta]
 State = Mapping[str, Any]
 """What a compressor remembers, as plain values by the tensor's name. Checkpoints hold it."""
 Encoded = tuple[Blocks, State]
@@ -38,24 +38,25 @@ class Reader(ABC):
     """Gives blocks their meaning. All islands must get the same bits from it."""
 
     @abstractmethod
-    def accepts(self, blocks: Blocks) -> bool:
-        """Whether a peer's blocks have the form that `decode` relies on. None of them is empty."""
+    def accepts(self, blocks: Blocks, layout: Layout) -> bool:
+        """Whether a peer's blocks have the form that `decode` relies on. Any may be empty."""
 
     @abstractmethod
-    def decode(self, blocks: Blocks, slot: int) -> Deltas:
+    def decode(self, blocks: Blocks, layout: Layout, slot: int) -> Deltas:
         """The values in the blocks from the island in `slot`."""
 
-    def average(self, updates: Sequence[tuple[Blocks, float]]) -> Deltas | None:
+    def average(self, updates: Sequence[tuple[Blocks, float]], layout: Layout) -> Deltas | None:
         """What a round makes of its weighted updates, or None for the mean of their values."""
         return None
 
-    def key_limits(self, chunks: Iterable[Chunk]) -> list[int]:
+    def key_limits(self, layout: Layout) -> list[int]:
         """The keys of each chunk's block lie below these."""
-        return [chunk.size for chunk in chunks]
+        return [chunk.size for chunk in layout.chunks]
 
-    def count(self, blocks: Iterable[Block]) -> int:
+    def count(self, blocks: Blocks) -> int:
         """For how many weights the blocks have a value."""
-        return sum(len(block.keys) or int((block.floats != 0).sum()) for block in blocks)
+        keyless = np.repeat(blocks.keys.sizes == 0, blocks.floats.sizes)
+        return len(blocks.keys.flat) + np.count_nonzero(blocks.floats.flat[keyless])
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 import math
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -12,15 +11,14 @@ import torch
 from torch import Tensor
 
 from diloco_sparse.compress import base
-from diloco_sparse.compress.base import Assignment, Blocks, Deltas, Encoded, State
-from diloco_sparse.compress.chunks import TILE, Chunk
-from diloco_sparse.compress.surplus import Delta, Surplus
+from diloco_sparse.compress.base import Assignment, Encoded, State
+from diloco_sparse.compress.chunks import TILE, Chunk, Layout
+from diloco_sparse.compress.surplus import Surplus
 from diloco_sparse.errors import require_number
-from diloco_sparse.kernels.device import Floats, parallel_map
-from diloco_sparse.kernels.reference import Selected, Selection, Terms, gate, selection_to_host
-from diloco_sparse.wire.payload import Block
+from diloco_sparse.kernels.device import Floats, Ints, parallel_map
+from diloco_sparse.kernels.table import Deltas
+from diloco_sparse.wire.payload import Block, Blocks
 
-_FP16_SMALLEST_NORMAL = 2.0**-14
 _TOO_DENSE = 0.9
 """Past this share of a chunk, listing positions may cost more than sending the zeros."""
 _LEVELS = np.array([-2, -1, 1, 2], np.int32)
@@ -37,16 +35,16 @@ class Dense(base.Compressor):
         return None
 
     def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
-        return {chunk: Block(floats=values) for chunk, values in surplus.values().items()}, {}
+        return surplus.blocks(lambda _, values: Block(floats=values.numpy(force=True))), {}
 
-    def accepts(self, blocks: Blocks) -> bool:
-        return all(not len(b.keys) and len(b.floats) == chunk.size for chunk, b in blocks.items())
+    def accepts(self, blocks: Blocks, layout: Layout) -> bool:
+        return not len(blocks.keys.flat) and _has_a_float_each(blocks, layout)
 
-    def decode(self, blocks: Blocks, slot: int) -> Deltas:
-        return {chunk: Delta(None, block.floats) for chunk, block in blocks.items()}
+    def decode(self, blocks: Blocks, layout: Layout, slot: int) -> Deltas:
+        return Deltas(blocks.keys, blocks.floats, np.ones(len(layout.chunks), np.float32))
 
-    def count(self, blocks: Iterable[Block]) -> int:
-        return sum(len(block.floats) for block in blocks)
+    def count(self, blocks: Blocks) -> int:
+        return len(blocks.floats.flat)
 
 
 @dataclass(frozen=True)
@@ -59,36 +57,31 @@ class Pulse(base.PrecisionAware):
     """
 
     def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
-        return surplus.select(self._select, self._to_block), {}
+        return surplus.blocks(self._choose), {}
 
-    def accepts(self, blocks: Blocks) -> bool:
-        return all(len(b.floats) == (len(b.keys) or chunk.size) for chunk, b in blocks.items())
+    def accepts(self, blocks: Blocks, layout: Layout) -> bool:
+        return _has_a_float_each(blocks, layout)
 
-    def decode(self, blocks: Blocks, slot: int) -> Deltas:
-        return {c: Delta(b.keys if len(b.keys) else None, b.floats) for c, b in blocks.items()}
+    def decode(self, blocks: Blocks, layout: Layout, slot: int) -> Deltas:
+        return Deltas(blocks.keys, blocks.floats, np.ones(len(layout.chunks), np.float32))
 
-    def _select(self, chunk: Chunk, terms: Terms) -> Selected:
-        # FP8 weights are scaled to fill their range, so of that format only the mantissa counts.
-        smallest = _FP16_SMALLEST_NORMAL if chunk.precision == "fp16" else 0.0
-        return gate(terms, base.MANTISSA_BITS[chunk.precision], smallest)
-
-    def _to_block(self, chunk: Chunk, selection: Selection) -> Block:
-        positions, values = selection.positions.numpy(), selection.values.numpy()
-        if len(positions) <= _TOO_DENSE * chunk.size:
-            return Block(positions, np.ones_like(positions), values)
-        spread = np.zeros(chunk.size, np.float32)
-        spread[positions] = values
-        return Block(floats=spread)
+    def _choose(self, chunk: Chunk, values: Tensor) -> Block:
+        anchor, precision = chunk.anchor, chunk.param.precision
+        changed = _round(anchor, precision) != _round(anchor - values, precision)
+        if len(positions := changed.nonzero()[:, 0]) > _TOO_DENSE * chunk.size:
+            return Block(floats=values.where(changed, 0).numpy(force=True))
+        keys = positions.int().numpy(force=True)
+        return Block(keys, np.ones_like(keys), values[positions].numpy(force=True))
 
 
 class _Bins(base.Reader):
     """Reads 2-bit values. Rounds of format version 1 took the plain mean of these."""
 
-    def accepts(self, blocks: Blocks) -> bool:
-        return all(np.isin(b.levels, _LEVELS[: len(b.floats)]).all() for b in blocks.values())
+    def accepts(self, blocks: Blocks, layout: Layout) -> bool:
+        return all(np.isin(b.levels, _LEVELS[: len(b.floats)]).all() for b in blocks)
 
-    def decode(self, blocks: Blocks, slot: int) -> Deltas:
-        return {chunk: Delta(block.keys, _values(block)) for chunk, block in blocks.items()}
+    def decode(self, blocks: Blocks, layout: Layout, slot: int) -> Deltas:
+        return Deltas.of((block.keys, _values(block)) for block in blocks)
 
 
 @dataclass(frozen=True)
@@ -127,25 +120,22 @@ class TopK(_Bins, base.Compressor):
         return _Bins()
 
     def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
-        return surplus.select(self._select, self._to_block), {}
+        return surplus.blocks(self._choose), {}
 
-    def average(self, updates: Sequence[tuple[Blocks, float]]) -> Deltas:
-        terms: dict[Chunk, list[tuple[Block, float]]] = defaultdict(list)
-        for blocks, weight in updates:
-            for chunk, block in blocks.items():
-                terms[chunk].append((block, weight))
-        means = parallel_map(lambda chunk: _clipped_mean(terms[chunk], chunk.size), list(terms))
-        return dict(zip(terms, means, strict=True))
+    def average(self, updates: Sequence[tuple[Blocks, float]], layout: Layout) -> Deltas:
+        listed = [(list(blocks), weight) for blocks, weight in updates]
 
-    def _select(self, chunk: Chunk, terms: Terms) -> Selected:
-        surplus = terms.surplus()
-        width = chunk.shape[-1] if len(chunk.shape) > 1 else 1
+        def mean(chunk: Chunk) -> tuple[Ints, Floats]:
+            terms = ((blocks[chunk.number], weight) for blocks, weight in listed)
+            return _clipped_mean([term for term in terms if not term[0].is_empty], chunk.size)
+
+        return Deltas.of(parallel_map(mean, layout.chunks))
+
+    def _choose(self, chunk: Chunk, surplus: Tensor) -> Block:
+        width = chunk.param.shape[-1] if len(chunk.param.shape) > 1 else 1
         chosen = self._largest(surplus.abs(), width).sort().values
-        return selection_to_host(surplus, chosen, surplus[chosen])
-
-    def _to_block(self, chunk: Chunk, selection: Selection) -> Block:
-        moved = selection.values != 0
-        positions, values = selection.positions[moved].numpy(), selection.values[moved].numpy()
+        positions, values = chosen.int().numpy(force=True), surplus[chosen].numpy(force=True)
+        positions, values = positions[values != 0], values[values != 0]
         if len(positions) <= len(_LEVELS):  # Each value can have a bin to itself.
             return Block(positions, _LEVELS[: len(positions)], values)
         large = np.abs(values) > np.abs(values).mean()
@@ -170,15 +160,32 @@ class TopK(_Bins, base.Compressor):
         return torch.cat(chosen)
 
 
-def _clipped_mean(blocks: Sequence[tuple[Block, float]], size: int) -> Delta:
+def _has_a_float_each(blocks: Blocks, layout: Layout) -> bool:
+    """Whether each block that is not empty has a float for each key, or else for each weight."""
+    wanted = np.where(blocks.keys.sizes, blocks.keys.sizes, layout.table.records["size"])
+    return np.array_equal(blocks.floats.sizes, wanted * blocks.filled)
+
+
+def _round(values: Tensor, precision: str) -> Tensor:
+    """FP8 weights are scaled to fill their range, so of that format only the mantissa counts."""
+    if precision != "fp8":
+        return values.to(
+            {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, values.dtype)
+        )
+    bits, dropped = values.view(torch.int32), 23 - base.MANTISSA_BITS[precision]
+    bits = bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)  # To nearest, ties to even.
+    return (bits & -(1 << dropped)).view(torch.float32)
+
+
+def _clipped_mean(blocks: Sequence[tuple[Block, float]], size: int) -> tuple[Ints, Floats]:
     norms = [_norm(block) for block, _ in blocks]
-    median, (sums, weights) = statistics.median_low(norms), np.zeros((2, size))
+    median, (sums, weights) = statistics.median_low(norms or [0]), np.zeros((2, size))
     for (block, weight), norm in zip(blocks, norms, strict=True):
         clip = median / norm if norm > median else 1.0
         sums[block.keys] += _values(block).astype(np.float64) * (weight * clip)
         weights[block.keys] += weight
     positions = np.flatnonzero(weights).astype(np.int32)
-    return Delta(positions, (sums[positions] / weights[positions]).astype(np.float32))
+    return positions, (sums[positions] / weights[positions]).astype(np.float32)
 
 
 def _values(block: Block) -> Floats:

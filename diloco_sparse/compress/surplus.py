@@ -3,68 +3,63 @@
     surplus = update + residual
     residual = surplus - sent
 
-The surplus is never stored whole: kernels compute it as they go.
+The host keeps the surplus in a spare buffer, which a commit makes the residual. A GPU has less room
+and more speed, so it computes the surplus a batch at a time, and again for the commit.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from diloco_sparse import rule
-from diloco_sparse.compress.chunks import Chunk, Param, Sample, kernels_for, sample, sweep
-from diloco_sparse.kernels import device
-from diloco_sparse.kernels.reference import Pending, Selected, Selection, Terms, selection_to_host
-from diloco_sparse.wire.payload import Block
+from diloco_sparse.compress.chunks import Chunk, Layout
+from diloco_sparse.kernels import device, reference
+from diloco_sparse.kernels.table import MAX_VALUE, PRODUCTS, Shaping, Table, Tensors, Terms
+from diloco_sparse.wire.payload import Block, Blocks
 
 T = TypeVar("T")
-
-_SPARE_CAPACITY = 1024
 
 
 class NonFinite(Exception):
     """A tensor holds NaN, infinity or an absurd value. The message is the tensor's name."""
 
 
-class Delta(NamedTuple):
-    """The FP32 values that an island sent for a chunk. They approximate `anchor - local`."""
+class Samples(NamedTuple):
+    """Estimates for each parameter of a layout. Its movement is `anchor - local`."""
 
-    positions: device.Ints | None
-    """Distinct positions, in any order. None means every weight of the chunk."""
-    values: device.Floats
+    sizes: NDArray[np.int64]
+    anchor_rms: NDArray[np.float64]
+    movement_rms: NDArray[np.float64]
+    mean_product: NDArray[np.float64]
+    """The mean of the anchor times the movement."""
+    undoing: NDArray[np.float64]
+    """The cosine between the movement and the residual."""
+    folds: NDArray[np.float64]
+    """Some sums over the whole fragment's movement."""
 
-
-WeightedDeltas = Sequence[tuple[Delta, float]]
-
-
-def add(total: Tensor, deltas: WeightedDeltas, sign: int = 1) -> Tensor:
-    """Add each delta times its weight to `total`, in place and in order."""
-    for delta, weight in deltas:
-        positions = None if delta.positions is None else device.put(delta.positions, total.device)
-        values = device.put(delta.values, total.device)
-        kernels_for(total).accumulate(total, positions, values, sign * weight)
-    return total
-
-
-class Transfer(NamedTuple):
-    """What one round moves into and out of a chunk's residual, beside the island's own movement."""
-
-    absorbed: WeightedDeltas
-    """What other islands handed to this one to pass on, in a relayed round."""
-    sent: WeightedDeltas
+    @classmethod
+    def of(cls, layout: Layout, weights: Tensors, residual: Tensor | None) -> Self:
+        table, kernels = layout.samples, layout.kernels if layout.reaches(weights) else reference
+        sums = device.fetch([kernels.sample(table, layout.anchor, weights, residual)])[0].numpy()
+        aa, mm, am, rr, rm = sums[:, :PRODUCTS].T / (
+            table.records["height"] * table.records["width"]
+        )
+        with np.errstate(all="ignore"):  # What is not finite is refused later.
+            undoing, folds = rm / np.where(rr * mm, np.sqrt(rr * mm), 1), sums[:, PRODUCTS:].sum(0)
+        return cls(table.records["size"], np.sqrt(aa), np.sqrt(mm), am, undoing, folds)
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """What `rule.py` does to one round's movement. By default that is nothing.
-
-    The update is never stored. It is computed for a chunk whenever a pass needs it.
-    """
+    """What `rule.py` does to one round's movement. By default that is nothing."""
 
     rates: Mapping[str, float] = field(default_factory=dict)
     """The inner learning rate by the tensor's name, where it is known."""
@@ -78,7 +73,6 @@ class Preparation:
     """The share of a round's steps that the island took. Its update stands for all of them."""
     statistics: tuple[Block, ...] = ()
     """What the island tells the others beside its update."""
-    _mixers: dict[Chunk, Tensor] = field(default_factory=dict, init=False)
 
     def save(self) -> tuple[Any, ...]:
         """This preparation as tensors and plain values."""
@@ -87,8 +81,10 @@ class Preparation:
         return *by_name, self.row_weights, self.step_fraction, blocks
 
     @classmethod
-    def load(cls, saved: Any) -> Self:
+    def load(cls, saved: Any, layout: Layout) -> Self:
         rates, stretches, decays, row_weights, fraction, blocks = saved
+        if stretches and len(row_weights) != layout.table.records["height"].sum():
+            raise ValueError("the weights of the rows do not fit the model")
         statistics = tuple(Block(*(part.numpy(force=True) for part in each)) for each in blocks)
         by_name = dict(rates), dict(stretches), dict(decays)
         return cls(*by_name, row_weights.cpu(), float(fraction), statistics)
@@ -99,72 +95,64 @@ class Preparation:
         stretch = self.stretches.get(name, 1.0)
         return math.sqrt(stretch) * min(movement / self.step_fraction, longest)
 
-    def apply(self, chunk: Chunk, local: Tensor) -> Tensor:
-        """The weights that lie as far from the anchor as the update does, given the local ones."""
-        if chunk.name not in self.stretches:
-            is_whole = self.step_fraction == 1
-            return local if is_whole else chunk.anchor.lerp(local, 1 / self.step_fraction)
-        decay = self.decays.get(chunk.name, 0.0)
-        with torch.autocast(local.device.type, enabled=False):
-            matrix = chunk.as_rows(torch.sub(local, chunk.anchor, alpha=1 - decay))
-            learned = rule.as_blocks(matrix)
-            if chunk not in self._mixers:
-                weights = device.upload(self.row_weights[chunk.rows], local.device)
-                mixers = rule.mixers(learned, self.stretches[chunk.name], weights)
-                self._mixers[chunk] = mixers / self.step_fraction
-            mixed = (self._mixers[chunk].to(local.device) @ learned).flatten(0, 1)[: len(matrix)]
-        return chunk.from_rows(mixed).add_(chunk.anchor, alpha=1 - decay / self.step_fraction)
+    def shaping(self, layout: Layout, keep: float) -> Shaping:
+        names = (param.name for param in layout.params)
+        pairs = [(self.stretches.get(name, 0), self.decays.get(name, 0)) for name in names]
+        rows = self.row_weights.float().numpy() if self.stretches else np.ones(1, np.float32)
+        tables = (device.put(each, layout.device) for each in (np.array(pairs, np.float32), rows))
+        return Shaping(*tables, 1 / self.step_fraction, keep)  # type: ignore[call-arg]
 
 
-class ErrorFeedback:
-    """The residuals of one rank's parameters. No other object writes to them.
+class Residual:
+    """What one rank holds back of a fragment. No other object writes to it.
 
-    `decay` multiplies the residual in each round. If it is None, no residual is kept.
+    `decay` multiplies it in each round. If that is None, nothing is kept.
     """
 
-    def __init__(
-        self, params: Sequence[Param], decay: float | None, zeros: Callable[[torch.Size], Tensor]
-    ) -> None:
-        self.decay = 1.0 if decay is None else decay
-        kept = [] if decay is None else params
-        self.residuals = {param.name: zeros(param.anchor.shape) for param in kept}
-        self.views = {c: self.residuals[p.name].view(-1)[c.span] for p in kept for c in p.chunks}
-        self._squares: dict[Chunk, Pending[float]] = {}
-        self.last_transfers: dict[Chunk, Transfer] = {}
-        """Those of the last accepted update, which can still be undone."""
+    def __init__(self, layout: Layout, decay: float | None, zeros: Callable[[int], Tensor]) -> None:
+        self.layout, self.decay, self.norm = layout, 1.0 if decay is None else decay, 0.0
+        self.flat = None if decay is None else zeros(layout.length)
+        self.spare = zeros(layout.length) if decay is not None and layout.anchor.is_cpu else None
+        self.settled: tuple[Terms, float] | None = None
+        """The transfer that has made the spare the next residual, and that one's norm."""
+        self.last: Terms = ()
+        """The transfer of the last accepted update, which can still be undone."""
 
-    def norm(self, chunks: Iterable[Chunk] | None = None) -> float:
-        """The L2 norm of what is held back for these chunks, or for all."""
-        chunks = self._squares if chunks is None else chunks
-        return math.sqrt(sum(self._squares[chunk]() for chunk in chunks if chunk in self._squares))
+    def settle(self, surplus: "Surplus", transfer: Terms) -> None:
+        """Do all of `accept` that changes nothing yet, which can then run behind training."""
+        if self.spare is not None and (self.settled is None or self.settled[0] != transfer):
+            self.settled = transfer, self._add(self.spare, transfer, surplus.whole)
+            surplus.kept.clear()
 
-    @contextmanager
-    def accepting(self, chunk: Chunk, terms: Terms, transfer: Transfer) -> Iterator[Terms]:
-        """Set a chunk's residual to `surplus - sent`, in place.
-
-        The caller's kernel must `carry` the terms that this yields, which it can do in one pass
-        with the outer step. The anchor must not have moved yet.
-        """
-        surplus = device.upload(self.views[chunk], terms.local.device)
-        yield terms._replace(residual=surplus, decay=self.decay)
-        residual = add(add(surplus, transfer.absorbed), transfer.sent, -1)
-        device.write_back(self.views[chunk], residual)
-        self._squares[chunk] = kernels_for(residual).sum_of_squares(residual)
-        self.last_transfers[chunk] = transfer
+    def accept(self, surplus: "Surplus", transfer: Terms) -> None:
+        """Become the surplus plus a round's transfer. The anchor must not have moved yet."""
+        if (flat := self.flat) is None:
+            return
+        self.settle(surplus, transfer)
+        if self.settled is not None:
+            self.flat, self.spare, self.norm = self.spare, flat, self.settled[1]
+        else:
+            self.norm = self._add(flat, transfer, lambda b: surplus.compute(b, flat[b.span]))
+        # Copies have nothing staged on a GPU.
+        self.settled, self.last = None, [(replace(deltas), weight) for deltas, weight in transfer]
 
     def undo(self) -> None:
         """Take back the last update, because the history that took it has been abandoned."""
-        for chunk, (absorbed, sent) in self.last_transfers.items():
-            add(add(self.views[chunk], absorbed, -1), sent)
-        self.load({})
+        self.changed([(deltas, -weight) for deltas, weight in self.last])
 
-    def load(self, residuals: Mapping[str, Tensor]) -> None:
-        """Replace the residuals that have these names."""
-        for name in residuals.keys() & self.residuals.keys():
-            self.residuals[name].copy_(residuals[name])
-        views, self.last_transfers = self.views, {}
-        squares = sweep(lambda c: kernels_for(views[c]).sum_of_squares(views[c]), list(views))
-        self._squares = dict(zip(views, squares, strict=True))
+    def changed(self, transfer: Terms = ()) -> None:
+        """Learn that the residual was written to, and add a transfer to it."""
+        self.settled, self.last = None, ()
+        if self.flat is not None:
+            self.norm = self._add(self.flat, transfer, lambda _: None)
+
+    def _add(self, flat: Tensor, transfer: Terms, first: Callable[[Table], object]) -> float:
+        def work(batch: Table) -> Tensor:
+            first(batch)
+            self.layout.kernels.add(batch, flat[batch.span], transfer)
+            return self.layout.kernels.norm(flat[batch.span])
+
+        return math.hypot(*map(float, device.fetch(self.layout.sweep(work))))
 
 
 class InnerLoop(NamedTuple):
@@ -181,92 +169,73 @@ class InnerLoop(NamedTuple):
 class Surplus:
     """The surplus of one fragment on one rank."""
 
-    params: Sequence[Param]
-    chunks: Sequence[Chunk]
-    """The chunks to compress: all of the fragment's, or those that the island relays."""
-    weights: Mapping[str, Tensor]
-    """The local weights by name."""
+    layout: Layout
+    weights: Tensors
+    """The local weights."""
     preparation: Preparation
-    feedback: ErrorFeedback
+    residual: Residual
     loop: InnerLoop
     gains: Mapping[str, float]
     """By how much the outer optimizer multiplies an update of each tensor, over all rounds."""
-    size_of: Callable[[Mapping[Chunk, Block]], int]
+    size_of: Callable[[Blocks], int]
     """Gives the size in bytes of an update with these blocks."""
-    counts: dict[Chunk, int]
-    """How many entries each chunk had when it was last selected from, in this or a past round."""
-    absorbed: Mapping[Chunk, WeightedDeltas] = field(default_factory=dict)
+    wanted: Collection[int]
+    """The numbers of the chunks to compress: all, or those that the island relays."""
+    absorbed: Terms = ()
     """What other islands have handed over, in a relayed round."""
-    _peaks: dict[Chunk, int] = field(default_factory=dict)
+    kept: set[Table] = field(default_factory=set)
+    """The batches whose surplus lies in the residual's spare."""
+    peaks: dict[Table, float] = field(default_factory=dict)
+    """For each batch so far, the sum of the squares of its chunks' largest movements."""
 
     @cached_property
-    def samples(self) -> dict[Param, Sample]:
-        return sample(self.params, self.weights, self.feedback.residuals)
+    def samples(self) -> Samples:
+        return Samples.of(self.layout, self.weights, self.residual.flat)
 
-    def values(self) -> dict[Chunk, device.Floats]:
-        """The whole surplus, on the host. `select` spares a GPU that copy."""
+    def blocks(self, choose: Callable[[Chunk, Tensor], Block]) -> Blocks:
+        """Make each chunk's block of its surplus, which is flat FP32 on the state's device."""
 
-        def everything(_: Chunk, terms: Terms) -> Selected:
-            surplus = terms.surplus()
-            return selection_to_host(surplus, surplus[:0], surplus)
+        def choose_all(batch: Table, values: Tensor) -> list[Block]:
+            parts = ((row.number, values[row.offset :][: row.size]) for row in batch.rows)
+            chunks = self.layout.chunks
+            return [choose(chunks[n], part) if n in self.wanted else Block() for n, part in parts]
 
-        return self.select(everything, lambda _, selection: selection.values.numpy())
+        return Blocks.of(chain(*self.map(choose_all)))
 
-    def select(
-        self,
-        kernel: Callable[[Chunk, Terms], Selected],
-        convert: Callable[[Chunk, Selection], T],
-        chunks: Sequence[Chunk] | None = None,
-    ) -> dict[Chunk, T]:
-        """Run `kernel` on each chunk where its weights are, and then `convert` on the host."""
-        chunks, results = self.chunks if chunks is None else chunks, dict[Chunk, T]()
+    def map(self, function: Callable[[Table, Tensor], T]) -> list[T]:
+        """Call a function with each batch of chunks and its surplus, which it must not change."""
 
-        def start(chunk: Chunk) -> Selected:
-            chunk = chunk.near(self.weights[chunk.name])
-            return kernel(chunk, self._terms(chunk))
+        def work(batch: Table) -> T:
+            values = self.whole(batch)
+            if self.absorbed:
+                self.layout.kernels.add(batch, extra := torch.zeros_like(values), self.absorbed)
+                values = extra.add_(values)
+                if not values.abs().max() <= MAX_VALUE:
+                    raise NonFinite(self.layout.params[batch.rows[0].tensor].name)
+            return function(batch, values)
 
-        def finish(started: tuple[Chunk, Selected]) -> None:
-            chunk, pending = started
-            if (selection := pending()) is None:
-                raise NonFinite(chunk.name)
-            self.counts[chunk] = selection.values.numel() + selection.missed
-            if not selection.missed:
-                self._peaks[chunk] = _peak(selection)
-                results[chunk] = convert(chunk, selection)
+        return self.layout.sweep(work)
 
-        # A second sweep takes the chunks whose selection outgrew its capacity on a GPU.
-        while left := [chunk for chunk in chunks if chunk not in results]:
-            pending = sweep(start, left, self.weights.values())
-            device.parallel_map(finish, list(zip(left, pending, strict=True)))
-        return {chunk: results[chunk] for chunk in chunks}
+    def whole(self, batch: Table) -> Tensor:
+        """A batch's own surplus, which has been found finite."""
+        spare = self.residual.spare
+        values = self.layout.anchor.new_zeros(batch.size) if spare is None else spare[batch.span]
+        if batch not in self.kept:
+            self.residual.settled = None
+            movements, largest = device.fetch([self.compute(batch, values)])[0].double().numpy().T
+            for nth in np.flatnonzero(largest > MAX_VALUE):
+                raise NonFinite(self.layout.params[batch.rows[nth].tensor].name)
+            self.peaks[batch] = float(movements @ movements)
+            if spare is not None:
+                self.kept.add(batch)
+        return values
 
-    def peak_movements(self) -> list[float]:
-        """How far the island moved the weight with the largest selected entry of each chunk."""
-        ends = []
-        for chunk in self.chunks:
-            peak, weights = self._peaks.get(chunk, 0), self.weights[chunk.name].reshape(-1)
-            ends += [chunk.anchor[peak], weights[chunk.span.start + peak]]
-        ends = device.fetch(ends)
-        pairs = zip(ends[::2], ends[1::2], strict=True)
-        return [anchor.to(local.dtype).item() - local.item() for anchor, local in pairs]
+    def compute(self, batch: Table, out: Tensor) -> Tensor:
+        anchor, flat = self.layout.anchor[batch.span], self.residual.flat
+        operands = anchor, self.weights, None if flat is None else flat[batch.span], self._shaping
+        peaks: Tensor = self.layout.kernels.surplus(batch, *operands, out)
+        return peaks
 
-    def _terms(self, chunk: Chunk) -> Terms:
-        local = self.preparation.apply(chunk, chunk.read(self.weights[chunk.name]))
-        residual = self.feedback.views.get(chunk)
-        residual = local[:0] if residual is None else device.upload(residual, local.device)
-        decay = self.feedback.decay
-        if absorbed := self.absorbed.get(chunk):  # Like the movement, this enters whole.
-            kept = residual * decay if len(residual) else torch.zeros_like(local)
-            residual, decay = add(kept, absorbed), 1.0
-        expected = self.counts.get(chunk, chunk.size // 64)
-        capacity = min(2 * expected + _SPARE_CAPACITY, chunk.size)
-        return Terms(chunk.anchor, local, residual, decay, capacity)
-
-
-def _peak(selection: Selection) -> int:
-    """The position of the largest entry, or any position if there is none."""
-    if not len(values := selection.values.numpy()):
-        return 0
-    entry = max(values.argmax(), values.argmin(), key=lambda entry: abs(values.item(entry)))
-    positions = selection.positions.numpy()
-    return int(positions[entry] if len(positions) else entry)
+    @cached_property
+    def _shaping(self) -> Shaping:
+        return self.preparation.shaping(self.layout, self.residual.decay)

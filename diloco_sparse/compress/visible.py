@@ -9,28 +9,29 @@ within one. A weight's *key* is its rank by the top byte of its dither and then 
 all weights of the groups that its chunk touches.
 """
 
-from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import ClassVar
 
 import numpy as np
-from numpy import int32, uint32
+from numpy.typing import NDArray
+from torch import Size
 
-from diloco_sparse import rule
+from diloco_sparse import rule, shards
 from diloco_sparse.compress import base
-from diloco_sparse.compress.base import Assignment, Blocks, Deltas, Encoded, State
-from diloco_sparse.compress.chunks import Chunk, Param, kernels_for, seed_of
-from diloco_sparse.compress.surplus import Delta, Surplus
+from diloco_sparse.compress.base import Assignment, Encoded, State
+from diloco_sparse.compress.chunks import Chunk, Layout, Param, seed_of
+from diloco_sparse.compress.surplus import Surplus
 from diloco_sparse.errors import require_number
-from diloco_sparse.kernels.device import Ints, kernel, parallel_map, put
-from diloco_sparse.kernels.reference import GROUP, MAX_VALUE, STRIDE, Selected, Selection, Terms
+from diloco_sparse.kernels import cpu, device
+from diloco_sparse.kernels.device import Floats, Ints
+from diloco_sparse.kernels.table import GROUP, MAX_VALUE, Deltas, Ragged, Row, Table
 from diloco_sparse.rule import StepSize
-from diloco_sparse.wire.payload import Block
+from diloco_sparse.wire.payload import Block, Blocks
 
-_Steps = dict[Chunk, float]
+_Steps = NDArray[np.float64]
+"""A step size for each chunk."""
 
-_INVERSE_STRIDE = pow(STRIDE, -1, GROUP)
 _IDLE_STEP, _MIN_STEP = 2.0**-20, 2.0**-100
 """The step size of a tensor that is zero and has not been seen to move, and the least of any."""
 _AIM, _CALM = 0.9, 2 / 3
@@ -77,34 +78,42 @@ class Visible(base.PrecisionAware):
 
     def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
         """A tensor's state is its `StepSize`, and the steps that a budget holds for its chunks."""
-        samples = {param: sample for param, sample in surplus.samples.items() if param.chunks}
-        cosines = [sample.undoing for sample in samples.values()]
-        undoing = rule.undoing(cosines, [param.anchor.numel() for param in samples])
-        sizes, least, steps = {}, _Steps(), _Steps()
-        for param in samples:
-            *size, raised = state.get(param.name, (*StepSize(), ()))
-            sizes[param] = _next_step_size(StepSize(*size), surplus, param, undoing)
-            least |= dict.fromkeys(param.chunks, self.step_scale * sizes[param].held or _IDLE_STEP)
-            steps |= {c: max(least[c], step) for c, step in zip(param.chunks, raised, strict=False)}
-        quantizer = _Quantizer(surplus, assignment)
+        samples, following = surplus.samples, {}
+        undoing = rule.undoing(samples.undoing.tolist(), samples.sizes.tolist())
+        estimates = samples.movement_rms.tolist(), samples.anchor_rms.tolist()
+        for param, movement, weights in zip(surplus.layout.params, *estimates, strict=True):
+            *held, raised = state.get(param.name, (*StepSize(), ()))
+            size = StepSize(*held)
+            if movement + weights <= MAX_VALUE:  # Otherwise the update will be refused.
+                size = _next_size(
+                    size.refined(movement, undoing), surplus, param, movement, weights
+                )
+            following[param.name] = *size, raised
+        (least, steps), quantizer = self._steps(surplus, following), _Quantizer(surplus, assignment)
         if assignment.max_bytes is None:
             steps, blocks = least, quantizer.quantize(least)
         else:
-            steps, blocks = quantizer.refine(*quantizer.fit(least | steps), least)
-        following: dict[str, object] = {}
-        for param, step_size in sizes.items():
-            is_raised = any(steps[chunk] > least[chunk] for chunk in param.chunks)
-            following[param.name] = *step_size, tuple(steps[c] for c in param.chunks if is_raised)
+            steps, blocks = quantizer.refine(*quantizer.fit(steps), least)
+        following = {name: (*entry[:-1], ()) for name, entry in following.items()}
+        for tensor in np.unique((tensors := surplus.layout.table.records["tensor"])[steps > least]):
+            name = surplus.layout.params[tensor].name
+            following[name] = *following[name][:-1], tuple(steps[tensors == tensor].tolist())
         return blocks, following
 
     def relay(self, surplus: Surplus, assignment: Assignment, state: State) -> Blocks:
         """A step that is raised here is not held, as it depends on what the others sent."""
-        steps = _Steps()
-        for param in (param for param in surplus.params if param.chunks):
-            held, *_, raised = state[param.name]
-            own = raised or [self.step_scale * held or _IDLE_STEP] * len(param.chunks)
-            steps |= zip(param.chunks, own, strict=True)
-        return _Quantizer(surplus, assignment).fit({c: steps[c] for c in surplus.chunks})[1]
+        return _Quantizer(surplus, assignment).fit(self._steps(surplus, state)[1])[1]
+
+    def _steps(self, surplus: Surplus, state: State) -> tuple[_Steps, _Steps]:
+        """The step sizes by the rule, and with those that a budget has raised."""
+        entries = [state[param.name] for param in surplus.layout.params]
+        tensors = surplus.layout.table.records["tensor"]
+        least = np.array([self.step_scale * entry[0] or _IDLE_STEP for entry in entries])[tensors]
+        steps = least.copy()
+        for tensor, (*_, raised) in enumerate(entries):
+            if raised and len(chunks := np.flatnonzero(tensors == tensor)) == len(raised):
+                steps[chunks] = np.maximum(least[chunks], raised)
+        return least, steps
 
     def read_state(self, stored: State) -> State:
         state: dict[str, object] = {}
@@ -120,38 +129,41 @@ class Visible(base.PrecisionAware):
         ratios = (max(raised) / held for held, *_, raised in state.values() if raised and held)
         return max(ratios, default=self.step_scale)
 
-    def key_limits(self, chunks: Iterable[Chunk]) -> list[int]:
-        return [chunk.groups * GROUP for chunk in chunks]
+    def key_limits(self, layout: Layout) -> list[int]:
+        return [-(-(row.lead + row.size) // GROUP) * GROUP for row in layout.table.rows]
 
-    def accepts(self, blocks: Blocks) -> bool:
-        return all(len(block.floats) == 1 for block in blocks.values())
+    def accepts(self, blocks: Blocks, layout: Layout) -> bool:
+        return np.array_equal(blocks.floats.sizes, blocks.filled)
 
-    def decode(self, blocks: Blocks, slot: int) -> Deltas:
-        def delta_of(chunk: Chunk) -> Delta:
-            keys, levels, (step,), _ = blocks[chunk]
-            positions = to_positions(keys, _phases(chunk, slot), chunk.lead)
-            if chunk.groups * GROUP > chunk.size:  # Some keys stand for weights outside the chunk.
-                inside = (positions >= 0) & (positions < chunk.size)
-                positions, levels = positions[inside], levels[inside]
-            return Delta(positions, levels.astype(np.float32) * step)
-
-        return dict(zip(blocks, parallel_map(delta_of, list(blocks)), strict=True))
+    def decode(self, blocks: Blocks, layout: Layout, slot: int) -> Deltas:
+        (keys, offsets), rows, shift = blocks.keys, layout.table.records, slot_shift(slot)
+        positions, steps = np.empty_like(keys), np.zeros(len(rows), np.float32)
+        device.parallel_ranges(
+            lambda chunks: cpu.to_positions(rows[chunks], keys, offsets, shift, positions), offsets
+        )
+        steps[blocks.filled] = blocks.floats.flat
+        return Deltas(Ragged(positions, offsets), blocks.levels, steps)
 
 
-def _next_step_size(size: StepSize, surplus: Surplus, param: Param, undoing: float) -> StepSize:
+def _next_size(
+    size: StepSize, surplus: Surplus, param: Param, movement: float, weights: float
+) -> StepSize:
     """An outer optimizer's gain multiplies the rounding noise, and training's own noise too."""
-    shape, gain, loop = param.parameter.shape, surplus.gains[param.name], surplus.loop
-    sample, span = surplus.samples[param], rule.span(shape, loop.sync_every) / gain ** (2 / 3)
+    gain, loop = surplus.gains[param.name], surplus.loop
+    span, least = _span_and_least(param.whole_shape, loop.sync_every, param.precision)
     # What a round keeps of the local weights comes back as movement, with its rounding.
-    span *= max(1 - loop.alpha, 0.1) ** 2
-    if param.parameter in loop.muon:
+    span = span / gain ** (2 / 3) * max(1 - loop.alpha, 0.1) ** 2
+    if loop.muon and param.parameter in loop.muon:
         span /= 2  # The same noise costs Muon more loss than it costs Adam.
-    if not sample.movement_rms + sample.anchor_rms <= MAX_VALUE:
-        return size  # The kernel will refuse the update.
-    movement = surplus.preparation.followed(param.name, sample.movement_rms, loop.sync_every)
-    least = rule.least_step(shape, 2.0 ** -base.MANTISSA_BITS[param.chunks[0].precision])
-    size = size.refined(sample.movement_rms, undoing)
-    return size.after(movement, sample.anchor_rms / gain, span, least)
+    followed = surplus.preparation.followed(param.name, movement, loop.sync_every)
+    return size.after(followed, weights / gain, span, least)
+
+
+@lru_cache(maxsize=4096)
+def _span_and_least(shape: Size, sync_every: int, precision: str) -> tuple[float, float]:
+    return rule.span(shape, sync_every), rule.least_step(
+        shape, 2.0 ** -base.MANTISSA_BITS[precision]
+    )
 
 
 class _Quantizer:
@@ -161,54 +173,40 @@ class _Quantizer:
         self._surplus, self._size_of, self._assignment = surplus, surplus.size_of, assignment
 
     def quantize(self, steps: _Steps) -> Blocks:
-        slot, owned, coarser, _ = self._assignment
-
-        def step_of(chunk: Chunk) -> np.float32:
-            step = steps[chunk] * (coarser if chunk.index in owned else 1)
-            return np.float32(min(max(step, _MIN_STEP), MAX_VALUE))
-
-        def select(chunk: Chunk, terms: Terms) -> Selected:
-            phases, step = put(_phases(chunk, slot), terms.anchor.device), float(step_of(chunk))
-            selected: Selected = kernels_for(terms.anchor).quantize(terms, phases, chunk.lead, step)
-            return selected
-
-        def to_block(chunk: Chunk, selection: Selection) -> Block:
-            positions, levels = selection.positions.numpy(), selection.values.numpy()
-            if not len(positions):
-                return Block()
-            keys, levels = to_keys(positions, levels, _phases(chunk, slot), chunk.lead)
-            return Block(keys, levels, np.full(1, step_of(chunk)))
-
-        return self._surplus.select(select, to_block, list(steps))
+        (slot, owned, coarser, _), surplus = self._assignment, self._surplus
+        layout, numbers = surplus.layout, np.arange(len(steps))
+        steps = steps * np.where(np.isin(numbers, list(owned)), coarser, 1)
+        sent = steps.clip(_MIN_STEP, MAX_VALUE).astype(np.float32)
+        exact = np.isin(numbers, list(surplus.wanted)) / sent.astype(np.float64)
+        inverses, shift = device.put(exact.astype(np.float32), layout.device), slot_shift(slot)
+        found = surplus.map(lambda *batch: layout.kernels.quantize(*batch, inverses, shift))
+        counts, keys, levels = (Ragged.of([f[i] for f in found], np.int32).flat for i in range(3))
+        floats = Ragged.sized(sent[counts > 0], counts > 0)
+        return Blocks(Ragged.sized(keys, counts), Ragged.sized(levels, counts), floats)
 
     def fit(self, steps: _Steps) -> tuple[_Steps, Blocks]:
         """Raise all step sizes together until the update fits. That sets off no burst of sends."""
         if (limit := self._assignment.max_bytes) is None:
             return steps, self.quantize(steps)
-        bare = self._size_of({})
+        bare = self._size_of(Blocks.of([Block()] * len(steps)))
         while True:
             size = self._size_of(blocks := self.quantize(steps))
-            if size <= max(limit, bare) or min(steps.values()) >= MAX_VALUE:
+            if size <= max(limit, bare) or (steps >= MAX_VALUE).all():
                 return steps, blocks
-            factor = max((size - bare) / max(_AIM * (limit - bare), 1), 1 / _AIM)
-            steps = {chunk: factor * step for chunk, step in steps.items()}
+            steps = steps * max((size - bare) / max(_AIM * (limit - bare), 1), 1 / _AIM)
 
     def refine(self, steps: _Steps, blocks: Blocks, least: _Steps) -> tuple[_Steps, Blocks]:
         """Halve the steps that a budget has raised, the coarsest first, while their bursts fit."""
         limit = self._assignment.max_bytes or 0
-        if steps == least or (size := self._size_of(blocks)) > _CALM * limit:
+        if (steps == least).all() or (size := self._size_of(blocks)) > _CALM * limit:
             return steps, blocks
-        finer, spare = {}, _AIM * limit - size
-        for chunk in sorted(steps, key=lambda chunk: least[chunk] / steps[chunk]):
-            if steps[chunk] > least[chunk] and _BURST * chunk.size <= spare:
-                finer[chunk] = max(steps[chunk] / 2, least[chunk])
-                spare -= _BURST * chunk.size
-        trial = {**blocks, **self.quantize(finer)}
-        return (steps | finer, trial) if self._size_of(trial) <= limit else (steps, blocks)
-
-
-def _phases(chunk: Chunk, slot: int) -> Ints:
-    return group_phases(chunk.groups, chunk.seed + chunk.start // GROUP, slot_shift(slot))
+        finer, spare, chunks = steps.copy(), _AIM * limit - size, self._surplus.layout.chunks
+        for number in np.argsort(least / steps, kind="stable"):
+            if steps[number] > least[number] and _BURST * chunks[number].size <= spare:
+                finer[number] = max(steps[number] / 2, least[number])
+                spare -= _BURST * chunks[number].size
+        trial = self.quantize(finer)
+        return (finer, trial) if self._size_of(trial) <= limit else (steps, blocks)
 
 
 @cache
@@ -221,50 +219,6 @@ def slot_shift(slot: int) -> int:
     return int(f"{slot:032b}"[::-1], 2)
 
 
-@kernel
-def group_phases(groups: int, seed: int, shift: int) -> Ints:
-    """The dither of each group's first weight, in 2^-32: MurmurHash3's finaliser, plus `shift`."""
-    hashes = np.empty(groups, int32)
-    for group in range(groups):
-        x = uint32(seed + group)
-        x = uint32((x ^ x >> 16) * 0x85EBCA6B)
-        x = uint32((x ^ x >> 13) * 0xC2B2AE35)
-        hashes[group] = (x ^ x >> 16) + shift
-    return hashes
-
-
-@kernel
-def to_keys(positions: Ints, levels: Ints, phases: Ints, lead: int) -> tuple[Ints, Ints]:
-    """Counting-sort entries from rising positions into rising keys."""
-    bands = np.empty(len(positions), np.uint8)
-    cursors = np.zeros(GROUP + 1, int32)
-    for entry in range(len(positions)):
-        place = uint32(positions[entry] + lead)
-        bands[entry] = (phases[place // GROUP] >> 24) + place * STRIDE
-        cursors[bands[entry] + 1] += 1
-    for band in range(GROUP):
-        cursors[band + 1] += cursors[band]
-    keys, ordered = np.empty_like(positions), np.empty_like(levels)
-    for entry in range(len(positions)):
-        band = bands[entry]
-        at = uint32(cursors[band])
-        keys[at] = band * len(phases) + uint32(positions[entry] + lead) // GROUP
-        ordered[at] = levels[entry]
-        cursors[band] += 1
-    return keys, ordered
-
-
-@kernel
-def to_positions(keys: Ints, phases: Ints, lead: int) -> Ints:
-    """The position that each key stands for. A damaged key's may lie outside the chunk."""
-    positions = np.empty_like(keys)
-    for entry, key in enumerate(keys):
-        band, group = divmod(uint32(key), uint32(len(phases)))
-        lane = (band - (phases[group] >> 24)) * _INVERSE_STRIDE % GROUP
-        positions[entry] = group * GROUP + lane - lead
-    return positions
-
-
 class _Version1(base.Reader):
     """Reads the updates of format version 1, which stored buckets hold.
 
@@ -272,39 +226,41 @@ class _Version1(base.Reader):
     by column. The numbers of halvings are entries after the weights'.
     """
 
-    def key_limits(self, chunks: Iterable[Chunk]) -> list[int]:
-        return [chunk.size + self._scales(chunk) for chunk in chunks]
+    def key_limits(self, layout: Layout) -> list[int]:
+        return [chunk.size + self._scales(chunk) for chunk in layout.chunks]
 
-    def accepts(self, blocks: Blocks) -> bool:
-        halvings = (block.levels[block.keys >= chunk.size] for chunk, block in blocks.items())
-        is_plain = not any(len(block.floats) for block in blocks.values())
+    def accepts(self, blocks: Blocks, layout: Layout) -> bool:
+        halvings = (b.levels[b.keys >= c.size] for c, b in zip(layout.chunks, blocks, strict=True))
+        is_plain = not len(blocks.floats.flat)
         return is_plain and all(np.isin(each, (1, 2, 3, 4)).all() for each in halvings)
 
-    def decode(self, blocks: Blocks, slot: int) -> Deltas:
-        return {chunk: self._delta(chunk, block, slot) for chunk, block in blocks.items()}
+    def decode(self, blocks: Blocks, layout: Layout, slot: int) -> Deltas:
+        pairs = zip(layout.chunks, blocks, strict=True)
+        return Deltas.of(self._delta(chunk, block, slot, layout.rank) for chunk, block in pairs)
 
-    def _delta(self, chunk: Chunk, block: Block, slot: int) -> Delta:
-        count, groups = np.searchsorted(block.keys, chunk.size), chunk.size // GROUP
-        phases = group_phases(groups, seed_of(chunk.label), slot_shift(slot))
-        positions = block.keys[:count].copy()
-        grouped = positions < groups * GROUP  # The keys of a last, short group are positions.
-        positions[grouped] = to_positions(positions[grouped], phases, 0)
+    def _delta(self, chunk: Chunk, block: Block, slot: int, rank: int) -> tuple[Ints, Floats]:
+        param, count = chunk.param, np.searchsorted(block.keys, chunk.size)
+        label = f"{param.name}@{rank}" if shards.is_sharded(param.parameter) else param.name
+        whole = Row(0, 0, 0, 0, chunk.size // GROUP * GROUP, seed=seed_of(f"{label}:{chunk.begin}"))
+        positions = block.keys[:count].copy()  # The keys of a last, short group are positions.
+        grouped = np.array([0, np.searchsorted(positions, whole.size)])
+        cpu.to_positions(Table([whole]).records, block.keys, grouped, slot_shift(slot), positions)
 
         halvings = np.zeros(self._scales(chunk), np.int32)
         halvings[block.keys[count:] - chunk.size] = block.levels[count:]
         levels = block.levels[:count].astype(np.float32)
         if len(halvings):
-            rows, columns = np.divmod(positions, width := chunk.shape[-1])
+            rows, columns = np.divmod(positions, width := param.shape[-1])
             levels = np.ldexp(levels, -halvings[rows] - halvings[columns - width])
 
-        weights = chunk.anchor[put(positions, chunk.anchor.device)].numpy(force=True)
+        weights = chunk.anchor[device.put(positions, chunk.anchor.device)].numpy(force=True)
         leading = (weights.view(np.int32) & 0x7F800000).view(np.float32)  # Only the exponent.
-        spacing = 2.0 ** -base.MANTISSA_BITS["fp32" if self._is_small(chunk) else chunk.precision]
-        return Delta(positions, levels * np.maximum(leading * spacing, 2.0**block.exponent))
+        spacing = 2.0 ** -base.MANTISSA_BITS["fp32" if self._is_small(chunk) else param.precision]
+        return positions, levels * np.maximum(leading * spacing, 2.0**block.exponent)
 
     def _scales(self, chunk: Chunk) -> int:
-        is_scaled = not self._is_small(chunk) and 64 <= chunk.shape[-1] <= 60_000
-        return chunk.size // chunk.shape[-1] + chunk.shape[-1] if is_scaled else 0
+        width = 0 if self._is_small(chunk) else chunk.param.shape[-1]
+        return chunk.size // width + width if 64 <= width <= 60_000 else 0
 
     def _is_small(self, chunk: Chunk) -> bool:
-        return len(chunk.shape) < 2 or chunk.shape.numel() < 4096
+        return len(chunk.param.shape) < 2 or chunk.param.size < 4096

@@ -1,250 +1,500 @@
-"""The kernels of `reference`, fused and vectorised by numba. They give the same bits.
+"""The kernels of `reference`, compiled by numba for FP32 tensors on the host.
 
-Each makes one pass over memory and releases the GIL, so callers run one chunk on each core.
-Selection takes two steps for each tile of weights: a branch-free loop, which vectorises, sets a
-flag for each weight, and then the flags are read 64 at a time.
+They release the GIL, so callers run one table on each core, and keep it small enough for the cache.
+Indices are cast to unsigned types in hot loops, which spares numba's test for negative ones.
 """
 
+import threading
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import carray, types
+from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
 from numpy import float32, float64, int32, uint32, uint64
-from numpy.typing import NDArray
 from torch import Tensor
 
-from diloco_sparse.kernels import reference
 from diloco_sparse.kernels.device import Floats, Ints, kernel
-from diloco_sparse.kernels.reference import GROUP, MAX_VALUE, Pending, Selected, SgdParams, Terms
+from diloco_sparse.kernels.table import (
+    FOLDS,
+    FP16_SMALLEST_NORMAL,
+    GROUP,
+    INVERSE_STRIDE,
+    MAX_LEVEL,
+    MIXERS,
+    PRODUCTS,
+    STRIDE,
+    Deltas,
+    Sgd,
+    Shaping,
+    Table,
+    Tensors,
+    Terms,
+)
+from diloco_sparse.rule import BLOCK, DAMPING, MAX_GAIN
 
-_Arrays = tuple[Floats, Floats, Floats]
-"""The anchor, the local weights and the residual."""
-
-_MIXERS, _MAX_LEVEL = reference.MIXERS, reference.MAX_LEVEL
-_TILE = 2**16
-"""How many flags are set before any is read. Reading them stalls the stream from memory."""
-_DITHER_STRIDES = (np.arange(GROUP) * reference.STRIDE << 24).astype(int32)
-
-
-def quantize(terms: Terms, phases: Tensor, lead: int, step: float) -> Selected:
-    return _selection(*_quantize(_arrays(terms), phases.numpy(), lead, float32(1 / step)))
-
-
-def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: float) -> None:
-    _accumulate(total.numpy(), _array(positions), values.numpy(), float32(scale))
-
-
-def carry(terms: Terms) -> None:
-    _carry(*_arrays(terms), float32(terms.decay))
-
-
-def commit(terms: Terms, momentum: Tensor | None, total: Tensor, sgd: SgdParams) -> Pending[int]:
-    anchor, local, residual = _arrays(terms)
-    optional = residual if len(residual) else None, _array(momentum)
-    numbers = float32(terms.decay), float32(sgd.divisor), float32(sgd.lr), float32(sgd.momentum)
-    summed = _commit(anchor, local, *optional, total.numpy(), *numbers, sgd.nesterov)
-    return lambda: summed
+_DITHER_STRIDES = (np.arange(GROUP) * STRIDE << 24).astype(int32)
+_ROWS, _COLUMNS = 4, 16
+"""The part of a matrix product that is held in registers."""
+_INFINITY = 0x7F800000
+_threads = threading.local()
 
 
-def checksum(anchor: Tensor) -> Pending[int]:
-    total = _checksum(anchor.numpy())
-    return lambda: total
+def read(table: Table, weights: Tensors, out: Tensor) -> None:
+    _read(table.records, weights.addresses().numpy(), out.numpy())
 
 
-def sum_of_squares(values: Tensor) -> Pending[float]:
-    total = float(_sum_of_squares(values.numpy()))
-    return lambda: total
+def sample(table: Table, anchor: Tensor, weights: Tensors, residual: Tensor | None) -> Tensor:
+    return torch.from_numpy(_sample(table.records, *_arrays(anchor, weights, residual)))
 
 
-def _selection(finite: bool, positions: Ints, values: Ints | Floats) -> Selected:
-    selection = reference.Selection(torch.from_numpy(positions), torch.from_numpy(values))
-    return lambda: selection if finite else None
+def row_means(table: Table, tensors: Tensors, out: Tensor) -> None:
+    _row_means(table.records, *_arrays(tensors, out))
 
 
-def _arrays(terms: Terms) -> _Arrays:
-    return terms.anchor.numpy(), terms.local.numpy(), terms.residual.numpy()
+def surplus(
+    table: Table, anchor: Tensor, weights: Tensors, residual: Any, shaping: Shaping, out: Tensor
+) -> Tensor:
+    arrays = *_arrays(anchor, weights, residual, out), _scratch("learned", table.size)
+    factors = float32(shaping.scale), float32(shaping.keep)
+    return torch.from_numpy(_surplus(table.records, arrays, _arrays(*shaping[:2]), *factors))
 
 
-def _array(tensor: Tensor | None) -> NDArray[Any] | None:
-    return None if tensor is None else tensor.numpy()
+def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> tuple[Ints, ...]:
+    scratch = _scratch("entries", 3 * table.size).view(int32)
+    return _quantize(table.records, *_arrays(values, inverses), shift, scratch)
+
+
+def stage(deltas: Deltas, where: torch.device) -> None:
+    return
+
+
+def add(table: Table, target: Tensor, terms: Terms) -> None:
+    for deltas, weight in terms:
+        parts = tuple(deltas.positions), tuple(deltas.values), deltas.scales
+        _add(table.records, target.numpy(), *parts, float32(weight))
+
+
+def norm(values: Tensor) -> Tensor:
+    return values.dot(values).sqrt()
+
+
+def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
+    total = torch.from_numpy(_scratch("zeros", table.size))
+    try:
+        add(table, total, terms)
+        arrays, settings = _arrays(anchor, total, sgd.momenta), sgd.settings.numpy()
+        return torch.from_numpy(_step(table.records, arrays, settings, float32(sgd.divisor)))
+    except BaseException:
+        total.zero_()  # Otherwise the kernel has cleared what it read.
+        raise
+
+
+def checksum(table: Table, anchor: Tensor) -> Tensor:
+    return torch.from_numpy(_checksums(table.records, anchor.numpy()))
+
+
+def land(table: Table, anchor: Tensor, weights: Tensors, snapshot: Any, alpha: float) -> None:
+    _land(table.records, *_arrays(anchor, weights, snapshot), float32(1 - alpha))
+
+
+def _arrays(*operands: Tensor | Tensors | None) -> tuple[Any, ...]:
+    """An operand that is None becomes an empty array."""
+    tensors = (each.addresses() if isinstance(each, Tensors) else each for each in operands)
+    return tuple(np.empty(0, float32) if each is None else each.numpy() for each in tensors)
+
+
+def _scratch(purpose: str, size: int) -> Floats:
+    """Memory that this thread uses again, as new pages are slow. It is zero at first."""
+    if len(kept := getattr(_threads, purpose, ())) < size:
+        setattr(_threads, purpose, kept := np.zeros(size, float32))
+    return kept[:size]  # type: ignore[return-value]
 
 
 @kernel
-def _dither(fraction: int) -> float32:
-    return float32(int32(uint32(fraction) >> 8)) * float32(2.0**-24)
+def _of(flat: Floats, row: Any) -> Floats:
+    return flat[row.offset : row.offset + row.size]
 
 
 @kernel
-def _new_flags(size: int) -> NDArray[np.uint8]:
-    """Flags for one tile of a chunk of this size, in whole blocks of 64."""
-    return np.zeros(min(size + -size % 64, _TILE), np.uint8)
+def _part(addresses: Any, row: Any) -> Any:
+    """A chunk's part of its tensor. It is empty if there is no tensor."""
+    address = addresses[row.tensor, 0]
+    return carray(_pointer(address + 4 * row.begin), row.size if address else 0)
 
 
 @kernel
-def _collect(flags: NDArray[np.uint8], start: int, positions: Ints, count: int) -> int:
-    """Append the positions of a tile's set flags, and clear them. Returns the new count."""
+def _moved(anchor: float32, local: float32, dropped: int) -> float32:
+    """Round the anchor to nearest, ties to even. Subnormals of FP16 are spaced as around 0.75."""
+    if not dropped:
+        return anchor - local
+    if dropped == 13 and abs(anchor) < float32(FP16_SMALLEST_NORMAL):
+        return (anchor + float32(0.75) - float32(0.75)) - local
+    bits = float32(anchor).view(int32)
+    bits = int32(bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1))
+    return float32(int32(bits & -(1 << dropped)).view(float32) - local)
+
+
+@kernel
+def _read(rows: Any, addresses: Any, out: Floats) -> None:
+    for row in rows:
+        _of(out, row)[:] = _part(addresses, row)
+
+
+@kernel
+def _sample(rows: Any, anchors: Floats, addresses: Any, residuals: Floats) -> Any:
+    sums = np.zeros((len(rows), PRODUCTS + FOLDS))
+    for row in rows:
+        anchor, local, residual = _of(anchors, row), _part(addresses, row), _of(residuals, row)
+        count, own = row.height * row.width, sums[row.number]
+        aa = mm = am = rr = rm = 0.0
+        for run in range(row.height):
+            for column in range(row.width):
+                i, nth = uint64(run * row.down + column), run * row.width + column
+                a, m = float64(anchor[i]), _moved(anchor[i], local[i], addresses[row.tensor, 2])
+                r = float64(residual[i]) if len(residual) else 0.0
+                aa, mm, am = aa + a * a, mm + float64(m) ** 2, am + a * m
+                rr, rm = rr + r * r, rm + r * m
+                own[uint64(PRODUCTS + (nth & FOLDS - 1))] += m if nth < count & -FOLDS else 0
+        own[0], own[1], own[2], own[3], own[4] = aa, mm, am, rr, rm
+    return sums
+
+
+@partial(kernel, fastmath={"reassoc"})
+def _row_means(rows: Any, addresses: Any, out: Floats) -> None:
+    for row in rows:
+        values = _part(addresses, row)
+        for r in range(row.height if len(values) else 0):
+            total, line = float32(0), values[r * row.down :]
+            for c in range(row.width):
+                total += line[uint64(c)] if row.across == 1 else line[uint64(c * row.across)]
+            out[row.row + r] = total / row.width
+
+
+@kernel
+def _surplus(rows: Any, arrays: Any, tables: Any, scale: float32, keep: float32) -> Any:
+    (anchors, addresses, residuals, outs, learned), (stretches, row_weights) = arrays, tables
+    if not len(residuals):
+        residuals, keep = anchors, float32(0)
+    peaks, work = np.zeros((len(rows), 2), int32), np.zeros((4, BLOCK, BLOCK), float32)
+    for nth, row in enumerate(rows):
+        stretch, decay = stretches[row.tensor]
+        whole, dropped = _part(addresses, row), addresses[row.tensor, 2]
+        for top in range(0, row.height, BLOCK):  # Each block lies in one piece.
+            height, start, furthest = min(BLOCK, row.height - top), top * row.width, int32(0)
+            anchor, local = _of(anchors, row)[start:], whole[start:]
+            residual, out = (
+                _of(residuals, row)[start:],
+                _of(outs, row)[start:][: height * row.width],
+            )
+            for i in range(len(out)):
+                moved = _moved(anchor[i], local[i], dropped)
+                furthest = max(furthest, _magnitude(moved))
+                if stretch:
+                    learned[i], moved = moved - decay * anchor[i], decay * anchor[i]
+                out[i] = moved * scale + residual[i] * keep
+            if stretch:
+                factors = row_weights[row.row + top :][:height] * scale
+                _flatten(learned, out, row, stretch, factors, work)
+            largest = peaks[nth, 1]
+            for i in range(len(out)):
+                largest = max(largest, _magnitude(out[i]))
+            peaks[nth, 0], peaks[nth, 1] = max(peaks[nth, 0], furthest), largest
+    return np.minimum(peaks, int32(_INFINITY)).view(float32)
+
+
+@kernel
+def _magnitude(value: float32) -> int32:
+    """As integers, the bits of floats have their order, with NaN above infinity."""
+    return int32(float32(value).view(int32) & 0x7FFFFFFF)
+
+
+@kernel
+def _flatten(learned: Floats, out: Floats, row: Any, stretch: Any, factors: Any, work: Any) -> None:
+    """Add a block's `rule.mixers` times the block to `out`, a square panel at a time."""
+    height, panel, turned, mixer, product = len(factors), work[0], work[1], work[2], work[3]
+    mixer[:] = 0
+    for left in range(0, row.width, BLOCK):
+        width = _fill(panel, learned, row, height, left)
+        for c in range(width):
+            for r in range(height):
+                turned[c, r] = panel[r, c]
+        for top in range(0, height, _ROWS):  # The lower half of the Gram matrix is enough.
+            for column in range(0, top + 1, _COLUMNS):
+                _add_product(mixer, panel, turned, top, column, width)
+    _to_mixer(mixer, stretch, factors, product[0])
+    for left in range(0, row.width, BLOCK):
+        width = _fill(panel, learned, row, height, left)
+        _fill(product, out, row, height, left)
+        for column in range(0, width, _COLUMNS):
+            for top in range(0, height, _ROWS):
+                _add_product(product, mixer, panel, top, column, height)
+        _fill(product, out, row, height, left, True)
+
+
+@kernel
+def _fill(panel: Any, block: Floats, row: Any, height: int, left: int, back: bool = False) -> int:
+    """Copy the columns from `left` on to a panel, or `back`, and return how many there are."""
+    width = min(BLOCK, row.width - left)
+    for r in range(height):
+        start = r * row.down + left * row.across
+        if row.across == 1 and width == BLOCK:
+            first, second = panel.ctypes.data + 4 * BLOCK * r, block.ctypes.data + 4 * start
+            _copy_row(second if back else first, first if back else second)
+            continue
+        for c in range(width):
+            if back:
+                block[start + c * row.across] = panel[r, c]
+            else:
+                panel[r, c] = block[start + c * row.across]
+    return int(width)
+
+
+@partial(kernel, fastmath={"reassoc", "contract"})
+def _to_mixer(matrix: Any, stretch: float32, factors: Floats, pivot: Floats) -> None:
+    """Turn the lower half of a Gram matrix into `rule.mixers`. See `gpu._mixer` for the method."""
+    size, trace, energy = len(factors), float32(0), float32(0)
+    for r in range(size):
+        trace += matrix[r, r]
+    damping = float32(BLOCK / DAMPING / max(trace, 1e-37))
+    for r in range(size):
+        for c in range(r + 1):
+            matrix[r, c] = matrix[c, r] = matrix[r, c] * damping + (r == c)
+    for k in range(size):
+        for c in range(BLOCK):
+            pivot[c] = matrix[k, c] if c < size else 0
+        inverse, pivot[k] = float32(1) / pivot[k], pivot[k] - 1
+        for r in range(size):
+            factor, line = pivot[r] * inverse, matrix[r]
+            for c in range(BLOCK):
+                line[c] -= factor * pivot[c]
+    for r in range(size):
+        matrix[r, r] -= 2
+        energy -= matrix[r, r]
+        for c in range(size):
+            energy -= matrix[r, c] * matrix[r, c]
+    gain = np.sqrt(max(stretch**2 - 1, 0) / max(energy * DAMPING / BLOCK, MAX_GAIN**-2))
+    for r in range(size):
+        for c in range(size):
+            matrix[r, c] *= -float32(gain * factors[r])
+        matrix[r, r] += factors[r] / np.sqrt(stretch)
+
+
+@kernel
+def _phases(row: Any, shift: int) -> Ints:
+    """The dither of each group's first weight, in 2^-32."""
+    phases = np.empty((row.lead + row.size + GROUP - 1) // GROUP, int32)
+    for group in range(len(phases)):
+        x = uint32(row.seed + group)
+        x = uint32((x ^ x >> 16) * 0x85EBCA6B)
+        x = uint32((x ^ x >> 13) * 0xC2B2AE35)
+        phases[group] = (x ^ x >> 16) + shift
+    return phases
+
+
+@kernel
+def _quantize(rows: Any, values: Floats, inverses: Floats, shift: int, scratch: Ints) -> Any:
+    """Find the senders by position, and then counting-sort them by the top byte of their dither."""
+    counts, end, third = np.zeros(len(rows), int32), 0, len(scratch) // 3
+    found, keys, levels = scratch[:third], scratch[third:], scratch[2 * third :]
+    for nth, row in enumerate(rows):
+        inverse = inverses[row.number]
+        if not inverse:
+            continue
+        chunk, phases = _of(values, row), _phases(row, shift)
+        count, cursors = _senders(chunk, row.lead, phases, inverse, found), np.zeros(GROUP, uint32)
+        for entry in range(count):
+            place = uint32(found[entry] + row.lead)
+            cursors[np.uint8((phases[place // GROUP] >> 24) + place * STRIDE)] += 1
+        for band in range(GROUP):
+            cursors[band], end = end, end + cursors[band]
+        for entry in range(count):
+            group, lane = divmod(uint32(found[entry] + row.lead), uint32(GROUP))
+            fraction = uint32(phases[group] + _DITHER_STRIDES[lane])
+            level = np.floor(chunk[uint32(found[entry])] * inverse + _dither(fraction))
+            at, band = cursors[fraction >> 24], int32(fraction >> 24)
+            keys[at], levels[at] = (
+                band * len(phases) + group,
+                min(max(level, -MAX_LEVEL), MAX_LEVEL),
+            )
+            cursors[fraction >> 24] = at + 1
+        counts[nth] = count
+    return counts, keys[:end].copy(), levels[:end].copy()
+
+
+@kernel
+def _senders(chunk: Floats, lead: int, phases: Ints, inverse: float32, found: Ints) -> int:
+    """A branch-free loop, which vectorises, flags a group's levels. They are read 64 at a time."""
+    flags, count = np.zeros(GROUP, np.uint8), 0
     words = flags.view(np.int64)
-    for block in range(len(flags) // 64):
-        mask = 0
-        for word in range(8):
-            mask |= words[8 * block + word]
-        if mask:
+    for group in range(len(phases)):
+        start, phase = group * GROUP - lead, phases[group]
+        first, last = max(-start, 0), min(len(chunk) - start, GROUP)
+        if last - first < GROUP:
+            flags[:] = 0
+        for k in range(last - first):
+            lane = uint64(first + k)
+            steps = chunk[uint64(start + first + k)] * inverse
+            steps += _dither(phase + _DITHER_STRIDES[lane])
+            flags[lane] = not (steps >= 0) & (steps < 1)
+        for block in range(GROUP // 64):
             mask = 0
-            for word in range(8):
-                # The product gathers the low bits of eight bytes in its top byte.
+            for word in range(
+                8
+            ):  # The product gathers the low bits of eight bytes in its top byte.
                 mask |= ((words[8 * block + word] * 0x0102040810204080 >> 56) & 0xFF) << 8 * word
-                words[8 * block + word] = 0
             while mask:
-                positions[count] = start + 64 * block + trailing_zeros(mask)
-                count += 1
-                mask &= mask - 1
+                found[uint64(count)] = start + 64 * block + trailing_zeros(mask)
+                count, mask = count + 1, mask & mask - 1
     return count
 
 
 @kernel
-def _flag_senders(
-    terms: _Arrays, phases: Ints, lead: int, inverse: float32, tile: int, flags: NDArray[np.uint8]
-) -> None:
-    """Flag the weights of a tile whose level is not zero, or whose surplus is not finite."""
-    anchor, local, residual = terms
-    start, end = tile, min(tile + _TILE, len(anchor))
-    while start < end:
-        group, lane = divmod(start + lead, GROUP)
-        run, phase = min(GROUP - lane, end - start), phases[group]
-        for k in range(run):
-            i = uint64(start + k)  # Unsigned, or numba would test for a negative index.
-            steps = ((anchor[i] - local[i]) + residual[i]) * inverse
-            steps += _dither(phase + _DITHER_STRIDES[uint64(lane + k)])
-            flags[uint64(start - tile + k)] = not (steps >= 0) & (steps < 1)
-        start += run
+def _dither(fraction: Any) -> float32:
+    return float32(int32(uint32(fraction) >> 8)) * float32(2.0**-24)
 
 
 @kernel
-def _quantize(terms: _Arrays, phases: Ints, lead: int, inverse: float32) -> tuple[bool, Ints, Ints]:
-    anchor, local, residual = terms
-    positions, levels = np.empty(len(anchor), int32), np.empty(len(anchor), int32)
-    flags, count, nonfinite = _new_flags(len(anchor)), 0, False
-    for tile in range(0, len(anchor), _TILE):
-        _flag_senders(terms, phases, lead, inverse, tile, flags)
-        before, count = count, _collect(flags, tile, positions, count)
-        for entry in range(before, count):
-            i = uint64(positions[entry])
-            group, lane = divmod(uint32(positions[entry] + lead), uint32(GROUP))
-            surplus = (anchor[i] - local[i]) + residual[i]
-            nonfinite |= not abs(surplus) <= float32(MAX_VALUE)
-            level = np.floor(surplus * inverse + _dither(phases[group] + _DITHER_STRIDES[lane]))
-            levels[entry] = min(max(level, -_MAX_LEVEL), _MAX_LEVEL)
-    return not nonfinite, positions[:count].copy(), levels[:count].copy()
+def to_positions(rows: Any, keys: Ints, offsets: Any, shift: int, positions: Ints) -> None:
+    """Write the position that each key stands for. A damaged key's may lie outside its chunk."""
+    for row in rows:
+        entries = slice(offsets[row.number], offsets[row.number + 1])
+        own, out, band, first = keys[entries], positions[entries], 0, 0
+        phases = _phases(row, shift) if len(own) else own
+        for entry in range(len(own)):
+            while own[entry] - first >= len(phases):  # Keys rise, which spares a division.
+                band, first = band + 1, first + len(phases)
+            group = uint64(own[entry] - first)
+            lane = (band - (phases[group] >> 24)) * INVERSE_STRIDE & GROUP - 1
+            out[entry] = int32(group) * GROUP + lane - row.lead
 
 
 @kernel
-def bounded(values: Floats) -> bool:
-    """Whether every value is a number within `MAX_VALUE`."""
-    nonfinite = False
-    for i in range(len(values)):
-        nonfinite |= not abs(values[i]) <= float32(MAX_VALUE)
-    return not nonfinite
+def pack(positions: Ints, levels: Ints, bits: int, words: Ints) -> bool:
+    """Put each level in the low bits of its position, and return whether all fit."""
+    fits = True
+    for i in range(len(levels)):
+        words[i] = positions[i] << bits | levels[i] & (1 << bits) - 1
+        fits &= (abs(levels[i]) < 1 << bits - 1) & (
+            -GROUP < positions[i] < (1 << 32 - bits) - GROUP
+        )
+    return fits
 
 
 @kernel
-def _accumulate(total: Floats, positions: Ints | None, values: Floats, scale: float32) -> None:
-    for i in range(len(values)):
-        if positions is None:
-            total[i] += values[i] * scale
-        else:
-            total[positions[i]] += values[i] * scale
+def _add(rows: Any, targets: Floats, places: Any, parts: Any, scales: Floats, weight: Any) -> None:
+    for row in rows:
+        target, scale, n = _of(targets, row), scales[row.number], row.number
+        positions = places[0][places[1][n] : places[1][n + 1]]
+        values = parts[0][parts[1][n] : parts[1][n + 1]]
+        if not len(positions):
+            for i in range(min(len(values), len(target))):
+                target[i] += float32(values[i]) * scale * weight
+        for i in range(min(len(positions), len(values))):
+            if 0 <= positions[i] < len(target):
+                target[uint32(positions[i])] += float32(values[i]) * scale * weight
 
 
 @kernel
-def _carry(anchor: Floats, local: Floats, residual: Floats, decay: float32) -> None:
-    for i in range(len(anchor)):
-        residual[i] = (anchor[i] - local[i]) + residual[i] * decay
-
-
-@kernel
-def _commit(
-    anchor: Floats,
-    local: Floats,
-    residual: Floats | None,
-    momentum_buffer: Floats | None,
-    total: Floats,
-    decay: float32,
-    divisor: float32,
-    lr: float32,
-    momentum: float32,
-    nesterov: bool,
-) -> int:
-    checksum = int32(0)
-    # numba compiles one version for each choice of None, with no test left in the loop.
-    for i in range(len(anchor)):
-        old = anchor[i]
-        if residual is not None:
-            residual[i] = (old - local[i]) + residual[i] * decay
-        direction = total[i] / divisor
-        if momentum_buffer is not None:
-            momentum_buffer[i] = velocity = momentum_buffer[i] * momentum + direction
-            direction = direction + velocity * momentum if nesterov else velocity
-        anchor[i] = local[i] = new = old - direction * lr
-        total[i] = 0
-        checksum = _add_to_checksum(checksum, new, i)
-    return int(checksum)
+def _step(rows: Any, arrays: Any, settings: Any, divisor: float32) -> Ints:
+    (anchors, totals, addresses), sums = arrays, np.empty(len(rows), int32)
+    for nth, row in enumerate(rows):
+        anchor, total, buffer = _of(anchors, row), _of(totals, row), _part(addresses, row)
+        (lr, momentum, nesterov), has_buffer, summed = settings[row.tensor], len(buffer), int32(0)
+        for i in range(len(anchor)):
+            direction, total[i] = total[i] / divisor, 0
+            if has_buffer:
+                buffer[i] = velocity = buffer[i] * momentum + direction
+                direction = direction + velocity * momentum if nesterov else velocity
+            anchor[i] = new = anchor[i] - direction * lr
+            summed = _add_to_checksum(summed, new, i)
+        sums[nth] = summed
+    return sums
 
 
 @kernel
 def _add_to_checksum(total: int32, weight: float32, position: int) -> int32:
-    x = int32(float32(weight).view(int32) + position * _MIXERS[0])
-    x = int32(int32(x ^ uint32(x) >> 16) * _MIXERS[1])
-    x = int32(int32(x ^ uint32(x) >> 15) * _MIXERS[0])
+    x = int32(float32(weight).view(int32) + position * MIXERS[0])
+    x = int32(int32(x ^ uint32(x) >> 16) * MIXERS[1])
+    x = int32(int32(x ^ uint32(x) >> 15) * MIXERS[0])
     return int32(total + (x ^ uint32(x) >> 16))
 
 
 @kernel
-def _checksum(anchor: Floats) -> int:
-    total = int32(0)
-    for i in range(len(anchor)):
-        total = _add_to_checksum(total, anchor[i], i)
-    return int(total)
-
-
-@partial(kernel, fastmath={"reassoc"})
-def _sum_of_squares(values: Floats) -> float32:
-    total = float32(0)
-    for i in range(len(values)):
-        total += values[i] * values[i]
-    return total
-
-
-# These sample a tensor and sum over the sample. Each call stands for many of numpy's.
+def _checksums(rows: Any, anchors: Floats) -> Ints:
+    sums = np.empty(len(rows), int32)
+    for nth, row in enumerate(rows):
+        anchor, summed = _of(anchors, row), int32(0)
+        for i in range(len(anchor)):
+            summed = _add_to_checksum(summed, anchor[i], i)
+        sums[nth] = summed
+    return sums
 
 
 @kernel
-def gather(anchor: Floats, local: Floats, run: int, stride: int) -> tuple[Floats, Floats]:
-    """The anchor and `anchor - local`, in runs of this length that start `stride` apart."""
-    count = (len(anchor) - run) // stride + 1
-    anchors, movements = np.empty(count * run, float32), np.empty(count * run, float32)
-    for nth in range(count):
-        for k in range(run):
-            source, target = np.uint64(nth * stride + k), np.uint64(nth * run + k)
-            anchors[target], movements[target] = anchor[source], anchor[source] - local[source]
-    return anchors, movements
+def _land(rows: Any, anchors: Floats, addresses: Any, snapshots: Floats, share: float32) -> None:
+    for row in rows:
+        anchor, live, snapshot = _of(anchors, row), _part(addresses, row), _of(snapshots, row)
+        for i in range(len(live)):
+            target = anchor[i] + (live[i] - snapshot[i]) if len(snapshot) else anchor[i]
+            live[i] = target if share == 1 else live[i] - (live[i] - target) * share
 
 
-@kernel
-def products(anchor: Floats, movement: Floats) -> tuple[float, float, float]:
-    """The anchor's dot product with itself, the movement's with itself, and that of the two."""
-    anchors = movements = mixed = 0.0
-    for i in range(len(anchor)):
-        anchors += float64(anchor[i]) ** 2
-        movements += float64(movement[i]) ** 2
-        mixed += float64(anchor[i]) * float64(movement[i])
-    return anchors, movements, mixed
+@intrinsic
+def _pointer(_typing: Any, _address: Any) -> Any:
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], ir.FloatType().as_pointer())
+
+    return types.CPointer(types.float32)(types.int64), emit
 
 
-@kernel
-def fold(values: Floats, sums: NDArray[float64]) -> None:
-    """Cut `values` into rows as long as `sums`, and add the whole ones to it."""
-    for start in range(0, len(values) - len(sums) + 1, len(sums)):
-        for k in range(len(sums)):
-            sums[k] += values[np.uint64(start + k)]
+@intrinsic
+def _copy_row(_typing: Any, _target: Any, _source: Any) -> Any:
+    """Copy `BLOCK` floats between two addresses, without the tests that a loop would begin with."""
+
+    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        line = ir.VectorType(ir.FloatType(), BLOCK)
+        target, source = (builder.inttoptr(each, line.as_pointer()) for each in args)
+        builder.store(builder.load(source, typ=line, align=4), target, align=4)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64), emit
+
+
+@intrinsic
+def _add_product(_typing: Any, c: Any, a: Any, b: Any, _top: Any, _left: Any, _depth: Any) -> Any:
+    """`c += a[:, :depth] @ b[:depth]` for square panels, in the tile of `c` at (top, left).
+
+    numba has no matrix product of its own, and BLAS would be called for every tensor from Python.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector, (*_, top, left, depth) = ir.VectorType(ir.FloatType(), _COLUMNS), args
+        name, kind = f"llvm.fmuladd.v{_COLUMNS}f32", ir.FunctionType(vector, 3 * [vector])
+        multiply_add = cgutils.get_or_insert_function(builder.module, kind, name)
+
+        def at(panel: int, row: Any, column: Any, element: Any = vector) -> Any:
+            data = context.make_array(signature.args[panel])(context, builder, args[panel]).data
+            offset = builder.add(builder.mul(row, row.type(BLOCK)), column)
+            return builder.bitcast(builder.gep(data, [offset]), element.as_pointer())
+
+        rows = [builder.add(top, top.type(r)) for r in range(_ROWS)]
+        tile = [builder.load(at(0, row, left), typ=vector, align=4) for row in rows]
+        sums = [cgutils.alloca_once_value(builder, line) for line in tile]
+        with cgutils.for_range(builder, depth) as loop:
+            line = builder.load(at(2, loop.index, left), typ=vector, align=4)
+            for row, total in zip(rows, sums, strict=True):
+                factor = builder.load(at(1, row, loop.index, vector.element), typ=vector.element)
+                first = builder.insert_element(vector(None), factor, ir.IntType(32)(0))
+                every = ir.VectorType(ir.IntType(32), _COLUMNS)(None)
+                operands = builder.shuffle_vector(first, first, every), line, builder.load(total)
+                builder.store(builder.call(multiply_add, operands), total)
+        for row, total in zip(rows, sums, strict=True):
+            builder.store(builder.load(total), at(0, row, left), align=4)
+        return context.get_dummy_value()
+
+    return types.none(c, a, b, *3 * [types.int64]), emit

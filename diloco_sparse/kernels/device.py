@@ -4,11 +4,14 @@ Work for a GPU goes to the caller's stream, so it runs in the order in which it 
 waits for it as seldom as possible.
 """
 
+import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from importlib import import_module
+from itertools import pairwise
 from typing import Any, TypeVar, cast
 
 import numba
@@ -24,6 +27,9 @@ R = TypeVar("R")
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
 
+_RANGE = 2**18
+"""How many entries are worth handing to a thread."""
+
 
 def kernel(function: F, **options: Any) -> F:
     """Compile without the GIL and with strict IEEE arithmetic, cached on disk where possible."""
@@ -34,21 +40,30 @@ def kernel(function: F, **options: Any) -> F:
         return cast(F, numba.njit(**options)(function))
 
 
-def parallel_map(
-    function: Callable[[T], R], items: Sequence[T], *, threaded: bool = True
-) -> list[R]:
-    """Map on as many threads as torch is set to use, or on this one unless `threaded`."""
-    threads = min(torch.get_num_threads(), len(items)) if threaded else 1
-    if threads <= 1:
+def cores() -> int:
+    """As many as torch is set to use. Beside a GPU, all of the rank's: torchrun sets only one."""
+    if not torch.cuda.is_initialized():
+        return torch.get_num_threads()
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return max((usable or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), torch.get_num_threads())
+
+
+def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    if (threads := min(cores(), len(items))) <= 1:
         return [function(item) for item in items]
     with ThreadPoolExecutor(threads, "diloco-sparse") as pool:
         return list(pool.map(function, items))
 
 
+def parallel_ranges(function: Callable[[slice], R], offsets: NDArray[np.int64]) -> list[R]:
+    """Map over ranges of chunks with about as many entries each, given where each one's begin."""
+    cuts = np.unique(np.searchsorted(offsets, np.arange(_RANGE, offsets[-1], _RANGE)))
+    return parallel_map(function, [slice(*ends) for ends in pairwise([0, *cuts, len(offsets) - 1])])
+
+
 def parallel_stream(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
     """Like `parallel_map`, but lazy: it runs only as far ahead as keeps the threads busy."""
-    threads = min(torch.get_num_threads(), len(items))
-    if threads <= 1:
+    if (threads := min(cores(), len(items))) <= 1:
         yield from map(function, items)
         return
     with ThreadPoolExecutor(threads, "diloco-sparse") as pool:
@@ -76,17 +91,6 @@ def put(array: NDArray[Any], device: torch.device) -> Tensor:
     return upload(torch.from_numpy(array), device)
 
 
-def write_back(home: Tensor | None, values: Tensor | None) -> None:
-    """Copy `values` back to `home`, which they were uploaded from. Read `home` after `wait`."""
-    if home is not None and values is not None and values is not home:
-        home.copy_(values, non_blocking=values.is_cuda)
-
-
-def download(tensor: Tensor) -> Tensor:
-    """Start to copy a tensor to the host. The copy may be read after the next `wait`."""
-    return tensor if tensor.is_cpu else tensor.to("cpu", non_blocking=tensor.is_cuda)
-
-
 def wait(devices: Iterable[torch.device]) -> None:
     """Wait until these devices have finished their queued work."""
     for device in set(devices):
@@ -96,23 +100,18 @@ def wait(devices: Iterable[torch.device]) -> None:
 
 def fetch(tensors: Sequence[Tensor]) -> list[Tensor]:
     """Copy tensors to the host, with one wait for all of them."""
-    copies = [download(tensor) for tensor in tensors]
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
     wait(tensor.device for tensor in tensors)
     return copies
 
 
-def has_gpu_kernels(tensor: Tensor) -> bool:
-    """Whether the Triton kernels can work on this tensor."""
-    return tensor.is_cuda and _triton_works(tensor.device)
-
-
 @cache
-def _triton_works(device: torch.device) -> bool:
+def has_triton(device: torch.device) -> bool:
     """Try a kernel: Triton may be absent, lack a C compiler, or not know the GPU."""
+    if device.type != "cuda":
+        return False
     try:
-        from diloco_sparse.kernels import gpu
-
-        gpu.checksum(torch.ones(1, dtype=torch.float32, device=device))
+        import_module(f"{__package__}.gpu").try_out(device)
     except Exception as error:
         warnings.warn(
             f"Triton does not work on {device}, so slower code runs: {error}", stacklevel=1

@@ -5,6 +5,8 @@ that follows the recent gaps leaves a quotient with the same distribution everyw
 Huffman table suits a whole payload. docs/reference/formats.md gives the layout.
 """
 
+from typing import Any
+
 import numpy as np
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 from numpy import int32, uint8, uint32
@@ -34,7 +36,24 @@ def _shift(recent: int) -> int:
 def split(keys: Ints, levels: Ints, size: int) -> tuple[NDArray[uint8], NDArray[uint32]]:
     """Code the rising keys and non-zero levels of a chunk of `size` weights."""
     symbols = np.empty(len(keys), uint8)
-    words = np.empty(MAX_WORDS_PER_ENTRY * len(keys) + 1, uint32)
+    words, _ = split_all(keys, levels, np.array([0, len(keys)]), np.array([size]), symbols)
+    return symbols, words
+
+
+@kernel
+def split_all(keys: Ints, levels: Ints, offsets: Any, sizes: Any, symbols: Any) -> tuple[Any, Any]:
+    """Write the symbols of some chunks, and return their words and how many each has."""
+    words = np.empty(MAX_WORDS_PER_ENTRY * (offsets[-1] - offsets[0]) + 1, uint32)
+    counts, end = np.empty(len(sizes), np.int64), 0
+    for nth, size in enumerate(sizes):
+        own = slice(offsets[nth], offsets[nth + 1])
+        counts[nth] = _split(keys[own], levels[own], size, symbols[own], words[end:])
+        end += counts[nth]
+    return words[:end].copy(), counts
+
+
+@kernel
+def _split(keys: Ints, levels: Ints, size: int, symbols: Any, words: Any) -> int:
     written = pending = filled = 0
     previous, negative, recent = -1, False, 8 * (size // max(len(keys), 1))
     for entry in range(len(keys)):
@@ -62,7 +81,7 @@ def split(keys: Ints, levels: Ints, size: int) -> tuple[NDArray[uint8], NDArray[
         symbols[entry] = quotient << 3 | (magnitude - 1) << 1 | ((levels[entry] < 0) != negative)
         previous, negative, recent = keys[entry], levels[entry] < 0, recent + gap - (recent >> 3)
     words[written] = pending
-    return symbols, words[: written + (filled > 0)].copy()
+    return written + (filled > 0)
 
 
 @kernel
@@ -78,6 +97,23 @@ def _read(words: NDArray[uint32], cursor: int, width: int) -> int:
 def join(symbols: NDArray[uint8], words: NDArray[uint32], size: int) -> tuple[bool, Ints, Ints]:
     """Undo `split`. The flag is false unless all keys are below `size` and all words were used."""
     keys, levels = np.empty(len(symbols), int32), np.empty(len(symbols), int32)
+    return _join(symbols, words, size, keys, levels), keys, levels
+
+
+@kernel
+def join_all(symbols: Any, words: Any, offsets: Any, sizes: Any, entries: Any) -> bool:
+    """Write the keys and levels of some chunks, given the offsets of their symbols and words."""
+    for nth, size in enumerate(sizes):
+        own, bits = slice(offsets[nth, 0], offsets[nth + 1, 0]), offsets[nth : nth + 2, 1]
+        if not _join(
+            symbols[own], words[bits[0] : bits[1]], size, entries[0][own], entries[1][own]
+        ):
+            return False
+    return True
+
+
+@kernel
+def _join(symbols: Any, words: Any, size: int, keys: Ints, levels: Ints) -> bool:
     cursor = 0
     previous, sign, recent = -1, 1, 8 * (size // max(len(symbols), 1))
     for entry in range(len(symbols)):
@@ -97,7 +133,7 @@ def join(symbols: NDArray[uint8], words: NDArray[uint32], size: int) -> tuple[bo
         gap = quotient << width | remainder
         previous, recent = previous + gap + 1, recent + gap - (recent >> 3)
         if previous >= size:
-            return False, keys, levels
+            return False
         sign *= 1 - 2 * (symbol & 1)
         keys[entry], levels[entry] = previous, sign * magnitude
-    return (cursor + 31) >> 5 == len(words), keys, levels
+    return (cursor + 31) >> 5 == len(words)

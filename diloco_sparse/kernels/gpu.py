@@ -1,10 +1,10 @@
-"""The kernels of `reference` in Triton. They give the same bits, and none waits for the GPU.
+"""The kernels of `reference` in Triton, for FP32 and BF16 tensors. Only `quantize` waits.
 
-A selection is compacted on the device, into a list of a size that the caller guesses. Each program
-reserves its part of the list with one atomic add, so the host sorts what arrives.
+Each is one launch for a whole table. The grid has a row of programs for each chunk, as long as the
+largest needs, and those beyond their chunk's end return at once.
 """
 
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,191 +12,384 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from diloco_sparse.kernels import device, reference
-from diloco_sparse.kernels.reference import Pending, Selected, Selection, SgdParams, Terms
+from diloco_sparse import rule
+from diloco_sparse.kernels import cpu, device, reference
+from diloco_sparse.kernels import table as tables
+from diloco_sparse.kernels.device import Ints
+from diloco_sparse.kernels.table import Deltas, Row, Sgd, Shaping, Table, Tensors, Terms
 
-Value: TypeAlias = tl.tensor
-"""In a kernel: a number, a pointer, or a block of either."""
-
-_BLOCK = tl.constexpr(2048)
-_HEADER = tl.constexpr(2)
-"""A list begins with the number of entries and the number of surpluses that are not finite."""
-_GROUP, _STRIDE = tl.constexpr(reference.GROUP), tl.constexpr(reference.STRIDE)
-_MAX_LEVEL, _MAX_VALUE = tl.constexpr(reference.MAX_LEVEL), tl.constexpr(reference.MAX_VALUE)
-_FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, reference.MIXERS)
-
-
-def quantize(terms: Terms, phases: Tensor, lead: int, step: float) -> Selected:
-    found = terms.anchor.new_zeros(_HEADER.value + terms.capacity, dtype=torch.int64)
-    _launch(_quantize, *terms[:3], phases, lead, 1 / step, found, terms.capacity)
-    return _read_later(found, torch.int32)
-
-
-def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: float) -> None:
-    _launch(_accumulate, values, total, positions, float(scale))
+_FIELDS = tl.constexpr(len(Row._fields))
+_NUMBER, _TENSOR, _BEGIN, _OFFSET, _SIZE, _LEAD = map(tl.constexpr, range(6))
+_SEED, _ROW, _HEIGHT, _WIDTH, _DOWN, _ACROSS = map(tl.constexpr, range(6, 12))
+_RUN, _GROUPS, _BLOCK = map(tl.constexpr, (2048, 32, rule.BLOCK))
+"""What one program takes: a run of weights, some groups of the dither, or a block of rows."""
+_LEVEL_BITS = tl.constexpr(9)
+"""A level of so many bits crosses the bus in one word with its position."""
+_GROUP, _INVERSE_STRIDE = map(tl.constexpr, (tables.GROUP, tables.INVERSE_STRIDE))
+_MAX_LEVEL, _PRODUCTS, _FOLDS = map(tl.constexpr, (tables.MAX_LEVEL, tables.PRODUCTS, tables.FOLDS))
+_FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, tables.MIXERS)
+_DAMPING, _MAX_GAIN = map(tl.constexpr, (rule.BLOCK / rule.DAMPING, rule.MAX_GAIN))
 
 
-def carry(terms: Terms) -> None:
-    _launch(_carry, *terms[:3], float(terms.decay))
+norm = reference.norm
 
 
-def commit(terms: Terms, momentum: Tensor | None, total: Tensor, sgd: SgdParams) -> Pending[int]:
-    anchor, local, residual, decay, _ = terms
-    numbers = map(float, (decay, sgd.divisor, sgd.lr, sgd.momentum))
-    optional = residual if len(residual) else None, momentum
-    _launch(_commit, anchor, local, *optional, total, *numbers, sgd.nesterov)
-    return checksum(anchor)
+def read(table: Table, weights: Tensors, out: Tensor) -> None:
+    _launch(_read, table, _runs(table), weights.addresses(), out)
 
 
-def checksum(anchor: Tensor) -> Pending[int]:
-    total = anchor.new_zeros(1, dtype=torch.int64)
-    _launch(_checksum, anchor, total)
-    return reference.later(total.int())
+def sample(table: Table, anchor: Tensor, weights: Tensors, residual: Tensor | None) -> Tensor:
+    sums = anchor.new_empty((len(table.rows), tables.PRODUCTS + tables.FOLDS), dtype=torch.float64)
+    _launch(_sample, table, 1, anchor, weights.addresses(), residual, sums)
+    return sums
 
 
-def sum_of_squares(values: Tensor) -> Pending[float]:
-    return reference.later(torch.linalg.vector_norm(values).square())
+def row_means(table: Table, tensors: Tensors, out: Tensor) -> None:
+    _launch(_row_means, table, _blocks(table), tensors.addresses(), out)
 
 
-def _launch(kernel: Any, first: Tensor, *others: object) -> None:
-    """Launch a kernel over the elements of `first`."""
-    if size := len(first):
+def surplus(
+    table: Table, anchor: Tensor, weights: Tensors, residual: Any, shaping: Shaping, out: Tensor
+) -> Tensor:
+    peaks = anchor.new_zeros((len(table.rows), 2), dtype=torch.int32)
+    state, factors = (anchor, residual, out), (float(shaping.scale), float(shaping.keep))
+    _launch(
+        _surplus, table, _blocks(table), weights.addresses(), state, shaping[:2], factors, peaks
+    )
+    return peaks.view(torch.float32)
+
+
+def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> tuple[Ints, ...]:
+    """Count the entries in each band of each program, sum the counts, and write. Nothing sorts."""
+    programs = -(-(table.records["lead"] + table.records["size"]) // (_GROUPS * _GROUP).value)
+    firsts = device.put(np.cumsum([0, *programs]) * tables.GROUP, values.device)
+    cells = values.new_zeros(1 + programs.sum() * tables.GROUP, dtype=torch.int32)
+    operands = table, int(programs.max()), values, inverses, shift | 2**32, firsts, cells
+    _launch(_quantize, *operands, None)
+    ends = device.fetch([cells.cumsum_(0)[firsts]])[0].numpy()
+    keys = values.new_empty(ends[-1] + 1, dtype=torch.int32)  # An empty tensor has no address.
+    _launch(_quantize, *operands, (keys, levels := torch.empty_like(keys, dtype=torch.int16)))
+    found = device.fetch([keys, levels])
+    return np.diff(ends), found[0].numpy()[:-1], found[1].numpy()[:-1].astype(np.int32)
+
+
+def stage(deltas: Deltas, where: torch.device) -> None:
+    if deltas.staged is not None:
+        return
+    (positions, places), (values, offsets) = deltas.positions, deltas.values
+    words = torch.empty(len(values) + 1, dtype=torch.int32, device="cpu", pin_memory=True)
+
+    def pack(chunks: slice) -> bool:
+        part = slice(offsets[chunks.start], offsets[chunks.stop])
+        return cpu.pack(positions[part], values[part], _LEVEL_BITS.value, words.numpy()[part])
+
+    is_levels = values.dtype == np.int32 and np.array_equal(places, offsets)
+    if is_levels and all(device.parallel_ranges(pack, offsets)):
+        entries = [device.upload(words, where)]
+    else:
+        arrays = (
+            np.append(positions, np.int32(0)),
+            np.append(values.astype(np.float32), np.float32(0)),
+        )
+        entries = [device.put(array, where) for array in arrays]
+    bounds = device.put(np.stack([places, offsets], 1), where)
+    deltas.staged = bounds, device.put(deltas.scales, where), *entries
+
+
+def add(table: Table, target: Tensor, terms: Terms) -> None:
+    for deltas, weight in terms:
+        stage(deltas, target.device)
+        programs = _programs(deltas.values.sizes[table.records["number"]], _RUN.value)
+        _launch(_add, table, programs, target, deltas.staged, float(weight))
+
+
+def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
+    add(table, total := torch.zeros_like(anchor), terms)
+    momenta = sgd.momenta.addresses() if sgd.momenta.device == anchor.device else None
+    _launch(_step, table, _runs(table), anchor, total, momenta, sgd.settings, float(sgd.divisor))
+    return checksum(table, anchor)
+
+
+def checksum(table: Table, anchor: Tensor) -> Tensor:
+    sums = anchor.new_zeros(len(table.rows), dtype=torch.int32)
+    _launch(_checksum, table, _runs(table), anchor, sums)
+    return sums
+
+
+def land(table: Table, anchor: Tensor, weights: Tensors, snapshot: Any, alpha: float) -> None:
+    _launch(_land, table, _runs(table), weights.addresses(), anchor, snapshot, 1.0 - alpha)
+
+
+def try_out(where: torch.device) -> None:
+    """Raise unless the hardest kernel compiles for a GPU, and computes there what it should."""
+    table = Table([Row(0, 0, 0, 0, 7000, height=70, width=100, down=100)])
+    host = torch.arange(21000, dtype=torch.float32, device="cpu").square().sin().view(3, -1)
+    results = []
+    for run, (anchor, local, out) in (surplus, host.to(where)), (reference.surplus, host.clone()):
+        shaping = Shaping(anchor.new_tensor([[1.4, 0.1]]), anchor.abs(), 1.0, 1.0)
+        run(table, anchor, Tensors([local]), out, shaping, out)
+        results.append(out.cpu())
+    torch.testing.assert_close(*results, rtol=0.02, atol=0.02)
+
+
+def _launch(kernel: Any, table: Table, programs: int, first: Tensor, *others: object) -> None:
+    if table.rows:
         with torch.cuda.device_of(first):
-            grid = (triton.cdiv(size, _BLOCK.value),)
-            kernel[grid](size, first, *others, num_warps=8, enable_fp_fusion=False)
+            launch = kernel[len(table.rows), programs]
+            launch(table.on(first.device), first, *others, num_warps=8, enable_fp_fusion=False)
 
 
-def _read_later(found: Tensor, dtype: torch.dtype) -> Selected:
-    found = device.download(found)
+def _programs(sizes: Any, each: int) -> int:
+    return -(-int(sizes.max(initial=1)) // each)
 
-    def read() -> Selection | None:
-        (count, nonfinite), entries = np.split(found.numpy(), [_HEADER.value])
-        if nonfinite:
-            return None
-        entries = np.sort(entries[:count])
-        positions, values = (torch.from_numpy(half).int() for half in (entries >> 32, entries))
-        return Selection(positions, values.view(dtype), int(count) - len(entries))
 
-    return read
+def _runs(table: Table) -> int:
+    return _programs(table.records["size"], _RUN.value)
+
+
+def _blocks(table: Table) -> int:
+    return _programs(table.records["height"], rule.BLOCK)
 
 
 @triton.jit
-def _indices(size: Value) -> tuple[Value, Value]:
-    i = tl.program_id(0).to(tl.int64) * _BLOCK + tl.arange(0, _BLOCK)
-    return i, i < size
+def _field(table: Any, field: tl.constexpr) -> Any:
+    return tl.load(table + tl.program_id(0) * _FIELDS + field)
+
+
+@triton.jit
+def _run(table: Any) -> Any:
+    """This program's weights: where they lie in the chunk and the state, and which exist."""
+    i = tl.program_id(1) * _RUN + tl.arange(0, _RUN)
+    return i, _field(table, _OFFSET) + i, i < _field(table, _SIZE)
+
+
+@triton.jit
+def _panel(table: Any, rows: Any, left: Any) -> Any:
+    """Where a square panel of the chunk's matrix lies in the chunk, and which elements exist."""
+    rows, columns = rows[:, None], left + tl.arange(0, _BLOCK)[None, :]
+    inside = (rows < _field(table, _HEIGHT)) & (columns < _field(table, _WIDTH))
+    return rows * _field(table, _DOWN) + columns * _field(table, _ACROSS), inside
+
+
+@triton.jit
+def _weights(table: Any, addresses: Any, i: Any, inside: Any) -> Any:
+    """Load from the chunk's part of its tensor, as FP32."""
+    entry, i = addresses + 3 * _field(table, _TENSOR), i + _field(table, _BEGIN)
+    if tl.load(entry + 1) != 0:
+        bits = tl.load(tl.load(entry).to(tl.pointer_type(tl.int16)) + i, inside, 0)
+        values = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
+    else:
+        values = tl.load(tl.load(entry).to(tl.pointer_type(tl.float32)) + i, inside, 0.0)
+    return values
+
+
+@triton.jit
+def _to_bf16(values: Any) -> Any:
+    """Round to nearest, ties to even, on the bits: a compiler may drop a cast there and back."""
+    bits = values.to(tl.int32, bitcast=True)
+    return tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
+
+
+@triton.jit
+def _moved(table: Any, addresses: Any, anchor: Any, i: Any, inside: Any) -> Any:
+    """The anchor and the movement. Both are zero outside the chunk."""
+    start = old = tl.load(anchor + _field(table, _OFFSET) + i, inside, 0.0)
+    dropped = tl.load(addresses + 3 * _field(table, _TENSOR) + 2)
+    if dropped == 16:
+        start = (_to_bf16(old) << 16).to(tl.float32, bitcast=True)
+    if dropped == 13:
+        start = old.to(tl.float16).to(tl.float32)
+    return old, start - _weights(table, addresses, i, inside)
+
+
+@triton.jit
+def _read(table: Any, addresses: Any, out: Any) -> None:
+    i, at, inside = _run(table)
+    tl.store(out + at, _weights(table, addresses, i, inside), inside)
+
+
+@triton.jit
+def _sample(table: Any, anchor: Any, addresses: Any, residual: Any, sums: Any) -> None:
+    width, count = _field(table, _WIDTH), _field(table, _HEIGHT) * _field(table, _WIDTH)
+    lanes, places, done = tl.arange(0, _FOLDS), tl.arange(0, _RUN // _FOLDS), 0 * count
+    products, folds = tl.zeros([_FOLDS], tl.float64), tl.zeros([_FOLDS], tl.float64)
+    while done < count:
+        nth = done + places[:, None] * _FOLDS + lanes[None, :]
+        i = nth // width * _field(table, _DOWN) + nth % width
+        a, m = _moved(table, addresses, anchor, i, nth < count)
+        r = 0 * a
+        if residual is not None:
+            r = tl.load(residual + _field(table, _OFFSET) + i, nth < count, 0.0)
+        a, m, r = a.to(tl.float64), m.to(tl.float64), r.to(tl.float64)
+        terms = a * a, m * m, a * m, r * r, r * m
+        for k in tl.static_range(_PRODUCTS):
+            products += tl.where(lanes == k, tl.sum(terms[k]), 0.0)
+        folds += tl.sum(tl.where(nth < count - count % _FOLDS, m, 0.0), 0)
+        done += _RUN
+    sums += tl.program_id(0) * (_PRODUCTS + _FOLDS)
+    tl.store(sums + lanes, products, lanes < _PRODUCTS)
+    tl.store(sums + _PRODUCTS + lanes, folds)
+
+
+@triton.jit
+def _row_means(table: Any, addresses: Any, out: Any) -> None:
+    top, height, width = tl.program_id(1) * _BLOCK, _field(table, _HEIGHT), _field(table, _WIDTH)
+    if (top >= height) | (tl.load(addresses + 3 * _field(table, _TENSOR)) == 0):
+        return
+    rows, sums, left = top + tl.arange(0, _BLOCK), tl.zeros([_BLOCK, _BLOCK], tl.float32), 0 * width
+    while left < width:
+        i, inside = _panel(table, rows, left)
+        sums += _weights(table, addresses, i, inside)
+        left += _BLOCK
+    tl.store(out + _field(table, _ROW) + rows, tl.sum(sums, 1) / width, rows < height)
+
+
+@triton.jit
+def _mixer(gram: Any, stretch: Any) -> Any:
+    """`rule.mixers` without the rows' weights.
+
+    Sweeping out each pivot in turn leaves `2 - flat`. It needs no pivoting, as the damped matrix is
+    well conditioned. And `flat @ gram` is `(1 - flat) / _DAMPING`, which spares a product.
+    """
+    lanes = tl.arange(0, _BLOCK)
+    identity = (lanes[:, None] == lanes[None, :]).to(tl.float32)
+    matrix = identity + gram / tl.maximum(tl.sum(gram * identity), 1e-37) * _DAMPING
+    for k in range(_BLOCK):
+        line, unit = tl.sum(tl.where(lanes[:, None] == k, matrix, 0.0), 0), lanes == k
+        pivot = line - unit.to(tl.float32)
+        matrix -= pivot[:, None] * (pivot / tl.sum(tl.where(unit, line, 0.0)))[None, :]
+    flat = 2 * identity - matrix
+    energy = tl.maximum(tl.sum(flat * (identity - flat)) / _DAMPING, _MAX_GAIN**-2)
+    return identity / tl.sqrt(stretch) + flat * tl.sqrt((stretch * stretch - 1) / energy)
+
+
+@triton.jit
+def _magnitude(values: Any) -> Any:
+    """As integers, the bits of floats have their order. NaN becomes infinity."""
+    return tl.minimum(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7F800000)
 
 
 @triton.jit
 def _surplus(
-    anchor: Value, local: Value, residual: Value, i: Value, inside: Value
-) -> tuple[Value, Value]:
-    """Load the anchor and the surplus. Both are zero past the end, so nothing is chosen there."""
-    old = tl.load(anchor + i, inside, 0.0)
-    movement = old - tl.load(local + i, inside, 0.0)
-    return old, movement + tl.load(residual + i, inside, 0.0)
-
-
-@triton.jit
-def _append(
-    found: Value, capacity: Value, i: Value, bits: Value, chosen: Value, surplus: Value
+    table: Any, addresses: Any, state: Any, shaping: Any, factors: Any, peaks: Any
 ) -> None:
-    """Append the chosen elements to the list, each as an int64 of its position and its 32 bits."""
-    flags = chosen.to(tl.int32)
-    start = tl.atomic_add(found, tl.sum(flags, 0).to(tl.int64), sem="relaxed")
-    at = start + tl.cumsum(flags, 0) - 1
-    entries = (i << 32) | (bits.to(tl.int64) & 0xFFFFFFFF)
-    tl.store(found + _HEADER + at, entries, chosen & (at < capacity))
-    nonfinite = tl.sum(tl.where(tl.abs(surplus) <= _MAX_VALUE, 0, 1), 0)
-    tl.atomic_add(found + 1, nonfinite.to(tl.int64), nonfinite > 0, sem="relaxed")
+    top, height, width = tl.program_id(1) * _BLOCK, _field(table, _HEIGHT), _field(table, _WIDTH)
+    if top >= height:
+        return
+    rows, own = top + tl.arange(0, _BLOCK), shaping[0] + 2 * _field(table, _TENSOR)
+    stretch, decay, mixer = tl.load(own), tl.load(own + 1), tl.zeros([_BLOCK, _BLOCK], tl.float32)
+    if stretch > 0:
+        left = 0 * width
+        while left < width:
+            i, inside = _panel(table, rows, left)
+            old, moved = _moved(table, addresses, state[0], i, inside)
+            mixer += tl.dot(moved - decay * old, tl.trans(moved - decay * old))
+            left += _BLOCK
+        weights = tl.load(shaping[1] + _field(table, _ROW) + rows, rows < height, 0.0)
+        mixer = _mixer(mixer, stretch) * weights[:, None]
+    left, furthest, largest = 0 * width, 0 * _magnitude(mixer), 0 * _magnitude(mixer)
+    while left < width:
+        i, inside = _panel(table, rows, left)
+        old, update = _moved(table, addresses, state[0], i, inside)
+        furthest = tl.maximum(furthest, _magnitude(update))
+        if stretch > 0:
+            update = decay * old + tl.dot(mixer, update - decay * old)
+        at, values = _field(table, _OFFSET) + i, update * factors[0]
+        if state[1] is not None:
+            values += tl.load(state[1] + at, inside, 0.0) * factors[1]
+        largest = tl.maximum(largest, _magnitude(values))
+        tl.store(state[2] + at, values, inside)
+        left += _BLOCK
+    tl.atomic_max(peaks + 2 * tl.program_id(0), tl.max(furthest), sem="relaxed")
+    tl.atomic_max(peaks + 2 * tl.program_id(0) + 1, tl.max(largest), sem="relaxed")
 
 
-@triton.jit
-def _divide(dividend: Value, divisor: Value) -> Value:
-    """The FP32 quotient, rounded as on a CPU.
-
-    Triton's `/` is approximate in FP32, and before Triton 3.6 `tl.div_rn` flushes subnormals. FP64
-    has more than twice the digits, so rounding its quotient again gives the same bits.
-    """
-    return (dividend.to(tl.float64) / tl.cast(divisor, tl.float32).to(tl.float64)).to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["lead", "capacity"])
+@triton.jit(do_not_specialize=["shift"])
 def _quantize(
-    size: Value,
-    anchor: Value,
-    local: Value,
-    residual: Value,
-    phases: Value,
-    lead: Value,
-    inverse: Value,
-    found: Value,
-    capacity: Value,
+    table: Any, values: Any, inverses: Any, shift: Any, firsts: Any, cells: Any, entries: Any
 ) -> None:
-    i, inside = _indices(size)
-    _, surplus = _surplus(anchor, local, residual, i, inside)
-    at = i + lead
-    fraction = (tl.load(phases + at // _GROUP, inside, 0) + ((at * _STRIDE) << 24)) & 0xFFFFFFFF
-    dither = (fraction >> 8).to(tl.int32).to(tl.float32) * 2.0**-24
-    steps = surplus * tl.cast(inverse, tl.float32) + dither
-    steps = tl.where(steps < _MAX_LEVEL, steps, _MAX_LEVEL)
-    steps = tl.where(steps > -_MAX_LEVEL, steps, -_MAX_LEVEL)
-    # tl.floor would flush a negative subnormal to zero.
-    levels = steps.to(tl.int32)
+    """A tile has a row for each group, and a column for each band: the top byte of the dither."""
+    lead, size = _field(table, _LEAD), _field(table, _SIZE)
+    count, bands = tl.cdiv(lead + size, _GROUP), tl.arange(0, _GROUP)
+    if tl.program_id(1) * _GROUPS >= count:
+        return
+    groups = tl.program_id(1) * _GROUPS + tl.arange(0, _GROUPS)[:, None]
+    x = _field(table, _SEED) + groups & 0xFFFFFFFF
+    x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
+    x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
+    phases = (((x ^ x >> 16) + shift & 0xFFFFFFFF) >> 8).to(tl.int32)
+    i = groups * _GROUP + ((bands[None, :] - (phases >> 16)) * _INVERSE_STRIDE & _GROUP - 1) - lead
+    steps = tl.load(values + _field(table, _OFFSET) + i, (i >= 0) & (i < size), 0.0)
+    steps *= tl.load(inverses + _field(table, _NUMBER))
+    steps += (bands[None, :] << 16 | phases & 0xFFFF).to(tl.float32) * 2.0**-24
+    steps = tl.minimum(tl.maximum(steps, -_MAX_LEVEL), _MAX_LEVEL)
+    levels = steps.to(tl.int32)  # tl.floor would flush a negative subnormal to zero.
     levels -= (levels.to(tl.float32) > steps).to(tl.int32)
-    _append(found, capacity, i, levels, levels != 0, surplus)
+    chosen = (levels != 0).to(tl.int32)
+    cells += tl.load(firsts + tl.program_id(0)) + tl.program_id(1)
+    if entries is None:
+        tl.store(cells + bands * tl.cdiv(count, _GROUPS) + 1, tl.sum(chosen, 0))
+    else:
+        at = tl.load(cells + bands * tl.cdiv(count, _GROUPS))[None, :] + tl.cumsum(chosen, 0) - 1
+        tl.store(entries[0] + at, (bands[None, :] * count + groups).to(tl.int32), levels != 0)
+        tl.store(entries[1] + at, levels.to(tl.int16), levels != 0)
 
 
 @triton.jit
-def _accumulate(size: Value, values: Value, total: Value, positions: Value, scale: Value) -> None:
-    i, inside = _indices(size)
-    at = total + i if positions is None else total + tl.load(positions + i, inside, 0)
-    tl.store(at, tl.load(at, inside) + tl.load(values + i, inside) * scale, inside)
+def _add(table: Any, target: Any, staged: Any, weight: Any) -> None:
+    nth, offsets = _run(table)[0], staged[0] + 2 * _field(table, _NUMBER)
+    inside = nth < tl.load(offsets + 3) - tl.load(offsets + 1)
+    listed = nth < tl.load(offsets + 2) - tl.load(offsets)
+    i = tl.load(staged[2] + tl.load(offsets) + nth, listed, 0)
+    if len(staged) == 3:
+        values = (i << 32 - _LEVEL_BITS >> 32 - _LEVEL_BITS).to(tl.float32)
+        i >>= _LEVEL_BITS
+        i &= (1 << 32 - _LEVEL_BITS) - 1
+    else:
+        values = tl.load(staged[3] + tl.load(offsets + 1) + nth, inside, 0.0)
+        i = tl.where(listed, i, nth)
+    inside &= (i >= 0) & (i < _field(table, _SIZE))
+    at, scale = target + _field(table, _OFFSET) + i, tl.load(staged[1] + _field(table, _NUMBER))
+    tl.store(at, tl.load(at, inside) + values * scale * weight, inside)
 
 
 @triton.jit
-def _carry(size: Value, anchor: Value, local: Value, residual: Value, decay: Value) -> None:
-    i, inside = _indices(size)
-    moved = tl.load(anchor + i, inside) - tl.load(local + i, inside)
-    tl.store(residual + i, moved + tl.load(residual + i, inside) * decay, inside)
+def _step(table: Any, anchor: Any, total: Any, momenta: Any, settings: Any, divisor: Any) -> None:
+    (i, at, inside), tensor = _run(table), _field(table, _TENSOR)
+    # Triton's `/` is approximate in FP32. Rounding FP64's quotient again gives a CPU's bits.
+    exact = tl.load(total + at, inside).to(tl.float64) / tl.cast(divisor, tl.float32).to(tl.float64)
+    direction, own = exact.to(tl.float32), settings + 3 * tensor
+    if momenta is not None and tl.load(momenta + 3 * tensor) != 0:
+        buffer = tl.load(momenta + 3 * tensor).to(tl.pointer_type(tl.float32))
+        velocity = _weights(table, momenta, i, inside) * tl.load(own + 1) + direction
+        tl.store(buffer + _field(table, _BEGIN) + i, velocity, inside)
+        ahead = direction + velocity * tl.load(own + 1)
+        direction = tl.where(tl.load(own + 2) != 0, ahead, velocity)
+    tl.store(anchor + at, tl.load(anchor + at, inside) - direction * tl.load(own), inside)
 
 
 @triton.jit
-def _commit(
-    size: Value,
-    anchor: Value,
-    local: Value,
-    residual: Value,
-    momentum_buffer: Value,
-    total: Value,
-    decay: Value,
-    divisor: Value,
-    lr: Value,
-    momentum: Value,
-    nesterov: tl.constexpr,
-) -> None:
-    i, inside = _indices(size)
-    old = tl.load(anchor + i, inside)
-    if residual is not None:
-        moved = old - tl.load(local + i, inside)
-        tl.store(residual + i, moved + tl.load(residual + i, inside) * decay, inside)
-    direction = _divide(tl.load(total + i, inside), divisor)
-    if momentum_buffer is not None:
-        velocity = tl.load(momentum_buffer + i, inside) * momentum + direction
-        tl.store(momentum_buffer + i, velocity, inside)
-        direction = direction + velocity * momentum if nesterov else velocity
-    new = old - direction * lr
-    # Where the tensors are aligned differently, one thread may load what another stores.
-    tl.debug_barrier()
-    tl.store(anchor + i, new, inside)
-    tl.store(local + i, new, inside)
-    tl.store(total + i, 0.0, inside)
-
-
-@triton.jit
-def _checksum(size: Value, anchor: Value, total: Value) -> None:
-    i, inside = _indices(size)
-    x = tl.load(anchor + i, inside).to(tl.int32, bitcast=True) + i.to(tl.int32) * _FIRST_MIXER
+def _checksum(table: Any, anchor: Any, sums: Any) -> None:
+    i, at, inside = _run(table)
+    x = tl.load(anchor + at, inside).to(tl.int32, bitcast=True) + i * _FIRST_MIXER
     x = (x ^ ((x >> 16) & 0xFFFF)) * _SECOND_MIXER
     x = (x ^ ((x >> 15) & 0x1FFFF)) * _FIRST_MIXER
     x ^= (x >> 16) & 0xFFFF
-    tl.atomic_add(total, tl.sum(tl.where(inside, x, 0).to(tl.int64), 0), sem="relaxed")
+    tl.atomic_add(sums + tl.program_id(0), tl.sum(tl.where(inside, x, 0)), sem="relaxed")
+
+
+@triton.jit
+def _land(table: Any, addresses: Any, anchor: Any, snapshot: Any, share: Any) -> None:
+    (i, at, inside), entry = _run(table), addresses + 3 * _field(table, _TENSOR)
+    target = tl.load(anchor + at, inside)
+    if snapshot is not None:
+        target += _weights(table, addresses, i, inside) - tl.load(snapshot + at, inside)
+    if share != 1:
+        live = _weights(table, addresses, i, inside)
+        target = live - (live - target) * share
+    i += _field(table, _BEGIN)
+    if tl.load(entry + 1) != 0:
+        halves = tl.load(entry).to(tl.pointer_type(tl.int16))
+        tl.store(halves + i, _to_bf16(target).to(tl.int16), inside)
+    else:
+        tl.store(tl.load(entry).to(tl.pointer_type(tl.float32)) + i, target, inside)

@@ -1,178 +1,194 @@
-"""The kernels in plain torch, for any device. This file is their specification.
+"""The kernels in plain torch, which is their specification. They also serve odd tensors.
 
-Every tensor is flat and contiguous: FP32 for weights, int32 for positions, levels and phases.
-Each multiply and add is an operation of its own, never fused, so that islands on different
-hardware round alike.
-
-The *surplus* of a weight is `(anchor - local) + residual`: how far the island moved it, plus
-what the island held back before.
-
-Results for the host are returned as `Pending`, so that one wait for a GPU serves many kernels.
+State is flat FP32, cut to the table's span. Each multiply and add is an operation of its own, never
+fused, so that islands on different hardware round alike. Only the own outer step's products, and
+sums that are estimates, may differ in their last bits. A result may be read after `device.fetch`.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from diloco_sparse import rule
 from diloco_sparse.kernels import device
-
-T = TypeVar("T")
-Pending = Callable[[], T]
-"""A result on its way to the host. Call it after `device.wait`."""
-
-GROUP = 256
-"""How many consecutive weights share a random phase. Their dithers spread evenly over [0, 1)."""
-STRIDE = 157
-"""The gap between neighbours' dithers, in 256ths. It is odd, and near the golden ratio."""
-MAX_LEVEL = 2**15 - 1
-"""The most steps that one weight sends in one round. The rest waits in the residual."""
-MAX_VALUE = 2.0**60
-"""A surplus past this counts as non-finite, so that no sum of accepted updates can overflow."""
-MIXERS = 0x2C1B3C6D, 0x297A2D39
-"""The odd multipliers of the checksum."""
+from diloco_sparse.kernels import table as tables
+from diloco_sparse.kernels.device import Ints
+from diloco_sparse.kernels.table import GROUP, Deltas, Row, Sgd, Shaping, Table, Tensors, Terms
 
 
-class Selection(NamedTuple):
-    """The positions that a kernel selected, in rising order, and their values, on the host."""
-
-    positions: Tensor
-    values: Tensor
-    missed: int = 0
-    """How many selected entries did not fit in `capacity`, which only a GPU enforces."""
+def read(table: Table, weights: Tensors, out: Tensor) -> None:
+    for row, part, _ in _parts(table, weights):
+        _of(out, row).copy_(part)
 
 
-Selected = Pending[Selection | None]
-"""A selection on its way to the host. It is None if a surplus is NaN or past `MAX_VALUE`."""
+def sample(table: Table, anchor: Tensor, weights: Tensors, residual: Tensor | None) -> Tensor:
+    """For the matrix of each row, sums over its anchor `a`, movement `m` and residual `r`.
 
-
-class Terms(NamedTuple):
-    """The terms of one chunk's surplus. `quantize` and `gate` need a residual, and no decay."""
-
-    anchor: Tensor
-    local: Tensor
-    residual: Tensor
-    """Empty if there is none."""
-    decay: float = 1.0
-    capacity: int = 0
-    """How many selected entries a GPU should make room for."""
-
-    def surplus(self) -> Tensor:
-        moved = self.anchor - self.local
-        return moved + self.residual * self.decay if len(self.residual) else moved
-
-
-class SgdParams(NamedTuple):
-    """One step of SGD with momentum on the gradient `total / divisor`."""
-
-    divisor: float
-    lr: float
-    momentum: float
-    nesterov: bool
-
-
-def quantize(terms: Terms, phases: Tensor, lead: int, step: float) -> Selected:
-    """Select the non-zero levels, `floor(surplus / step + dither)`.
-
-    The first weight lies `lead` places into its group.
+    They are those of `a a`, `m m`, `a m`, `r r` and `r m`, and then of every `FOLDS`-th `m`.
     """
-    surplus = terms.surplus()
-    levels = rule.rounded(surplus, step, dither(phases)[lead : lead + len(surplus)])
-    positions = levels.nonzero()[:, 0]
-    clamped = levels[positions].clamp(-MAX_LEVEL, MAX_LEVEL)
-    return selection_to_host(surplus, positions, clamped.int())
+    sums = torch.zeros(len(table.rows), tables.PRODUCTS + tables.FOLDS, dtype=torch.float64)
+    for row, a, m in sampled(table, anchor, weights):
+        r = 0 * a if residual is None else _matrix(_of(residual, row), row).flatten().cpu()
+        a, m, r = a.double(), m.double(), r.double()
+        folds = m[: len(m) - len(m) % tables.FOLDS].view(-1, tables.FOLDS).sum(0)
+        sums[row.number] = torch.cat([torch.stack([a @ a, m @ m, a @ m, r @ r, r @ m]), folds])
+    return sums
 
 
-def dither(phases: Tensor) -> Tensor:
-    """Each weight's dither in [0, 1): its group's phase, plus `STRIDE` times its index there."""
-    indices = torch.arange(GROUP, device=phases.device)
-    fractions = (phases[:, None].long() + (indices * STRIDE << 24)) & 0xFFFFFFFF
+def sampled(table: Table, anchor: Tensor, weights: Tensors) -> Iterator[tuple[Row, Tensor, Tensor]]:
+    """The anchor and the movement at each row's matrix, on the host."""
+    for row, part, dtype in _parts(table, weights):
+        start, end = (_matrix(each, row).flatten().cpu() for each in (_of(anchor, row), part))
+        yield row, start, _moved(start, end, dtype)
+
+
+def row_means(table: Table, tensors: Tensors, out: Tensor) -> None:
+    for row, part, _ in _parts(table, tensors):
+        out[row.row :][: row.height].copy_(_matrix(part, row).mean(1, dtype=torch.float32))
+
+
+def surplus(
+    table: Table, anchor: Tensor, weights: Tensors, residual: Any, shaping: Shaping, out: Tensor
+) -> Tensor:
+    """Write `update + residual`. Returns each chunk's largest movement and surplus, or infinity.
+
+    The residual may be None, or `out` itself.
+    """
+    peaks = []
+    for row, part, dtype in _parts(table, weights):
+        stretch, decay = shaping.stretches[row.tensor].tolist()
+        update = moved = _moved(start := _of(anchor, row), part, dtype)
+        if stretch:
+            learned = rule.as_blocks(_matrix(moved - decay * start, row).contiguous())
+            with torch.autocast(learned.device.type, enabled=False):
+                mixers = rule.mixers(learned, stretch, shaping.row_weights[row.row :][: row.height])
+                update = decay * start
+                _matrix(update, row).add_((mixers @ learned).flatten(0, 1)[: row.height])
+        kept = 0 if residual is None else _of(residual, row) * shaping.keep
+        values = _of(out, row).copy_(update * shaping.scale + kept)
+        peaks.append(torch.stack([moved.abs().max(), values.abs().max()]))
+    return torch.stack(peaks).nan_to_num(torch.inf, torch.inf)
+
+
+def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> tuple[Ints, ...]:
+    """The levels `floor(value * inverse + dither)` that are not zero, in the order of their keys.
+
+    Returns on the host how many each chunk has, their keys, and the levels.
+    """
+    keys, levels = [], []
+    for row in table.rows:
+        dithers = dither(row, shift).to(values.device)
+        padded = torch.zeros_like(dithers)
+        padded[row.lead :][: row.size] = _of(values, row)
+        ranked = (padded * inverses[row.number] + dithers).floor()
+        ranked = ranked[(dithers * GROUP).floor().argsort(stable=True)].cpu()
+        keys.append(ranked.nonzero()[:, 0].int().numpy())
+        levels.append(ranked[keys[-1]].clamp(-tables.MAX_LEVEL, tables.MAX_LEVEL).int().numpy())
+    return np.array(list(map(len, keys)), np.int32), np.concatenate(keys), np.concatenate(levels)
+
+
+def dither(row: Row, shift: int) -> Tensor:
+    """The dither in [0, 1) of each weight in the groups that a chunk touches."""
+    x = torch.arange(-(-(row.lead + row.size) // GROUP), device="cpu") + row.seed & 0xFFFFFFFF
+    x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF  # MurmurHash3's finaliser.
+    x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
+    lanes = torch.arange(GROUP, device="cpu") * tables.STRIDE << 24
+    fractions = (x ^ x >> 16)[:, None] + shift + lanes & 0xFFFFFFFF
     return (fractions >> 8).flatten().float() * 2.0**-24
 
 
-def gate(terms: Terms, mantissa: int, smallest: float) -> Selected:
-    """Find the surpluses that change their anchor when it is rounded to `mantissa` bits.
+def stage(deltas: Deltas, where: torch.device) -> None:
+    """Make deltas ready for `add` and `step`, which then need no memory for them."""
 
-    `smallest` is the format's smallest normal number, or 0 if it has the range of FP32.
-    Only a baseline uses this, so it has no compiled form.
+
+def add(table: Table, target: Tensor, terms: Terms) -> None:
+    for row, (deltas, weight) in ((row, term) for row in table.rows for term in terms):
+        values = deltas.values.part(row.number).astype(np.float32) * deltas.scales[row.number]
+        at = deltas.positions.part(row.number)
+        at = at if len(at) else np.arange(len(values))
+        inside = (at >= 0) & (at < row.size)
+        at, values = (device.put(each[inside], target.device) for each in (at, values))
+        _of(target, row)[at] += values * weight
+
+
+def norm(values: Tensor) -> Tensor:
+    """For reports."""
+    return values.norm()  # type: ignore[no-any-return]
+
+
+def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
+    """Take the outer step on the sum of the terms, and return the new anchor's `checksum`."""
+    add(table, total := torch.zeros_like(anchor), terms)
+    total /= total.new_tensor(sgd.divisor)  # By a Python number, CUDA multiplies by its reciprocal.
+    for row, buffer, _ in _parts(table, sgd.momenta):
+        (_, momentum, nesterov), direction = sgd.settings[row.tensor], _of(total, row)
+        buffer.copy_(buffer * momentum + direction)
+        direction.copy_(direction + buffer * momentum if nesterov else buffer)
+    for row in table.rows:
+        _of(anchor, row).sub_(_of(total, row) * sgd.settings[row.tensor, 0])
+    return checksum(table, anchor)
+
+
+def checksum(table: Table, anchor: Tensor) -> Tensor:
+    """For each chunk the sum, in 32 bits, of a one-to-one hash of each weight's bits and position.
+
+    Unlike a running hash, a sum can be taken in any order. One changed weight always changes it.
     """
-    anchor, surplus = terms.anchor, terms.surplus()
-    changed = _round(anchor, mantissa, smallest) != _round(anchor - surplus, mantissa, smallest)
-    positions = changed.nonzero()[:, 0]
-    return selection_to_host(surplus, positions, surplus[positions])
+    sums, (first, second) = [], tables.MIXERS
+    for row in table.rows:
+        positions = torch.arange(row.size, dtype=torch.int32, device=anchor.device)
+        x = _of(anchor, row).view(torch.int32) + positions * first
+        x = (x ^ x >> 16 & 0xFFFF) * second
+        x = (x ^ x >> 15 & 0x1FFFF) * first
+        sums.append((x ^ x >> 16 & 0xFFFF).sum().int())
+    return torch.stack(sums)
 
 
-def selection_to_host(surplus: Tensor, positions: Tensor, values: Tensor) -> Selected:
-    extremes = torch.stack(surplus.aminmax()) if len(surplus) else surplus
-    extremes, positions, values = map(device.download, (extremes, positions.int(), values))
-    return lambda: Selection(positions, values) if (extremes.abs() <= MAX_VALUE).all() else None
+def land(table: Table, anchor: Tensor, weights: Tensors, snapshot: Any, alpha: float) -> None:
+    """Give the model the anchor, plus how far it has moved since the snapshot if there is one.
 
-
-def accumulate(total: Tensor, positions: Tensor | None, values: Tensor, scale: float) -> None:
-    """Add `scale * values` to `total`, at distinct positions or everywhere."""
-    if positions is None:
-        total += values * scale
-    else:
-        total[positions] += values * scale
-
-
-def carry(terms: Terms) -> None:
-    """Add the island's displacement to its decayed residual."""
-    terms.residual.copy_(terms.surplus())
-
-
-def commit(terms: Terms, momentum: Tensor | None, total: Tensor, sgd: SgdParams) -> Pending[int]:
-    """`carry`, take the outer step, restart `local` from the new anchor, and clear `total`.
-
-    Returns the new anchor's `checksum`.
+    It keeps the share `alpha` of its own weights. A snapshot on another device is used up.
     """
-    anchor, local, residual, *_ = terms
-    if len(residual):
-        carry(terms)
-    # Dividing by a Python number would let CUDA multiply by its reciprocal.
-    direction = total / total.new_tensor(sgd.divisor)
-    if momentum is not None:
-        momentum.copy_(momentum * sgd.momentum + direction)
-        direction = direction + momentum * sgd.momentum if sgd.nesterov else momentum
-    anchor -= direction * sgd.lr
-    local.copy_(anchor)
-    total.zero_()
-    return checksum(anchor)
+    for row, live, _ in _parts(table, weights, writing=True):
+        target = _of(anchor, row)
+        if (
+            snapshot is not None and target.device != live.device
+        ):  # Only the change crosses the bus.
+            change = torch.sub(target, _of(snapshot, row), out=_of(snapshot, row))
+            target = live.float() + device.upload(change, live.device)
+        elif snapshot is not None:
+            target = target + (live.float() - _of(snapshot, row))
+        target = device.upload(target, live.device)
+        live.copy_(live.float() - (live.float() - target) * (1 - alpha) if alpha else target)
 
 
-def checksum(anchor: Tensor) -> Pending[int]:
-    """The sum, in 32 bits, of a one-to-one hash of each weight's bits and position.
-
-    Unlike a running hash, a sum can be taken in any order, so the anchor need not leave its GPU.
-    One changed weight always changes it.
-    """
-    positions = torch.arange(len(anchor), dtype=torch.int32, device=anchor.device)
-    x = anchor.view(torch.int32) + positions * MIXERS[0]
-    x = (x ^ x >> 16 & 0xFFFF) * MIXERS[1]
-    x = (x ^ x >> 15 & 0x1FFFF) * MIXERS[0]
-    return later((x ^ x >> 16 & 0xFFFF).sum().int())
-
-
-def sum_of_squares(values: Tensor) -> Pending[float]:
-    """The sum of squares, for reports. The one kernel whose last bits depend on the device."""
-    return later(values.square().sum())
+def _parts(
+    table: Table, tensors: Tensors, *, writing: bool = False
+) -> Iterator[tuple[Row, Tensor, torch.dtype]]:
+    """Each chunk whose tensor is there, with its part of that, and its parameter's dtype."""
+    for number, rows in groupby(table.rows, lambda row: row.tensor):
+        if (tensor := tensors.tensors[number]) is not None:
+            # torchao keeps an optimizer's state quantized, in a subclass.
+            flat = (tensor if type(tensor) is Tensor else tensor.dequantize()).contiguous().view(-1)
+            yield from (
+                (row, flat[row.begin :][: row.size], tensors.dtypes[number]) for row in rows
+            )
+            if writing and not tensor.is_contiguous():
+                tensor.copy_(flat.view(tensor.shape))
 
 
-def later(number: Tensor) -> Pending[Any]:
-    """Start to send a one-element tensor to the host."""
-    return device.download(number).item
+def _of(flat: Tensor, row: Row) -> Tensor:
+    return flat[row.offset :][: row.size]
 
 
-def _round(values: Tensor, mantissa: int, smallest: float) -> Tensor:
-    """Round to nearest, ties to even, on the bits: a compiler may drop a cast there and back."""
-    dropped = 23 - mantissa
-    if dropped == 0:
-        return values
-    bits = values.view(torch.int32)
-    bits = bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)
-    normal = (bits & -(1 << dropped)).view(torch.float32)
-    # Subnormals are evenly spaced, as are the FP32 numbers around this shift.
-    shift = 1.5 * smallest * 2**dropped
-    return torch.where(values.abs() < smallest, (values + shift) - shift, normal)
+def _matrix(part: Tensor, row: Row) -> Tensor:
+    return part.as_strided((row.height, row.width), (row.down, row.across))
+
+
+def _moved(anchor: Tensor, local: Tensor, dtype: torch.dtype) -> Tensor:
+    """A 16-bit parameter set out from the rounded anchor, and that rounding is not movement."""
+    return anchor.to(dtype).float() - local.float()

@@ -5,18 +5,19 @@ Each error names the argument and what it should be.
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from diloco_sparse import naming, shards
+from diloco_sparse import naming
 from diloco_sparse.compress.base import Compressor
-from diloco_sparse.compress.chunks import Param
+from diloco_sparse.compress.chunks import Layout, Param
 from diloco_sparse.keys import KeySource, require_key
 from diloco_sparse.optimizer.buffers import Buffer
 from diloco_sparse.optimizer.fragment import Budget, Fragment, Members
@@ -80,9 +81,9 @@ def outer_optimizers(
     return outers
 
 
-def backup_device(given: Any) -> torch.device:
+def backup_device(given: Any) -> torch.device | None:
     try:
-        return torch.empty(0, device=given or "cpu").device
+        return None if given is None else torch.empty(0, device=given).device
     except (AssertionError, RuntimeError, TypeError) as error:  # Without CUDA, torch asserts.
         cause = str(error).partition("\n")[0]
         raise ValueError(f"backup_device {given!r} cannot be used: {cause}") from None
@@ -127,7 +128,10 @@ def transport(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Trans
 
 
 def shared_state(
-    ownership: Ownership, optimizers: Sequence[Optimizer] | None, rule: Compressor, storage: Storage
+    ownership: Ownership,
+    optimizers: Sequence[Optimizer] | None,
+    rule: Compressor,
+    storage_for: Callable[[list[Tensor]], Storage],
 ) -> SharedState:
     """Make one fragment of each module, with its outer optimizer or else the library's own step.
 
@@ -155,14 +159,16 @@ def shared_state(
         name, (params, _, whole_sizes) = aliases[parameter][0], homes[parameter]
         _check(name, parameter)
         if ownership.owns(parameter):
-            previous = next((param.chunks[-1] for param in reversed(params) if param.chunks), None)
-            anchor = storage.zeros(shards.local(parameter).shape)
-            params.append(Param(name, parameter, anchor, len(whole_sizes)))
-            params[-1].cut(precision, ownership.ranks.rank, previous)
+            params.append(Param(name, parameter, len(whole_sizes), precision))
         whole_sizes.append(parameter.numel())
 
+    storage = storage_for([param.local for each in members for param in each.params])
+    anchors = partial(storage.zeros, crosses_bus=True)
+    layouts = [Layout(each.params, ownership.ranks.rank, anchors) for each in members]
     outers = _outers(optimizers, [each.params for each in members], storage)
-    fragments = [Fragment(each, outer, rule) for each, outer in zip(members, outers, strict=True)]
+    fragments = [
+        Fragment(*each, rule, storage) for each in zip(members, layouts, outers, strict=True)
+    ]
     if (limit := rule.byte_limit) is not None:
         for each in fragments:
             each.budget = Budget.of_rank(limit, each.size, each.least_payload, ownership.ranks)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from diloco_sparse.compress.surplus import Preparation
 from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.kernels.table import Tensors
 from diloco_sparse.optimizer.fragment import LocalWeights
 from diloco_sparse.optimizer.island import Island
 from diloco_sparse.optimizer.pace import StepPlan
@@ -32,7 +33,13 @@ def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
     plan = tuple(msgspec.to_builtins(island.balance.plan))
     snapshot: tuple[Any, ...] = ()
     if in_flight is not None and (local := in_flight.local) is not None:
-        snapshot = dict(local.tensors), dict(local.buffers), in_flight.weight
+        (fragment := island.shared.fragment).storage.wait()
+        flat = fragment.storage.snapshot(fragment.layout.length)
+        snapshot = (
+            {p.name: p.view(flat) for p in fragment.params},
+            dict(local.buffers),
+            in_flight.weight,
+        )
         snapshot += (local.preparation.save(),)
     return {
         "version": VERSION,
@@ -41,7 +48,7 @@ def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
         # What later versions add has to share the keys of version 1: see `VERSION`.
         "ledger": (shared["ledger"], private.run.hex(), island.shared.untrained_digest().hex()),
         "missed": (private.missed, tuple(private.usual), plan, dict(private.progress.decays)),
-        "residual": dict(private.feedback.residuals),
+        "residual": private.held_back(),
         "begun": private.progress.begun,
         "inner_steps": private.progress.steps,
         "unsent": tuple(sorted(private.progress.unsent)),
@@ -90,7 +97,7 @@ def load(
 
     with island.guard.changing():
         if own and residuals:
-            private.feedback.load(residuals)
+            private.hold_back(residuals)
             private.compressor_state = dict(steps)
         else:
             private.reset(shared.params)
@@ -101,6 +108,10 @@ def load(
         private.restored, island.balance.plan = bool(ledger), plan
         island.late_work.aside, island.late_work.has_met = None, False
         shared.load(saved, ledger)
+        if in_flight is not None:
+            weights = shared.fragment.copy_of(in_flight[0].weights)
+            shared.fragment.storage.wait()
+            in_flight = in_flight[0]._replace(weights=weights), in_flight[1]
     return in_flight, untrained
 
 
@@ -161,7 +172,7 @@ def _without_borrowed(island: Island, saved: Mapping[str, Any]) -> dict[str, Any
 
 def _checked_residuals(island: Island, saved: Mapping[str, Any]) -> Mapping[str, Tensor]:
     """A dense run has no residual, and can go on sparse. The other way would lose updates."""
-    own = island.private.feedback.residuals
+    own = island.private.held_back()
     residuals: Mapping[str, Tensor] = saved["residual"] if own else saved.get("residual", {})
     if residuals and not own:
         raise MismatchError("the state holds a residual, which `dense` would drop")
@@ -172,11 +183,9 @@ def _checked_residuals(island: Island, saved: Mapping[str, Any]) -> Mapping[str,
 
 def _in_flight(island: Island, saved: Mapping[str, Any]) -> tuple[LocalWeights, float]:
     tensors, buffers, weight, preparation = saved["in_flight"]
-    fragments = island.shared.fragments
-    anchors = {
-        param.name: param.anchor for param in fragments[saved["round"] % len(fragments)].params
-    }
-    check_tensors("snapshot", tensors, anchors)
-    tensors = {name: tensors[name].to(each.device, copy=True) for name, each in anchors.items()}
+    fragment = island.shared.fragments[saved["round"] % len(island.shared.fragments)]
+    check_tensors("snapshot", tensors, {param.name: param.anchor for param in fragment.params})
+    weights = Tensors([tensors[param.name] for param in fragment.layout.params])
     buffers = {index: value.to("cpu", copy=True) for index, value in buffers.items()}
-    return LocalWeights(tensors, buffers, True, Preparation.load(preparation)), float(weight)
+    preparation = Preparation.load(preparation, fragment.layout)
+    return LocalWeights(weights, buffers, True, preparation), float(weight)

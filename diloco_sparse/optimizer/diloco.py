@@ -4,6 +4,7 @@ import logging
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import torch
@@ -22,7 +23,7 @@ from diloco_sparse.optimizer.live_model import LiveModel, Loads
 from diloco_sparse.optimizer.pace import Balance, StepPlan
 from diloco_sparse.optimizer.publishing import Publishing
 from diloco_sparse.optimizer.report import RoundReport
-from diloco_sparse.optimizer.round import Advice, Round, prepared
+from diloco_sparse.optimizer.round import Advice, Round, local_weights
 from diloco_sparse.optimizer.state import PrivateState
 from diloco_sparse.optimizer.storage import Storage
 from diloco_sparse.ranks import Ownership
@@ -57,8 +58,9 @@ class SparseDiLoCo:
             optimizer on all islands' batches. Otherwise one for all fragments, or a list with one
             for each. It steps the shared weights in FP32, by the plain mean of the updates.
         sync_every: Inner steps in which every fragment is synced once. Islands may differ.
-        backup_device: Where the anchor, the residual and the outer state lie. None is the host.
-        pin_memory: Whether to pin them on the host, if the model is on a GPU.
+        backup_device: Where the anchor, the residual and the outer state lie. By default that is
+            the model's GPU if they fit there, and otherwise the host.
+        pin_memory: Whether to pin what crosses the bus, if they lie on the host.
         use_bucketization: Like the next two it has no effect, as there is no dense all-reduce.
         fragment_sync_delay: How many steps early a fragment is sent, so that coding and the
             exchange run behind training.
@@ -120,7 +122,6 @@ class SparseDiLoCo:
         if on_round is not None and not callable(on_round):
             raise ValueError(f"on_round must be a function or None, not {on_round!r}")
         device = arguments.backup_device(backup_device)
-        self._storage = storage = Storage.for_model(modules, device, pin=pin_memory)
 
         if isinstance(manager, Bucket) and name is None:
             raise ValueError("with a Bucket, give each island a lasting name, as in name='paris'")
@@ -131,14 +132,19 @@ class SparseDiLoCo:
             max_staleness = arguments.count("max_staleness", max_staleness, 0)
         self._ranks = ranks = transport.ranks
         ownership = Ownership(ranks, modules)
+        nbytes = 8 + 4 * bool(outers) + 4 * bool(fragment_sync_delay)
+        storage = partial(Storage, device=device, nbytes=nbytes, pin=pin_memory)
         self._shared = arguments.shared_state(ownership, outers, rule, storage)
+        self._storage, layouts = self._shared.fragment.storage, self._shared.layouts
+        if fragment_sync_delay or not all(each.reaches(each.live()) for each in layouts):
+            self._storage.snapshot(max(each.length for each in layouts))
         self._anonymous = name is None and transport.name is None
         if name is None:
             name = transport.name or uuid.uuid4().hex[:12]
         first_ranks_name = ranks.all_gather(arguments.name(name), str)[0]
         inner = Inner(inners)
         loop = InnerLoop(sync_every, inner.muon_parameters(), self._alpha)
-        self._private = PrivateState(first_ranks_name, self._shared, storage, loop)
+        self._private = PrivateState(first_ranks_name, self._shared, loop)
         self._model = LiveModel(inner, ownership, self._shared, self._private)
         self._private.proposed_run = ranks.all_gather(self._private.proposed_run, bytes)[0]
         self._model.watch.require_synced(inner.trained())
@@ -344,6 +350,7 @@ class SparseDiLoCo:
         In the middle of a round, a copy of the local weights waits on the host meanwhile. All
         ranks of an island enter it together.
         """
+        self._storage.wait()
         with self._model.shared_weights():
             yield
 
@@ -390,6 +397,7 @@ class SparseDiLoCo:
     def _before_step(self) -> None:
         if self._model.showing_shared:
             raise RuntimeError("training cannot go on inside `with diloco.shared_weights()`")
+        self._storage.wait()
         if self._private.progress.begun:
             self._loads.check(in_round=self._round is not None)
         else:
@@ -480,7 +488,7 @@ class SparseDiLoCo:
 
     def _open(self, stage: Stage, *, snapshot: bool = False, weight: float | None = None) -> Round:
         """Begin a round with the weights as they are now."""
-        fragment, inner, local = self._shared.fragment, self._model.inner, None
+        inner = self._model.inner
         self._model.watch.require_same_parameters()
         self._model.watch.require_synced(inner.trained())
         self._shared.hash_frozen(always=self.round.bit_count() == 1)
@@ -492,9 +500,7 @@ class SparseDiLoCo:
         # A second moment can overflow and freeze its weights, which then stay finite.
         if inner.scrub(self.round % _SCRUB_ROUNDS, _SCRUB_ROUNDS):
             logger.warning("%r reset inner optimizer state that was not finite", self.name)
-        if weight:
-            local = fragment.local_weights(self._storage if snapshot else None)
-        local = prepared(self._island, local, weight)
+        local = local_weights(self._island, weight, snapshot=snapshot)
         until_round = self._period - self._private.progress.steps
         self._balance.plan.announce(until_round * (stage is Stage.TRAINING), self._period)
         self._round = Round(self._island, stage, local, weight)

@@ -1,42 +1,39 @@
 """A fragment, which is the parameters and buffers that one round syncs, and that round's commit."""
 
-import struct
-import threading
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from diloco_sparse.compress.base import Blocks, Compressor, Deltas, Reader
-from diloco_sparse.compress.chunks import Chunk, Param, kernels_for, sweep
-from diloco_sparse.compress.surplus import ErrorFeedback, Preparation, Transfer, WeightedDeltas, add
+from diloco_sparse.compress.base import Compressor, Reader
+from diloco_sparse.compress.chunks import Layout, Param
+from diloco_sparse.compress.surplus import Preparation, Surplus
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.kernels import device
-from diloco_sparse.kernels.reference import Pending, Terms
+from diloco_sparse.kernels import device, reference
+from diloco_sparse.kernels.table import Deltas, Table, Tensors, Terms
 from diloco_sparse.optimizer import statistics
 from diloco_sparse.optimizer.buffers import Buffer, is_finite
 from diloco_sparse.optimizer.outer import Outer
 from diloco_sparse.optimizer.storage import Storage
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.wire import payload as wire
-from diloco_sparse.wire.payload import EMPTY, Payload, Table
+from diloco_sparse.wire.payload import Blocks, Payload
 from diloco_sparse.wire.primitives import Bytes, digest, pack
-
-_CHUNKS_IN_USE = 32
-"""A bound on the tensors of a chunk's size that a commit holds at once. The most seen is 22."""
 
 
 class LocalWeights(NamedTuple):
-    """What an update is made from: the live parameters, or with overlap a snapshot of them."""
+    """What an update is made from."""
 
-    tensors: Mapping[str, Tensor]
+    weights: Tensors
+    """The live parameters, or a copy of them beside the state."""
     buffers: Mapping[int, Tensor]
     """The buffers that have changed, by their index in the fragment."""
     is_snapshot: bool
-    preparation: Preparation = Preparation()
+    """Whether they are a copy that training goes on from, for overlap."""
+    preparation: Preparation
 
 
 class Contribution(NamedTuple):
@@ -48,14 +45,13 @@ class Contribution(NamedTuple):
 
 
 class Accepted(NamedTuple):
-    """This island's update, which a round has taken, and the residual that it must leave."""
+    """This island's update, which a round has taken."""
 
-    local: LocalWeights
-    sent: Contribution
-    absorbed: Sequence[Contribution]
-    feedback: ErrorFeedback
+    surplus: Surplus
+    transfer: Sequence[Contribution]
+    """What the residual gains beside the surplus: what the island relays, less what it sent."""
     keeps_overlap: bool
-    """Whether the model keeps how far it has moved since the snapshot in `local`."""
+    """Whether the model keeps how far it has moved since the snapshot."""
 
 
 @dataclass(frozen=True)
@@ -106,23 +102,24 @@ class Members(NamedTuple):
 class Fragment:
     """One rank's part of a fragment, and the layout of its updates. All of it is shared state."""
 
-    def __init__(self, members: Members, outer: Outer, compressor: Compressor) -> None:
+    def __init__(
+        self, members: Members, layout: Layout, outer: Outer, rule: Compressor, storage: Storage
+    ) -> None:
         params, buffers, whole_sizes = members
-        self.params, self.buffers, self.outer, self.compressor = params, buffers, outer, compressor
-        self.chunks = [chunk for param in params for chunk in param.chunks]
-        self.sizes = tuple(chunk.size for chunk in self.chunks)
+        self.params, self.buffers = params, buffers
+        self.layout, self.outer, self.compressor, self.storage = layout, outer, rule, storage
+        self.sizes = tuple(chunk.size for chunk in layout.chunks)
         self.size = sum(self.sizes)
-        layout = statistics.Layout(params, whole_sizes)
-        self.statistics = statistics.Statistics(layout)
-        parts = [(param.number, param.corner, tuple(param.anchor.shape)) for param in params]
-        self._table = Table(
-            chunks=compressor.key_limits(self.chunks),
+        self.statistics = statistics.Statistics(layout, whole_sizes)
+        parts = [(param.number, param.corner, tuple(param.shape)) for param in params]
+        self._table = wire.Table(
+            chunks=rule.key_limits(layout),
             buffers=[buffer.spec.nbytes for buffer in buffers],
-            statistics=layout.sizes,
+            statistics=self.statistics.sizes,
             parts=b"" if self.size == sum(whole_sizes) else pack(parts),
         )
-        self._readers = {wire.VERSION: compressor, 1: compressor.version_1}
-        self._table_1 = Table(self._readers[1].key_limits(self.chunks), self._table.buffers)
+        self._readers = {wire.VERSION: rule, 1: rule.version_1}
+        self._table_1 = wire.Table(self._readers[1].key_limits(layout), self._table.buffers)
         self.max_payload = self._table.max_size
         self.least_payload = self._table.bare_size + self.size // 4096
         self.least_payload += statistics.LEAST_BYTES * outer.is_own
@@ -130,35 +127,35 @@ class Fragment:
         self.budget: Budget | None = None
         self.digest = b""
         """The digest of the anchors."""
+        self.decoded: dict[tuple[Blocks, int], Deltas] = {}
+        """What the blocks of the round under way stand for, by their sender's slot."""
+        self._copies: tuple[Tensor | None, list[Tensor]] = None, []
 
-    def local_weights(self, snapshot_in: Storage | None = None) -> LocalWeights:
-        """The live weights by reference, or a snapshot of them in the given storage."""
-        tensors = {param.name: param.local for param in self.params}
-        if snapshot_in is not None:
-            tensors = {name: snapshot_in.snapshot(tensor) for name, tensor in tensors.items()}
-            device.wait(param.parameter.device for param in self.params)
+    def copy_of(self, weights: Tensors) -> Tensors:
+        """Copy weights to the storage's snapshot, where they are whole after its `wait`."""
+        layout, flat = self.layout, self.storage.snapshot(self.layout.length)
+        if self._copies[0] is not flat:
+            self._copies = flat, [param.view(flat) for param in layout.params]
+        if layout.reaches(weights) and not flat.is_cpu:
+            layout.kernels.read(layout.table, weights, flat)
+        else:
+            self.storage.copy(self._copies[1], weights.tensors)
+        return Tensors(self._copies[1], [param.parameter.dtype for param in layout.params])
+
+    def changed_buffers(self) -> dict[int, Tensor]:
         changes = {index: buffer.change() for index, buffer in enumerate(self.buffers)}
-        changed = {index: value for index, value in changes.items() if value is not None}
-        return LocalWeights(tensors, changed, is_snapshot=snapshot_in is not None)
+        return {index: value for index, value in changes.items() if value is not None}
 
-    def filled(self, payload: Payload, blocks: Blocks) -> Payload:
-        """A payload with these blocks in place of its own, and nothing for the other chunks."""
-        return payload._replace(blocks=[blocks.get(chunk, EMPTY) for chunk in self.chunks])
-
-    def blocks(self, payload: Payload) -> Blocks:
-        return {c: b for c, b in zip(self.chunks, payload.blocks, strict=True) if not b.is_empty}
-
-    def terms(self, *sums: Iterable[Contribution]) -> list[dict[Chunk, WeightedDeltas]]:
-        """What each sum adds to each chunk. A payload that is in several is decoded once."""
-        decoded: dict[int, Deltas] = {}
-        results: list[Any] = [{chunk: [] for chunk in self.chunks} for _ in sums]
-        for contributions, terms in zip(sums, results, strict=True):
-            for payload, slot, weight in contributions:
-                if id(payload) not in decoded:
-                    decoded[id(payload)] = self.reader(payload).decode(self.blocks(payload), slot)
-                for chunk, delta in decoded[id(payload)].items():
-                    terms[chunk].append((delta, weight))
-        return results
+    def terms(self, contributions: Iterable[Contribution]) -> Terms:
+        """Their sum, ready for the kernels. A payload is decoded only once in a round."""
+        terms = []
+        for payload, slot, weight in contributions:
+            if (key := (payload.blocks, slot)) not in self.decoded:
+                deltas = self.reader(payload).decode(payload.blocks, self.layout, slot)
+                self.layout.kernels.stage(_checked(deltas, len(self.sizes)), self.layout.device)
+                self.decoded[key] = deltas
+            terms.append((self.decoded[key], weight))
+        return terms
 
     def reader(self, *payloads: Payload) -> Reader:
         """What gives these payloads their meaning. The oldest format among them decides."""
@@ -170,7 +167,7 @@ class Fragment:
     def decode(self, body: Bytes) -> Payload:
         """Decode a peer's update, and check all that a commit relies on."""
         payload = wire.decode(body, self._table, self._table_1)
-        if not self.reader(payload).accepts(self.blocks(payload)):
+        if not self.reader(payload).accepts(payload.blocks, self.layout):
             raise FormatError("the update is not this compressor's")
         if not 0 < statistics.step_fraction(payload.statistics) <= 1:
             raise FormatError("the update's share of the steps is not between 0 and 1")
@@ -179,145 +176,98 @@ class Fragment:
                 raise FormatError(f"buffer {self.buffers[index].name!r} is not finite")
         return payload
 
-    def make_room(self) -> None:
+    def make_room(self, payloads: Iterable[Payload] = ()) -> None:
         """Run out of memory now, if a commit would. What is freed stays in torch's cache for it."""
-        whole = self.outer.allocate(self.params)
-        passing = _CHUNKS_IN_USE * max(self.sizes, default=0)
-        homes = {param.anchor.device for param in self.params}
-        for where in homes | {param.parameter.device for param in self.params}:
-            if where.type == "cuda":
-                torch.empty(passing + whole * (where in homes), dtype=torch.float32, device=where)
+        layout, values = self.layout, self.outer.allocate(self.layout.params)
+        if layout.device.type == "cuda":
+            values += 2 * sum(len(p.blocks.keys.flat) + len(p.blocks.floats.flat) for p in payloads)
+            layout.anchor.new_empty(values + max((b.size for b in layout.batches), default=0))
+        for where in {param.parameter.device for param in layout.params} - {layout.device}:
+            torch.empty(4 * max(self.sizes), dtype=torch.float32, device=where)
 
-    def restart(self) -> None:
-        """Give the model the shared weights."""
-        for param in self.params:
-            param.local.copy_(param.anchor)
-        for buffer in self.buffers:
-            buffer.restart()
-
-    def update_digest(self, checksums: Iterable[Pending[int]] | None = None) -> None:
-        """Bring `digest` up to date, from each chunk's checksum if a commit has computed those."""
-        if checksums is None:
-            checksums = sweep(lambda c: kernels_for(c.anchor).checksum(c.anchor), self.chunks)
-        self.digest = digest(*(struct.pack("<i", checksum()) for checksum in checksums))
-
-
-class Commit:
-    """One round's change to one fragment. `own` is None if this island did not contribute.
-
-    The residual is updated in the same pass as the anchor, because the surplus is measured from
-    the anchor as it was.
-    """
-
-    def __init__(
-        self, fragment: Fragment, contributions: Sequence[Contribution], own: Accepted | None
+    def commit(
+        self, contributions: Sequence[Contribution], own: Accepted | None, alpha: float
     ) -> None:
-        self._fragment, self._contributions = fragment, contributions
-        total_weight = sum(contribution.weight for contribution in contributions)
-        # Each update stands for a full round's steps, even if no contributor took that many.
-        fractions = [statistics.step_fraction(each.payload.statistics) for each in contributions]
-        self._divisor = total_weight / max(fractions, default=1.0)
-        self._live = {param.name: param.local for param in fragment.params}
-        self._local = own.local.tensors if own else self._live
-        self._keeps_overlap = own is not None and own.keeps_overlap
-        self._feedback: ErrorFeedback | None = None
-        self._preparation, own_sums = Preparation(), list[Sequence[Contribution]]([(), ()])
-        if own is not None and own.feedback.residuals:
-            self._feedback, self._preparation = own.feedback, own.local.preparation
-            own_sums = [own.absorbed, [own.sent]]
-        # All is decoded first, as an update may depend on the anchor as it was.
-        updates = [(fragment.blocks(each.payload), each.weight) for each in contributions]
-        means = fragment.reader(*(each.payload for each in contributions)).average(updates)
-        summed = contributions if means is None else ()
-        self._deltas, absorbed, sent = fragment.terms(summed, *own_sums)
-        self._deltas |= {c: [(mean, total_weight)] for c, mean in (means or {}).items()}
-        self._transfers = {c: Transfer(absorbed[c], sent[c]) for c in fragment.chunks}
-        self._scratch = threading.local()
-
-    def run(self, alpha: float) -> None:
         """Step the anchor, and restart the model from it but for `alpha` of the local weights."""
-        fragment = self._fragment
-        if not self._contributions:
-            fragment.restart()
-        elif fragment.outer.fusable:
-            fragment.outer.step_fused(lambda: fragment.update_digest(self._step_fused(alpha)))
-        else:
-            self._step_any(alpha)
-            fragment.update_digest()
-        for index, buffer in enumerate(fragment.buffers):
-            if senders := [each for each in self._contributions if index in each.payload.buffers]:
+        if not contributions:
+            self.restart()
+            return
+        weights = sum(contribution.weight for contribution in contributions)
+        # Each update stands for a full round's steps, even if no contributor took that many.
+        divisor = weights / max(
+            statistics.step_fraction(c.payload.statistics) for c in contributions
+        )
+        # All is decoded first, as an update may depend on the anchor as it was.
+        updates, layout = (
+            [(each.payload.blocks, each.weight) for each in contributions],
+            self.layout,
+        )
+        mean = self.reader(*(each.payload for each in contributions)).average(updates, layout)
+        terms = self.terms(contributions) if mean is None else [(mean, weights)]
+        self.accept(own)
+        snapshot = self._copies[0] if own and own.keeps_overlap else None
+        if self.outer.fusable:
+            self.outer.step_fused(partial(self._step, terms, divisor, snapshot, alpha))
+        else:  # Any other optimizer may need whole tensors, so the outer gradient is built whole.
+            gradient = torch.zeros_like(layout.anchor)
+            layout.sweep(lambda batch: layout.kernels.add(batch, gradient[batch.span], terms))
+            gradient /= gradient.new_full((), divisor)
+            self.outer.step({param: param.view(gradient) for param in self.params})
+            self.update_digest()
+            self._land(layout.live(), snapshot, alpha)
+        for index, buffer in enumerate(self.buffers):
+            if senders := [each for each in contributions if index in each.payload.buffers]:
                 values = [buffer.parse(sender.payload.buffers[index]) for sender in senders]
                 buffer.merge(values, [sender.weight for sender in senders])
             buffer.restart()
 
-    def update_residual(self) -> None:
-        """Update the residual in a pass of its own. The anchor must not have moved yet."""
+    def accept(self, own: Accepted | None) -> None:
+        """Update the residual. The anchor, from which the surplus counts, must not have moved."""
+        if own is not None:
+            own.surplus.residual.accept(own.surplus, self.terms(own.transfer))
+        self.decoded = {}
 
-        def work(chunk: Chunk) -> None:
-            if self._feedback is not None:
-                local = self._preparation.apply(chunk, chunk.read(self._local[chunk.name]))
-                terms = Terms(chunk.anchor, local, local[:0])
-                with self._feedback.accepting(chunk, terms, self._transfers[chunk]) as terms:
-                    kernels_for(local).carry(terms)
+    def restart(self) -> None:
+        """Give the model the shared weights."""
+        self._land(self.layout.live(), None, 0.0)
+        for buffer in self.buffers:
+            buffer.restart()
 
-        sweep(work, self._fragment.chunks, self._local.values())
+    def update_digest(self, checksums: Sequence[Tensor] | None = None) -> None:
+        """Bring `digest` up to date, from the chunks' checksums if a commit has computed those."""
+        if checksums is None:
+            layout = self.layout
+            checksums = layout.sweep(lambda b: layout.kernels.checksum(b, layout.anchor[b.span]))
+        self.digest = digest(*(each.numpy() for each in device.fetch(checksums)))
 
-    def _step_fused(self, alpha: float) -> list[Pending[int]]:
-        """Plain SGD: one kernel does everything to a chunk while it is in cache, or on the GPU."""
-        outer, chunks, feedback = self._fragment.outer, self._fragment.chunks, self._feedback
-        steps = {p.name: outer.sgd(p, self._divisor) for p in self._fragment.params}
+    def _step(self, terms: Terms, divisor: float, snapshot: Tensor | None, alpha: float) -> None:
+        """Plain SGD. The model takes each batch while that is in the cache."""
+        layout, live, sgd = self.layout, self.layout.live(), self.outer.sgd(self.layout, divisor)
+        kernels, at_once = layout.kernels, live.is_plain and layout.reaches(live)
 
-        def step(home: Chunk) -> Pending[int]:
-            live, (sgd, momenta) = self._live[home.name], steps[home.name]
-            chunk = home.near(live)
-            anchor, where = chunk.anchor, chunk.anchor.device
-            stored_momentum = None if momenta is None else momenta[chunk.span]
-            momentum = None if stored_momentum is None else device.upload(stored_momentum, where)
-            total = add(self._zeros_like(anchor), self._deltas[chunk])
-            transfer = self._transfers[chunk]
-            trained = chunk.read(live).clone() if alpha else None
-            local = chunk.read(self._local[chunk.name])
-            ahead = chunk.read(live).to(local) - local if self._keeps_overlap else None
-            local = self._preparation.apply(chunk, local)
-            own = Terms(anchor, local, local[:0])
-            # The residual remembers its chunk, which must not be a copy that holds GPU memory.
-            with feedback.accepting(home, own, transfer) if feedback else nullcontext(own) as terms:
-                checksum: Pending[int] = kernels_for(anchor).commit(terms, momentum, total, sgd)
-            # The kernel has left the new anchor in `local`.
-            if ahead is not None:
-                local = local + ahead
-            chunk.write(live, local if trained is None else local.lerp_(trained, alpha))
-            device.write_back(home.anchor, anchor)
-            device.write_back(stored_momentum, momentum)
-            return checksum
+        def step(batch: Table) -> Tensor:
+            anchor, start = (t if t is None else t[batch.span] for t in (layout.anchor, snapshot))
+            checksums: Tensor = kernels.step(batch, anchor, terms, sgd)
+            if at_once:
+                kernels.land(batch, anchor, live, start, alpha)
+            return checksums
 
-        return sweep(step, chunks, self._live.values())
+        self.update_digest(layout.sweep(step))
+        if not at_once:
+            self._land(live, snapshot, alpha)
 
-    def _step_any(self, alpha: float) -> None:
-        """Any other optimizer may need whole tensors, so the outer gradient is built whole."""
-        params = self._fragment.params
-        gradients = {param.name: torch.zeros_like(param.anchor) for param in params}
+    def _land(self, live: Tensors, snapshot: Tensor | None, alpha: float) -> None:
+        self.storage.wait()
+        kernels = self.layout.kernels if self.layout.reaches(live) else reference
+        kernels.land(self.layout.table, self.layout.anchor, live, snapshot, alpha)
+        device.wait(tensor.device for tensor in live.tensors)
 
-        def average(chunk: Chunk) -> None:
-            total = add(gradients[chunk.name].view(-1)[chunk.span], self._deltas[chunk])
-            total /= total.new_full((), self._divisor)
 
-        self.update_residual()
-        sweep(average, self._fragment.chunks)
-        self._fragment.outer.step({param: gradients[param.name] for param in params})
-        for param in params:
-            live, shared = param.local, param.anchor
-            if self._keeps_overlap:
-                shared = shared + (live.to(shared) - self._local[param.name].to(shared))
-            live.copy_(shared.lerp(live.to(shared), alpha) if alpha else shared)
-
-    def _zeros_like(self, anchor: Tensor) -> Tensor:
-        """Zeros that this thread uses for every chunk, as the kernel clears what it has read."""
-        by_device, key, size = vars(self._scratch), str(anchor.device), anchor.numel()
-        if key not in by_device or by_device[key].numel() < size:
-            by_device[key] = torch.zeros_like(anchor)
-        zeros: Tensor = by_device[key][:size]
-        return zeros
+def _checked(deltas: Deltas, chunks: int) -> Deltas:
+    """Kernels trust these sizes."""
+    if {len(deltas.positions.sizes), len(deltas.values.sizes), len(deltas.scales)} != {chunks}:
+        raise ValueError(f"a compressor's `decode` must give deltas for all {chunks} chunks")
+    return deltas
 
 
 def _framing(name: str) -> int:

@@ -16,7 +16,7 @@ from diloco_sparse import shards
 from diloco_sparse.compress.chunks import Param
 from diloco_sparse.errors import FormatError, MismatchError, WaitTimeoutError
 from diloco_sparse.optimizer import heal
-from diloco_sparse.optimizer.fragment import Accepted, Commit, Contribution
+from diloco_sparse.optimizer.fragment import Accepted
 from diloco_sparse.optimizer.heal import Copy, Heal
 from diloco_sparse.optimizer.live_model import LiveModel
 from diloco_sparse.optimizer.outer import SGD_SETTINGS, Outer
@@ -80,8 +80,7 @@ class Island:
         """Move the shared state on by a round or to a copy, and keep the residual true to that."""
         shared = self.shared
         if isinstance(entry, Copy):
-            if accepted := self._account(last_update(entry.ledger, self.name), own, live):
-                Commit(shared.fragment, [], accepted).update_residual()
+            shared.fragment.accept(self._account(last_update(entry.ledger, self.name), own, live))
             shared.load(entry.state, entry.ledger)
             self.private.undo_to = None
             return
@@ -106,19 +105,21 @@ class Island:
         proposal = next((each for each in sent if update_id(base, each.body) == taken), None)
         if own is None or proposal is None:
             if taken == private.undo_to:  # A fork: only this island committed its last update.
-                private.feedback.undo()
+                for residual in private.residuals:
+                    residual.undo()
             else:  # An old checkpoint, whose residual has been sent since, or a long fork.
                 private.reset(shared.params)
             private.undo_to = None
             return None
         index, self.late_work.missed = shared.fragment_index, 0
         private.compressor_state |= proposal.state
-        private.undo_to, private.feedback.last_transfers = last, {}
+        private.undo_to = last
+        for residual in private.residuals:
+            residual.last = ()
         private.usual[index] = own.movement.remembered(private.usual[index])
-        private.progress.note_taken(proposal.local.preparation.decays)
-        update = Contribution(proposal.sent, proposal.assignment.slot, 1.0)
+        private.progress.note_taken(proposal.surplus.preparation.decays)
         keeps_overlap = live and own.in_flight and self.options.max_staleness != 0
-        return Accepted(proposal.local, update, proposal.absorbed, private.feedback, keeps_overlap)
+        return Accepted(proposal.surplus, proposal.transfer, keeps_overlap)
 
     def catch_up(self, own: OwnUpdate | None, deadline: Deadline) -> bool:
         """Take what the island has missed, on all ranks, and return whether there was any."""
@@ -142,8 +143,10 @@ class Island:
                 self.balance.follow(self.name, paces | ({self.name: pace} if pace else {}))
             entry = Heal([entry])
         is_copy = any(isinstance(each, Copy) for each in entry.entries)
+        records = (each for each in entry.entries if isinstance(each, Record))
+        payloads = [update.decoded for record in records for update in record.updates]
         for fragment in shared.fragments:
-            fragment.make_room()
+            fragment.make_room(payloads)
         # An untrained island that needs a copy has set out from other weights than the run's.
         if not self._taken and (shared.ledger or not is_copy):
             self.late_work.set_aside()

@@ -8,14 +8,15 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain
 from statistics import median
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from diloco_sparse import naming, shards
-from diloco_sparse.compress.chunks import sample
+from diloco_sparse.compress.surplus import Samples
 from diloco_sparse.errors import MismatchError
+from diloco_sparse.kernels.reference import sampled
+from diloco_sparse.kernels.table import Tensors
 from diloco_sparse.optimizer.buffers import OnLoad
 from diloco_sparse.optimizer.inner import Inner, decay_rates
 from diloco_sparse.optimizer.propose import Movement
@@ -150,9 +151,12 @@ class LiveModel:
         if (rate := self.inner.top_rate()) > self._rising_from or not rate:
             self._rising_from = rate
             return
-        matrices = [p for p in self.shared.fragment.params if p.anchor.ndim > 1 and p.chunks]
-        samples = sample([param for param in matrices if param.parameter.itemsize < 4], {}, {})
-        own = [float((each.movement != 0).mean()) for each in samples.values()]
+        live = (layout := self.shared.fragment.layout).live()
+        narrow = Tensors(
+            [t if t.ndim > 1 and t.itemsize < 4 else None for t in live.tensors], live.dtypes
+        )
+        samples = sampled(layout.samples, layout.anchor, narrow)
+        own = [float((movement != 0).float().mean()) for *_, movement in samples]
         moved = list(filter(None, chain(*self.ownership.ranks.all_gather(own, list[float]))))
         if moved and (share := median(moved)) < 0.5:
             raise ValueError(
@@ -316,10 +320,12 @@ class Loads:
 
     def _model_fits_state(self) -> bool:
         """Whether the model can be the one that was saved with the state, judged by a sample."""
-        samples = sample(list(self._shared.params.values()), {}, {})
+        layouts = self._shared.layouts
         if self._private.progress.unsent or self._alpha:
-            usual = math.hypot(*self._private.usual)
-            return Movement.of(samples).tolerance(usual) == math.inf
+            moved = Movement.of_ranks([Movement.of(Samples.of(e, e.live(), None)) for e in layouts])
+            return moved.tolerance(math.hypot(*self._private.usual)) == math.inf
         # Right after a round the model holds the anchor, though it may have been saved in 16 bits.
-        near = (abs(s.movement) <= 2**-7 * abs(s.anchor) + 2**-24 for s in samples.values())
-        return all(map(np.all, near))
+        samples = chain(*(sampled(each.samples, each.anchor, each.live()) for each in layouts))
+        return all(
+            (moved.abs() <= 2**-7 * start.abs() + 2**-24).all() for _, start, moved in samples
+        )

@@ -1,18 +1,19 @@
 """Drives the outer optimizer, which was built on the model, over the FP32 anchors."""
 
 import copy
-import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
-from diloco_sparse.compress.chunks import Param
+from diloco_sparse.compress.chunks import Layout, Param
 from diloco_sparse.errors import MismatchError
-from diloco_sparse.kernels.reference import SgdParams
+from diloco_sparse.kernels import device
+from diloco_sparse.kernels.table import Sgd, Tensors
 from diloco_sparse.optimizer.storage import Storage
 from diloco_sparse.transport.quorum import OuterSettings, show
 
@@ -38,8 +39,7 @@ class Outer:
         self.is_own = optimizer is None
         if optimizer is None:
             optimizer = SGD([{"params": [param.parameter for param in params]}], lr=1.0)
-        # Storage of its own is freed when a load replaces the state.
-        self.optimizer, self._storage = optimizer, dataclasses.replace(storage)
+        self.optimizer, self._storage = optimizer, storage
         indices = {p: i for i, group in enumerate(optimizer.param_groups) for p in group["params"]}
         for param in params:
             if param.parameter not in indices:
@@ -48,15 +48,19 @@ class Outer:
                     "does not hold it"
                 )
         self.group_of = {param: indices[param.parameter] for param in params}
+        self.allocate(params)
 
     def allocate(self, params: Sequence[Param]) -> int:
         """Allocate the momentum, and return how many more values the next step may take."""
-        if self.fusable:
-            for param in params:
-                self.sgd(param, 1.0)
-            return 0
-        # The gradient and as much for temporaries, and two moments in the first step.
-        return sum(p.anchor.numel() * (2 if self._state(p) else 4) for p in params)
+        if not self.fusable:  # The gradient, as much for temporaries, and at first two moments.
+            return sum(param.size * (2 if self._state(param) else 4) for param in params)
+        groups = self.optimizer.param_groups
+        moving = (param for param in params if groups[self.group_of[param]]["momentum"])
+        new = [param for param in moving if self._state(param).get("momentum_buffer") is None]
+        parts = self._storage.zeros(sum(sizes := [param.size for param in new])).split(sizes)
+        for param, part in zip(new, parts, strict=True):
+            self._state(param)["momentum_buffer"] = part.view(param.shape)
+        return 0
 
     def describe(self) -> dict[str, str]:
         """The class and its defaults, which every island must agree on."""
@@ -113,19 +117,26 @@ class Outer:
             for group in self.optimizer.param_groups
         )
 
-    def sgd(self, param: Param, divisor: float) -> tuple[SgdParams, Tensor | None]:
-        """The fused step for a parameter, and its flat momentum buffer if it has one."""
-        group = self.optimizer.param_groups[self.group_of[param]]
-        sgd = SgdParams(divisor, float(group["lr"]), float(group["momentum"]), group["nesterov"])
-        if not sgd.momentum:
-            return sgd, None
-        state = self._state(param)
-        if state.get("momentum_buffer") is None:
-            state["momentum_buffer"] = self._storage.zeros(param.anchor.shape)
-        return sgd, state["momentum_buffer"].view(-1)
+    def sgd(self, layout: Layout, divisor: float) -> Sgd:
+        """The fused step for a fragment."""
+        self.allocate(layout.params)  # A hook may have given a group momentum.
+        keys, groups = ("lr", "momentum", "nesterov"), self.optimizer.param_groups
+        settings = [[float(group[key]) for key in keys] for group in groups]
+        indices, momenta = [self.group_of[param] for param in layout.params], []
+        for param, index in zip(layout.params, indices, strict=True):
+            state = self.optimizer.state[param.parameter] if settings[index][1] else {}
+            if (
+                momentum := state.get("momentum_buffer")
+            ) is not None and momentum.shape != param.shape:
+                raise MismatchError(f"the outer momentum of {param.name!r} has another shape")
+            momenta.append(momentum)
+        table = device.put(np.array(settings, np.float32)[indices], layout.device)
+        return Sgd(table, Tensors(momenta), divisor)
 
     def step_fused(self, work: Callable[[], None]) -> None:
         """Run `work` in place of the optimizer's own arithmetic, between its hooks."""
+        if self.is_own:
+            return work()
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         gradients = [parameter.grad for parameter in parameters]
         try:
@@ -182,10 +193,11 @@ class Outer:
             self.follow(saved["settings"][0])
         self.adopt(saved["settings"])
         for param in self.group_of:
-            self.optimizer.state[param.parameter] = {
-                key: self._copy(value) if _is_per_weight(key, value) else copy.deepcopy(value)
-                for key, value in saved["state"][param.name].items()
-            }
+            old, state = self._state(param), {}
+            for key, value in saved["state"][param.name].items():
+                per_weight = _is_per_weight(key, value)
+                state[key] = self._copy(value, old.get(key)) if per_weight else copy.deepcopy(value)
+            self.optimizer.state[param.parameter] = state
 
     @contextmanager
     def protected(self) -> Iterator[None]:
@@ -209,8 +221,10 @@ class Outer:
             state["step"] = state["step"].to(param.anchor.device, torch.float32)
         return state
 
-    def _copy(self, tensor: Tensor) -> Tensor:
-        return self._storage.zeros(tensor.shape).copy_(tensor)
+    def _copy(self, tensor: Tensor, room: Tensor | None = None) -> Tensor:
+        if room is None or room.shape != tensor.shape:
+            room = self._storage.zeros(tensor.numel()).view(tensor.shape)
+        return room.copy_(tensor)
 
     @contextmanager
     def _on_anchors(self, params: Sequence[Param]) -> Iterator[None]:

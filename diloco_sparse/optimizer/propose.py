@@ -9,7 +9,7 @@ stays in its residual.
 """
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
@@ -17,18 +17,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from diloco_sparse.compress.base import Assignment, Blocks, State
-from diloco_sparse.compress.chunks import Param, Sample
-from diloco_sparse.compress.surplus import NonFinite, Surplus
+from diloco_sparse.compress.base import Assignment, State
+from diloco_sparse.compress.surplus import NonFinite, Samples, Surplus
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.kernels import cpu
+from diloco_sparse.kernels.device import wait
 from diloco_sparse.optimizer.buffers import is_finite
 from diloco_sparse.optimizer.fragment import Contribution, Fragment, LocalWeights
 from diloco_sparse.optimizer.state import PrivateState, SharedState
 from diloco_sparse.transport import quorum as admission
 from diloco_sparse.transport.base import Stopwatch, Update
 from diloco_sparse.transport.quorum import Claim, Member, Participants, Quorum
-from diloco_sparse.wire.payload import Payload
+from diloco_sparse.wire.payload import Blocks, Payload
 from diloco_sparse.wire.primitives import Bytes, digest, pack, tensor_bytes
 
 _MAX_IMBALANCE = 4
@@ -49,7 +48,6 @@ _DRASTIC, _DRASTIC_FACTOR = 0.5, 4.0
 """A movement over this share of the weights' norm is an outlier from this smaller factor on."""
 _MEMORY = 0.98
 """What is usual is the largest past movement, and it fades by this factor in each round."""
-_DIRECTION_BITS = 32
 
 
 class Movement(NamedTuple):
@@ -64,18 +62,13 @@ class Movement(NamedTuple):
     """The signs of some sums over the movement. Movements that are nearly parallel share them."""
 
     @classmethod
-    def of(cls, samples: Mapping[Param, Sample], peaks: Iterable[float] = ()) -> "Movement":
-        """A sample would miss one corrupted weight, so `peaks` has each chunk's largest sender."""
-        moved, weights, decayed = sum(peak**2 for peak in peaks), 0.0, 0.0
-        sums = np.zeros(_DIRECTION_BITS)
-        for param, sample in samples.items():
-            size = param.anchor.numel()
-            moved += size * sample.movement_rms**2
-            weights += size * sample.anchor_rms**2
-            if sample.anchor_rms:  # Weight decay moves a tensor along itself.
-                decayed += size * (sample.mean_product / sample.anchor_rms) ** 2
-            cpu.fold(sample.movement, sums)
-        direction = int.from_bytes(np.packbits(sums > 0).tobytes())
+    def of(cls, samples: Samples, peaks: float = 0.0) -> "Movement":
+        """A sample would miss one corrupted weight, so the squares of the `peaks` are added."""
+        sizes, anchor, movement, product, _, folds = samples
+        moved, weights = peaks + sizes @ movement**2, sizes @ anchor**2
+        # Weight decay moves a tensor along itself.
+        decayed = sizes @ (product / np.where(anchor, anchor, 1)) ** 2
+        direction = int.from_bytes(np.packbits(folds > 0).tobytes())
         return cls(math.sqrt(moved), math.sqrt(weights), bool(decayed < 0.75 * moved), direction)
 
     @classmethod
@@ -113,7 +106,7 @@ class Movement(NamedTuple):
 class Proposal(NamedTuple):
     """This island's update for one round."""
 
-    local: LocalWeights
+    surplus: Surplus
     assignment: Assignment
     state: State
     """The compressor's, should the round take the update."""
@@ -126,6 +119,11 @@ class Proposal(NamedTuple):
     """`broadcast` as it crosses the wire."""
     absorbed: Sequence[Contribution] = ()
     """What the others handed over for the owned chunks, weighted relative to this island."""
+
+    @property
+    def transfer(self) -> list[Contribution]:
+        """What the residual gains beside the surplus."""
+        return [*self.absorbed, Contribution(self.sent, self.assignment.slot, -1.0)]
 
 
 class OwnUpdate:
@@ -144,6 +142,7 @@ class OwnUpdate:
         self._shared, self._private, self.local, self.weight = shared, private, local, weight
         self.clock, self.quorum = Stopwatch(), Quorum()
         self.proposal: Proposal | None = None
+        self._surplus: Surplus | None = None
         self._sent: dict[tuple[str, ...], Proposal] = {}
         """What went out to each set of contributors. Some of them may have committed it."""
         self.movement = Movement()
@@ -160,7 +159,7 @@ class OwnUpdate:
         return [*self._sent.values(), *([self.proposal] if self.proposal else [])]
 
     def withdraw(self) -> None:
-        self.local, self.proposal, self._sent = None, None, {}
+        self.local, self.proposal, self._surplus, self._sent = None, None, None, {}
 
     def prepare(self, participants: Participants | None = None) -> None:
         """Make the proposal, unless there is one that suits these participants.
@@ -176,18 +175,29 @@ class OwnUpdate:
         if self.proposal is not None and self.proposal.assignment == assignment:
             return
         with self.clock("propose"):
-            is_first = not private.counts
-            bare = Payload([], _raw_buffers(fragment, local), local.preparation.statistics)
-            surplus = self._surplus(local, bare)
-            state: State = private.compressor_state
-            blocks, state = fragment.compressor.encode(surplus, assignment, state)
-            if is_first:
+            buffers, statistics = _raw_buffers(fragment, local), local.preparation.statistics
+
+            def encode(blocks: Blocks) -> Bytes:
+                return fragment.encode(Payload(blocks, buffers, statistics))
+
+            self._surplus = surplus = self._surplus or self._measure(local, encode)
+            blocks, state = fragment.compressor.encode(
+                surplus, assignment, private.compressor_state
+            )
+            if not private.has_proposed:
                 _check_blocks(fragment, blocks)
-            moved = Movement.of(surplus.samples, surplus.peak_movements())
+            moved = Movement.of(surplus.samples, math.fsum(surplus.peaks.values()))
         with self.clock("encode"):
-            sent = fragment.filled(bare, blocks)
-            body = fragment.encode(sent)
-        self.proposal = Proposal(local, assignment, state, moved, sent, sent, body)
+            sent, private.has_proposed = Payload(blocks, buffers, statistics), True
+            self.proposal = Proposal(surplus, assignment, state, moved, sent, sent, encode(blocks))
+
+    def anticipate(self, updates: Sequence[Update]) -> None:
+        """Do all of a round's commit that changes nothing yet, and so can run behind training."""
+        fragment = self._shared.fragment
+        fragment.terms(self._shared.contributions(updates))
+        for own in (p for p in self._sent.values() if any(u.body is p.body for u in updates)):
+            own.surplus.residual.settle(own.surplus, fragment.terms(own.transfer))
+        wait([fragment.layout.device])
 
     def admit(self, members: Iterable[Member]) -> Quorum:
         quorum = admission.admit(members)
@@ -215,7 +225,8 @@ class OwnUpdate:
             return {}
         sent, others = self._proposal_for(participants).sent, participants.weights.keys() - {name}
         with self.clock("encode"):
-            return {n: fragment.encode(sent.only(self._owned(participants, n))) for n in others}
+            parts = {n: sent.blocks.over(None, self._owned(participants, n)) for n in others}
+            return {n: fragment.encode(Payload(blocks, {})) for n, blocks in parts.items()}
 
     def relay(self, received: Mapping[str, Bytes], spent: int) -> Update:
         """Compress the owned chunks again, from a surplus that holds the other islands' entries."""
@@ -225,24 +236,24 @@ class OwnUpdate:
         slots, absorbed = self._shared.slots(weights), []
         with self.clock("decode"):
             for sender, body in received.items():
-                if not (payload := fragment.decode(body)).is_within(assignment.owned):
+                payload = fragment.decode(body)
+                if not assignment.owned.issuperset(np.flatnonzero(payload.blocks.filled)):
                     raise FormatError(f"{sender!r} handed over chunks that {name!r} does not own")
                 weight = weights[sender] / weights[name]
                 absorbed.append(Contribution(payload, slots[sender], weight))
         if fragment.budget is not None:
             max_bytes = fragment.budget.per_peer(name, members - 1, spent)
             assignment = assignment._replace(max_bytes=max_bytes)
-        owned = [chunk for chunk in fragment.chunks if chunk.index in assignment.owned]
         try:
             with self.clock("propose"):
-                surplus = self._surplus(first.local, first.sent)
-                surplus = replace(surplus, chunks=owned, absorbed=fragment.terms(absorbed)[0])
+                extra = fragment.terms(absorbed)
+                surplus = replace(first.surplus, wanted=assignment.owned, absorbed=extra)
                 blocks = fragment.compressor.relay(surplus, assignment, first.state)
         except NonFinite as error:
             raise FormatError(f"the sum of the updates of {str(error)!r} is too large") from None
         with self.clock("encode"):
-            broadcast = fragment.filled(first.sent, blocks)
-            sent = fragment.filled(first.sent, {**fragment.blocks(first.sent), **blocks})
+            broadcast = first.sent._replace(blocks=blocks)
+            sent = first.sent._replace(blocks=blocks.over(first.sent.blocks, assignment.owned))
             relayed = first._replace(sent=sent, broadcast=broadcast, absorbed=absorbed)
             return self._send(relayed._replace(body=fragment.encode(broadcast)))
 
@@ -276,18 +287,19 @@ class OwnUpdate:
         present = tuple(sorted(slots[each] for each in participants.weights))
         return assign_owners(self._shared.fragment.sizes, present)[slots[name]]
 
-    def _surplus(self, local: LocalWeights, frame: Payload) -> Surplus:
+    def _measure(self, local: LocalWeights, encode: Callable[[Blocks], Bytes]) -> Surplus:
         fragment, private = self._shared.fragment, self._private
+        fragment.storage.wait()
+        fragment.decoded = {}
         return Surplus(
-            params=fragment.params,
-            chunks=fragment.chunks,
-            weights=local.tensors,
+            layout=fragment.layout,
+            weights=local.weights,
             preparation=local.preparation,
-            feedback=private.feedback,
+            residual=private.residuals[self._shared.fragment_index],
             loop=private.loop,
             gains=fragment.outer.gains(),
-            size_of=lambda blocks: len(fragment.encode(fragment.filled(frame, blocks))),
-            counts=private.counts,
+            size_of=lambda blocks: len(encode(blocks)),
+            wanted=range(len(fragment.sizes)),
         )
 
 
@@ -317,10 +329,13 @@ def assign_owners(sizes: tuple[int, ...], slots: tuple[int, ...]) -> dict[int, f
 def _check_blocks(fragment: Fragment, blocks: Blocks) -> None:
     """Refuse a compressor's malformed blocks here. To a peer they would look like damage."""
     rule, kind = fragment.compressor, type(fragment.compressor).__name__
-    for (chunk, block), limit in zip(blocks.items(), rule.key_limits(blocks), strict=True):
+    layout = fragment.layout
+    if not isinstance(blocks, Blocks) or len(blocks.filled) != len(layout.chunks):
+        raise ValueError(f"{kind} made no `Blocks` for all chunks, as `surplus.blocks` would")
+    for chunk, block, limit in zip(layout.chunks, blocks, rule.key_limits(layout), strict=True):
         if flaw := block.flaw(limit):
-            raise ValueError(f"{kind} made a bad block for {chunk.name!r}: {flaw}")
-    if not rule.accepts({chunk: block for chunk, block in blocks.items() if not block.is_empty}):
+            raise ValueError(f"{kind} made a bad block for {chunk.param.name!r}: {flaw}")
+    if not rule.accepts(blocks, layout):
         raise ValueError(f"{kind} made blocks that its own `accepts` refuses")
 
 

@@ -31,8 +31,8 @@ class Publishing:
         """Parameters that `precision_by_name` sets apart as FP32 are published as they are."""
         shared = self._model.shared
         if getattr(shared.fragment.compressor, "precision", "fp32") != "fp32":
-            params = (param for param in shared.params.values() if param.chunks)
-            publisher.keep_exact({p.parameter for p in params if p.chunks[0].precision == "fp32"})
+            params = shared.params.values()
+            publisher.keep_exact({param.parameter for param in params if param.precision == "fp32"})
         self.publishers[publisher], self._begun_as = model, None
 
     def begin(self, round: int, run: str | None) -> None:

@@ -98,9 +98,13 @@ class Round:
         if not overlapping:
             self._recover()
         try:
-            return self._transport.decide(self._island, own, self.deadline)
+            outcome = self._transport.decide(self._island, own, self.deadline)
         except (ExchangeError, FormatError, errors.MismatchError, WaitTimeoutError) as error:
             return error
+        if isinstance(outcome, Record):
+            with own.clock("decode"):
+                own.anticipate(outcome.updates)
+        return outcome
 
     def _vote(self) -> Outcome | Exception:
         """The result of the next attempt. One that failed on any rank fails on all."""
@@ -188,7 +192,7 @@ class Round:
         island, own, shared = self._island, self.own, self._island.shared
         rates = own.local.preparation.rates if own.local else {}
         params = shared.fragment.params
-        squares = sum(param.anchor.numel() * rates.get(param.name, 0.0) ** 2 for param in params)
+        squares = sum(param.size * rates.get(param.name, 0.0) ** 2 for param in params)
         # A step of Adam moves a weight by about the rate, at most.
         reach = 2 * own.member.claim.steps * math.sqrt(sum(island.ranks.all_gather(squares, float)))
         if own.movement.norm <= reach and not own.movement.is_drastic:
@@ -212,14 +216,15 @@ class Round:
         """Make the first attempt on another thread, while training goes on."""
         if self.background is not None:
             return
-        terms = self._island.terms()
+        terms, aside = self._island.terms(), self._shared.fragment.storage.aside()
         gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
 
         def attempt() -> Outcome | Exception:
             if gpu is not None:  # Each thread has its own current device.
                 torch.cuda.set_device(gpu)
                 _spare_graph_captures()
-            return self._attempt(terms, overlapping=True)
+            with aside:
+                return self._attempt(terms, overlapping=True)
 
         self.background = start_daemon(attempt, "diloco-sparse-round")
 
@@ -237,7 +242,7 @@ class Round:
 
     def report(self, error: Exception | None) -> RoundReport:
         """The report of the attempt that `attempts` has just yielded."""
-        island, quorum, feedback = self._island, self.own.quorum, self._island.private.feedback
+        island, quorum, residuals = self._island, self.own.quorum, self._private.residuals
         number, islands = island.shared.round + (error is not None), len(quorum.members)
         index = (number - 1) % len(island.shared.fragments)
         fragment = island.shared.fragments[index]
@@ -246,8 +251,8 @@ class Round:
         proposal = self.own.proposal if island.name in contributors else None
         moved = proposal.movement if proposal else Movement()
         values = fragment.compressor.count(proposal.sent.blocks) if proposal else 0
-        held_back = feedback.norm(fragment.chunks)
-        dense = sum(p.anchor.numel() * p.parameter.element_size() for p in fragment.params)
+        held_back = residuals[index].norm
+        dense = sum(p.size * p.parameter.itemsize for p in fragment.params)
         before, island.reported = island.reported, replace(self._transport.traffic)
         healed, island.healed = island.healed, None
         since, self._blocked_since = self._blocked_since, time.perf_counter()
@@ -263,7 +268,7 @@ class Round:
             bytes_sent=island.reported.sent - before.sent,
             bytes_received=island.reported.received - before.received,
             dense_bytes=4 * dense * (islands - 1) // islands if islands else 0,
-            residual_norm=feedback.norm(),
+            residual_norm=math.hypot(*(residual.norm for residual in residuals)),
             error_to_movement=held_back / moved.norm if moved.norm else 0.0,
             error_to_weights=held_back / moved.weights_norm if moved.weights_norm else 0.0,
             seconds=island.clock.reset(),
@@ -273,16 +278,16 @@ class Round:
         )
 
 
-def prepared(island: Island, local: LocalWeights | None, weight: float) -> LocalWeights | None:
-    """The local weights, with what `rule.py` needs to know of the steps. All ranks call this."""
+def local_weights(island: Island, weight: float, *, snapshot: bool) -> LocalWeights | None:
+    """What an update is made from, with what `rule.py` needs to know. All ranks call this."""
     fragment, private, inner = island.shared.fragment, island.private, island.model.inner
     # The mean product of two islands' signs in the last round, over all ranks' samples.
     pairs = island.ranks.all_gather(fragment.statistics.pairs, tuple[float, float])
     products, magnitudes = map(math.fsum, zip(*pairs, strict=True))
     agreement = products / magnitudes if magnitudes > 0 else 0.0
-    if local is None:
+    if not weight:
         return None
-    preparation, most = Preparation(), None
+    preparation, most, weights = Preparation(), None, fragment.layout.live()
     if island.stretches:
         if (budget := fragment.budget) is not None:  # Leave room even if the round is relayed.
             room = budget.per_peer(island.name, 3 * private.participants.members)
@@ -290,10 +295,15 @@ def prepared(island: Island, local: LocalWeights | None, weight: float) -> Local
         decays = {p.name: private.progress.decays.get(p.name, 0.0) for p in fragment.params}
         share, muon = island.balance.share, private.loop.muon
         training = Training(island.name, weight, share, decays, inner.second_moment, muon)
-        preparation = fragment.statistics.prepare(training, local.tensors, agreement, most)
+        preparation = fragment.statistics.prepare(training, weights, agreement, most)
     known = inner.rates()
     rates = {p.name: known[p.parameter] for p in fragment.params if p.parameter in known}
-    return local._replace(preparation=replace(preparation, rates=rates))
+    if snapshot or not fragment.layout.reaches(weights):
+        weights = fragment.copy_of(weights)
+    if inner.rewrites_weights:
+        fragment.storage.wait()
+    preparation = replace(preparation, rates=rates)
+    return LocalWeights(weights, fragment.changed_buffers(), snapshot, preparation)
 
 
 class Advice:

@@ -12,14 +12,14 @@ from typing import Annotated, Any
 
 import msgspec
 import torch
+from torch import Tensor
 
 from diloco_sparse import shards
-from diloco_sparse.compress.chunks import Chunk, Param, Tensors
-from diloco_sparse.compress.surplus import ErrorFeedback, InnerLoop
+from diloco_sparse.compress.chunks import Param
+from diloco_sparse.compress.surplus import InnerLoop, Residual
 from diloco_sparse.errors import MismatchError
-from diloco_sparse.optimizer.fragment import Accepted, Commit, Contribution, Fragment
+from diloco_sparse.optimizer.fragment import Accepted, Contribution, Fragment
 from diloco_sparse.optimizer.outer import Outer
-from diloco_sparse.optimizer.storage import Storage
 from diloco_sparse.transport import quorum
 from diloco_sparse.transport.base import Update
 from diloco_sparse.transport.quorum import Participants, assign_slots
@@ -41,6 +41,7 @@ class Entry(msgspec.Struct, array_like=True, frozen=True):
     """The id of the island's last update."""
 
 
+Named = Mapping[str, Tensor]
 Ledger = dict[str, Entry]
 """Which update of each island the shared weights took last. Every history has its own."""
 
@@ -75,11 +76,12 @@ class LoggedRound(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_f
 class SharedState:
     """The round's number, the anchors, the agreed buffers, the outer optimizers and the ledger."""
 
-    def __init__(self, fragments: list[Fragment], frozen: Tensors, borrowed: Tensors) -> None:
+    def __init__(self, fragments: list[Fragment], frozen: Named, borrowed: Named) -> None:
         self.fragments, self.frozen, self.borrowed = fragments, frozen, borrowed
         """Of the parameters, this rank owns the `frozen`, and other ranks sync the `borrowed`."""
         self.params = {p.name: p for fragment in self.fragments for p in fragment.params}
         self.buffers = {b.name: b for fragment in self.fragments for b in fragment.buffers}
+        self.layouts = [fragment.layout for fragment in self.fragments]
         self.outers = list(dict.fromkeys(fragment.outer for fragment in self.fragments))
         self.size = sum(fragment.size for fragment in self.fragments)
         self.replay_log: deque[LoggedRound] = deque(maxlen=_LOGGED_ROUNDS)
@@ -114,17 +116,19 @@ class SharedState:
     def slots(self, newcomers: Iterable[str] = ()) -> dict[str, int]:
         return assign_slots({name: entry.slot for name, entry in self.ledger.items()}, newcomers)
 
+    def contributions(self, updates: Sequence[Update]) -> list[Contribution]:
+        slots = self.slots(update.island for update in updates)
+        return [Contribution(u.decoded, slots[u.island], u.weight) for u in updates]
+
     def commit(self, updates: Sequence[Update], own: Accepted | None, alpha: float) -> None:
         """Take the next round. Its updates are in the order of the islands' names."""
         base, fragment = self.digest(), self.fragment
         settings, _ = pytree.flatten(fragment.outer.settings())
-        slots = self.slots(update.island for update in updates)
-        contributions = [Contribution(u.decoded, slots[u.island], u.weight) for u in updates]
-        Commit(fragment, contributions, own).run(alpha)
+        fragment.commit(contributions := self.contributions(updates), own, alpha)
         if fragment.outer.is_own:
             fragment.statistics.hear([(u.island, u.weight, u.decoded.statistics) for u in updates])
-        for update in updates:
-            self.ledger[update.island] = Entry(slots[update.island], update_id(base, update.body))
+        for update, (_, slot, _) in zip(updates, contributions, strict=True):
+            self.ledger[update.island] = Entry(slot, update_id(base, update.body))
         logged = [(update.island, update.weight, update.body.data) for update in updates]
         self.replay_log.append(LoggedRound(base, settings, logged))
         budget = max(self.size // 4, _LEAST_LOG)
@@ -266,13 +270,13 @@ class Progress:
 class PrivateState:
     """One island's residual, its compressor's state, and what it remembers of the run."""
 
-    def __init__(self, name: str, shared: SharedState, storage: Storage, loop: InnerLoop) -> None:
+    def __init__(self, name: str, shared: SharedState, loop: InnerLoop) -> None:
         self.name, self.loop, self.progress = name, loop, Progress()
         decay = shared.fragment.compressor.error_decay
-        self.feedback = ErrorFeedback([*shared.params.values()], decay, storage.zeros)
+        self.residuals = [Residual(f.layout, decay, f.storage.zeros) for f in shared.fragments]
+        self._fragments = shared.fragments
         self.compressor_state: dict[str, Any] = {}
-        self.counts: dict[Chunk, int] = {}
-        """How many entries each chunk last had, by which a GPU makes room for the next."""
+        self.has_proposed = False
         self.run, self.proposed_run = b"", secrets.token_bytes(quorum.RUN_ID_SIZE)
         """The id of the run once the islands have met, and the one that this island proposes."""
         self.introduction = ""
@@ -289,9 +293,22 @@ class PrivateState:
         self.undo_to: bytes | None = None
         """The id of the update before this island's last one, while the last can be undone."""
 
+    def held_back(self) -> dict[str, Tensor]:
+        """Each parameter's residual, by reference. A commit may put another in its place."""
+        pairs = zip(self._fragments, (residual.flat for residual in self.residuals), strict=True)
+        return {p.name: p.view(flat) for f, flat in pairs if flat is not None for p in f.params}
+
+    def hold_back(self, values: Named) -> None:
+        """Replace the residuals that have these names."""
+        for name, residual in self.held_back().items():
+            if name in values:
+                residual.copy_(values[name])
+        for each in self.residuals:
+            each.changed()
+
     def reset(self, names: Collection[str]) -> None:
         """Drop the residual and the compressor's state of these parameters."""
-        self.feedback.load(dict.fromkeys(names, torch.zeros((), device="cpu")))
+        self.hold_back(dict.fromkeys(names, torch.zeros((), device="cpu")))
         self.compressor_state = {k: v for k, v in self.compressor_state.items() if k not in names}
         self.undo_to = None
 

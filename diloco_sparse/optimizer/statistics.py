@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from diloco_sparse import rule
-from diloco_sparse.compress.chunks import Param
+from diloco_sparse.compress.chunks import Layout
 from diloco_sparse.compress.surplus import Preparation
 from diloco_sparse.errors import MismatchError
 from diloco_sparse.kernels import device
+from diloco_sparse.kernels.table import DROPPED_BITS, Row, Table, Tensors
 from diloco_sparse.wire.payload import Block
 
 SIGNS, _ROWS_PER_BLOCK = 512, 2**20
@@ -40,35 +41,33 @@ class Training(NamedTuple):
     muon: frozenset[nn.Parameter]
 
 
-class Layout:
-    """Where one rank's statistics of a fragment lie. `sizes` has those of all its whole tensors."""
+class Statistics:
+    """What the last round's contributors told. All islands hold the same.
 
-    def __init__(self, params: Sequence[Param], sizes: Sequence[int]) -> None:
-        self.params = [param for param in params if param.chunks]
-        self.rows = max((param.chunks[-1].rows.stop for param in self.params), default=0)
-        self.starts = range(0, self.rows, _ROWS_PER_BLOCK)
-        self.sizes = [SIGNS, *(min(self.rows - start, _ROWS_PER_BLOCK) for start in self.starts)]
+    `sizes` has those of all the fragment's whole tensors.
+    """
+
+    def __init__(self, layout: Layout, sizes: Sequence[int]) -> None:
+        self._layout, chunks = layout, layout.table.records
+        self._heights = np.bincount(chunks["tensor"], chunks["height"]).astype(np.int64)
+        """How many rows each parameter has."""
+        self._rows = int(self._heights.sum())
+        self._starts = range(0, self._rows, _ROWS_PER_BLOCK)
+        self.sizes = [SIGNS, *(min(self._rows - start, _ROWS_PER_BLOCK) for start in self._starts)]
         """The keys of each block lie below these."""
         starts, total = np.cumsum([0, *sizes]), sum(sizes)
         # One weight from each of `SIGNS` equal parts of the fragment, at offsets that form no grid.
         whole = np.array(
             [total * (1000 * k + 618 * k % 1000) // (1000 * SIGNS) for k in range(SIGNS)]
         )
-        self.sample: dict[Param, tuple[Tensor, Tensor]] = {}
-        """The keys of the signs that each parameter holds here, and their positions in it."""
-        ends = np.searchsorted(whole, starts).tolist()
-        for param in self.params:
-            keys = np.arange(*ends[param.number : param.number + 2])
-            if len(keys):
+        ends, sample = np.searchsorted(whole, starts).tolist(), list[Row]()
+        for tensor, param in enumerate(layout.params):
+            if len(keys := np.arange(*ends[param.number : param.number + 2])):
                 held, positions = param.find(whole[keys] - starts[param.number])
-                self.sample[param] = torch.from_numpy(keys[held]), torch.from_numpy(positions)
-
-
-class Statistics:
-    """What the last round's contributors told. All islands hold the same."""
-
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+                for key, position in zip(keys[held].tolist(), positions.tolist(), strict=True):
+                    sample.append(Row(key, tensor, position, len(sample), 1))
+        self._sample = Table(sample)
+        """A chunk of one weight for each sign that this rank holds, numbered by its key."""
         self.forget()
 
     def forget(self) -> None:
@@ -78,7 +77,7 @@ class Statistics:
         """The weighted sums of the products of two islands' signs, and of their magnitudes."""
 
     def prepare(
-        self, training: Training, local: Mapping[str, Tensor], agreement: float, most: int | None
+        self, training: Training, live: Tensors, agreement: float, most: int | None
     ) -> Preparation:
         """How this island's movement becomes its update. At most `most` levels are changed."""
         # Weights may all change together, so this island's too is that of the last round.
@@ -96,12 +95,13 @@ class Statistics:
             changes[rows] = rule.levels(loudness, told[rows]) - told[rows]
         if most is not None and changes.count_nonzero() > most:
             changes[changes.abs().argsort(descending=True, stable=True)[most:]] = 0
-        blocks = [changes[start : start + _ROWS_PER_BLOCK] for start in self._layout.starts]
-        signs = _to_block(self._signs(local, training.decays))
+        blocks = [changes[start : start + _ROWS_PER_BLOCK] for start in self._starts]
+        signs = _to_block(self._signs(live, training.decays))
         if training.step_fraction < 1:
             signs = signs._replace(floats=np.full(1, training.step_fraction, np.float32))
         # Muon's movement is flat already, and its steps do not grow as the noise falls.
-        stretched = [p.name for p in self._layout.params if p.parameter not in training.muon]
+        muon = training.muon
+        stretched = [p.name for p in self._layout.params if not (muon and p.parameter in muon)]
         return Preparation(
             stretches=dict.fromkeys(stretched if others else (), stretch),
             decays=training.decays,
@@ -118,7 +118,7 @@ class Statistics:
         signed, unsigned, squares = np.zeros((3, SIGNS))
         for name, weight, blocks in contributors:
             levels = self._levels_of(name).numpy().astype(np.int32)
-            for start, block in zip(self._layout.starts, blocks[1:], strict=False):
+            for start, block in zip(self._starts, blocks[1:], strict=False):
                 levels[start + block.keys] += block.levels
             levels = levels.clip(-rule.MAX_LOUDNESS, rule.MAX_LOUDNESS).astype(np.int8)
             told[name] = torch.from_numpy(levels), weight
@@ -141,7 +141,7 @@ class Statistics:
             raise MismatchError("the statistics of the own outer step are not finite")
         told = {}
         for name, levels, weight in contributors:
-            if levels.shape != (self._layout.rows,) or not 0 <= weight < math.inf:
+            if levels.shape != (self._rows,) or not 0 <= weight < math.inf:
                 raise MismatchError(f"the statistics of {name!r} do not fit this model")
             told[str(name)] = levels.to("cpu", torch.int8, copy=True), float(weight)
         return (float(products), float(magnitudes)), told
@@ -149,37 +149,44 @@ class Statistics:
     def _levels_of(self, name: str) -> Tensor:
         if name in self._told:
             return self._told[name][0]
-        return torch.zeros(self._layout.rows, dtype=torch.int8, device="cpu")
+        return torch.zeros(self._rows, dtype=torch.int8, device="cpu")
 
     def _loudness(
         self, second_moment: Callable[[nn.Parameter], Tensor | None]
     ) -> tuple[Tensor, Tensor] | None:
         """Which rows have second moments, and how large these are."""
-        params, means = [], []
-        for param in self._layout.params:
-            if (squares := second_moment(param.parameter)) is not None:
-                flat = squares.reshape(-1)
-                parts = [c.as_rows(flat[c.span]).mean(1, dtype=torch.float32) for c in param.chunks]
-                params.append(param)
-                means.append(torch.cat(parts))
-        if not params:
+        layout = self._layout
+        moments = Tensors([second_moment(param.parameter) for param in layout.params])
+        if not (known := np.array([each is not None for each in moments.tensors])).any():
             return None
-        rows = np.zeros(self._layout.rows, bool)
-        for param in params:
-            rows[param.chunks[0].rows.start : param.chunks[-1].rows.stop] = True
-        means = [each.nan_to_num(0.0, 0.0).clamp(0, 1e30) for each in device.fetch(means)]
-        return torch.from_numpy(rows), rule.loudness(means, [p.anchor.numel() for p in params])
+        means = _run(moments, moments.kernels.row_means, layout.table, self._rows)
+        rows = torch.from_numpy(known.repeat(self._heights))
+        squares, sizes = (
+            means[rows].nan_to_num(0.0, 0.0).clamp(0, 1e30),
+            layout.samples.records["size"],
+        )
+        return rows, rule.loudness(squares, self._heights[known].tolist(), sizes[known].tolist())
 
-    def _signs(self, local: Mapping[str, Tensor], decays: Mapping[str, float]) -> Tensor:
-        sample, signs = self._layout.sample, torch.zeros(SIGNS, dtype=torch.int8, device="cpu")
-        both = ((t, at) for p, (_, at) in sample.items() for t in (p.anchor, local[p.name]))
-        ends = iter(device.fetch([t.take(device.upload(at, t.device)) for t, at in both]))
-        for (param, (keys, _)), anchor, end in zip(sample.items(), ends, ends, strict=True):
-            start = anchor.to(param.parameter.dtype).float()
-            learned = start * (1 - decays.get(param.name, 0.0)) - end.float()
-            is_real = learned.abs() > _ROUNDING * start.abs()
-            signs[keys] = torch.where(is_real, learned.sign(), 0).char()
+    def _signs(self, live: Tensors, decays: Mapping[str, float]) -> Tensor:
+        layout, sample = self._layout, self._sample.rows
+        params = [layout.params[row.tensor] for row in sample]
+        at = np.array([p.span.start + r.begin for p, r in zip(params, sample, strict=True)], int)
+        end = _run(live, live.kernels.read, self._sample, len(sample))
+        (start,) = device.fetch([layout.anchor[device.put(at, layout.device)]])
+        for dtype in DROPPED_BITS:
+            narrow = start.new_tensor([p.parameter.dtype == dtype for p in params]).bool()
+            start = start.to(dtype).float().where(narrow, start)
+        learned = start * start.new_tensor([1 - decays.get(p.name, 0.0) for p in params]) - end
+        signs = torch.zeros(SIGNS, dtype=torch.int8, device="cpu")
+        is_real = learned.abs() > _ROUNDING * start.abs()
+        signs[[row.number for row in sample]] = torch.where(is_real, learned.sign(), 0).char()
         return signs
+
+
+def _run(tensors: Tensors, kernel: Callable[..., None], table: Table, size: int) -> Tensor:
+    """Have a kernel fill so many values where the tensors are, and bring those to the host."""
+    kernel(table, tensors, out := torch.zeros(size, dtype=torch.float32, device=tensors.device))
+    return device.fetch([out])[0]
 
 
 def step_fraction(statistics: Sequence[Block]) -> float:

@@ -1,74 +1,91 @@
-"""Allocates the anchor, the residual, the outer optimizer's state and the snapshots for overlap."""
+"""Where an island's state lies, and the stream on which a round works beside training."""
 
 import mmap
 import os
 import weakref
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from diloco_sparse.kernels.device import Floats
+from diloco_sparse.kernels.device import has_triton
 from diloco_sparse.wire.primitives import Bytes
 
-_LINE, _BLOCK = 16, 2**25
-"""The FP32 values in a cache line, and in a block of the host's storage."""
+_LINE = 16
+"""The FP32 values in a cache line."""
 _PORTABLE = 1
 """cudaHostRegisterPortable: the memory counts as pinned for every GPU."""
+_MOST_OF_THE_ROOM = 1 / 3
+"""The share that the state may take by default of the GPU memory that is left for activations."""
 
 
-@dataclass
 class Storage:
-    """Where the anchor, the residual and the outer optimizer's state are kept."""
+    """Allocates the state of these weights, which takes so many bytes for each.
 
-    device: torch.device
-    pinned: bool
-    gpu: torch.device | None = None
-    """The GPU to pin through, so that no CUDA context is opened on another."""
-    _unused: Floats = field(default_factory=lambda: np.empty(0, np.float32), init=False)
-    _idle: dict[int, list[Bytes]] = field(default_factory=lambda: defaultdict(list), init=False)
-    """The pinned buffers of earlier snapshots that nothing refers to any more, by size."""
+    Without a `device`, it lies on their GPU if it fits, and otherwise on the host.
+    """
 
-    @classmethod
-    def for_model(cls, modules: Iterable[nn.Module], device: torch.device, *, pin: bool) -> Self:
-        """Storage on `device`, which is pinned only if a parameter is on a GPU."""
-        gpu = next((p.device for m in modules for p in m.parameters() if p.is_cuda), None)
-        return cls(device, pin and device.type == "cpu" and gpu is not None, gpu)
+    def __init__(
+        self, weights: Sequence[Tensor], device: torch.device | None, nbytes: int, *, pin: bool
+    ) -> None:
+        places = {tensor.device for tensor in weights}
+        self._gpu = next(iter(places)) if {place.type for place in places} == {"cuda"} else None
+        self._gpu = self._gpu if len(places) == 1 else None
+        if device is None and self._gpu and has_triton(self._gpu):
+            free = torch.cuda.mem_get_info(self._gpu)[0] + torch.cuda.memory_reserved(self._gpu)
+            # Gradients and Adam's moments are still to come.
+            room = (
+                free - torch.cuda.memory_allocated(self._gpu) - 3 * sum(w.nbytes for w in weights)
+            )
+            fits = nbytes * sum(tensor.numel() for tensor in weights) <= _MOST_OF_THE_ROOM * room
+            device = self._gpu if fits else None
+        self.device = device or torch.device("cpu")
+        self._pins = pin and self._gpu is not None and self.device.type == "cpu"
+        self._snapshot, self._arrival = self.zeros(0), list[Any]()
 
-    def zeros(self, shape: torch.Size) -> Tensor:
-        """A new FP32 tensor."""
-        size = shape.numel()
+    def zeros(self, size: int, *, crosses_bus: bool = False) -> Tensor:
+        """A new flat FP32 tensor."""
         if self.device.type != "cpu" or not size:
-            return torch.zeros(shape, dtype=torch.float32, device=self.device)
-        if self.pinned:
-            return torch.from_numpy(_pinned(4 * size, self.gpu).view(np.float32)).view(shape)
-        # A pass over all weights runs much faster on huge pages. numpy asks for them, but only for
-        # large arrays, so tensors are cut from those, each starting on a cache line.
-        if size > len(self._unused):
-            block = np.zeros(max(size, _BLOCK) + _LINE, np.float32)
-            self._unused = block[-block.ctypes.data // 4 % _LINE :]
-        taken, self._unused = self._unused[:size], self._unused[size + -size % _LINE :]
-        return torch.from_numpy(taken).view(shape)
+            return torch.zeros(size, dtype=torch.float32, device=self.device)
+        if self._pins and crosses_bus:
+            return torch.from_numpy(_pinned(4 * size, self._gpu).view(np.float32))
+        block = np.zeros(size + _LINE, np.float32)  # Unlike torch, numpy asks for huge pages.
+        return torch.from_numpy(block[-block.ctypes.data // 4 % _LINE :][:size])
 
-    def snapshot(self, tensor: Tensor) -> Tensor:
-        """A copy of a tensor, in its own dtype. It is whole after the next `device.wait`.
+    def snapshot(self, size: int) -> Tensor:
+        """The buffer for a copy of a fragment's local weights. All fragments use it, in turn."""
+        if len(self._snapshot) < size:
+            self._snapshot = self.zeros(size, crosses_bus=True)
+        return self._snapshot
 
-        Pinning is slow, so a pinned buffer is used again, but only when the last tensor that views
-        it has gone. A `state_dict` may hold a snapshot long after its round.
-        """
-        if not self.pinned or not tensor.numel():
-            # An asynchronous copy to the host would make torch pin the result.
-            return tensor.to(self.device, copy=True, non_blocking=self.device.type == "cuda")
-        idle = self._idle[tensor.nbytes]
-        buffer = idle.pop() if idle else _pinned(tensor.nbytes, self.gpu)
-        lease = buffer.view()
-        weakref.finalize(lease, idle.append, buffer)
-        copy = torch.from_numpy(lease).view(tensor.dtype).view(tensor.shape)
-        return copy.copy_(tensor, non_blocking=True)
+    def copy(self, targets: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
+        """Copy weights to the snapshot. Neither may be touched until `wait`."""
+        if self._pins:
+            with self.aside():
+                torch._foreach_copy_(list(targets), list(weights), non_blocking=True)
+                self._arrival = [self._stream.record_event()]
+        elif targets:
+            torch._foreach_copy_(list(targets), list(weights))
+
+    def wait(self) -> None:
+        for event in self._arrival:
+            event.synchronize()
+        self._arrival = []
+
+    def aside(self) -> AbstractContextManager[Any]:
+        """A block for any thread. Its work for the GPU follows only what has been queued by now."""
+        if self._gpu is None:
+            return nullcontext()
+        self._stream.wait_stream(torch.cuda.current_stream(self._gpu))
+        return torch.cuda.stream(self._stream)
+
+    @cached_property
+    def _stream(self) -> Any:
+        return torch.cuda.Stream(self._gpu)  # type: ignore[no-untyped-call]
 
 
 def _pinned(size: int, gpu: torch.device | None) -> Bytes:

@@ -98,7 +98,7 @@ class TorchBytes:
         if dtype is None or tensor.layout != torch.strided or tensor.is_meta:
             raise ValueError(f"{name!r} is a kind of tensor that safetensors cannot hold")
         self.layout = Layout(dtype, (*shape[:-1], 2 * shape[-1]) if dtype == "F4" else shape)
-        self.gpu = tensor.device if device.has_gpu_kernels(tensor) else None
+        self.gpu = tensor.device if device.has_triton(tensor.device) else None
         """The tensor's device, if the Triton kernels work there."""
         viewable = tensor.is_cpu and tensor.is_contiguous() and self._dtype == tensor.dtype
         self._bytes = tensor_bytes(tensor) if viewable else None

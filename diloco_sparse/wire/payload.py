@@ -1,15 +1,20 @@
 """Encodes and decodes one island's update of one fragment."""
 
 import struct
-from collections.abc import Collection, Sequence
-from typing import Annotated, NamedTuple
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise, repeat
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
+from msgspec.structs import astuple
+from numpy.typing import NDArray
 
 from diloco_sparse.errors import FormatError
-from diloco_sparse.kernels import cpu, golomb
-from diloco_sparse.kernels.device import Floats, Ints, parallel_map
+from diloco_sparse.kernels import golomb
+from diloco_sparse.kernels.device import Floats, Ints, parallel_ranges
+from diloco_sparse.kernels.table import MAX_VALUE, Ragged
 from diloco_sparse.wire.primitives import Bytes, concatenate, deflate, inflate, pack, unpack
 
 VERSION = 2
@@ -49,25 +54,45 @@ class Block(NamedTuple):
         return f"it may have at most {key_limit} floats" if len(self.floats) > key_limit else None
 
 
-EMPTY = Block()
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """A block for each chunk, with the arrays of each kind end to end."""
+
+    keys: Ragged
+    levels: Ragged
+    floats: Ragged
+    exponents: Sequence[int] = ()
+
+    @classmethod
+    def of(cls, blocks: Iterable[Block]) -> "Blocks":
+        listed, dtypes = list(blocks), (np.int32, np.int32, np.float32)
+        return cls(*(Ragged.of([b[i] for b in listed], dtype) for i, dtype in enumerate(dtypes)))
+
+    def __iter__(self) -> Iterator[Block]:
+        kinds = self.keys, self.levels, self.floats
+        parts = ([flat[a:b] for a, b in pairwise(offsets.tolist())] for flat, offsets in kinds)
+        return map(Block, *parts, self.exponents or [0] * len(self.keys.offsets))
+
+    @property
+    def filled(self) -> NDArray[np.bool_]:
+        """Which blocks are not empty."""
+        return self.keys.sizes + self.floats.sizes > 0
+
+    def over(self, others: "Blocks | None", chosen: Collection[int]) -> "Blocks":
+        """The blocks that have the chosen indices, and elsewhere the others' or none."""
+        pairs = enumerate(zip(self, others or repeat(Block()), strict=False))
+        return Blocks.of(own if i in chosen else other for i, (own, other) in pairs)
 
 
 class Payload(NamedTuple):
     """An update of one fragment: a block for each chunk, and the buffers that changed."""
 
-    blocks: list[Block]
+    blocks: Blocks
     buffers: dict[int, bytes]
     """The raw bytes of each module buffer that changed, by its index in the fragment."""
     statistics: Sequence[Block] = ()
     """What the library's own outer step tells the other islands."""
     version: int = VERSION
-
-    def only(self, indices: Collection[int]) -> "Payload":
-        """A payload with only the blocks at these indices, and nothing else."""
-        return Payload([b if i in indices else EMPTY for i, b in enumerate(self.blocks)], {})
-
-    def is_within(self, indices: Collection[int]) -> bool:
-        return all(block.is_empty or i in indices for i, block in enumerate(self.blocks))
 
 
 class Table(NamedTuple):
@@ -117,18 +142,26 @@ class _Index(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
 
 
 def encode(payload: Payload, table: Table) -> Bytes:
-    sizes, every = table.sizes, (*payload.blocks, *payload.statistics)
-    blocks = {i: block for i, block in enumerate(every) if not block.is_empty}
-    coded = parallel_map(
-        lambda i: golomb.split(blocks[i].keys, blocks[i].levels, sizes[i]), list(blocks)
-    )
-    rows: list[tuple[int, int, int] | None] = [None] * len(sizes)
-    for (i, block), (_, words) in zip(blocks.items(), coded, strict=True):
-        rows[i] = len(block.keys), len(words), len(block.floats)  # A `_Row` would add its exponent.
-    symbols = concatenate(symbols for symbols, _ in coded)
+    padded = [*payload.statistics, *[Block()] * len(table.statistics)][: len(table.statistics)]
+    parts = _split(payload.blocks, table.chunks), _split(Blocks.of(padded), table.statistics)
+    rows, floats, words, symbols = ([*first, *second] for first, second in zip(*parts, strict=True))
     index = pack([rows, payload.buffers, VERSION, table.parts])
-    plain = *(block.floats for block in blocks.values()), *(words for _, words in coded)
-    return concatenate([*plain, deflate(symbols), index, _TRAILER.pack(len(index))])
+    frame = deflate(concatenate(symbols))
+    return concatenate([*floats, *words, frame, index, _TRAILER.pack(len(index))])
+
+
+def _split(blocks: Blocks, sizes: Sequence[int]) -> tuple[list[Any], ...]:
+    """The blocks' rows in the index, and the pieces of their floats, words and symbols."""
+    (keys, offsets), limits = blocks.keys, np.array(sizes, np.int64)
+    symbols = np.empty(offsets[-1], np.uint8)
+
+    def split(chunks: slice) -> tuple[Any, Any]:
+        own = offsets[chunks.start : chunks.stop + 1]
+        return golomb.split_all(keys, blocks.levels.flat, own, limits[chunks], symbols)
+
+    words, counts = zip(*parallel_ranges(split, offsets), strict=True)
+    rows = np.stack([blocks.keys.sizes, np.concatenate(counts), blocks.floats.sizes], 1).tolist()
+    return [row if any(row) else None for row in rows], [blocks.floats.flat], [*words], [symbols]
 
 
 def decode(data: Bytes, table: Table, version_1: Table | None = None) -> Payload:
@@ -141,32 +174,35 @@ def decode(data: Bytes, table: Table, version_1: Table | None = None) -> Payload
         table = version_1
     elif index.version != VERSION:
         raise FormatError(f"the payload has format version {index.version}, not {VERSION}")
-    _check_index(index, table)
-    sizes = table.sizes
-    rows = [(i, row) for i, row in enumerate(index.rows) if row is not None]
-    ends = np.cumsum([(0, 0, 0), *((r.entries, r.words, r.floats) for _, r in rows)], axis=0)
-    entry_count, word_count, float_count = ends[-1].tolist()
+    listed = [astuple(row) if row else (0, 0, 0, 0) for row in index.rows]
+    rows = np.array(listed, np.int64).reshape(-1, 4)
+    _check_index(index, rows, table)
+    offsets, sizes = np.pad(rows[:, :3], ((1, 0), (0, 0))).cumsum(0), np.array(table.sizes)
+    entry_count, word_count, float_count = offsets[-1].tolist()
     boundary = 4 * (float_count + word_count)
     if boundary > len(data):
         raise FormatError("the payload is shorter than its index says")
     plain = np.require(data[:boundary].view(np.uint32), requirements=["ALIGNED", "WRITEABLE"])
     floats, words = plain[:float_count].view(np.float32), plain[float_count:]
+    if not -MAX_VALUE <= floats.min(initial=0) <= floats.max(initial=0) <= MAX_VALUE:
+        raise FormatError("the payload holds a non-finite value")
     symbols = inflate(data[boundary:], entry_count)
-    blocks = [EMPTY] * len(sizes)
+    keys, levels = np.empty((2, entry_count), np.int32)
 
-    def read(nth: int) -> None:
-        i, row = rows[nth]
-        entries_at, words_at, floats_at = map(slice, ends[nth], ends[nth + 1])
-        fits, keys, levels = golomb.join(symbols[entries_at], words[words_at], sizes[i])
-        if not fits:
-            raise FormatError(f"the entries of chunk {i} do not fit it")
-        if row.floats and not cpu.bounded(floats[floats_at]):
-            raise FormatError(f"chunk {i} holds a non-finite value")
-        blocks[i] = Block(keys, levels, floats[floats_at], row.exponent)
+    def join(chunks: slice) -> bool:
+        own = offsets[chunks.start : chunks.stop + 1]
+        return golomb.join_all(symbols, words, own, sizes[chunks], (keys, levels))
 
-    parallel_map(read, range(len(rows)))
-    count = len(table.chunks)
-    return Payload(blocks[:count], index.buffers, blocks[count:], index.version)
+    if not all(parallel_ranges(join, offsets[:, 0])):
+        raise FormatError("the entries of a chunk do not fit it")
+
+    def blocks(start: int, stop: int) -> Blocks:
+        ends, kinds = offsets[start : stop + 1].T, ((keys, 0), (levels, 0), (floats, 2))
+        ragged = (Ragged(flat[ends[i, 0] : ends[i, -1]], ends[i] - ends[i, 0]) for flat, i in kinds)
+        return Blocks(*ragged, rows[start:stop, 3].tolist())  # type: ignore[call-arg]
+
+    statistics = list(blocks(count := len(table.chunks), len(rows)))
+    return Payload(blocks(0, count), index.buffers, statistics, index.version)
 
 
 def _split_index(data: Bytes, table: Table) -> tuple[_Index, Bytes]:
@@ -179,15 +215,14 @@ def _split_index(data: Bytes, table: Table) -> tuple[_Index, Bytes]:
     return unpack(data[end - length : end], _Index, "payload index"), data[: end - length]
 
 
-def _check_index(index: _Index, table: Table) -> None:
+def _check_index(index: _Index, rows: NDArray[np.int64], table: Table) -> None:
     sizes = table.sizes
     if index.parts != table.parts:
         raise FormatError("the payload is of other parts of the tensors than this rank holds")
     if len(index.rows) != len(sizes):
         raise FormatError(f"the payload has {len(index.rows)} chunks, not {len(sizes)}")
-    for i, (row, size) in enumerate(zip(index.rows, sizes, strict=True)):
-        if row is not None and max(row.entries, row.floats) > size:
-            raise FormatError(f"chunk {i} claims more values than its {size} weights")
+    for i in np.flatnonzero(np.maximum(rows[:, 0], rows[:, 2]) > sizes):
+        raise FormatError(f"chunk {i} claims more values than its {sizes[i]} weights")
     for i, raw in index.buffers.items():
         if not 0 <= i < len(table.buffers) or len(raw) != table.buffers[i]:
             raise FormatError(f"the payload's buffer {i} is unknown or has the wrong size")

@@ -11,6 +11,7 @@ import zstandard
 from numpy.typing import NDArray
 
 from diloco_sparse.errors import FormatError
+from diloco_sparse.kernels.device import cores
 
 Bytes = NDArray[np.uint8]
 """An array of bytes. It slices without copying, and numpy backs large ones with huge pages."""
@@ -63,13 +64,15 @@ def unpack(buffer: BytesLike, kind: type[T], what: str) -> T:
 
 
 # The symbols have no repeats worth finding, so these settings leave little but Huffman coding.
-_PARAMETERS = zstandard.ZstdCompressionParameters(
-    strategy=zstandard.STRATEGY_FAST, min_match=7, hash_log=6, window_log=17
-)
+_PARAMETERS = {"strategy": zstandard.STRATEGY_FAST, "min_match": 7, "hash_log": 6, "window_log": 17}
+_THREADED = 2**23
+"""From this size on, zstd works in jobs. Its bytes are then the same on any number of threads."""
 
 
 def deflate(symbols: Bytes) -> bytes:
-    return zstandard.ZstdCompressor(compression_params=_PARAMETERS).compress(symbols.data)
+    threads = cores() if len(symbols) >= _THREADED else 0
+    parameters = zstandard.ZstdCompressionParameters(**_PARAMETERS, threads=threads)
+    return zstandard.ZstdCompressor(compression_params=parameters).compress(symbols.data)
 
 
 def inflate(frame: BytesLike, size: int, *, exact: bool = True) -> Bytes:
