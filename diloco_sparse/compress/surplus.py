@@ -27,6 +27,8 @@ from diloco_sparse.wire.payload import Block, Blocks
 
 T = TypeVar("T")
 
+_SAMPLED_FROM = 2**19
+
 
 class NonFinite(Exception):
     """A tensor holds NaN, infinity or an absurd value. The message is the tensor's name."""
@@ -97,7 +99,8 @@ class Preparation:
 
     def shaping(self, layout: Layout, keep: float) -> Shaping:
         names = (param.name for param in layout.params)
-        pairs = [(self.stretches.get(name, 0), self.decays.get(name, 0)) for name in names]
+        stretched = {name: (each, self.decays.get(name, 0)) for name, each in self.stretches.items()}
+        pairs = [stretched.get(name, (0, 0)) for name in names]
         rows = self.row_weights.float().numpy() if self.stretches else np.ones(1, np.float32)
         tables = (device.put(each, layout.device) for each in (np.array(pairs, np.float32), rows))
         return Shaping(*tables, 1 / self.step_fraction, keep)  # type: ignore[call-arg]
@@ -149,10 +152,13 @@ class Residual:
     def _add(self, flat: Tensor, transfer: Terms, first: Callable[[Table], object]) -> float:
         def work(batch: Table) -> Tensor:
             first(batch)
-            self.layout.kernels.add(batch, flat[batch.span], transfer)
-            return self.layout.kernels.norm(flat[batch.span])
+            self.layout.kernels.add(batch, part := flat[batch.span], transfer)
+            # Only reports need the norm, so that of a large batch is estimated.
+            runs = part.unfold(0, 256, 4099) if batch.size >= _SAMPLED_FROM else part
+            return runs.square().mean()
 
-        return math.hypot(*map(float, device.fetch(self.layout.sweep(work))))
+        means = zip(device.fetch(self.layout.sweep(work)), self.layout.batches, strict=True)
+        return math.sqrt(sum(float(mean) * batch.size for mean, batch in means))
 
 
 class InnerLoop(NamedTuple):

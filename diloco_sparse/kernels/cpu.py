@@ -79,10 +79,6 @@ def add(table: Table, target: Tensor, terms: Terms) -> None:
         _add(table.records, target.numpy(), *parts, float32(weight))
 
 
-def norm(values: Tensor) -> Tensor:
-    return values.dot(values).sqrt()
-
-
 def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
     total = torch.from_numpy(_scratch("zeros", table.size))
     try:
@@ -128,15 +124,15 @@ def _part(addresses: Any, row: Any) -> Any:
 
 
 @kernel
-def _moved(anchor: float32, local: float32, dropped: int) -> float32:
-    """Round the anchor to nearest, ties to even. Subnormals of FP16 are spaced as around 0.75."""
+def _start(anchor: Floats, dropped: int) -> Floats:
+    """The anchor as a parameter holds it. Subnormals of FP16 are spaced as FP32 is around 0.75."""
     if not dropped:
-        return anchor - local
-    if dropped == 13 and abs(anchor) < float32(FP16_SMALLEST_NORMAL):
-        return (anchor + float32(0.75) - float32(0.75)) - local
-    bits = float32(anchor).view(int32)
-    bits = int32(bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1))
-    return float32(int32(bits & -(1 << dropped)).view(float32) - local)
+        return anchor
+    bits = anchor.view(int32)
+    bits = bits + int32((1 << dropped - 1) - 1) + (bits >> int32(dropped) & int32(1))
+    normal = (bits & int32(-1 << dropped)).astype(int32).view(float32)
+    is_subnormal = np.abs(anchor) < FP16_SMALLEST_NORMAL * (dropped == 13)
+    return np.where(is_subnormal, anchor + float32(0.75) - float32(0.75), normal)
 
 
 @kernel
@@ -153,12 +149,13 @@ def _sample(rows: Any, anchors: Floats, addresses: Any, residuals: Floats) -> An
         count, own = row.height * row.width, sums[row.number]
         aa = mm = am = rr = rm = 0.0
         for run in range(row.height):
+            first = run * row.down
+            start = _start(anchor[first : first + row.width], addresses[row.tensor, 2])
             for column in range(row.width):
-                i, nth = uint64(run * row.down + column), run * row.width + column
-                a, m = float64(anchor[i]), _moved(anchor[i], local[i], addresses[row.tensor, 2])
+                i, nth = uint64(first + column), run * row.width + column
+                a, m = float64(anchor[i]), float64(start[column] - local[i])
                 r = float64(residual[i]) if len(residual) else 0.0
-                aa, mm, am = aa + a * a, mm + float64(m) ** 2, am + a * m
-                rr, rm = rr + r * r, rm + r * m
+                aa, mm, am, rr, rm = aa + a * a, mm + m * m, am + a * m, rr + r * r, rm + r * m
                 own[uint64(PRODUCTS + (nth & FOLDS - 1))] += m if nth < count & -FOLDS else 0
         own[0], own[1], own[2], own[3], own[4] = aa, mm, am, rr, rm
     return sums
@@ -180,64 +177,64 @@ def _surplus(rows: Any, arrays: Any, tables: Any, scale: float32, keep: float32)
     (anchors, addresses, residuals, outs, learned), (stretches, row_weights) = arrays, tables
     if not len(residuals):
         residuals, keep = anchors, float32(0)
-    peaks, work = np.zeros((len(rows), 2), int32), np.zeros((4, BLOCK, BLOCK), float32)
+    peaks, work = np.zeros((len(rows), 2), int32), np.zeros((3, BLOCK, BLOCK), float32)
     for nth, row in enumerate(rows):
         stretch, decay = stretches[row.tensor]
-        whole, dropped = _part(addresses, row), addresses[row.tensor, 2]
+        raw = float32(stretch == 0)
         for top in range(0, row.height, BLOCK):  # Each block lies in one piece.
-            height, start, furthest = min(BLOCK, row.height - top), top * row.width, int32(0)
-            anchor, local = _of(anchors, row)[start:], whole[start:]
-            residual, out = (
-                _of(residuals, row)[start:],
-                _of(outs, row)[start:][: height * row.width],
-            )
+            block = slice(top * row.width, min(top + BLOCK, row.height) * row.width)
+            anchor, local = _of(anchors, row)[block], _part(addresses, row)[block]
+            residual, out = _of(residuals, row)[block], _of(outs, row)[block]
+            start = _start(anchor, addresses[row.tensor, 2])
             for i in range(len(out)):
-                moved = _moved(anchor[i], local[i], dropped)
-                furthest = max(furthest, _magnitude(moved))
-                if stretch:
-                    learned[i], moved = moved - decay * anchor[i], decay * anchor[i]
-                out[i] = moved * scale + residual[i] * keep
+                learned[i] = moved = (start[i] - local[i]) - decay * anchor[i]
+                out[i] = (moved * raw + decay * anchor[i]) * scale + residual[i] * keep
             if stretch:
-                factors = row_weights[row.row + top :][:height] * scale
-                _flatten(learned, out, row, stretch, factors, work)
-            largest = peaks[nth, 1]
-            for i in range(len(out)):
-                largest = max(largest, _magnitude(out[i]))
-            peaks[nth, 0], peaks[nth, 1] = max(peaks[nth, 0], furthest), largest
+                weights = row_weights[row.row + top :][: len(out) // row.width]
+                _flatten(learned, out, row, stretch, weights * scale, work)
+            peaks[nth, 0] = _largest(learned[: len(out)], peaks[nth, 0])
+            peaks[nth, 1] = _largest(out, peaks[nth, 1])
     return np.minimum(peaks, int32(_INFINITY)).view(float32)
 
 
 @kernel
-def _magnitude(value: float32) -> int32:
-    """As integers, the bits of floats have their order, with NaN above infinity."""
-    return int32(float32(value).view(int32) & 0x7FFFFFFF)
+def _largest(values: Floats, largest: int32) -> int32:
+    """As integers, the bits of magnitudes have their order, with NaN above infinity."""
+    for i in range(len(values)):
+        largest = max(largest, int32(float32(values[i]).view(int32) & 0x7FFFFFFF))
+    return largest
 
 
 @kernel
 def _flatten(learned: Floats, out: Floats, row: Any, stretch: Any, factors: Any, work: Any) -> None:
     """Add a block's `rule.mixers` times the block to `out`, a square panel at a time."""
-    height, panel, turned, mixer, product = len(factors), work[0], work[1], work[2], work[3]
-    mixer[:] = 0
+    height, panel, other, mixer = len(factors), work[0], work[1], work[2]
+    mixer[:height] = 0
     for left in range(0, row.width, BLOCK):
-        width = _fill(panel, learned, row, height, left)
+        width = _fill(panel, learned, row, height, left, False)
         for c in range(width):
             for r in range(height):
-                turned[c, r] = panel[r, c]
+                other[c, r] = panel[r, c]
         for top in range(0, height, _ROWS):  # The lower half of the Gram matrix is enough.
             for column in range(0, top + 1, _COLUMNS):
-                _add_product(mixer, panel, turned, top, column, width)
-    _to_mixer(mixer, stretch, factors, product[0])
+                _add_product(mixer, panel, other, top, column, width)
+    _to_mixer(mixer, stretch, factors, panel, other)
     for left in range(0, row.width, BLOCK):
-        width = _fill(panel, learned, row, height, left)
-        _fill(product, out, row, height, left)
-        for column in range(0, width, _COLUMNS):
-            for top in range(0, height, _ROWS):
-                _add_product(product, mixer, panel, top, column, height)
-        _fill(product, out, row, height, left, True)
+        width = _fill(panel, learned, row, height, left, False)
+        _fill(other, out, row, height, left, False)
+        _multiply(other, mixer, panel, height, width, height)
+        _fill(other, out, row, height, left, True)
 
 
 @kernel
-def _fill(panel: Any, block: Floats, row: Any, height: int, left: int, back: bool = False) -> int:
+def _multiply(c: Any, a: Any, b: Any, height: int, width: int, depth: int) -> None:
+    for column in range(0, width, _COLUMNS):
+        for top in range(0, height, _ROWS):
+            _add_product(c, a, b, top, column, depth)
+
+
+@kernel
+def _fill(panel: Any, block: Floats, row: Any, height: int, left: int, back: bool) -> int:
     """Copy the columns from `left` on to a panel, or `back`, and return how many there are."""
     width = min(BLOCK, row.width - left)
     for r in range(height):
@@ -255,7 +252,7 @@ def _fill(panel: Any, block: Floats, row: Any, height: int, left: int, back: boo
 
 
 @partial(kernel, fastmath={"reassoc", "contract"})
-def _to_mixer(matrix: Any, stretch: float32, factors: Floats, pivot: Floats) -> None:
+def _to_mixer(matrix: Any, stretch: float32, factors: Floats, left: Any, right: Any) -> None:
     """Turn the lower half of a Gram matrix into `rule.mixers`. See `gpu._mixer` for the method."""
     size, trace, energy = len(factors), float32(0), float32(0)
     for r in range(size):
@@ -265,13 +262,11 @@ def _to_mixer(matrix: Any, stretch: float32, factors: Floats, pivot: Floats) -> 
         for c in range(r + 1):
             matrix[r, c] = matrix[c, r] = matrix[r, c] * damping + (r == c)
     for k in range(size):
-        for c in range(BLOCK):
-            pivot[c] = matrix[k, c] if c < size else 0
-        inverse, pivot[k] = float32(1) / pivot[k], pivot[k] - 1
-        for r in range(size):
-            factor, line = pivot[r] * inverse, matrix[r]
-            for c in range(BLOCK):
-                line[c] -= factor * pivot[c]
+        inverse, matrix[k, k] = float32(-1) / matrix[k, k], matrix[k, k] - 1
+        for c in range(size):
+            left[c, 0], right[0, c] = matrix[k, c] * inverse, matrix[k, c]
+        matrix[k, k] += 1
+        _multiply(matrix, left, right, size, size, 1)
     for r in range(size):
         matrix[r, r] -= 2
         energy -= matrix[r, r]

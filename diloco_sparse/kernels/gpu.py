@@ -31,9 +31,6 @@ _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, tables.MIXERS)
 _DAMPING, _MAX_GAIN = map(tl.constexpr, (rule.BLOCK / rule.DAMPING, rule.MAX_GAIN))
 
 
-norm = reference.norm
-
-
 def read(table: Table, weights: Tensors, out: Tensor) -> None:
     _launch(_read, table, _runs(table), weights.addresses(), out)
 
@@ -290,11 +287,12 @@ def _surplus(
     left, furthest, largest = 0 * width, 0 * _magnitude(mixer), 0 * _magnitude(mixer)
     while left < width:
         i, inside = _panel(table, rows, left)
-        old, update = _moved(table, addresses, state[0], i, inside)
-        furthest = tl.maximum(furthest, _magnitude(update))
+        old, learned = _moved(table, addresses, state[0], i, inside)
+        learned -= decay * old
+        furthest = tl.maximum(furthest, _magnitude(learned))
         if stretch > 0:
-            update = decay * old + tl.dot(mixer, update - decay * old)
-        at, values = _field(table, _OFFSET) + i, update * factors[0]
+            learned = tl.dot(mixer, learned)
+        at, values = _field(table, _OFFSET) + i, (learned + decay * old) * factors[0]
         if state[1] is not None:
             values += tl.load(state[1] + at, inside, 0.0) * factors[1]
         largest = tl.maximum(largest, _magnitude(values))

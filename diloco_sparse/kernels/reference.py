@@ -61,16 +61,16 @@ def surplus(
     peaks = []
     for row, part, dtype in _parts(table, weights):
         stretch, decay = shaping.stretches[row.tensor].tolist()
-        update = moved = _moved(start := _of(anchor, row), part, dtype)
+        start = _of(anchor, row)
+        update = (learned := _moved(start, part, dtype) - decay * start).clone()
         if stretch:
-            learned = rule.as_blocks(_matrix(moved - decay * start, row).contiguous())
-            with torch.autocast(learned.device.type, enabled=False):
-                mixers = rule.mixers(learned, stretch, shaping.row_weights[row.row :][: row.height])
-                update = decay * start
-                _matrix(update, row).add_((mixers @ learned).flatten(0, 1)[: row.height])
+            blocks = rule.as_blocks(_matrix(learned, row).contiguous())
+            with torch.autocast(blocks.device.type, enabled=False):
+                mixers = rule.mixers(blocks, stretch, shaping.row_weights[row.row :][: row.height])
+                _matrix(update, row).copy_((mixers @ blocks).flatten(0, 1)[: row.height])
         kept = 0 if residual is None else _of(residual, row) * shaping.keep
-        values = _of(out, row).copy_(update * shaping.scale + kept)
-        peaks.append(torch.stack([moved.abs().max(), values.abs().max()]))
+        values = _of(out, row).copy_((update + decay * start) * shaping.scale + kept)
+        peaks.append(torch.stack([learned.abs().max(), values.abs().max()]))
     return torch.stack(peaks).nan_to_num(torch.inf, torch.inf)
 
 
@@ -113,11 +113,6 @@ def add(table: Table, target: Tensor, terms: Terms) -> None:
         inside = (at >= 0) & (at < row.size)
         at, values = (device.put(each[inside], target.device) for each in (at, values))
         _of(target, row)[at] += values * weight
-
-
-def norm(values: Tensor) -> Tensor:
-    """For reports."""
-    return values.norm()  # type: ignore[no-any-return]
 
 
 def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:

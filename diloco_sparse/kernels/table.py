@@ -155,7 +155,7 @@ class Shaping(NamedTuple):
     """How a movement becomes an update, as `rule.py` has it."""
 
     stretches: Tensor
-    """For each tensor, its stretch or else 0, and the share of it that weight decay took."""
+    """For each tensor, its stretch and the share of it that weight decay took, or else zeros."""
     row_weights: Tensor
     scale: float
     """A last factor on the update."""

@@ -34,7 +34,7 @@ class RoundReport:
     dense_bytes: int
     """What a dense ring all-reduce would have sent plus received on this island."""
     residual_norm: float
-    """The L2 norm of what this island still holds back, over all fragments."""
+    """The L2 norm of what this island still holds back, over all fragments. It is an estimate."""
     error_to_movement: float = 0.0
     """The compression's error beside the round's progress: the norm of the fragment's residual,
     over that of this island's pseudo-gradient. It is 0 if the island did not contribute."""
