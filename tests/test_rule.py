@@ -12,6 +12,7 @@ from diloco_sparse import SparseDiLoCo, Visible, rule
 from diloco_sparse.compress import visible
 from diloco_sparse.compress.chunks import seed_of
 from diloco_sparse.kernels import reference
+from diloco_sparse.kernels.table import Row
 from tests.support.islands import flat, in_group, noise, same_bits
 
 SHAPES = {"a": (70, 64), "b": (33, 130)}
@@ -28,8 +29,8 @@ PACES = {
 def dithers(slot):
     def of(name, shape):
         size = math.prod(shape)
-        phases = visible.group_phases(-(-size // 256), seed_of(name), visible.slot_shift(slot))
-        return reference.dither(torch.from_numpy(phases))[:size].view(shape)
+        whole = Row(0, 0, 0, 0, size, seed=seed_of(name))
+        return reference.dither(whole, visible.slot_shift(slot))[:size].view(shape)
 
     return {name: of(name, shape) for name, shape in SHAPES.items()}
 

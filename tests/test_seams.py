@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from diloco_sparse.kernels import golomb
+from diloco_sparse.wire.payload import Blocks
 from tests.support.islands import Pushed, Site, alone, in_group, mlp, noise, same_bits, together
 
 PAGE = Path(__file__).parents[1] / "docs/internals.md"
@@ -53,7 +54,6 @@ def test_a_transport_of_ones_own_heals_and_has_the_bits_of_a_process_group(page)
     ("change", "cause"),
     [
         ({"floats": np.ones(1)}, "floats must be a flat numpy array of float32"),
-        ({"floats": torch.ones(1)}, "floats must be a flat numpy array of float32"),
         ({"keys": np.int32([5, 3]), "levels": np.int32([1, 1])}, "keys must rise"),
         ({"keys": np.int32([3]), "levels": np.int32([0])}, "non-zero level"),
         ({"floats": np.ones(2**20, np.float32)}, "at most .* floats"),
@@ -64,7 +64,7 @@ def test_a_malformed_block_is_blamed_on_its_compressor(page, change, cause):
     class Broken(page["Signs"]):
         def encode(self, *arguments):
             blocks, state = super().encode(*arguments)
-            return {chunk: block._replace(**change) for chunk, block in blocks.items()}, state
+            return Blocks.of(block._replace(**change) for block in blocks), state
 
     with pytest.raises(ValueError, match=f"Broken made .*{cause}"):
         Pushed(alone(), noise(0, 1), compressor=Broken()).push(noise(1, 1e-3))

@@ -99,7 +99,9 @@ class Preparation:
 
     def shaping(self, layout: Layout, keep: float) -> Shaping:
         names = (param.name for param in layout.params)
-        stretched = {name: (each, self.decays.get(name, 0)) for name, each in self.stretches.items()}
+        stretched = {
+            name: (each, self.decays.get(name, 0)) for name, each in self.stretches.items()
+        }
         pairs = [stretched.get(name, (0, 0)) for name in names]
         rows = self.row_weights.float().numpy() if self.stretches else np.ones(1, np.float32)
         tables = (device.put(each, layout.device) for each in (np.array(pairs, np.float32), rows))

@@ -257,7 +257,7 @@ def _to_mixer(matrix: Any, stretch: float32, factors: Floats, left: Any, right: 
     size, trace, energy = len(factors), float32(0), float32(0)
     for r in range(size):
         trace += matrix[r, r]
-    damping = float32(BLOCK / DAMPING / max(trace, 1e-37))
+    damping = float32(BLOCK / DAMPING / max(trace, 1e-35))
     for r in range(size):
         for c in range(r + 1):
             matrix[r, c] = matrix[c, r] = matrix[r, c] * damping + (r == c)

@@ -177,7 +177,7 @@ def decode(data: Bytes, table: Table, version_1: Table | None = None) -> Payload
     listed = [astuple(row) if row else (0, 0, 0, 0) for row in index.rows]
     rows = np.array(listed, np.int64).reshape(-1, 4)
     _check_index(index, rows, table)
-    offsets, sizes = np.pad(rows[:, :3], ((1, 0), (0, 0))).cumsum(0), np.array(table.sizes)
+    offsets, sizes = np.pad(rows[:, :3], ((1, 0), (0, 0))).cumsum(0), np.array(table.sizes, int)
     entry_count, word_count, float_count = offsets[-1].tolist()
     boundary = 4 * (float_count + word_count)
     if boundary > len(data):

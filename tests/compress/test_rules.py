@@ -190,7 +190,7 @@ def test_reference_kernels_and_threads_give_the_same_run(compressor, monkeypatch
     fast = run()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     threaded = run()
-    for name in ("quantize", "accumulate", "carry", "commit", "checksum"):
+    for name in ("sample", "surplus", "quantize", "add", "step", "checksum", "land"):
         monkeypatch.setattr(cpu, name, getattr(reference, name))
     assert same_bits(fast, threaded, run())
 

@@ -1,11 +1,9 @@
 """These tests run on a GPU if there is one, and otherwise on a pretend one."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import pytest
 import torch
-
-from diloco_sparse.kernels import device
 
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 
@@ -34,31 +32,3 @@ def pretend():
 def gpu(request):
     """Makes "cuda" a device. It is the pretend GPU, or None if the GPU is real."""
     return None if torch.cuda.is_available() else request.getfixturevalue("pretend")
-
-
-@dataclass
-class Gpu:
-    device: str
-    waits: int = 0
-    """How often the host has waited for the GPU. Each fetch is among them."""
-
-
-@pytest.fixture
-def stand_in(monkeypatch):
-    """Without a GPU the host stands in for one, and an upload makes a copy, as a real one would."""
-    gpu = Gpu("cuda" if torch.cuda.is_available() else "cpu")
-    fetch, wait = device.fetch, device.wait
-
-    def waited(devices):
-        gpu.waits += 1
-        wait(devices)
-
-    def copied(tensors):
-        return [tensor.clone() for tensor in fetch(tensors)]
-
-    monkeypatch.setattr(device, "fetch", copied)
-    monkeypatch.setattr(device, "wait", waited)
-    if gpu.device == "cpu":
-        monkeypatch.setattr(device, "has_gpu_kernels", lambda _: True)
-        monkeypatch.setattr(device, "upload", lambda tensor, _: tensor.clone())
-    return gpu

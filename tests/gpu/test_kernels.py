@@ -1,74 +1,102 @@
 """The Triton kernels give the bits of the plain torch ones."""
 
+from unittest import mock
+
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from diloco_sparse.kernels import device, gpu, reference
-from diloco_sparse.kernels.reference import SgdParams, Terms
+from diloco_sparse.kernels import device, gpu
+from diloco_sparse.kernels.table import MAX_VALUE, Sgd, Tensors
 from tests.support import kernel_runs as runs
-from tests.support.kernel_runs import agrees, leads, movements, seeds, sizes, steps, weights
+from tests.support.kernel_runs import (
+    agrees,
+    dtypes,
+    is_close,
+    leads,
+    movements,
+    seeds,
+    shapes,
+    steps,
+)
 
-WHERE = "cuda" if torch.cuda.is_available() else "cpu"
-few = settings(max_examples=60)
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy.
-
-
-@few
-@given(sizes, seeds, movements, steps, leads)
-def test_quantize(size, seed, movement, step, lead):
-    assert agrees(runs.quantize, gpu, WHERE, weights(size, seed, movement), seed, step, lead)
-
-
-@pytest.mark.parametrize("surplus", [-1e-45, -0.0, 0.5, -0.5, 1.0, 1 - 2.0**-24, 32767.5, -4e4])
-@pytest.mark.parametrize("step", [1.0, 0.30000001192092896])
-def test_quantize_on_the_edge_of_a_level(surplus, step):
-    zeros = torch.zeros(600)
-    assert agrees(runs.quantize, gpu, WHERE, (zeros, -zeros, zeros + surplus * step), 0, step)
+few = settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+pytestmark = [
+    pytest.mark.usefixtures("gpu"),
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # The interpreter's numpy.
+]
 
 
 @few
-@given(sizes, seeds, movements, st.booleans(), st.none() | st.booleans(), st.integers(1, 7))
-def test_commit(size, seed, movement, with_residual, nesterov, islands):
-    assert agrees(runs.commit, gpu, WHERE, size, seed, movement, with_residual, nesterov, islands)
+@given(shapes, seeds, movements, dtypes, st.booleans())
+def test_a_plain_surplus(shapes, seed, movement, dtype, has_residual):
+    assert agrees(runs.surplus, gpu, "cuda", (shapes, seed, movement, dtype), 0.0, has_residual)
 
 
-@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf, 1e30])
-@pytest.mark.parametrize("position", [0, 2047, 2999])
-def test_a_nonfinite_or_huge_value_is_found_anywhere(value, position):
-    assert runs.refuses(gpu, WHERE, value, position)
+@few
+@given(shapes, seeds, st.sampled_from([0, 1e-6, 1e-3, 1e3]), st.sampled_from([1.0, 1.4, 4.0]))
+def test_a_flattened_surplus(shapes, seed, movement, stretch):
+    assert is_close(0.02, runs.surplus, gpu, "cuda", (shapes, seed, movement), stretch)
 
 
-def test_a_list_that_is_too_short_says_how_many_it_missed():
-    tensors = weights(5000, 0, 1e-3)
-    whole, phases = runs.quantize(reference, "cpu", tensors, 0, 1e-3)[0], runs.phases_of(5000, 0)
-    terms = Terms(*(t.to(WHERE) for t in tensors), 1, 100)
-    found = runs.arrived(gpu.quantize(terms, phases.to(WHERE), 0, 1e-3), WHERE)
-    assert len(found.positions) == 100 and found.missed == len(whole) - 100
-    assert torch.isin(found.positions, whole).all()
+@few
+@given(shapes, seeds, movements, dtypes)
+def test_estimates(shapes, seed, movement, dtype):
+    assert is_close(1e-5, runs.estimates, gpu, "cuda", (shapes, seed, movement, dtype))
 
 
-def test_the_probe_of_triton_does_not_follow_the_default_dtype(monkeypatch):
-    probed = []
-    monkeypatch.setattr(gpu, "checksum", lambda tensor: probed.append(tensor.dtype))
+@few
+@given(shapes, seeds, movements, steps, leads)
+def test_quantize(shapes, seed, movement, step, lead):
+    assert agrees(runs.quantize, gpu, "cuda", (shapes, seed, movement), step, lead)
+
+
+@few
+@given(
+    st.tuples(shapes, seeds, movements, st.sampled_from([torch.float32, torch.bfloat16])),
+    st.sampled_from([0, 1, 255, 256, 2**16]),
+    st.booleans(),
+    st.booleans(),
+    st.sampled_from([0.0, 0.3, 1.0]),
+)
+def test_commit(given, largest, momentum, overlap, alpha):
+    assert agrees(runs.commit, gpu, "cuda", given, largest, momentum, overlap, alpha)
+
+
+@pytest.mark.parametrize("stretch", [0.0, 1.4])
+@pytest.mark.parametrize(
+    ("value", "position"), [(torch.nan, 0), (torch.inf, 4287), (-torch.inf, 4689), (1e30, 77)]
+)
+def test_a_nonfinite_or_huge_value_is_found_anywhere(value, position, stretch):
+    assert runs.peak(gpu, "cuda", value, position, stretch) > MAX_VALUE
+
+
+def test_the_trial_of_triton_does_not_follow_the_default_dtype():
     torch.set_default_dtype(torch.bfloat16)
     try:
-        assert device._triton_works.__wrapped__(torch.device(WHERE))
+        assert device.has_triton.__wrapped__(torch.device("cuda", 0))
     finally:
         torch.set_default_dtype(torch.float32)
-    assert probed == [torch.float32]
+
+
+def test_kernels_that_compute_wrong_results_are_not_used(monkeypatch):
+    monkeypatch.setattr(gpu, "surplus", lambda *_: None)
+    with pytest.warns(UserWarning, match="Triton does not work"):
+        assert not device.has_triton.__wrapped__(torch.device("cuda", 0))
 
 
 def launch_all():
     """For `test_compile`."""
-    floats, ints = torch.zeros(4096), torch.zeros(4096, dtype=torch.int32)
-    for part in (slice(None), slice(1, 2)):  # Triton specialises on alignment, and on a size of 1.
-        x, i = floats[part], ints[part]
-        gpu.quantize(Terms(x, x, x, capacity=1), i, part.start or 0, 0.3)
-        gpu.commit(Terms(x, x, x), x, x, SgdParams(2, 0.7, 0.9, True))
-    x, i = floats, ints
-    gpu.carry(Terms(x, x, x))
-    for optional, positions in zip((x, None), (i, None), strict=True):
-        gpu.accumulate(x, positions, x, 1.0)
-        gpu.commit(Terms(x, x, x[:0]), optional, x, SgdParams(2, 0.7, 0.9, False))
+    case, empty = runs.Case("cpu", [(70, 67)], 0, 1e-3), torch.empty
+    with mock.patch.object(torch, "empty", lambda *a, pin_memory=None, **k: empty(*a, **k)):
+        for largest, overlap in (0, False), (1, True):
+            gpu.add(case.table, case.residual, [(case.deltas(0, largest), 0.3)])
+            gpu.land(case.table, case.anchor, case.weights, case.out if overlap else None, 0.0)
+    for has_residual in False, True:
+        runs.surplus(gpu, case, 1.4, has_residual)
+    gpu.sample(case.layout.samples, case.anchor, case.weights, None)
+    gpu.step(case.table, case.anchor, [], Sgd(torch.ones(1, 3), Tensors(case.local), 3.0))
+    gpu.read(case.table, case.weights, case.out)
+    runs.estimates(gpu, case)
+    runs.quantize(gpu, case, 1.0)

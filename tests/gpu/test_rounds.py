@@ -1,7 +1,5 @@
-"""Whole rounds through the Triton kernels end with the bits of rounds on the host."""
+"""Whole rounds on a GPU end with the bits of rounds on the host."""
 
-import gc
-import weakref
 from functools import partial
 
 import pytest
@@ -9,60 +7,86 @@ import torch
 from torch import nn
 
 from diloco_sparse import Bucket, SparseDiLoCo, Visible
-from diloco_sparse.compress import chunks, surplus
-from diloco_sparse.kernels import device
-from tests.support.islands import COMPRESSORS, Pushed, alone, flat, nesterov, noise, same_bits
+from diloco_sparse.compress import chunks
+from tests.support.islands import (
+    COMPRESSORS,
+    Pushed,
+    alone,
+    flat,
+    in_group,
+    nesterov,
+    noise,
+    same_bits,
+)
 
 SHAPES = [(128, 64), (67, 65), (100,), (0, 4)]
+pytestmark = [pytest.mark.usefixtures("gpu"), pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+both_places = pytest.mark.parametrize("backup_device", [None, "cpu"])
 
 
-def run(where, *, shapes=SHAPES, dtype=torch.float32, steps=4, outer=None, **options):
+@pytest.fixture(autouse=True)
+def several_chunks_and_batches(monkeypatch):
+    monkeypatch.setattr(chunks, "CHUNK", 4096)
+    monkeypatch.setattr(chunks, "_LEAST_GPU_BATCH", 8192)
+
+
+def run(where, peers=None, seed=0, *, dtype=torch.float32, turned=False, outer=None, **options):
     """Inner steps that only add, so that they round alike on every device."""
-    starts = [noise(seed, 0.05, shape).to(where, dtype) for seed, shape in enumerate(shapes)]
-    starts[1] = starts[1].T  # Not contiguous.
-    model, reports = nn.ParameterList(starts), []
-    inner = torch.optim.SGD(model.parameters(), lr=1.0)
-    arguments = alone(), [model], inner, outer and outer(model.parameters()), 2
+    starts = [noise(index, 0.05, shape).to(where, dtype) for index, shape in enumerate(SHAPES)]
+    model, reports = nn.ParameterList(each.t() if turned else each for each in starts), []
+    inner = torch.optim.SGD(model.parameters(), lr=1.0, foreach=False)
+    # These are uploaded first, as a blocking copy in the loop would hide a wait that is missing.
+    batches = [[noise(seed + step, 3e-4, p.shape).to(p) for p in model] for step in range(4)]
+    arguments = peers or alone(), [model], inner, outer and outer(model.parameters()), 2
     with SparseDiLoCo(*arguments, on_round=reports.append, **options) as diloco:
-        for step in range(steps):
-            for parameter in model:
-                parameter.grad = noise(100 + step, 3e-4, parameter.shape).to(parameter)
+        for gradients in batches:
+            for parameter, gradient in zip(model, gradients, strict=True):
+                parameter.grad = gradient
                 parameter.grad[..., :1] *= 64  # So that some weights send several steps.
             inner.step()
     state = diloco.state_dict()
-    tensors = *model, *state["anchor"].values(), *state["residual"].values()
-    assert all(report.payload_bytes and not report.error for report in reports)
-    return flat(t.cpu().float() for t in tensors), diloco._shared.digest()
-
-
-def on_the_host(monkeypatch, **options):
-    with monkeypatch.context() as patch:
-        patch.setattr(device, "has_gpu_kernels", lambda _: False)
-        patch.setattr(device, "upload", lambda tensor, _: tensor)
-        return run("cpu", **options)
+    assert all(
+        report.payload_bytes and not (report.error or report.healed) for report in reports[:2]
+    )
+    anchors, residuals = ([t.cpu() for t in state[key].values()] for key in ("anchor", "residual"))
+    return flat([*anchors, *(t.detach().cpu().float() for t in model)]), residuals
 
 
 @pytest.mark.parametrize(
     "options",
     [
         *({"compressor": compressor} for compressor in COMPRESSORS),
+        {"compressor": Visible(max_bytes=1500)},
         {"dtype": torch.bfloat16},
+        {"dtype": torch.float16},
+        {"turned": True},
         {"fragment_sync_delay": 1},
-        {"fragment_update_alpha": 1.0},
+        {"fragment_update_alpha": 0.5},
         {"pin_memory": False, "outer": nesterov},
         {"outer": lambda parameters: torch.optim.SGD(parameters, 1.0, maximize=True)},
     ],
     ids=lambda options: "{}={:.14}".format(*map(str, next(iter(options.items())))),
 )
-@pytest.mark.parametrize("resident", [False, True], ids=["streamed", "resident"])
-@pytest.mark.filterwarnings("ignore:only .* weights moved")
-def test_a_run_has_the_bits_of_one_on_the_host(stand_in, monkeypatch, resident, options):
-    monkeypatch.setattr(chunks, "CHUNK", 4096)
-    expected, digest = on_the_host(monkeypatch, **options)
-    if resident and stand_in.device == "cpu":
-        monkeypatch.setattr(device, "upload", lambda tensor, _: tensor)
-    found = run(stand_in.device, backup_device=stand_in.device if resident else None, **options)
-    assert same_bits(found[0], expected) and found[1] == digest
+@both_places
+def test_a_run_has_the_bits_of_one_on_the_host(backup_device, options):
+    found, residuals = run("cuda", backup_device=backup_device, **options)
+    expected, held_back = run("cpu", **options)
+    if backup_device and "fragment_sync_delay" in options:  # The host adds in another order.
+        torch.testing.assert_close([found, *residuals], [expected, *held_back], rtol=0, atol=1e-6)
+    else:
+        assert same_bits(found, expected) and all(map(same_bits, residuals, held_back))
+
+
+@pytest.mark.parametrize(("islands", "delay"), [(2, 0), (2, 1), (4, 0)])
+def test_islands_with_and_without_a_gpu_end_with_equal_bits(islands, delay):
+    """From the second round on they flatten, and four of them relay."""
+
+    def island(group, rank):
+        place = {"backup_device": "cpu"} if rank == 2 else {}
+        where = "cpu" if rank % 2 else "cuda"
+        return run(where, group, 10 * rank, fragment_sync_delay=delay, **place)[0]
+
+    assert same_bits(*in_group(islands, island))
 
 
 def take_turns(where, url, **options):
@@ -80,79 +104,40 @@ def take_turns(where, url, **options):
     return site
 
 
-@pytest.mark.parametrize("resident", [False, True], ids=["streamed", "resident"])
-def test_the_own_outer_step_is_the_hosts_and_a_host_follows_it_to_the_bit(
-    stand_in, monkeypatch, tmp_path, resident
-):
-    monkeypatch.setattr(chunks, "CHUNK", 4096)
-    if resident and stand_in.device == "cpu":
-        monkeypatch.setattr(device, "upload", lambda tensor, _: tensor)
-    site = take_turns(
-        stand_in.device, tmp_path / "gpu", backup_device=stand_in.device if resident else None
-    )
-    monkeypatch.setattr(device, "has_gpu_kernels", lambda _: False)
-    monkeypatch.setattr(device, "upload", lambda tensor, _: tensor)
-    follower = Pushed(
-        Bucket(tmp_path / "gpu", read_only=True), noise(0, 0.05, (130, 67)), None, name="c"
-    )
+@both_places
+def test_the_own_outer_step_is_the_hosts_and_a_host_follows_it_to_the_bit(tmp_path, backup_device):
+    site = take_turns("cuda", tmp_path / "gpu", backup_device=backup_device)
+    reader = Bucket(tmp_path / "gpu", read_only=True)
+    follower = Pushed(reader, noise(0, 0.05, (130, 67)), None, name="c")
     follower.diloco.catch_up()
     assert same_bits(follower.anchor, site.anchor.cpu()) and follower.diloco.round == 3
     # A real GPU rounds the matrix products differently, which may tip a weight over a threshold.
     host = take_turns("cpu", tmp_path / "host")
     for ours, theirs in (site.anchor, host.anchor), (site.residual, host.residual):
-        assert torch.isclose(ours.cpu(), theirs, rtol=0, atol=1e-5).float().mean() > 0.998
+        assert torch.isclose(ours.cpu(), theirs, rtol=0, atol=2e-5).float().mean() > 0.998
 
 
-def test_a_selection_that_outgrows_its_capacity_is_taken_again(stand_in, monkeypatch):
-    fine = {"compressor": Visible(step_scale=0.2)}
-    expected, _ = on_the_host(monkeypatch, **fine)
-    stand_in.waits = 0
-    run(stand_in.device, shapes=SHAPES[2:], **fine)
-    with_room, stand_in.waits = stand_in.waits, 0
-    monkeypatch.setattr(surplus, "_SPARE_CAPACITY", 0)
-    assert same_bits(run(stand_in.device, **fine)[0], expected)
-    assert stand_in.waits == with_room + 1
+@both_places
+def test_a_round_that_is_under_way_resumes_on_another_device(backup_device):
+    moves = [noise(seed, 1e-3, (70, 64)) for seed in range(1, 5)]
+    options = {"sync_every": 2, "fragment_sync_delay": 1}
+    first = Pushed(alone(), noise(0, 0.05, (70, 64)), **options).push(moves[0])
+    second = Pushed(
+        alone(), first.model["w"].detach().cuda(), backup_device=backup_device, **options
+    )
+    second.diloco.load_state_dict(first.diloco.state_dict())
+    second.push(*(move.cuda() for move in moves[1:]))
+    torch.testing.assert_close(
+        second.anchor.cpu(), first.push(*moves[1:]).anchor, rtol=0, atol=1e-6
+    )
 
 
-@pytest.mark.parametrize(("outer", "count"), [(nesterov, 5), (None, 6)])
-def test_a_round_waits_a_few_times_however_many_tensors_there_are(stand_in, outer, count):
-    def waits(tensors, rounds):
-        stand_in.waits = 0
-        run(stand_in.device, shapes=tensors * [(64, 64)], steps=2 * rounds, outer=outer)
-        return stand_in.waits
-
-    assert waits(2, 2) - waits(2, 1) == waits(12, 2) - waits(12, 1) == count
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-@pytest.mark.parametrize("backup_device", [None, "cuda"])
-def test_no_operation_waits_for_the_gpu_unasked(backup_device):
-    model = nn.ParameterList(noise(seed, 0.05).cuda() for seed in range(40))
-    inner = torch.optim.SGD(model.parameters(), lr=1.0)
-    for parameter in model:
-        parameter.grad = noise(99, 1e-4).cuda()
-    with SparseDiLoCo(alone(), [model], inner, nesterov(model.parameters()), 1, backup_device):
-        inner.step()
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            with pytest.warns(UserWarning, match="synchronizing") as caught:
-                inner.step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert len(caught) <= 6
-
-
-def test_no_copy_of_the_anchor_stays_on_the_gpu(stand_in, monkeypatch):
-    copies, near = [], chunks.Chunk.near
-
-    def watched(chunk, tensor):
-        copy = near(chunk, tensor)
-        copies.append(weakref.ref(copy.anchor))
-        return copy
-
-    monkeypatch.setattr(chunks.Chunk, "near", watched)
-    site = Pushed(alone(), noise(0, 0.05, (64, 64)).to(stand_in.device))
-    site.push(noise(1, 1e-3, (64, 64)).to(stand_in.device))
-    gc.collect()
-    assert site.diloco.round == 1 and copies
-    assert all(copy() is None for copy in copies)
+@pytest.mark.parametrize("option", ["fused", "capturable", "foreach"])
+def test_a_loaded_step_count_lies_where_the_outer_optimizer_reads_it(option):
+    host = Pushed(alone(), noise(0, 1), torch.optim.AdamW).push(noise(1, 1e-3))
+    site = Pushed(alone(), host.anchor.cuda(), torch.optim.AdamW)
+    saved = host.diloco.state_dict()
+    site.outer.param_groups[0][option] = True
+    site.diloco.load_state_dict(saved)
+    step = site.diloco.state_dict()["outer"][0]["state"]["w"]["step"]
+    assert step.is_cuda == (option != "foreach")

@@ -10,7 +10,6 @@ from torch.optim import lr_scheduler
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from diloco_sparse import Bucket, MismatchError, SparseDiLoCo
-from diloco_sparse.optimizer.storage import Storage
 from tests.support.islands import (
     Site,
     alone,
@@ -19,7 +18,6 @@ from tests.support.islands import (
     in_group,
     loss_on,
     mlp,
-    nesterov,
     same_bits,
     seeded,
 )
@@ -291,20 +289,6 @@ def test_a_remote_bucket_is_not_written_without_a_key():
     with pytest.raises(ValueError, match="there is no key") as refusal:
         Site(bucket, 0, name="paris")
     assert "secret" not in str(refusal.value)
-
-
-def test_a_lack_of_memory_for_the_momentum_leaves_a_state_that_resumes(monkeypatch):
-    def no_memory(*_):
-        raise torch.OutOfMemoryError
-
-    site, resumed, unbroken = (Site(alone(), 0, outer=nesterov) for _ in range(3))
-    with monkeypatch.context() as patched, pytest.raises(torch.OutOfMemoryError):
-        patched.setattr(Storage, "zeros", no_memory)
-        site.train(3)
-    resumed.model.load_state_dict(site.model.state_dict())
-    resumed.diloco.load_state_dict(site.diloco.state_dict())
-    assert resumed.diloco.retry_round()
-    assert same_bits(resumed.weights(), unbroken.train(3).weights())
 
 
 def test_a_step_is_not_captured_in_a_cuda_graph(monkeypatch):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from diloco_sparse import FormatError, MismatchError, keys
 from diloco_sparse.wire import envelope, payload, pytree
 from diloco_sparse.wire.envelope import MessageId
-from diloco_sparse.wire.payload import Block, Payload, Table
+from diloco_sparse.wire.payload import Block, Blocks, Payload, Table
 from diloco_sparse.wire.primitives import concatenate, pack, unpack
 from tests.support.damage import array, damaged
 
@@ -34,7 +34,7 @@ def random_block(rng, size, density, largest):
 def sample_payload():
     rng = np.random.default_rng(0)
     *blocks, signs = (random_block(rng, size, 0.1, 9) for size in TABLE.sizes)
-    return payload.encode(Payload(blocks, {0: b"ab"}, [signs]), TABLE)
+    return payload.encode(Payload(Blocks.of(blocks), {0: b"ab"}, [signs]), TABLE)
 
 
 @given(
@@ -47,10 +47,17 @@ def test_a_payload_comes_back_within_its_bound(seed, density, largest, sizes):
     rng = np.random.default_rng(seed)
     blocks = [random_block(rng, size, density, largest) for size in sizes]
     table = Table(sizes[:2], [8, 3], sizes[2:], bytes(seed % 99))
-    data = payload.encode(Payload(blocks[:2], {1: b"xyz"}, blocks[2:]), table)
+    data = payload.encode(Payload(Blocks.of(blocks[:2]), {1: b"xyz"}, blocks[2:]), table)
     decoded = payload.decode(data, table)
     assert len(data) <= table.max_size
-    assert len(payload.encode(Payload([], {0: bytes(8), 1: b"xyz"}), table)) <= table.bare_size
+    assert (
+        len(
+            payload.encode(
+                Payload(Blocks.of([Block()] * len(table.chunks)), {0: bytes(8), 1: b"xyz"}), table
+            )
+        )
+        <= table.bare_size
+    )
     assert decoded.buffers == {1: b"xyz"} and len(decoded.statistics) == len(table.statistics)
     for before, after in zip(blocks, [*decoded.blocks, *decoded.statistics], strict=True):
         assert all(map(np.array_equal, before, after))
@@ -58,15 +65,17 @@ def test_a_payload_comes_back_within_its_bound(seed, density, largest, sizes):
 
 def test_the_longest_gap_after_a_dense_run():
     chosen, table = np.array([*range(100), 2**22 - 1], np.int32), Table([2**22])
-    data = payload.encode(Payload([Block(chosen, np.full_like(chosen, -32767))], {}), table)
-    assert payload.decode(data, table).blocks[0].keys.tolist() == chosen.tolist()
+    data = payload.encode(
+        Payload(Blocks.of([Block(chosen, np.full_like(chosen, -32767))]), {}), table
+    )
+    assert payload.decode(data, table).blocks.keys.flat.tolist() == chosen.tolist()
 
 
 def test_coding_is_near_the_entropy():
     size, density = 2**20, 0.005
     block = random_block(np.random.default_rng(0), size, density, 1)
     entropy = len(block.keys) * (np.log2(np.e / density) + 1) / 8
-    assert len(payload.encode(Payload([block], {}), Table([size]))) < 1.04 * entropy
+    assert len(payload.encode(Payload(Blocks.of([block]), {}), Table([size]))) < 1.04 * entropy
 
 
 @settings(max_examples=1500)
