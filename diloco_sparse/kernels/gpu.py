@@ -190,8 +190,8 @@ def _to_bf16(values: Any) -> Any:
 @triton.jit
 def _moved(table: Any, addresses: Any, anchor: Any, i: Any, inside: Any) -> Any:
     """The anchor and the movement. Both are zero outside the chunk."""
-    start = old = tl.load(anchor + _field(table, _OFFSET) + i, inside, 0.0)
-    dropped = tl.load(addresses + 3 * _field(table, _TENSOR) + 2)
+    old = tl.load(anchor + _field(table, _OFFSET) + i, inside, 0.0)
+    start, dropped = old, tl.load(addresses + 3 * _field(table, _TENSOR) + 2)
     if dropped == 16:
         start = (_to_bf16(old) << 16).to(tl.float32, bitcast=True)
     if dropped == 13:
