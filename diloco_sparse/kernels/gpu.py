@@ -4,7 +4,7 @@ Each is one launch for a whole table. The grid has a row of programs for each ch
 largest needs, and those beyond their chunk's end return at once.
 """
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from diloco_sparse.kernels import cpu, device, reference
 from diloco_sparse.kernels import table as tables
 from diloco_sparse.kernels.device import Ints
 from diloco_sparse.kernels.table import Deltas, Row, Sgd, Shaping, Table, Tensors, Terms
+
+Value: TypeAlias = tl.tensor
+"""In a kernel: a number, a pointer, a block of either, or a tuple of those."""
 
 _FIELDS = tl.constexpr(len(Row._fields))
 _NUMBER, _TENSOR, _BEGIN, _OFFSET, _SIZE, _LEAD = map(tl.constexpr, range(6))
@@ -149,19 +152,19 @@ def _blocks(table: Table) -> int:
 
 
 @triton.jit
-def _field(table: Any, field: tl.constexpr) -> Any:
+def _field(table: Value, field: tl.constexpr) -> Value:
     return tl.load(table + tl.program_id(0) * _FIELDS + field)
 
 
 @triton.jit
-def _run(table: Any) -> Any:
+def _run(table: Value) -> Value:
     """This program's weights: where they lie in the chunk and the state, and which exist."""
     i = tl.program_id(1) * _RUN + tl.arange(0, _RUN)
     return i, _field(table, _OFFSET) + i, i < _field(table, _SIZE)
 
 
 @triton.jit
-def _panel(table: Any, rows: Any, left: Any) -> Any:
+def _panel(table: Value, rows: Value, left: Value) -> Value:
     """Where a square panel of the chunk's matrix lies in the chunk, and which elements exist."""
     rows, columns = rows[:, None], left + tl.arange(0, _BLOCK)[None, :]
     inside = (rows < _field(table, _HEIGHT)) & (columns < _field(table, _WIDTH))
@@ -169,7 +172,7 @@ def _panel(table: Any, rows: Any, left: Any) -> Any:
 
 
 @triton.jit
-def _weights(table: Any, addresses: Any, i: Any, inside: Any) -> Any:
+def _weights(table: Value, addresses: Value, i: Value, inside: Value) -> Value:
     """Load from the chunk's part of its tensor, as FP32."""
     entry, i = addresses + 3 * _field(table, _TENSOR), i + _field(table, _BEGIN)
     if tl.load(entry + 1) != 0:
@@ -181,14 +184,14 @@ def _weights(table: Any, addresses: Any, i: Any, inside: Any) -> Any:
 
 
 @triton.jit
-def _to_bf16(values: Any) -> Any:
+def _to_bf16(values: Value) -> Value:
     """Round to nearest, ties to even, on the bits: a compiler may drop a cast there and back."""
     bits = values.to(tl.int32, bitcast=True)
     return tl.where(values == values, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FC0)
 
 
 @triton.jit
-def _moved(table: Any, addresses: Any, anchor: Any, i: Any, inside: Any) -> Any:
+def _moved(table: Value, addresses: Value, anchor: Value, i: Value, inside: Value) -> Value:
     """The anchor and the movement. Both are zero outside the chunk."""
     old = tl.load(anchor + _field(table, _OFFSET) + i, inside, 0.0)
     start, dropped = old, tl.load(addresses + 3 * _field(table, _TENSOR) + 2)
@@ -200,13 +203,13 @@ def _moved(table: Any, addresses: Any, anchor: Any, i: Any, inside: Any) -> Any:
 
 
 @triton.jit
-def _read(table: Any, addresses: Any, out: Any) -> None:
+def _read(table: Value, addresses: Value, out: Value) -> None:
     i, at, inside = _run(table)
     tl.store(out + at, _weights(table, addresses, i, inside), inside)
 
 
 @triton.jit
-def _sample(table: Any, anchor: Any, addresses: Any, residual: Any, sums: Any) -> None:
+def _sample(table: Value, anchor: Value, addresses: Value, residual: Value, sums: Value) -> None:
     width, count = _field(table, _WIDTH), _field(table, _HEIGHT) * _field(table, _WIDTH)
     lanes, places, done = tl.arange(0, _FOLDS), tl.arange(0, _RUN // _FOLDS), 0 * count
     products, folds = tl.zeros([_FOLDS], tl.float64), tl.zeros([_FOLDS], tl.float64)
@@ -229,7 +232,7 @@ def _sample(table: Any, anchor: Any, addresses: Any, residual: Any, sums: Any) -
 
 
 @triton.jit
-def _row_means(table: Any, addresses: Any, out: Any) -> None:
+def _row_means(table: Value, addresses: Value, out: Value) -> None:
     top, height, width = tl.program_id(1) * _BLOCK, _field(table, _HEIGHT), _field(table, _WIDTH)
     if (top >= height) | (tl.load(addresses + 3 * _field(table, _TENSOR)) == 0):
         return
@@ -242,7 +245,7 @@ def _row_means(table: Any, addresses: Any, out: Any) -> None:
 
 
 @triton.jit
-def _mixer(gram: Any, stretch: Any) -> Any:
+def _mixer(gram: Value, rows: Value, stretch: Value) -> Value:
     """`rule.mixers` without the rows' weights.
 
     Sweeping out each pivot in turn leaves `2 - flat`. It needs no pivoting, as the damped matrix is
@@ -251,8 +254,9 @@ def _mixer(gram: Any, stretch: Any) -> Any:
     lanes = tl.arange(0, _BLOCK)
     identity = (lanes[:, None] == lanes[None, :]).to(tl.float32)
     matrix = identity + gram / tl.maximum(tl.sum(gram * identity), 1e-37) * _DAMPING
-    for k in range(_BLOCK):
-        line, unit = tl.sum(tl.where(lanes[:, None] == k, matrix, 0.0), 0), lanes == k
+    while rows > 0:
+        rows -= 1
+        line, unit = tl.sum(tl.where(lanes[:, None] == rows, matrix, 0.0), 0), lanes == rows
         pivot = line - unit.to(tl.float32)
         matrix -= pivot[:, None] * (pivot / tl.sum(tl.where(unit, line, 0.0)))[None, :]
     flat = 2 * identity - matrix
@@ -261,14 +265,14 @@ def _mixer(gram: Any, stretch: Any) -> Any:
 
 
 @triton.jit
-def _magnitude(values: Any) -> Any:
+def _magnitude(values: Value) -> Value:
     """As integers, the bits of floats have their order. NaN becomes infinity."""
     return tl.minimum(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 0x7F800000)
 
 
 @triton.jit
 def _surplus(
-    table: Any, addresses: Any, state: Any, shaping: Any, factors: Any, peaks: Any
+    table: Value, addresses: Value, state: Value, shaping: Value, factors: Value, peaks: Value
 ) -> None:
     top, height, width = tl.program_id(1) * _BLOCK, _field(table, _HEIGHT), _field(table, _WIDTH)
     if top >= height:
@@ -283,7 +287,7 @@ def _surplus(
             mixer += tl.dot(moved - decay * old, tl.trans(moved - decay * old))
             left += _BLOCK
         weights = tl.load(shaping[1] + _field(table, _ROW) + rows, rows < height, 0.0)
-        mixer = _mixer(mixer, stretch) * weights[:, None]
+        mixer = _mixer(mixer, tl.minimum(height - top, _BLOCK), stretch) * weights[:, None]
     left, furthest, largest = 0 * width, 0 * _magnitude(mixer), 0 * _magnitude(mixer)
     while left < width:
         i, inside = _panel(table, rows, left)
@@ -304,7 +308,13 @@ def _surplus(
 
 @triton.jit(do_not_specialize=["shift"])
 def _quantize(
-    table: Any, values: Any, inverses: Any, shift: Any, firsts: Any, cells: Any, entries: Any
+    table: Value,
+    values: Value,
+    inverses: Value,
+    shift: Value,
+    firsts: Value,
+    cells: Value,
+    entries: Value,
 ) -> None:
     """A tile has a row for each group, and a column for each band: the top byte of the dither."""
     lead, size = _field(table, _LEAD), _field(table, _SIZE)
@@ -334,15 +344,14 @@ def _quantize(
 
 
 @triton.jit
-def _add(table: Any, target: Any, staged: Any, weight: Any) -> None:
+def _add(table: Value, target: Value, staged: Value, weight: Value) -> None:
     nth, offsets = _run(table)[0], staged[0] + 2 * _field(table, _NUMBER)
     inside = nth < tl.load(offsets + 3) - tl.load(offsets + 1)
     listed = nth < tl.load(offsets + 2) - tl.load(offsets)
     i = tl.load(staged[2] + tl.load(offsets) + nth, listed, 0)
     if len(staged) == 3:
         values = (i << 32 - _LEVEL_BITS >> 32 - _LEVEL_BITS).to(tl.float32)
-        i >>= _LEVEL_BITS
-        i &= (1 << 32 - _LEVEL_BITS) - 1
+        i = (i.to(tl.uint32) >> _LEVEL_BITS).to(tl.int32)
     else:
         values = tl.load(staged[3] + tl.load(offsets + 1) + nth, inside, 0.0)
         i = tl.where(listed, i, nth)
@@ -352,8 +361,11 @@ def _add(table: Any, target: Any, staged: Any, weight: Any) -> None:
 
 
 @triton.jit
-def _step(table: Any, anchor: Any, total: Any, momenta: Any, settings: Any, divisor: Any) -> None:
-    (i, at, inside), tensor = _run(table), _field(table, _TENSOR)
+def _step(
+    table: Value, anchor: Value, total: Value, momenta: Value, settings: Value, divisor: Value
+) -> None:
+    i, at, inside = _run(table)
+    tensor = _field(table, _TENSOR)
     # Triton's `/` is approximate in FP32. Rounding FP64's quotient again gives a CPU's bits.
     exact = tl.load(total + at, inside).to(tl.float64) / tl.cast(divisor, tl.float32).to(tl.float64)
     direction, own = exact.to(tl.float32), settings + 3 * tensor
@@ -367,7 +379,7 @@ def _step(table: Any, anchor: Any, total: Any, momenta: Any, settings: Any, divi
 
 
 @triton.jit
-def _checksum(table: Any, anchor: Any, sums: Any) -> None:
+def _checksum(table: Value, anchor: Value, sums: Value) -> None:
     i, at, inside = _run(table)
     x = tl.load(anchor + at, inside).to(tl.int32, bitcast=True) + i * _FIRST_MIXER
     x = (x ^ ((x >> 16) & 0xFFFF)) * _SECOND_MIXER
@@ -377,9 +389,9 @@ def _checksum(table: Any, anchor: Any, sums: Any) -> None:
 
 
 @triton.jit
-def _land(table: Any, addresses: Any, anchor: Any, snapshot: Any, share: Any) -> None:
-    (i, at, inside), entry = _run(table), addresses + 3 * _field(table, _TENSOR)
-    target = tl.load(anchor + at, inside)
+def _land(table: Value, addresses: Value, anchor: Value, snapshot: Value, share: Value) -> None:
+    i, at, inside = _run(table)
+    target, entry = tl.load(anchor + at, inside), addresses + 3 * _field(table, _TENSOR)
     if snapshot is not None:
         target += _weights(table, addresses, i, inside) - tl.load(snapshot + at, inside)
     if share != 1:

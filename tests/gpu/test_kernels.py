@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 from diloco_sparse.kernels import device, gpu
@@ -21,7 +21,11 @@ from tests.support.kernel_runs import (
     steps,
 )
 
-few = settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+few = settings(
+    max_examples=12,
+    phases=[Phase.generate],
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 pytestmark = [
     pytest.mark.usefixtures("gpu"),
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # The interpreter's numpy.

@@ -83,9 +83,7 @@ def surplus(kernels, case, stretch=0.0, has_residual=True):
 
 def estimates(kernels, case):
     means = case.anchor.new_zeros(int(case.table.records["height"].sum()))
-    kernels.row_means(
-        case.table, Tensors([None, *case.local[1:], case.local[0]][: len(case.local)]), means
-    )
+    kernels.row_means(case.table, Tensors([case.local[0], None, *case.local[2:]]), means)
     return kernels.sample(case.layout.samples, case.anchor, case.weights, case.residual), means
 
 
