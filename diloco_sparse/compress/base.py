@@ -56,7 +56,7 @@ class Reader(ABC):
     def count(self, blocks: Blocks) -> int:
         """For how many weights the blocks have a value."""
         keyless = np.repeat(blocks.keys.sizes == 0, blocks.floats.sizes)
-        return len(blocks.keys.flat) + np.count_nonzero(blocks.floats.flat[keyless])
+        return len(blocks.keys.flat) + int(np.count_nonzero(blocks.floats.flat[keyless]))
 
 
 @dataclass(frozen=True)

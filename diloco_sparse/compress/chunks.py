@@ -102,10 +102,14 @@ class Layout:
     def kernels(self) -> Any:
         return kernels_on(self.device)
 
-    def sweep(self, work: Callable[[Table], T]) -> list[T]:
-        """Map over the batches: on all cores, or for a GPU on this thread, which has the stream."""
-        on_host = self.anchor.is_cpu
-        return parallel_map(work, self.batches) if on_host else list(map(work, self.batches))
+    def sweep(self, work: Callable[[Table], T], *, in_place: bool = False) -> list[T]:
+        """Map over the batches: on all cores, or for a GPU on this thread, which has the stream.
+
+        A GPU takes all chunks at once if the work is `in_place`, and so needs no room.
+        """
+        if self.anchor.is_cpu:
+            return parallel_map(work, self.batches)
+        return list(map(work, [self.table] if in_place and self.chunks else self.batches))
 
     def live(self) -> Tensors:
         """The model's weights, where they lie."""

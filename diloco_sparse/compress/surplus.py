@@ -157,10 +157,9 @@ class Residual:
             self.layout.kernels.add(batch, part := flat[batch.span], transfer)
             # Only reports need the norm, so that of a large batch is estimated.
             runs = part.unfold(0, 256, 4099) if batch.size >= _SAMPLED_FROM else part
-            return runs.square().mean()
+            return runs.square().sum() * (batch.size / runs.numel())
 
-        means = zip(device.fetch(self.layout.sweep(work)), self.layout.batches, strict=True)
-        return math.sqrt(sum(float(mean) * batch.size for mean, batch in means))
+        return math.sqrt(sum(map(float, device.fetch(self.layout.sweep(work, in_place=True)))))
 
 
 class InnerLoop(NamedTuple):

@@ -18,6 +18,7 @@ from numba.extending import intrinsic
 from numpy import float32, float64, int32, uint32, uint64
 from torch import Tensor
 
+from diloco_sparse.kernels import reference
 from diloco_sparse.kernels.device import Floats, Ints, kernel
 from diloco_sparse.kernels.table import (
     FOLDS,
@@ -42,10 +43,7 @@ _ROWS, _COLUMNS = 4, 16
 """The part of a matrix product that is held in registers."""
 _INFINITY = 0x7F800000
 _threads = threading.local()
-
-
-def read(table: Table, weights: Tensors, out: Tensor) -> None:
-    _read(table.records, weights.addresses().numpy(), out.numpy())
+take = reference.take  # It is only asked for a few weights.
 
 
 def sample(table: Table, anchor: Tensor, weights: Tensors, residual: Tensor | None) -> Tensor:
@@ -133,12 +131,6 @@ def _start(anchor: Floats, dropped: int) -> Floats:
     normal = (bits & int32(-1 << dropped)).astype(int32).view(float32)
     is_subnormal = np.abs(anchor) < FP16_SMALLEST_NORMAL * (dropped == 13)
     return np.where(is_subnormal, anchor + float32(0.75) - float32(0.75), normal)
-
-
-@kernel
-def _read(rows: Any, addresses: Any, out: Floats) -> None:
-    for row in rows:
-        _of(out, row)[:] = _part(addresses, row)
 
 
 @kernel

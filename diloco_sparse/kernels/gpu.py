@@ -38,6 +38,10 @@ def read(table: Table, weights: Tensors, out: Tensor) -> None:
     _launch(_read, table, _runs(table), weights.addresses(), out)
 
 
+def take(table: Table, weights: Tensors, positions: Tensor, out: Tensor) -> None:
+    _launch(_take, table, _blocks(table), weights.addresses(), positions, out)
+
+
 def sample(table: Table, anchor: Tensor, weights: Tensors, residual: Tensor | None) -> Tensor:
     sums = anchor.new_empty((len(table.rows), tables.PRODUCTS + tables.FOLDS), dtype=torch.float64)
     _launch(_sample, table, 1, anchor, weights.addresses(), residual, sums)
@@ -111,9 +115,9 @@ def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
 
 
 def checksum(table: Table, anchor: Tensor) -> Tensor:
-    sums = anchor.new_zeros(len(table.rows), dtype=torch.int32)
+    sums = anchor.new_zeros(len(table.rows), dtype=torch.int64)
     _launch(_checksum, table, _runs(table), anchor, sums)
-    return sums
+    return sums.int()
 
 
 def land(table: Table, anchor: Tensor, weights: Tensors, snapshot: Any, alpha: float) -> None:
@@ -206,6 +210,13 @@ def _moved(table: Value, addresses: Value, anchor: Value, i: Value, inside: Valu
 def _read(table: Value, addresses: Value, out: Value) -> None:
     i, at, inside = _run(table)
     tl.store(out + at, _weights(table, addresses, i, inside), inside)
+
+
+@triton.jit
+def _take(table: Value, addresses: Value, positions: Value, out: Value) -> None:
+    nth = tl.program_id(1) * _BLOCK + tl.arange(0, _BLOCK)
+    at, inside = _field(table, _ROW) + nth, nth < _field(table, _HEIGHT)
+    tl.store(out + at, _weights(table, addresses, tl.load(positions + at, inside), inside), inside)
 
 
 @triton.jit
@@ -385,7 +396,7 @@ def _checksum(table: Value, anchor: Value, sums: Value) -> None:
     x = (x ^ ((x >> 16) & 0xFFFF)) * _SECOND_MIXER
     x = (x ^ ((x >> 15) & 0x1FFFF)) * _FIRST_MIXER
     x ^= (x >> 16) & 0xFFFF
-    tl.atomic_add(sums + tl.program_id(0), tl.sum(tl.where(inside, x, 0)), sem="relaxed")
+    tl.atomic_add(sums + tl.program_id(0), tl.sum(x.to(tl.int64) * inside), sem="relaxed")
 
 
 @triton.jit

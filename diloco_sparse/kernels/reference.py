@@ -25,6 +25,13 @@ def read(table: Table, weights: Tensors, out: Tensor) -> None:
         _of(out, row).copy_(part)
 
 
+def take(table: Table, weights: Tensors, positions: Tensor, out: Tensor) -> None:
+    """Pick weights. Each chunk's positions lie where its matrix's rows would."""
+    for row, part, _ in _parts(table, weights):
+        own = slice(row.row, row.row + row.height)
+        out[own] = part[positions[own].to(part.device)]
+
+
 def sample(table: Table, anchor: Tensor, weights: Tensors, residual: Tensor | None) -> Tensor:
     """For the matrix of each row, sums over its anchor `a`, movement `m` and residual `r`.
 

@@ -7,6 +7,7 @@ a device rounds them.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from diloco_sparse import rule
-from diloco_sparse.compress.chunks import Layout
+from diloco_sparse.compress.chunks import Layout, Param
 from diloco_sparse.compress.surplus import Preparation
 from diloco_sparse.errors import MismatchError
 from diloco_sparse.kernels import device
@@ -60,14 +61,15 @@ class Statistics:
         whole = np.array(
             [total * (1000 * k + 618 * k % 1000) // (1000 * SIGNS) for k in range(SIGNS)]
         )
-        ends, sample = np.searchsorted(whole, starts).tolist(), list[Row]()
-        for tensor, param in enumerate(layout.params):
+        ends, rows = np.searchsorted(whole, starts).tolist(), list[Row]()
+        self._picked: list[tuple[int, Param, int]] = []
+        """The key, the parameter and the position of each sign that this rank holds."""
+        for row, param in zip(layout.samples.rows, layout.params, strict=True):
             if len(keys := np.arange(*ends[param.number : param.number + 2])):
                 held, positions = param.find(whole[keys] - starts[param.number])
-                for key, position in zip(keys[held].tolist(), positions.tolist(), strict=True):
-                    sample.append(Row(key, tensor, position, len(sample), 1))
-        self._sample = Table(sample)
-        """A chunk of one weight for each sign that this rank holds, numbered by its key."""
+                rows.append(row._replace(row=len(self._picked), height=len(positions)))
+                self._picked += zip(keys[held].tolist(), repeat(param), positions.tolist())
+        self._sample = Table(rows)
         self.forget()
 
     def forget(self) -> None:
@@ -159,7 +161,9 @@ class Statistics:
         moments = Tensors([second_moment(param.parameter) for param in layout.params])
         if not (known := np.array([each is not None for each in moments.tensors])).any():
             return None
-        means = _run(moments, moments.kernels.row_means, layout.table, self._rows)
+        means = torch.zeros(self._rows, dtype=torch.float32, device=moments.device)
+        moments.kernels.row_means(layout.table, moments, means)
+        (means,) = device.fetch([means])
         rows = torch.from_numpy(known.repeat(self._heights))
         squares, sizes = (
             means[rows].nan_to_num(0.0, 0.0).clamp(0, 1e30),
@@ -168,25 +172,21 @@ class Statistics:
         return rows, rule.loudness(squares, self._heights[known].tolist(), sizes[known].tolist())
 
     def _signs(self, live: Tensors, decays: Mapping[str, float]) -> Tensor:
-        layout, sample = self._layout, self._sample.rows
-        params = [layout.params[row.tensor] for row in sample]
-        at = np.array([p.span.start + r.begin for p, r in zip(params, sample, strict=True)], int)
-        end = _run(live, live.kernels.read, self._sample, len(sample))
-        (start,) = device.fetch([layout.anchor[device.put(at, layout.device)]])
+        layout, signs = self._layout, torch.zeros(SIGNS, dtype=torch.int8, device="cpu")
+        if not self._picked:
+            return signs
+        keys, params, positions = zip(*self._picked, strict=True)
+        in_state = np.array([param.span.start for param in params]) + positions
+        end = torch.zeros(len(keys), dtype=torch.float32, device=live.device)
+        live.kernels.take(self._sample, live, device.put(np.array(positions), live.device), end)
+        start, end = device.fetch([layout.anchor[device.put(in_state, layout.device)], end])
         for dtype in DROPPED_BITS:
             narrow = start.new_tensor([p.parameter.dtype == dtype for p in params]).bool()
             start = start.to(dtype).float().where(narrow, start)
         learned = start * start.new_tensor([1 - decays.get(p.name, 0.0) for p in params]) - end
-        signs = torch.zeros(SIGNS, dtype=torch.int8, device="cpu")
         is_real = learned.abs() > _ROUNDING * start.abs()
-        signs[[row.number for row in sample]] = torch.where(is_real, learned.sign(), 0).char()
+        signs[list(keys)] = torch.where(is_real, learned.sign(), 0).char()
         return signs
-
-
-def _run(tensors: Tensors, kernel: Callable[..., None], table: Table, size: int) -> Tensor:
-    """Have a kernel fill so many values where the tensors are, and bring those to the host."""
-    kernel(table, tensors, out := torch.zeros(size, dtype=torch.float32, device=tensors.device))
-    return device.fetch([out])[0]
 
 
 def step_fraction(statistics: Sequence[Block]) -> float:

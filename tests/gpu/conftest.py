@@ -8,12 +8,19 @@ import torch
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 
 
+def call_within_a_launch(function, *arguments, **options):
+    if (core := interpreter.tl.core).is_builtin(core.full):
+        interpreter._patch_lang(function.fn)
+    return function.rewrite()(*arguments, **options)
+
+
 @pytest.fixture(autouse=True, scope="module")
-def no_unused_overflow_checks():
-    """The interpreter spends a quarter of its time on checks that only its debug mode reads."""
+def a_faster_interpreter():
+    """It spends most of its time on checks that it never reads, and on patching Triton again."""
     builder = interpreter.interpreter_builder
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
+        patch.setattr(interpreter.InterpretedFunction, "__call__", call_within_a_launch)
         yield
 
 

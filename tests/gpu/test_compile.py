@@ -36,6 +36,6 @@ def test_the_kernels_compile(compiled, launcher, capability):
             assert f".target sm_{capability}" in ptx
             # Fused, approximate, flushing subnormals, or free to be fused later for want of `.rn`.
             loose = r"\b(?:fma|mad)\S*\.f32|\S+\.(?:approx|full|ftz)\b\S*|\b(?:add|sub|mul)\.f32"
-            if name == "_surplus":  # The own outer step's result is private to its island.
+            if name in ("_surplus", "_row_means"):  # The own outer step is private to an island.
                 loose = r"\b(?:add|sub|mul)\.f32"
             assert not re.findall(loose, ptx), name

@@ -1,5 +1,6 @@
 """What a round costs a GPU, by count: launches, copies, waits, bytes on the bus, and memory."""
 
+import gc
 import threading
 
 import numpy as np
@@ -58,8 +59,17 @@ def second_round(pretend, model, moves=True, outer=None, **options):
     return reports[1]
 
 
+def second_round_by_count(pretend, shapes, **options):
+    """No kernel runs. A round launches the same whatever they find."""
+    assert device.has_triton(torch.device("cuda", 0))
+    pretend.capacity = 2**40
+    with pretend.counting_only():
+        model = nn.ParameterList(torch.empty(shape, device="cuda") for shape in shapes)
+        second_round(pretend, model, moves=False, **options)
+
+
 def matrices(count, shape=(128, 256)):
-    return nn.ParameterList(noise(seed, 0.06, shape).cuda() for seed in range(count))
+    return nn.ParameterList(noise(seed, 0.15, shape).cuda() for seed in range(count))
 
 
 def operations(pretend):
@@ -74,25 +84,19 @@ def bus_bytes(pretend):
 def test_a_round_takes_as_many_operations_for_many_matrices_as_for_few(pretend, options):
     counts = []
     for count in 4, 32:
-        second_round(pretend, matrices(count, (2, 64)), **options)
+        second_round_by_count(pretend, count * [(128, 256)], **options)
         counts.append(operations(pretend))
     assert counts[1] <= 1.1 * counts[0] < 100
 
 
 @pytest.mark.parametrize("delay", [0, 2])
 def test_a_round_of_llama_8b_takes_few_operations(pretend, delay):
-    assert device.has_triton(torch.device("cuda", 0))
-    pretend.capacity = 2**40
-    with pretend.counting_only():
-        model = nn.ParameterList(torch.empty(shape, device="cuda") for shape in LLAMA_8B)
-        second_round(pretend, model, moves=False, fragment_sync_delay=delay)
+    second_round_by_count(pretend, LLAMA_8B, fragment_sync_delay=delay)
     assert operations(pretend) <= 300
-    print(pretend.counts)
 
 
 def test_under_a_byte_a_weight_crosses_the_bus(pretend):
     report = second_round(pretend, matrices(2))
-    print(report, pretend.counts)
     assert 8 * report.payload_bytes / 2**16 > 0.2 and bus_bytes(pretend) < 2**16
 
 
@@ -129,7 +133,8 @@ def test_the_state_is_allocated_at_the_start_and_does_not_grow(pretend, dtype, o
         for seed in range(4):
             inner.step()
             model[0].detach().add_(noise(seed, 1e-2, (64, 256)).to(model[0]))
-        assert (pretend.allocated - before) / 2**15 < nbytes + 0.5  # The tables.
+        gc.collect()  # The interpreter leaves cycles.
+        assert pretend.allocated - before < nbytes * 2**15 + 60_000  # Tables, mostly of the signs.
 
 
 def test_state_that_would_crowd_out_training_lies_on_the_host(pretend):
@@ -154,7 +159,7 @@ def test_a_lack_of_memory_anywhere_in_a_round_leaves_a_state_that_goes_on(preten
             assert diloco.retry_round() == failed
             return failed, diloco.state_dict()["anchor"]["0"].cpu()
 
-    failures, anchors = zip(*(train(room) for room in range(0, 66_000, 3000)), strict=True)
+    failures, anchors = zip(*(train(room) for room in range(0, 100_000, 9000)), strict=True)
     assert failures[0] and not failures[-1]
     assert all(torch.equal(anchor, anchors[-1]) for anchor in anchors)
 

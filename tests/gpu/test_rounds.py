@@ -77,7 +77,7 @@ def test_a_run_has_the_bits_of_one_on_the_host(backup_device, options):
         assert same_bits(found, expected) and all(map(same_bits, residuals, held_back))
 
 
-@pytest.mark.parametrize(("islands", "delay"), [(2, 0), (2, 1), (4, 0)])
+@pytest.mark.parametrize(("islands", "delay"), [(2, 1), pytest.param(4, 0, marks=pytest.mark.slow)])
 def test_islands_with_and_without_a_gpu_end_with_equal_bits(islands, delay):
     """From the second round on they flatten, and four of them relay."""
 

@@ -84,7 +84,11 @@ def surplus(kernels, case, stretch=0.0, has_residual=True):
 def estimates(kernels, case):
     means = case.anchor.new_zeros(int(case.table.records["height"].sum()))
     kernels.row_means(case.table, Tensors([case.local[0], None, *case.local[2:]]), means)
-    return kernels.sample(case.layout.samples, case.anchor, case.weights, case.residual), means
+    rows, taken = case.table.rows, torch.zeros_like(means)
+    positions = torch.cat([row.size - 1 - torch.arange(row.height) for row in rows])
+    kernels.take(case.table, case.weights, positions.to(case.where), taken)
+    sums = kernels.sample(case.layout.samples, case.anchor, case.weights, case.residual)
+    return sums, means, taken
 
 
 def quantize(kernels, case, step, lead=0):
@@ -97,7 +101,7 @@ def quantize(kernels, case, step, lead=0):
 def commit(kernels, case, largest, momentum, overlap, alpha):
     terms = [(case.deltas(0, largest), 0.3), (case.deltas(1, 2), -3.0)]
     kernels.add(case.table, case.residual, terms)
-    kernels.read(case.table, case.weights, case.out)
+    getattr(kernels, "read", reference.read)(case.table, case.weights, case.out)
     case.out *= 0.5
     settings = torch.tensor([[0.7, 0.9, 1], [1.0, 0.0, 0], [0.3, 0.5, 0]]).to(case.where)
     momenta = [t.float() / 8 if momentum and i != 1 else None for i, t in enumerate(case.local)]
