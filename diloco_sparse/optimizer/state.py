@@ -5,6 +5,7 @@ import signal
 import threading
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
@@ -319,6 +320,8 @@ class Guard:
     def __init__(self) -> None:
         self.consistent = True
         """False during a change, and for good if an error cut one short."""
+        self.readers: list[Future[Any]] = []
+        """What the next change waits for, as it reads the shared state. Its owner takes errors."""
 
     @contextmanager
     def changing(self) -> Iterator[None]:
@@ -328,8 +331,9 @@ class Guard:
         handler = signal.getsignal(signal.SIGINT) if on_main else None
         if callable(handler):
             signal.signal(signal.SIGINT, lambda number, _: caught.append(number))
-        self.consistent = False
         try:
+            wait(self.readers)
+            self.consistent, self.readers = False, []
             yield
             self.consistent = True
         finally:
