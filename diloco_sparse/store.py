@@ -106,10 +106,15 @@ class ObjectStore:
             raise SetupError("give credentials in the environment, and write a path's @ as %40")
         self._settings = {"url": location, **options}
         self._bucket = cache(partial(_connect, location, options))
-        is_folder = "://" not in location or location.startswith("file://")
+        self._root: Path | None = None
         with self._errors():
-            self._folder = _Folder(location) if is_folder else None
-            if not is_folder:
+            if "://" not in location:
+                location = Path(location).expanduser().absolute().as_uri()
+            if location.startswith("file://"):
+                self._local = LocalStore.from_url(location, mkdir=True)
+                self._root = root = Path(self._local.prefix or "/").resolve()
+                self._mount = next(filter(os.path.ismount, (root, *root.parents)))
+            else:
                 self._bucket(_SILENCE)
 
     def listing(self, prefix: str, after: str | None = None) -> list[Any]:
@@ -139,7 +144,7 @@ class ObjectStore:
             options = {"range": (first, end)} if end - first < size else None
             with self._request(path) as client:
                 response = _get(client, path, limit, options)
-                for chunk in [response.bytes()] if self._folder else response.stream(2**16):
+                for chunk in [response.bytes()] if self._root else response.stream(2**16):
                     data += chunk
             return memoryview(data)
 
@@ -170,7 +175,7 @@ class ObjectStore:
         list(at_once(self.delete, filter(is_stale, paths), 8))
         with self._errors():
             # obstore writes a file as NAME#1, and neither lists nor deletes such names.
-            for file in self._folder.root.glob(f"{prefix}/*#*") if self._folder else ():
+            for file in self._root.glob(f"{prefix}/*#*") if self._root else ():
                 if is_stale(f"{prefix}/{file.name.partition('#')[0]}"):
                     file.unlink(missing_ok=True)
 
@@ -183,10 +188,10 @@ class ObjectStore:
                 'Start it with multiprocessing.get_context("spawn")'
             )
         with self._errors(may_be_missing=sending is None):
-            if self._folder is None:
+            if self._root is None:
                 yield self._bucket(_SILENCE * 2 ** ((sending or 0) // _SMALL_UPLOAD).bit_length())
             else:
-                yield from self._folder.request(path, writing=sending is not None)
+                yield from self._in_folder(self._root, path, writing=sending is not None)
 
     @contextmanager
     def _errors(self, *, may_be_missing: bool = False) -> Iterator[None]:
@@ -205,27 +210,17 @@ class ObjectStore:
             kind = SetupError if cures or isinstance(error, _REFUSALS) else StoreError
             raise kind(f"{self.name}: {text}") from None
 
-
-class _Folder:
-    """Makes a folder as durable and as consistent as a bucket."""
-
-    def __init__(self, location: str) -> None:
-        url = location if "://" in location else Path(location).expanduser().absolute().as_uri()
-        self._client = LocalStore.from_url(url, mkdir=True)
-        self.root = Path(self._client.prefix or "/").resolve()
-        self._mount = next(filter(os.path.ismount, (self.root, *self.root.parents)))
-
-    def request(self, path: str, *, writing: bool) -> Iterator[LocalStore]:
-        """Yield the client for one request, and then flush what that has written."""
-        folders = [self.root / parent for parent in Path(path).parents]
+    def _in_folder(self, root: Path, path: str, *, writing: bool) -> Iterator[LocalStore]:
+        """Yield the client for a request that is as durable and as consistent as a bucket's."""
+        folders = [root / parent for parent in Path(path).parents]
         with suppress(OSError):
             for folder in reversed(folders):  # Until it is opened, NFS may answer from its cache.
                 os.scandir(folder).close()
-        if not (self.root.is_dir() and os.path.ismount(self._mount)):
-            raise StoreError(f"{self.root} is gone: mount it again, or make it if it was deleted")
-        yield self._client
+        if not (root.is_dir() and os.path.ismount(self._mount)):
+            raise StoreError(f"{root} is gone: mount it again, or make it if it was deleted")
+        yield self._local
         with suppress(FileNotFoundError):  # Another writer has pruned it already.
-            for written in (self.root / path, *folders) if writing else ():
+            for written in (root / path, *folders) if writing else ():
                 fsync(written)
 
 
