@@ -131,8 +131,8 @@ class Ownership:
         return all(group.rank() == source for group, source in self._route(tensor))
 
     def borrowed(self) -> list[Tensor]:
-        """This rank's part of the tensors that `refresh` may overwrite."""
-        return [shards.local(t) for t in self._copies(None, frozen=False) if not self.owns(t)]
+        """The tensors that `refresh` may overwrite on this rank."""
+        return [t for t in self._copies(None, frozen=False) if not self.owns(t)]
 
     def refresh(self, fragment: int | None = None, *, frozen: bool = False) -> None:
         """Broadcast the owners' tensors to their copies, in one fragment or in all."""

@@ -3,6 +3,7 @@
 import logging
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -155,7 +156,7 @@ class SparseDiLoCo:
             self.require_same(naming.settings(module, f"{index}/" if len(modules) > 1 else ""))
         self._loads, self._advice = Loads(self._model, island.guard), Advice(island)
         self._modules, self._on_round = modules, on_round
-        self._publishing = Publishing(self._model)
+        self._publishing = Publishing(island)
         self._round: Round | None = None
         """The round under way. Between steps there is one only with overlap."""
         self._entered = self._interrupted = self._inside = self._caught_up = False
@@ -193,6 +194,7 @@ class SparseDiLoCo:
                 self._round.pause()
             self._inside = self._caught_up = self._unfinished = False
             self._transport.leave()
+            wait(self._island.guard.readers)  # Their threads would not hold up an exit.
 
     @property
     def settings(self) -> Mapping[str, object]:
@@ -325,7 +327,7 @@ class SparseDiLoCo:
 
         Call it on every island. Of a round's members the one with the lowest name publishes, so
         another takes over if it dies. `finish` returns once the store has the last round. With
-        several fragments, `model` must hold them all.
+        several fragments, `model` must hold them all. Its frozen weights must not be written to.
         """
         if model is None and len(self._modules) > 1:
             raise ValueError("with several fragments, publish_to needs the whole model")
@@ -347,7 +349,7 @@ class SparseDiLoCo:
     def shared_weights(self) -> Iterator[None]:
         """A block within which the model holds the shared weights, for evaluation or export.
 
-        In the middle of a round, a copy of the local weights waits on the host meanwhile. All
+        Where the local weights differ, a copy of them waits beside the state meanwhile. All
         ranks of an island enter it together.
         """
         self._storage.wait()
@@ -447,7 +449,7 @@ class SparseDiLoCo:
 
     def _after_step(self, steps: int, optimizer: Optimizer) -> None:
         progress, balance = self._private.progress, self._balance
-        self._unfinished = False
+        self._unfinished, progress.untouched = False, {}
         if not self._has_stepped:
             heal.flatten_user_state(self._transport)  # Refuse now what no heal could carry.
             self._model.note_first_step()

@@ -78,7 +78,7 @@ class Island:
         self, entry: Record | Copy, own: OwnUpdate | None, alpha: float = 0.0, *, live: bool = False
     ) -> None:
         """Move the shared state on by a round or to a copy, and keep the residual true to that."""
-        shared = self.shared
+        shared, self.private.progress.untouched = self.shared, {}
         if isinstance(entry, Copy):
             shared.fragment.accept(self._account(last_update(entry.ledger, self.name), own, live))
             shared.load(entry.state, entry.ledger)

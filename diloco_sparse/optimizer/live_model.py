@@ -13,8 +13,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from diloco_sparse import naming, shards
+from diloco_sparse.compress.chunks import Param
 from diloco_sparse.compress.surplus import Samples
 from diloco_sparse.errors import MismatchError
+from diloco_sparse.kernels.device import upload
 from diloco_sparse.kernels.reference import sampled
 from diloco_sparse.kernels.table import Tensors
 from diloco_sparse.optimizer.buffers import OnLoad
@@ -176,7 +178,14 @@ class LiveModel:
         self.shared.hash_frozen(always=frozen)
         self.private.progress.unsent.clear()
         self.inner.rebase()
+        self.note_restart(self.shared.params.values())
         self.watch.unmark()
+
+    def note_restart(self, params: Iterable[Param]) -> None:
+        """These equal their anchors now. If no fragment has unsent steps, so do borrowed ones."""
+        borrowed = () if self.private.progress.unsent else self.shared.borrowed.values()
+        parameters = (*borrowed, *(param.parameter for param in params))
+        self.private.progress.untouched = {p: shards.version(p) for p in parameters}
 
     def recover(self) -> None:
         """Rid the model and the inner optimizers of non-finite values, and `restart`."""
@@ -198,36 +207,35 @@ class LiveModel:
 
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
-        """Within this block the model holds the shared weights."""
+        """Give the model the shared weights. Those that they replace wait beside the state."""
         if not self.private.progress.begun or self.showing_shared:
             yield
             return
+        params, buffers = self.shared.params.values(), self.shared.buffers.values()
+        shown = {b.live: upload(b.shared, b.live.device) for b in buffers if b.shared is not None}
+        shown |= {p.parameter: p.anchor for p in params if self._may_differ(p.parameter, p.anchor)}
+        parts = map(shards.local, (*shown, *filter(self._may_differ, self.ownership.borrowed())))
+        stash = [(live, live.to(self.shared.fragment.storage.device, copy=True)) for live in parts]
         self.showing_shared = self.watch.paused = True
         try:
-            with self.inner.evaluating(), self._swapped():
+            for tensor, shared in shown.items():
+                shards.local(tensor).copy_(shared)
+            self.ownership.refresh()
+            with self.inner.evaluating():
                 yield
         finally:
             self.showing_shared = self.watch.paused = False
-            self.watch.note_versions()
-
-    @contextmanager
-    def _swapped(self) -> Iterator[None]:
-        """Set aside on the host the local weights that this block could overwrite."""
-        buffers = self.shared.buffers.values()
-        pairs = [(param.local, param.anchor) for param in self.shared.params.values()]
-        pairs += [(b.live.detach(), b.shared) for b in buffers if b.shared is not None]
-        stash = [(tensor, tensor.to("cpu", copy=True)) for tensor in self.ownership.borrowed()]
-        try:
-            for live, shared in pairs:
-                if self.inner.rewrites_weights or not torch.equal(live, shared.to(live)):
-                    stash.append((live, live.to("cpu", copy=True)))
-                    live.copy_(shared)
-            self.ownership.refresh()
-            yield
-        finally:
             for live, local in stash:
                 live.copy_(local)
             shards.reshard(self.ownership.modules)
+            self.watch.note_versions()
+
+    def _may_differ(self, tensor: Tensor, anchor: Tensor | None = None) -> bool:
+        """A comparison also sees writes through `.data`, but on a GPU it would have to wait."""
+        same = self.private.progress.untouched.get(tensor) == shards.version(tensor)
+        if anchor is not None and (live := shards.local(tensor)).is_cpu:
+            same = torch.equal(live, anchor.to(live))
+        return self.inner.rewrites_weights or not same
 
 
 class Loads:
@@ -246,6 +254,7 @@ class Loads:
         self._watch.require_same_parameters()
         self._shared.capture(first_round)
         self._private.progress.begun = True
+        self._model.note_restart(self._shared.params.values())
         self._follow_loads()
         self._watch.unmark()
 

@@ -5,12 +5,16 @@ The leader of a round publishes it. Every island sees to it that the first and t
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 from torch import nn
 
-from diloco_sparse.optimizer.live_model import LiveModel
+from diloco_sparse.optimizer.island import Island
+from diloco_sparse.optimizer.round import behind_training
 from diloco_sparse.patches import PENDING, Publication, Publisher
+from diloco_sparse.patches.convert import Deferred
+from diloco_sparse.patches.models import has_adapters, pretrained
 
 _PATIENCE, _WEIGHTS_A_SECOND = 10.0, 10**7
 """An island waits so many seconds for the leader's last upload, and longer for more weights."""
@@ -19,8 +23,8 @@ _PATIENCE, _WEIGHTS_A_SECOND = 10.0, 10**7
 class Publishing:
     """An island's publishers. All of its ranks call each method together."""
 
-    def __init__(self, model: LiveModel) -> None:
-        self._model, self._ranks = model, model.ownership.ranks
+    def __init__(self, island: Island) -> None:
+        self._island, self._model, self._ranks = island, island.model, island.ranks
         self.publishers: dict[Publisher, nn.Module] = {}
         self._begun_as: str | None = None
         self._leads = False
@@ -83,10 +87,21 @@ class Publishing:
                 needed = self._ranks.all_gather(needed, bool)[0]
             if not needed:
                 continue
-            with self._model.shared_weights():
+            # No one of several ranks has all anchors, and peft may compute from the model itself.
+            swaps = self._ranks.size > 1 or has_adapters(pretrained(model))
+            with self._model.shared_weights() if swaps else nullcontext():
                 try:
                     if is_first or not self._model.ownership.replicas:
-                        publisher.publish(model, round, run=run)
+                        publisher.publish(self._deferred(model), round, run=run)
                 finally:
+                    self._island.guard.readers += publisher.taking
                     # The other ranks wait here, on Gloo, where no NCCL watchdog runs out.
                     self._ranks.all_gather(None, None)
+
+    def _deferred(self, model: nn.Module) -> Deferred:
+        """The shared state stands still until its next change, which waits for its readers."""
+        shared = self._model.shared
+        still = {b.live: b.shared for b in shared.buffers.values() if b.shared is not None}
+        still |= {param.parameter: param.anchor for param in shared.params.values()}
+        start = partial(behind_training, self._island, name="diloco-sparse-publish")
+        return Deferred(model, start, still if self._ranks.size == 1 else {})

@@ -11,9 +11,11 @@ import ctypes
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 
@@ -136,6 +138,8 @@ class Round:
             private.progress.steps %= island.balance.period
             if not (contributes and own.in_flight and island.options.max_staleness != 0):
                 private.progress.unsent.discard(index)
+                if not private.loop.alpha:
+                    island.model.note_restart(shared.fragments[index].params)
             private.sat_out[index] = 0 if contributes else private.sat_out[index] + is_bad
             island.balance.follow(island.name, quorum.paces)
             island.follow_plans(quorum.outlooks)
@@ -214,19 +218,9 @@ class Round:
 
     def start_in_background(self) -> None:
         """Make the first attempt on another thread, while training goes on."""
-        if self.background is not None:
-            return
-        terms, aside = self._island.terms(), self._shared.fragment.storage.aside()
-        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-
-        def attempt() -> Outcome | Exception:
-            if gpu is not None:  # Each thread has its own current device.
-                torch.cuda.set_device(gpu)
-                _spare_graph_captures()
-            with aside:
-                return self._attempt(terms, overlapping=True)
-
-        self.background = start_daemon(attempt, "diloco-sparse-round")
+        if self.background is None:
+            attempt = partial(self._attempt, self._island.terms(), overlapping=True)
+            self.background = behind_training(self._island, attempt, "diloco-sparse-round")
 
     def pause(self) -> None:
         """Stop waiting for islands in the background. `attempts` takes the round up again.
@@ -276,6 +270,21 @@ class Round:
             healed=healed,
             error=str(error) if error else _why_it_sits_out(self.own.member, quorum),
         )
+
+
+def behind_training(island: Island, work: Callable[[], Any], name: str) -> Future[Any]:
+    """Run a function on a thread of this name, and on the GPU's side stream."""
+    aside = island.shared.fragment.storage.aside()
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+    def run() -> Any:
+        if gpu is not None:  # Each thread has its own current device.
+            torch.cuda.set_device(gpu)
+            _spare_graph_captures()
+        with aside:
+            return work()
+
+    return start_daemon(run, name)
 
 
 def local_weights(island: Island, weight: float, *, snapshot: bool) -> LocalWeights | None:

@@ -261,6 +261,8 @@ class Progress:
     """The indices of the fragments that have been trained since their last round."""
     decays: dict[str, float] = field(default_factory=dict)
     """The share that weight decay has taken of each of their tensors in that time, by name."""
+    untouched: dict[Tensor, int] = field(default_factory=dict)
+    """The parameters that have held the shared weights since the last step, at these versions."""
 
     def note_taken(self, decays: Mapping[str, float]) -> None:
         """Keep only the decay of the steps that came after an update that a round has taken."""

@@ -4,9 +4,10 @@ import json
 import math
 import re
 from collections import deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,9 +16,10 @@ from torch import Tensor, nn
 from diloco_sparse import naming, shards
 from diloco_sparse.patches import models
 from diloco_sparse.patches.files import ADAPTER_CONFIG, CONFIG, Files
-from diloco_sparse.patches.tensors import Model, Tensors, TorchBytes, Weights, writing_to
+from diloco_sparse.patches.tensors import Model, Tensors, TorchBytes, Weights
 
 _FP8, _LARGEST, _BLOCKS = torch.float8_e4m3fn, 448, (128, 64, 32)
+_WIDE = torch.float32, torch.float64
 _HEADROOM, _SLACK = 2, 16
 """A new scale leaves room for a block to double. It is kept until the block is 16 times too small.
 
@@ -29,6 +31,16 @@ _FUSED = re.compile(r"(?<=\.experts)\..*|\b([qkv]|q_a|gate|up)_proj\..*|kv_a_pro
 """Names that differ only in this belong to one module of an engine, which has one precision."""
 _SCALE = re.compile(r"(scale|absmax|amax|quant_map)[^.]*$")
 Shapes = dict[str, torch.Size]
+Layers = Iterable[Weights]
+
+
+class Deferred(NamedTuple):
+    """A model that trains on while it is published, on the thread that `start` starts."""
+
+    model: nn.Module
+    start: Callable[[Callable[[], None]], Future[None]]
+    still: Mapping[Tensor, Tensor]
+    """What that thread reads in place of the trained tensors. With none, all is copied first."""
 
 
 class _Source:
@@ -37,14 +49,14 @@ class _Source:
     def __init__(self, weights: Model, merge: bool) -> None:
         self.model: Any = None
         """The transformers model, unless only an adapter is published."""
-        self.adapter_files, self._merger = Files(), None
+        self.adapter_files, self.merger = Files(), None
         if isinstance(weights, nn.Module):
             shards.reshard([weights])
             if not models.has_adapters(model := models.pretrained(weights)):
                 self.model = model
             elif merge:
-                self._merger = models.Merger(model)
-                weights = self.model = self._merger.base
+                self.merger = models.Merger(model)
+                weights = self.model = self.merger.base
             else:
                 weights, self.adapter_files = models.adapter_alone(model, naming.tensors(weights))
         self.module = weights if isinstance(weights, nn.Module) else None
@@ -53,7 +65,7 @@ class _Source:
             raise ValueError(f"this {type(weights).__name__} has no named tensors to publish")
         parts = {n: shards.local(t) if shards.is_sharded(t) else t for n, t in self.tensors.items()}
         ties = Weights.of(parts).ties()  # A rank whose shard is empty sees no tie.
-        names = self._merger.names if self._merger else {name: name for name in self.tensors}
+        names = self.merger.names if self.merger else {name: name for name in self.tensors}
         # A merge changes an adapted layer's weight, and not the one that it is tied to.
         same = {n: n if ".base_layer." in own else ties.get(own, own) for own, n in names.items()}
         # A tied tensor is left out only if its loader will tie it again, which peft's does not.
@@ -64,13 +76,13 @@ class _Source:
     def files(self, dtype: torch.dtype | None) -> Files:
         return self.adapter_files | models.config_files(self.model, dtype, untied=self._untied)
 
-    def layers(self) -> Iterator[Tensors]:
+    def layers(self, casts: Mapping[str, Any]) -> Iterator[Tensors]:
         """Each layer's whole tensors. If they are sharded, every rank must go through them all."""
         for layer in models.by_layer(self.tensors):
-            yield {name: shards.whole(tensor) for name, tensor in layer.items()}
+            yield {n: shards.whole(t.detach().to(casts.get(n, t))) for n, t in layer.items()}
 
     def as_saved(self, layer: Tensors) -> Tensors:
-        layer = self._merger(layer) if self._merger else layer
+        layer = self.merger(layer) if self.merger else layer
         chosen = {self.names[name]: tensor for name, tensor in layer.items() if name in self.names}
         return models.renamed(self.model, chosen)
 
@@ -84,7 +96,7 @@ class _Source:
 def saved_form(model: nn.Module, *, merge_adapters: bool, keep: bool) -> tuple[Files, Tensors]:
     """A model's files and tensors for safetensors. Every rank calls this, and one `keep`s them."""
     source, tensors = _Source(model, merge_adapters), Tensors()
-    for layer in source.layers():
+    for layer in source.layers({}):
         saved = source.as_saved(layer) if keep else {}
         tensors |= {name: tensor.cpu().contiguous() for name, tensor in saved.items()}
     # safetensors refuses tensors that share memory.
@@ -105,9 +117,10 @@ class Converter:
         self.exact: set[Tensor] = set()
         """Further parameters that are not cast."""
 
-    def __call__(self, weights: Model) -> tuple[Weights, Files]:
-        """A sharded model is gathered to its first rank's disk, and the others get no weights."""
-        source, result = _Source(weights, self._merge), Weights()
+    def __call__(self, given: Model | Deferred) -> tuple[Layers, Files]:
+        """The layers and the files. Layers that stand still are converted when they are read."""
+        weights, still = (given.model, given.still) if isinstance(given, Deferred) else (given, {})
+        source = _Source(weights, self._merge)
         exact, files = self._not_cast(source), self._files  # Named tensors keep the last config.
         if isinstance(weights, nn.Module):
             model = models.pretrained(weights)
@@ -122,20 +135,27 @@ class Converter:
             config["quantization_config"] = self._quantizer.plan(source, exact)
             files[CONFIG] = json.dumps(config, indent=2).encode()
         ranks = [min(shards.ranks(t)) for t in source.tensors.values() if shards.is_sharded(t)]
-        layers = source.layers()
-        try:
-            for layer in layers if not ranks or dist.get_rank() == min(ranks) else ():
-                converted = self._convert(source, layer, exact)
-                result |= Weights.empty(converted.schema(), on_disk=True) if ranks else converted
-                if ranks:
-                    with writing_to(None):
-                        converted.copy_to(result)
+        # A stand-in takes its tensor's dtype, and for arithmetic its device too.
+        tensors, computes = source.tensors, self._quantizer or source.merger
+        casts = {name: tensor if computes else tensor.dtype for name, tensor in tensors.items()}
+        if ranks and self._dtype and not (computes or self._patterns):  # Half as much is gathered.
+            casts |= {n: self._dtype for n in tensors.keys() - exact if tensors[n].dtype in _WIDE}
+        if still:
+            held = {t: t if isinstance(t, nn.Parameter) else t.clone() for t in tensors.values()}
+            source.tensors = {n: shards.local(still.get(t, held[t])) for n, t in tensors.items()}
+        # All else is copied, as it is gathered or training will change it before it is coded.
+        stays = source.tensors.values() if still or (weights is given and not ranks) else ()
+        layers, kept = source.layers(casts), set(map(models.storage_of, stays))
+        converted = (self._convert(source, layer, exact, kept) for layer in layers)
+        if still:
+            return converted, files
+        try:  # Only the first rank of a sharded model gets any weights.
+            return [*converted] if not ranks or dist.get_rank() == min(ranks) else [], files
         finally:  # Each rank takes part in every collective, even after a failure.
             deque(layers, maxlen=0)
-        return result, files
 
     def _not_cast(self, source: _Source) -> set[str]:
-        """Their saved names. A pattern of `keep_dtype` may match either form of a name."""
+        """Their own and saved names. A pattern of `keep_dtype` may match either."""
         tensors = source.tensors
         own, saved = {name for name, tensor in tensors.items() if tensor in self.exact}, set[str]()
         dtypes = {tensor.dtype for tensor in tensors.values() if tensor.ndim > 1} - {torch.bool}
@@ -148,19 +168,19 @@ class Converter:
             if not (found := {n for n in (*tensors, *saved_names) if fnmatchcase(n, pattern)}):
                 raise ValueError(f"keep_dtype: {pattern!r} matches no tensor")
             own, saved = own | found, saved | (found & saved_names)
-        return saved | source.shapes(own).keys()
+        return own | saved | source.shapes(own).keys()
 
-    def _convert(self, source: _Source, layer: Tensors, exact: set[str]) -> Weights:
-        """What had to be computed is moved to the host. The rest is cast as it is read."""
-        published, own = Weights(), set(map(models.storage_of, layer.values()))
+    def _convert(self, source: _Source, layer: Tensors, exact: set[str], kept: set[int]) -> Weights:
+        """What lies in the `kept` storages is cast as it is read. The rest goes to the host."""
+        published = Weights()
         for name, tensor in source.as_saved(layer).items():
             if self._quantizer and name in self._quantizer.shapes:
                 published |= Weights.of(self._quantizer(name, tensor))
                 continue
-            narrow = tensor.dtype in (torch.float32, torch.float64) and name not in exact
+            narrow = tensor.dtype in _WIDE and name not in exact
             dtype = self._dtype if narrow and self._dtype else tensor.dtype
-            if models.storage_of(tensor) not in own:
-                tensor = tensor.to("cpu", dtype)
+            if models.storage_of(tensor) not in kept:
+                tensor = tensor.to(dtype).to("cpu", copy=True)
             published[name] = TorchBytes(name, tensor, dtype)
         return published
 

@@ -148,7 +148,7 @@ def _launches(
 
 def _words(weights: Weights, chunk: Chunk, where: torch.device) -> Tensor:
     """A chunk's words on this GPU: a view if they are contiguous there, and otherwise a copy."""
-    words = weights[chunk.name].part(chunk).view(torch.int16)
+    words = cast(TorchBytes, weights[chunk.name]).part(chunk).view(torch.int16)
     return words if weights[chunk.name].gpu == where else device.upload(words, where)
 
 

@@ -7,8 +7,9 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from diloco_sparse.errors import DiLoCoError, MismatchError, StoreError
 from diloco_sparse.keys import KeySource, followers_key, require_key
 from diloco_sparse.patches import publications
 from diloco_sparse.patches.codec import Encoder
-from diloco_sparse.patches.convert import Converter
+from diloco_sparse.patches.convert import Converter, Deferred, Layers
 from diloco_sparse.patches.files import Files, read_files
 from diloco_sparse.patches.publications import PENDING, VERSION, Manifest, Publication, Store
 from diloco_sparse.patches.tensors import Model, Weights, spool
@@ -50,7 +51,7 @@ class _Version(NamedTuple):
 class Publisher(AbstractContextManager["Publisher"]):
     """Writes versions of the weights to a folder or a bucket, as patches and now and then whole.
 
-    It keeps one copy of the published weights: on the host, or for a sharded model on disk.
+    It keeps one copy of the published weights, on the host: for a sharded model, the first rank's.
 
     Args:
         url: A folder, or a URL such as `s3://bucket/run`, `az://container/run` or `gs://bucket/run`.
@@ -99,8 +100,10 @@ class Publisher(AbstractContextManager["Publisher"]):
         """Guards the newest version, of which the uploading thread may need a snapshot."""
         self._copy, self._files, self._step = Weights(), Files(), 0
         self._run = self._unnamed_run = f"unnamed-{secrets.token_hex(8)}"
-        self._spool_error: str | None = None
-        """Why the newest weights could not be spooled, that is written to a temporary file."""
+        self._unspooled = False
+        """Whether the newest weights could not be spooled, that is written to a temporary file."""
+        self.taking: list[Future[None]] = []
+        """The last version, if another thread takes it. The next call raises its error."""
 
         self._queue, self._queue_lock = list[_Version](), threading.Lock()
         # Python joins its thread, so a program that ends without `flush` still delivers what waits.
@@ -116,7 +119,9 @@ class Publisher(AbstractContextManager["Publisher"]):
         if kind is None:
             self.flush()
 
-    def publish(self, weights: Model, step: int | None = None, *, run: str | None = None) -> None:
+    def publish(
+        self, weights: Model | Deferred, step: int | None = None, *, run: str | None = None
+    ) -> None:
         """Take the weights as they are now, and upload them behind training.
 
         A transformers or peft model is published as it would save itself, and tied tensors under
@@ -134,14 +139,16 @@ class Publisher(AbstractContextManager["Publisher"]):
             raise ValueError(f"run must be 1 to 128 letters, digits, '.', '_' or '-', not {run!r}")
         if step is not None and not 0 <= int(step) < 2**63:
             raise ValueError(f"step must be from 0 to 2^63 - 1, not {step}")
-        refused = self._refused
-        try:
-            self._take(weights, step, run)
-        except StoreError as error:
-            self._spool_error = str(error)
-            raise
-        finally:  # Also after a failure, as the disk may be full of versions whose upload failed.
-            self._wake()
+        wait(self.taking)
+        take = partial(self._take, *self._converter(weights), step, run)
+        refused, earlier, self.taking = self._refused, self.taking, []
+        if isinstance(weights, Deferred):
+            self.taking = [weights.start(take)]
+            self.taking[0].add_done_callback(Future.result)  # This logs an error at once.
+        else:
+            take()
+        if earlier:  # This comes last, as other ranks wait for this one in the conversion.
+            earlier[0].result()
         if refused:  # Raise the refusal now, or the trainer would learn of it only at its end.
             self._wake().result()
 
@@ -151,12 +158,12 @@ class Publisher(AbstractContextManager["Publisher"]):
         Raises `StoreError` if the retries fail, and `MismatchError` if the store belongs to another
         run. Nothing is lost: the next call tries again.
         """
+        if wait(self.taking).done:
+            self.taking.pop().result()
         self._wake().result()
-        if self._spool_error is not None:
+        if self._unspooled:
             self._respool()
             self._wake().result()
-        if self._spool_error is not None:
-            raise StoreError(f"the last weights must be published again: {self._spool_error}")
         return self._last
 
     def newest(self, run: str) -> Publication | None:
@@ -173,13 +180,8 @@ class Publisher(AbstractContextManager["Publisher"]):
         """Publish these parameters without a cast, as `keep_dtype` does by name."""
         self._converter.exact.update(parameters)
 
-    def _take(self, weights: Model, step: int | None, run: str | None) -> None:
-        try:
-            new, files = self._converter(weights)
-        except StoreError:
-            with self._lock:
-                self._copy = Weights()  # Otherwise `flush` would publish it as the newest weights.
-            raise
+    def _take(self, layers: Layers, files: Files, step: int | None, run: str | None) -> None:
+        new = Weights(item for layer in layers for item in layer.items())
         with self._lock:
             self._files, self._run = files, run or self._run
             self._step = self._step + 1 if step is None else int(step)
@@ -187,8 +189,11 @@ class Publisher(AbstractContextManager["Publisher"]):
             queued = [len(data) for each in self._queue for data in each.objects.values()]
             if lags := sum(queued) > max(4 * nbytes, _MIN_BACKLOG) or len(queued) > _MAX_QUEUED:
                 logger.warning("uploads lag, so step %d replaces those that wait", self._step)
-            if new:  # Only the first rank of a sharded model has them.
-                self._spool(new, replace=lags)
+            try:
+                if new:  # Only the first rank of a sharded model has them.
+                    self._spool(new, replace=lags)
+            finally:  # Also after a failure: the disk may be full of versions whose upload failed.
+                self._wake()
 
     def _respool(self) -> None:
         """Replace the queued versions with a snapshot of the newest weights."""
@@ -199,10 +204,11 @@ class Publisher(AbstractContextManager["Publisher"]):
     def _spool(self, new: Weights, *, replace: bool) -> None:
         """Queue a patch, a snapshot or both. What is to `replace` the queue is a snapshot."""
         objects: Objects = {}
+        has_gap, self._unspooled = self._unspooled, True
         if new.schema() != self._copy.schema():
             self._copy = Weights()  # The old copy makes room first.
-            self._copy = Weights.empty(new.schema(), on_disk=not new.tensors())
-        elif self._copy.hashes is not None and not replace and self._spool_error is None:
+            self._copy = Weights.empty(new.schema())
+        elif self._copy.hashes is not None and not (replace or has_gap):
             digest = self._write(self._copy, new, objects)
             self._since_snapshot += 1
         try:
@@ -213,7 +219,7 @@ class Publisher(AbstractContextManager["Publisher"]):
             if not objects:
                 raise
             logger.warning("step %d goes without its snapshot: %s", self._step, error)
-        self._spool_error = None
+        self._unspooled = False
         version = _Version(self._step, digest, objects, self._run, self._files)
         with self._queue_lock:
             self._queue = [version] if replace else [*self._queue, version]
@@ -225,8 +231,7 @@ class Publisher(AbstractContextManager["Publisher"]):
             try:
                 data = spool(frames)
             except StoreError:
-                with suppress(OSError):  # The copy is still updated, for `flush` to send later.
-                    deque(frames, maxlen=0)
+                deque(frames, maxlen=0)  # The copy is still updated, for `flush` to send later.
                 raise
         objects[encoder.tail.base] = data
         return encoder.tail.result

@@ -185,7 +185,8 @@ class TensorTarget(Target):
     def _replace(self, live: Weights, new: Tensors) -> None:
         with torch.inference_mode():
             for name, tensor in live.tensors().items():
-                tensor.copy_(new[name], non_blocking=bool(live[name].gpu))
+                pins = bool(live[name].gpu)  # An upload from pageable memory would wait.
+                tensor.copy_(new[name].pin_memory() if pins else new[name], non_blocking=pins)
         live.wait()
         self._view.write_back()
 

@@ -4,10 +4,9 @@ import math
 import mmap
 import os
 import tempfile
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import msgspec
 import numpy as np
@@ -166,9 +165,6 @@ class FileBytes:
         while len(data):
             data = data[os.pwrite(self._fileno(), data.data, end - len(data)) :]
 
-    def part(self, chunk: Chunk) -> Tensor:
-        return torch.from_numpy(self.read(chunk))
-
 
 class Weights(dict[str, TorchBytes | FileBytes]):
     """Named tensors, which are read and written a chunk at a time."""
@@ -183,18 +179,8 @@ class Weights(dict[str, TorchBytes | FileBytes]):
         return cls({name: TorchBytes(name, tensor) for name, tensor in tensors.items()})
 
     @classmethod
-    def empty(cls, schema: Schema, *, on_disk: bool = False) -> Self:
-        """Allocate tensors on the host, or in a temporary file that lasts as long as they do."""
-        if not on_disk:
-            return cls.of({name: layout.empty() for name, layout in schema.items()})
-        with writing_to(None):
-            file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        fileno, placed, end = file.fileno, cls(), 0
-        weakref.finalize(fileno, file.close)
-        for name, layout in schema.items():
-            placed[name] = FileBytes(layout, fileno, end)
-            end += layout.nbytes
-        return placed
+    def empty(cls, schema: Schema) -> Self:
+        return cls.of({name: layout.empty() for name, layout in schema.items()})
 
     def schema(self) -> Schema:
         return {name: self[name].layout for name in sorted(self)}
@@ -204,7 +190,7 @@ class Weights(dict[str, TorchBytes | FileBytes]):
 
     def reader(self, chunks: Iterable[Chunk]) -> Callable[[Chunk], Bytes]:
         """A function that reads any chunk. Those of `chunks` that are on a GPU are fetched now."""
-        parts = {chunk: self[chunk.name].part(chunk) for chunk in chunks if self[chunk.name].gpu}
+        parts = {c: cast(TorchBytes, self[c.name]).part(c) for c in chunks if self[c.name].gpu}
         copies = dict(zip(parts, device.fetch([*parts.values()]), strict=True))
         return lambda at: copies[at].numpy() if at in copies else self[at.name].read(at)
 

@@ -219,8 +219,7 @@ def test_masters_on_a_gpu_reach_a_model_on_a_gpu(bus, tmp_path):
         hosts.publish(masters), ours.publish(bus.put(masters))
         bus.expect(*((1, 5048) if seed == 1 else (2, range(1000))))
         assert hosts.flush() == ours.flush() == follower.update()
-        # A snapshot is uploaded from pageable memory, which may wait for each tensor.
-        bus.expect(waits=2 + len(served) * (seed == 1), nbytes=range(400))
+        bus.expect(waits=2, nbytes=range(400))
         assert same(served, {name: master.bfloat16() for name, master in masters.items()})
     stored = [{p.read_bytes() for p in tmp_path.glob(f"{side}/data/*")} for side in ("gpu", "host")]
     assert stored[0] == stored[1]
@@ -238,7 +237,7 @@ def test_a_route_that_is_built_aside_reads_the_gpu_in_one_wait(bus, tmp_path):
     follower = Follower(tmp_path, served := bus.put(plain(1)))
     follower.update(), bus.expect()
     assert follower.update(to=2).number == 2
-    bus.expect(waits=2 + len(served))  # Each upload from pageable memory may wait.
+    bus.expect(waits=2)
     assert same(served, plain(2))
 
 

@@ -20,6 +20,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from diloco_sparse import Follower, Publisher, StoreError, shards
 from diloco_sparse.patches import publications
 from diloco_sparse.patches import publisher as publisher_module
+from tests.support.islands import Site, alone, flat, mlp, same_bits
 from tests.support.patches import (
     identical,
     publish,
@@ -148,47 +149,40 @@ def test_a_store_needs_room_for_no_more_snapshots_than_it_keeps(url, monkeypatch
     assert publisher.flush().step == 9 and holds(url, step(9))
 
 
-def test_a_sharded_model_is_gathered_to_the_end_and_must_be_published_again(
-    url, temporary, monkeypatch
-):
+def test_a_sharded_model_is_gathered_in_bf16_and_only_its_patch_needs_room(url, monkeypatch):
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:
         mesh, gathered, whole = init_device_mesh("cpu", (1,)), [], shards.whole
-        monkeypatch.setattr(shards, "whole", lambda t: gathered.append(t) or whole(t))
-
-        def sharded(value):
-            return {n: distribute_tensor(torch.full((999,), value), mesh, [Shard(0)]) for n in "ab"}
-
-        publisher, second = Publisher(url, dtype=None), sharded(2.0)
-        publisher.publish(sharded(1.0)), publisher.flush(), gathered.clear()
-        with full(temporary):
-            publisher.publish(second)
-        assert len(gathered) == 2  # Other ranks would be waiting in each of these collectives.
-        with pytest.raises(StoreError, match="must be published again"):
-            publisher.flush()
-        publisher.publish(second), publisher.flush()
-    finally:
-        dist.destroy_process_group()
-    Follower(url, served := {name: torch.zeros(999) for name in "ab"}).update()
-    assert all(tensor.eq(2).all() for tensor in served.values())
-
-
-def test_a_disk_that_has_no_room_for_the_copy_of_a_sharded_model_is_named(url, temporary):
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        mesh, publisher = init_device_mesh("cpu", (1,)), Publisher(url, dtype=None)
-        names = "layers.0.weight", "layers.1.weight"
-        weights = {name: distribute_tensor(torch.ones(999), mesh, [Shard(0)]) for name in names}
-        # Each layer is gathered to a file of its own, and the publisher's copy holds both.
-        with pytest.raises(StoreError, match=f"{temporary}: File too large"), room_for(5000):
-            publisher.publish(weights)
-        with pytest.raises(StoreError, match="must be published again"):
-            publisher.flush()
+        monkeypatch.setattr(shards, "whole", lambda t: gathered.append(t.dtype) or whole(t))
+        weights = {name: distribute_tensor(torch.ones(9999), mesh, [Shard(0)]) for name in "ab"}
+        (publisher := Publisher(url)).keep_exact([weights["b"]])
         publisher.publish(weights), publisher.flush()
+        for tensor in weights.values():
+            shards.local(tensor)[0] = 1 + 2**-7 + 2**-12
+        with room_for(1000):
+            publisher.publish(weights), publisher.flush()
     finally:
         dist.destroy_process_group()
-    Follower(url, served := {name: torch.zeros(999) for name in names}).update()
-    assert all(tensor.eq(1).all() for tensor in served.values())
+    assert gathered == 2 * [torch.bfloat16, torch.float32]
+    Follower(url, served := {"a": torch.zeros(9999).bfloat16(), "b": torch.zeros(9999)}).update()
+    assert [served[name][0].item() for name in "ab"] == [1 + 2**-7, 1 + 2**-7 + 2**-12]
+
+
+@pytest.mark.parametrize("call", ["flush", "the next round"])
+def test_a_round_that_does_not_fit_is_reported_by_the_next_call(url, temporary, call, caplog):
+    (site := Site(alone(), 0)).diloco.publish_to(publisher := Publisher(url)), publisher.flush()
+    with full(temporary):
+        site.train(3)
+        publisher.flush() if call == "flush" else site.train(3)
+    for thread in threading.enumerate():
+        if thread.name == "diloco-sparse-publish":
+            thread.join()
+    assert "File too large" in caplog.text
+    with suppress(StoreError):  # The second round may have been taken before there was room.
+        publisher.flush()
+    assert publisher.flush().step == site.diloco.round
+    Follower(url, served := mlp(9).bfloat16()).update()
+    assert same_bits(flat(served.parameters()), site.weights().bfloat16())
 
 
 def test_a_follower_names_its_full_temporary_folder(url, temporary, monkeypatch):

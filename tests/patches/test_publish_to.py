@@ -1,13 +1,22 @@
 """A run that ends well has published its first and its last weights, whoever was to do so."""
 
 import copy
+import threading
 
+import peft
 import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
-from diloco_sparse import Bucket, Follower, MismatchError, Publisher
+from diloco_sparse import Bucket, Follower, MismatchError, Publisher, SparseDiLoCo, shards
 from diloco_sparse.optimizer import publishing
+from diloco_sparse.patches import codec
 from diloco_sparse.patches.publications import Store
-from tests.support.islands import Site, alone, flat, in_group, mlp, same_bits, together
+from tests.support.architectures import build
+from tests.support.islands import Site, alone, flat, in_group, mlp, noise, same_bits, together
 from tests.support.patches import publish
 
 
@@ -98,3 +107,81 @@ def test_a_round_that_cannot_be_published_is_still_reported(url, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         site.train(3)
     assert [report.round for report in site.committed()] == [site.diloco.round] == [1]
+
+
+def test_training_goes_on_while_a_round_is_coded_and_the_next_commit_waits(url, monkeypatch):
+    site = Site(alone(), 0, model=nn.Sequential(nn.BatchNorm1d(64), mlp()), fragment_sync_delay=1)
+    site.diloco.publish_to(publisher := Publisher(url)), site.train(3), publisher.flush()
+    free, frames = threading.Event(), codec.Encoder.frames
+
+    def held(*args):
+        assert free.wait(60)
+        yield from frames(*args)
+
+    monkeypatch.setattr(codec.Encoder, "frames", held)
+    with site.train(3).diloco.shared_weights():
+        expected = copy.deepcopy(site.model)
+    assert site.train(2).diloco.round == 2 and kinds(url)[-1][0] == 1
+    threading.Timer(0.3, free.set).start()
+    site.train(1), publisher.flush()
+    with Publisher(url.with_name("expected")) as plain:
+        plain.publish(expected)
+    steps = {manifest.step: manifest for manifest in Store(url, None).manifests().values()}
+    assert steps[2].publication.digest == plain.flush().digest
+
+
+def lora():
+    return peft.get_peft_model(build("llama"), peft.LoraConfig(r=4, target_modules=["q_proj"]))
+
+
+def sharded(model):
+    return fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def prefix():
+    config = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    return peft.get_peft_model(build("llama"), config)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (lambda: build("mixtral"), {}),
+        (lambda: build("mixtral"), {"dtype": torch.float8_e4m3fn}),
+        (lambda: build("llama").bfloat16(), {"dtype": None}),
+        (lora, {"merge_adapters": True}),
+        (lora, {}),
+        (prefix, {}),
+        (lambda: sharded(build("mixtral")), {}),
+        (lambda: sharded(lora()), {"merge_adapters": True, "dtype": torch.float8_e4m3fn}),
+    ],
+    ids=["renamed", "fp8", "bf16", "merged", "adapter", "prefix", "sharded", "sharded fp8"],
+)
+@pytest.mark.usefixtures("one_rank")
+def test_the_anchors_give_the_bytes_of_a_model_that_holds_them(tmp_path, make, options):
+    behind, plain = (Publisher(tmp_path / name, **options) for name in ("behind", "plain"))
+    model = make()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    inner = torch.optim.SGD(trained, lr=1.0)
+    with SparseDiLoCo(alone(), [model], inner, sync_every=2, fragment_sync_delay=1) as diloco:
+        diloco.publish_to(behind)
+        for step in range(5):
+            if step % 2 == 0:
+                with diloco.shared_weights():
+                    plain.publish(model, diloco.round)
+            for parameter in trained:
+                shards.local(parameter).add_(noise(step, 1e-2, parameter.shape))
+            inner.step()
+        behind.flush(), plain.flush()
+        ours, theirs = (
+            {path.read_bytes() for path in tmp_path.glob(f"{name}/data/*")}
+            for name in ("behind", "plain")
+        )
+        assert ours == theirs and len(ours) >= 3
