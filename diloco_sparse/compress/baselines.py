@@ -21,6 +21,7 @@ from diloco_sparse.wire.payload import Block, Blocks
 
 _TOO_DENSE = 0.9
 """Past this share of a chunk, listing positions may cost more than sending the zeros."""
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _LEVELS = np.array([-2, -1, 1, 2], np.int32)
 
 
@@ -169,9 +170,7 @@ def _has_a_float_each(blocks: Blocks, layout: Layout) -> bool:
 def _round(values: Tensor, precision: str) -> Tensor:
     """FP8 weights are scaled to fill their range, so of that format only the mantissa counts."""
     if precision != "fp8":
-        return values.to(
-            {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision, values.dtype)
-        )
+        return values.to(_DTYPES[precision])
     bits, dropped = values.view(torch.int32), 23 - base.MANTISSA_BITS[precision]
     bits = bits + ((1 << dropped - 1) - 1) + ((bits >> dropped) & 1)  # To nearest, ties to even.
     return (bits & -(1 << dropped)).view(torch.float32)

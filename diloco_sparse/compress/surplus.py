@@ -51,12 +51,11 @@ class Samples(NamedTuple):
     def of(cls, layout: Layout, weights: Tensors, residual: Tensor | None) -> Self:
         table, kernels = layout.samples, layout.kernels if layout.reaches(weights) else reference
         sums = device.fetch([kernels.sample(table, layout.anchor, weights, residual)])[0].numpy()
-        aa, mm, am, rr, rm = sums[:, :PRODUCTS].T / (
-            table.records["height"] * table.records["width"]
-        )
+        rows = table.records
+        aa, mm, am, rr, rm = sums[:, :PRODUCTS].T / (rows["height"] * rows["width"])
         with np.errstate(all="ignore"):  # What is not finite is refused later.
             undoing, folds = rm / np.where(rr * mm, np.sqrt(rr * mm), 1), sums[:, PRODUCTS:].sum(0)
-        return cls(table.records["size"], np.sqrt(aa), np.sqrt(mm), am, undoing, folds)
+        return cls(rows["size"], np.sqrt(aa), np.sqrt(mm), am, undoing, folds)
 
 
 @dataclass(frozen=True)
@@ -97,15 +96,12 @@ class Preparation:
         stretch = self.stretches.get(name, 1.0)
         return math.sqrt(stretch) * min(movement / self.step_fraction, longest)
 
-    def shaping(self, layout: Layout, keep: float) -> Shaping:
-        names = (param.name for param in layout.params)
-        stretched = {
-            name: (each, self.decays.get(name, 0)) for name, each in self.stretches.items()
-        }
-        pairs = [stretched.get(name, (0, 0)) for name in names]
+    def shaping(self, layout: Layout, weights: Tensors, keep: float) -> Shaping:
+        known = {name: (each, self.decays.get(name, 0)) for name, each in self.stretches.items()}
+        pairs = [known.get(param.name, (0, 0)) for param in layout.params]
         rows = self.row_weights.float().numpy() if self.stretches else np.ones(1, np.float32)
         tables = (device.put(each, layout.device) for each in (np.array(pairs, np.float32), rows))
-        return Shaping(*tables, 1 / self.step_fraction, keep)  # type: ignore[call-arg]
+        return Shaping(weights, *tables, 1 / self.step_fraction, keep)  # type: ignore[call-arg]
 
 
 class Residual:
@@ -239,10 +235,10 @@ class Surplus:
 
     def compute(self, batch: Table, out: Tensor) -> Tensor:
         anchor, flat = self.layout.anchor[batch.span], self.residual.flat
-        operands = anchor, self.weights, None if flat is None else flat[batch.span], self._shaping
+        operands = anchor, None if flat is None else flat[batch.span], self._shaping
         peaks: Tensor = self.layout.kernels.surplus(batch, *operands, out)
         return peaks
 
     @cached_property
     def _shaping(self) -> Shaping:
-        return self.preparation.shaping(self.layout, self.residual.decay)
+        return self.preparation.shaping(self.layout, self.weights, self.residual.decay)

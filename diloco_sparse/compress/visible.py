@@ -85,9 +85,7 @@ class Visible(base.PrecisionAware):
             *held, raised = state.get(param.name, (*StepSize(), ()))
             size = StepSize(*held)
             if movement + weights <= MAX_VALUE:  # Otherwise the update will be refused.
-                size = _next_size(
-                    size.refined(movement, undoing), surplus, param, movement, weights
-                )
+                size = _next(size.refined(movement, undoing), surplus, param, movement, weights)
             following[param.name] = *size, raised
         (least, steps), quantizer = self._steps(surplus, following), _Quantizer(surplus, assignment)
         if assignment.max_bytes is None:
@@ -138,16 +136,13 @@ class Visible(base.PrecisionAware):
     def decode(self, blocks: Blocks, layout: Layout, slot: int) -> Deltas:
         (keys, offsets), rows, shift = blocks.keys, layout.table.records, slot_shift(slot)
         positions, steps = np.empty_like(keys), np.zeros(len(rows), np.float32)
-        device.parallel_ranges(
-            lambda chunks: cpu.to_positions(rows[chunks], keys, offsets, shift, positions), offsets
-        )
+        operands = keys, offsets, shift, positions
+        device.parallel_ranges(lambda chunks: cpu.to_positions(rows[chunks], *operands), offsets)
         steps[blocks.filled] = blocks.floats.flat
         return Deltas(Ragged(positions, offsets), blocks.levels, steps)
 
 
-def _next_size(
-    size: StepSize, surplus: Surplus, param: Param, movement: float, weights: float
-) -> StepSize:
+def _next(size: StepSize, surplus: Surplus, param: Param, moved: float, weights: float) -> StepSize:
     """An outer optimizer's gain multiplies the rounding noise, and training's own noise too."""
     gain, loop = surplus.gains[param.name], surplus.loop
     span, least = _span_and_least(param.whole_shape, loop.sync_every, param.precision)
@@ -155,15 +150,14 @@ def _next_size(
     span = span / gain ** (2 / 3) * max(1 - loop.alpha, 0.1) ** 2
     if loop.muon and param.parameter in loop.muon:
         span /= 2  # The same noise costs Muon more loss than it costs Adam.
-    followed = surplus.preparation.followed(param.name, movement, loop.sync_every)
+    followed = surplus.preparation.followed(param.name, moved, loop.sync_every)
     return size.after(followed, weights / gain, span, least)
 
 
 @lru_cache(maxsize=4096)
 def _span_and_least(shape: Size, sync_every: int, precision: str) -> tuple[float, float]:
-    return rule.span(shape, sync_every), rule.least_step(
-        shape, 2.0 ** -base.MANTISSA_BITS[precision]
-    )
+    spacing = 2.0 ** -base.MANTISSA_BITS[precision]
+    return rule.span(shape, sync_every), rule.least_step(shape, spacing)
 
 
 class _Quantizer:

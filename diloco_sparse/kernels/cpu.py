@@ -19,26 +19,12 @@ from numpy import float32, float64, int32, uint32, uint64
 from torch import Tensor
 
 from diloco_sparse.kernels import reference
+from diloco_sparse.kernels import table as tables
 from diloco_sparse.kernels.device import Floats, Ints, kernel
-from diloco_sparse.kernels.table import (
-    FOLDS,
-    FP16_SMALLEST_NORMAL,
-    GROUP,
-    INVERSE_STRIDE,
-    MAX_LEVEL,
-    MIXERS,
-    PRODUCTS,
-    STRIDE,
-    Deltas,
-    Sgd,
-    Shaping,
-    Table,
-    Tensors,
-    Terms,
-)
+from diloco_sparse.kernels.table import FOLDS, GROUP, Deltas, Sgd, Shaping, Table, Tensors, Terms
 from diloco_sparse.rule import BLOCK, DAMPING, MAX_GAIN
 
-_DITHER_STRIDES = (np.arange(GROUP) * STRIDE << 24).astype(int32)
+_DITHER_STRIDES = (np.arange(GROUP) * tables.STRIDE << 24).astype(int32)
 _ROWS, _COLUMNS = 4, 16
 """The part of a matrix product that is held in registers."""
 _INFINITY = 0x7F800000
@@ -54,12 +40,10 @@ def row_means(table: Table, tensors: Tensors, out: Tensor) -> None:
     _row_means(table.records, *_arrays(tensors, out))
 
 
-def surplus(
-    table: Table, anchor: Tensor, weights: Tensors, residual: Any, shaping: Shaping, out: Tensor
-) -> Tensor:
-    arrays = *_arrays(anchor, weights, residual, out), _scratch("learned", table.size)
+def surplus(table: Table, anchor: Tensor, residual: Any, shaping: Shaping, out: Tensor) -> Tensor:
+    arrays = *_arrays(anchor, shaping.weights, residual, out), _scratch("learned", table.size)
     factors = float32(shaping.scale), float32(shaping.keep)
-    return torch.from_numpy(_surplus(table.records, arrays, _arrays(*shaping[:2]), *factors))
+    return torch.from_numpy(_surplus(table.records, arrays, _arrays(*shaping[1:3]), *factors))
 
 
 def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> tuple[Ints, ...]:
@@ -129,13 +113,13 @@ def _start(anchor: Floats, dropped: int) -> Floats:
     bits = anchor.view(int32)
     bits = bits + int32((1 << dropped - 1) - 1) + (bits >> int32(dropped) & int32(1))
     normal = (bits & int32(-1 << dropped)).astype(int32).view(float32)
-    is_subnormal = np.abs(anchor) < FP16_SMALLEST_NORMAL * (dropped == 13)
+    is_subnormal = np.abs(anchor) < tables.FP16_SMALLEST_NORMAL * (dropped == 13)
     return np.where(is_subnormal, anchor + float32(0.75) - float32(0.75), normal)
 
 
 @kernel
 def _sample(rows: Any, anchors: Floats, addresses: Any, residuals: Floats) -> Any:
-    sums = np.zeros((len(rows), PRODUCTS + FOLDS))
+    sums = np.zeros((len(rows), tables.PRODUCTS + FOLDS))
     for row in rows:
         anchor, local, residual = _of(anchors, row), _part(addresses, row), _of(residuals, row)
         count, own = row.height * row.width, sums[row.number]
@@ -148,7 +132,7 @@ def _sample(rows: Any, anchors: Floats, addresses: Any, residuals: Floats) -> An
                 a, m = float64(anchor[i]), float64(start[column] - local[i])
                 r = float64(residual[i]) if len(residual) else 0.0
                 aa, mm, am, rr, rm = aa + a * a, mm + m * m, am + a * m, rr + r * r, rm + r * m
-                own[uint64(PRODUCTS + (nth & FOLDS - 1))] += m if nth < count & -FOLDS else 0
+                own[uint64(tables.PRODUCTS + (nth & FOLDS - 1))] += m if nth < count & -FOLDS else 0
         own[0], own[1], own[2], own[3], own[4] = aa, mm, am, rr, rm
     return sums
 
@@ -165,8 +149,8 @@ def _row_means(rows: Any, addresses: Any, out: Floats) -> None:
 
 
 @kernel
-def _surplus(rows: Any, arrays: Any, tables: Any, scale: float32, keep: float32) -> Any:
-    (anchors, addresses, residuals, outs, learned), (stretches, row_weights) = arrays, tables
+def _surplus(rows: Any, arrays: Any, shaping: Any, scale: float32, keep: float32) -> Any:
+    (anchors, addresses, residuals, outs, learned), (stretches, row_weights) = arrays, shaping
     if not len(residuals):
         residuals, keep = anchors, float32(0)
     peaks, work = np.zeros((len(rows), 2), int32), np.zeros((3, BLOCK, BLOCK), float32)
@@ -296,7 +280,7 @@ def _quantize(rows: Any, values: Floats, inverses: Floats, shift: int, scratch: 
         count, cursors = _senders(chunk, row.lead, phases, inverse, found), np.zeros(GROUP, uint32)
         for entry in range(count):
             place = uint32(found[entry] + row.lead)
-            cursors[np.uint8((phases[place // GROUP] >> 24) + place * STRIDE)] += 1
+            cursors[np.uint8((phases[place // GROUP] >> 24) + place * tables.STRIDE)] += 1
         for band in range(GROUP):
             cursors[band], end = end, end + cursors[band]
         for entry in range(count):
@@ -304,10 +288,8 @@ def _quantize(rows: Any, values: Floats, inverses: Floats, shift: int, scratch: 
             fraction = uint32(phases[group] + _DITHER_STRIDES[lane])
             level = np.floor(chunk[uint32(found[entry])] * inverse + _dither(fraction))
             at, band = cursors[fraction >> 24], int32(fraction >> 24)
-            keys[at], levels[at] = (
-                band * len(phases) + group,
-                min(max(level, -MAX_LEVEL), MAX_LEVEL),
-            )
+            keys[at] = band * len(phases) + group
+            levels[at] = min(max(level, -tables.MAX_LEVEL), tables.MAX_LEVEL)
             cursors[fraction >> 24] = at + 1
         counts[nth] = count
     return counts, keys[:end].copy(), levels[:end].copy()
@@ -330,9 +312,7 @@ def _senders(chunk: Floats, lead: int, phases: Ints, inverse: float32, found: In
             flags[lane] = not (steps >= 0) & (steps < 1)
         for block in range(GROUP // 64):
             mask = 0
-            for word in range(
-                8
-            ):  # The product gathers the low bits of eight bytes in its top byte.
+            for word in range(8):  # The product gathers eight bytes' low bits in its top byte.
                 mask |= ((words[8 * block + word] * 0x0102040810204080 >> 56) & 0xFF) << 8 * word
             while mask:
                 found[uint64(count)] = start + 64 * block + trailing_zeros(mask)
@@ -356,7 +336,7 @@ def to_positions(rows: Any, keys: Ints, offsets: Any, shift: int, positions: Int
             while own[entry] - first >= len(phases):  # Keys rise, which spares a division.
                 band, first = band + 1, first + len(phases)
             group = uint64(own[entry] - first)
-            lane = (band - (phases[group] >> 24)) * INVERSE_STRIDE & GROUP - 1
+            lane = (band - (phases[group] >> 24)) * tables.INVERSE_STRIDE & GROUP - 1
             out[entry] = int32(group) * GROUP + lane - row.lead
 
 
@@ -366,9 +346,8 @@ def pack(positions: Ints, levels: Ints, bits: int, words: Ints) -> bool:
     fits = True
     for i in range(len(levels)):
         words[i] = positions[i] << bits | levels[i] & (1 << bits) - 1
-        fits &= (abs(levels[i]) < 1 << bits - 1) & (
-            -GROUP < positions[i] < (1 << 32 - bits) - GROUP
-        )
+        fits &= abs(levels[i]) < 1 << bits - 1
+        fits &= -GROUP < positions[i] < (1 << 32 - bits) - GROUP
     return fits
 
 
@@ -405,9 +384,9 @@ def _step(rows: Any, arrays: Any, settings: Any, divisor: float32) -> Ints:
 
 @kernel
 def _add_to_checksum(total: int32, weight: float32, position: int) -> int32:
-    x = int32(float32(weight).view(int32) + position * MIXERS[0])
-    x = int32(int32(x ^ uint32(x) >> 16) * MIXERS[1])
-    x = int32(int32(x ^ uint32(x) >> 15) * MIXERS[0])
+    x = int32(float32(weight).view(int32) + position * tables.MIXERS[0])
+    x = int32(int32(x ^ uint32(x) >> 16) * tables.MIXERS[1])
+    x = int32(int32(x ^ uint32(x) >> 15) * tables.MIXERS[0])
     return int32(total + (x ^ uint32(x) >> 16))
 
 

@@ -113,8 +113,6 @@ def has_triton(device: torch.device) -> bool:
     try:
         import_module(f"{__package__}.gpu").try_out(device)
     except Exception as error:
-        warnings.warn(
-            f"Triton does not work on {device}, so slower code runs: {error}", stacklevel=1
-        )
+        warnings.warn(f"Triton fails on {device}, so the host does its work: {error}", stacklevel=1)
         return False
     return True

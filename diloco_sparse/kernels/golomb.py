@@ -101,13 +101,11 @@ def join(symbols: NDArray[uint8], words: NDArray[uint32], size: int) -> tuple[bo
 
 
 @kernel
-def join_all(symbols: Any, words: Any, offsets: Any, sizes: Any, entries: Any) -> bool:
+def join_all(symbols: Any, words: Any, offsets: Any, sizes: Any, keys: Ints, levels: Ints) -> bool:
     """Write the keys and levels of some chunks, given the offsets of their symbols and words."""
     for nth, size in enumerate(sizes):
         own, bits = slice(offsets[nth, 0], offsets[nth + 1, 0]), offsets[nth : nth + 2, 1]
-        if not _join(
-            symbols[own], words[bits[0] : bits[1]], size, entries[0][own], entries[1][own]
-        ):
+        if not _join(symbols[own], words[bits[0] : bits[1]], size, keys[own], levels[own]):
             return False
     return True
 

@@ -52,13 +52,11 @@ def row_means(table: Table, tensors: Tensors, out: Tensor) -> None:
     _launch(_row_means, table, _blocks(table), tensors.addresses(), out)
 
 
-def surplus(
-    table: Table, anchor: Tensor, weights: Tensors, residual: Any, shaping: Shaping, out: Tensor
-) -> Tensor:
+def surplus(table: Table, anchor: Tensor, residual: Any, shaping: Shaping, out: Tensor) -> Tensor:
     peaks = anchor.new_zeros((len(table.rows), 2), dtype=torch.int32)
-    state, factors = (anchor, residual, out), (float(shaping.scale), float(shaping.keep))
+    state, factors = (anchor, residual, out, peaks), (float(shaping.scale), float(shaping.keep))
     _launch(
-        _surplus, table, _blocks(table), weights.addresses(), state, shaping[:2], factors, peaks
+        _surplus, table, _blocks(table), shaping.weights.addresses(), state, shaping[1:3], factors
     )
     return peaks.view(torch.float32)
 
@@ -68,7 +66,7 @@ def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> tupl
     programs = -(-(table.records["lead"] + table.records["size"]) // (_GROUPS * _GROUP).value)
     firsts = device.put(np.cumsum([0, *programs]) * tables.GROUP, values.device)
     cells = values.new_zeros(1 + programs.sum() * tables.GROUP, dtype=torch.int32)
-    operands = table, int(programs.max()), values, inverses, shift | 2**32, firsts, cells
+    operands = table, int(programs.max()), values, shift | 2**32, (inverses, firsts, cells)
     _launch(_quantize, *operands, None)
     ends = device.fetch([cells.cumsum_(0)[firsts]])[0].numpy()
     keys = values.new_empty(ends[-1] + 1, dtype=torch.int32)  # An empty tensor has no address.
@@ -91,11 +89,8 @@ def stage(deltas: Deltas, where: torch.device) -> None:
     if is_levels and all(device.parallel_ranges(pack, offsets)):
         entries = [device.upload(words, where)]
     else:
-        arrays = (
-            np.append(positions, np.int32(0)),
-            np.append(values.astype(np.float32), np.float32(0)),
-        )
-        entries = [device.put(array, where) for array in arrays]
+        arrays = np.resize(positions, len(positions) or 1), np.resize(values, len(values) or 1)
+        entries = [device.put(arrays[0], where), device.put(arrays[1].astype(np.float32), where)]
     bounds = device.put(np.stack([places, offsets], 1), where)
     deltas.staged = bounds, device.put(deltas.scales, where), *entries
 
@@ -110,7 +105,7 @@ def add(table: Table, target: Tensor, terms: Terms) -> None:
 def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
     add(table, total := torch.zeros_like(anchor), terms)
     momenta = sgd.momenta.addresses() if sgd.momenta.device == anchor.device else None
-    _launch(_step, table, _runs(table), anchor, total, momenta, sgd.settings, float(sgd.divisor))
+    _launch(_step, table, _runs(table), anchor, total, momenta, (sgd.settings, float(sgd.divisor)))
     return checksum(table, anchor)
 
 
@@ -130,8 +125,8 @@ def try_out(where: torch.device) -> None:
     host = torch.arange(21000, dtype=torch.float32, device="cpu").square().sin().view(3, -1)
     results = []
     for run, (anchor, local, out) in (surplus, host.to(where)), (reference.surplus, host.clone()):
-        shaping = Shaping(anchor.new_tensor([[1.4, 0.1]]), anchor.abs(), 1.0, 1.0)
-        run(table, anchor, Tensors([local]), out, shaping, out)
+        shaping = Shaping(Tensors([local]), anchor.new_tensor([[1.4, 0.1]]), anchor.abs(), 1.0, 1.0)
+        run(table, anchor, out, shaping, out)
         results.append(out.cpu())
     torch.testing.assert_close(*results, rtol=0.02, atol=0.02)
 
@@ -282,9 +277,7 @@ def _magnitude(values: Value) -> Value:
 
 
 @triton.jit
-def _surplus(
-    table: Value, addresses: Value, state: Value, shaping: Value, factors: Value, peaks: Value
-) -> None:
+def _surplus(table: Value, addresses: Value, state: Value, shaping: Value, factors: Value) -> None:
     top, height, width = tl.program_id(1) * _BLOCK, _field(table, _HEIGHT), _field(table, _WIDTH)
     if top >= height:
         return
@@ -313,21 +306,14 @@ def _surplus(
         largest = tl.maximum(largest, _magnitude(values))
         tl.store(state[2] + at, values, inside)
         left += _BLOCK
-    tl.atomic_max(peaks + 2 * tl.program_id(0), tl.max(furthest), sem="relaxed")
-    tl.atomic_max(peaks + 2 * tl.program_id(0) + 1, tl.max(largest), sem="relaxed")
+    tl.atomic_max(state[3] + 2 * tl.program_id(0), tl.max(furthest), sem="relaxed")
+    tl.atomic_max(state[3] + 2 * tl.program_id(0) + 1, tl.max(largest), sem="relaxed")
 
 
 @triton.jit(do_not_specialize=["shift"])
-def _quantize(
-    table: Value,
-    values: Value,
-    inverses: Value,
-    shift: Value,
-    firsts: Value,
-    cells: Value,
-    entries: Value,
-) -> None:
+def _quantize(table: Value, values: Value, shift: Value, arrays: Value, entries: Value) -> None:
     """A tile has a row for each group, and a column for each band: the top byte of the dither."""
+    inverses, firsts, cells = arrays
     lead, size = _field(table, _LEAD), _field(table, _SIZE)
     count, bands = tl.cdiv(lead + size, _GROUP), tl.arange(0, _GROUP)
     if tl.program_id(1) * _GROUPS >= count:
@@ -372,14 +358,12 @@ def _add(table: Value, target: Value, staged: Value, weight: Value) -> None:
 
 
 @triton.jit
-def _step(
-    table: Value, anchor: Value, total: Value, momenta: Value, settings: Value, divisor: Value
-) -> None:
+def _step(table: Value, anchor: Value, total: Value, momenta: Value, sgd: Value) -> None:
     i, at, inside = _run(table)
     tensor = _field(table, _TENSOR)
     # Triton's `/` is approximate in FP32. Rounding FP64's quotient again gives a CPU's bits.
-    exact = tl.load(total + at, inside).to(tl.float64) / tl.cast(divisor, tl.float32).to(tl.float64)
-    direction, own = exact.to(tl.float32), settings + 3 * tensor
+    exact = tl.load(total + at, inside).to(tl.float64) / tl.cast(sgd[1], tl.float32).to(tl.float64)
+    direction, own = exact.to(tl.float32), sgd[0] + 3 * tensor
     if momenta is not None and tl.load(momenta + 3 * tensor) != 0:
         buffer = tl.load(momenta + 3 * tensor).to(tl.pointer_type(tl.float32))
         velocity = _weights(table, momenta, i, inside) * tl.load(own + 1) + direction

@@ -58,15 +58,13 @@ def row_means(table: Table, tensors: Tensors, out: Tensor) -> None:
         out[row.row :][: row.height].copy_(_matrix(part, row).mean(1, dtype=torch.float32))
 
 
-def surplus(
-    table: Table, anchor: Tensor, weights: Tensors, residual: Any, shaping: Shaping, out: Tensor
-) -> Tensor:
+def surplus(table: Table, anchor: Tensor, residual: Any, shaping: Shaping, out: Tensor) -> Tensor:
     """Write `update + residual`. Returns each chunk's largest movement and surplus, or infinity.
 
     The residual may be None, or `out` itself.
     """
     peaks = []
-    for row, part, dtype in _parts(table, weights):
+    for row, part, dtype in _parts(table, shaping.weights):
         stretch, decay = shaping.stretches[row.tensor].tolist()
         start = _of(anchor, row)
         update = (learned := _moved(start, part, dtype) - decay * start).clone()
@@ -157,9 +155,7 @@ def land(table: Table, anchor: Tensor, weights: Tensors, snapshot: Any, alpha: f
     """
     for row, live, _ in _parts(table, weights, writing=True):
         target = _of(anchor, row)
-        if (
-            snapshot is not None and target.device != live.device
-        ):  # Only the change crosses the bus.
+        if snapshot is not None and target.device != live.device:  # Only the change crosses.
             change = torch.sub(target, _of(snapshot, row), out=_of(snapshot, row))
             target = live.float() + device.upload(change, live.device)
         elif snapshot is not None:
@@ -168,17 +164,14 @@ def land(table: Table, anchor: Tensor, weights: Tensors, snapshot: Any, alpha: f
         live.copy_(live.float() - (live.float() - target) * (1 - alpha) if alpha else target)
 
 
-def _parts(
-    table: Table, tensors: Tensors, *, writing: bool = False
-) -> Iterator[tuple[Row, Tensor, torch.dtype]]:
+def _parts(table: Table, tensors: Tensors, *, writing: bool = False) -> Iterator[tuple[Any, ...]]:
     """Each chunk whose tensor is there, with its part of that, and its parameter's dtype."""
     for number, rows in groupby(table.rows, lambda row: row.tensor):
         if (tensor := tensors.tensors[number]) is not None:
             # torchao keeps an optimizer's state quantized, in a subclass.
             flat = (tensor if type(tensor) is Tensor else tensor.dequantize()).contiguous().view(-1)
-            yield from (
-                (row, flat[row.begin :][: row.size], tensors.dtypes[number]) for row in rows
-            )
+            for row in rows:
+                yield row, flat[row.begin :][: row.size], tensors.dtypes[number]
             if writing and not tensor.is_contiguous():
                 tensor.copy_(flat.view(tensor.shape))
 

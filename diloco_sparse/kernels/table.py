@@ -152,8 +152,9 @@ Terms = Sequence[tuple[Deltas, float]]
 
 
 class Shaping(NamedTuple):
-    """How a movement becomes an update, as `rule.py` has it."""
+    """The local weights, and how their movement becomes an update, as `rule.py` has it."""
 
+    weights: Tensors
     stretches: Tensor
     """For each tensor, its stretch and the share of it that weight decay took, or else zeros."""
     row_weights: Tensor

@@ -31,6 +31,8 @@ from diloco_sparse.transport.bucket_rounds import BucketTransport
 from diloco_sparse.transport.process_group import ProcessGroupTransport
 from diloco_sparse.transport.quorum import MAX_STEPS
 
+_Optimizers = list[Optimizer] | None
+_StorageFor = Callable[[list[Tensor]], Storage]
 _MAX_NAME = 128
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -65,9 +67,7 @@ def optimizers(argument: str, given: Any) -> list[Optimizer]:
     return listed
 
 
-def outer_optimizers(
-    given: Any, fragments: int, inners: Sequence[Optimizer]
-) -> list[Optimizer] | None:
+def outer_optimizers(given: Any, fragments: int, inners: Sequence[Optimizer]) -> _Optimizers:
     """The outer optimizer of each fragment, or None for the library's own outer step."""
     if given is None:
         return None
@@ -128,10 +128,7 @@ def transport(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Trans
 
 
 def shared_state(
-    ownership: Ownership,
-    optimizers: Sequence[Optimizer] | None,
-    rule: Compressor,
-    storage_for: Callable[[list[Tensor]], Storage],
+    ownership: Ownership, optimizers: _Optimizers, rule: Compressor, storage_for: _StorageFor
 ) -> SharedState:
     """Make one fragment of each module, with its outer optimizer or else the library's own step.
 
@@ -166,9 +163,8 @@ def shared_state(
     anchors = partial(storage.zeros, crosses_bus=True)
     layouts = [Layout(each.params, ownership.ranks.rank, anchors) for each in members]
     outers = _outers(optimizers, [each.params for each in members], storage)
-    fragments = [
-        Fragment(*each, rule, storage) for each in zip(members, layouts, outers, strict=True)
-    ]
+    parts = zip(members, layouts, outers, strict=True)
+    fragments = [Fragment(*each, rule, storage) for each in parts]
     if (limit := rule.byte_limit) is not None:
         for each in fragments:
             each.budget = Budget.of_rank(limit, each.size, each.least_payload, ownership.ranks)
@@ -177,9 +173,7 @@ def shared_state(
     return SharedState(fragments, frozen, borrowed)
 
 
-def _outers(
-    optimizers: Sequence[Optimizer] | None, params: Sequence[list[Param]], storage: Storage
-) -> list[Outer]:
+def _outers(optimizers: _Optimizers, params: list[list[Param]], storage: Storage) -> list[Outer]:
     """The outer step of each fragment. Several may share an optimizer."""
     if optimizers is None:
         return [Outer(None, own, storage) for own in params]

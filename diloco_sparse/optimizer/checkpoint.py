@@ -35,12 +35,8 @@ def save(island: Island, in_flight: OwnUpdate | None) -> dict[str, Any]:
     if in_flight is not None and (local := in_flight.local) is not None:
         (fragment := island.shared.fragment).storage.wait()
         flat = fragment.storage.snapshot(fragment.layout.length)
-        snapshot = (
-            {p.name: p.view(flat) for p in fragment.params},
-            dict(local.buffers),
-            in_flight.weight,
-        )
-        snapshot += (local.preparation.save(),)
+        weights = {param.name: param.view(flat) for param in fragment.params}
+        snapshot = weights, dict(local.buffers), in_flight.weight, local.preparation.save()
     return {
         "version": VERSION,
         "name": private.name,

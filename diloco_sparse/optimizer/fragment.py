@@ -185,25 +185,18 @@ class Fragment:
         for where in {param.parameter.device for param in layout.params} - {layout.device}:
             torch.empty(4 * max(self.sizes), dtype=torch.float32, device=where)
 
-    def commit(
-        self, contributions: Sequence[Contribution], own: Accepted | None, alpha: float
-    ) -> None:
+    def commit(self, updates: Sequence[Contribution], own: Accepted | None, alpha: float) -> None:
         """Step the anchor, and restart the model from it but for `alpha` of the local weights."""
-        if not contributions:
+        if not updates:
             self.restart()
             return
-        weights = sum(contribution.weight for contribution in contributions)
+        layout, weights = self.layout, sum(each.weight for each in updates)
         # Each update stands for a full round's steps, even if no contributor took that many.
-        divisor = weights / max(
-            statistics.step_fraction(c.payload.statistics) for c in contributions
-        )
+        divisor = weights / max(statistics.step_fraction(u.payload.statistics) for u in updates)
         # All is decoded first, as an update may depend on the anchor as it was.
-        updates, layout = (
-            [(each.payload.blocks, each.weight) for each in contributions],
-            self.layout,
-        )
-        mean = self.reader(*(each.payload for each in contributions)).average(updates, layout)
-        terms = self.terms(contributions) if mean is None else [(mean, weights)]
+        reader = self.reader(*(each.payload for each in updates))
+        mean = reader.average([(each.payload.blocks, each.weight) for each in updates], layout)
+        terms = self.terms(updates) if mean is None else [(mean, weights)]
         self.accept(own)
         snapshot = self._copies[0] if own and own.keeps_overlap else None
         if self.outer.fusable:
@@ -216,7 +209,7 @@ class Fragment:
             self.update_digest()
             self._land(layout.live(), snapshot, alpha)
         for index, buffer in enumerate(self.buffers):
-            if senders := [each for each in contributions if index in each.payload.buffers]:
+            if senders := [each for each in updates if index in each.payload.buffers]:
                 values = [buffer.parse(sender.payload.buffers[index]) for sender in senders]
                 buffer.merge(values, [sender.weight for sender in senders])
             buffer.restart()

@@ -154,10 +154,8 @@ class LiveModel:
             self._rising_from = rate
             return
         live = (layout := self.shared.fragment.layout).live()
-        narrow = Tensors(
-            [t if t.ndim > 1 and t.itemsize < 4 else None for t in live.tensors], live.dtypes
-        )
-        samples = sampled(layout.samples, layout.anchor, narrow)
+        narrow = [each if each.ndim > 1 and each.itemsize < 4 else None for each in live.tensors]
+        samples = sampled(layout.samples, layout.anchor, Tensors(narrow, live.dtypes))
         own = [float((movement != 0).float().mean()) for *_, movement in samples]
         moved = list(filter(None, chain(*self.ownership.ranks.all_gather(own, list[float]))))
         if moved and (share := median(moved)) < 0.5:
@@ -335,6 +333,4 @@ class Loads:
             return moved.tolerance(math.hypot(*self._private.usual)) == math.inf
         # Right after a round the model holds the anchor, though it may have been saved in 16 bits.
         samples = chain(*(sampled(each.samples, each.anchor, each.live()) for each in layouts))
-        return all(
-            (moved.abs() <= 2**-7 * start.abs() + 2**-24).all() for _, start, moved in samples
-        )
+        return all((m.abs() <= 2**-7 * a.abs() + 2**-24).all() for _, a, m in samples)

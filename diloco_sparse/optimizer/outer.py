@@ -125,11 +125,9 @@ class Outer:
         indices, momenta = [self.group_of[param] for param in layout.params], []
         for param, index in zip(layout.params, indices, strict=True):
             state = self.optimizer.state[param.parameter] if settings[index][1] else {}
-            if (
-                momentum := state.get("momentum_buffer")
-            ) is not None and momentum.shape != param.shape:
+            momenta.append(momentum := state.get("momentum_buffer"))
+            if momentum is not None and momentum.shape != param.shape:  # A kernel would overrun it.
                 raise MismatchError(f"the outer momentum of {param.name!r} has another shape")
-            momenta.append(momentum)
         table = device.put(np.array(settings, np.float32)[indices], layout.device)
         return Sgd(table, Tensors(momenta), divisor)
 

@@ -181,15 +181,15 @@ class OwnUpdate:
                 return fragment.encode(Payload(blocks, buffers, statistics))
 
             self._surplus = surplus = self._surplus or self._measure(local, encode)
-            blocks, state = fragment.compressor.encode(
-                surplus, assignment, private.compressor_state
-            )
+            rule, state = fragment.compressor, private.compressor_state
+            blocks, following = rule.encode(surplus, assignment, state)
             if not private.has_proposed:
                 _check_blocks(fragment, blocks)
             moved = Movement.of(surplus.samples, math.fsum(surplus.peaks.values()))
         with self.clock("encode"):
-            sent, private.has_proposed = Payload(blocks, buffers, statistics), True
-            self.proposal = Proposal(surplus, assignment, state, moved, sent, sent, encode(blocks))
+            sent, body = Payload(blocks, buffers, statistics), encode(blocks)
+        private.has_proposed = True
+        self.proposal = Proposal(surplus, assignment, following, moved, sent, sent, body)
 
     def anticipate(self, updates: Sequence[Update]) -> None:
         """Do all of a round's commit that changes nothing yet, and so can run behind training."""

@@ -58,9 +58,8 @@ class Statistics:
         """The keys of each block lie below these."""
         starts, total = np.cumsum([0, *sizes]), sum(sizes)
         # One weight from each of `SIGNS` equal parts of the fragment, at offsets that form no grid.
-        whole = np.array(
-            [total * (1000 * k + 618 * k % 1000) // (1000 * SIGNS) for k in range(SIGNS)]
-        )
+        thousandths = [1000 * k + 618 * k % 1000 for k in range(SIGNS)]
+        whole = np.array([total * each // (1000 * SIGNS) for each in thousandths])
         ends, rows = np.searchsorted(whole, starts).tolist(), list[Row]()
         self._picked: list[tuple[int, Param, int]] = []
         """The key, the parameter and the position of each sign that this rank holds."""
@@ -90,7 +89,7 @@ class Statistics:
         stretch = rule.stretch(own / total / training.step_fraction, agreement)
         told = self._levels_of(training.name)
         weights, changes = torch.ones_like(told, dtype=torch.float32), torch.zeros_like(told)
-        if measured := self._loudness(training.second_moment):
+        if measured := self._loudness(training):
             rows, loudness = measured
             shares = [(levels[rows], weight / total) for levels, weight in others]
             weights[rows] = rule.row_weights(loudness, shares)
@@ -153,22 +152,18 @@ class Statistics:
             return self._told[name][0]
         return torch.zeros(self._rows, dtype=torch.int8, device="cpu")
 
-    def _loudness(
-        self, second_moment: Callable[[nn.Parameter], Tensor | None]
-    ) -> tuple[Tensor, Tensor] | None:
+    def _loudness(self, training: Training) -> tuple[Tensor, Tensor] | None:
         """Which rows have second moments, and how large these are."""
         layout = self._layout
-        moments = Tensors([second_moment(param.parameter) for param in layout.params])
+        moments = Tensors([training.second_moment(param.parameter) for param in layout.params])
         if not (known := np.array([each is not None for each in moments.tensors])).any():
             return None
         means = torch.zeros(self._rows, dtype=torch.float32, device=moments.device)
         moments.kernels.row_means(layout.table, moments, means)
         (means,) = device.fetch([means])
         rows = torch.from_numpy(known.repeat(self._heights))
-        squares, sizes = (
-            means[rows].nan_to_num(0.0, 0.0).clamp(0, 1e30),
-            layout.samples.records["size"],
-        )
+        squares = means[rows].nan_to_num(0.0, 0.0).clamp(0, 1e30)
+        sizes = layout.samples.records["size"]
         return rows, rule.loudness(squares, self._heights[known].tolist(), sizes[known].tolist())
 
     def _signs(self, live: Tensors, decays: Mapping[str, float]) -> Tensor:

@@ -32,15 +32,12 @@ class Storage:
     def __init__(
         self, weights: Sequence[Tensor], device: torch.device | None, nbytes: int, *, pin: bool
     ) -> None:
-        places = {tensor.device for tensor in weights}
-        self._gpu = next(iter(places)) if {place.type for place in places} == {"cuda"} else None
-        self._gpu = self._gpu if len(places) == 1 else None
+        places = list({tensor.device for tensor in weights})
+        self._gpu = places[0] if [place.type for place in places] == ["cuda"] else None
         if device is None and self._gpu and has_triton(self._gpu):
             free = torch.cuda.mem_get_info(self._gpu)[0] + torch.cuda.memory_reserved(self._gpu)
-            # Gradients and Adam's moments are still to come.
-            room = (
-                free - torch.cuda.memory_allocated(self._gpu) - 3 * sum(w.nbytes for w in weights)
-            )
+            to_come = 3 * sum(tensor.nbytes for tensor in weights)  # Gradients and Adam's moments.
+            room = free - torch.cuda.memory_allocated(self._gpu) - to_come
             fits = nbytes * sum(tensor.numel() for tensor in weights) <= _MOST_OF_THE_ROOM * room
             device = self._gpu if fits else None
         self.device = device or torch.device("cpu")

@@ -191,7 +191,7 @@ def decode(data: Bytes, table: Table, version_1: Table | None = None) -> Payload
 
     def join(chunks: slice) -> bool:
         own = offsets[chunks.start : chunks.stop + 1]
-        return golomb.join_all(symbols, words, own, sizes[chunks], (keys, levels))
+        return golomb.join_all(symbols, words, own, sizes[chunks], keys, levels)
 
     if not all(parallel_ranges(join, offsets[:, 0])):
         raise FormatError("the entries of a chunk do not fit it")

@@ -86,7 +86,7 @@ def test_the_trial_of_triton_does_not_follow_the_default_dtype():
 
 def test_kernels_that_compute_wrong_results_are_not_used(monkeypatch):
     monkeypatch.setattr(gpu, "surplus", lambda *_: None)
-    with pytest.warns(UserWarning, match="Triton does not work"):
+    with pytest.warns(UserWarning, match="Triton fails"):
         assert not device.has_triton.__wrapped__(torch.device("cuda", 0))
 
 

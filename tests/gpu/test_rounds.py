@@ -135,9 +135,7 @@ def test_a_round_that_is_under_way_resumes_on_another_device(backup_device):
 @pytest.mark.parametrize("option", ["fused", "capturable", "foreach"])
 def test_a_loaded_step_count_lies_where_the_outer_optimizer_reads_it(option):
     host = Pushed(alone(), noise(0, 1), torch.optim.AdamW).push(noise(1, 1e-3))
-    site = Pushed(alone(), host.anchor.cuda(), torch.optim.AdamW)
-    saved = host.diloco.state_dict()
-    site.outer.param_groups[0][option] = True
-    site.diloco.load_state_dict(saved)
+    site = Pushed(alone(), host.anchor.cuda(), partial(torch.optim.AdamW, **{option: True}))
+    site.diloco.load_state_dict(host.diloco.state_dict())
     step = site.diloco.state_dict()["outer"][0]["state"]["w"]["step"]
     assert step.is_cuda == (option != "foreach")

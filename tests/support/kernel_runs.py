@@ -75,8 +75,8 @@ class Case:
 def surplus(kernels, case, stretch=0.0, has_residual=True):
     stretches = torch.tensor([[stretch, 0.01 * (stretch > 0)]] * len(case.local))
     rows = noise(1, 0.2, (int(case.table.records["height"].sum()),)).exp()
-    shaping = Shaping(stretches.to(case.where), rows.to(case.where), 1.25, 0.95)
-    operands = case.anchor, case.weights, case.residual if has_residual else None, shaping
+    shaping = Shaping(case.weights, stretches.to(case.where), rows.to(case.where), 1.25, 0.95)
+    operands = case.anchor, case.residual if has_residual else None, shaping
     peaks = kernels.surplus(case.table, *operands, case.out)
     return peaks, case.parts(case.out)
 
