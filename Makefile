@@ -25,7 +25,7 @@ test-all: $(DEV) $(TITAN) $(AZURITE)
 	$(BIN)/python -m compileall -q diloco_sparse recipes/diloco_recipes
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
-# With the Python at hand, whose torch must be built for CUDA. It needs no torchft.
+# With the Python at hand, whose torch must be built for CUDA. With torchft, that is timed too.
 gpu:
 	$(PYTHON) -m pytest -q tests/gpu
 	PYTHONPATH=".$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/round_gpu.py

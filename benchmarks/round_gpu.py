@@ -1,13 +1,14 @@
 """How long a round stops a GPU, by phase, and the GPU memory that it takes.
 
-The model has Llama-8B's matrices, and the noise and the arms are those of round.py. `+resident`
-keeps the state on the GPU. Two islands take a GPU each if there are two. They meet in a plain Gloo
-group, so only the arm `torchft` needs torchft.
+The model has Llama-8B's matrices, and the noise and the arms are those of round.py. Two islands
+take a GPU each if there are two. They meet in a plain Gloo group, so only the arm `torchft` needs
+torchft, and it is left out if that is missing.
 """
 
 import argparse
 import os
 import tempfile
+from importlib.util import find_spec
 
 import round as benchmark
 import testbed
@@ -16,6 +17,7 @@ import torch.distributed as dist
 from torch import nn
 
 LAYER = [*2 * [(4096, 4096), (1024, 4096), (14336, 4096)], (4096, 14336)]
+ARMS = ["floor", *(f"visible+own+busy{more}" for more in ("", "+overlap", "+overlap+host"))]
 SIZE = 0.02
 """The RMS of the weights, which the noise is scaled to."""
 
@@ -34,16 +36,17 @@ def island(index, address, barrier, arm, options):
     shapes = [(rows // options.shrink, columns) for rows, columns in options.layers * LAYER]
     model = nn.ParameterList(SIZE * torch.randn(shape, device=options.device) for shape in shapes)
     before = torch.cuda.memory_allocated() if on_gpu else 0
-    result = benchmark.measure(peers, model, index, barrier, arm, options.rounds, 0)
+    result = benchmark.measure(peers, model, index, barrier, arm, options.rounds, options.pause)
     return result | {"memory": torch.cuda.max_memory_allocated() - before if on_gpu else 0}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "arms", nargs="*", default=["visible+own+busy", "visible+own+busy+resident"]
+        "arms", nargs="*", default=[*["torchft"] * bool(find_spec("torchft")), *ARMS]
     )
-    parser.add_argument("--layers", type=int, default=1, help="of 0.22B weights each")
+    parser.add_argument("--pause", type=float, default=0.09, help="seconds that a step takes")
+    parser.add_argument("--layers", type=int, default=5, help="of 0.22B weights each")
     parser.add_argument("--shrink", type=int, default=1, help="divides the rows, for a trial")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
@@ -63,7 +66,7 @@ def main():
                 results = testbed.run_processes(island, 2, f"file://{folder}/store", arm, options)
         result = max(results, key=lambda result: result["stall"])
         first = first or result["stall"]
-        bits, memory = 4 * result["wire"] / result["weights"], result["memory"] / result["weights"]
+        bits, memory = result["bits"], result["memory"] / result["weights"]
         cells = *benchmark.timing(arm, result, first), f"{bits:.2f}", f"{memory:.2f}"
         print("|", " | ".join(cells), "|", flush=True)
 

@@ -11,8 +11,8 @@ from torch import nn
 from diloco_sparse import SparseDiLoCo, Visible, rule
 from diloco_sparse.compress import visible
 from diloco_sparse.compress.chunks import seed_of
-from diloco_sparse.kernels import reference
 from diloco_sparse.kernels.table import Row
+from tests.support import plain_kernels
 from tests.support.islands import flat, in_group, noise, same_bits
 
 SHAPES = {"a": (70, 64), "b": (33, 130)}
@@ -30,7 +30,7 @@ def dithers(slot):
     def of(name, shape):
         size = math.prod(shape)
         whole = Row(0, 0, 0, 0, size, seed=seed_of(name))
-        return reference.dither(whole, visible.slot_shift(slot))[:size].view(shape)
+        return plain_kernels.dither(whole, visible.slot_shift(slot))[:size].view(shape)
 
     return {name: of(name, shape) for name, shape in SHAPES.items()}
 

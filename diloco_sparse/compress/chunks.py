@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import groupby
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -91,16 +91,12 @@ class Layout:
         self.device, rows = self.anchor.device, list[Row]()
         for index, param in enumerate(self.params):
             _cut(param, index, rows)
-        self.table = Table(rows)
+        self.table, self.kernels = Table(rows), kernels_on(self.device)
         self.chunks = [Chunk(self.params[r.tensor], r.number, r.begin, r.size) for r in rows]
         self.samples = Table([_sample_of(param, index) for index, param in enumerate(self.params)])
         """For each parameter, evenly spread runs of it. They are enough for estimates."""
         on_gpu = max(self.length // _GPU_BATCHES, _LEAST_GPU_BATCH)
         self.batches = list(map(Table, _batches(rows, CHUNK if self.anchor.is_cpu else on_gpu)))
-
-    @property
-    def kernels(self) -> Any:
-        return kernels_on(self.device)
 
     def sweep(self, work: Callable[[Table], T], *, in_place: bool = False) -> list[T]:
         """Map over the batches: on all cores, or for a GPU on this thread, which has the stream.
@@ -121,7 +117,7 @@ class Layout:
 
     def reaches(self, weights: Tensors) -> bool:
         """Whether one kernel can work on these weights and on the state."""
-        return weights.kernels is self.kernels and weights.device == self.device
+        return weights.is_plain and weights.device == self.device
 
 
 def seed_of(text: str) -> int:

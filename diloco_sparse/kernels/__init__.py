@@ -1,5 +1,5 @@
 """The loops over weights. Each call works on a table of chunks, whatever tensors they are from.
 
-`reference` specifies each kernel in plain torch. `cpu` (numba) and `gpu` (Triton) are faster, and
-give the same bits for all that islands share.
+`cpu` (numba) and `gpu` (Triton) have the same kernels. No multiply is fused with an add, so that
+they give the same bits. Only the own outer step's products, and estimates, may round differently.
 """

@@ -1,4 +1,4 @@
-"""The kernels of `reference`, compiled by numba for FP32 tensors on the host.
+"""The kernels, compiled by numba for FP32 tensors on the host. See `reference` for some of them.
 
 They release the GIL, so callers run one table on each core, and keep it small enough for the cache.
 Indices are cast to unsigned types in hot loops, which spares numba's test for negative ones.
@@ -21,7 +21,7 @@ from torch import Tensor
 from diloco_sparse.kernels import reference
 from diloco_sparse.kernels import table as tables
 from diloco_sparse.kernels.device import Floats, Ints, kernel
-from diloco_sparse.kernels.table import FOLDS, GROUP, Deltas, Sgd, Shaping, Table, Tensors, Terms
+from diloco_sparse.kernels.table import FOLDS, GROUP, Sgd, Shaping, Table, Tensors, Terms
 from diloco_sparse.rule import BLOCK, DAMPING, MAX_GAIN
 
 _DITHER_STRIDES = (np.arange(GROUP) * tables.STRIDE << 24).astype(int32)
@@ -47,12 +47,9 @@ def surplus(table: Table, anchor: Tensor, residual: Any, shaping: Shaping, out: 
 
 
 def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> tuple[Ints, ...]:
+    """Each chunk's count, keys and levels where `floor(value * inverse + dither)` is not zero."""
     scratch = _scratch("entries", 3 * table.size).view(int32)
     return _quantize(table.records, *_arrays(values, inverses), shift, scratch)
-
-
-def stage(deltas: Deltas, where: torch.device) -> None:
-    return
 
 
 def add(table: Table, target: Tensor, terms: Terms) -> None:
@@ -62,6 +59,7 @@ def add(table: Table, target: Tensor, terms: Terms) -> None:
 
 
 def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
+    """Take the outer step on the sum of the terms, and return the new anchor's `checksum`."""
     total = torch.from_numpy(_scratch("zeros", table.size))
     try:
         add(table, total, terms)
@@ -73,6 +71,7 @@ def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
 
 
 def checksum(table: Table, anchor: Tensor) -> Tensor:
+    """Each chunk's sum of a one-to-one hash of bits and position. Any order gives the same."""
     return torch.from_numpy(_checksums(table.records, anchor.numpy()))
 
 
@@ -257,7 +256,7 @@ def _to_mixer(matrix: Any, stretch: float32, factors: Floats, left: Any, right: 
 
 @kernel
 def _phases(row: Any, shift: int) -> Ints:
-    """The dither of each group's first weight, in 2^-32."""
+    """The dither of each group's first weight in 2^-32: MurmurHash3's finaliser, plus `shift`."""
     phases = np.empty((row.lead + row.size + GROUP - 1) // GROUP, int32)
     for group in range(len(phases)):
         x = uint32(row.seed + group)

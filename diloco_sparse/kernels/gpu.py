@@ -1,4 +1,4 @@
-"""The kernels of `reference` in Triton, for FP32 and BF16 tensors. Only `quantize` waits.
+"""The kernels of `cpu` in Triton, for FP32 and BF16 tensors. Only `quantize` waits.
 
 Each is one launch for a whole table. The grid has a row of programs for each chunk, as long as the
 largest needs, and those beyond their chunk's end return at once.
@@ -55,9 +55,8 @@ def row_means(table: Table, tensors: Tensors, out: Tensor) -> None:
 def surplus(table: Table, anchor: Tensor, residual: Any, shaping: Shaping, out: Tensor) -> Tensor:
     peaks = anchor.new_zeros((len(table.rows), 2), dtype=torch.int32)
     state, factors = (anchor, residual, out, peaks), (float(shaping.scale), float(shaping.keep))
-    _launch(
-        _surplus, table, _blocks(table), shaping.weights.addresses(), state, shaping[1:3], factors
-    )
+    addresses = shaping.weights.addresses()
+    _launch(_surplus, table, _blocks(table), addresses, state, shaping[1:3], factors)
     return peaks.view(torch.float32)
 
 
@@ -76,6 +75,7 @@ def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> tupl
 
 
 def stage(deltas: Deltas, where: torch.device) -> None:
+    """Upload deltas ahead of `add` and `step`, which then need no memory for them."""
     if deltas.staged is not None:
         return
     (positions, places), (values, offsets) = deltas.positions, deltas.values

@@ -1,28 +1,20 @@
-"""The kernels in plain torch, which is their specification. They also serve odd tensors.
+"""The kernels that read or write a model's tensors, in plain torch, which is their specification.
 
-State is flat FP32, cut to the table's span. Each multiply and add is an operation of its own, never
-fused, so that islands on different hardware round alike. Only the own outer step's products, and
-sums that are estimates, may differ in their last bits. A result may be read after `device.fetch`.
+They also serve the tensors that compiled ones cannot reach, such as FP64 or transposed ones.
+State is flat FP32, cut to the table's span. A result may be read after `device.fetch`.
 """
 
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from diloco_sparse import rule
 from diloco_sparse.kernels import device
 from diloco_sparse.kernels import table as tables
-from diloco_sparse.kernels.device import Ints
-from diloco_sparse.kernels.table import GROUP, Deltas, Row, Sgd, Shaping, Table, Tensors, Terms
-
-
-def read(table: Table, weights: Tensors, out: Tensor) -> None:
-    for row, part, _ in _parts(table, weights):
-        _of(out, row).copy_(part)
+from diloco_sparse.kernels.table import Row, Shaping, Table, Tensors
 
 
 def take(table: Table, weights: Tensors, positions: Tensor, out: Tensor) -> None:
@@ -77,75 +69,6 @@ def surplus(table: Table, anchor: Tensor, residual: Any, shaping: Shaping, out: 
         values = _of(out, row).copy_((update + decay * start) * shaping.scale + kept)
         peaks.append(torch.stack([learned.abs().max(), values.abs().max()]))
     return torch.stack(peaks).nan_to_num(torch.inf, torch.inf)
-
-
-def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> tuple[Ints, ...]:
-    """The levels `floor(value * inverse + dither)` that are not zero, in the order of their keys.
-
-    Returns on the host how many each chunk has, their keys, and the levels.
-    """
-    keys, levels = [], []
-    for row in table.rows:
-        dithers = dither(row, shift).to(values.device)
-        padded = torch.zeros_like(dithers)
-        padded[row.lead :][: row.size] = _of(values, row)
-        ranked = (padded * inverses[row.number] + dithers).floor()
-        ranked = ranked[(dithers * GROUP).floor().argsort(stable=True)].cpu()
-        keys.append(ranked.nonzero()[:, 0].int().numpy())
-        levels.append(ranked[keys[-1]].clamp(-tables.MAX_LEVEL, tables.MAX_LEVEL).int().numpy())
-    return np.array(list(map(len, keys)), np.int32), np.concatenate(keys), np.concatenate(levels)
-
-
-def dither(row: Row, shift: int) -> Tensor:
-    """The dither in [0, 1) of each weight in the groups that a chunk touches."""
-    x = torch.arange(-(-(row.lead + row.size) // GROUP), device="cpu") + row.seed & 0xFFFFFFFF
-    x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF  # MurmurHash3's finaliser.
-    x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
-    lanes = torch.arange(GROUP, device="cpu") * tables.STRIDE << 24
-    fractions = (x ^ x >> 16)[:, None] + shift + lanes & 0xFFFFFFFF
-    return (fractions >> 8).flatten().float() * 2.0**-24
-
-
-def stage(deltas: Deltas, where: torch.device) -> None:
-    """Make deltas ready for `add` and `step`, which then need no memory for them."""
-
-
-def add(table: Table, target: Tensor, terms: Terms) -> None:
-    for row, (deltas, weight) in ((row, term) for row in table.rows for term in terms):
-        values = deltas.values.part(row.number).astype(np.float32) * deltas.scales[row.number]
-        at = deltas.positions.part(row.number)
-        at = at if len(at) else np.arange(len(values))
-        inside = (at >= 0) & (at < row.size)
-        at, values = (device.put(each[inside], target.device) for each in (at, values))
-        _of(target, row)[at] += values * weight
-
-
-def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
-    """Take the outer step on the sum of the terms, and return the new anchor's `checksum`."""
-    add(table, total := torch.zeros_like(anchor), terms)
-    total /= total.new_tensor(sgd.divisor)  # By a Python number, CUDA multiplies by its reciprocal.
-    for row, buffer, _ in _parts(table, sgd.momenta):
-        (_, momentum, nesterov), direction = sgd.settings[row.tensor], _of(total, row)
-        buffer.copy_(buffer * momentum + direction)
-        direction.copy_(direction + buffer * momentum if nesterov else buffer)
-    for row in table.rows:
-        _of(anchor, row).sub_(_of(total, row) * sgd.settings[row.tensor, 0])
-    return checksum(table, anchor)
-
-
-def checksum(table: Table, anchor: Tensor) -> Tensor:
-    """For each chunk the sum, in 32 bits, of a one-to-one hash of each weight's bits and position.
-
-    Unlike a running hash, a sum can be taken in any order. One changed weight always changes it.
-    """
-    sums, (first, second) = [], tables.MIXERS
-    for row in table.rows:
-        positions = torch.arange(row.size, dtype=torch.int32, device=anchor.device)
-        x = _of(anchor, row).view(torch.int32) + positions * first
-        x = (x ^ x >> 16 & 0xFFFF) * second
-        x = (x ^ x >> 15 & 0x1FFFF) * first
-        sums.append((x ^ x >> 16 & 0xFFFF).sum().int())
-    return torch.stack(sums)
 
 
 def land(table: Table, anchor: Tensor, weights: Tensors, snapshot: Any, alpha: float) -> None:

@@ -152,7 +152,11 @@ class Fragment:
         for payload, slot, weight in contributions:
             if (key := (payload.blocks, slot)) not in self.decoded:
                 deltas = self.reader(payload).decode(payload.blocks, self.layout, slot)
-                self.layout.kernels.stage(_checked(deltas, len(self.sizes)), self.layout.device)
+                sizes = {len(deltas.positions.sizes), len(deltas.values.sizes), len(deltas.scales)}
+                if sizes != {len(self.sizes)}:  # The kernels trust them.
+                    raise ValueError("a compressor's `decode` must give deltas for every chunk")
+                if self.layout.anchor.is_cuda:
+                    self.layout.kernels.stage(deltas, self.layout.device)
                 self.decoded[key] = deltas
             terms.append((self.decoded[key], weight))
         return terms
@@ -236,7 +240,7 @@ class Fragment:
     def _step(self, terms: Terms, divisor: float, snapshot: Tensor | None, alpha: float) -> None:
         """Plain SGD. The model takes each batch while that is in the cache."""
         layout, live, sgd = self.layout, self.layout.live(), self.outer.sgd(self.layout, divisor)
-        kernels, at_once = layout.kernels, live.is_plain and layout.reaches(live)
+        kernels, at_once = layout.kernels, layout.reaches(live)
 
         def step(batch: Table) -> Tensor:
             anchor, start = (t if t is None else t[batch.span] for t in (layout.anchor, snapshot))
@@ -254,13 +258,6 @@ class Fragment:
         kernels = self.layout.kernels if self.layout.reaches(live) else reference
         kernels.land(self.layout.table, self.layout.anchor, live, snapshot, alpha)
         device.wait(tensor.device for tensor in live.tensors)
-
-
-def _checked(deltas: Deltas, chunks: int) -> Deltas:
-    """Kernels trust these sizes."""
-    if {len(deltas.positions.sizes), len(deltas.values.sizes), len(deltas.scales)} != {chunks}:
-        raise ValueError(f"a compressor's `decode` must give deltas for all {chunks} chunks")
-    return deltas
 
 
 def _framing(name: str) -> int:

@@ -26,7 +26,7 @@ _MOST_OF_THE_ROOM = 1 / 3
 class Storage:
     """Allocates the state of these weights, which takes so many bytes for each.
 
-    Without a `device`, it lies on their GPU if it fits, and otherwise on the host.
+    Without a `device`, it lies on their GPU if it fits. Where no kernels run, the host takes it.
     """
 
     def __init__(
@@ -34,13 +34,13 @@ class Storage:
     ) -> None:
         places = list({tensor.device for tensor in weights})
         self._gpu = places[0] if [place.type for place in places] == ["cuda"] else None
-        if device is None and self._gpu and has_triton(self._gpu):
+        if device is None and self._gpu:
             free = torch.cuda.mem_get_info(self._gpu)[0] + torch.cuda.memory_reserved(self._gpu)
             to_come = 3 * sum(tensor.nbytes for tensor in weights)  # Gradients and Adam's moments.
             room = free - torch.cuda.memory_allocated(self._gpu) - to_come
             fits = nbytes * sum(tensor.numel() for tensor in weights) <= _MOST_OF_THE_ROOM * room
             device = self._gpu if fits else None
-        self.device = device or torch.device("cpu")
+        self.device = device if device and has_triton(device) else torch.device("cpu")
         self._pins = pin and self._gpu is not None and self.device.type == "cpu"
         self._snapshot, self._arrival = self.zeros(0), list[Any]()
 

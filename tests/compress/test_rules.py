@@ -9,7 +9,8 @@ from torch import nn
 
 from diloco_sparse import Dense, Pulse, SparseDiLoCo, TopK, Visible
 from diloco_sparse.compress import chunks
-from diloco_sparse.kernels import cpu, reference
+from diloco_sparse.kernels import cpu
+from tests.support import plain_kernels
 from tests.support.islands import (
     COMPRESSORS,
     Pushed,
@@ -191,7 +192,7 @@ def test_reference_kernels_and_threads_give_the_same_run(compressor, monkeypatch
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     threaded = run()
     for name in ("sample", "surplus", "quantize", "add", "step", "checksum", "land"):
-        monkeypatch.setattr(cpu, name, getattr(reference, name))
+        monkeypatch.setattr(cpu, name, getattr(plain_kernels, name))
     assert same_bits(fast, threaded, run())
 
 

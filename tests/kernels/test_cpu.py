@@ -6,9 +6,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from diloco_sparse.kernels import cpu, reference
+from diloco_sparse.kernels import cpu
 from diloco_sparse.kernels.table import GROUP, MAX_VALUE, Row, Table
 from tests.support import kernel_runs as runs
+from tests.support import plain_kernels
 from tests.support.kernel_runs import (
     agrees,
     dtypes,
@@ -73,7 +74,7 @@ def levels_by_position(values, row, shift=0):
 @given(seeds, seeds, st.integers(0, 999), st.integers(1, 999))
 def test_a_part_of_a_tensor_is_rounded_as_it_is_within_the_whole(seed, shift, start, size):
     values, whole = runs.weights(2000, seed, 1.0)[2], Row(0, 0, 0, 0, 2000, 0, seed)
-    expected = (values + reference.dither(whole, shift)[:2000]).floor()
+    expected = (values + plain_kernels.dither(whole, shift)[:2000]).floor()
     assert torch.equal(levels_by_position(values, whole, shift), expected)
     part = whole._replace(size=size, lead=start % GROUP, seed=seed + start // GROUP)
     found = levels_by_position(values[start:][:size], part, shift)

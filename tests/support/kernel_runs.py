@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 from diloco_sparse.compress.chunks import Layout, Param
-from diloco_sparse.kernels import device, reference
+from diloco_sparse.kernels import device
 from diloco_sparse.kernels.table import Deltas, Ragged, Sgd, Shaping, Table, Tensors
+from tests.support import plain_kernels
 from tests.support.islands import noise, same_bits
 
 AWKWARD = [0.0, -0.0, 1e-45, -1e-40, 2.0**-126, 2.0**-14, 2.0**-24, 1.00390625, 1.01171875, 65504.0]
@@ -101,7 +102,7 @@ def quantize(kernels, case, step, lead=0):
 def commit(kernels, case, largest, momentum, overlap, alpha):
     terms = [(case.deltas(0, largest), 0.3), (case.deltas(1, 2), -3.0)]
     kernels.add(case.table, case.residual, terms)
-    getattr(kernels, "read", reference.read)(case.table, case.weights, case.out)
+    getattr(kernels, "read", plain_kernels.read)(case.table, case.weights, case.out)
     case.out *= 0.5
     settings = torch.tensor([[0.7, 0.9, 1], [1.0, 0.0, 0], [0.3, 0.5, 0]]).to(case.where)
     momenta = [t.float() / 8 if momentum and i != 1 else None for i, t in enumerate(case.local)]
@@ -114,9 +115,9 @@ def commit(kernels, case, largest, momentum, overlap, alpha):
 
 
 def both(run, kernels, where, given, *arguments):
-    """Pairs of what a backend gives, and what the reference gives on the host."""
+    """Pairs of what a backend gives, and what plain torch gives on the host."""
     fast = device.fetch(run(kernels, Case(where, *given), *arguments))
-    return list(zip(fast, run(reference, Case("cpu", *given), *arguments), strict=True))
+    return list(zip(fast, run(plain_kernels, Case("cpu", *given), *arguments), strict=True))
 
 
 def agrees(*arguments):
