@@ -3,10 +3,12 @@
 A live round, a replay and a copy all end in `Island.apply`.
 """
 
+import ctypes
 import logging
 import math
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -24,6 +26,7 @@ from diloco_sparse.optimizer.pace import Balance
 from diloco_sparse.optimizer.propose import OwnUpdate
 from diloco_sparse.optimizer.report import HealKind
 from diloco_sparse.optimizer.state import Guard, last_update, update_id
+from diloco_sparse.store import start_daemon
 from diloco_sparse.transport.base import Deadline, Record, Standing, Stopwatch, Transport
 from diloco_sparse.transport.quorum import Member, Outlook, Terms, read_outer
 from diloco_sparse.wire import payload, pytree
@@ -35,6 +38,7 @@ logger = logging.getLogger("diloco_sparse")
 
 _STALENESS_BEFORE_MEETING = 4
 """Steps from before an island met its run, as after a restart, may have missed this many syncs."""
+_RELAXED_CAPTURE = 2
 
 
 class Options(NamedTuple):
@@ -208,6 +212,23 @@ class Island:
     def read(self, pieces: Iterator[Bytes]) -> Heal:
         return heal.read(self.shared, self.transport, pieces)
 
+    def start_aside(self, work: Callable[[], Any], name: str, holds: bool = False) -> Future[Any]:
+        aside = self.shared.fragment.storage.aside()
+        gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
+        def run() -> Any:
+            if gpu is not None:  # Each thread has its own current device.
+                torch.cuda.set_device(gpu)
+            if gpu is not None and torch.version.cuda:  # Or its waits spoil a CUDA graph's capture.
+                mode = ctypes.c_int(_RELAXED_CAPTURE)
+                ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+            with aside:
+                return work()
+
+        future = start_daemon(run, name)
+        self.guard.readers += [future] if holds else []
+        return future
+
     def join(self, run: bytes) -> None:
         self.private.run = run
 
@@ -258,7 +279,7 @@ class Island:
 
 class _Aside(NamedTuple):
     moved: dict[Param, Tensor]
-    """`local - anchor`, on the host."""
+    """`local - anchor`, in temporary files."""
     unsent: set[int]
     round: int
     last_update: bytes
@@ -293,7 +314,7 @@ class LateWork:
         if all(self._model.ownership.ranks.all_gather(keeps, bool)) and aside is not None:
             with self._model.committing(None):
                 for param, moved in aside.moved.items():
-                    param.local.copy_(param.local.cpu() + moved)  # The GPU may have no room for it.
+                    param.local.copy_(moved.add_(param.local.cpu()))  # A GPU may have no room.
             self._private.progress.unsent |= aside.unsent
 
     def _is_usable(self, aside: _Aside) -> bool:
@@ -312,4 +333,6 @@ class LateWork:
 
 def _movement(param: Param) -> Tensor:
     """A 16-bit parameter set out from the rounded anchor, and that rounding is not movement."""
-    return param.local.to("cpu", torch.float32) - param.anchor.to("cpu", param.local.dtype)
+    anchor = param.anchor.to("cpu", param.local.dtype)
+    room, _ = pytree.Spec.of(param.name, anchor if anchor.itemsize > 4 else param.anchor).mapped()
+    return torch.sub(param.local.to("cpu", torch.float32), anchor, out=room)

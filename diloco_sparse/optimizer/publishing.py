@@ -11,7 +11,6 @@ from functools import partial
 from torch import nn
 
 from diloco_sparse.optimizer.island import Island
-from diloco_sparse.optimizer.round import behind_training
 from diloco_sparse.patches import PENDING, Publication, Publisher
 from diloco_sparse.patches.convert import Deferred
 from diloco_sparse.patches.models import has_adapters, pretrained
@@ -103,5 +102,5 @@ class Publishing:
         shared = self._model.shared
         still = {b.live: b.shared for b in shared.buffers.values() if b.shared is not None}
         still |= {param.parameter: param.anchor for param in shared.params.values()}
-        start = partial(behind_training, self._island, name="diloco-sparse-publish")
+        start = partial(self._island.start_aside, name="diloco-sparse-publish")
         return Deferred(model, start, still if self._ranks.size == 1 else {})

@@ -7,17 +7,13 @@ steps, and a failed attempt is simply made again. An island that is behind catch
 the commit, and comes to the round anew.
 """
 
-import ctypes
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import torch
 
 from diloco_sparse import errors
 from diloco_sparse.compress.surplus import NonFinite, Preparation
@@ -27,7 +23,6 @@ from diloco_sparse.optimizer.island import Island
 from diloco_sparse.optimizer.propose import Movement, OwnUpdate
 from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.statistics import Training
-from diloco_sparse.store import start_daemon
 from diloco_sparse.transport.base import Behind, Deadline, Ended, Outcome, Record
 from diloco_sparse.transport.quorum import Hello, Member, Quorum, Seniority, Stage, Terms, tag
 from diloco_sparse.wire.primitives import digest
@@ -40,7 +35,6 @@ _MOST_SAT_OUT = 5
 _BYTES_PER_CHANGE = 16
 """Under a budget, one level of a row may change for each of this many spare bytes."""
 _ERROR_TO_WEIGHTS, _NOISY_ROUNDS = 0.2, 5
-_RELAXED_CAPTURE = 2
 
 
 class Round:
@@ -145,6 +139,7 @@ class Round:
             island.follow_plans(quorum.outlooks)
             private.active = island.late_work.has_met = True
             self.outcome, own.quorum, own.local = record, quorum, None
+        self._transport.note_commit()
 
     def _agree_on_hello(self, terms: Terms, overlapping: bool) -> Member:
         """What the whole island says. If one rank has non-finite values, all withdraw."""
@@ -220,7 +215,7 @@ class Round:
         """Make the first attempt on another thread, while training goes on."""
         if self.background is None:
             attempt = partial(self._attempt, self._island.terms(), overlapping=True)
-            self.background = behind_training(self._island, attempt, "diloco-sparse-round")
+            self.background = self._island.start_aside(attempt, "diloco-sparse-round")
 
     def pause(self) -> None:
         """Stop waiting for islands in the background. `attempts` takes the round up again.
@@ -270,21 +265,6 @@ class Round:
             healed=healed,
             error=str(error) if error else _why_it_sits_out(self.own.member, quorum),
         )
-
-
-def behind_training(island: Island, work: Callable[[], Any], name: str) -> Future[Any]:
-    """Run a function on a thread of this name, and on the GPU's side stream."""
-    aside = island.shared.fragment.storage.aside()
-    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-
-    def run() -> Any:
-        if gpu is not None:  # Each thread has its own current device.
-            torch.cuda.set_device(gpu)
-            _spare_graph_captures()
-        with aside:
-            return work()
-
-    return start_daemon(run, name)
 
 
 def local_weights(island: Island, weight: float, *, snapshot: bool) -> LocalWeights | None:
@@ -356,10 +336,3 @@ def _why_it_sits_out(member: Member, quorum: Quorum) -> str | None:
     if ratio := quorum.outliers.get(member.name):
         return f"its update is an outlier, {ratio:.3g} times the size of its peers'"
     return None
-
-
-def _spare_graph_captures() -> None:
-    """By default, a wait on any thread spoils a CUDA graph that the training thread captures."""
-    if torch.version.cuda:
-        mode = ctypes.c_int(_RELAXED_CAPTURE)
-        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))

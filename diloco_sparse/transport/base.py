@@ -3,7 +3,8 @@
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
@@ -135,6 +136,9 @@ class Replica(Protocol):
     def read(self, pieces: Iterator[Bytes]) -> Any:
         """Check what another island's `write` gave, or raise `FormatError`. Nothing changes yet."""
 
+    def start_aside(self, work: Callable[[], Any], name: str, holds: bool = False) -> Future[Any]:
+        """Run `work` beside training. If it `holds` the shared state, a change waits for it."""
+
     def take(self, entry: Any) -> None:
         """Move on by a `Record`, or by what `read` returned. Call it only within `catch_up`."""
 
@@ -214,17 +218,17 @@ class Transport(ABC):
     def load_user_state(self, state: Mapping[str, Any]) -> None:
         return
 
+    def note_commit(self) -> None:
+        """Learn that the island has taken the round that it last decided."""
+
     def note_step(self) -> None:
         """Learn that the island has taken an inner step, and so does not hang."""
-        return
 
     def flush(self, deadline: Deadline) -> None:
         """Wait for what is still being sent in the background."""
-        return
 
     def leave(self) -> None:
         """Tell the others not to wait for this island, until it next calls the transport."""
-        return
 
 
 class Alone(Transport):

@@ -53,12 +53,11 @@ class BucketTransport(Transport):
         session.roster.says["is_late"] = len(self._missed) > 1
         return outcome
 
-    def vote(self, result: Outcome | Exception) -> bool:
-        if (session := self._session) and self._decided and not isinstance(result, Exception):
-            session.advance(self._decided, session.round + 1)
+    def note_commit(self) -> None:
+        if (session := self._session) and (record := self._decided):
+            session.advance(record, session.round + 1)
             session.at_end = time.monotonic()
-        self._decided = None
-        return True
+            session.snapshots.serve(record.names, record, session.first_round)
 
     def catch_up(self, replica: Replica, deadline: Deadline) -> bool:
         return self._enter(replica, deadline).catch_up()
@@ -84,7 +83,7 @@ class BucketTransport(Transport):
 
     def flush(self, deadline: Deadline) -> None:
         steps = Lockstep(self.ranks, deadline, self._bucket.lease)
-        while self._session and any(steps.each(self._session.snapshots.upload.is_alive, bool)):
+        while self._session and self._session.snapshots.is_busy():
             steps.wait("the upload of a snapshot")
 
     def leave(self) -> None:
@@ -122,7 +121,6 @@ class _Meeting:
             if record and record.all_done and self._bid.member.hello.stage is Stage.DONE:
                 return Ended(Quorum()), None
             if record and not record.all_done and self._can_take(record):
-                self._serve_snapshot()
                 return self._session.as_record(record), record
         return Behind(), None
 
@@ -170,10 +168,10 @@ class _Meeting:
 
     def _poll(self) -> StoredRecord | None:
         """Offer, read the other offers, and close the round if that is due. Else wait a moment."""
-        steps, log = self._steps, self._log
+        session, steps, log = self._session, self._steps, self._log
         if not self._is_posted:
             with self._clock("exchange"):
-                self._session.post(self._offer)
+                session.post(self._offer)
             self._is_posted = True
         with self._clock("join"):
             offers = steps.first(lambda: self._closing.collect(self._offer), list[Offer])
@@ -189,7 +187,7 @@ class _Meeting:
                 raise FormatError(f"{log.describe(self._path)} is missing")
             if verdict.record and steps.first(lambda: log.create(self._path, verdict.record), bool):
                 return verdict.record
-            self._serve_snapshot()
+            session.snapshots.serve(self._closing.keepers(), session.previous, session.first_round)
             steps.wait("; ".join([verdict.waiting_for or "the round's record", *flaws.values()]))
         return None
 
@@ -210,13 +208,6 @@ class _Meeting:
     def _fetch(self, offers: list[Offer]) -> dict[str, str]:
         with self._clock("exchange"):
             return self._session.fetch(offers)
-
-    def _serve_snapshot(self) -> None:
-        """The shared state stands still meanwhile, even if training goes on."""
-        session, snapshots = self._session, self._session.snapshots
-        place = self._closing.keepers(), session.previous, session.first_round
-        if self._steps.first(lambda: snapshots.is_due(*place), bool):
-            snapshots.take(session.previous)
 
 
 class _Verdict(Struct):

@@ -2,10 +2,11 @@
 
 import os
 import secrets
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from functools import partial
+from itertools import chain, takewhile
+from tempfile import SpooledTemporaryFile
 from threading import Event, Thread
 from typing import IO
 
@@ -37,7 +38,7 @@ def download(log: Log, snapshot: Snapshot, steps: Lockstep) -> Iterator[Bytes]:
 
 
 class Snapshots:
-    """Takes a snapshot when one is due and it is this island's turn, and uploads it meanwhile."""
+    """Takes a snapshot when one is due and it is this island's turn. All ranks call it together."""
 
     def __init__(self, replica: Replica, roster: Roster, ranks: RankGroup, every: int) -> None:
         self._replica, self._roster, self._ranks, self._every = replica, roster, ranks, every
@@ -46,7 +47,17 @@ class Snapshots:
         self._resting_until = 0
         """The round before which it does not try again, after a snapshot did not fit its disk."""
 
-    def is_due(self, keepers: set[str], previous: StoredRecord | None, first_round: int) -> bool:
+    def is_busy(self) -> bool:
+        """Whether any rank is still at a snapshot. If one has failed, all give up."""
+        own = self.upload.is_alive(), self._resting_until
+        busy, rests = zip(*self._ranks.all_gather(own, tuple[bool, int]), strict=True)
+        self._roster.says["lacks_room"] = any(rests)
+        if any(rests):
+            self._resting_until = max(rests)
+            self.cancelled.set()
+        return any(busy)
+
+    def _is_due(self, keepers: set[str], previous: StoredRecord | None, first_round: int) -> bool:
         """Of the `keepers`, the one with the lowest name that has room takes the snapshots."""
         name, standing = self._replica.name, self._replica.standing()
         live = self._roster.live().values()
@@ -63,48 +74,44 @@ class Snapshots:
 
         cramped = {seat.name for seat in live if seat.lacks_room}
         cramped |= {name} if self._resting_until else set()
-        is_free = standing.round >= self._resting_until and not self.upload.is_alive()
-        is_keeper = is_free and min(keepers - cramped or keepers) == name
-        if not (is_keeper and (asking or is_stale(self._newest))):
+        keeper, is_rested = min(keepers - cramped or keepers), standing.round >= self._resting_until
+        if not (keeper == name and is_rested and (asking or is_stale(self._newest))):
             return False
         # By now it may be newer, or gone.
         self._newest = new = next(iter(self._log.snapshots()), None)
         served = (new and new.round > s.round and new.token != s.refused_snapshot for s in asking)
         return is_stale(new) or not all(served)
 
-    def take(self, previous: StoredRecord | None) -> None:
-        """Copy the state to a temporary file on all ranks, from which a thread uploads it."""
-        replica, round = self._replica, self._replica.standing().round
-        with ExitStack() as stack:
-            try:
-                spool = stack.enter_context(tempfile.TemporaryFile())
-                pieces = envelope.wrap_pieces(replica.write(None), _PIECES, None)
-                sizes = [spool.write(piece.data) for piece in pieces]
-                spool.seek(0)
-            except OSError as error:
-                self._log.warn(f"no snapshot could be written to $TMPDIR: {error}")
-                sizes = []
-            own = tag(replica.name).hex() + secrets.token_hex(8), len(sizes)
-            tokens, counts = zip(*self._ranks.all_gather(own, tuple[str, int]), strict=True)
-            self._resting_until = 0 if all(counts) else round + _ROUNDS_AFTER_FAILURE
-            self._roster.says["lacks_room"] = not all(counts)
-            if not all(counts):
-                return
-            stack.pop_all()
-        snapshot = Snapshot(round, tokens[0], counts, previous.total_bytes if previous else 0)
-        self.cancelled = Event()
-        send = partial(self._send, snapshot, spool, sizes, self.cancelled)
+    def serve(self, keepers: set[str], previous: StoredRecord | None, first_round: int) -> None:
+        """If one is due, have a thread copy the state to a file, and another upload that."""
+        replica, ranks, is_due = self._replica, self._ranks, False
+        if not self.is_busy() and ranks.rank == 0:
+            with suppress(StoreError):
+                is_due = self._is_due(keepers, previous, first_round)
+        if not any(ranks.all_gather(is_due, bool)):
+            return
+        head, round = next(pieces := replica.write(None)), replica.standing().round
+        own = tag(replica.name).hex() + secrets.token_hex(8), pytree.count_pieces(head)
+        tokens, counts = zip(*ranks.all_gather(own, tuple[str, int]), strict=True)
+        new = Snapshot(round, tokens[0], counts, previous.total_bytes if previous else 0)
+        self._resting_until, self.cancelled = 0, Event()
+        framed = envelope.wrap_pieces(chain([head], pieces), _PIECES, None)
+        wanted = takewhile(lambda _: not self.cancelled.is_set(), framed)
+        spool = SpooledTemporaryFile(1)  # It opens at the first write.  # noqa: SIM115
+        write = partial(list[int], (spool.write(piece.data) for piece in wanted))
+        written = replica.start_aside(write, "diloco-sparse-spool", holds=True)
+        send = partial(self._send, new, spool, written.result)
         self.upload = Thread(target=send, name="diloco-sparse-snapshot", daemon=True)
         self.upload.start()
 
-    def _send(self, new: Snapshot, spool: IO[bytes], sizes: list[int], cancelled: Event) -> None:
+    def _send(self, new: Snapshot, spool: IO[bytes], written: Callable[[], list[int]]) -> None:
         """Upload this rank's part. The first rank then announces the snapshot."""
         log, rank = self._log, self._ranks.rank
         pauses = wait_exponential(FIRST_PAUSE, LONGEST_PAUSE)
 
         @retry(retry=retry_if_exception_type((StoreError, FileNotFoundError)), wait=pauses)
         def persist(task: Callable[..., object], *arguments: object) -> None:
-            if not cancelled.is_set():
+            if not self.cancelled.is_set():
                 task(*arguments)
 
         def put(number: int) -> None:
@@ -114,13 +121,19 @@ class Snapshots:
         with suppress(StoreError):  # An island's tokens begin alike. It may have died in an upload.
             own, whole = f"-{new.token[:8]}", [each.token for each in (new, *log.snapshots())]
             log.store.prune("snapshots", lambda p: own in p and all(t not in p for t in whole))
-        with spool:
-            list(at_once(partial(persist, put), range(len(sizes) - 1), _AT_ONCE))
-            persist(put, len(sizes) - 1)  # The last tells the first rank that all are there.
-        if rank == 0:
-            for other, count in list(enumerate(new.pieces))[1:]:
-                persist(log.store.size, new.path(other, count - 1))
-            persist(_announce, log, new)
+        try:
+            with spool:
+                sizes = written()
+                spool.flush()
+                list(at_once(partial(persist, put), range(len(sizes) - 1), _AT_ONCE))
+                persist(put, len(sizes) - 1)  # The last tells the first rank that all are there.
+            if rank == 0:
+                for other, count in list(enumerate(new.pieces))[1:]:
+                    persist(log.store.size, new.path(other, count - 1))
+                persist(_announce, log, new)
+        except Exception as error:  # The other ranks learn of it in `is_busy`.
+            log.warn(f"no snapshot could be taken by way of $TMPDIR: {error}")
+            self._resting_until = new.round + _ROUNDS_AFTER_FAILURE
 
 
 def _announce(log: Log, new: Snapshot) -> None:

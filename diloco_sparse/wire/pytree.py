@@ -1,9 +1,12 @@
 """Nested state, such as a `state_dict`, as a skeleton and raw tensors, without pickle."""
 
 import math
+import os
 import secrets
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from tempfile import NamedTemporaryFile
 from typing import Any
 
 import msgspec
@@ -13,11 +16,11 @@ from torch import Tensor
 
 from diloco_sparse import shards
 from diloco_sparse.errors import FormatError, MismatchError
-from diloco_sparse.wire import primitives
-from diloco_sparse.wire.primitives import Bytes, Shape, concatenate, pack, unpack
+from diloco_sparse.wire.primitives import Bytes, Shape, as_bytes, concatenate, pack, unpack
 
 _PIECE, MAX_PIECE = 2**24, 2**26
 """The bytes of a piece that is written, and the most of one that is read."""
+_LEAST_FILE = 2**20
 _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (OrderedDict, Counter, dict)}
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set)}
 _DTYPES = {
@@ -47,6 +50,16 @@ class Spec(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_fields=T
     def empty(self) -> Tensor:
         return torch.empty(self.shape, dtype=_DTYPES[self.dtype], device="cpu")
 
+    def mapped(self) -> tuple[Tensor, Tensor]:
+        """Room in a temporary file, or else in memory: a view to fill, and a copy-on-write one."""
+        if self.nbytes >= _LEAST_FILE and hasattr(os, "posix_fallocate"):
+            with suppress(OSError), NamedTemporaryFile() as file:
+                os.posix_fallocate(file.fileno(), 0, self.nbytes)  # Or a full disk is a SIGBUS.
+                size, dtype = math.prod(self.shape), _DTYPES[self.dtype]
+                shared = torch.from_file(file.name, True, size, dtype=dtype).view(self.shape)
+                return shared, torch.from_file(file.name, False, size, dtype=dtype).view(self.shape)
+        return (tensor := self.empty()), tensor
+
 
 class _Manifest(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
     nonce: bytes
@@ -58,7 +71,7 @@ def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:
     """Split state into a skeleton and its tensors by path. An unsupported type is a TypeError."""
     tensors: dict[str, Tensor] = {}
 
-    def walk(node: object, path: str) -> object:
+    def walk(node: Any, path: str) -> object:
         if isinstance(node, np.generic):
             node = node.item()
         if node is None or type(node) in (bool, float, str, bytes):
@@ -71,11 +84,10 @@ def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:
         if shards.is_sharded(node):
             tensors[path] = shards.local(node)
             return ["shard", [path, shards.describe(node)]]
-        if type(node) in (Tensor, torch.nn.Parameter):
-            assert isinstance(node, Tensor)
-            if node.layout == torch.strided and str(node.dtype) in _DTYPES:
-                tensors[path] = node.detach()
-                return ["tensor", path]
+        is_plain = type(node) in (Tensor, torch.nn.Parameter) and node.layout == torch.strided
+        if is_plain and str(node.dtype) in _DTYPES:
+            tensors[path] = node.detach()
+            return ["tensor", path]
         if isinstance(node, torch.dtype):
             return ["dtype", str(node)]
         if isinstance(node, dict):
@@ -121,8 +133,13 @@ def unflatten(skeleton: bytes, tensors: dict[str, Tensor], templates: Iterable[T
 def to_pieces(skeleton: bytes, tensors: Mapping[str, Tensor]) -> Iterator[Bytes]:
     """A manifest, and then the tensors' bytes in pieces of one size."""
     specs = [Spec.of(path, tensor) for path, tensor in tensors.items()]
-    yield primitives.as_bytes(pack(_Manifest(secrets.token_bytes(16), skeleton, specs)))
-    yield from map(concatenate, _views(tensors.values()))
+    yield as_bytes(pack(_Manifest(secrets.token_bytes(16), skeleton, specs)))
+    yield from (concatenate(v.cpu().numpy() for v in views) for views in _views(tensors.values()))
+
+
+def count_pieces(first: Bytes) -> int:
+    """How many pieces there are in all, as the first one tells."""
+    return 1 + math.ceil(sum(s.nbytes for s in unpack(first, _Manifest, "manifest").specs) / _PIECE)
 
 
 def from_pieces(pieces: Iterator[Bytes], limit: int) -> tuple[bytes, dict[str, Tensor]]:
@@ -131,13 +148,14 @@ def from_pieces(pieces: Iterator[Bytes], limit: int) -> tuple[bytes, dict[str, T
     if sum(spec.nbytes for spec in manifest.specs) > limit:
         # Trying again would not help, and would keep the other islands from their rounds.
         raise MismatchError(f"another island's state is past the limit, {limit} bytes")
-    tensors = {spec.path: spec.empty() for spec in manifest.specs}
-    for number, views in enumerate(_views(tensors.values()), 1):
+    rooms = {spec.path: spec.mapped() for spec in manifest.specs}
+    for number, views in enumerate(_views(room for room, _ in rooms.values()), 1):
         if (data := next(pieces, None)) is None or len(data) != sum(map(len, views)):
             raise FormatError(f"piece {number} of a state is missing or has the wrong length")
         for view in views:
-            view[:], data = data[: len(view)], data[len(view) :]
-    return manifest.skeleton, tensors
+            view.numpy()[:], data = data[: len(view)], data[len(view) :]
+    # An optimizer may keep what it loads, and its steps must not be written to the disk.
+    return manifest.skeleton, {path: private for path, (_, private) in rooms.items()}
 
 
 def check_tensors(what: str, given: Mapping[str, Any], expected: Mapping[str, Tensor]) -> None:
@@ -153,12 +171,11 @@ def check_tensors(what: str, given: Mapping[str, Any], expected: Mapping[str, Te
             raise MismatchError(f"{what} {name!r} has shape {found}, not {list(tensor.shape)}")
 
 
-def _views(tensors: Iterable[Tensor]) -> Iterator[list[Bytes]]:
-    """The tensors' bytes, cut and packed into pieces of one size."""
-    views: list[Bytes] = []
-    room = _PIECE
+def _views(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """The tensors' bytes where they lie, cut and packed into pieces of one size."""
+    views, room = list[Tensor](), _PIECE
     for tensor in tensors:
-        data = primitives.tensor_bytes(tensor)
+        data = tensor.detach().contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
         while len(data):
             views.append(data[:room])
             data, room = data[room:], room - len(views[-1])

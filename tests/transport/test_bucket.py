@@ -1,7 +1,10 @@
 """What only a bucket does: catching up from its log, snapshots, and a store that misbehaves."""
 
 import copy
+import errno
+import queue
 import shutil
+import tempfile
 import threading
 import time
 from contextlib import ExitStack, nullcontext
@@ -24,6 +27,7 @@ from diloco_sparse.ranks import RankGroup
 from diloco_sparse.transport.base import Deadline
 from diloco_sparse.transport.bucket_log import Log
 from diloco_sparse.transport.bucket_rounds import BucketTransport
+from diloco_sparse.transport.quorum import tag
 from diloco_sparse.wire import pytree
 from tests.support.faults import train_all
 from tests.support.islands import Pushed, Site, in_group, mlp, nesterov, noise, same_bits, together
@@ -169,6 +173,73 @@ def test_an_island_that_dies_in_every_upload_leaves_no_pile(island, folder, monk
         a.train(3).finish()
     leave(a)
     assert not list(folder.rglob("*#*"))
+
+
+@pytest.fixture
+def spools(monkeypatch):
+    """Each snapshot's file opens once this queue has None, or fails by an error from it."""
+    answers, create = queue.Queue(), tempfile.TemporaryFile
+
+    def opening(**options):
+        if error := answers.get(timeout=30):
+            raise error
+        return create(**options)
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", opening)
+    return answers
+
+
+@pytest.mark.parametrize("delay", [0, 1])
+def test_training_goes_on_beside_a_snapshot_and_the_next_commit_waits(
+    island, folder, spools, delay
+):
+    a = island("a", outer=nesterov, fragment_sync_delay=delay).train(3)
+    expected = a.saved("anchor")
+    a.train(2)
+    threading.Timer(0.3, spools.put, [None]).start()
+    a.train(1).finish()
+    for path in folder.glob("log/*"):
+        path.unlink()
+    reader = island("r", model=mlp(3), outer=nesterov, read_only=True, lease=0.1)
+    with pytest.raises(FormatError, match="no snapshot leads past"):
+        reader.diloco.catch_up()
+    assert reader.diloco.round == 1 and same_bits(reader.weights(), expected)
+
+
+def test_a_full_disk_on_one_rank_passes_the_snapshots_to_another_island(folder, spools, caplog):
+    def ranks_of(name):
+        link = partial(BucketTransport, Bucket(folder, min_islands=2, lease=1, snapshot_every=2))
+        return in_group(2, lambda g, _: Site(link(RankGroup(g)), 0, name=name))
+
+    def snapshots():
+        return log.manifest() and log.snapshots()
+
+    for answer in OSError(errno.ENOSPC, "the disk is full"), *20 * [None]:
+        spools.put(answer)
+    sites, log = ranks_of("a") + ranks_of("b"), Log(folder, None)
+    together(*(lambda s=s: s.train(6).finish() for s in sites))
+    assert "the disk is full" in caplog.text and not snapshots()
+    wait_for(lambda: any(seat.lacks_room for seat in log.seats().values()))
+    sites[2].diloco._transport._session.roster.look()
+    together(*(lambda s=s: s.train(3).finish() for s in sites))
+    leave(*sites)
+    assert {snapshot.token[:8] for snapshot in snapshots()} == {tag("b").hex()}
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_late_steps_survive_a_copy_with_or_without_a_disk(island, monkeypatch, has_room):
+    start, moves = torch.zeros(512, 512), [noise(seed, 1.0, (512, 512)) for seed in range(2)]
+    a, b = (island(name, start, compressor="dense", snapshot_every=1) for name in "ab")
+    a.push(start).diloco.finish()
+    b.diloco.catch_up()
+    for _ in range(3):  # The second snapshot deletes the updates that `b` has missed.
+        a.push(moves[0]).diloco._transport.flush(Deadline("a", 0, 30))
+    leave(a)
+    if not has_room:
+        monkeypatch.setattr(tempfile, "tempdir", "/nonexistent")
+    b.push(moves[1])
+    assert b.reports[-1].healed == "copy"
+    torch.testing.assert_close(b.anchor, -3 * moves[0] - moves[1])
 
 
 def test_an_update_crosses_a_link_that_keeps_breaking(island, server):

@@ -1,8 +1,10 @@
 """Round trips, refusals and fuzzing of every decoder."""
 
 import struct
+import sys
 import tracemalloc
 from collections import Counter, OrderedDict
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -289,3 +291,13 @@ def test_a_list_that_claims_billions_of_items_allocates_nothing():
         unpack(b"\xdd\x7f\xff\xff\xff", list[int], "list")
     assert tracemalloc.get_traced_memory()[1] < 2**20
     tracemalloc.stop()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reserves a file's room")
+def test_large_tensors_arrive_in_files_that_later_writes_leave_alone():
+    sent = {"odd": torch.ones(3, dtype=torch.int8), "large": torch.arange(2.0**18).view(4, -1)}
+    _, received = pytree.from_pieces(pytree.to_pieces(b"", sent), 2**21)
+    assert all(torch.equal(received[path], tensor) for path, tensor in sent.items())
+    start = f"{received['large'].data_ptr():x}-"
+    (line,) = (x for x in Path("/proc/self/maps").read_text().splitlines() if x.startswith(start))
+    assert " rw-p " in line and line.endswith("(deleted)")
