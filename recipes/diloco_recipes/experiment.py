@@ -127,10 +127,10 @@ def _plan(config: Config, corpus: Corpus) -> Iterator[tuple[str, str]]:
 
 def _describe_compute(config: Config) -> str:
     device = models.pick_device(config, 0)
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     if models.uses_bf16(config, device):
-        return f"BF16 autocast on {hardware}, with FP32 weights"
-    return f"FP32 on {hardware}" + ", which has no BF16 instructions" * (config.compute == "auto")
+        return f"BF16 autocast on {models.hardware(device)}, with FP32 weights"
+    lacks_bf16 = config.compute == "auto" and device.type != "mps"
+    return f"FP32 on {models.hardware(device)}" + ", which has no BF16 instructions" * lacks_bf16
 
 
 def _train(config: Config, command: str, console: Console) -> None:
@@ -283,8 +283,7 @@ def export(config: Config, output: Path, console: Console) -> None:
 def _export_newest(output: Path, weights: str | None, job: Job, _: OnStep) -> str:
     """An island that trains nothing. `weights` is the one agreed setting that needs the data."""
     config, device = job.config, torch.device("cpu")
-    groups, module = network.form_groups(job, device), models.build_model(config)
-    wrapped = models.distribute_model(module, config, device, groups.compute)
+    module, wrapped = models.place_model(config, device, groups := network.form_groups(job, device))
     bucket = Bucket(str(config.site.bucket), island_group=groups.ranks.backend, read_only=True)
     diloco = build_diloco(job, bucket, wrapped, [torch.optim.SGD(models.trainable(module))])
     diloco.require_same({runs.WEIGHTS: weights} if weights else {})

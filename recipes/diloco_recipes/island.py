@@ -19,6 +19,7 @@ from diloco_recipes.grpo import Grpo
 from diloco_recipes.launch import Halt, Job, OnStep
 from diloco_recipes.network import connect, form_groups, local_ranks
 from diloco_recipes.records import RunLogger, start_wandb
+from diloco_recipes.runs import BASE
 from diloco_recipes.schema import Config, InnerConfig, Pooled
 from diloco_recipes.sites import DataShare, SiteData
 from diloco_sparse import SparseDiLoCo, naming, shards
@@ -57,9 +58,8 @@ class _Island:
         self.halt, self.sites = Halt(self.ranks), SiteData(job)
         self.checkpoints = outputs.Checkpoints(job.folder / "checkpoints", self.ranks)
         self.position, self.steps_since_round = _Position(), 0
-        self.model = model = models.build_model(config).train()
-        wrapped = models.distribute_model(model, config, device, groups.compute)
-        self.inner = build_inner(model, config.inner)
+        model, wrapped = models.place_model(config, device, groups)
+        self.model, self.inner = model.train(), build_inner(model, config.inner)
         # Pooled training reads each island's part of a stream.
         train, readers = job.corpus.train, len(config.pool) if isinstance(config, Pooled) else 1
         cursors = [Cursor(train, config.seed) for _ in range(readers) if isinstance(train, Stream)]
@@ -71,7 +71,7 @@ class _Island:
             peers,
             wrapped,
             self.inner.values(),
-            backup_device=device if config.backup_device == "cuda" else None,
+            backup_device={"auto": None, "cpu": "cpu", "cuda": device}[config.backup_device],
             on_round=self.log.on_round,
             weight=1.0 if config.weight == "equal" else self._weight,
         )
@@ -179,9 +179,13 @@ class _Island:
 
     @torch.no_grad()
     def _evaluate(self) -> None:
-        """Evaluate the shared weights in FP32, as BF16 would hide a dense run's small updates."""
+        """Evaluate the shared weights in FP32, as BF16 would hide a dense run's small updates.
+
+        FSDP2 gathers weights in one precision only, so a sharded model evaluates as it trains.
+        """
         self.model.eval()
-        with self.diloco.shared_weights():
+        as_trained = models.autocast(self.config, self.model.device)
+        with self.diloco.shared_weights(), as_trained if self.config.is_sharded else nullcontext():
             held_out = self.task.evaluate()
         self.model.train()
         self.log.on_evaluation(self.diloco.round, held_out)
@@ -206,10 +210,12 @@ class _Island:
         if (saved := self.checkpoints.load(self._state)) is None:
             return False
         self.model.load_state_dict(self.model.state_dict() | saved["model"])
+        for optimizer in self.inner.values():
+            optimizer.state.clear()  # Or a GPU would hold it beside the loaded one.
         for key, part in self.parts.items():
             part.load_state_dict(saved[key])
-        for optimizer in self.inner.values():
-            for state in optimizer.state.values():  # These are still mapped from the file.
+        for optimizer in self.inner.values() if self.ranks.size == 1 else ():
+            for state in optimizer.state.values():  # A lone rank's is still mapped from the file.
                 state.update({name: tensor.clone() for name, tensor in state.items()})
         self.position = _Position(**saved["position"])
         logger.warning("resuming from the checkpoint at step %d", self.position.step)
@@ -374,4 +380,6 @@ def build_diloco(
         **options,
     )
     diloco.require_same({"run's name": str(config.name)} | naming.settings(model))
+    if any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
+        diloco.require_same({BASE: "false"})
     return diloco

@@ -1,8 +1,13 @@
 """Loads a Hugging Face model with its adapters, and splits it into shards and fragments."""
 
+import ctypes
+import math
+import mmap
 import multiprocessing
+import os
 import warnings
-from contextlib import nullcontext, suppress
+from collections.abc import Iterable
+from contextlib import ExitStack, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,17 +16,23 @@ import torch
 import transformers
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from diloco_recipes.errors import InputError, blaming
+from diloco_recipes.network import Groups
 from diloco_recipes.schema import Config
-from diloco_sparse import naming
+from diloco_sparse import naming, shards
 from diloco_sparse.patches import processor_files
+from diloco_sparse.ranks import RankGroup
 
 _ROUTERS = "Llama4Router", "PhimoeTopKRouter"
 """They are linear layers that return several tensors, so peft would wrap them and then fail."""
+_trim_heap = getattr(ctypes.CDLL(None), "malloc_trim", lambda _: 0)
+"""Gives freed memory back. glibc would keep the holes that whole matrices leave in its heap."""
 
 
 class ModelSize(NamedTuple):
@@ -171,13 +182,18 @@ def pick_device(config: Config, slot: int) -> torch.device:
         return torch.device("cuda", slot % torch.cuda.device_count())
     if config.device == "cuda":
         raise InputError("device=cuda: torch sees no GPU here")
-    return torch.device("cpu")
+    may_use_mps = config.device == "auto" and config.ranks == 1  # MPS has no collectives.
+    return torch.device("mps" if may_use_mps and torch.backends.mps.is_available() else "cpu")
+
+
+def hardware(device: torch.device) -> str:
+    return {"cpu": "the CPU", "mps": "MPS"}.get(device.type) or torch.cuda.get_device_name(device)
 
 
 def check_devices(config: Config, ranks_here: int) -> None:
-    if (on_cpu := pick_device(config, 0).type == "cpu") and config.backup_device == "cuda":
-        raise InputError("backup_device=cuda: this run trains on the CPU")
-    if not on_cpu and ranks_here > (count := torch.cuda.device_count()):
+    if (device := pick_device(config, 0)).type != "cuda" and config.backup_device == "cuda":
+        raise InputError(f"backup_device=cuda: this run trains on {hardware(device)}")
+    if device.type == "cuda" and ranks_here > (count := torch.cuda.device_count()):
         raise InputError(f"ranks={config.ranks}: each needs a GPU, and torch sees {count} here")
 
 
@@ -188,29 +204,111 @@ def uses_bf16(config: Config, device: torch.device) -> bool:
     if device.type == "cuda":
         with torch.cuda.device(device):  # torch answers for the current GPU.
             return bool(torch.cuda.is_bf16_supported(including_emulation=False))
-    return bool(torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported())
+    has_bf16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return device.type == "cpu" and bool(has_bf16)
 
 
 def autocast(config: Config, device: torch.device) -> torch.autocast:
     return torch.autocast(device.type, torch.bfloat16, uses_bf16(config, device))
 
 
-def distribute_model(model: nn.Module, config: Config, device: torch.device, ranks: Any) -> Any:
-    """Move the model to the devices of the process group, and return what a step must call."""
-    if ranks is None:
-        return model.to(device)
-    if config.parallel == "ddp":
-        # This option also keeps the buckets as they are. Otherwise a process's first step would
-        # add the gradients up in another order, and a resumed run would differ in its last bits.
-        ddp = nn.parallel.DistributedDataParallel
-        return ddp(model.to(device), process_group=ranks, find_unused_parameters=True)
-    mesh = DeviceMesh.from_group(ranks, device.type)
-    kinds = getattr(model, "_no_split_modules", None) or ()
-    blocks = [module for module in model.modules() if type(module).__name__ in kinds]
-    for module in (*reversed(blocks), model):
+def place_model(config: Config, device: torch.device, groups: Groups) -> tuple[Any, Any]:
+    """Build this rank's part of the model on its device. Returns it, and what a step must call."""
+    if config.is_sharded:
+        return (model := _build_sharded(config, device, groups)), model
+    _narrow_base(model := build_model(config), config, groups.ranks)
+    inside = {module for block in _blocks(model) for module in block.modules()}
+    for module in inside:  # A recomputed block skips its own hooks, so its parts have them too.
+        _widen_during(module, module.modules())
+    _widen_during(model, set(model.modules()) - inside)
+    if groups.compute is None:
+        return model.to(device), model
+    # This option also keeps the buckets as they are. Otherwise a process's first step would
+    # add the gradients up in another order, and a resumed run would differ in its last bits.
+    ddp = nn.parallel.DistributedDataParallel
+    return model, ddp(model.to(device), process_group=groups.compute, find_unused_parameters=True)
+
+
+def _build_sharded(config: Config, device: torch.device, groups: Any) -> Any:
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Its threads would read the whole model ahead.
+    rows = _OwnRows(groups.ranks)
+    with rows, register_module_parameter_registration_hook(lambda _, __, new: rows.turn_to(new)):
+        model = build_model(config)
+    mesh = DeviceMesh.from_group(groups.compute, device.type)
+    dtype = torch.bfloat16 if uses_bf16(config, device) else torch.float32
+    policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for module in (*reversed(_blocks(model)), model):
+        _narrow_base(module, config, groups.ranks)
         # Reshard the root too, or it would keep its full weights after an evaluation.
-        fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
+        _trim_heap(0)
     return model
+
+
+class _OwnRows(TorchFunctionMode):
+    """While a model is built, keeps only the rows of each matrix that FSDP2 will give this rank.
+
+    The others read as zeros, from pages that take no memory until they are written. Unlike the meta
+    device, this lets transformers and peft convert, tie and seed weights as they do for one rank.
+    """
+
+    def __init__(self, ranks: RankGroup) -> None:
+        self._ranks = ranks
+        self._whole: nn.Parameter | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.equal:  # transformers ties stored weights only if all their rows agree.
+            self.turn_to(None)
+            return all(self._ranks.all_gather(func(*args), bool))
+        if isinstance(result := func(*args, **kwargs or {}), nn.Parameter):  # It was written to.
+            self.turn_to(result)
+        return result
+
+    def turn_to(self, parameter: nn.Parameter | None) -> None:
+        """Cut the one before. The latest stays whole, as an initializer may read what it drew."""
+        done, self._whole = self._whole, parameter
+        if done is None or done is parameter or done.is_meta or done.ndim < 2 or not done.numel():
+            return
+        pages = mmap.mmap(-1, done.nbytes, access=mmap.ACCESS_COPY)
+        kept = torch.frombuffer(pages, dtype=done.dtype).view(done.shape)
+        count = math.ceil(len(done) / self._ranks.size)
+        own = slice(self._ranks.rank * count, (self._ranks.rank + 1) * count)
+        kept[own] = done.data[own]
+        done.data = kept
+        _trim_heap(0)
+
+
+def _blocks(model: nn.Module) -> list[nn.Module]:
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    return [module for module in model.modules() if type(module).__name__ in kinds]
+
+
+def _narrow_base(module: nn.Module, config: Config, ranks: RankGroup) -> None:
+    """Keep frozen matrices in BF16 if that is exact. Sites compare them, so hardware has no say."""
+    if config.lora.rank is None or config.lora.fp32_base:
+        return
+    for matrix in module.parameters():
+        if matrix.ndim > 1 and not matrix.requires_grad and not shards.is_sharded(matrix):
+            narrow = matrix.bfloat16()
+            if all(ranks.all_gather(torch.equal(matrix, narrow.float()), bool)):
+                matrix.data = narrow
+
+
+def _widen_during(caller: nn.Module, modules: Iterable[nn.Module]) -> None:
+    """Outside autocast, let a call compute with FP32 copies of these modules' BF16 matrices."""
+    held = ((each, *own) for each in modules for own in each.named_parameters(recurse=False))
+    narrow = [(each._parameters, name, p) for each, name, p in held if p.dtype == torch.bfloat16]
+
+    def widen(*_: object) -> None:
+        for parameters, name, own in narrow:
+            if parameters.get(name) is own and not torch.is_autocast_enabled(own.device.type):
+                parameters[name] = nn.Parameter(own.float(), requires_grad=False)
+                undo.callback(parameters.update, {name: own})
+
+    undo = ExitStack()
+    if narrow:
+        caller.register_forward_pre_hook(widen)
+        caller.register_forward_hook(lambda *_: undo.close(), always_call=True)
 
 
 def split_model(model: nn.Module, count: int) -> list[nn.Module]:

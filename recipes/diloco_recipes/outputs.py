@@ -271,7 +271,7 @@ def weights_digest(model: nn.Module) -> str:
     """The digest of the model's unsharded parameters. Every rank calls this."""
     digest = xxhash.xxh3_64()
     for parameter in model.parameters():
-        digest.update(shards.whole(parameter).cpu().contiguous().numpy().data)
+        digest.update(shards.whole(parameter).cpu().float().contiguous().numpy().data)
     return digest.hexdigest()
 
 
@@ -280,6 +280,9 @@ def export_model(job: Job, model: nn.Module, folder: Path) -> None:
 
     If it cannot be written there, it is written to the temporary one, and the error says so.
     """
+    if any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
+        # A merge into BF16 would round the adapters' changes away. Shards must stay on their GPUs.
+        model.to(None if job.config.is_sharded else "cpu", torch.float32)
     parts = {"model.safetensors": saved_form(model, merge_adapters=True, keep=job.rank == 0)}
     if job.config.lora.rank is not None:
         adapter = saved_form(model, merge_adapters=False, keep=job.rank == 0)

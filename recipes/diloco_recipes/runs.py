@@ -37,10 +37,12 @@ MAY_CHANGE = (
     *("rl.workers", "rl.timeout", "rl.train_prompts", "rl.rollout_prompts"),
 )
 """The settings that a resume may change. Most of them depend on the machines and the links."""
-_INHERITED = "outer.", "weight", "data.held_out_sequences", "text_only"
+_INHERITED = "outer.", "weight", "data.held_out_sequences", "text_only", "lora.fp32_base"
 """If one of these is unset, it is taken from the run's folder, or else from the run's bucket."""
 WEIGHTS = "setting weight"
 """The label under which sites compare an unset `weight`. Buckets store it and the text under it."""
+BASE = "setting lora.fp32_base"
+"""The label that sites have if they hold a frozen model in BF16."""
 _FP32, _BF16 = 4, 2
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -114,7 +116,8 @@ def started_with(config: Config) -> dict[str, Any]:
     if (manifest := read_json(run_folder(config) / "run.json", _Manifest)) is None:
         return {}
     older = {"outer.optimizer": "sgd"} if manifest.version == 1 else {}
-    return {"command": manifest.command, "text_only": True} | manifest.settings | older
+    missing = {"text_only": True, "lora.fp32_base": True}  # What runs did before these keys.
+    return {"command": manifest.command} | missing | manifest.settings | older
 
 
 def bucket_settings(config: Config) -> dict[str, Any]:
@@ -128,6 +131,8 @@ def bucket_settings(config: Config) -> dict[str, Any]:
             agreed = Bucket(config.site.bucket, read_only=True).settings(read_key(config) or NO_KEY)
     if agreed and WEIGHTS not in agreed:
         stored["weight"] = "equal"
+    if agreed and BASE not in agreed:
+        stored["lora.fp32_base"] = True
     if agreed and not any(label.startswith(naming.SETTING) for label in agreed):  # Before 0.4.
         stored["text_only"] = True
     for label in ("outer optimizer's", "outer optimizer 0's"):

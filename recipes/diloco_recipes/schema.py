@@ -77,6 +77,7 @@ class LoraConfig:
     alpha: Count | None = key(None, "Scale the adapters by `alpha / rank`; null is twice the rank.")
     targets: list[str] = key([], "Adapt modules whose names end so, or else all linear layers.")
     publish: Literal["adapter", "merged"] = key("adapter", "Use `merged` to publish all weights.")
+    fp32_base: bool | None = key(None, "Hold the frozen model in FP32, even where BF16 is exact.")
 
 
 @dataclass
@@ -163,8 +164,8 @@ class Config:
     fragment_update_alpha: Fraction = key(0.0, "Keep this share of an island's own weights.")
     seed: Seed = key(0, "Seed the data order, dropout, sampling and random weights.")
     seeds: list[Seed] = key([], "Give `compare` these seeds in place of `seed`.")
-    device: Literal["auto", "cpu", "cuda"] = key("auto", "Train on `cpu` or `cuda`; `auto` picks.")
-    backup_device: Literal["cpu", "cuda"] = key("cpu", "Use `cuda` to keep sync state on the GPU.")
+    device: Literal["auto", "cpu", "cuda"] = key("auto", "Set it, or try CUDA, MPS, then CPU.")
+    backup_device: Literal["auto", "cpu", "cuda"] = key("auto", "Keep sync state on this device.")
     compute: Literal["auto", "bf16", "fp32"] = key(
         "auto", "Autocast to `bf16` or keep `fp32`; `auto` follows the hardware; compare uses FP32."
     )
@@ -201,6 +202,10 @@ class Config:
     @property
     def between_sites(self) -> bool:
         return self.site.bucket is not None or self.site.lighthouse is not None
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.ranks > 1 and self.parallel == "fsdp"
 
     @property
     def local_islands(self) -> list[str]:
