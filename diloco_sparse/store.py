@@ -1,11 +1,15 @@
-"""Reads and writes the objects of a folder or a bucket, through obstore."""
+"""Reads and writes the objects of a folder or a bucket. Each appears whole or not at all."""
 
+import glob
 import os
 import re
+import secrets
+import shutil
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache, partial
 from importlib.util import find_spec
@@ -20,7 +24,6 @@ import obstore
 from obstore import exceptions
 from obstore.store import LocalStore, from_url
 
-from diloco_sparse.atomic import fsync
 from diloco_sparse.errors import FormatError, StoreError
 
 T = TypeVar("T")
@@ -222,6 +225,47 @@ class ObjectStore:
         with suppress(FileNotFoundError):  # Another writer has pruned it already.
             for written in (root / path, *folders) if writing else ():
                 fsync(written)
+
+
+@contextmanager
+def replacing(path: Path, *, sole_writer: bool = True) -> Iterator[Path]:
+    """Yield an unused path beside `path`, at which the block creates a file or a folder.
+
+    If the block succeeds, that is flushed to disk and renamed to `path`. Otherwise it is removed.
+    The rename replaces an existing file, but not a folder that has contents.
+    What killed writers have left is removed first: by a `sole_writer` at once, else after a day.
+    """
+    prefix = f".{path.name}.partial-"
+    for leftover in path.parent.glob(f"{glob.escape(prefix)}*"):
+        with suppress(FileNotFoundError):
+            if sole_writer or time.time() - leftover.stat().st_mtime > 24 * 3600:
+                _remove(leftover)
+    partial = path.with_name(prefix + secrets.token_hex(4))
+    try:
+        yield partial
+        for written in (*partial.rglob("*"), partial):
+            fsync(written)
+        partial.replace(path)
+        fsync(path.parent)
+    finally:
+        _remove(partial)
+
+
+def fsync(path: Path) -> None:
+    """Flush a file, or a folder if its mount allows that: some network mounts do not."""
+    with suppress(OSError) if path.is_dir() else nullcontext():
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _remove(path: Path) -> None:
+    """Remove a file or a folder. It raises nothing, which would hide why the write failed."""
+    shutil.rmtree(path, ignore_errors=True)
+    with suppress(OSError):
+        path.unlink()
 
 
 def start_daemon(function: Callable[[], T], name: str | None = None) -> Future[T]:

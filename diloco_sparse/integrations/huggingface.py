@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainingArguments
 
 from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, compress, naming, shards
-from diloco_sparse.atomic import replacing
+from diloco_sparse.store import replacing
 
 _VERSION = 1
 _STOCK = "transformers.", __name__  # Hooks from these modules use no weights between steps.

@@ -18,18 +18,23 @@ from numba.extending import intrinsic
 from numpy import float32, float64, int32, uint32, uint64
 from torch import Tensor
 
-from diloco_sparse.kernels import reference
 from diloco_sparse.kernels import table as tables
 from diloco_sparse.kernels.device import Floats, Ints, kernel
 from diloco_sparse.kernels.table import FOLDS, GROUP, Sgd, Shaping, Table, Tensors, Terms
 from diloco_sparse.rule import BLOCK, DAMPING, MAX_GAIN
 
+_Found = tuple[Ints, Ints, Ints]
 _DITHER_STRIDES = (np.arange(GROUP) * tables.STRIDE << 24).astype(int32)
 _ROWS, _COLUMNS = 4, 16
 """The part of a matrix product that is held in registers."""
 _INFINITY = 0x7F800000
 _threads = threading.local()
-take = reference.take  # It is only asked for a few weights.
+
+
+def take(table: Table, weights: Tensors, positions: Tensor, out: Tensor) -> None:
+    for row in table.rows:
+        own = slice(row.row, row.row + row.height)
+        out.numpy()[own] = weights.tensors[row.tensor].numpy().ravel()[positions.numpy()[own]]
 
 
 def sample(table: Table, anchor: Tensor, weights: Tensors, residual: Tensor | None) -> Tensor:
@@ -46,10 +51,10 @@ def surplus(table: Table, anchor: Tensor, residual: Any, shaping: Shaping, out: 
     return torch.from_numpy(_surplus(table.records, arrays, _arrays(*shaping[1:3]), *factors))
 
 
-def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> tuple[Ints, ...]:
+def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> _Found:
     """Each chunk's count, keys and levels where `floor(value * inverse + dither)` is not zero."""
     scratch = _scratch("entries", 3 * table.size).view(int32)
-    return _quantize(table.records, *_arrays(values, inverses), shift, scratch)
+    return _quantize(table.records, values.numpy(), inverses.numpy(), shift, scratch)
 
 
 def add(table: Table, target: Tensor, terms: Terms) -> None:
@@ -76,7 +81,7 @@ def checksum(table: Table, anchor: Tensor) -> Tensor:
 
 
 def land(table: Table, anchor: Tensor, weights: Tensors, snapshot: Any, alpha: float) -> None:
-    _land(table.records, *_arrays(anchor, weights, snapshot), float32(1 - alpha))
+    _land(table.records, float32(1 - alpha), *_arrays(anchor, weights, snapshot))
 
 
 def _arrays(*operands: Tensor | Tensors | None) -> tuple[Any, ...]:
@@ -232,7 +237,7 @@ def _to_mixer(matrix: Any, stretch: float32, factors: Floats, left: Any, right: 
     size, trace, energy = len(factors), float32(0), float32(0)
     for r in range(size):
         trace += matrix[r, r]
-    damping = float32(BLOCK / DAMPING / max(trace, 1e-35))
+    damping = float32(BLOCK / DAMPING / max(float(trace), 1e-35))
     for r in range(size):
         for c in range(r + 1):
             matrix[r, c] = matrix[c, r] = matrix[r, c] * damping + (r == c)
@@ -247,7 +252,7 @@ def _to_mixer(matrix: Any, stretch: float32, factors: Floats, left: Any, right: 
         energy -= matrix[r, r]
         for c in range(size):
             energy -= matrix[r, c] * matrix[r, c]
-    gain = np.sqrt(max(stretch**2 - 1, 0) / max(energy * DAMPING / BLOCK, MAX_GAIN**-2))
+    gain = np.sqrt(max(stretch**2 - 1, 0) / max(float(energy) * DAMPING / BLOCK, MAX_GAIN**-2))
     for r in range(size):
         for c in range(size):
             matrix[r, c] *= -float32(gain * factors[r])
@@ -267,7 +272,7 @@ def _phases(row: Any, shift: int) -> Ints:
 
 
 @kernel
-def _quantize(rows: Any, values: Floats, inverses: Floats, shift: int, scratch: Ints) -> Any:
+def _quantize(rows: Any, values: Floats, inverses: Floats, shift: int, scratch: Ints) -> _Found:
     """Find the senders by position, and then counting-sort them by the top byte of their dither."""
     counts, end, third = np.zeros(len(rows), int32), 0, len(scratch) // 3
     found, keys, levels = scratch[:third], scratch[third:], scratch[2 * third :]
@@ -286,8 +291,8 @@ def _quantize(rows: Any, values: Floats, inverses: Floats, shift: int, scratch: 
             group, lane = divmod(uint32(found[entry] + row.lead), uint32(GROUP))
             fraction = uint32(phases[group] + _DITHER_STRIDES[lane])
             level = np.floor(chunk[uint32(found[entry])] * inverse + _dither(fraction))
-            at, band = cursors[fraction >> 24], int32(fraction >> 24)
-            keys[at] = band * len(phases) + group
+            at = cursors[fraction >> 24]
+            keys[at] = int32(fraction >> 24) * len(phases) + group
             levels[at] = min(max(level, -tables.MAX_LEVEL), tables.MAX_LEVEL)
             cursors[fraction >> 24] = at + 1
         counts[nth] = count
@@ -401,7 +406,7 @@ def _checksums(rows: Any, anchors: Floats) -> Ints:
 
 
 @kernel
-def _land(rows: Any, anchors: Floats, addresses: Any, snapshots: Floats, share: float32) -> None:
+def _land(rows: Any, share: float32, anchors: Floats, addresses: Any, snapshots: Floats) -> None:
     for row in rows:
         anchor, live, snapshot = _of(anchors, row), _part(addresses, row), _of(snapshots, row)
         for i in range(len(live)):

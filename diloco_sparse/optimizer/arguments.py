@@ -18,12 +18,12 @@ from torch.optim import Optimizer
 from diloco_sparse import naming
 from diloco_sparse.compress.base import Compressor
 from diloco_sparse.compress.chunks import Layout, Param
+from diloco_sparse.kernels.device import Storage
 from diloco_sparse.keys import KeySource, require_key
 from diloco_sparse.optimizer.buffers import Buffer
 from diloco_sparse.optimizer.fragment import Budget, Fragment, Members
 from diloco_sparse.optimizer.outer import Outer
 from diloco_sparse.optimizer.state import SharedState
-from diloco_sparse.optimizer.storage import Storage
 from diloco_sparse.ranks import Ownership, RankGroup, island_ranks
 from diloco_sparse.transport.base import Transport
 from diloco_sparse.transport.bucket import Bucket

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from diloco_sparse import compress, naming, shards
 from diloco_sparse.compress.surplus import InnerLoop
 from diloco_sparse.errors import WaitTimeoutError, require_number
+from diloco_sparse.kernels.device import Storage
 from diloco_sparse.keys import KeySource
 from diloco_sparse.optimizer import arguments, checkpoint, heal
 from diloco_sparse.optimizer.inner import Inner
@@ -26,7 +27,6 @@ from diloco_sparse.optimizer.publishing import Publishing
 from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.round import Advice, Round, local_weights
 from diloco_sparse.optimizer.state import PrivateState
-from diloco_sparse.optimizer.storage import Storage
 from diloco_sparse.ranks import Ownership
 from diloco_sparse.transport.base import Alone, Behind, Deadline, Ended, Outcome, Transport
 from diloco_sparse.transport.bucket import Bucket

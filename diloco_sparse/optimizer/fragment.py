@@ -13,11 +13,11 @@ from diloco_sparse.compress.chunks import Layout, Param
 from diloco_sparse.compress.surplus import Preparation, Surplus
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.kernels import device, reference
+from diloco_sparse.kernels.device import Storage
 from diloco_sparse.kernels.table import Deltas, Table, Tensors, Terms
 from diloco_sparse.optimizer import statistics
 from diloco_sparse.optimizer.buffers import Buffer, is_finite
 from diloco_sparse.optimizer.outer import Outer
-from diloco_sparse.optimizer.storage import Storage
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.wire import payload as wire
 from diloco_sparse.wire.payload import Blocks, Payload

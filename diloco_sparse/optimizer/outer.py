@@ -13,8 +13,8 @@ from torch.optim import SGD, Optimizer
 from diloco_sparse.compress.chunks import Layout, Param
 from diloco_sparse.errors import MismatchError
 from diloco_sparse.kernels import device
+from diloco_sparse.kernels.device import Storage
 from diloco_sparse.kernels.table import Sgd, Tensors
-from diloco_sparse.optimizer.storage import Storage
 from diloco_sparse.transport.quorum import OuterSettings, show
 
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}

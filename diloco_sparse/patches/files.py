@@ -14,11 +14,11 @@ from typing import BinaryIO
 import msgspec
 import numpy as np
 
-from diloco_sparse.atomic import replacing
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches.codec import Decoder, Encoder
 from diloco_sparse.patches.format import Attached, Patch
 from diloco_sparse.patches.tensors import DTYPES, FileBytes, Layout, Schema, Weights, require_same
+from diloco_sparse.store import replacing
 from diloco_sparse.wire.primitives import Shape, digest
 
 CONFIG, SINGLE, ADAPTER_CONFIG = "config.json", "model.safetensors", "adapter_config.json"

@@ -16,7 +16,6 @@ import msgspec
 import torch
 from torch import Tensor
 
-from diloco_sparse.atomic import replacing
 from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches import files as checkpoints
 from diloco_sparse.patches import tensors
@@ -26,6 +25,7 @@ from diloco_sparse.patches.format import Patch
 from diloco_sparse.patches.models import WITH_TOKENIZER, SavedView, has_tokenizer
 from diloco_sparse.patches.publications import Item, Publication
 from diloco_sparse.patches.tensors import Hashes, Model, Schema, SparseWrite, Tensors, Weights
+from diloco_sparse.store import replacing
 from diloco_sparse.wire.primitives import digest
 
 logger = logging.getLogger("diloco_sparse")

@@ -65,8 +65,9 @@ class Blocks:
 
     @classmethod
     def of(cls, blocks: Iterable[Block]) -> "Blocks":
-        listed, dtypes = list(blocks), (np.int32, np.int32, np.float32)
-        return cls(*(Ragged.of([b[i] for b in listed], dtype) for i, dtype in enumerate(dtypes)))
+        listed: list[Any] = list(blocks)
+        keys, levels = (Ragged.of([block[i] for block in listed], np.int32) for i in (0, 1))
+        return cls(keys, levels, Ragged.of([block.floats for block in listed], np.float32))
 
     def __iter__(self) -> Iterator[Block]:
         kinds = self.keys, self.levels, self.floats
@@ -198,8 +199,8 @@ def decode(data: Bytes, table: Table, version_1: Table | None = None) -> Payload
 
     def blocks(start: int, stop: int) -> Blocks:
         ends, kinds = offsets[start : stop + 1].T, ((keys, 0), (levels, 0), (floats, 2))
-        ragged = (Ragged(flat[ends[i, 0] : ends[i, -1]], ends[i] - ends[i, 0]) for flat, i in kinds)
-        return Blocks(*ragged, rows[start:stop, 3].tolist())  # type: ignore[call-arg]
+        parts = [Ragged(flat[ends[i, 0] : ends[i, -1]], ends[i] - ends[i, 0]) for flat, i in kinds]
+        return Blocks(parts[0], parts[1], parts[2], rows[start:stop, 3].tolist())
 
     statistics = list(blocks(count := len(table.chunks), len(rows)))
     return Payload(blocks(0, count), index.buffers, statistics, index.version)
@@ -221,7 +222,7 @@ def _check_index(index: _Index, rows: NDArray[np.int64], table: Table) -> None:
         raise FormatError("the payload is of other parts of the tensors than this rank holds")
     if len(index.rows) != len(sizes):
         raise FormatError(f"the payload has {len(index.rows)} chunks, not {len(sizes)}")
-    for i in np.flatnonzero(np.maximum(rows[:, 0], rows[:, 2]) > sizes):
+    for i in np.flatnonzero(np.maximum(rows[:, 0], rows[:, 2]) > sizes).tolist():
         raise FormatError(f"chunk {i} claims more values than its {sizes[i]} weights")
     for i, raw in index.buffers.items():
         if not 0 <= i < len(table.buffers) or len(raw) != table.buffers[i]:

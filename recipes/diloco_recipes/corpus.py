@@ -30,7 +30,7 @@ from diloco_recipes.models import build_tokenizer, stop_tokens
 from diloco_recipes.rows import BLOCKS, Example, python_reference, read_examples, read_prompts
 from diloco_recipes.schema import Config, DataConfig
 from diloco_recipes.sources import Source, find_source, format_of
-from diloco_sparse.atomic import replacing
+from diloco_sparse.store import replacing
 
 HELD_OUT = 8  # Sequences or prompts that a run holds out by default.
 ENOUGH_TOKENS = 8000  # A verdict needs this many held out. In the demo they give a gap to 0.5%.

@@ -30,11 +30,11 @@ from diloco_recipes.launch import Halt, Job
 from diloco_recipes.models import build_tokenizer
 from diloco_recipes.runs import read_json, write_json
 from diloco_sparse import Publication, Publisher, SparseDiLoCo, shards
-from diloco_sparse.atomic import replacing
 from diloco_sparse.errors import FormatError, StoreError
 from diloco_sparse.keys import NO_KEY
 from diloco_sparse.patches import PENDING, Store, saved_form
 from diloco_sparse.ranks import RankGroup
+from diloco_sparse.store import replacing
 
 _KEEP = 2
 _TEMPORARY_PREFIX = "diloco-sparse-checkpoint-"

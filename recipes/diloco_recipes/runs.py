@@ -25,8 +25,8 @@ from diloco_recipes.errors import InputError, writing
 from diloco_recipes.models import ModelSize
 from diloco_recipes.schema import Config, arms_of, flatten
 from diloco_sparse import Bucket, DiLoCoError, MismatchError, naming
-from diloco_sparse.atomic import replacing
 from diloco_sparse.keys import NO_KEY
+from diloco_sparse.store import replacing
 
 MAY_CHANGE = (
     *("name", "output", "publish", "lora.publish", "key_file", "site.", "wandb."),

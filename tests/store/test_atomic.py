@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from diloco_sparse.atomic import replacing
+from diloco_sparse.store import replacing
 
 
 def write_file(path):
