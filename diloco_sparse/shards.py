@@ -8,7 +8,7 @@ from torch.distributed._composable_state import _module_state_mapping
 
 
 def is_sharded(tensor: object) -> bool:
-    return hasattr(tensor, "device_mesh")
+    return type(tensor) not in (nn.Parameter, Tensor) and hasattr(tensor, "device_mesh")
 
 
 def local(tensor: Any) -> Tensor:
@@ -77,7 +77,8 @@ def like(template: Any, part: Tensor) -> Tensor:
 
 def version(tensor: Tensor) -> int:
     """Autograd's count of the writes to a tensor, and to its shard if it has one."""
-    return tensor._version + getattr(tensor, "_local_tensor", tensor)._version
+    is_plain = type(tensor) is nn.Parameter  # This runs for every tensor in every step.
+    return tensor._version + (0 if is_plain else getattr(tensor, "_local_tensor", tensor)._version)
 
 
 def reshard(models: Iterable[nn.Module]) -> None:

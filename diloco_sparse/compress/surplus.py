@@ -100,10 +100,8 @@ class Preparation:
         known = {name: (each, self.decays.get(name, 0)) for name, each in self.stretches.items()}
         pairs = [known.get(param.name, (0, 0)) for param in layout.params]
         rows = self.row_weights.float().numpy() if self.stretches else np.ones(1, np.float32)
-        table = device.put(np.array(pairs, np.float32), layout.device)
-        return Shaping(
-            weights, table, device.put(rows, layout.device), 1 / self.step_fraction, keep
-        )
+        table, factors = (device.put(a, layout.device) for a in (np.array(pairs, np.float32), rows))
+        return Shaping(weights, table, factors, 1 / self.step_fraction, keep)
 
 
 class Residual:

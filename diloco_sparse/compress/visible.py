@@ -36,6 +36,7 @@ _IDLE_STEP, _MIN_STEP = 2.0**-20, 2.0**-100
 """The step size of a tensor that is zero and has not been seen to move, and the least of any."""
 _AIM, _CALM = 0.9, 2 / 3
 """The share of `max_bytes` that a change of step sizes aims at, and below which they may fall."""
+_UNMOVED = *StepSize(), ()
 _BURST = 0.2
 """The bytes for each weight that halving a step size sends at once, at most."""
 
@@ -82,8 +83,8 @@ class Visible(base.PrecisionAware):
         undoing = rule.undoing(samples.undoing.tolist(), samples.sizes.tolist())
         estimates = samples.movement_rms.tolist(), samples.anchor_rms.tolist()
         for param, movement, weights in zip(surplus.layout.params, *estimates, strict=True):
-            *held, raised = state.get(param.name, (*StepSize(), ()))
-            size = StepSize(*held)
+            held, path, rounds, raised = state.get(param.name, _UNMOVED)
+            size = StepSize(held, path, rounds)
             if movement + weights <= MAX_VALUE:  # Otherwise the update will be refused.
                 size = _next(size.refined(movement, undoing), surplus, param, movement, weights)
             following[param.name] = *size, raised

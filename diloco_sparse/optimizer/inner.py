@@ -192,7 +192,7 @@ def _is_schedule_free(optimizer: Optimizer) -> bool:
 
 def _plain(state: Tensor) -> Tensor:
     """This rank's part of a state tensor. One that torchao has quantized is expanded."""
-    part = shards.local(state)
+    part = state if type(state) is Tensor and not state.requires_grad else shards.local(state)
     return part if type(part) is Tensor else part.dequantize()
 
 
