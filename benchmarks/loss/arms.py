@@ -114,8 +114,8 @@ def _train_islands(task, arm, model, data):
             lr, momentum = map(float, outer.split(","))
             sgd = torch.optim.SGD(own.parameters(), lr, momentum, nesterov=momentum > 0)
             options["outer_optimizer"] = sgd
-        if "delay" in flags:
-            options |= {"fragment_sync_delay": 2, "max_staleness": 4}
+        if delay := 2 * ("delay" in flags) + ("short" in flags):
+            options["fragment_sync_delay"] = delay
         if "repeating" in flags:  # As under the commands: equal steps, and a weight for the size.
             options["weight"] = len(batches)
             batches = batches[torch.arange(task.steps) % len(batches)]

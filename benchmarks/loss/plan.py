@@ -6,6 +6,8 @@ from benchmarks.loss.tasks import Task
 
 TUNED = "dense:1,0", "dense:1.4,0", "dense:0.7,0.5"
 """The outer steps among which dense DiLoCo's best is chosen."""
+DELAYS = "default+delay", "default+short"
+"""Results that land two steps late, and one step."""
 MIXED = "maths", "plays", "code"
 
 
@@ -51,12 +53,12 @@ REGIMES = [
         replace(SMALL, islands=3, texts=MIXED),
         (*TUNED, "default+bucket", "default+unweighted"),
     ),
-    Regime("3 islands, uneven data", UNEVEN, (*TUNED, "default+repeating")),
+    Regime("3 islands, uneven data", UNEVEN, (*TUNED, "default+repeating", *DELAYS)),
     Regime("8 islands", replace(SMALL, islands=8, batch=1, lr=2e-4), (*TUNED, "default+bucket")),
     Regime(
         "8 islands, four times the batch",
         replace(SMALL, islands=8, steps=128, lr=2e-4),
-        (*TUNED, "default+finer"),
+        (*TUNED, "default+finer", *DELAYS),
     ),
     Regime("from scratch", replace(SMALL, scratch=True, lr=4e-3, steps=512)),
     Regime("LoRA", replace(SMALL, lora=16, lr=2e-3)),

@@ -122,8 +122,10 @@ class Residual:
     def settle(self, surplus: "Surplus", transfer: Terms) -> None:
         """Do all of `accept` that changes nothing yet, which can then run behind training."""
         if self.spare is not None and (self.settled is None or self.settled[0] != transfer):
-            self.settled = transfer, self._add(self.spare, transfer, surplus.whole)
-            surplus.kept.clear()
+            try:
+                self.settled = transfer, self._add(self.spare, transfer, surplus.whole)
+            finally:  # Even if it was cut short, the spare no longer holds the surplus.
+                surplus.kept.clear()
 
     def accept(self, surplus: "Surplus", transfer: Terms) -> None:
         """Become the surplus plus a round's transfer. The anchor must not have moved yet."""

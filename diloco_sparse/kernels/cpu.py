@@ -117,7 +117,7 @@ def _start(anchor: Floats, dropped: int) -> Floats:
     bits = anchor.view(int32)
     bits = bits + int32((1 << dropped - 1) - 1) + (bits >> int32(dropped) & int32(1))
     normal = (bits & int32(-1 << dropped)).astype(int32).view(float32)
-    is_subnormal = np.abs(anchor) < tables.FP16_SMALLEST_NORMAL * (dropped == 13)
+    is_subnormal = np.abs(anchor) < 2.0**-14 * (dropped == 13)
     return np.where(is_subnormal, anchor + float32(0.75) - float32(0.75), normal)
 
 

@@ -128,13 +128,13 @@ def has_triton(device: torch.device) -> bool:
 
 
 class Storage:
-    """Allocates the state of these weights, which takes so many bytes for each.
+    """Allocates the state of a rank that trains these weights: `each` bytes for the `owned` ones.
 
     Without a `device`, it lies on their GPU if it fits. Where no kernels run, the host takes it.
     """
 
     def __init__(
-        self, weights: Sequence[Tensor], device: torch.device | None, nbytes: int, *, pin: bool
+        self, weights: Sequence[Tensor], owned: int, each: int, device: Any, pin: bool
     ) -> None:
         places = list({tensor.device for tensor in weights})
         self._gpu = places[0] if [place.type for place in places] == ["cuda"] else None
@@ -142,9 +142,8 @@ class Storage:
             free = torch.cuda.mem_get_info(self._gpu)[0] + torch.cuda.memory_reserved(self._gpu)
             to_come = 3 * sum(tensor.nbytes for tensor in weights)  # Gradients and Adam's moments.
             room = free - torch.cuda.memory_allocated(self._gpu) - to_come
-            fits = nbytes * sum(tensor.numel() for tensor in weights) <= _MOST_OF_THE_ROOM * room
-            device = self._gpu if fits else None
-        self.device = device if device and has_triton(device) else torch.device("cpu")
+            device = self._gpu if owned * each <= _MOST_OF_THE_ROOM * room else None
+        self.device: torch.device = device if device and has_triton(device) else torch.device("cpu")
         self._pins = pin and self._gpu is not None and self.device.type == "cpu"
         self._snapshot, self._arrival = self.zeros(0), list[Any]()
 
@@ -165,7 +164,7 @@ class Storage:
 
     def copy(self, targets: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
         """Copy weights to the snapshot. Neither may be touched until `wait`."""
-        if self._pins:
+        if self._pins and targets:
             with self.aside():
                 torch._foreach_copy_(list(targets), list(weights), non_blocking=True)
                 self._arrival = [self._stream.record_event()]

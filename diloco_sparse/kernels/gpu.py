@@ -1,7 +1,7 @@
 """The kernels of `cpu` in Triton, for FP32 and BF16 tensors. Only `quantize` waits.
 
 Each is one launch for a whole table. The grid has a row of programs for each chunk, as long as the
-largest needs, and those beyond their chunk's end return at once.
+largest needs. Those beyond their chunk's end touch no weight.
 """
 
 from typing import Any, TypeAlias
@@ -28,6 +28,7 @@ _RUN, _GROUPS, _BLOCK = map(tl.constexpr, (2048, 32, rule.BLOCK))
 """What one program takes: a run of weights, some groups of the dither, or a block of rows."""
 _LEVEL_BITS = tl.constexpr(9)
 """A level of so many bits crosses the bus in one word with its position."""
+_PINNED_INTS: dict[str, Any] = {"dtype": torch.int32, "device": "cpu", "pin_memory": True}
 _GROUP, _INVERSE_STRIDE = map(tl.constexpr, (tables.GROUP, tables.INVERSE_STRIDE))
 _MAX_LEVEL, _PRODUCTS, _FOLDS = map(tl.constexpr, (tables.MAX_LEVEL, tables.PRODUCTS, tables.FOLDS))
 _FIRST_MIXER, _SECOND_MIXER = map(tl.constexpr, tables.MIXERS)
@@ -79,13 +80,13 @@ def stage(deltas: Deltas, where: torch.device) -> None:
     if deltas.staged is not None:
         return
     (positions, places), (values, offsets) = deltas.positions, deltas.values
-    words = torch.empty(len(values) + 1, dtype=torch.int32, device="cpu", pin_memory=True)
+    is_levels = values.dtype == np.int32 and np.array_equal(places, offsets)
+    words = torch.empty(len(values) * is_levels + 1, **_PINNED_INTS)
 
     def pack(chunks: slice) -> bool:
         part = slice(offsets[chunks.start], offsets[chunks.stop])
         return cpu.pack(positions[part], values[part], _LEVEL_BITS.value, words.numpy()[part])
 
-    is_levels = values.dtype == np.int32 and np.array_equal(places, offsets)
     if is_levels and all(device.parallel_ranges(pack, offsets)):
         entries = [device.upload(words, where)]
     else:
@@ -104,7 +105,7 @@ def add(table: Table, target: Tensor, terms: Terms) -> None:
 
 def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
     add(table, total := torch.zeros_like(anchor), terms)
-    momenta = sgd.momenta.addresses() if sgd.momenta.device == anchor.device else None
+    momenta = device.upload(sgd.momenta.addresses(), anchor.device)  # All may be absent.
     _launch(_step, table, _runs(table), anchor, total, momenta, (sgd.settings, float(sgd.divisor)))
     return checksum(table, anchor)
 
@@ -120,15 +121,16 @@ def land(table: Table, anchor: Tensor, weights: Tensors, snapshot: Any, alpha: f
 
 
 def try_out(where: torch.device) -> None:
-    """Raise unless the hardest kernel compiles for a GPU, and computes there what it should."""
-    table = Table([Row(0, 0, 0, 0, 7000, height=70, width=100, down=100)])
+    """Raise unless a round's kernels compile for a GPU, and the hardest computes what it should."""
+    table, results = Table([Row(0, 0, 0, 0, 7000, height=70, width=100, down=100)]), []
     host = torch.arange(21000, dtype=torch.float32, device="cpu").square().sin().view(3, -1)
-    results = []
-    for run, (anchor, local, out) in (surplus, host.to(where)), (reference.surplus, host.clone()):
+    for run, (anchor, local, out) in (reference.surplus, host.clone()), (surplus, host.to(where)):
         shaping = Shaping(Tensors([local]), anchor.new_tensor([[1.4, 0.1]]), anchor.abs(), 1.0, 1.0)
         run(table, anchor, out, shaping, out)
         results.append(out.cpu())
     torch.testing.assert_close(*results, rtol=0.02, atol=0.02)
+    step(table, anchor, [], Sgd(out, Tensors([None]), 1.0))
+    land(table, anchor, shaping.weights, out, 0.0)
 
 
 def _launch(kernel: Any, table: Table, programs: int, first: Tensor, *others: object) -> None:
@@ -167,7 +169,9 @@ def _panel(table: Value, rows: Value, left: Value) -> Value:
     """Where a square panel of the chunk's matrix lies in the chunk, and which elements exist."""
     rows, columns = rows[:, None], left + tl.arange(0, _BLOCK)[None, :]
     inside = (rows < _field(table, _HEIGHT)) & (columns < _field(table, _WIDTH))
-    return rows * _field(table, _DOWN) + columns * _field(table, _ACROSS), inside
+    i = rows * _field(table, _DOWN) + columns * _field(table, _ACROSS)
+    # This only lays a warp along the rows. Without a known alignment, no access is vectorised.
+    return tl.max_contiguous(i, [1, _BLOCK]), inside
 
 
 @triton.jit
@@ -364,7 +368,7 @@ def _step(table: Value, anchor: Value, total: Value, momenta: Value, sgd: Value)
     # Triton's `/` is approximate in FP32. Rounding FP64's quotient again gives a CPU's bits.
     exact = tl.load(total + at, inside).to(tl.float64) / tl.cast(sgd[1], tl.float32).to(tl.float64)
     direction, own = exact.to(tl.float32), sgd[0] + 3 * tensor
-    if momenta is not None and tl.load(momenta + 3 * tensor) != 0:
+    if tl.load(momenta + 3 * tensor) != 0:
         buffer = tl.load(momenta + 3 * tensor).to(tl.pointer_type(tl.float32))
         velocity = _weights(table, momenta, i, inside) * tl.load(own + 1) + direction
         tl.store(buffer + _field(table, _BEGIN) + i, velocity, inside)
@@ -380,7 +384,8 @@ def _checksum(table: Value, anchor: Value, sums: Value) -> None:
     x = (x ^ ((x >> 16) & 0xFFFF)) * _SECOND_MIXER
     x = (x ^ ((x >> 15) & 0x1FFFF)) * _FIRST_MIXER
     x ^= (x >> 16) & 0xFFFF
-    tl.atomic_add(sums + tl.program_id(0), tl.sum(x.to(tl.int64) * inside), sem="relaxed")
+    total = tl.sum(x.to(tl.int64) * inside)
+    tl.atomic_add(sums + tl.program_id(0), total, total != 0, sem="relaxed")
 
 
 @triton.jit

@@ -30,7 +30,6 @@ PRODUCTS, FOLDS = 5, 32
 """How many sums of each kind `sample` gives."""
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 """How many of FP32's mantissa bits a dtype lacks."""
-FP16_SMALLEST_NORMAL = 2.0**-14
 
 
 class Row(NamedTuple):
@@ -120,9 +119,6 @@ class Ragged(NamedTuple):
     @property
     def sizes(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
-
-    def part(self, number: int) -> NDArray[Any]:
-        return self.flat[self.offsets[number] : self.offsets[number + 1]]
 
 
 @dataclass(eq=False)

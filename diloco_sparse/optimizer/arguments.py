@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from diloco_sparse import naming
+from diloco_sparse import naming, shards
 from diloco_sparse.compress.base import Compressor
 from diloco_sparse.compress.chunks import Layout, Param
 from diloco_sparse.kernels.device import Storage
@@ -32,7 +32,7 @@ from diloco_sparse.transport.process_group import ProcessGroupTransport
 from diloco_sparse.transport.quorum import MAX_STEPS
 
 _Optimizers = list[Optimizer] | None
-_StorageFor = Callable[[list[Tensor]], Storage]
+_StorageFor = Callable[[list[Tensor], int], Storage]
 _MAX_NAME = 128
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
@@ -159,7 +159,8 @@ def shared_state(
             params.append(Param(name, parameter, len(whole_sizes), precision))
         whole_sizes.append(parameter.numel())
 
-    storage = storage_for([param.local for each in members for param in each.params])
+    owned = sum(param.size for each in members for param in each.params)
+    storage = storage_for(list(map(shards.local, trainable)), owned)
     anchors = partial(storage.zeros, crosses_bus=True)
     layouts = [Layout(each.params, ownership.ranks.rank, anchors) for each in members]
     outers = _outers(optimizers, [each.params for each in members], storage)

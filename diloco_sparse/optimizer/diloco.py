@@ -134,10 +134,10 @@ class SparseDiLoCo:
         self._ranks = ranks = transport.ranks
         ownership = Ownership(ranks, modules)
         nbytes = 8 + 4 * bool(outers) + 4 * bool(fragment_sync_delay)
-        storage = partial(Storage, device=device, nbytes=nbytes, pin=pin_memory)
-        self._shared = arguments.shared_state(ownership, outers, rule, storage)
+        storage_for = partial(Storage, each=nbytes, device=device, pin=pin_memory)
+        self._shared = arguments.shared_state(ownership, outers, rule, storage_for)
         self._storage, layouts = self._shared.fragment.storage, self._shared.layouts
-        if fragment_sync_delay or not all(each.reaches(each.live()) for each in layouts):
+        if fragment_sync_delay or any(e.params and not e.reaches(e.live()) for e in layouts):
             self._storage.snapshot(max(each.length for each in layouts))
         self._anonymous = name is None and transport.name is None
         if name is None:

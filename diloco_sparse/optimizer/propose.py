@@ -290,7 +290,6 @@ class OwnUpdate:
     def _measure(self, local: LocalWeights, encode: Callable[[Blocks], Bytes]) -> Surplus:
         fragment, private = self._shared.fragment, self._private
         fragment.storage.wait()
-        fragment.decoded = {}
         return Surplus(
             layout=fragment.layout,
             weights=local.weights,

@@ -85,7 +85,7 @@ class Round:
 
     def _attempt(self, terms: Terms, *, overlapping: bool = False) -> Outcome | Exception:
         """Everything up to the vote."""
-        own, own.quorum = self.own, Quorum()
+        own, own.quorum, self._shared.fragment.decoded = self.own, Quorum(), {}
         try:
             own.prepare()  # First, because the others' timeouts run once this island joins.
         except NonFinite as error:

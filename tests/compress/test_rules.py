@@ -275,3 +275,21 @@ def test_a_bad_argument_is_named(change, cause):
     }
     with pytest.raises(ValueError, match=cause):
         SparseDiLoCo(**arguments | change)
+
+
+def test_an_error_while_the_next_residual_is_made_subtracts_nothing_twice(monkeypatch):
+    moves, add = [noise(1, 1e-2), noise(2, 1e-2)], cpu.add
+    site, unbroken = (
+        Pushed(alone(), noise(0, 0.05), sync_every=2, fragment_sync_delay=1) for _ in "ab"
+    )
+
+    def fail_afterwards(*arguments):
+        add(*arguments)
+        monkeypatch.undo()
+        raise MemoryError
+
+    monkeypatch.setattr(cpu, "add", fail_afterwards)
+    with pytest.raises(MemoryError):
+        site.push(*moves)
+    assert site.diloco.retry_round()
+    assert same_bits(site.residual, unbroken.push(*moves).residual)

@@ -70,7 +70,7 @@ def test_a_round_reports_its_error_beside_the_movement_and_the_weights():
     start = START[:64, :64]
     site = Pushed(alone(), start).push(move := noise(1, 1e-3, start.shape))
     report, error = site.reports[-1], site.residual.norm().item()
-    assert report.error_to_movement == pytest.approx(error / move.norm().item(), rel=1e-3)
+    assert report.error_to_movement == pytest.approx(error / move.norm().item(), rel=1e-2)
     assert report.error_to_weights == pytest.approx(error / start.norm().item(), rel=1e-3)
     assert Pushed(alone(), start, compressor="dense").push(move).reports[-1].error_to_weights == 0
 

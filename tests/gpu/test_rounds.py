@@ -139,3 +139,15 @@ def test_a_loaded_step_count_lies_where_the_outer_optimizer_reads_it(option):
     site.diloco.load_state_dict(host.diloco.state_dict())
     step = site.diloco.state_dict()["outer"][0]["state"]["w"]["step"]
     assert step.is_cuda == (option != "foreach")
+
+
+@both_places
+def test_a_rank_may_hold_nothing_of_a_fragment(backup_device):
+    parts = [nn.ParameterList([noise(0, 1, shape).cuda()]) for shape in ((9,), (0, 4))]
+    inner = torch.optim.SGD(weights := [part[0] for part in parts], lr=1.0)
+    options = {"backup_device": backup_device, "fragment_sync_delay": 1, "compressor": "dense"}
+    with SparseDiLoCo(alone(), parts, inner, None, 4, **options):
+        for _ in range(4):
+            weights[0].grad = torch.ones_like(weights[0])
+            inner.step()
+    torch.testing.assert_close(weights[0].detach().cpu(), noise(0, 1, (9,)) - 4)

@@ -12,8 +12,8 @@ __all__ = ["land", "row_means", "sample", "surplus", "take"]
 
 
 def read(table, weights, out):
-    for row, part, _ in _parts(table, weights):
-        _of(out, row).copy_(part)
+    for row, values, _ in _parts(table, weights):
+        _of(out, row).copy_(values)
 
 
 def quantize(table, values, inverses, shift):
@@ -43,10 +43,14 @@ def dither(row, shift):
     return (fractions >> 8).flatten().float() * 2.0**-24
 
 
+def part(ragged, row):
+    return ragged.flat[ragged.offsets[row.number] : ragged.offsets[row.number + 1]]
+
+
 def add(table, target, terms):
     for row, (deltas, weight) in ((row, term) for row in table.rows for term in terms):
-        values = deltas.values.part(row.number).astype(np.float32) * deltas.scales[row.number]
-        at = deltas.positions.part(row.number)
+        values = part(deltas.values, row).astype(np.float32) * deltas.scales[row.number]
+        at = part(deltas.positions, row)
         at = at if len(at) else np.arange(len(values))
         inside = (at >= 0) & (at < row.size)
         at, values = (device.put(each[inside], target.device) for each in (at, values))
