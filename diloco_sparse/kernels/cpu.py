@@ -63,13 +63,14 @@ def add(table: Table, target: Tensor, terms: Terms) -> None:
         _add(table.records, target.numpy(), *parts, float32(weight))
 
 
-def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
-    """Take the outer step on the sum of the terms, and return the new anchor's `checksum`."""
+def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd, *model: Any) -> Tensor:
+    """Take the outer step on the terms' sum, `land` it on any model, and return its `checksum`."""
     total = torch.from_numpy(_scratch("zeros", table.size))
     try:
         add(table, total, terms)
-        arrays, settings = _arrays(anchor, total, sgd.momenta), sgd.settings.numpy()
-        return torch.from_numpy(_step(table.records, arrays, settings, float32(sgd.divisor)))
+        arrays = *_arrays(anchor, total, sgd.momenta, sgd.settings), float32(sgd.divisor)
+        weights, snapshot = (e if len(e) else None for e in _arrays(*model, None, None)[:2])
+        return torch.from_numpy(_step(table.records, arrays, weights, snapshot))
     except BaseException:
         total.zero_()  # Otherwise the kernel has cleared what it read.
         raise
@@ -165,24 +166,25 @@ def _surplus(rows: Any, arrays: Any, shaping: Any, scale: float32, keep: float32
             block = slice(top * row.width, min(top + BLOCK, row.height) * row.width)
             anchor, local = _of(anchors, row)[block], _part(addresses, row)[block]
             residual, out = _of(residuals, row)[block], _of(outs, row)[block]
-            start = _start(anchor, addresses[row.tensor, 2])
+            start, furthest, largest = _start(anchor, addresses[row.tensor, 2]), int32(0), int32(0)
             for i in range(len(out)):
                 learned[i] = moved = (start[i] - local[i]) - decay * anchor[i]
-                out[i] = (moved * raw + decay * anchor[i]) * scale + residual[i] * keep
+                out[i] = value = (moved * raw + decay * anchor[i]) * scale + residual[i] * keep
+                furthest, largest = _larger(furthest, moved), _larger(largest, value)
             if stretch:
                 weights = row_weights[row.row + top :][: len(out) // row.width]
                 _flatten(learned, out, row, stretch, weights * scale, work)
-            peaks[nth, 0] = _largest(learned[: len(out)], peaks[nth, 0])
-            peaks[nth, 1] = _largest(out, peaks[nth, 1])
+                largest = int32(0)
+                for i in range(len(out)):
+                    largest = _larger(largest, out[i])
+            peaks[nth, 0], peaks[nth, 1] = max(peaks[nth, 0], furthest), max(peaks[nth, 1], largest)
     return np.minimum(peaks, int32(_INFINITY)).view(float32)
 
 
 @kernel
-def _largest(values: Floats, largest: int32) -> int32:
+def _larger(largest: int32, value: float32) -> int32:
     """As integers, the bits of magnitudes have their order, with NaN above infinity."""
-    for i in range(len(values)):
-        largest = max(largest, int32(float32(values[i]).view(int32) & 0x7FFFFFFF))
-    return largest
+    return max(largest, int32(float32(value).view(int32) & 0x7FFFFFFF))
 
 
 @kernel
@@ -303,7 +305,6 @@ def _quantize(rows: Any, values: Floats, inverses: Floats, shift: int, scratch: 
 def _senders(chunk: Floats, lead: int, phases: Ints, inverse: float32, found: Ints) -> int:
     """A branch-free loop, which vectorises, flags a group's levels. They are read 64 at a time."""
     flags, count = np.zeros(GROUP, np.uint8), 0
-    words = flags.view(np.int64)
     for group in range(len(phases)):
         start, phase = group * GROUP - lead, phases[group]
         first, last = max(-start, 0), min(len(chunk) - start, GROUP)
@@ -315,9 +316,7 @@ def _senders(chunk: Floats, lead: int, phases: Ints, inverse: float32, found: In
             steps += _dither(phase + _DITHER_STRIDES[lane])
             flags[lane] = not (steps >= 0) & (steps < 1)
         for block in range(GROUP // 64):
-            mask = 0
-            for word in range(8):  # The product gathers eight bytes' low bits in its top byte.
-                mask |= ((words[8 * block + word] * 0x0102040810204080 >> 56) & 0xFF) << 8 * word
+            mask = _mask(flags.ctypes.data + 64 * block)
             while mask:
                 found[uint64(count)] = start + 64 * block + trailing_zeros(mask)
                 count, mask = count + 1, mask & mask - 1
@@ -370,11 +369,14 @@ def _add(rows: Any, targets: Floats, places: Any, parts: Any, scales: Floats, we
 
 
 @kernel
-def _step(rows: Any, arrays: Any, settings: Any, divisor: float32) -> Ints:
-    (anchors, totals, addresses), sums = arrays, np.empty(len(rows), int32)
+def _step(rows: Any, arrays: Any, weights: Any, snapshots: Any) -> Ints:
+    """numba compiles one version for each choice of None, with no test of that in the loop."""
+    (anchors, totals, addresses, settings, divisor), sums = arrays, np.empty(len(rows), int32)
     for nth, row in enumerate(rows):
         anchor, total, buffer = _of(anchors, row), _of(totals, row), _part(addresses, row)
         (lr, momentum, nesterov), has_buffer, summed = settings[row.tensor], len(buffer), int32(0)
+        live = anchor if weights is None else _part(weights, row)
+        snapshot = anchor if snapshots is None else _of(snapshots, row)
         for i in range(len(anchor)):
             direction, total[i] = total[i] / divisor, 0
             if has_buffer:
@@ -382,6 +384,8 @@ def _step(rows: Any, arrays: Any, settings: Any, divisor: float32) -> Ints:
                 direction = direction + velocity * momentum if nesterov else velocity
             anchor[i] = new = anchor[i] - direction * lr
             summed = _add_to_checksum(summed, new, i)
+            if weights is not None:
+                live[i] = new if snapshots is None else new + (live[i] - snapshot[i])
         sums[nth] = summed
     return sums
 
@@ -420,6 +424,18 @@ def _pointer(_typing: Any, _address: Any) -> Any:
         return builder.inttoptr(args[0], ir.FloatType().as_pointer())
 
     return types.CPointer(types.float32)(types.int64), emit
+
+
+@intrinsic
+def _mask(_typing: Any, _address: Any) -> Any:
+    """A bit for each of 64 flags."""
+
+    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        line = ir.VectorType(ir.IntType(8), 64)
+        flags = builder.load(builder.inttoptr(args[0], line.as_pointer()), typ=line, align=1)
+        return builder.bitcast(builder.icmp_unsigned("!=", flags, line(None)), ir.IntType(64))
+
+    return types.int64(types.int64), emit
 
 
 @intrinsic

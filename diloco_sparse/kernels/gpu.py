@@ -103,10 +103,12 @@ def add(table: Table, target: Tensor, terms: Terms) -> None:
         _launch(_add, table, programs, target, deltas.staged, float(weight))
 
 
-def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd) -> Tensor:
+def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd, *model: Any) -> Tensor:
     add(table, total := torch.zeros_like(anchor), terms)
     momenta = device.upload(sgd.momenta.addresses(), anchor.device)  # All may be absent.
     _launch(_step, table, _runs(table), anchor, total, momenta, (sgd.settings, float(sgd.divisor)))
+    if model:
+        land(table, anchor, model[0], model[1], 0.0)
     return checksum(table, anchor)
 
 
@@ -129,8 +131,7 @@ def try_out(where: torch.device) -> None:
         run(table, anchor, out, shaping, out)
         results.append(out.cpu())
     torch.testing.assert_close(*results, rtol=0.02, atol=0.02)
-    step(table, anchor, [], Sgd(out, Tensors([None]), 1.0))
-    land(table, anchor, shaping.weights, out, 0.0)
+    step(table, anchor, [], Sgd(out, Tensors([None]), 1.0), shaping.weights, out)
 
 
 def _launch(kernel: Any, table: Table, programs: int, first: Tensor, *others: object) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -238,16 +238,13 @@ class Fragment:
         self.digest = digest(*(each.numpy() for each in device.fetch(checksums)))
 
     def _step(self, terms: Terms, divisor: float, snapshot: Tensor | None, alpha: float) -> None:
-        """Plain SGD. The model takes each batch while that is in the cache."""
+        """Plain SGD. Where it can, the model takes the new anchor in the same pass."""
         layout, live, sgd = self.layout, self.layout.live(), self.outer.sgd(self.layout, divisor)
-        kernels, at_once = layout.kernels, layout.reaches(live)
+        at_once = layout.reaches(live) and not alpha
 
-        def step(batch: Table) -> Tensor:
-            anchor, start = (t if t is None else t[batch.span] for t in (layout.anchor, snapshot))
-            checksums: Tensor = kernels.step(batch, anchor, terms, sgd)
-            if at_once:
-                kernels.land(batch, anchor, live, start, alpha)
-            return checksums
+        def step(batch: Table) -> Any:
+            model = (live, None if snapshot is None else snapshot[batch.span]) if at_once else ()
+            return layout.kernels.step(batch, layout.anchor[batch.span], terms, sgd, *model)
 
         self.update_digest(layout.sweep(step))
         if not at_once:

@@ -106,9 +106,11 @@ def commit(kernels, case, largest, momentum, overlap, alpha):
     case.out *= 0.5
     settings = torch.tensor([[0.7, 0.9, 1], [1.0, 0.0, 0], [0.3, 0.5, 0]]).to(case.where)
     momenta = [t.float() / 8 if momentum and i != 1 else None for i, t in enumerate(case.local)]
-    sums = kernels.step(case.table, case.anchor, terms, Sgd(settings, Tensors(momenta), 3.0))
+    model, sgd = (case.weights, case.out if overlap else None), Sgd(settings, Tensors(momenta), 3.0)
+    sums = kernels.step(case.table, case.anchor, terms, sgd, *(() if alpha else model))
     assert torch.equal(sums, kernels.checksum(case.table, case.anchor))
-    kernels.land(case.table, case.anchor, case.weights, case.out if overlap else None, alpha)
+    if alpha:
+        kernels.land(case.table, case.anchor, *model, alpha)
     state = map(case.parts, (case.anchor, case.residual, case.out))
     live = (tensor.to(case.weights.dtypes[0]) for tensor in case.local)
     return sums, *state, *live, *(each for each in momenta if each is not None)

@@ -57,7 +57,7 @@ def add(table, target, terms):
         _of(target, row)[at] += values * weight
 
 
-def step(table, anchor, terms, sgd):
+def step(table, anchor, terms, sgd, *model):
     """Take the outer step on the sum of the terms, and return the new anchor's `checksum`."""
     add(table, total := torch.zeros_like(anchor), terms)
     total /= total.new_tensor(sgd.divisor)  # By a Python number, CUDA multiplies by its reciprocal.
@@ -67,6 +67,8 @@ def step(table, anchor, terms, sgd):
         direction.copy_(direction + buffer * momentum if nesterov else buffer)
     for row in table.rows:
         _of(anchor, row).sub_(_of(total, row) * sgd.settings[row.tensor, 0])
+    if model:
+        land(table, anchor, *model, 0.0)
     return checksum(table, anchor)
 
 
