@@ -16,11 +16,11 @@ from diloco_sparse import DiLoCoError, WaitTimeoutError, cli
 from diloco_sparse.cli import Output, plain_console
 
 _STATUSES = {InputError: 2, WaitTimeoutError: 75}  # 75 is EX_TEMPFAIL.
-_SETTINGS = (
-    "A YAML recipe if you have one, then KEY=VALUE pairs, such as model=distilbert/distilgpt2 "
-    "data.train=notes.txt islands=3 rounds=20. `diloco-sparse keys` lists them all."
-)
-Settings = Annotated[list[str] | None, typer.Argument(metavar="SETTINGS", help=_SETTINGS)]
+_HELP = "A YAML recipe if you have one, then KEY=VALUE pairs, such as model=distilbert/distilgpt2 "
+_HELP += "data.train=notes.txt islands=3 rounds=20. `diloco-sparse keys` lists them all."
+_JOIN = typer.Option(min=0, help="Seconds that a round waits for a live but late island.")
+_HEARTBEAT = typer.Option(min=0.2, help="Seconds of silence after which an island is gone.")
+Settings = Annotated[list[str] | None, typer.Argument(metavar="SETTINGS", help=_HELP)]
 
 
 class _Commands(TyperGroup):
@@ -138,12 +138,8 @@ def export(output: Output, settings: Settings = None) -> None:
 def lighthouse(
     address: Annotated[str, typer.Argument(help="HOST:PORT to listen on. Use a private address.")],
     min_islands: Annotated[int, typer.Option(min=1, help="How many islands a round needs.")],
-    join_timeout: Annotated[
-        float, typer.Option(min=0, help="Seconds that a round waits for a live but late island.")
-    ] = network.JOIN_TIMEOUT,
-    heartbeat_timeout: Annotated[
-        float, typer.Option(min=0.2, help="Seconds of silence after which an island is gone.")
-    ] = network.HEARTBEAT_TIMEOUT,
+    join_timeout: Annotated[float, _JOIN] = network.JOIN_TIMEOUT,
+    heartbeat_timeout: Annotated[float, _HEARTBEAT] = network.HEARTBEAT_TIMEOUT,
 ) -> None:
     """Start the lighthouse through which sites on one private network find one another."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)

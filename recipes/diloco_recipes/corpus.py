@@ -97,10 +97,9 @@ def load_data(config: Config, *, for_verdict: bool = False) -> Corpus:
     corpus = load(config.data, build_tokenizer(config), for_verdict=for_verdict)
     if corpus.count is not None and corpus.count < (islands := len(config.island_names)):
         items, key = ("prompts", "") if config.rl.reward else ("sequences", "data.seq_len or ")
-        raise InputError(
-            f"{config.data.train or 'the default text'}: {corpus.count} {items} are left to train "
-            f"{islands} islands on. Add data, or lower {key}data.held_out_sequences"
-        )
+        left = f"{corpus.count} {items} are left to train {islands} islands on"
+        cure = f"Add data, or lower {key}data.held_out_sequences"
+        raise InputError(f"{config.data.train or 'the default text'}: {left}. {cure}")
     return corpus
 
 

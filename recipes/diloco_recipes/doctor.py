@@ -26,7 +26,7 @@ from diloco_recipes.corpus import HELD_OUT, checksum
 from diloco_recipes.errors import HOW_TO_INSTALL, InputError, one_line
 from diloco_recipes.network import dial
 from diloco_recipes.runs import as_started, file_digest
-from diloco_recipes.schema import Config, flatten, is_loopback, split_address
+from diloco_recipes.schema import Address, Config, flatten, is_loopback, split_address
 from diloco_recipes.sources import find_data
 from diloco_sparse import Bucket, DiLoCoError, address_facing
 from diloco_sparse.keys import NO_KEY, fingerprint
@@ -34,11 +34,9 @@ from diloco_sparse.store import ObjectStore
 
 _NOISE_BYTES, _SLOW_MBITS = 2**22, 5
 _STYLES = {"ok": None, "warn": "yellow", "FAIL": "red"}
-_SHARED_SETTINGS = (
-    *("islands", "ranks", "parallel", "rounds", "compressor", "weight", "name", "seed", "outer."),
-    *("lora.rank", "lora.alpha", "lora.targets", "fragments", "fragment_sync_delay"),
-    *("reject_outliers", "balance_steps", "data.seq_len"),
-)
+_SHARED_SETTINGS = ["islands", "ranks", "parallel", "rounds", "compressor", "weight", "name"]
+_SHARED_SETTINGS += ["seed", "outer.", "lora.rank", "lora.alpha", "lora.targets", "data.seq_len"]
+_SHARED_SETTINGS += ["fragments", "fragment_sync_delay", "reject_outliers", "balance_steps"]
 _MAY_DIFFER = {
     "the data's checksum": "copy it again, or if each site has its own give all one data.held_out",
     "seed": "make it the same, unless each site has its own data",
@@ -134,19 +132,16 @@ class Doctor:
             cure = "raise site.min_islands, or two halves can fork"
             self._say("warn", "quorum", f"{least} of the islands is not a majority", cure)
 
-    def _check_links(
-        self, lighthouse: tuple[str, int], peers: list[tuple[str, int]], wait: float
-    ) -> None:
+    def _check_links(self, lighthouse: Address, peers: list[Address], wait: float) -> None:
         site, deadline = self._config.site, time.monotonic() + wait
         address = "set site.host to this machine's private address, as NAT does not work"
         cure = f"{address}; free the port, or change site.port or site.store_port"
         with self._checking("ports", cure), ExitStack() as stack:
             host = site.host or address_facing(*lighthouse)
             family = socket.getaddrinfo(host, None)[0][0]
-            door, *others = (
-                stack.enter_context(socket.create_server((host, port), family=family))
-                for port in (site.port, site.store_port, 0)
-            )
+            addresses = ((host, port) for port in (site.port, site.store_port, 0))
+            servers = (socket.create_server(each, family=family) for each in addresses)
+            door, *others = map(stack.enter_context, servers)
             self._card.ports = [listener.getsockname()[1] for listener in others]
             self._say("ok", "ports", f"{site.port} and {site.store_port} are free at {host}")
             if is_loopback(host):
@@ -199,6 +194,7 @@ def _shared_settings(config: Config) -> dict[str, str]:
     settings = flatten(config) | {f"outer.{k}": v for k, v in config.resolved()["outer"].items()}
     settings = {k: v for k, v in settings.items() if k.startswith((*_SHARED_SETTINGS, config.arm))}
     settings["model"] = Path(config.model).name  # Its folder may be anywhere.
+    settings["lora.fp32_base"] = bool(config.lora.rank and config.lora.fp32_base)
     settings["site.min_islands"] = config.min_islands
     settings["data.held_out_sequences"] = config.data.held_out_sequences or HELD_OUT
     return {key: str(value) for key, value in settings.items()}

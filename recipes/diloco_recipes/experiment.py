@@ -182,10 +182,9 @@ def _report(config: Config, arms: list[Arm], console: Console) -> None:
     write_report([Run(str(config.name), config, arms)], page, plot, console)
     runs.write_json(folder / "summary.json", Summary(arms=arms))
     if (site := arms[0].site) and site.other_held_out:
-        console.print(
-            f"note     the held-out data differs at {', '.join(site.other_held_out)}, so each "
-            "site's result is its own; for one result, give every site the same data.held_out"
-        )
+        differs = f"the held-out data differs at {', '.join(site.other_held_out)}"
+        cure = "for one result, give every site the same data.held_out"
+        console.print(f"note     {differs}, so each site's result is its own; {cure}")
     if any(folder.glob(offline := "*/" * (len(arms) > 1) + "islands/*/wandb/offline-run-*")):
         command = f"wandb login && wandb sync {shlex.quote(str(folder))}/{offline}"
         console.print(f"wandb    offline; to upload: {command}")
@@ -288,6 +287,6 @@ def _export_newest(output: Path, weights: str | None, job: Job, _: OnStep) -> st
     diloco = build_diloco(job, bucket, wrapped, [torch.optim.SGD(models.trainable(module))])
     diloco.require_same({runs.WEIGHTS: weights} if weights else {})
     diloco.catch_up()
+    round, digest = min(diloco.round // config.fragments, config.rounds), weights_digest(module)
     export_model(job, module, output)
-    round = min(diloco.round // config.fragments, config.rounds)
-    return f"round    {round} of {config.rounds}\ndigest   {weights_digest(module)}"
+    return f"round    {round} of {config.rounds}\ndigest   {digest}"

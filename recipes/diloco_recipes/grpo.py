@@ -313,15 +313,12 @@ class Grpo:
         teaching = [group for group in groups if len({answer.reward for answer in group[1]}) > 1]
         self.model.eval()  # Dropout would make the policy differ from the one that sampled.
         for part in batched(teaching, rl.train_prompts):
-            with models.autocast(self.job.config, self.model.device):
+            with models.precision(self.job.config, self.model.device):
                 loss = grpo_loss(self.model, part, temperature=rl.temperature, clip=rl.clip)
             (loss / tokens).backward()
-        metrics = {
-            "train_reward": fmean(answer.reward for answer in answers),
-            "teaching_groups": len(teaching) / len(groups),
-            "staleness": max(now - round for round, _ in rollouts) / self.job.config.fragments,
-        }
-        return tokens, metrics
+        reward, share = fmean(answer.reward for answer in answers), len(teaching) / len(groups)
+        staleness = max(now - round for round, _ in rollouts) / self.job.config.fragments
+        return tokens, {"train_reward": reward, "teaching_groups": share, "staleness": staleness}
 
     def evaluate(self) -> float:
         """The mean reward of greedy answers to the held-out prompts."""

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import asdict, dataclass
 from statistics import fmean
@@ -12,20 +12,22 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from diloco_recipes import models, outputs
+from diloco_recipes import models, outputs, runs
 from diloco_recipes.corpus import Batch, Cursor, Stream, batched
 from diloco_recipes.errors import StoppedError, describe
 from diloco_recipes.grpo import Grpo
 from diloco_recipes.launch import Halt, Job, OnStep
 from diloco_recipes.network import connect, form_groups, local_ranks
 from diloco_recipes.records import RunLogger, start_wandb
-from diloco_recipes.runs import BASE
 from diloco_recipes.schema import Config, InnerConfig, Pooled
 from diloco_recipes.sites import DataShare, SiteData
 from diloco_sparse import SparseDiLoCo, naming, shards
 from diloco_sparse.errors import DiLoCoError, FormatError, StoreError, WaitTimeoutError
 from diloco_sparse.keys import NO_KEY
 from diloco_sparse.ranks import RankGroup
+
+_PASSED_ON = ["fragment_sync_delay", "fragment_update_alpha", "balance_steps"]
+_PASSED_ON += ["max_wait", "max_staleness", "reject_outliers"]
 
 logger = logging.getLogger(__name__)
 
@@ -66,15 +68,10 @@ class _Island:
 
         peers = connect(job, groups, stack)
         self.log = RunLogger(job, self.ranks, self.sites, self.halt, start_wandb(job, stack))
-        self.diloco = diloco = build_diloco(
-            job,
-            peers,
-            wrapped,
-            self.inner.values(),
-            backup_device={"auto": None, "cpu": "cpu", "cuda": device}[config.backup_device],
-            on_round=self.log.on_round,
-            weight=1.0 if config.weight == "equal" else self._weight,
-        )
+        backup = {"auto": None, "cpu": "cpu", "cuda": device}[config.backup_device]
+        weight = 1.0 if config.weight == "equal" else self._weight
+        options = {"backup_device": backup, "weight": weight, "on_round": self.log.on_round}
+        self.diloco = diloco = build_diloco(job, peers, wrapped, [*self.inner.values()], **options)
         self.parts: dict[str, Any] = {**self.inner, "diloco": stack.enter_context(diloco)}
         # Of the values that ranks save under one key, a distributed checkpoint keeps one.
         for index, cursor in enumerate(cursors):
@@ -184,8 +181,8 @@ class _Island:
         FSDP2 gathers weights in one precision only, so a sharded model evaluates as it trains.
         """
         self.model.eval()
-        as_trained = models.autocast(self.config, self.model.device)
-        with self.diloco.shared_weights(), as_trained if self.config.is_sharded else nullcontext():
+        context = models.precision(self.config, self.model.device, fp32=not self.config.is_sharded)
+        with self.diloco.shared_weights(), context:
             held_out = self.task.evaluate()
         self.model.train()
         self.log.on_evaluation(self.diloco.round, held_out)
@@ -198,11 +195,9 @@ class _Island:
         """What a checkpoint holds. Frozen weights are left out."""
         parameters = self.model.named_parameters(remove_duplicate=False)
         frozen = {name for name, parameter in parameters if not parameter.requires_grad}
-        return {
-            "model": {name: t for name, t in self.model.state_dict().items() if name not in frozen},
-            "position": asdict(self.position),
-            **{key: part.state_dict() for key, part in self.parts.items()},
-        }
+        model = {name: t for name, t in self.model.state_dict().items() if name not in frozen}
+        parts = {key: part.state_dict() for key, part in self.parts.items()}
+        return {"model": model, "position": asdict(self.position), **parts}
 
     def _resume(self) -> bool:
         """Load the newest checkpoint, if there is one, and return whether the run ended there."""
@@ -263,23 +258,19 @@ class NextToken:
 
     def backward(self, step: int) -> tuple[int, dict[str, float]]:
         """Compute a step's gradients, and return the tokens of all ranks, and the metrics."""
-        count, ranks = self.job.config.data.accumulate, self.ranks
-        batches = [
-            self._batch(share, (at * ranks.size + ranks.rank) * count + index)
-            for share, at in self.sites.batches_at(step)
-            for index in range(count)
-        ]
+        count, parts = self.job.config.data.accumulate, self.sites.batches_at(step)
+        batches = [self._batch(share, at, index) for share, at in parts for index in range(count)]
         targets, mean = sum(batch.targets for batch in batches), 0.0
         # DDP need only average the sum. FSDP2 would hold whole gradients until then.
         is_ddp = isinstance(self.wrapped, torch.nn.parallel.DistributedDataParallel)
         for batch in batches:
             with self.wrapped.no_sync() if is_ddp and batch is not batches[-1] else nullcontext():
-                with models.autocast(self.job.config, self.model.device):
+                with models.precision(self.job.config, self.model.device):
                     loss, plain = self._forward(self.wrapped, batch)
                 (loss * (batch.targets / targets)).backward()  # As in one large batch.
             mean += (plain * (batch.targets / targets)).item()
-        losses, counts = zip(*ranks.all_gather((mean, targets), tuple[float, int]), strict=True)
-        return sum(counts), {"train_loss": fmean(losses)}
+        gathered = self.ranks.all_gather((mean, targets), tuple[float, int])
+        return sum(n for _, n in gathered), {"train_loss": fmean(loss for loss, _ in gathered)}
 
     def evaluate(self) -> float:
         """The loss on the whole held-out set, so that it does not change when an island leaves."""
@@ -292,11 +283,12 @@ class NextToken:
             total += loss * batch.targets if first + ranks.rank < len(batches) else 0
         return sum(ranks.all_gather(total, float)) / self.job.corpus.held_out_size
 
-    def _batch(self, share: DataShare, number: int) -> Batch:
-        train, size = self.job.corpus.train, self.job.config.data.batch_size
+    def _batch(self, share: DataShare, step: int, index: int) -> Batch:
+        train, config, ranks = self.job.corpus.train, self.job.config, self.ranks
+        size, place = config.data.batch_size, share.sharers.index(share.island)
         if not self.cursors:
-            return Batch.of(train[share.indices(len(train), number, size, self.job.config.seed)])
-        place, ranks = share.sharers.index(share.island), self.ranks
+            number = (step * ranks.size + ranks.rank) * config.data.accumulate + index
+            return Batch.of(train[share.indices(len(train), number, size, config.seed)])
         reader, readers = place * ranks.size + ranks.rank, len(share.sharers) * ranks.size
         cursor = self.cursors[place if len(self.cursors) > 1 else 0]
         return Batch.of(cursor.take(size, reader, readers))
@@ -334,11 +326,9 @@ def build_inner(model: nn.Module, config: InnerConfig) -> dict[str, Optimizer]:
         first, second = config.betas
         optimizers["inner"] = torch.optim.AdamW(others, betas=(first, second), fused=True, **common)
         for parameter in others:
-            optimizers["inner"].state[parameter] = {
-                "step": torch.zeros((), device=parameter.device),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
+            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+            step = torch.zeros((), device=parameter.device)
+            optimizers["inner"].state[parameter] = {"step": step, **moments}
     if matrices:  # Muon's steps are scaled to AdamW's, so that one learning rate suits both.
         optimizers["muon"] = torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw", **common)
         for matrix in matrices:
@@ -356,30 +346,16 @@ def _hidden_matrices(model: Any) -> list[nn.Parameter]:
     return [p for p in inner if p.ndim == 2 and min(p.shape) > 1]
 
 
-def build_diloco(
-    job: Job, peers: Any, model: nn.Module, inner: Iterable[Optimizer], **options: Any
-) -> SparseDiLoCo:
+def build_diloco(job: Job, peers: Any, model: Any, inner: Any, **options: Any) -> SparseDiLoCo:
     """`model` is inside its DDP wrapper, if it has one. `options` go to `SparseDiLoCo`."""
     config = job.config
     fragments, sgd = models.split_model(model, config.fragments), config.outer_settings()
-    diloco = SparseDiLoCo(
-        peers,
-        fragments,
-        list(inner),
-        None if sgd is None else [torch.optim.SGD(models.trainable(f), **sgd) for f in fragments],
-        job.steps_per_round,
-        fragment_sync_delay=config.fragment_sync_delay,
-        fragment_update_alpha=config.fragment_update_alpha,
-        compressor=config.rule(config.compressor),
-        name=job.name,
-        key=job.key or NO_KEY,  # The command has settled this, so the library must not look.
-        max_wait=config.max_wait,
-        reject_outliers=config.reject_outliers,
-        balance_steps=config.balance_steps,
-        max_staleness=config.max_staleness,
-        **options,
-    )
+    outer = sgd and [torch.optim.SGD(models.trainable(fragment), **sgd) for fragment in fragments]
+    options |= {name: getattr(config, name) for name in _PASSED_ON}
+    options |= {"name": job.name, "compressor": config.rule(config.compressor)}
+    options["key"] = job.key or NO_KEY  # The command has settled it, so the library must not look.
+    diloco = SparseDiLoCo(peers, fragments, inner, outer or None, job.steps_per_round, **options)
     diloco.require_same({"run's name": str(config.name)} | naming.settings(model))
-    if any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
-        diloco.require_same({BASE: "false"})
+    if any(map(models.is_narrow, model.parameters())):
+        diloco.require_same({runs.BASE: "false"})
     return diloco

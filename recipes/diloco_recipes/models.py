@@ -6,8 +6,7 @@ import mmap
 import multiprocessing
 import os
 import warnings
-from collections.abc import Iterable
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
@@ -44,7 +44,7 @@ def build_tokenizer(config: Config) -> Any:
     key, name = ("tokenizer", config.tokenizer) if config.tokenizer else ("model", config.model)
     cure = "has no tokenizer; name one with tokenizer=..."
     is_bare = (path := Path(name).expanduser()).exists() and not any(path.glob("tokenizer*"))
-    tokenizer = _load(AutoTokenizer, name, key, cure if is_bare else "cannot be loaded")
+    tokenizer = _load(AutoTokenizer, name, key, cure if is_bare else "")
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one.
         raise InputError(f"{key}={name} {cure}")
     return tokenizer
@@ -71,7 +71,8 @@ def build_model(config: Config) -> Any:
     ends = stop_ids(own, build_tokenizer(config))
     model.generation_config.eos_token_id = ends[0] if len(ends) == 1 else ends or None
     if config.activation_checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        recomputing = {"context_fn": lambda: (nullcontext(), precision(config, model.device))}
+        model.gradient_checkpointing_enable({"use_reentrant": False, **recomputing})
     return _with_adapters(model, config)
 
 
@@ -121,9 +122,7 @@ def _with_adapters(model: Any, config: Config) -> Any:
         return get_peft_model(model, LoraConfig(r=rank, lora_alpha=alpha, **chosen))
 
 
-def _load(
-    auto: Any, name: str, key: str = "model", failure: str = "cannot be loaded", **options: Any
-) -> Any:
+def _load(auto: Any, name: str, key: str = "model", failure: str = "", **options: Any) -> Any:
     path = Path(name).expanduser()
     if name.startswith((".", "/", "~")) and not path.exists():
         raise InputError(f"{key}={name}: no such folder")
@@ -132,7 +131,7 @@ def _load(
         raise InputError(f"model={name}: the folder has no config.json{hint}")
     if path.exists() or multiprocessing.parent_process():  # Only the command shows a download.
         transformers.logging.disable_progress_bar()
-    with blaming(f"{key}={name} {failure}"):
+    with blaming(f"{key}={name} {failure or 'cannot be loaded'}"):
         source = str(path) if path.exists() else name
         return auto.from_pretrained(source, trust_remote_code=False, **options)
 
@@ -208,8 +207,12 @@ def uses_bf16(config: Config, device: torch.device) -> bool:
     return device.type == "cpu" and bool(has_bf16)
 
 
-def autocast(config: Config, device: torch.device) -> torch.autocast:
-    return torch.autocast(device.type, torch.bfloat16, uses_bf16(config, device))
+def precision(config: Config, device: torch.device, *, fp32: bool = False) -> Any:
+    """The context of a forward pass, which follows `compute` unless it must be in FP32."""
+    if uses_bf16(config, device) and not fp32:
+        return torch.autocast(device.type, torch.bfloat16)
+    # FSDP2 widens a frozen matrix itself, as it gathers it.
+    return _Widening() if config.lora.rank and not config.is_sharded else nullcontext()
 
 
 def place_model(config: Config, device: torch.device, groups: Groups) -> tuple[Any, Any]:
@@ -217,10 +220,6 @@ def place_model(config: Config, device: torch.device, groups: Groups) -> tuple[A
     if config.is_sharded:
         return (model := _build_sharded(config, device, groups)), model
     _narrow_base(model := build_model(config), config, groups.ranks)
-    inside = {module for block in _blocks(model) for module in block.modules()}
-    for module in inside:  # A recomputed block skips its own hooks, so its parts have them too.
-        _widen_during(module, module.modules())
-    _widen_during(model, set(model.modules()) - inside)
     if groups.compute is None:
         return model.to(device), model
     # This option also keeps the buckets as they are. Otherwise a process's first step would
@@ -237,7 +236,9 @@ def _build_sharded(config: Config, device: torch.device, groups: Any) -> Any:
     mesh = DeviceMesh.from_group(groups.compute, device.type)
     dtype = torch.bfloat16 if uses_bf16(config, device) else torch.float32
     policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-    for module in (*reversed(_blocks(model)), model):
+    kinds = getattr(model, "_no_split_modules", None) or ()
+    blocks = [module for module in model.modules() if type(module).__name__ in kinds]
+    for module in (*reversed(blocks), model):
         _narrow_base(module, config, groups.ranks)
         # Reshard the root too, or it would keep its full weights after an evaluation.
         fully_shard(module, mesh=mesh, reshard_after_forward=True, mp_policy=policy)
@@ -278,11 +279,6 @@ class _OwnRows(TorchFunctionMode):
         _trim_heap(0)
 
 
-def _blocks(model: nn.Module) -> list[nn.Module]:
-    kinds = getattr(model, "_no_split_modules", None) or ()
-    return [module for module in model.modules() if type(module).__name__ in kinds]
-
-
 def _narrow_base(module: nn.Module, config: Config, ranks: RankGroup) -> None:
     """Keep frozen matrices in BF16 if that is exact. Sites compare them, so hardware has no say."""
     if config.lora.rank is None or config.lora.fp32_base:
@@ -294,21 +290,26 @@ def _narrow_base(module: nn.Module, config: Config, ranks: RankGroup) -> None:
                 matrix.data = narrow
 
 
-def _widen_during(caller: nn.Module, modules: Iterable[nn.Module]) -> None:
-    """Outside autocast, let a call compute with FP32 copies of these modules' BF16 matrices."""
-    held = ((each, *own) for each in modules for own in each.named_parameters(recurse=False))
-    narrow = [(each._parameters, name, p) for each, name, p in held if p.dtype == torch.bfloat16]
+def is_narrow(value: object) -> bool:
+    return isinstance(value, nn.Parameter) and value.dtype == torch.bfloat16
 
-    def widen(*_: object) -> None:
-        for parameters, name, own in narrow:
-            if parameters.get(name) is own and not torch.is_autocast_enabled(own.device.type):
-                parameters[name] = nn.Parameter(own.float(), requires_grad=False)
-                undo.callback(parameters.update, {name: own})
 
-    undo = ExitStack()
-    if narrow:
-        caller.register_forward_pre_hook(widen)
-        caller.register_forward_hook(lambda *_: undo.close(), always_call=True)
+class _Widening(TorchFunctionMode):
+    """Gives operations FP32 copies. The model stays as it is, as a publisher's thread reads it."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__getitem__ and is_narrow(args[0]):  # Copy one expert, not all.
+            return func(*args).float()
+        args, kwargs = tree_map_only(is_narrow, torch.Tensor.float, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+def widen_on_host(model: nn.Module, *, keep: bool) -> None:
+    """Replace each parameter by a whole one in FP32. Every rank calls this, and one keeps them."""
+    for parameter, names in naming.parameters(model).items():
+        whole = nn.Parameter(shards.whole(parameter).to("cpu" if keep else "meta").float(), False)
+        for name in names:
+            setattr(*_place(model, name), whole)
 
 
 def split_model(model: nn.Module, count: int) -> list[nn.Module]:

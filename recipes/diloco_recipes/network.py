@@ -17,7 +17,7 @@ from torch._C._distributed_c10d import FileStore, PrefixStore, Store
 from torch.distributed.rendezvous import rendezvous
 
 from diloco_recipes.errors import HOW_TO_INSTALL, InputError, blaming
-from diloco_recipes.schema import Config, join_address, split_address
+from diloco_recipes.schema import Address, Config, join_address, split_address
 from diloco_sparse import Bucket, WaitTimeoutError, build_manager
 from diloco_sparse.ranks import TIMEOUT, RankGroup
 
@@ -47,10 +47,9 @@ def under_torchrun(config: Config) -> bool:
     if not dist.is_torchelastic_launched():
         return False
     if not config.between_sites:
-        raise InputError(
-            "torchrun starts one site's island, with `run`, site.island and site.bucket or "
-            "site.lighthouse; local islands start their own ranks, with ranks=N"
-        )
+        how = "with `run`, site.island and site.bucket or site.lighthouse"
+        local = "local islands start their own ranks, with ranks=N"
+        raise InputError(f"torchrun starts one site's island, {how}; {local}")
     if (started := int(os.environ["WORLD_SIZE"])) != config.ranks:
         raise InputError(f"ranks={config.ranks}, but torchrun started {started}; make them equal")
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
@@ -105,13 +104,10 @@ def serve_lighthouse(
     from torchft.coordination import LighthouseServer
 
     host, port = split_address(address)
+    seconds = {"join_timeout_ms": join, "heartbeat_timeout_ms": heartbeat}
+    timeouts = {name: round(1000 * each) for name, each in seconds.items()}
     with blaming(f"cannot listen on {address}"):
-        server = LighthouseServer(
-            bind=join_address(host, port),
-            min_replicas=min_islands,
-            join_timeout_ms=round(1000 * join),
-            heartbeat_timeout_ms=round(1000 * heartbeat),
-        )
+        server = LighthouseServer(join_address(host, port), min_islands, **timeouts)
     try:
         # `address()` gives the machine's name, not the bound address, so use only its port.
         yield f"http://{join_address(host, split_address(server.address())[1])}"
@@ -119,7 +115,7 @@ def serve_lighthouse(
         server.shutdown()
 
 
-def dial(address: tuple[str, int], patience: float = 0) -> socket.socket:
+def dial(address: Address, patience: float = 0) -> socket.socket:
     """Connect to a port, and keep trying for `patience` seconds while nothing listens there."""
     retrying = Retrying(stop=stop_after_delay(patience), wait=wait_fixed(0.2), reraise=True)
     return retrying(socket.create_connection, address, CONNECT_TIMEOUT)

@@ -27,10 +27,9 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from diloco_recipes.errors import system_cause, writing
 from diloco_recipes.launch import Halt, Job
-from diloco_recipes.models import build_tokenizer
+from diloco_recipes.models import build_tokenizer, is_narrow, widen_on_host
 from diloco_recipes.runs import read_json, write_json
-from diloco_sparse import Publication, Publisher, SparseDiLoCo, shards
-from diloco_sparse.errors import FormatError, StoreError
+from diloco_sparse import FormatError, Publication, Publisher, SparseDiLoCo, StoreError, shards
 from diloco_sparse.keys import NO_KEY
 from diloco_sparse.patches import PENDING, Store, saved_form
 from diloco_sparse.ranks import RankGroup
@@ -193,10 +192,9 @@ class Checkpoints:
                     newer.rename(self._folder / f"damaged-{newer.name}-{secrets.token_hex(4)}")
                 return path.name
         if damaged:
-            raise FormatError(
-                f"every checkpoint in {self._folder} is damaged; delete that folder to start this "
-                "island afresh, and it will catch up with any that are running"
-            )
+            cure = "delete that folder to start this island afresh"
+            cure += ", and it will catch up with any that are running"
+            raise FormatError(f"every checkpoint in {self._folder} is damaged; {cure}")
         return ""
 
 
@@ -280,9 +278,10 @@ def export_model(job: Job, model: nn.Module, folder: Path) -> None:
 
     If it cannot be written there, it is written to the temporary one, and the error says so.
     """
-    if any(parameter.dtype == torch.bfloat16 for parameter in model.parameters()):
-        # A merge into BF16 would round the adapters' changes away. Shards must stay on their GPUs.
-        model.to(None if job.config.is_sharded else "cpu", torch.float32)
+    if any(map(is_narrow, model.parameters())):  # A merge into BF16 would round the changes away.
+        widen_on_host(model, keep=job.rank == 0)
+        if job.rank > 0:
+            return
     parts = {"model.safetensors": saved_form(model, merge_adapters=True, keep=job.rank == 0)}
     if job.config.lora.rank is not None:
         adapter = saved_form(model, merge_adapters=False, keep=job.rank == 0)

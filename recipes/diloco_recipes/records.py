@@ -150,18 +150,11 @@ def start_wandb(job: Job, stack: ExitStack) -> Run:
             os.environ.pop(name, None)
     mode = config.wandb.mode if job.rank == 0 else "disabled"
     seed = f"/seed-{config.seed}" if config.seeds else ""
-    run = start_run(
-        project=config.wandb.project,
-        entity=config.wandb.entity,
-        group=config.wandb.group or config.name,
-        tags=config.wandb.tags or None,
-        job_type=config.arm,
-        name=f"{config.arm}{seed}/{job.name}",
-        config=config.resolved() | {"island": job.name},
-        dir=job.folder,
-        mode=None if mode == "auto" else mode,
-        settings=Settings(console="off", disable_git=True, finish_timeout=_UPLOAD_SECONDS),
-    )
+    options = vars(config.wandb) | {"mode": None if mode == "auto" else mode, "dir": job.folder}
+    options |= {"group": config.wandb.group or config.name, "tags": config.wandb.tags or None}
+    options |= {"job_type": config.arm, "name": f"{config.arm}{seed}/{job.name}"}
+    settings = Settings(console="off", disable_git=True, finish_timeout=_UPLOAD_SECONDS)
+    run = start_run(config=config.resolved() | {"island": job.name}, settings=settings, **options)
     stack.callback(teardown)  # A child process skips the hook that ends wandb's helper.
     return stack.enter_context(run)
 
@@ -235,12 +228,9 @@ class RunLogger:
         """Record the means over the round's steps, and their speed."""
         config, seconds = self._job.config, time.monotonic() - self._since
         self._all_tokens, speed = self._all_tokens + self._tokens, self._tokens / seconds
-        figures = {name: fmean(values) for name, values in self._metrics.items()} | {
-            "tokens": self._all_tokens,
-            "tokens_per_second": speed,
-            "round_seconds": seconds,
-            "sync_share": self._blocked / seconds,
-        }
+        figures = {name: fmean(values) for name, values in self._metrics.items()}
+        figures.update(tokens=self._all_tokens, tokens_per_second=speed)
+        figures.update(round_seconds=seconds, sync_share=self._blocked / seconds)
         self._metrics.clear()
         self._since, self._tokens, self._blocked = time.monotonic(), 0, 0.0
         self._append("training", Training(report.round, figures))
@@ -248,11 +238,10 @@ class RunLogger:
         result, moved = figures[f"train_{self._metric}"], self._wandb.state_dict()["bytes"]
         if isinstance(self._peers, Bucket):  # These are for `diloco-sparse status`.
             self._peers.note(**{self._metric: result}, tokens_per_second=speed)
-        logger.info(
-            f"round {report.round // config.fragments} of {config.rounds}: "
-            f"{report.islands} of {self._sites.share.islands} islands, "
-            f"train {self._metric} {result:.4f}, {decimal(moved)} moved so far"
-        )
+        round = f"round {report.round // config.fragments} of {config.rounds}"
+        who = f"{report.islands} of {self._sites.share.islands} islands"
+        outcome = f"train {self._metric} {result:.4f}, {decimal(moved)} moved so far"
+        logger.info("%s: %s, %s", round, who, outcome)
 
     def _chart_held_out(self) -> None:
         """wandb averages a group's runs, so a result on a site's own data gets its own chart.
@@ -281,14 +270,11 @@ def _merged(reports: list[RoundReport]) -> RoundReport:
         merged[name] = sum(getattr(report, name) for report in reports)
     for name in ("density", "error_to_movement", "error_to_weights"):
         merged[name] = fmean([getattr(report, name) for report in reports], sizes)
-    return replace(
-        reports[0],
-        **merged,
-        residual_norm=math.hypot(*(report.residual_norm for report in reports)),
-        seconds={phase: max(r.seconds[phase] for r in reports) for phase in reports[0].seconds},
-        blocked_seconds=max(report.blocked_seconds for report in reports),
-        healed=next((report.healed for report in reports if report.healed), None),
-    )
+    merged["residual_norm"] = math.hypot(*(report.residual_norm for report in reports))
+    merged["seconds"] = {key: max(r.seconds[key] for r in reports) for key in reports[0].seconds}
+    merged["blocked_seconds"] = max(report.blocked_seconds for report in reports)
+    merged["healed"] = next((report.healed for report in reports if report.healed), None)
+    return replace(reports[0], **merged)
 
 
 def summarise(config: Config, folder: Path) -> Arm:
@@ -302,17 +288,11 @@ def summarise(config: Config, folder: Path) -> Arm:
 
     evaluations = {evaluation.step: evaluation for evaluation in records[0].evaluations}
     curve = [evaluations[step] for step in sorted(evaluations)]
+    curve = [structs.replace(e, bytes_moved=total("bytes", e.round), round=None) for e in curve]
     blocked = [r.blocked_seconds for reports in islands for r in reports if r.contributors]
-    return Arm(
-        compressor=config.arm,
-        compute=config.compute,
-        curve=[structs.replace(e, bytes_moved=total("bytes", e.round), round=None) for e in curve],
-        bytes_moved=total("bytes"),
-        dense_bytes=total("dense_bytes"),
-        sync_seconds=median(blocked or [0.0]) * config.fragments,
-        seed=config.seed,
-        rl=_summarise_rl(config, records) if config.rl.reward else None,
-    )
+    costs = total("bytes"), total("dense_bytes"), median(blocked or [0.0]) * config.fragments
+    rl = _summarise_rl(config, records) if config.rl.reward else None
+    return Arm(config.arm, config.compute, curve, *costs, seed=config.seed, rl=rl)
 
 
 def _without_repeats(reports: list[RoundReport]) -> list[RoundReport]:
@@ -329,8 +309,6 @@ def _summarise_rl(config: Config, records: list[Records]) -> Rl:
             rounds[round * steps // config.fragments].append(metrics)
     # All islands see the same store, but one may have ended before another's last upload.
     published = {each.round: each for island in records for each in island.publications}
-    return Rl(
-        [(step, fmean(m["train_reward"] for m in rounds[step])) for step in sorted(rounds)],
-        max((m["staleness"] for metrics in rounds.values() for m in metrics), default=0),
-        **patch_totals(published.values()),
-    )
+    rewards = [(step, fmean(m["train_reward"] for m in rounds[step])) for step in sorted(rounds)]
+    staleness = max((m["staleness"] for metrics in rounds.values() for m in metrics), default=0)
+    return Rl(rewards, staleness, **patch_totals(published.values()))

@@ -147,13 +147,9 @@ def by_compressor(arms: list[Arm], config: Config, prefix: str = "") -> Iterator
 
 def gap(group: Group, reference: Group) -> Gap | None:
     """None if no seed has both arms at one step, from one start."""
-    pairs = [
-        (arm, base)
-        for arm in group.arms
-        for base in reference.arms
-        if (arm.seed, arm.curve[-1].step) == (base.seed, base.curve[-1].step)
-        and math.isclose(arm.curve[0].held_out, base.curve[0].held_out, rel_tol=1e-3)
-    ]
+    pairs = [(arm, base) for arm in group.arms for base in reference.arms if arm.seed == base.seed]
+    pairs = [(arm, base) for arm, base in pairs if arm.curve[-1].step == base.curve[-1].step]
+    pairs = [p for p in pairs if math.isclose(*(arm.curve[0].held_out for arm in p), rel_tol=1e-3)]
     if not pairs:
         return None
     scale = abs(fmean(base.end for _, base in pairs)) or 1.0
@@ -189,10 +185,9 @@ def verdict(reference: Group, sparse: Group) -> str:
     behind = (excess if metric == "loss" else -excess) > _MARGIN
     unclear = margin is not None and abs(excess) <= margin
     over = "with this seed" if seeds == 1 else f"over {seeds} seeds"
-    sentences = [
-        f"{name} {'misses' if behind else 'holds'} {theirs} {over}: it ends {abs(excess):.2%} "
-        f"{'above' if excess > 0 else 'below'}, on {sparse.saving} fewer bytes than dense DiLoCo"
-    ]
+    ends = f"it ends {abs(excess):.2%} {'above' if excess > 0 else 'below'}"
+    saving = f"on {sparse.saving} fewer bytes than dense DiLoCo"
+    sentences = [f"{name} {'misses' if behind else 'holds'} {theirs} {over}: {ends}, {saving}"]
     if margin is not None:
         interval = f"{excess:+z.2%} ± {margin:.2%} (95% interval)"
         sentences.append(f"The seeds {'do not ' * unclear}tell them apart: {interval}")
@@ -208,10 +203,8 @@ def held_out_shortage(size: int | None, config: Config) -> str | None:
     enough, items = (ENOUGH_PROMPTS, "prompts") if config.rl.reward else (ENOUGH_TOKENS, "tokens")
     if size is None or size >= enough:
         return None
-    return (
-        f"Only {size:,} {items} are held out, and a {_MARGIN:.0%} verdict needs {enough:,}: "
-        "add data, or raise data.held_out_sequences"
-    )
+    problem = f"Only {size:,} {items} are held out, and a {_MARGIN:.0%} verdict needs {enough:,}"
+    return f"{problem}: add data, or raise data.held_out_sequences"
 
 
 def _remedy(group: Group) -> str:
@@ -302,8 +295,7 @@ def _plot(groups: list[Group], title: str) -> Figure:
                 by_bytes.semilogx(*zip(*moved, strict=True), **style)
             else:
                 by_bytes.axhline(arm.end, **style)
-    metric = groups[0].config.metric
-    by_step.set(xlabel="inner steps", ylabel=f"{_held_out(groups[0])} {metric}")
+    by_step.set(xlabel="inner steps", ylabel=f"{_held_out(groups[0])} {groups[0].config.metric}")
     by_step.xaxis.set_major_locator(MaxNLocator(integer=True))
     by_step.ticklabel_format(axis="y", useOffset=False)
     by_step.legend(legend.values(), legend, frameon=False)

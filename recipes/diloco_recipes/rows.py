@@ -165,7 +165,7 @@ def read_examples(part: Any, tokenizer: Any, columns: Mapping[str, str] = {}) ->
     if sources.format_of(part) == ".txt":
         return _text_blocks(part)
     rows = sources.read_rows(part, partial(_has_form, _FORMS, columns))
-    parsed = _parse_rows(rows, columns, partial(_examples, template=ChatTemplate(tokenizer)))
+    parsed = _parsed(rows, columns, partial(_examples, template=ChatTemplate(tokenizer)))
     return (example for examples in parsed for example in examples if example.text.strip())
 
 
@@ -184,7 +184,7 @@ def read_prompts(config: DataConfig, tokenizer: Any, encode: Any, held_out: bool
         rows = [row for part in source.parts for row in sources.read_rows(part, is_header)]
     if not rows:
         raise InputError(f"{given or config.train}: holds no prompts")
-    tokens = _parse_rows(rows, config.columns, lambda row: encode(*_prompt_text(row, template)))
+    tokens = _parsed(rows, config.columns, lambda row: encode(*_prompt_text(row, template)))
     return list(zip(tokens, (values for _, values in rows), strict=True))
 
 
@@ -194,9 +194,7 @@ def _has_form(forms: Iterable[str], columns: Mapping[str, str], names: list[str]
     return any({*map(str.lower, form)} <= {*map(str.lower, names)} for form in needed)
 
 
-def _parse_rows(
-    rows: Iterable[sources.Row], columns: Mapping[str, str], parse: Any
-) -> Iterator[Any]:
+def _parsed(rows: Iterable[sources.Row], columns: Mapping[str, str], parse: Any) -> Iterator[Any]:
     """Parse each row by the usual names of its columns. An error is reported with its place."""
     for place, values in rows:
         row = {name.strip().lower(): value for name, value in values.items()} | values

@@ -28,14 +28,12 @@ from diloco_sparse import Bucket, DiLoCoError, MismatchError, naming
 from diloco_sparse.keys import NO_KEY
 from diloco_sparse.store import replacing
 
-MAY_CHANGE = (
-    *("name", "output", "publish", "lora.publish", "key_file", "site.", "wandb."),
-    *("device", "backup_device", "compute", "activation_checkpointing"),
-    *("eval_every", "checkpoint_every", "keep_checkpoint"),
-    *("weight", "max_wait", "max_staleness", "reject_outliers"),
-    *("visible.max_bytes", "visible.step_scale"),
-    *("rl.workers", "rl.timeout", "rl.train_prompts", "rl.rollout_prompts"),
-)
+MAY_CHANGE: tuple[str, ...] = "name", "output", "key_file", "site.", "wandb."
+MAY_CHANGE += "device", "backup_device", "compute", "activation_checkpointing"
+MAY_CHANGE += "eval_every", "checkpoint_every", "keep_checkpoint", "publish", "lora.publish"
+MAY_CHANGE += "weight", "max_wait", "max_staleness", "reject_outliers"
+MAY_CHANGE += "visible.max_bytes", "visible.step_scale"
+MAY_CHANGE += "rl.workers", "rl.timeout", "rl.train_prompts", "rl.rollout_prompts"
 """The settings that a resume may change. Most of them depend on the machines and the links."""
 _INHERITED = "outer.", "weight", "data.held_out_sequences", "text_only", "lora.fp32_base"
 """If one of these is unset, it is taken from the run's folder, or else from the run's bucket."""
@@ -169,20 +167,16 @@ def check_folder(config: Config, command: str) -> None:
             more = "raise rounds to train on, " * kept
             raise InputError(f"{folder} holds a finished run; {more}{way_out}")
         if not kept:
-            raise InputError(
-                f"{folder} kept no checkpoint to go on from. To train its model with new "
-                f"optimizers, choose another name=..., and model={folder / 'model'}"
-            )
+            how = f"with new optimizers, choose another name=..., and model={folder / 'model'}"
+            raise InputError(f"{folder} kept no checkpoint to go on from. To train its model {how}")
     if stored["command"] != command:
         raise InputError(f"{folder} was started by `{stored['command']}`; {way_out}")
     stored = flatten(Config()) | stored
     for key, value in flatten(config).items():
         grows = extends if key == "rounds" else _adds_sites(config, key, stored[key])
         if value != stored[key] and not (grows or key.startswith(MAY_CHANGE)):
-            raise InputError(
-                f"{folder} was started with {key}={stored[key]}, not {value}; "
-                f"resume it with that value, or {way_out}"
-            )
+            problem = f"{folder} was started with {key}={stored[key]}, not {value}"
+            raise InputError(f"{problem}; resume it with that value, or {way_out}")
 
 
 def _adds_sites(config: Config, key: str, before: Any) -> bool:
@@ -209,10 +203,9 @@ def claim_folder(config: Config, command: str, data: Corpus | None = None) -> It
         check_folder(config, command)
         before, now = read_json(record := folder / "data.json", _Data), data and _Data.of(data)
         if data and before and before != (_Data.of(data, 1) if before.version == 1 else now):
-            raise InputError(
-                f"{folder} was started with other data, or another tokenizer or chat template; "
-                f"restore that, choose another name=..., or delete {record} to go on with this"
-            )
+            other = "other data, or another tokenizer or chat template"
+            cure = f"restore that, choose another name=..., or delete {record} to go on with this"
+            raise InputError(f"{folder} was started with {other}; {cure}")
         (folder / "summary.json").unlink(missing_ok=True)  # The run is being extended.
         write_json(folder / "run.json", _Manifest(command=command, settings=flatten(config)))
         write_whole(folder / "config.yaml", as_recipe(config))
@@ -245,10 +238,8 @@ def check_room(arms: Sequence[Config], model: ModelSize) -> None:
         (disk := disks[existing.stat().st_dev])[f"{decimal(size)} in {path} for {purpose}"] = size
         total, _, free = shutil.disk_usage(existing)
         if total and sum(disk.values()) > free:  # Some network file systems report no size.
-            raise InputError(
-                f"too little room: the disk has {decimal(free)} free, and the run needs at least "
-                f"{', '.join(disk)}; free some space, or use another disk"
-            )
+            has = f"the disk has {decimal(free)} free, and the run needs at least {', '.join(disk)}"
+            raise InputError(f"too little room: {has}; free some space, or use another disk")
 
 
 def _size(folder: Path, pattern: str) -> int:

@@ -29,6 +29,7 @@ Momentum = Annotated[float, Meta(ge=0, lt=1)]
 Betas = Annotated[list[Momentum], Meta(min_length=2, max_length=2)]
 Timeout = Annotated[float, Meta(gt=0, le=1e6)]
 Lease = Annotated[float, Meta(ge=0.1, le=1e6)]
+Address = tuple[str, int]
 Files = str | list[str] | None
 Compressor = Literal["visible", "pulse", "dense", "topk"]
 
@@ -300,7 +301,7 @@ def describe_keys() -> Iterator[tuple[str, str, str]]:
         yield name, typed, each.metadata["meaning"]
 
 
-def split_address(address: str, default_port: int = 29510) -> tuple[str, int]:
+def split_address(address: str, default_port: int = 29510) -> Address:
     """Parse `host`, `host:port`, `[::1]:port` or `http://host:port`."""
     with suppress(ValueError):
         parts = urlsplit(address if "//" in address else f"//{address}")

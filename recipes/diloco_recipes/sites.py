@@ -100,11 +100,8 @@ class SiteData:
         if not isinstance(self._job.config, Pooled):
             return [(self.share, step)]
         pool, own = self._job.config.pool, self._job.steps_per_round
-        return [
-            (DataShare(island, len(pool)), theirs)
-            for island, steps in enumerate(pool)
-            for theirs in range(step * steps // own, (step + 1) * steps // own)
-        ]
+        spans = (range(step * steps // own, (step + 1) * steps // own) for steps in pool)
+        return [(DataShare(n, len(pool)), at) for n, span in enumerate(spans) for at in span]
 
     def weight(self, steps: int) -> float:
         """The default weight of an update: the corpus's size, divided among those that have it."""
@@ -142,10 +139,8 @@ class SiteData:
             self._announced = share
             logger.info("this site trains on %s", share)
         if silent := {*report.contributors} - {*sites.checksums, self._job.name}:
-            raise DiLoCoError(
-                f"{min(silent)!r} does not say what data it has, so the data cannot be divided; "
-                "start every site with `run`, from the same release"
-            )
+            why = f"{min(silent)!r} does not say what data it has, so the data cannot be divided"
+            raise DiLoCoError(f"{why}; start every site with `run`, from the same release")
 
     def _names(self) -> list[str]:
         """The islands of this site's list and those added since, in one order everywhere."""

@@ -27,9 +27,8 @@ torch.manual_seed(0)
 model = nn.Sequential(nn.Embedding(256, 32), nn.Flatten(), nn.Linear(8 * 32, 256))
 
 accelerator = Accelerator(gradient_accumulation_steps=2)
-model, inner, loader = accelerator.prepare(
-    model, torch.optim.AdamW(model.parameters(), lr=3e-3), DataLoader(shard, 64, shuffle=True)
-)
+inner, loader = torch.optim.AdamW(model.parameters(), lr=3e-3), DataLoader(shard, 64, shuffle=True)
+model, inner, loader = accelerator.prepare(model, inner, loader)
 manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=2)
 
 with SparseDiLoCo(manager, [model], inner, sync_every=8) as diloco:

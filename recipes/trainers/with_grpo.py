@@ -31,19 +31,13 @@ prompts = Dataset.from_dict({"prompt": [f"After {number} comes" for number in ra
 data = prompts.train_test_split(16, seed=0)
 
 manager = build_manager(args.name, args.lighthouse, min_islands=2)
+settings = {"max_steps": 24, "max_completion_length": 4, "learning_rate": args.lr}
+batches = {"per_device_train_batch_size": 32, "per_device_eval_batch_size": 32}
+precision = {"model_init_kwargs": {"dtype": torch.float32}, "bf16": torch.cuda.is_available()}
 trainer = GRPOTrainer(
     args.model,
     digits,
-    GRPOConfig(
-        f"runs/grpo/{args.name}",
-        max_steps=24,
-        per_device_train_batch_size=32,
-        per_device_eval_batch_size=32,
-        max_completion_length=4,
-        learning_rate=args.lr,
-        model_init_kwargs={"dtype": torch.float32},
-        bf16=torch.cuda.is_available(),
-    ),
+    GRPOConfig(f"runs/grpo/{args.name}", **settings, **batches, **precision),
     train_dataset=data["train"],
     eval_dataset=data["test"],
     callbacks=[SparseDiLoCoCallback(manager, sync_every=4)],

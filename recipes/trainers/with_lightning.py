@@ -76,14 +76,9 @@ held_out, shard = DataLoader(rows[:1024], 1024), rows[1024:][args.shard :: 2]
 manager = build_manager(f"island-{args.shard}", args.lighthouse, min_islands=2)
 torch.manual_seed(0)
 model = NextByte(manager)
-trainer = lightning.Trainer(
-    default_root_dir=f"runs/lightning/island-{args.shard}",
-    devices=1,
-    max_epochs=1,
-    accumulate_grad_batches=2,
-    val_check_interval=100,
-    enable_progress_bar=False,
-)
+folder = f"runs/lightning/island-{args.shard}"
+plan = {"max_epochs": 1, "accumulate_grad_batches": 2, "val_check_interval": 100}
+trainer = lightning.Trainer(default_root_dir=folder, devices=1, enable_progress_bar=False, **plan)
 trainer.fit(model, DataLoader(shard, 64, shuffle=True), held_out)
 (metrics,) = trainer.validate(model, held_out, ckpt_path="best", verbose=False)
 print(f"held-out loss {metrics['held_out_loss']:.6f}")

@@ -29,15 +29,10 @@ data = Dataset.from_dict({"text": paragraphs}).train_test_split(32, seed=0)
 
 manager = build_manager(args.name, args.lighthouse, min_islands=2)
 set_seed(0)  # Adapters start at random. With one seed, no island has to take another's.
+settings = {"max_steps": 20, "max_length": 64, "learning_rate": args.lr}
 trainer = SFTTrainer(
     args.model,
-    SFTConfig(
-        f"runs/trl/{args.name}",
-        max_steps=20,
-        max_length=64,
-        learning_rate=args.lr,
-        bf16=torch.cuda.is_available(),
-    ),
+    SFTConfig(f"runs/trl/{args.name}", bf16=torch.cuda.is_available(), **settings),
     train_dataset=data["train"],
     eval_dataset=data["test"],
     peft_config=LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"),

@@ -90,6 +90,11 @@ def test_sites_that_disagree_are_told_on_what(site):
     assert "outer.lr is 0.5 there, and None here" in found
 
 
+def test_sites_that_hold_the_frozen_model_differently_are_told(site):
+    output = two_doctors([*site, "lora.rank=2"], "lora.fp32_base=true")
+    assert findings("FAIL", output) == ["lora.fp32_base is True there, and False here"]
+
+
 def test_other_data_or_another_seed_is_a_warning(site):
     Path("ours.txt").write_text("One text.")
     Path("theirs.txt").write_text("Another.")

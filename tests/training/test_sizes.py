@@ -13,17 +13,18 @@ from safetensors.torch import load_file, save_file
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from diloco_recipes.config import load_config
-from diloco_recipes.launch import process_context
+from diloco_recipes.launch import Job, process_context
 from diloco_recipes.models import (
-    autocast,
     build_model,
     check_devices,
     pick_device,
     place_model,
+    precision,
     trainable,
     uses_bf16,
 )
 from diloco_recipes.network import Groups
+from diloco_recipes.outputs import export_model
 from diloco_recipes.records import read_records
 from diloco_recipes.runs import as_started, check_folder, claim_folder
 from diloco_sparse import Follower, shards
@@ -128,7 +129,7 @@ def _computes_in_bf16(groups, cases):
         layer.register_forward_pre_hook(
             lambda m, _, s=seen: s.update(p.dtype for p in m.parameters())
         )
-        with autocast(config, CPU):
+        with precision(config, CPU):
             model(input_ids=TOKENS + groups.ranks.rank, labels=TOKENS).loss.backward()
         assert seen == {torch.bfloat16}
         assert {(p.dtype, p.grad.dtype) for p in trainable(model)} == {(torch.float32,) * 2}
@@ -153,18 +154,71 @@ def test_a_frozen_model_is_held_in_bf16_and_still_computes_in_fp32(stored, kind)
     config = load_config([*stored(kind), *lora])
     (narrow, _), wide = place_model(config, CPU, Groups(RankGroup())), build_model(config)
 
-    def gradients(model, in_bf16=False):
+    def gradients(model, compute="fp32"):
+        config.compute = compute
         torch.manual_seed(0)
-        with torch.autocast("cpu", torch.bfloat16, in_bf16):
+        with precision(config, CPU):
             loss = model.train()(input_ids=TOKENS, labels=TOKENS, use_cache=False).loss
         found = torch.autograd.grad(loss, trainable(model), materialize_grads=True)
         return torch.cat([each.flatten() for each in found])
 
     assert same_bits(expected := gradients(wide), gradients(narrow))
-    assert (gradients(narrow, in_bf16=True) - expected).norm() < 0.2 * expected.norm()
+    assert (gradients(narrow, "bf16") - expected).norm() < 0.2 * expected.norm()
     frozen = [p for p in narrow.parameters() if p.ndim > 1 and not p.requires_grad]
     assert {parameter.dtype for parameter in frozen} == {torch.bfloat16}
     assert {parameter.dtype for parameter in trainable(narrow)} == {torch.float32}
+
+
+def test_a_pass_in_fp32_leaves_the_model_as_a_publishers_thread_needs_it(stored):
+    config, seen = load_config([*stored("llama"), *LORA, "compute=fp32"]), []
+    model, _ = place_model(config, CPU, Groups(RankGroup()))
+    layer = next(each for name, each in model.named_modules() if name.endswith("q_proj"))
+    layer.register_forward_pre_hook(lambda *_: seen.extend(model.parameters()))
+    with precision(config, CPU):
+        model(input_ids=TOKENS)
+    assert list(map(id, seen)) == list(map(id, model.parameters()))
+
+
+def _ddp_gives_the_gradients_of_fp32(groups, settings):
+    found = []
+    for more in [], ["lora.fp32_base=true"]:
+        config = load_config([*settings, *more, "ranks=2", "parallel=ddp", "compute=fp32"])
+        model, wrapped = place_model(config, CPU, groups)
+        with precision(config, CPU):
+            loss = wrapped(input_ids=TOKENS + groups.ranks.rank, labels=TOKENS).loss
+        loss.backward()
+        found.append(torch.cat([parameter.grad.flatten() for parameter in trainable(model)]))
+    assert found[0].any() and same_bits(*found)
+
+
+@pytest.mark.process
+def test_a_frozen_model_in_bf16_computes_in_fp32_under_ddp(stored):
+    on_ranks(2, _ddp_gives_the_gradients_of_fp32, [*stored("llama"), *LORA])
+
+
+def test_one_expert_is_widened_without_the_others(tiny):
+    experts = torch.nn.Parameter(torch.ones(8, 4, 4).bfloat16(), requires_grad=False)
+    with precision(load_config([*tiny, *LORA, "compute=fp32"]), CPU):
+        one = experts[3]
+    assert (one.dtype, one.untyped_storage().nbytes()) == (torch.float32, 4 * 4 * 4)
+
+
+def _exports_with_its_shards_in_bf16(groups, settings, folder):
+    for name, more in ("narrow", []), ("wide", ["lora.fp32_base=true"]):
+        config = load_config([*settings, *more, "ranks=2"])
+        model, _ = place_model(config, CPU, groups)
+        for parameter in trainable(model):
+            shards.local(parameter).add_(1e-3)
+        held = {parameter: shards.local(parameter).nbytes for parameter in model.parameters()}
+        export_model(Job(config, None, None, folder, rank=groups.ranks.rank), model, folder / name)
+        assert all(shards.local(parameter).nbytes == size for parameter, size in held.items())
+
+
+@pytest.mark.process
+def test_an_export_takes_no_more_room_where_the_shards_are(stored):
+    on_ranks(2, _exports_with_its_shards_in_bf16, [*stored("llama"), *LORA], Path.cwd())
+    for file in "model.safetensors", "config.json", "adapter/adapter_model.safetensors":
+        assert Path("narrow", file).read_bytes() == Path("wide", file).read_bytes()
 
 
 def test_a_frozen_model_that_bf16_would_round_stays_in_fp32(tiny):
