@@ -254,7 +254,9 @@ def _to_mixer(matrix: Any, stretch: float32, factors: Floats, left: Any, right: 
         energy -= matrix[r, r]
         for c in range(size):
             energy -= matrix[r, c] * matrix[r, c]
-    gain = np.sqrt(max(stretch**2 - 1, 0) / max(float(energy) * DAMPING / BLOCK, MAX_GAIN**-2))
+    gain = np.sqrt(
+        max(float(stretch) ** 2 - 1, 0) / max(float(energy) * DAMPING / BLOCK, MAX_GAIN**-2)
+    )
     for r in range(size):
         for c in range(size):
             matrix[r, c] *= -float32(gain * factors[r])

@@ -34,8 +34,10 @@ class Publishing:
         """Parameters that `precision_by_name` sets apart as FP32 are published as they are."""
         shared = self._model.shared
         if getattr(shared.fragment.compressor, "precision", "fp32") != "fp32":
-            params = shared.params.values()
-            publisher.keep_exact({param.parameter for param in params if param.precision == "fp32"})
+            held = {**shared.borrowed, **{n: param.parameter for n, param in shared.params.items()}}
+            own = [name for name, param in shared.params.items() if param.precision == "fp32"]
+            exact = set().union(*self._ranks.all_gather(own, list[str]))
+            publisher.keep_exact(held[name] for name in exact & held.keys())
         self.publishers[publisher], self._begun_as = model, None
 
     def begin(self, round: int, run: str | None) -> None:

@@ -11,10 +11,12 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from diloco_sparse import Bucket, Follower, MismatchError, Publisher, SparseDiLoCo, shards
+from diloco_sparse import Bucket, Follower, MismatchError, Publisher, SparseDiLoCo, Visible, shards
 from diloco_sparse.optimizer import publishing
 from diloco_sparse.patches import codec
 from diloco_sparse.patches.publications import Store
+from diloco_sparse.ranks import RankGroup
+from diloco_sparse.transport.base import Alone
 from tests.support.architectures import build
 from tests.support.islands import Site, alone, flat, in_group, mlp, noise, same_bits, together
 from tests.support.patches import publish
@@ -185,3 +187,18 @@ def test_the_anchors_give_the_bytes_of_a_model_that_holds_them(tmp_path, make, o
             for name in ("behind", "plain")
         )
         assert ours == theirs and len(ours) >= 3
+
+
+def test_what_is_synced_in_fp32_is_published_so_whichever_replica_owns_it(tmp_path):
+    def rank(group, _):
+        model = nn.ParameterDict({name: noise(1, 1, (8, 8)) for name in ("a", "b", "c")})
+        rule = Visible(precision_by_name={"[ab]": "fp32"})
+        arguments = Alone(RankGroup(group)), [model], torch.optim.SGD(model.parameters())
+        with SparseDiLoCo(*arguments, compressor=rule, key="none") as diloco:
+            diloco.publish_to(Publisher(tmp_path))
+            diloco.finish()
+
+    in_group(2, rank)
+    served = {"a": torch.zeros(8, 8), "b": torch.zeros(8, 8), "c": torch.zeros(8, 8).bfloat16()}
+    Follower(tmp_path, served).update()
+    assert same_bits(served["a"], served["b"], noise(1, 1, (8, 8)))
