@@ -141,10 +141,12 @@ def measure(manager, model, index, barrier, arm, rounds, pause):
             counters.append(testbed.loopback_bytes())
     return {
         "stall": statistics.median(stalls[WARM_UP:]),
-        "phases": [report.seconds for report in reports[WARM_UP:]],
+        "phases": [report.seconds for report in reports[WARM_UP:][:rounds]],
         "wire": (counters[-1] - counters[WARM_UP - 1]) / rounds,
         "weights": (weights := sum(parameter.numel() for parameter in model.parameters())),
-        "bits": 8 * reports[-1].payload_bytes / weights if reports else 32 * (kind == "torchft"),
+        "bits": 8 * reports[WARM_UP].payload_bytes / weights
+        if reports
+        else 32 * (kind == "torchft"),
     }
 
 

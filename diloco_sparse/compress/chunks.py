@@ -1,6 +1,6 @@
 """How one rank's part of a fragment is cut into chunks, and laid out as flat state."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import NamedTuple, TypeVar
 
@@ -96,7 +96,9 @@ class Layout:
         self.samples = Table([_sample_of(param, index) for index, param in enumerate(self.params)])
         """For each parameter, evenly spread runs of it. They are enough for estimates."""
         on_gpu = max(self.length // _GPU_BATCHES, _LEAST_GPU_BATCH)
-        self.batches = list(map(Table, _batches(rows, CHUNK if self.anchor.is_cpu else on_gpu)))
+        length = 2 * CHUNK if self.anchor.is_cpu else on_gpu
+        self.batches = [Table([*run]) for _, run in groupby(rows, lambda row: row.offset // length)]
+        """The chunks that begin in each stretch of that length. The host's stay in its cache."""
 
     def sweep(self, work: Callable[[Table], T], *, in_place: bool = False) -> list[T]:
         """Map over the batches: on all cores, or for a GPU on this thread, which has the stream.
@@ -147,8 +149,3 @@ def _sample_of(param: Param, index: int) -> Row:
     if (stride := min(param.size // _FEWEST_RUNS | 1, _LONGEST_STRIDE)) <= _LINE + 1:
         return whole
     return whole._replace(height=(param.size - _LINE) // stride + 1, width=_LINE, down=stride)
-
-
-def _batches(rows: Sequence[Row], limit: int) -> Iterable[list[Row]]:
-    """The chunks that begin in each stretch of this length."""
-    return (list(batch) for _, batch in groupby(rows, lambda row: row.offset // limit))

@@ -150,14 +150,14 @@ class Residual:
             self.norm = self._add(self.flat, transfer, lambda _: None)
 
     def _add(self, flat: Tensor, transfer: Terms, first: Callable[[Table], object]) -> float:
-        def work(batch: Table) -> Tensor:
+        def work(batch: Table) -> Any:
             first(batch)
             self.layout.kernels.add(batch, part := flat[batch.span], transfer)
             # Only reports need the norm, so that of a large batch is estimated.
-            runs = part.unfold(0, 256, 4099) if batch.size >= _SAMPLED_FROM else part
-            return runs.square().sum() * (batch.size / runs.numel())
+            runs = part.unfold(0, 256, 16411) if batch.size >= _SAMPLED_FROM else part
+            return torch.linalg.vector_norm(runs) * math.sqrt(batch.size / runs.numel())
 
-        return math.sqrt(sum(map(float, device.fetch(self.layout.sweep(work, in_place=True)))))
+        return math.hypot(*map(float, device.fetch(self.layout.sweep(work, in_place=True))))
 
 
 class InnerLoop(NamedTuple):

@@ -129,15 +129,17 @@ def _sample(rows: Any, anchors: Floats, addresses: Any, residuals: Floats) -> An
         anchor, local, residual = _of(anchors, row), _part(addresses, row), _of(residuals, row)
         count, own = row.height * row.width, sums[row.number]
         aa = mm = am = rr = rm = 0.0
+        picked = np.zeros((3, count), float32)  # A loop that only loads has many misses under way.
         for run in range(row.height):
-            first = run * row.down
-            start = _start(anchor[first : first + row.width], addresses[row.tensor, 2])
             for column in range(row.width):
-                i, nth = uint64(first + column), run * row.width + column
-                a, m = float64(anchor[i]), float64(start[column] - local[i])
-                r = float64(residual[i]) if len(residual) else 0.0
-                aa, mm, am, rr, rm = aa + a * a, mm + m * m, am + a * m, rr + r * r, rm + r * m
-                own[uint64(tables.PRODUCTS + (nth & FOLDS - 1))] += m if nth < count & -FOLDS else 0
+                i, nth = uint64(run * row.down + column), uint64(run * row.width + column)
+                picked[0, nth], picked[1, nth] = anchor[i], local[i]
+                picked[2, nth] = residual[i] if len(residual) else 0
+        for nth, start in enumerate(_start(picked[0], addresses[row.tensor, 2])):
+            a, r = float64(picked[0, nth]), float64(picked[2, nth])
+            m = float64(start - picked[1, nth])
+            aa, mm, am, rr, rm = aa + a * a, mm + m * m, am + a * m, rr + r * r, rm + r * m
+            own[tables.PRODUCTS + nth % FOLDS] += m if nth < count & -FOLDS else 0
         own[0], own[1], own[2], own[3], own[4] = aa, mm, am, rr, rm
     return sums
 
