@@ -75,10 +75,9 @@ def like(template: Any, part: Tensor) -> Tensor:
     )
 
 
-def version(tensor: Tensor) -> int:
+def version(tensor: Any) -> int:
     """Autograd's count of the writes to a tensor, and to its shard if it has one."""
-    is_plain = type(tensor) is nn.Parameter  # This runs for every tensor in every step.
-    return tensor._version + (0 if is_plain else getattr(tensor, "_local_tensor", tensor)._version)
+    return int(tensor._version + (tensor._local_tensor._version if is_sharded(tensor) else 0))
 
 
 def reshard(models: Iterable[nn.Module]) -> None:

@@ -1,10 +1,11 @@
 """The interface of a compression rule. docs/internals.md shows how to add one."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -130,11 +131,8 @@ class PrecisionAware(Compressor):
     def precisions(self, tensors: Sequence[Sequence[str]]) -> list[str]:
         chosen: dict[int, str] = {}
         for pattern, precision in dict(self.precision_by_name).items():
-            matches = [
-                index
-                for index, names in enumerate(tensors)
-                if any(fnmatchcase(name, pattern) for name in names)
-            ]
+            is_match = re.compile(translate(pattern)).match
+            matches = [i for i, names in enumerate(tensors) if any(map(is_match, names))]
             if not matches:
                 raise ValueError(f"precision_by_name: {pattern!r} matches no trainable parameter")
             chosen = dict.fromkeys(matches, precision) | chosen

@@ -96,7 +96,7 @@ class Layout:
         self.samples = Table([_sample_of(param, index) for index, param in enumerate(self.params)])
         """For each parameter, evenly spread runs of it. They are enough for estimates."""
         on_gpu = max(self.length // _GPU_BATCHES, _LEAST_GPU_BATCH)
-        length = 2 * CHUNK if self.anchor.is_cpu else on_gpu
+        length = CHUNK if self.anchor.is_cpu else on_gpu
         self.batches = [Table([*run]) for _, run in groupby(rows, lambda row: row.offset // length)]
         """The chunks that begin in each stretch of that length. The host's stay in its cache."""
 
@@ -111,7 +111,8 @@ class Layout:
 
     def live(self) -> Tensors:
         """The model's weights, where they lie."""
-        tensors = [param.local for param in self.params]
+        held = (param.parameter for param in self.params)
+        tensors = [each if type(each) is nn.Parameter else shards.local(each) for each in held]
         for param, tensor in zip(self.params, tensors, strict=True):
             if tensor.shape != param.shape:  # A kernel would write past its end.
                 raise ValueError(f"parameter {param.name!r} was resized during a round")

@@ -97,10 +97,11 @@ class Preparation:
         return math.sqrt(stretch) * min(movement / self.step_fraction, longest)
 
     def shaping(self, layout: Layout, weights: Tensors, keep: float) -> Shaping:
-        known = {name: (each, self.decays.get(name, 0)) for name, each in self.stretches.items()}
-        pairs = [known.get(param.name, (0, 0)) for param in layout.params]
+        stretches = [self.stretches.get(param.name, 0) for param in layout.params]
+        decays = np.sign(stretches) * [self.decays.get(param.name, 0) for param in layout.params]
+        pairs = np.stack([stretches, decays], 1).astype(np.float32)
         rows = self.row_weights.float().numpy() if self.stretches else np.ones(1, np.float32)
-        table, factors = (device.put(a, layout.device) for a in (np.array(pairs, np.float32), rows))
+        table, factors = (device.put(a, layout.device) for a in (pairs, rows))
         return Shaping(weights, table, factors, 1 / self.step_fraction, keep)
 
 

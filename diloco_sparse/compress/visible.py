@@ -93,7 +93,7 @@ class Visible(base.PrecisionAware):
             steps, blocks = least, quantizer.quantize(least)
         else:
             steps, blocks = quantizer.refine(*quantizer.fit(steps), least)
-        following = {name: (*entry[:-1], ()) for name, entry in following.items()}
+        following |= {name: (*entry[:-1], ()) for name, entry in following.items() if entry[-1]}
         for tensor in np.unique((tensors := surplus.layout.table.records["tensor"])[steps > least]):
             name = surplus.layout.params[tensor].name
             following[name] = *following[name][:-1], tuple(steps[tensors == tensor].tolist())

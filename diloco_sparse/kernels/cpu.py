@@ -34,7 +34,7 @@ _threads = threading.local()
 def take(table: Table, weights: Tensors, positions: Tensor, out: Tensor) -> None:
     for row in table.rows:
         own = slice(row.row, row.row + row.height)
-        out.numpy()[own] = weights.tensors[row.tensor].numpy().ravel()[positions.numpy()[own]]
+        out.numpy()[own] = weights.tensors[row.tensor].data.numpy().ravel()[positions.numpy()[own]]
 
 
 def sample(table: Table, anchor: Tensor, weights: Tensors, residual: Tensor | None) -> Tensor:
@@ -256,9 +256,8 @@ def _to_mixer(matrix: Any, stretch: float32, factors: Floats, left: Any, right: 
         energy -= matrix[r, r]
         for c in range(size):
             energy -= matrix[r, c] * matrix[r, c]
-    gain = np.sqrt(
-        max(float(stretch) ** 2 - 1, 0) / max(float(energy) * DAMPING / BLOCK, MAX_GAIN**-2)
-    )
+    flatness = max(float(energy) * DAMPING / BLOCK, MAX_GAIN**-2)
+    gain = np.sqrt(max(float(stretch) ** 2 - 1, 0) / flatness)
     for r in range(size):
         for c in range(size):
             matrix[r, c] *= -float32(gain * factors[r])

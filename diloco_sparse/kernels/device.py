@@ -162,6 +162,7 @@ class Storage:
             self._snapshot = self.zeros(size, crosses_bus=True)
         return self._snapshot
 
+    @torch.no_grad()
     def copy(self, targets: Sequence[Tensor], weights: Sequence[Tensor]) -> None:
         """Copy weights to the snapshot. Neither may be touched until `wait`."""
         if self._pins and targets:

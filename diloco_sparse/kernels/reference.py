@@ -92,7 +92,8 @@ def _parts(table: Table, tensors: Tensors, *, writing: bool = False) -> Iterator
     for number, rows in groupby(table.rows, lambda row: row.tensor):
         if (tensor := tensors.tensors[number]) is not None:
             # torchao keeps an optimizer's state quantized, in a subclass.
-            flat = (tensor if type(tensor) is Tensor else tensor.dequantize()).contiguous().view(-1)
+            tensor = tensor.detach() if type(tensor) in tables.PLAIN else tensor.dequantize()
+            flat = tensor.contiguous().view(-1)
             for row in rows:
                 yield row, flat[row.begin :][: row.size], tensors.dtypes[number]
             if writing and not tensor.is_contiguous():

@@ -28,6 +28,7 @@ MIXERS = 0x2C1B3C6D, 0x297A2D39
 """The odd multipliers of the checksum."""
 PRODUCTS, FOLDS = 5, 32
 """How many sums of each kind `sample` gives."""
+PLAIN = Tensor, torch.nn.Parameter
 DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 """How many of FP32's mantissa bits a dtype lacks."""
 
@@ -81,7 +82,7 @@ class Tensors:
         places, stored = {t.device for t in given}, {t.dtype for t in given}
         self.device: torch.device = places.pop() if given else torch.device("cpu")
         readable = {torch.float32, torch.bfloat16 if self.device.type == "cuda" else None}
-        is_plain = all(type(t) is Tensor and t.is_contiguous() and t.data_ptr() for t in given)
+        is_plain = all(type(t) in PLAIN and t.is_contiguous() and t.data_ptr() for t in given)
         self.is_plain = is_plain and stored <= readable and not places
         """Whether a compiled kernel on their device could work on them where they lie."""
         self._addresses: Tensor | None = None

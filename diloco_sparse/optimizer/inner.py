@@ -141,12 +141,12 @@ class Inner:
     @contextmanager
     def following(self) -> Iterator[None]:
         """Move the optimizers' copies of the weights as far as this block moves the model's."""
-        for parameter, copy in self._weight_copies():
+        for parameter, copy in (pairs := list(self._weight_copies())):
             copy.sub_(parameter)
         try:
             yield
         finally:
-            for parameter, copy in self._weight_copies():
+            for parameter, copy in pairs:
                 copy.add_(parameter)
 
     @contextmanager

@@ -34,9 +34,8 @@ class Watch:
 
     def __init__(self, modules: Sequence[nn.Module]) -> None:
         self._modules = modules
-        self._names: dict[Tensor, str] = {
-            p: names[0] for module in modules for p, names in naming.parameters(module).items()
-        }
+        named = (item for module in modules for item in naming.parameters(module).items())
+        self._names: dict[Tensor, str] = {parameter: names[0] for parameter, names in named}
         self._shapes = {parameter: parameter.shape for parameter in self._names}
         self._frozen = {parameter for parameter in self._names if not parameter.requires_grad}
         self._marked: dict[Tensor, bytes] | None = None
@@ -83,7 +82,8 @@ class Watch:
 
     def note_versions(self) -> None:
         """Note how often each parameter has been written to, once training has had its turn."""
-        self._versions = list(map(shards.version, self._trainable))
+        plain, own = nn.Parameter, self._trainable  # The usual case is spared a call.
+        self._versions = [p._version if type(p) is plain else shards.version(p) for p in own]
 
     def before_load(self) -> None:
         """Mark the weights. Those that have been written to already count as loaded.
