@@ -132,9 +132,9 @@ def _sample(rows: Any, anchors: Floats, addresses: Any, residuals: Floats) -> An
         picked = np.zeros((3, count), float32)  # A loop that only loads has many misses under way.
         for run in range(row.height):
             for column in range(row.width):
-                i, nth = uint64(run * row.down + column), uint64(run * row.width + column)
-                picked[0, nth], picked[1, nth] = anchor[i], local[i]
-                picked[2, nth] = residual[i] if len(residual) else 0
+                i, at = uint64(run * row.down + column), uint64(run * row.width + column)
+                picked[0, at], picked[1, at] = anchor[i], local[i]
+                picked[2, at] = residual[i] if len(residual) else 0
         for nth, start in enumerate(_start(picked[0], addresses[row.tensor, 2])):
             a, r = float64(picked[0, nth]), float64(picked[2, nth])
             m = float64(start - picked[1, nth])

@@ -80,7 +80,7 @@ def bus_bytes(pretend):
     return pretend.counts["bytes up"] + pretend.counts["bytes down"]
 
 
-@pytest.mark.parametrize("options", [{}, {"fragment_sync_delay": 2}, {"outer": nesterov}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"fragment_sync_delay": 2}, {"outer": nesterov}])
 def test_a_round_takes_as_many_operations_for_many_matrices_as_for_few(pretend, options):
     counts = []
     for count in 4, 32:
@@ -122,7 +122,6 @@ def test_with_a_delay_no_entry_crosses_the_bus_on_the_training_thread(pretend):
         ({"outer": nesterov}, 12),
         ({"backup_device": "cpu"}, 0),
     ],
-    ids=str,
 )
 def test_the_state_is_allocated_at_the_start_and_does_not_grow(pretend, dtype, options, nbytes):
     model = matrices(2, (64, 256)).to(dtype)
