@@ -6,8 +6,6 @@ from benchmarks.loss.tasks import Task
 
 TUNED = "dense:1,0", "dense:1.4,0", "dense:0.7,0.5"
 """The outer steps among which dense DiLoCo's best is chosen."""
-DELAYS = "default+delay", "default+short"
-"""Results that land two steps late, and one step."""
 MIXED = "maths", "plays", "code"
 
 
@@ -16,7 +14,7 @@ class Regime:
     name: str
     task: Task
     arms: tuple[str, ...] = TUNED
-    """Those beside `pooled` and `default`."""
+    """Those beside `pooled`, `default`, and `default+short`, whose results land one step late."""
     is_best: bool = True
     """Whether the rate is meant to be pooled's best. Half and twice that are then run too."""
 
@@ -24,7 +22,8 @@ class Regime:
     def runs(self) -> list[tuple[Task, str]]:
         rates = [self.task.lr / 2, self.task.lr * 2] if self.is_best else []
         others = [(replace(self.task, lr=rate), "pooled") for rate in rates]
-        return [*((self.task, arm) for arm in ("pooled", "default", *self.arms)), *others]
+        arms = "pooled", "default", "default+short", *self.arms
+        return [*((self.task, arm) for arm in arms), *others]
 
 
 def both_rates(name, task, *more):
@@ -53,12 +52,12 @@ REGIMES = [
         replace(SMALL, islands=3, texts=MIXED),
         (*TUNED, "default+bucket", "default+unweighted"),
     ),
-    Regime("3 islands, uneven data", UNEVEN, (*TUNED, "default+repeating", *DELAYS)),
+    Regime("3 islands, uneven data", UNEVEN, (*TUNED, "default+repeating", "default+delay")),
     Regime("8 islands", replace(SMALL, islands=8, batch=1, lr=2e-4), (*TUNED, "default+bucket")),
     Regime(
         "8 islands, four times the batch",
         replace(SMALL, islands=8, steps=128, lr=2e-4),
-        (*TUNED, "default+finer", *DELAYS),
+        (*TUNED, "default+finer", "default+delay"),
     ),
     Regime("from scratch", replace(SMALL, scratch=True, lr=4e-3, steps=512)),
     Regime("LoRA", replace(SMALL, lora=16, lr=2e-3)),
