@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from diloco_sparse import rule, shards
 from diloco_sparse.kernels.device import parallel_map
 from diloco_sparse.kernels.golomb import MAX_SIZE
-from diloco_sparse.kernels.table import GROUP, Row, Table, Tensors, kernels_on
+from diloco_sparse.kernels.table import GROUP, Deltas, Row, Table, Tensors, kernels_on
 from diloco_sparse.wire.primitives import digest
 
 T = TypeVar("T")
@@ -108,6 +108,10 @@ class Layout:
         if self.anchor.is_cpu:
             return parallel_map(work, self.batches)
         return list(map(work, [self.table] if in_place and self.chunks else self.batches))
+
+    def stage(self, deltas: Deltas) -> Deltas:
+        staged: Deltas = self.kernels.stage(self.table, deltas, self.device)
+        return staged
 
     def live(self) -> Tensors:
         """The model's weights, where they lie."""

@@ -137,12 +137,12 @@ class Residual:
             self.flat, self.spare, self.norm = self.spare, flat, self.settled[1]
         else:
             self.norm = self._add(flat, transfer, lambda b: surplus.compute(b, flat[b.span]))
-        # Copies have nothing staged on a GPU.
+        # Copies keep nothing staged.
         self.settled, self.last = None, [(replace(deltas), weight) for deltas, weight in transfer]
 
     def undo(self) -> None:
         """Take back the last update, because the history that took it has been abandoned."""
-        self.changed([(deltas, -weight) for deltas, weight in self.last])
+        self.changed([(self.layout.stage(deltas), -weight) for deltas, weight in self.last])
 
     def changed(self, transfer: Terms = ()) -> None:
         """Learn that the residual was written to, and add a transfer to it."""

@@ -14,8 +14,8 @@ from functools import cache, lru_cache
 from typing import ClassVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
-from torch import Size
 
 from diloco_sparse import rule, shards
 from diloco_sparse.compress import base
@@ -135,12 +135,9 @@ class Visible(base.PrecisionAware):
         return np.array_equal(blocks.floats.sizes, blocks.filled)
 
     def decode(self, blocks: Blocks, layout: Layout, slot: int) -> Deltas:
-        (keys, offsets), rows, shift = blocks.keys, layout.table.records, slot_shift(slot)
-        positions, steps = np.empty_like(keys), np.zeros(len(rows), np.float32)
-        operands = keys, offsets, shift, positions
-        device.parallel_ranges(lambda chunks: cpu.to_positions(rows[chunks], *operands), offsets)
+        steps = np.zeros(len(layout.chunks), np.float32)
         steps[blocks.filled] = blocks.floats.flat
-        return Deltas(Ragged(positions, offsets), blocks.levels, steps)
+        return Deltas(blocks.keys, blocks.levels, steps, slot_shift(slot))
 
 
 def _next(size: StepSize, surplus: Surplus, param: Param, moved: float, weights: float) -> StepSize:
@@ -156,7 +153,7 @@ def _next(size: StepSize, surplus: Surplus, param: Param, moved: float, weights:
 
 
 @lru_cache(maxsize=4096)
-def _span_and_least(shape: Size, sync_every: int, precision: str) -> tuple[float, float]:
+def _span_and_least(shape: torch.Size, sync_every: int, precision: str) -> tuple[float, float]:
     spacing = 2.0 ** -base.MANTISSA_BITS[precision]
     return rule.span(shape, sync_every), rule.least_step(shape, spacing)
 
@@ -175,7 +172,8 @@ class _Quantizer:
         exact = np.isin(numbers, list(surplus.wanted)) / sent.astype(np.float64)
         inverses, shift = device.put(exact.astype(np.float32), layout.device), slot_shift(slot)
         found = surplus.map(lambda *batch: layout.kernels.quantize(*batch, inverses, shift))
-        counts, keys, levels = (Ragged.of([f[i] for f in found], np.int32).flat for i in range(3))
+        joined = device.fetch([torch.cat(each) for each in zip(*found, strict=True)])
+        counts, keys, levels = [each.numpy() for each in joined] or 3 * [Block().keys]
         floats = Ragged.sized(sent[counts > 0], counts > 0)
         return Blocks(Ragged.sized(keys, counts), Ragged.sized(levels, counts), floats)
 

@@ -19,11 +19,10 @@ from numpy import float32, float64, int32, uint32, uint64
 from torch import Tensor
 
 from diloco_sparse.kernels import table as tables
-from diloco_sparse.kernels.device import Floats, Ints, kernel
-from diloco_sparse.kernels.table import FOLDS, GROUP, Sgd, Shaping, Table, Tensors, Terms
+from diloco_sparse.kernels.device import Floats, Ints, kernel, parallel_ranges
+from diloco_sparse.kernels.table import FOLDS, GROUP, Deltas, Sgd, Shaping, Table, Tensors, Terms
 from diloco_sparse.rule import BLOCK, DAMPING, MAX_GAIN
 
-_Found = tuple[Ints, Ints, Ints]
 _DITHER_STRIDES = (np.arange(GROUP) * tables.STRIDE << 24).astype(int32)
 _ROWS, _COLUMNS = 4, 16
 """The part of a matrix product that is held in registers."""
@@ -51,15 +50,26 @@ def surplus(table: Table, anchor: Tensor, residual: Any, shaping: Shaping, out: 
     return torch.from_numpy(_surplus(table.records, arrays, _arrays(*shaping[1:3]), *factors))
 
 
-def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> _Found:
+def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> list[Tensor]:
     """Each chunk's count, keys and levels where `floor(value * inverse + dither)` is not zero."""
     scratch = _scratch("entries", 3 * table.size).view(int32)
-    return _quantize(table.records, values.numpy(), inverses.numpy(), shift, scratch)
+    found = _quantize(table.records, values.numpy(), inverses.numpy(), shift, scratch)
+    return list(map(torch.from_numpy, found))
+
+
+def stage(table: Table, deltas: Deltas, _: torch.device) -> Deltas:
+    """Make the deltas of a whole fragment ready for `add` and `step`."""
+    (keys, offsets), rows = deltas.positions, table.records
+    deltas.staged = keys if deltas.shift < 0 else np.empty_like(keys), offsets
+    if deltas.shift >= 0:
+        operands = keys, offsets, deltas.shift, deltas.staged[0]
+        parallel_ranges(lambda chunks: to_positions(rows[chunks], *operands), offsets)
+    return deltas
 
 
 def add(table: Table, target: Tensor, terms: Terms) -> None:
     for deltas, weight in terms:
-        parts = tuple(deltas.positions), tuple(deltas.values), deltas.scales
+        parts = deltas.staged, tuple(deltas.values), deltas.scales
         _add(table.records, target.numpy(), *parts, float32(weight))
 
 
@@ -277,7 +287,7 @@ def _phases(row: Any, shift: int) -> Ints:
 
 
 @kernel
-def _quantize(rows: Any, values: Floats, inverses: Floats, shift: int, scratch: Ints) -> _Found:
+def _quantize(rows: Any, values: Floats, inverses: Floats, shift: int, scratch: Ints) -> Any:
     """Find the senders by position, and then counting-sort them by the top byte of their dither."""
     counts, end, third = np.zeros(len(rows), int32), 0, len(scratch) // 3
     found, keys, levels = scratch[:third], scratch[third:], scratch[2 * third :]

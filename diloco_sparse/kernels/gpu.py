@@ -15,7 +15,6 @@ from torch import Tensor
 from diloco_sparse import rule
 from diloco_sparse.kernels import cpu, device, reference
 from diloco_sparse.kernels import table as tables
-from diloco_sparse.kernels.device import Ints
 from diloco_sparse.kernels.table import Deltas, Row, Sgd, Shaping, Table, Tensors, Terms
 
 Value: TypeAlias = tl.tensor
@@ -61,24 +60,21 @@ def surplus(table: Table, anchor: Tensor, residual: Any, shaping: Shaping, out: 
     return peaks.view(torch.float32)
 
 
-def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> tuple[Ints, ...]:
+def quantize(table: Table, values: Tensor, inverses: Tensor, shift: int) -> list[Tensor]:
     """Count the entries in each band of each program, sum the counts, and write. Nothing sorts."""
     programs = -(-(table.records["lead"] + table.records["size"]) // (_GROUPS * _GROUP).value)
     firsts = device.put(np.cumsum([0, *programs]) * tables.GROUP, values.device)
     cells = values.new_zeros(1 + programs.sum() * tables.GROUP, dtype=torch.int32)
     operands = table, int(programs.max()), values, shift | 2**32, (inverses, firsts, cells)
     _launch(_quantize, *operands, None)
-    ends = device.fetch([cells.cumsum_(0)[firsts]])[0].numpy()
-    keys = values.new_empty(ends[-1] + 1, dtype=torch.int32)  # An empty tensor has no address.
-    _launch(_quantize, *operands, (keys, levels := torch.empty_like(keys, dtype=torch.int16)))
-    found = device.fetch([keys, levels])
-    return np.diff(ends), found[0].numpy()[:-1], found[1].numpy()[:-1].astype(np.int32)
+    (ends,) = device.fetch([cells.cumsum_(0)[firsts]])
+    keys, levels = cells.new_empty((2, int(ends[-1]) + 1))  # An empty tensor has no address.
+    _launch(_quantize, *operands, (keys, levels))
+    return [ends.diff(), keys[:-1], levels[:-1]]
 
 
-def stage(deltas: Deltas, where: torch.device) -> None:
+def stage(_: Table, deltas: Deltas, where: torch.device) -> Deltas:
     """Upload deltas ahead of `add` and `step`, which then need no memory for them."""
-    if deltas.staged is not None:
-        return
     (positions, places), (values, offsets) = deltas.positions, deltas.values
     is_levels = values.dtype == np.int32 and np.array_equal(places, offsets)
     words = torch.empty(len(values) * is_levels + 1, **_PINNED_INTS)
@@ -94,13 +90,14 @@ def stage(deltas: Deltas, where: torch.device) -> None:
         entries = [device.put(arrays[0], where), device.put(arrays[1].astype(np.float32), where)]
     bounds = device.put(np.stack([places, offsets], 1), where)
     deltas.staged = bounds, device.put(deltas.scales, where), *entries
+    return deltas
 
 
 def add(table: Table, target: Tensor, terms: Terms) -> None:
     for deltas, weight in terms:
-        stage(deltas, target.device)
+        shift = deltas.shift | 2**32 if deltas.shift >= 0 else None
         programs = _programs(deltas.values.sizes[table.records["number"]], _RUN.value)
-        _launch(_add, table, programs, target, deltas.staged, float(weight))
+        _launch(_add, table, programs, target, deltas.staged, shift, float(weight))
 
 
 def step(table: Table, anchor: Tensor, terms: Terms, sgd: Sgd, *model: Any) -> Tensor:
@@ -315,23 +312,29 @@ def _surplus(table: Value, addresses: Value, state: Value, shaping: Value, facto
     tl.atomic_max(state[3] + 2 * tl.program_id(0) + 1, tl.max(largest), sem="relaxed")
 
 
-@triton.jit(do_not_specialize=["shift"])
-def _quantize(table: Value, values: Value, shift: Value, arrays: Value, entries: Value) -> None:
-    """A tile has a row for each group, and a column for each band: the top byte of the dither."""
-    inverses, firsts, cells = arrays
-    lead, size = _field(table, _LEAD), _field(table, _SIZE)
-    count, bands = tl.cdiv(lead + size, _GROUP), tl.arange(0, _GROUP)
-    if tl.program_id(1) * _GROUPS >= count:
-        return
-    groups = tl.program_id(1) * _GROUPS + tl.arange(0, _GROUPS)[:, None]
+@triton.jit
+def _dither(table: Value, groups: Value, bands: Value, shift: Value) -> Value:
+    """Each group's weight in each band: its position in the chunk, and its dither."""
     x = _field(table, _SEED) + groups & 0xFFFFFFFF
     x = (x ^ x >> 16) * 0x85EBCA6B & 0xFFFFFFFF
     x = (x ^ x >> 13) * 0xC2B2AE35 & 0xFFFFFFFF
     phases = (((x ^ x >> 16) + shift & 0xFFFFFFFF) >> 8).to(tl.int32)
-    i = groups * _GROUP + ((bands[None, :] - (phases >> 16)) * _INVERSE_STRIDE & _GROUP - 1) - lead
+    i = groups * _GROUP + ((bands - (phases >> 16)) * _INVERSE_STRIDE & _GROUP - 1)
+    return i - _field(table, _LEAD), (bands << 16 | phases & 0xFFFF).to(tl.float32) * 2.0**-24
+
+
+@triton.jit(do_not_specialize=["shift"])
+def _quantize(table: Value, values: Value, shift: Value, arrays: Value, entries: Value) -> None:
+    """A tile has a row for each group, and a column for each band: the top byte of the dither."""
+    inverses, firsts, cells = arrays
+    size, bands = _field(table, _SIZE), tl.arange(0, _GROUP)
+    count = tl.cdiv(_field(table, _LEAD) + size, _GROUP)
+    if tl.program_id(1) * _GROUPS >= count:
+        return
+    groups = tl.program_id(1) * _GROUPS + tl.arange(0, _GROUPS)[:, None]
+    i, dither = _dither(table, groups, bands[None, :], shift)
     steps = tl.load(values + _field(table, _OFFSET) + i, (i >= 0) & (i < size), 0.0)
-    steps *= tl.load(inverses + _field(table, _NUMBER))
-    steps += (bands[None, :] << 16 | phases & 0xFFFF).to(tl.float32) * 2.0**-24
+    steps = steps * tl.load(inverses + _field(table, _NUMBER)) + dither
     steps = tl.minimum(tl.maximum(steps, -_MAX_LEVEL), _MAX_LEVEL)
     levels = steps.to(tl.int32)  # tl.floor would flush a negative subnormal to zero.
     levels -= (levels.to(tl.float32) > steps).to(tl.int32)
@@ -342,11 +345,11 @@ def _quantize(table: Value, values: Value, shift: Value, arrays: Value, entries:
     else:
         at = tl.load(cells + bands * tl.cdiv(count, _GROUPS))[None, :] + tl.cumsum(chosen, 0) - 1
         tl.store(entries[0] + at, (bands[None, :] * count + groups).to(tl.int32), levels != 0)
-        tl.store(entries[1] + at, levels.to(tl.int16), levels != 0)
+        tl.store(entries[1] + at, levels, levels != 0)
 
 
-@triton.jit
-def _add(table: Value, target: Value, staged: Value, weight: Value) -> None:
+@triton.jit(do_not_specialize=["shift"])
+def _add(table: Value, target: Value, staged: Value, shift: Value, weight: Value) -> None:
     nth, offsets = _run(table)[0], staged[0] + 2 * _field(table, _NUMBER)
     inside = nth < tl.load(offsets + 3) - tl.load(offsets + 1)
     listed = nth < tl.load(offsets + 2) - tl.load(offsets)
@@ -357,6 +360,9 @@ def _add(table: Value, target: Value, staged: Value, weight: Value) -> None:
     else:
         values = tl.load(staged[3] + tl.load(offsets + 1) + nth, inside, 0.0)
         i = tl.where(listed, i, nth)
+    if shift is not None:
+        count = tl.cdiv(_field(table, _LEAD) + _field(table, _SIZE), _GROUP).to(tl.int32)
+        i = _dither(table, i % count, i // count, shift)[0]
     inside &= (i >= 0) & (i < _field(table, _SIZE))
     at, scale = target + _field(table, _OFFSET) + i, tl.load(staged[1] + _field(table, _NUMBER))
     tl.store(at, tl.load(at, inside) + values * scale * weight, inside)

@@ -132,8 +132,10 @@ class Deltas:
     positions: Ragged
     values: Ragged
     scales: device.Floats
+    shift: int = -1
+    """If this is a shift of the dither, `positions` holds the keys that `quantize` gave for it."""
     staged: Any = field(default=None, init=False)
-    """Their copy on a GPU."""
+    """What the kernel `stage` has made of them."""
 
     @classmethod
     def of(cls, parts: Iterable[tuple[device.Ints, device.Floats]]) -> Self:

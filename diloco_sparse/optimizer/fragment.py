@@ -155,9 +155,7 @@ class Fragment:
                 sizes = {len(deltas.positions.sizes), len(deltas.values.sizes), len(deltas.scales)}
                 if sizes != {len(self.sizes)}:  # The kernels trust them.
                     raise ValueError("a compressor's `decode` must give deltas for every chunk")
-                if self.layout.anchor.is_cuda:
-                    self.layout.kernels.stage(deltas, self.layout.device)
-                self.decoded[key] = deltas
+                self.decoded[key] = self.layout.stage(deltas)
             terms.append((self.decoded[key], weight))
         return terms
 
@@ -200,7 +198,7 @@ class Fragment:
         # All is decoded first, as an update may depend on the anchor as it was.
         reader = self.reader(*(each.payload for each in updates))
         mean = reader.average([(each.payload.blocks, each.weight) for each in updates], layout)
-        terms = self.terms(updates) if mean is None else [(mean, weights)]
+        terms = self.terms(updates) if mean is None else [(layout.stage(mean), weights)]
         self.accept(own)
         snapshot = self._copies[0] if own and own.keeps_overlap else None
         if self.outer.fusable:

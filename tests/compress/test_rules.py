@@ -191,7 +191,7 @@ def test_reference_kernels_and_threads_give_the_same_run(compressor, monkeypatch
     fast = run()
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     threaded = run()
-    for name in ("sample", "surplus", "quantize", "add", "step", "checksum", "land"):
+    for name in ("sample", "surplus", "quantize", "stage", "add", "step", "checksum", "land"):
         monkeypatch.setattr(cpu, name, getattr(plain_kernels, name))
     assert same_bits(fast, threaded, run())
 

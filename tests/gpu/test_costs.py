@@ -15,6 +15,8 @@ from tests.support.islands import alone, nesterov, noise
 
 LAYER = [*2 * [(4096, 4096), (1024, 4096), (14336, 4096), (4096,)], (4096, 14336)]
 LLAMA_8B = [(128256, 4096), *32 * LAYER, (4096,), (128256, 4096)]
+FIXED_BYTES = 15_000
+"""The tables and the sample of signs, which cross the bus whatever the size of the matrices."""
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 
@@ -103,14 +105,14 @@ def test_under_a_byte_a_weight_crosses_the_bus(pretend):
 @pytest.mark.parametrize("delay", [0, 2])
 def test_state_on_the_host_moves_8_bytes_a_weight_and_is_fetched_aside(pretend, delay):
     second_round(pretend, matrices(2), backup_device="cpu", fragment_sync_delay=delay)
-    assert bus_bytes(pretend) < 8.1 * 2**16
+    assert bus_bytes(pretend) < 8 * 2**16 + FIXED_BYTES
     assert pretend.by_stream[torch.cuda.current_stream()]["bytes down"] < 0.1 * 2**16
 
 
 def test_with_a_delay_no_entry_crosses_the_bus_on_the_training_thread(pretend):
     second_round(pretend, matrices(2), fragment_sync_delay=2)
     own = pretend.by_thread[threading.current_thread()]
-    assert own["bytes up"] + own["bytes down"] < 0.2 * bus_bytes(pretend)
+    assert own["bytes up"] + own["bytes down"] < FIXED_BYTES < bus_bytes(pretend) / 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -95,7 +95,9 @@ def launch_all():
     case, empty = runs.Case("cpu", [(70, 67)], 0, 1e-3), torch.empty
     with mock.patch.object(torch, "empty", lambda *a, pin_memory=None, **k: empty(*a, **k)):
         for largest, overlap in (0, False), (1, True):
-            gpu.add(case.table, case.residual, [(case.deltas(0, largest), 0.3)])
+            deltas = gpu.stage(case.table, case.deltas(0, largest), case.where)
+            for deltas.shift in -1, 7:
+                gpu.add(case.table, case.residual, [(deltas, 0.3)])
             gpu.land(case.table, case.anchor, case.weights, case.out if overlap else None, 0.0)
     for has_residual in False, True:
         runs.surplus(gpu, case, 1.4, has_residual)
@@ -103,4 +105,4 @@ def launch_all():
     gpu.step(case.table, case.anchor, [], Sgd(torch.ones(1, 3), Tensors(case.local), 3.0))
     gpu.read(case.table, case.weights, case.out)
     runs.estimates(gpu, case)
-    runs.quantize(gpu, case, 1.0)
+    gpu.quantize(case.table, case.residual, torch.ones(1), 7)

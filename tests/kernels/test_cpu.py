@@ -63,7 +63,7 @@ def test_a_nonfinite_or_huge_value_is_found_anywhere(value, position, stretch):
 
 def levels_by_position(values, row, shift=0):
     table, ones = Table([row]), torch.ones(1)
-    _, keys, levels = cpu.quantize(table, values, ones, shift)
+    _, keys, levels = (each.numpy() for each in cpu.quantize(table, values, ones, shift))
     positions = np.empty_like(keys)
     cpu.to_positions(table.records, keys, np.array([0, len(keys)]), shift, positions)
     return torch.zeros_like(values).index_put_(

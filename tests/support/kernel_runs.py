@@ -95,12 +95,18 @@ def estimates(kernels, case):
 def quantize(kernels, case, step, lead=0):
     table = Table([row._replace(lead=lead) for row in case.table.rows])
     inverses = torch.tensor([1 / step, 0, 3 / step]).to(case.where)
-    found = kernels.quantize(table, case.residual, inverses, case.seed)
-    return [torch.from_numpy(each).int() for each in found]
+    found = device.fetch(kernels.quantize(table, case.residual, inverses, case.seed))
+    keys, levels = (Ragged.sized(each.numpy(), found[0].numpy()) for each in found[1:])
+    deltas = Deltas(keys, levels, np.ones(len(table.rows), np.float32), case.seed)
+    kernels.add(table, case.out, [(kernels.stage(table, deltas, case.where), 1.0)])
+    return *found, case.out
 
 
 def commit(kernels, case, largest, momentum, overlap, alpha):
-    terms = [(case.deltas(0, largest), 0.3), (case.deltas(1, 2), -3.0)]
+    deltas = (
+        kernels.stage(case.table, case.deltas(*e), case.where) for e in enumerate([largest, 2])
+    )
+    terms = list(zip(deltas, [0.3, -3.0], strict=True))
     kernels.add(case.table, case.residual, terms)
     getattr(kernels, "read", plain_kernels.read)(case.table, case.weights, case.out)
     case.out *= 0.5

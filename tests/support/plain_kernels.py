@@ -19,7 +19,7 @@ def read(table, weights, out):
 def quantize(table, values, inverses, shift):
     """The levels `floor(value * inverse + dither)` that are not zero, in the order of their keys.
 
-    Returns on the host how many each chunk has, their keys, and the levels.
+    Returns how many each chunk has, their keys, and the levels.
     """
     keys, levels = [], []
     for row in table.rows:
@@ -28,9 +28,9 @@ def quantize(table, values, inverses, shift):
         padded[row.lead :][: row.size] = _of(values, row)
         ranked = (padded * inverses[row.number] + dithers).floor()
         ranked = ranked[(dithers * GROUP).floor().argsort(stable=True)].cpu()
-        keys.append(ranked.nonzero()[:, 0].int().numpy())
-        levels.append(ranked[keys[-1]].clamp(-tables.MAX_LEVEL, tables.MAX_LEVEL).int().numpy())
-    return np.array(list(map(len, keys)), np.int32), np.concatenate(keys), np.concatenate(levels)
+        keys.append(ranked.nonzero()[:, 0].int())
+        levels.append(ranked[keys[-1]].clamp(-tables.MAX_LEVEL, tables.MAX_LEVEL).int())
+    return [torch.tensor(list(map(len, keys))).int(), torch.cat(keys), torch.cat(levels)]
 
 
 def dither(row, shift):
@@ -47,11 +47,18 @@ def part(ragged, row):
     return ragged.flat[ragged.offsets[row.number] : ragged.offsets[row.number + 1]]
 
 
+def stage(table, deltas, where):
+    return deltas
+
+
 def add(table, target, terms):
     for row, (deltas, weight) in ((row, term) for row in table.rows for term in terms):
         values = part(deltas.values, row).astype(np.float32) * deltas.scales[row.number]
         at = part(deltas.positions, row)
         at = at if len(at) else np.arange(len(values))
+        if deltas.shift >= 0:
+            by_key = (dither(row, deltas.shift) * GROUP).floor().argsort(stable=True)
+            at = by_key.numpy()[at] - row.lead
         inside = (at >= 0) & (at < row.size)
         at, values = (device.put(each[inside], target.device) for each in (at, values))
         _of(target, row)[at] += values * weight
