@@ -25,8 +25,19 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 _LEVELS = np.array([-2, -1, 1, 2], np.int32)
 
 
+class _Floats(base.Reader):
+    """Reads FP32 values. A block that is not empty has one for each key, or else each weight."""
+
+    def accepts(self, blocks: Blocks, layout: Layout) -> bool:
+        wanted = np.where(blocks.keys.sizes, blocks.keys.sizes, layout.table.records["size"])
+        return np.array_equal(blocks.floats.sizes, wanted * blocks.filled)
+
+    def decode(self, blocks: Blocks, layout: Layout, slot: int) -> Deltas:
+        return Deltas(blocks.keys, blocks.floats, np.ones(len(layout.chunks), np.float32))
+
+
 @dataclass(frozen=True)
-class Dense(base.Compressor):
+class Dense(_Floats, base.Compressor):
     """Send the whole pseudo-gradient in FP32, as torchft's `DiLoCo` does. No residual is kept."""
 
     relayed_from: ClassVar[float] = 3
@@ -39,17 +50,14 @@ class Dense(base.Compressor):
         return surplus.blocks(lambda _, values: Block(floats=values.numpy(force=True))), {}
 
     def accepts(self, blocks: Blocks, layout: Layout) -> bool:
-        return not len(blocks.keys.flat) and _has_a_float_each(blocks, layout)
-
-    def decode(self, blocks: Blocks, layout: Layout, slot: int) -> Deltas:
-        return Deltas(blocks.keys, blocks.floats, np.ones(len(layout.chunks), np.float32))
+        return not len(blocks.keys.flat) and super().accepts(blocks, layout)
 
     def count(self, blocks: Blocks) -> int:
         return len(blocks.floats.flat)
 
 
 @dataclass(frozen=True)
-class Pulse(base.PrecisionAware):
+class Pulse(_Floats, base.PrecisionAware):
     """Send the surplus, in FP32, wherever `round(anchor) != round(anchor - surplus)`.
 
     Attributes:
@@ -59,12 +67,6 @@ class Pulse(base.PrecisionAware):
 
     def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
         return surplus.blocks(self._choose), {}
-
-    def accepts(self, blocks: Blocks, layout: Layout) -> bool:
-        return _has_a_float_each(blocks, layout)
-
-    def decode(self, blocks: Blocks, layout: Layout, slot: int) -> Deltas:
-        return Deltas(blocks.keys, blocks.floats, np.ones(len(layout.chunks), np.float32))
 
     def _choose(self, chunk: Chunk, values: Tensor) -> Block:
         anchor, precision = chunk.anchor, chunk.param.precision
@@ -159,12 +161,6 @@ class TopK(_Bins, base.Compressor):
             largest = magnitudes[tiles].topk(k, sorted=False).indices
             chosen.append(tiles.gather(1, largest).flatten())
         return torch.cat(chosen)
-
-
-def _has_a_float_each(blocks: Blocks, layout: Layout) -> bool:
-    """Whether each block that is not empty has a float for each key, or else for each weight."""
-    wanted = np.where(blocks.keys.sizes, blocks.keys.sizes, layout.table.records["size"])
-    return np.array_equal(blocks.floats.sizes, wanted * blocks.filled)
 
 
 def _round(values: Tensor, precision: str) -> Tensor:

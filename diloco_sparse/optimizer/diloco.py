@@ -294,8 +294,7 @@ class SparseDiLoCo:
         progress.steps, self._balance.plan = 0, StepPlan()
         self._model.restart()
         self._model.watch.mark()
-        if self._publishing.publishers:
-            self._publishing.finish(self.round, self.run_id)
+        self._publishing.finish(self.round, self.run_id)
         with self._waiting() as deadline:
             self._transport.flush(deadline)
         if not self._inside:
@@ -390,14 +389,12 @@ class SparseDiLoCo:
         self._loads.note_resume(untrained, as_newcomer)
         if own:
             self._private.name = str(state_dict.get("name"))
-        self._round = None
-        if in_flight is not None:
-            self._round = Round(self._island, Stage.TRAINING, *in_flight)
+        self._round = Round(self._island, Stage.TRAINING, *in_flight) if in_flight else None
         self._caught_up = False
         return own
 
     def _before_step(self) -> None:
-        if self._model.showing_shared:
+        if self._model.watch.showing_shared:
             raise RuntimeError("training cannot go on inside `with diloco.shared_weights()`")
         self._storage.wait()
         if self._private.progress.begun:

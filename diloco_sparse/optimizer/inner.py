@@ -3,8 +3,9 @@
 import gc
 import inspect
 import re
+import traceback
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -80,10 +81,10 @@ class Inner:
             if torch.is_tensor(value) and value.is_floating_point()
         ]
         sums = device.fetch([_plain(value).sum(dtype=torch.float32) for *_, value in tensors])
-        for (optimizer, parameter, _), total in zip(tensors, sums, strict=True):
-            if not total.isfinite():
-                _reset(optimizer, parameter)
-        return not all(total.isfinite() for total in sums)
+        broken = [each for each, total in zip(tensors, sums, strict=True) if not total.isfinite()]
+        for optimizer, parameter, _ in broken:
+            _reset(optimizer, parameter)
+        return bool(broken)
 
     def reset(self) -> None:
         """Forget the gradients so far, which may have been garbage."""
@@ -141,26 +142,20 @@ class Inner:
     @contextmanager
     def following(self) -> Iterator[None]:
         """Move the optimizers' copies of the weights as far as this block moves the model's."""
-        for parameter, copy in (pairs := list(self._weight_copies())):
-            copy.sub_(parameter)
-        try:
+        with ExitStack() as afterwards:
+            for parameter, copy in self._weight_copies():
+                copy.sub_(parameter)
+                afterwards.callback(copy.add_, parameter)
             yield
-        finally:
-            for parameter, copy in pairs:
-                copy.add_(parameter)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Within this block `eval()` does nothing, and afterwards the mode is as it was."""
-        groups = [group for each in self._schedule_free for group in each.param_groups]
-        modes = [group["train_mode"] for group in groups]
-        for group in groups:
-            group["train_mode"] = False
-        try:
+        with ExitStack() as afterwards:
+            for group in (group for each in self._schedule_free for group in each.param_groups):
+                afterwards.callback(group.update, train_mode=group["train_mode"])
+                group["train_mode"] = False
             yield
-        finally:
-            for group, mode in zip(groups, modes, strict=True):
-                group["train_mode"] = mode
 
     def _weight_copies(self) -> Iterator[tuple[Tensor, Tensor]]:
         for optimizer in self._optimizers:
@@ -226,11 +221,9 @@ def _is_nested(optimizer: Optimizer) -> bool:
 
     The stack is asked, because a counter would stay raised for good after a step that threw.
     """
-    frame, calls = inspect.currentframe(), 0
-    while frame is not None:
-        calls += frame.f_code is _RUNS_HOOKS and frame.f_locals.get("self") is optimizer
-        frame = frame.f_back
-    return calls > 1
+    stack = traceback.walk_stack(inspect.currentframe())
+    steps = (frame for frame, _ in stack if frame.f_code is _RUNS_HOOKS)
+    return sum(frame.f_locals.get("self") is optimizer for frame in steps) > 1
 
 
 class StepCounter:

@@ -36,13 +36,11 @@ class Watch:
         self._modules = modules
         named = (item for module in modules for item in naming.parameters(module).items())
         self._names: dict[Tensor, str] = {parameter: names[0] for parameter, names in named}
-        self._shapes = {parameter: parameter.shape for parameter in self._names}
-        self._frozen = {parameter for parameter in self._names if not parameter.requires_grad}
+        self._trainable = {p: p.shape for p in self._names if p.requires_grad}
         self._marked: dict[Tensor, bytes] | None = None
         self._versions: list[int] = []
-        self._trainable = [parameter for parameter in self._names if parameter.requires_grad]
-        self.paused = False
-        """Whether loads are ignored, because the model will be given its weights back."""
+        self.showing_shared = False
+        """Meanwhile loads are ignored, because the model will be given its weights back."""
         self._hooks: ExitStack | None = None
 
     def require_same_parameters(self) -> None:
@@ -91,7 +89,7 @@ class Watch:
         torch.distributed.checkpoint writes into a `state_dict`, and so into the parameters, before
         that is passed to `load_state_dict`.
         """
-        if self._marked is None and not self.paused:
+        if self._marked is None and not self.showing_shared:
             self._marked = self._digests()
             for parameter, version in zip(self._trainable, self._versions, strict=False):
                 if shards.version(parameter) != version:
@@ -108,11 +106,9 @@ class Watch:
         return {p: self._names[p] for p, now in self._digests().items() if now != marked[p]}
 
     def _change(self, parameter: nn.Parameter) -> str | None:
-        if parameter not in self._names:
-            return "added or replaced"
-        if parameter in self._frozen:
-            return "unfrozen"
-        return "resized" if parameter.shape != self._shapes[parameter] else None
+        if parameter not in self._trainable:
+            return "unfrozen" if parameter in self._names else "added or replaced"
+        return "resized" if parameter.shape != self._trainable[parameter] else None
 
     def _digests(self) -> dict[Tensor, bytes]:
         return {p: digest(tensor_bytes(shards.local(p))) for p in self._trainable}
@@ -125,7 +121,7 @@ class LiveModel:
         self, inner: Inner, ownership: Ownership, shared: SharedState, private: PrivateState
     ) -> None:
         self.inner, self.ownership, self.shared, self.private = inner, ownership, shared, private
-        self.watch, self.showing_shared = Watch(ownership.modules), False
+        self.watch = Watch(ownership.modules)
         self._names = {param.parameter: name for name, param in shared.params.items()}
         self._rising_from: float | None = None
         """The last rate seen in a warm-up, while 16-bit steps are still to be checked."""
@@ -206,7 +202,7 @@ class LiveModel:
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
         """Give the model the shared weights. Those that they replace wait beside the state."""
-        if not self.private.progress.begun or self.showing_shared:
+        if not self.private.progress.begun or self.watch.showing_shared:
             yield
             return
         params, buffers = self.shared.params.values(), self.shared.buffers.values()
@@ -214,7 +210,7 @@ class LiveModel:
         shown |= {p.parameter: p.anchor for p in params if self._may_differ(p.parameter, p.anchor)}
         parts = map(shards.local, (*shown, *filter(self._may_differ, self.ownership.borrowed())))
         stash = [(live, live.to(self.shared.fragment.storage.device, copy=True)) for live in parts]
-        self.showing_shared = self.watch.paused = True
+        self.watch.showing_shared = True
         try:
             for tensor, shared in shown.items():
                 shards.local(tensor).copy_(shared)
@@ -222,7 +218,7 @@ class LiveModel:
             with self.inner.evaluating():
                 yield
         finally:
-            self.showing_shared = self.watch.paused = False
+            self.watch.showing_shared = False
             for live, local in stash:
                 live.copy_(local)
             shards.reshard(self.ownership.modules)

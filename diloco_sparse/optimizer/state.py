@@ -144,7 +144,7 @@ class SharedState:
         self.hash_frozen(always=True)
         constants = (buffer.digest for buffer in self.buffers.values() if buffer.shared is None)
         self.constants_digest = digest(*self._frozen_digests, *constants)
-        self._copy_to_anchors(self.params.values())
+        self._set_anchors({param: param.local for param in self.params.values()})
 
     def carry_buffers(self, like: "SharedState") -> None:
         """Let the buffers that have changed in another run differ at the start, as weights may."""
@@ -177,7 +177,7 @@ class SharedState:
             fragment.statistics.forget()
         self.replay_log.clear()
         self.reloaded = True
-        self._copy_to_anchors(loaded)
+        self._set_anchors({param: param.local for param in loaded})
 
     def state_dict(self) -> dict[str, Any]:
         """This state, with its tensors by reference.
@@ -216,8 +216,6 @@ class SharedState:
         """Load a state that has passed `check`. The model is left as it is."""
         self.round, self.ledger = saved["round"], ledger
         self.constants_digest = bytes.fromhex(saved["constants"])
-        for name, param in self.params.items():
-            param.anchor.copy_(saved["anchor"][name])
         for name, text, value in saved["buffers"]:
             buffer = self.buffers[name]
             buffer.digest = bytes.fromhex(text)
@@ -228,8 +226,7 @@ class SharedState:
             fragment.statistics.load_state_dict(statistics)
         self.replay_log.clear()
         self.reloaded = False
-        for fragment in self.fragments:
-            fragment.update_digest()
+        self._set_anchors({param: saved["anchor"][name] for name, param in self.params.items()})
 
     def _outer_state(self, outer: Outer) -> dict[str, Any]:
         """The own outer step has one `Outer` for each fragment, whose statistics are its state."""
@@ -242,9 +239,9 @@ class SharedState:
         pairs = zip(self.fragments, saved["outer"], strict=False)
         return [(fragment, outer["statistics"]) for fragment, outer in pairs if outer.get("own")]
 
-    def _copy_to_anchors(self, params: Iterable[Param]) -> None:
-        for param in params:
-            param.anchor.copy_(param.local)
+    def _set_anchors(self, values: Mapping[Param, Tensor]) -> None:
+        for param, value in values.items():
+            param.anchor.copy_(value)
         for fragment in self.fragments:
             fragment.update_digest()
 

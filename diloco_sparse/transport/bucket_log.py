@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache, partial
 from itertools import takewhile
 from typing import Annotated, Any, TypeVar
 
@@ -193,7 +194,8 @@ class Log:
         self.store = ObjectStore(url, {"retry_config": _FEW_TRIES, **(options or {})})
         self.traffic, self._lock = Traffic(), threading.Lock()
         self._key, self._seal_id, self.writer = key, b"", ""
-        self._warnings: set[str] = set()
+        self.warn = cache(partial(logger.warning, "%s"))
+        """Logs a warning once, however often the cause is met."""
 
     def require_create_only_puts(self) -> None:
         """Refuse a store that ignores the condition. Two islands could both close a round there."""
@@ -319,12 +321,6 @@ class Log:
 
     def describe(self, path: str) -> str:
         return f"{self.store.name.rstrip('/')}/{path}"
-
-    def warn(self, message: str) -> None:
-        """Log a warning once, however often the cause is met."""
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logger.warning("%s", message)
 
     @contextmanager
     def naming(self, path: str) -> Iterator[None]:
