@@ -47,6 +47,8 @@ def keygen(
 ) -> None:
     """Make the key that encrypts and authenticates a run's traffic."""
     islands_key = for_followers_of and require_key(for_followers_of)
+    if for_followers_of and not islands_key:
+        raise InputError("the followers of a run without a key need none")
     fingerprint = write_key(file, followers_key(islands_key) if islands_key else None)
     where = "follower" if for_followers_of else "site"
     plain_console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to every {where}")

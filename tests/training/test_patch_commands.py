@@ -93,3 +93,8 @@ def test_follow_with_the_followers_key_until_it_is_stopped(cli, start, model):
     assert json.loads(Path("served/publication.json").read_text())["step"] == 20
     shutil.rmtree("served")
     assert cli(*follow, "--once").output.startswith("publication 3")
+
+
+def test_no_followers_key_is_made_up_for_a_run_without_a_key(cli):
+    result = cli("keygen", "followers.key", "--for-followers-of", "none", expect=2)
+    assert "without a key" in result.output and not Path("followers.key").exists()
