@@ -6,6 +6,7 @@ them, which passes the result of a round to the others.
 """
 
 import math
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -19,8 +20,8 @@ from torch._C._distributed_c10d import PrefixStore
 
 from diloco_sparse import errors, naming, shards
 from diloco_sparse.errors import ExchangeError, FormatError, MismatchError, StoreError
-from diloco_sparse.wire.communicator import Communicator
-from diloco_sparse.wire.primitives import concatenate, digest, pack, tensor_bytes, unpack
+from diloco_sparse.wire.communicator import NOTHING, Communicator
+from diloco_sparse.wire.primitives import Bytes, concatenate, digest, pack, tensor_bytes, unpack
 
 T = TypeVar("T")
 
@@ -45,6 +46,19 @@ class RankGroup:
     def of(cls, ranks: Sequence[int]) -> "RankGroup":
         """A new group for the global ranks of an island. All of them make this call."""
         return cls(new_gloo_group(ranks) if len(ranks) > 1 else None)
+
+    def another(self) -> "RankGroup":
+        """The same ranks on a new group, for another thread. All of them make this call."""
+        assert self.backend is not None
+        prefix = self.all_gather(secrets.token_hex(8), str)[0]
+        store = PrefixStore(prefix, self.backend.get_group_store())
+        return RankGroup(gloo_group(store, self.rank, self.size, TIMEOUT, None))
+
+    def to_first(self, messages: Iterator[Bytes]) -> Iterator[Bytes]:
+        """Yield the messages of all ranks on the first. It ends when no rank has any left."""
+        yield from messages if self.rank == 0 else ()
+        while arrived := self._link.all_to_all({0: next(messages, NOTHING)}, 2**62):
+            yield from filter(len, arrived.values())
 
     def all_gather(self, value: T, kind: Any) -> list[T]:
         """Return every rank's value, which must have the type `kind`."""
@@ -186,11 +200,7 @@ def _fastest_group(ranks: RankGroup, modules: Sequence[nn.Module]) -> Any:
     for group in (_ddp_group(modules), dist.group.WORLD):
         if group is not None and (group.rank(), group.size()) == (ranks.rank, ranks.size):
             return group
-    if dist.is_initialized():
-        return new_gloo_group(ranks.all_gather(dist.get_rank(), int))
-    assert ranks.backend is not None
-    store = PrefixStore("replicas", ranks.backend.get_group_store())
-    return gloo_group(store, ranks.rank, ranks.size, TIMEOUT, None)
+    return ranks.another().backend
 
 
 def _ddp_group(modules: Sequence[nn.Module]) -> dist.ProcessGroup | None:

@@ -3,20 +3,32 @@
 The leader of a round publishes it. Every island sees to it that the first and the last are there.
 """
 
+import json
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
 from contextlib import nullcontext
 from functools import partial
+from itertools import starmap
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
+from diloco_sparse import shards
+from diloco_sparse.errors import StoreError
 from diloco_sparse.optimizer.island import Island
 from diloco_sparse.patches import PENDING, Publication, Publisher
+from diloco_sparse.patches.codec import Decoder, Encoder
 from diloco_sparse.patches.convert import Deferred
+from diloco_sparse.patches.format import Patch
 from diloco_sparse.patches.models import has_adapters, pretrained
+from diloco_sparse.patches.tensors import Weights
+from diloco_sparse.wire.primitives import Bytes, concatenate
 
 _PATIENCE, _WEIGHTS_A_SECOND = 10.0, 10**7
 """An island waits so many seconds for the leader's last upload, and longer for more weights."""
+Dtypes = dict[Tensor, torch.dtype]
 
 
 class Publishing:
@@ -29,6 +41,12 @@ class Publishing:
         self._leads = False
         self._ahead: set[Publication] = set()
         """What was ahead of the island at its start, perhaps from before a rollback."""
+        shared = island.shared
+        self._trained = {*shared.borrowed.values(), *(p.parameter for p in shared.params.values())}
+        owned = sum(self._ranks.all_gather(shared.size, int))
+        self._is_one_model = owned == sum(tensor.numel() for tensor in self._trained)
+        """Whether all ranks train the same weights, and one owns each. Pipeline stages do not."""
+        self._assemblies: dict[Publisher, _Assembly] = {}
 
     def add(self, publisher: Publisher, model: nn.Module) -> None:
         """Parameters that `precision_by_name` sets apart as FP32 are published as they are."""
@@ -56,6 +74,7 @@ class Publishing:
     def finish(self, round: int, run: str | None) -> None:
         """Return once the store has the run's last round, from the leader or else from here."""
         self._publish(round, run, unless=partial(self._await_end, round, run or PENDING))
+        wait(self._island.guard.readers)  # The first rank may still need this one's parts.
         for publisher in self.publishers:
             publisher.flush()
 
@@ -79,30 +98,93 @@ class Publishing:
     def _publish(
         self, round: int, run: str | None, unless: Callable[[Publisher], bool] | None = None
     ) -> None:
-        is_first = self._ranks.rank == 0
+        is_first, is_alone = self._ranks.rank == 0, self._ranks.size == 1
         for publisher, model in self.publishers.items():
-            needed = False
+            # peft may compute from the model itself.
+            swaps, needed = has_adapters(pretrained(model)) or not self._is_one_model, False
             try:
-                needed = is_first and not (unless and unless(publisher))
+                dtypes = {} if swaps or is_alone else publisher.converter.dtypes(model)
+                needed = not (is_first and unless and unless(publisher))
             finally:
-                needed = self._ranks.all_gather(needed, bool)[0]
+                needed = all(self._ranks.all_gather(needed, bool))
             if not needed:
                 continue
-            # No one of several ranks has all anchors, and peft may compute from the model itself.
-            swaps = self._ranks.size > 1 or has_adapters(pretrained(model))
             with self._model.shared_weights() if swaps else nullcontext():
                 try:
-                    if is_first or not self._model.ownership.replicas:
-                        publisher.publish(self._deferred(model), round, run=run)
+                    deferred = self._deferred(model, from_anchors=is_alone or not swaps)
+                    deferred = self._assembled(deferred, publisher, dtypes) if dtypes else deferred
+                    if is_first or (swaps and not self._model.ownership.replicas):
+                        publisher.publish(deferred, round, run=run)
                 finally:
-                    self._island.guard.readers += publisher.taking
                     # The other ranks wait here, on Gloo, where no NCCL watchdog runs out.
                     self._ranks.all_gather(None, None)
 
-    def _deferred(self, model: nn.Module) -> Deferred:
+    def _deferred(self, model: nn.Module, *, from_anchors: bool) -> Deferred:
         """The shared state stands still until its next change, which waits for its readers."""
         shared = self._model.shared
         still = {b.live: b.shared for b in shared.buffers.values() if b.shared is not None}
         still |= {param.parameter: param.anchor for param in shared.params.values()}
-        start = partial(self._island.start_aside, name="diloco-sparse-publish")
-        return Deferred(model, start, still if self._ranks.size == 1 else {})
+        start = partial(self._island.start_aside, name="diloco-sparse-publish", holds=True)
+        return Deferred(model, start, still if from_anchors else {})
+
+    def _assembled(self, own: Deferred, publisher: Publisher, dtypes: Dtypes) -> Deferred:
+        """Start to send this rank's parts. The first rank publishes once it has them all."""
+        dtypes = {t: d for t, d in dtypes.items() if t in self._trained or shards.is_sharded(t)}
+        if not (assembly := self._assemblies.get(publisher)) or assembly.dtypes != dtypes:
+            assembly = self._assemblies[publisher] = _Assembly(self._island, dtypes)
+        wait([*publisher.taking, *assembly.updating])
+        assembly.updating = [
+            update := own.start(partial(assembly.update, own.still, self._trained))
+        ]
+
+        def after_update(take: Callable[[], None]) -> None:
+            update.result()
+            take()
+
+        still = {**own.still, **assembly.whole}
+        return Deferred(own.model, lambda take: own.start(partial(after_update, take)), still)
+
+
+class _Assembly:
+    """Whole weights on the first rank's host, which each rank patches with its own parts."""
+
+    def __init__(self, island: Island, dtypes: Dtypes) -> None:
+        self._shared, self._ranks, self.dtypes = island.shared, island.ranks.another(), dtypes
+        held = dtypes.items() if self._ranks.rank == 0 else ()
+        self.whole = {t: torch.empty(t.shape, dtype=dtype, device="cpu") for t, dtype in held}
+        self._sent: dict[Tensor, Tensor] = {}
+        """This rank's trained parts as they were last sent. They lie beside their anchors."""
+        self._frozen_digest = b""
+        self.updating: list[Future[None]] = []
+
+    def update(self, anchors: Mapping[Tensor, Tensor], trained: set[Tensor]) -> None:
+        """After a failure on any rank all raise, and the next call sends everything."""
+        whole, failure = [*self.whole.values()], None
+        try:
+            for message in self._ranks.to_first(self._patches(anchors, trained)):
+                (name,) = (patch := Patch(message, None)).schema
+                number, *ranges = json.loads(name)
+                block = whole[number][tuple(starmap(slice, ranges))]
+                weights = Weights.of({name: (packed := block.contiguous())})
+                Decoder(patch, weights).rebuild(weights)
+                block.copy_(packed)
+        except Exception as error:
+            failure = StoreError(f"the ranks could not gather what they publish: {error!r}")
+            deque(self._ranks.to_first(iter(())), maxlen=0)
+        if worst := self._ranks.worst(failure):
+            self._sent, self._frozen_digest = {}, b""
+            raise worst
+
+    def _patches(self, anchors: Mapping[Tensor, Tensor], trained: set[Tensor]) -> Iterator[Bytes]:
+        """One for each part, named by its place. Frozen parts are sent again only after a heal."""
+        before, self._frozen_digest = self._frozen_digest, self._shared.frozen_digest()
+        for number, (tensor, dtype) in enumerate(self.dtypes.items()):
+            if tensor in anchors or (tensor not in trained and before != self._frozen_digest):
+                part = (
+                    anchors.get(tensor, shards.local(tensor)).to(tensor.dtype).to(dtype, copy=True)
+                )
+                sizes = zip(shards.corner(tensor), part.shape, strict=True)
+                name = json.dumps([number, *((at, at + size) for at, size in sizes)])
+                old = Weights.of({name: self._sent[tensor]}) if tensor in self._sent else None
+                yield concatenate(Encoder(old, Weights.of({name: part})).frames(None))
+                self._sent |= {tensor: part} if tensor in anchors else {}

@@ -138,8 +138,9 @@ class Converter:
         # A stand-in takes its tensor's dtype, and for arithmetic its device too.
         tensors, computes = source.tensors, self._quantizer or source.merger
         casts = {name: tensor if computes else tensor.dtype for name, tensor in tensors.items()}
-        if ranks and self._dtype and not (computes or self._patterns):  # Half as much is gathered.
-            casts |= {n: self._dtype for n in tensors.keys() - exact if tensors[n].dtype in _WIDE}
+        for name, dtype in self._narrowed(source, exact).items():
+            if ranks or still.get(tensors[name], tensors[name]).dtype == dtype:
+                casts[name] = dtype
         if still:
             held = {t: t if isinstance(t, nn.Parameter) else t.clone() for t in tensors.values()}
             source.tensors = {n: shards.local(still.get(t, held[t])) for n, t in tensors.items()}
@@ -153,6 +154,19 @@ class Converter:
             return [*converted] if not ranks or dist.get_rank() == min(ranks) else [], files
         finally:  # Each rank takes part in every collective, even after a failure.
             deque(layers, maxlen=0)
+
+    def dtypes(self, model: nn.Module) -> dict[Tensor, torch.dtype]:
+        """The dtype in which each of a model's tensors is gathered."""
+        source = _Source(model, self._merge)
+        narrowed = self._narrowed(source, self._not_cast(source))
+        return {tensor: narrowed.get(name, tensor.dtype) for name, tensor in source.tensors.items()}
+
+    def _narrowed(self, source: _Source, exact: set[str]) -> dict[str, torch.dtype]:
+        """The tensors that may be cast before they are gathered, so that half as much travels."""
+        if self._dtype is None or self._quantizer or source.merger or self._patterns:
+            return {}
+        wide = {name for name, tensor in source.tensors.items() if tensor.dtype in _WIDE}
+        return dict.fromkeys(wide - exact, self._dtype)
 
     def _not_cast(self, source: _Source) -> set[str]:
         """Their own and saved names. A pattern of `keep_dtype` may match either."""

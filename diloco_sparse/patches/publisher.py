@@ -93,7 +93,7 @@ class Publisher(AbstractContextManager["Publisher"]):
             store.key = followers_key(secret)
             if any(secret.hex().encode() in data for data in given.values()):
                 raise ValueError(f"{files} holds the islands' key, which must not be published")
-        self._converter = Converter(dtype, keep_dtype, merge_adapters, given)
+        self.converter = Converter(dtype, keep_dtype, merge_adapters, given)
         self._snapshot_every, self._keep, self._since_snapshot = snapshot_every, keep_snapshots, 0
 
         self._lock = threading.Lock()
@@ -140,7 +140,7 @@ class Publisher(AbstractContextManager["Publisher"]):
         if step is not None and not 0 <= int(step) < 2**63:
             raise ValueError(f"step must be from 0 to 2^63 - 1, not {step}")
         wait(self.taking)
-        take = partial(self._take, *self._converter(weights), step, run)
+        take = partial(self._take, *self.converter(weights), step, run)
         refused, earlier, self.taking = self._refused, self.taking, []
         if isinstance(weights, Deferred):
             self.taking = [weights.start(take)]
@@ -178,7 +178,7 @@ class Publisher(AbstractContextManager["Publisher"]):
 
     def keep_exact(self, parameters: Iterable[Tensor]) -> None:
         """Publish these parameters without a cast, as `keep_dtype` does by name."""
-        self._converter.exact.update(parameters)
+        self.converter.exact.update(parameters)
 
     def _take(self, layers: Layers, files: Files, step: int | None, run: str | None) -> None:
         new = Weights(item for layer in layers for item in layer.items())

@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from diloco_sparse import Follower, Publisher, SparseDiLoCo
+from diloco_sparse.ranks import RankGroup
+from diloco_sparse.transport.base import Alone
 from tests.gpu.test_costs import Given, bus_bytes, matrices
-from tests.support.islands import alone, flat, noise, same_bits
+from tests.support.islands import alone, flat, in_group, noise, same_bits
 
 SHAPE = 32, 64
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -94,3 +96,22 @@ def test_publishing_adds_nothing_to_the_training_thread(pretend, tmp_path, dtype
     assert Follower(tmp_path, served).update().step == 2
     anchors = on_host(diloco.state_dict()["anchor"].values())
     assert same_bits(on_host(served.values()), anchors.bfloat16())
+
+
+def test_only_the_changes_of_several_ranks_cross_the_bus(pretend, tmp_path):
+    def rank(group, _):
+        inner, peers = Given(model := matrices(2, SHAPE)), Alone(RankGroup(group))
+        with SparseDiLoCo(peers, [model], inner, None, 1, key="none") as diloco:
+            diloco.publish_to(publisher := Publisher(tmp_path)), publisher.flush()
+            group.barrier().wait(), pretend.reset(), group.barrier().wait()
+            for weight in model:
+                weight.data[0, :4].add_(0.1)
+            inner.step(), diloco.finish()
+            return on_host(model).bfloat16()
+
+    final, _ = in_group(2, rank)
+    aside = [c for t, c in pretend.by_thread.items() if t.name == "diloco-sparse-publish"]
+    assert 0 < sum(c["bytes down"] + c["bytes up"] for c in aside) < final.nbytes / 2
+    served = {name: torch.zeros(SHAPE, dtype=torch.bfloat16) for name in "01"}
+    Follower(tmp_path, served).update()
+    assert same_bits(flat(served.values()), final)

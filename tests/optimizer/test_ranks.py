@@ -27,6 +27,13 @@ def test_fsdp2_and_ddp_islands_in_one_process_group(start, tmp_path):
     assert exit_codes(ranks) == [0, 0, 0, 0]
 
 
+@pytest.mark.slow
+@pytest.mark.process
+def test_shards_are_published_behind_training_with_the_same_bytes(start, tmp_path):
+    ranks = [start(rank_worker.publishing, index, tmp_path) for index in range(4)]
+    assert exit_codes(ranks) == [0, 0, 0, 0]
+
+
 @pytest.mark.process
 def test_copies_under_hsdp_and_tensor_parallelism_stay_identical(start, tmp_path):
     ranks = [start(rank_worker.with_copies, index, tmp_path) for index in range(4)]

@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from contextlib import nullcontext
 
 import peft
 import pytest
@@ -12,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from diloco_sparse import Bucket, Follower, MismatchError, Publisher, SparseDiLoCo, Visible, shards
+from diloco_sparse.errors import StoreError
 from diloco_sparse.optimizer import publishing
 from diloco_sparse.patches import codec
 from diloco_sparse.patches.publications import Store
@@ -202,3 +204,27 @@ def test_what_is_synced_in_fp32_is_published_so_whichever_replica_owns_it(tmp_pa
     served = {"a": torch.zeros(8, 8), "b": torch.zeros(8, 8), "c": torch.zeros(8, 8).bfloat16()}
     Follower(tmp_path, served).update()
     assert same_bits(served["a"], served["b"], noise(1, 1, (8, 8)))
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_ranks_train_on_while_they_send_and_outlast_a_failure(url, monkeypatch, failing):
+    free, to_first, calls = threading.Event(), RankGroup.to_first, []
+
+    def held(ranks, messages):
+        calls.append(ranks.rank)
+        if calls.count(ranks.rank) == 2 and free.wait(60) and ranks.rank == failing:
+            raise torch.OutOfMemoryError
+        return to_first(ranks, messages)
+
+    def rank(group, index):
+        site = Site(Alone(RankGroup(group)), 0, key="none")
+        site.diloco.publish_to(publisher := Publisher(url)), site.train(5)
+        assert not free.is_set()
+        group.barrier().wait(), free.set()
+        with pytest.raises(StoreError, match="OutOfMemory") if index == 0 else nullcontext():
+            publisher.flush()
+        return site.train(1).finish().weights().bfloat16()
+
+    monkeypatch.setattr(RankGroup, "to_first", held)
+    final, _, _ = in_group(3, rank)
+    assert served(url)[0] == 2 and same_bits(served(url)[1], final)

@@ -20,6 +20,8 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from diloco_sparse import Follower, MismatchError, Publisher, SparseDiLoCo, Visible, shards
+from diloco_sparse.ranks import RankGroup
+from diloco_sparse.transport.base import Alone
 from tests.support.islands import Site, flat, mlp, nesterov, same_bits
 
 CONFIG = LlamaConfig(
@@ -246,6 +248,48 @@ def with_copies(index, folder):
         with pytest.raises(ValueError, match=r"FSDP1.*fully_shard"):
             Site(peers, index, model=wrapped)
     dist.barrier()
+    os._exit(0)
+
+
+def publishing(index, folder):
+    """One island of four ranks gives the bytes of a model that holds the shared weights."""
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=index, world_size=4)
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
+
+    def fsdp(mesh=mesh):
+        return fully_shard(build_model(), mesh=mesh)
+
+    def with_tp():
+        plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
+        return fully_shard(parallelize_module(mlp(), mesh["tensor"], plan), mesh=mesh["data"])
+
+    everyone = init_device_mesh("cpu", (4,))
+    cases = [(fsdp(everyone), {}), (fsdp(), {"dtype": torch.float8_e4m3fn}), (with_tp(), {})]
+    cases += [(fsdp(), {"keep_dtype": ["*norm*"]}), (build_model(), {"dtype": torch.float16})]
+    for number, (model, options) in enumerate(cases):
+        urls = [Path(folder, f"{name}-{number}") for name in ("behind", "plain")]
+        behind, plain = (Publisher(url, **options) for url in urls)
+        frozen, *trained = model.parameters()
+        frozen.requires_grad_(False)
+        inner, peers = torch.optim.SGD(trained), Alone(RankGroup.of(range(4)))
+        diloco = SparseDiLoCo(peers, [model], inner, None, 2, fragment_sync_delay=1, key="none")
+        with diloco:
+            diloco.publish_to(behind)
+            for step in range(5):
+                if step % 2 == 0:
+                    with diloco.shared_weights():
+                        if index == 0 or shards.is_sharded(trained[0]):
+                            plain.publish(model, diloco.round)
+                for parameter in trained:
+                    shards.local(parameter).mul_(1.01)
+                if step == 2:  # As a heal does, after the last version has been taken.
+                    behind.flush(), dist.barrier(), shards.local(frozen).mul_(2)
+                    diloco._shared.hash_frozen(always=True)
+                inner.step()
+            behind.flush(), plain.flush(), dist.barrier()
+            ours, theirs = ({path.read_bytes() for path in url.glob("data/*")} for url in urls)
+            assert ours == theirs and len(ours) >= 3, number
+            dist.barrier()
     os._exit(0)
 
 
