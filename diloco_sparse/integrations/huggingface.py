@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import msgspec
@@ -22,7 +23,8 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainingArguments
 
 from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, compress, naming, shards
-from diloco_sparse.store import replacing
+from diloco_sparse.patches import Publisher
+from diloco_sparse.store import Location, replacing
 
 _VERSION = 1
 _STOCK = "transformers.", __name__  # Hooks from these modules use no weights between steps.
@@ -38,6 +40,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         sync_every: The most optimizer steps between rounds. An island with less data takes fewer.
         outer_optimizer: Builds one from the trainable parameters. None is the library's own step.
         as_newcomer: Whether a checkpoint may be resumed that lacks this island's own state.
+        publish: A store's URL or a `Publisher`, to which each round goes as by `publish_to`.
         **options: Any other keyword of `SparseDiLoCo`, except `balance_steps`.
     """
 
@@ -48,6 +51,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         sync_every: int,
         outer_optimizer: Callable[[list[nn.Parameter]], torch.optim.Optimizer] | None = None,
         as_newcomer: bool = False,
+        publish: Location | Publisher | None = None,
         **options: Any,
     ) -> None:
         if outer_optimizer is not None and not callable(outer_optimizer):
@@ -62,6 +66,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._manager, self._sync_every, self._outer = manager, sync_every, outer_optimizer
         self._on_round, self._options = options.pop("on_round", None), options
         self._as_newcomer, self._attached = as_newcomer, ExitStack()
+        self._publisher = publish
 
     def on_train_begin(self, args: TrainingArguments, state: Any, *_: Any, **parts: Any) -> None:
         self._detach()  # An earlier call of train() may have ended in an error.
@@ -90,6 +95,9 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._attached.enter_context(self.diloco)
         self.on_step_begin(args, state)
         self.diloco.catch_up()
+        if self._publisher is not None:
+            self._publisher = self._as_publisher(self._publisher)
+            self.diloco.publish_to(self._publisher)
         self._in_step = self._finished = False
         self._wrap_trainer()
 
@@ -123,6 +131,15 @@ class SparseDiLoCoCallback(TrainerCallback):
         trainable = [p for p in trainer.model.parameters() if p.requires_grad]
         inner, outer = trainer.optimizer, self._outer(trainable) if self._outer else None
         return SparseDiLoCo(peers, [trainer.model], inner, outer, self._sync_every, **options)
+
+    def _as_publisher(self, store: Location | Publisher) -> Publisher:
+        """A URL gets the islands' key and the Trainer's tokenizer, which may have been changed."""
+        if isinstance(store, Publisher):
+            return store
+        with TemporaryDirectory() as files:
+            if self._trainer.processing_class is not None:
+                self._trainer.processing_class.save_pretrained(files)
+            return Publisher(store, files=files, key=self._options.get("key"))
 
     def _wrap_trainer(self) -> None:
         """Go before the other callbacks, and wrap the methods for which the Trainer has no hook."""
