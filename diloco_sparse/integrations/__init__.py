@@ -4,6 +4,9 @@ from collections.abc import Sequence
 
 import diloco_sparse  # Not its names: they would load numba into an inference engine's workers.
 
+RECORDS = "diloco_sparse.jsonl"
+"""The file in a Trainer's `output_dir` to which the callback adds its rounds and evaluations."""
+
 
 def byte_totals(reports: Sequence["diloco_sparse.RoundReport"]) -> dict[str, int]:
     """The bytes sent plus received, what dense DiLoCo would have moved, and the failed attempts.

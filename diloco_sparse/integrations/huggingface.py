@@ -1,20 +1,22 @@
 """Makes a Hugging Face `Trainer`, or one of TRL's, an island."""
 
 import inspect
+import json
 import math
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import torch
+import torch.distributed as dist
 import xxhash
 from accelerate.utils import gather_object
 from torch import Tensor, nn
@@ -23,11 +25,13 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainingArguments
 
 from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, compress, naming, shards
+from diloco_sparse.integrations import RECORDS, byte_totals
 from diloco_sparse.patches import Publisher
 from diloco_sparse.store import Location, replacing
 
 _VERSION = 1
-_STOCK = "transformers.", __name__  # Hooks from these modules use no weights between steps.
+_STOCK = "transformers.", "axolotl.telemetry.", "axolotl.utils.", "llamafactory.", __name__
+"""Hooks from these modules use no weights between steps."""
 
 
 class SparseDiLoCoCallback(TrainerCallback):
@@ -68,6 +72,22 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._as_newcomer, self._attached = as_newcomer, ExitStack()
         self._publisher = publish
 
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any] | None) -> Self:
+        """Build it from a YAML file's section `diloco_sparse`, once the ranks have their group.
+
+        `bucket` is a URL, and `visible` has keywords of `Visible`. The rest are keywords of
+        `Bucket` and of this class.
+        """
+        if not isinstance(settings, Mapping) or not settings.keys() >= {"bucket", "name"}:
+            raise ValueError("the YAML needs a section diloco_sparse, with a bucket and a name")
+        options = {"sync_every": 8, **settings}
+        url, visible = options.pop("bucket"), options.pop("visible", None)
+        if visible:
+            options.setdefault("compressor", compress.Visible(**visible))
+        of_bucket = {f.name: options.pop(f.name) for f in fields(Bucket) if f.name in options}
+        return cls(Bucket(url, island_group=dist.group.WORLD, **of_bucket), **options)
+
     def on_train_begin(self, args: TrainingArguments, state: Any, *_: Any, **parts: Any) -> None:
         self._detach()  # An earlier call of train() may have ended in an error.
         self._trainer, checkpoint = _running_train()
@@ -98,6 +118,9 @@ class SparseDiLoCoCallback(TrainerCallback):
         if self._publisher is not None:
             self._publisher = self._as_publisher(self._publisher)
             self.diloco.publish_to(self._publisher)
+        own = {"name": self.diloco.name, "model": getattr(parts["model"], "name_or_path", "")}
+        own |= {"learning_rate": args.learning_rate, "max_steps": state.max_steps}
+        self._record("start", settings=own | dict(self.diloco.settings))
         self._in_step = self._finished = False
         self._wrap_trainer()
 
@@ -114,11 +137,16 @@ class SparseDiLoCoCallback(TrainerCallback):
     def on_log(self, *_: Any, **parts: Any) -> None:
         if isinstance(self._manager, Bucket) and "loss" in parts["logs"]:
             self._manager.note(loss=float(parts["logs"]["loss"]))
+        if hasattr(self, "diloco") and (figure := _held_out(self._trainer, parts["logs"])):
+            self._record("evaluation", round=self.diloco.round, **figure)
+            if isinstance(self._manager, Bucket):
+                self._manager.note(held_out=next(iter(figure.values())))
 
     def on_train_end(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
         self._detach()
         if args.load_best_model_at_end:
             self._agree_on_best_model(args, state)
+        self._record("end")
         if self._wandb is not None:
             self._wandb.flush()
             self._wandb = None
@@ -220,9 +248,19 @@ class SparseDiLoCoCallback(TrainerCallback):
                     f"{self.diloco.name!r} and {name!r} draw the same batches: give each its own "
                     "shard of the data, or shuffle with a seed of its own"
                 )
+        totals = byte_totals(gather_object([report]))
+        moved = {kind: totals[kind] for kind in ("bytes", "dense_bytes")}
+        self._record("round", islands=report.islands, seconds=report.blocked_seconds, **moved)
         for listener in (self._wandb, self._on_round):
             if listener is not None:
                 listener(report)
+
+    def _record(self, kind: str, **values: object) -> None:
+        """Add a line for `diloco-sparse report`. A folder may have served other runs before."""
+        if self._trainer.is_world_process_zero():
+            line = {"version": 1, "run": self.diloco.run_id, "kind": kind, **values}
+            with Path(self._trainer.args.output_dir, RECORDS).open("a") as file:
+                print(json.dumps(line), file=file)
 
     def _agree_on_best_model(self, args: TrainingArguments, state: Any) -> None:
         """Islands may differ on the best round, so they begin a new run, which makes them equal."""
@@ -309,6 +347,15 @@ def _how_it_judges(trainer: Any) -> dict[str, str]:
     return {label: f"{metric, rows, loads_best}, which all islands must share"}
 
 
+def _held_out(trainer: Any, logs: Mapping[str, Any]) -> dict[str, float]:
+    """The reward, or else the loss, if these are the logs of the first `eval_dataset`."""
+    data = trainer.eval_dataset
+    prefix = f"eval_{next(iter(data))}" if isinstance(data, dict) else "eval"
+    metric = "reward" if f"{prefix}_reward" in logs else "loss"
+    value = logs.get(f"{prefix}_{metric}")
+    return {} if value is None else {f"held_out_{metric}": float(value)}
+
+
 def _changing_tensors(model: nn.Module) -> Mapping[str, Tensor]:
     """This rank's shards of the trainable parameters and the buffers. They are not copies."""
     shards.reshard([model])
@@ -321,13 +368,17 @@ def _changing_tensors(model: nn.Module) -> Mapping[str, Tensor]:
 
 def _reseed_sampler(loader: Any, island: str) -> bool:
     """Mix the island's name into the sampler's seed, and return whether it has one."""
-    batches = getattr(loader, "batch_sampler", None)  # With several ranks, it wraps another.
-    sampler: Any = getattr(getattr(batches, "batch_sampler", batches), "sampler", None)
+    batches: Any = getattr(loader, "batch_sampler", None)  # With several ranks, it wraps another.
+    batches = getattr(batches, "batch_sampler", batches)
+    sampler: Any = getattr(batches, "sampler", None)
     if not isinstance(generator := getattr(sampler, "generator", False), torch.Generator | None):
         return False
     seed = getattr(sampler, "initial_seed", (generator or torch.default_generator).initial_seed())
     sampler.initial_seed = int(_digest([seed, island]), 16)  # Accelerate's seeds each epoch by it.
     sampler.generator = torch.Generator().manual_seed(sampler.initial_seed)
+    if hasattr(batches, "generate_batches"):  # axolotl has packed its batches by the old seed.
+        batches.set_epoch(0)
+        batches.generate_batches()
     return True
 
 

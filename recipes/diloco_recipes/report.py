@@ -23,6 +23,8 @@ from diloco_recipes.errors import InputError, blaming, writing
 from diloco_recipes.records import Arm, Summary, summarise
 from diloco_recipes.runs import arm_folders, read_json, write_whole
 from diloco_recipes.schema import Config, flatten
+from diloco_recipes.trainer_runs import read_trainer_run
+from diloco_sparse.integrations import RECORDS
 
 _MARGIN = 0.01
 """By which share of the reference's result an arm may be worse, and still hold that result."""
@@ -39,6 +41,7 @@ class Run(NamedTuple):
     config: Config
     arms: list[Arm]
     finished: bool = True
+    settings: dict[str, Any] | None = None  # A Trainer's, which are not those of the commands.
 
 
 class Group(NamedTuple):
@@ -89,7 +92,8 @@ def report(folders: Sequence[Path], page: Path, console: Console) -> None:
         raise InputError(f"{page}: the page's name must end in .html")
     runs = []
     for folder in dict.fromkeys(folders):  # Each is a run's, or holds those of several sites.
-        if not (manifests := [*folder.glob("run.json")] or sorted(folder.glob("*/run.json"))):
+        patterns = "run.json", RECORDS, "*/run.json", f"*/{RECORDS}"
+        if not (manifests := next(filter(None, (sorted(folder.glob(p)) for p in patterns)), [])):
             raise InputError(f"{folder} holds no run; give a folder such as runs/NAME")
         runs += [_read_run(manifest.parent) for manifest in manifests]
     if len({run.config.metric for run in runs}) > 1:
@@ -98,6 +102,10 @@ def report(folders: Sequence[Path], page: Path, console: Console) -> None:
 
 
 def _read_run(folder: Path) -> Run:
+    if (folder / RECORDS).exists():
+        with blaming(folder):
+            config, arm, finished, settings = read_trainer_run(folder / RECORDS)
+        return Run("/".join(folder.resolve().parts[-2:]), config, [arm], finished, settings)
     config, name = load_config([str(folder / "config.yaml")]), folder.resolve().name
     label = name if config.site.island is None else f"{config.name}/{name}"
     if summary := read_json(folder / "summary.json", Summary):
@@ -122,9 +130,10 @@ def write_report(runs: Sequence[Run], page: Path, plot: Path, console: Console) 
     with writing(plot):
         plot.parent.mkdir(parents=True, exist_ok=True)
         _plot(groups, title).savefig(plot)
-    flat = [flatten(run.config) for run in runs]
-    changed = [k for k, default in flatten(Config()).items() if any(f[k] != default for f in flat)]
-    settings = {key: [each[key] for each in flat] for key in (*_MAIN_SETTINGS, *changed)}
+    flat = [run.settings or flatten(run.config) for run in runs]
+    usual = {key: value for key, value in flatten(Config()).items() if key not in _MAIN_SETTINGS}
+    shown = [key for each in flat for key in each if key not in usual or each[key] != usual[key]]
+    settings = {key: [each.get(key, "-") for each in flat] for key in shown}
     template = jinja2.Template(Path(__file__).with_suffix(".html").read_text(), autoescape=True)
     image = base64.b64encode(plot.read_bytes()).decode()
     parts = {"runs": runs, "verdicts": verdicts, "tables": tables, "settings": settings}
@@ -251,7 +260,8 @@ def _results(judged: list[tuple[Group | None, Group]]) -> Cells:
         columns["fewer\nbytes"] = [group.saving for group in groups]
     columns["sync seconds\na round"] = [f"{group.mean('sync_seconds'):.2f}" for group in groups]
     rows = [[group.label, *cells] for group, *cells in zip(groups, *columns.values(), strict=True)]
-    if len(starts := {f"{fmean(a.curve[0].held_out for a in g.arms):.4f}" for g in groups}) == 1:
+    starts = {f"{fmean(a.curve[0].held_out for a in g.arms):.4f}" for g in groups}
+    if len(starts) == 1 and groups[0].arms[0].curve[0].step == 0:
         rows.insert(0, ["start", *starts, *[""] * (len(columns) - 1)])
     return Cells(["", *columns], rows)
 
@@ -267,7 +277,7 @@ def _traffic(groups: list[Group]) -> Iterator[tuple[str, str, float, float]]:
 
 def _channels(groups: list[Group]) -> Cells:
     rows = []
-    for label, channel, moved, dense in _traffic(groups):
+    for label, channel, moved, dense in (row for row in _traffic(groups) if row[2]):
         beside = [decimal(round(dense)), f"{moved / dense:.2%}"] if dense else ["-", "-"]
         rows.append([label, channel, decimal(round(moved)), *beside])
     return Cells(["", "channel", "bytes", "dense bytes", "share"], rows)

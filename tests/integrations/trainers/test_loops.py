@@ -10,7 +10,8 @@ from diloco_sparse import SparseDiLoCo
 from tests.support.islands import alone, cluster, mlp, nesterov
 
 RECIPES = Path(__file__).parents[3] / "recipes/trainers"
-SCRIPTS = sorted(set(RECIPES.glob("with_*.py")) - {RECIPES / "with_grpo.py"})  # See test_grpo.py.
+ELSEWHERE = {"with_grpo", "with_qlora"}
+SCRIPTS = sorted(path for path in RECIPES.glob("with_*.py") if path.stem not in ELSEWHERE)
 
 
 @pytest.mark.process
