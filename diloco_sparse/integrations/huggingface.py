@@ -38,7 +38,8 @@ class SparseDiLoCoCallback(TrainerCallback):
         sync_every: The most optimizer steps between rounds. An island with less data takes fewer.
         outer_optimizer: Builds one from the trainable parameters. None is the library's own step.
         as_newcomer: Whether a checkpoint may be resumed that lacks this island's own state.
-        **options: Any other keyword of `SparseDiLoCo`, except `balance_steps`.
+        **options: Any other keyword of `SparseDiLoCo`, except `balance_steps`. Under the own outer
+            step, `fragment_sync_delay` is 1 by default.
     """
 
     def __init__(
@@ -59,6 +60,8 @@ class SparseDiLoCoCallback(TrainerCallback):
                 "balance_steps needs a loop that ends by round, and a Trainer ends by step: give a "
                 "slow island a smaller sync_every and max_steps"
             )
+        overlaps = sync_every > 1 and not outer_optimizer and options.get("max_staleness") != 0
+        options.setdefault("fragment_sync_delay", int(overlaps))
         self._manager, self._sync_every, self._outer = manager, sync_every, outer_optimizer
         self._on_round, self._options = options.pop("on_round", None), options
         self._as_newcomer, self._attached = as_newcomer, ExitStack()
@@ -97,7 +100,8 @@ class SparseDiLoCoCallback(TrainerCallback):
         # Plan at each step, as one that overflowed is used up, though no hook has seen it.
         on_a_rank = state.train_batch_size or args.train_batch_size
         batch_size = on_a_rank * args.gradient_accumulation_steps * args.world_size
-        self.diloco.plan(max(state.max_steps - state.global_step, 0), batch_size)
+        self.diloco.plan(left := max(state.max_steps - state.global_step, 0), batch_size)
+        self.diloco.overlapping = left > self._options["fragment_sync_delay"] + 1
 
     def on_evaluate(self, *_: Any, **parts: Any) -> None:
         if self._wandb is not None:

@@ -64,7 +64,8 @@ class SparseDiLoCo:
         pin_memory: Whether to pin what crosses the bus, if they lie on the host.
         use_bucketization: Like the next two it has no effect, as there is no dense all-reduce.
         fragment_sync_delay: How many steps early a fragment is sent, so that coding and the
-            exchange run behind training.
+            exchange run behind training. Set the attribute `overlapping` to False for a run's last
+            round, or `finish` needs one more for those steps.
         fragment_update_alpha: The share of the local weights that is kept after a round.
         compressor: "visible", "pulse", "dense", "topk", or an instance of a compressor.
         name: The island's lasting name. By default the Manager's `replica_id`, or the rank.
@@ -116,6 +117,7 @@ class SparseDiLoCo:
         require_number("fragment_update_alpha", fragment_update_alpha, 0, 1)
         require_number("max_wait", max_wait, 0)
         self._delay, self._alpha = fragment_sync_delay, float(fragment_update_alpha)
+        self.overlapping = True
         self._weight = weight if callable(weight) else _checked_weight(weight)
         inners = arguments.optimizers("inner_optimizer", inner_optimizer)
         outers = arguments.outer_optimizers(outer_optimizer, len(modules), inners)
@@ -460,7 +462,7 @@ class SparseDiLoCo:
         progress.steps += balance.count(steps, self.round, progress.steps)
         progress.unsent.update(range(len(self._shared.fragments)))
         self._model.watch.note_versions()
-        if steps and progress.steps >= self._period - self._delay:
+        if steps and progress.steps >= self._period - self._delay * self.overlapping:
             self._advance()
         # Under a plan, one step may count for more than is left of its round.
         while steps and (owed := balance.owed(self.round, progress.steps)):

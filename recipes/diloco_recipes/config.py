@@ -202,7 +202,7 @@ def _reading(source: object) -> Iterator[None]:
 
 
 def _plan_problems(config: Config) -> Iterator[str]:
-    names, every, delay = config.island_names, config.sync_every, config.fragment_sync_delay
+    names, every, delay = config.island_names, config.sync_every, config.fragment_sync_delay or 0
     for key, name in [("name", config.name or "run"), *(("islands", name) for name in names)]:
         if not re.fullmatch(r"[^./\\:\x00-\x1f][^/\\:\x00-\x1f]{0,63}", name):
             yield f"{key}={name}: a name has 1 to 64 characters, no / \\ or :, and no leading dot"

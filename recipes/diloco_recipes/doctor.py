@@ -195,6 +195,6 @@ def _shared_settings(config: Config) -> dict[str, str]:
     settings = {k: v for k, v in settings.items() if k.startswith((*_SHARED_SETTINGS, config.arm))}
     settings["model"] = Path(config.model).name  # Its folder may be anywhere.
     settings["lora.fp32_base"] = bool(config.lora.rank and config.lora.fp32_base)
-    settings["site.min_islands"] = config.min_islands
+    settings |= {"site.min_islands": config.min_islands, "fragment_sync_delay": config.delay}
     settings["data.held_out_sequences"] = config.data.held_out_sequences or HELD_OUT
     return {key: str(value) for key, value in settings.items()}

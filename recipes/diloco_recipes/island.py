@@ -26,7 +26,7 @@ from diloco_sparse.errors import DiLoCoError, FormatError, StoreError, WaitTimeo
 from diloco_sparse.keys import NO_KEY
 from diloco_sparse.ranks import RankGroup
 
-_PASSED_ON = ["fragment_sync_delay", "fragment_update_alpha", "balance_steps"]
+_PASSED_ON = ["fragment_update_alpha", "balance_steps"]
 _PASSED_ON += ["max_wait", "max_staleness", "reject_outliers"]
 
 logger = logging.getLogger(__name__)
@@ -125,9 +125,10 @@ class _Island:
             # A schedule follows the run's steps, of which a slow or late island takes only some.
             position.step = max(position.step, diloco.round * period + diloco.inner_steps)
             # Peers may commit a fragment that is in flight, so a stop waits until its round ends.
-            in_flight = period - config.fragment_sync_delay <= diloco.inner_steps < period
+            in_flight = period - config.delay <= diloco.inner_steps < period
             if self.halt.requested() and not in_flight:
                 return
+            diloco.overlapping = before + 1 < config.last_round
             if position.in_round:
                 position.in_round = False
                 self._step()  # There are no gradients, so this only counts the step.
@@ -352,6 +353,7 @@ def build_diloco(job: Job, peers: Any, model: Any, inner: Any, **options: Any) -
     fragments, sgd = models.split_model(model, config.fragments), config.outer_settings()
     outer = sgd and [torch.optim.SGD(models.trainable(fragment), **sgd) for fragment in fragments]
     options |= {name: getattr(config, name) for name in _PASSED_ON}
+    options["fragment_sync_delay"] = config.delay
     options |= {"name": job.name, "compressor": config.rule(config.compressor)}
     options["key"] = job.key or NO_KEY  # The command has settled it, so the library must not look.
     diloco = SparseDiLoCo(peers, fragments, inner, outer or None, job.steps_per_round, **options)

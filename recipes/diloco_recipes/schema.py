@@ -161,7 +161,7 @@ class Config:
     max_staleness: Natural | None = key(None, "Drop steps that miss more than this many rounds.")
     reject_outliers: bool = key(True, "Exclude an update far larger than its peers' and its past.")
     fragments: Count = key(1, "Sync the model in this many parts; it must divide `sync_every`.")
-    fragment_sync_delay: Natural = key(0, "Train this many steps while a fragment is on the wire.")
+    fragment_sync_delay: Natural | None = key(None, "Train this many steps during a round.")
     fragment_update_alpha: Fraction = key(0.0, "Keep this share of an island's own weights.")
     seed: Seed = key(0, "Seed the data order, dropout, sampling and random weights.")
     seeds: list[Seed] = key([], "Give `compare` these seeds in place of `seed`.")
@@ -227,6 +227,15 @@ class Config:
         """The run's last round as `SparseDiLoCo.round` counts: each fragment's sync is one."""
         return self.rounds * self.fragments
 
+    @property
+    def delay(self) -> int:
+        """By default rounds overlap a step, where that is known to keep the loss."""
+        if self.fragment_sync_delay is not None:
+            return self.fragment_sync_delay
+        fits = all(self.steps_per_round(i) > self.fragments for i in range(len(self.island_names)))
+        keeps_loss = self.max_staleness != 0 and not (self.outer_settings() or self.rl.reward)
+        return int(fits and keeps_loss)
+
     def steps_per_round(self, island: int) -> int:
         return self.sync_every if isinstance(self.sync_every, int) else self.sync_every[island]
 
@@ -245,6 +254,7 @@ class Config:
         if sgd := self.outer_settings():
             settings["outer"] = {"optimizer": "sgd", "lr": sgd["lr"], "momentum": sgd["momentum"]}
         settings["site"]["min_islands"] = self.min_islands
+        settings["fragment_sync_delay"] = self.delay
         settings["tokenizer"] = self.tokenizer or self.model
         if self.lora.rank is not None:
             settings["lora"]["alpha"] = self.lora.alpha or 2 * self.lora.rank

@@ -109,7 +109,7 @@ class SiteData:
         size = (job.corpus.count or 1) * (1 if config.rl.reward else config.data.seq_len)
         # A slow island counts for less only if others make up for it with the same data.
         if config.balance_steps and sharers > 1:
-            return size / sharers * max(steps, 1) / (job.period - config.fragment_sync_delay)
+            return size / sharers * max(steps, 1) / (job.period - config.delay)
         return size / sharers
 
     def introduce(self, diloco: SparseDiLoCo) -> None:

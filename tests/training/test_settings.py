@@ -11,6 +11,7 @@ from diloco_recipes.config import load_config
 from diloco_recipes.island import build_inner
 from diloco_recipes.models import build_model, load_model
 from diloco_recipes.records import read_records
+from diloco_recipes.runs import as_started
 from tests.support.islands import flat
 from tests.training.outputs import arms, digest
 from tests.training.runs import train_here
@@ -58,6 +59,7 @@ def test_a_config_without_a_tokenizer_says_so(cli, tiny):
 def test_a_finished_island_goes_on_in_its_stream_to_the_bits_of_a_longer_run(tiny, in_process):
     Path("d.jsonl").write_text("".join(f'{{"text": "{n} and {n * n}"}}\n' for n in range(900)))
     common = [*tiny, "islands=1", "data.train=d.jsonl", "data.streaming=true"]
+    common += ["fragment_sync_delay=0"]  # A run's last round never overlaps.
     assert train_here([*common, "rounds=2"], "extended") != (long := train_here(common, "long"))
     assert train_here(common, "extended") == long
 
@@ -69,6 +71,7 @@ def test_a_finished_run_is_extended_to_the_bits_of_a_longer_one(cli, tiny):
     Path("d.jsonl").write_text("".join(f'{{"text": "{n} and {n * n}"}}\n' for n in range(900)))
     common = ["run", *tiny, "data.train=d.jsonl", "data.streaming=true", "output=else where"]
     common += ["ranks=2", "parallel=ddp", "data.accumulate=2", "sync_every=2"]
+    common += ["fragment_sync_delay=0"]
     cli(*common, "name=long", "keep_checkpoint=false")
     cli(*common, "rounds=2")
     assert "raise rounds to train on" in cli(*common, "rounds=2", expect=2).stderr
@@ -79,3 +82,22 @@ def test_a_finished_run_is_extended_to_the_bits_of_a_longer_one(cli, tiny):
         assert extended == long | {"bytes_moved": pytest.approx(long["bytes_moved"], abs=200)}
     assert "kept no checkpoint" in cli(*common, "name=long", "rounds=9", expect=2).stderr
     assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("setting", "delay"),
+    [
+        ("rounds=5", 1),
+        ("sync_every=[8,1]", 0),
+        ("fragments=8", 0),
+        ("outer.lr=0.7", 0),
+        ("max_staleness=0", 0),
+        ("fragment_sync_delay=3", 3),
+    ],
+)
+def test_rounds_overlap_a_step_by_default_where_that_keeps_the_loss(setting, delay):
+    assert load_config([setting]).delay == delay
+
+
+def test_a_stored_run_goes_on_with_its_own_delay():
+    assert as_started(load_config([]), {"fragment_sync_delay": 0}).delay == 0

@@ -175,6 +175,7 @@ class Regression(torch.nn.Module):
 def one_epoch(name, rows, batch_size=2, islands=1, resume=None, outer=None, **settings):
     """An epoch over data of the island's own. The files in golden/ were saved by this function."""
     data = [{"x": x, "labels": x[:4].sin()} for x in noise(rows, 1.0, (rows, 64))]
+    delay = {"fragment_sync_delay": 0} if resume else {}
     args = TrainingArguments(
         name,
         num_train_epochs=1,
@@ -192,7 +193,7 @@ def one_epoch(name, rows, batch_size=2, islands=1, resume=None, outer=None, **se
 
     manager = Bucket("bucket", min_islands=islands) if islands > 1 else alone()
     options = {"sync_every": 4, "name": name, "on_round": note, "outer_optimizer": outer}
-    callback = SparseDiLoCoCallback(manager, **options)
+    callback = SparseDiLoCoCallback(manager, **options, **delay)
     trainer = Trainer(Regression(), args, train_dataset=data, callbacks=[callback])
     steps = trainer.train(resume).global_step
     weights = fingerprint(trainer.model.parameters())

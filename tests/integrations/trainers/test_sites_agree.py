@@ -91,7 +91,7 @@ def test_all_take_the_best_model_that_any_has_seen_and_train_on(pair):
     options |= {"onlooker": "first", "again": "same", "normalized": True}
     east, west = pair({"eval_steps": 6}, {}, **options)
     assert east.error is None and east.weights == west.weights and east.buffers == west.buffers
-    assert east.buffers[0][-1] == 8  # BatchNorm counts its batches.
+    assert east.buffers[0][-1] == 6  # BatchNorm counts batches, but not those of an overlap.
     first, second = east.weights
     assert first == next(weights for step, weights in west.seen if step == 8)
     assert second != first and east.round == 8
