@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 TIMEOUT = timedelta(days=7)
 """It is long, as a rank may wait for another's heal. A rank that dies is noticed by its sockets."""
-_LIMIT = 2**20
+_LIMIT = 2**32
 _SHARED_ERRORS = ExchangeError, FormatError, errors.WaitTimeoutError, StoreError, MismatchError
 """A later one is graver."""
 _Hop = tuple[dist.ProcessGroup, int]

@@ -1,12 +1,13 @@
 """How one rank's part of a fragment is cut into chunks, and laid out as flat state."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Size, Tensor, nn
 
 from diloco_sparse import rule, shards
 from diloco_sparse.kernels.device import parallel_map
@@ -41,8 +42,16 @@ class Param:
 
     def __init__(self, name: str, parameter: nn.Parameter, number: int, precision: str) -> None:
         self.name, self.parameter, self.number, self.precision = name, parameter, number, precision
-        self.shape, self.corner = self.local.shape, shards.corner(parameter)
-        self.whole_shape, self.size = parameter.shape, self.shape.numel()
+        self.whole_shape = parameter.shape
+        self.place(shards.corner(parameter), self.local.shape)
+
+    def place(self, corner: Sequence[int], shape: Sequence[int]) -> Self:
+        self.corner, self.shape, self.size = tuple(corner), Size(shape), math.prod(shape)
+        self.origin = 0
+        """Where the part begins in the whole tensor, flattened."""
+        for offset, length in zip(corner, self.whole_shape, strict=True):
+            self.origin = self.origin * length + offset
+        return self
 
     def find(self, positions: NDArray[np.int64]) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
         """Which of these positions in the whole tensor this rank holds, and where in its part."""
@@ -133,9 +142,7 @@ def seed_of(text: str) -> int:
 
 def _cut(param: Param, index: int, rows: list[Row]) -> None:
     """Append a parameter's chunks. As a matrix, a vector is one row, and a narrow one is turned."""
-    origin, shape, name_seed = 0, param.shape, seed_of(param.name)
-    for offset, length in zip(param.corner, param.whole_shape, strict=True):
-        origin = origin * length + offset
+    origin, shape, name_seed = param.origin, param.shape, seed_of(param.name)
     band = TILE * shape[-1] if len(shape) > 1 else 1
     length = max(CHUNK // band, 1) * band if band <= MAX_SIZE else CHUNK
     for begin in range(0, param.size, length):

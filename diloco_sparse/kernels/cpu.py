@@ -417,7 +417,7 @@ def _checksums(rows: Any, anchors: Floats) -> Ints:
     for nth, row in enumerate(rows):
         anchor, summed = _of(anchors, row), int32(0)
         for i in range(len(anchor)):
-            summed = _add_to_checksum(summed, anchor[i], i)
+            summed = _add_to_checksum(summed, anchor[i], row.first + i)
         sums[nth] = summed
     return sums
 

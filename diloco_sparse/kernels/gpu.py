@@ -22,7 +22,7 @@ Value: TypeAlias = tl.tensor
 
 _FIELDS = tl.constexpr(len(Row._fields))
 _NUMBER, _TENSOR, _BEGIN, _OFFSET, _SIZE, _LEAD = map(tl.constexpr, range(6))
-_SEED, _ROW, _HEIGHT, _WIDTH, _DOWN, _ACROSS = map(tl.constexpr, range(6, 12))
+_SEED, _ROW, _HEIGHT, _WIDTH, _DOWN, _ACROSS, _FIRST = map(tl.constexpr, range(6, 13))
 _RUN, _GROUPS, _BLOCK = map(tl.constexpr, (2048, 32, rule.BLOCK))
 """What one program takes: a run of weights, some groups of the dither, or a block of rows."""
 _LEVEL_BITS = tl.constexpr(9)
@@ -387,6 +387,7 @@ def _step(table: Value, anchor: Value, total: Value, momenta: Value, sgd: Value)
 @triton.jit
 def _checksum(table: Value, anchor: Value, sums: Value) -> None:
     i, at, inside = _run(table)
+    i += _field(table, _FIRST).to(tl.int32)
     x = tl.load(anchor + at, inside).to(tl.int32, bitcast=True) + i * _FIRST_MIXER
     x = (x ^ ((x >> 16) & 0xFFFF)) * _SECOND_MIXER
     x = (x ^ ((x >> 15) & 0x1FFFF)) * _FIRST_MIXER

@@ -54,6 +54,8 @@ class Row(NamedTuple):
     width: int = 1
     down: int = 1
     across: int = 1
+    first: int = 0
+    """The position at which `checksum` begins to count."""
 
 
 class Table:

@@ -135,7 +135,7 @@ def shared_state(
     A tensor that several modules share belongs to the first. With several fragments, names begin
     with the fragment's index, as in `1/weight`.
     """
-    members = [Members([], [], []) for _ in ownership.modules]
+    members = [Members([], [], [], []) for _ in ownership.modules]
     homes: dict[nn.Parameter, Members] = {}
     aliases: dict[nn.Parameter, list[str]] = {}
     seen: set[tuple[nn.Module, str]] = set()
@@ -145,19 +145,20 @@ def shared_state(
             homes.setdefault(parameter, home)
             aliases.setdefault(parameter, []).extend([*(prefix + n for n in names), *names])
         for attribute, name in naming.buffers(module).items():
-            if attribute not in seen and ownership.owns(getattr(*attribute)):
+            if attribute not in seen:
                 seen.add(attribute)
-                home.buffers.append(Buffer(prefix + name, *attribute))
+                home.all_buffers.append(Buffer(prefix + name, *attribute))
+        home.buffers.extend(each for each in home.all_buffers if ownership.owns(each.live))
 
     if not (trainable := [parameter for parameter in homes if parameter.requires_grad]):
         raise ValueError("model_fragments have no trainable parameter")
     precisions = rule.precisions([aliases[parameter] for parameter in trainable])
     for parameter, precision in zip(trainable, precisions, strict=True):
-        name, (params, _, whole_sizes) = aliases[parameter][0], homes[parameter]
+        name, home = aliases[parameter][0], homes[parameter]
         _check(name, parameter)
+        home.all_params.append(param := Param(name, parameter, len(home.all_params), precision))
         if ownership.owns(parameter):
-            params.append(Param(name, parameter, len(whole_sizes), precision))
-        whole_sizes.append(parameter.numel())
+            home.params.append(param)
 
     owned = sum(param.size for each in members for param in each.params)
     storage = storage_for(list(map(shards.local, trainable)), owned)
@@ -169,9 +170,8 @@ def shared_state(
     if (limit := rule.byte_limit) is not None:
         for each in fragments:
             each.budget = Budget.of_rank(limit, each.size, each.least_payload, ownership.ranks)
-    frozen = {aliases[p][0]: p for p in homes if not p.requires_grad and ownership.owns(p)}
-    borrowed = {aliases[p][0]: p for p in trainable if not ownership.owns(p)}
-    return SharedState(fragments, frozen, borrowed)
+    frozen = {aliases[p][0]: p for p in homes if not p.requires_grad}
+    return SharedState(fragments, frozen, ownership.owns)
 
 
 def _outers(optimizers: _Optimizers, params: list[list[Param]], storage: Storage) -> list[Outer]:

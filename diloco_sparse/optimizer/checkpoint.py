@@ -118,15 +118,25 @@ def nest(saved: dict[str, Any], ranks: RankGroup) -> dict[str, Any]:
     return {"version": VERSION, "ranks": ranks.size, f"rank{ranks.rank}": saved}
 
 
-def unnest(saved: Mapping[str, Any], ranks: RankGroup) -> Mapping[str, Any]:
-    """This rank's part of what `nest` returned."""
+def unnest(saved: Mapping[str, Any], island: Island) -> Mapping[str, Any]:
+    """This rank's part of what `nest` returned, or of all that another number of ranks did."""
     if not isinstance(saved, Mapping):
         raise FormatError(f"this is not the state of a SparseDiLoCo, but a {type(saved).__name__}")
-    if (size := saved.get("ranks", 1)) != ranks.size:
-        raise MismatchError(f"the state is of an island with {size} ranks, not {ranks.size}")
+    if (size := saved.get("ranks", 1)) != (ranks := island.ranks).size:
+        states: Any = [saved.get(f"rank{rank}") for rank in range(size)] if size > 1 else [saved]
+        is_whole = all(state and state.get("version") == VERSION for state in states)
+        if why := island.whole.obstacle or "merge all their states by `|`" * (not is_whole):
+            raise MismatchError(
+                f"the state is of an island with {size} ranks, not {ranks.size}: {why}"
+            )
+        state = island.whole.cut(states, states.__getitem__)
+        # The steps since the last round are dropped. No digest of a shard is known.
+        state |= {"inner_steps": 0, "unsent": (), "in_flight": ()}
+        state["steps"] = [entry for each in states for entry in each["steps"]]
+        return state | {"ledger": (*state["ledger"][:2], "")}
     if ranks.size > 1 and f"rank{ranks.rank}" not in saved:
         raise MismatchError(f"the state is another rank's: it has nothing for rank {ranks.rank}")
-    return saved if ranks.size == 1 else unnest(saved[f"rank{ranks.rank}"], RankGroup())
+    return saved if ranks.size == 1 else saved[f"rank{ranks.rank}"]
 
 
 def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:

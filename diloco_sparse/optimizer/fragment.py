@@ -95,8 +95,9 @@ class Members(NamedTuple):
 
     params: list[Param]
     buffers: list[Buffer]
-    whole_sizes: list[int]
-    """Those of all the fragment's whole tensors, whichever ranks hold them."""
+    all_params: list[Param]
+    all_buffers: list[Buffer]
+    """These two have those that other ranks sync, too."""
 
 
 class Fragment:
@@ -105,16 +106,16 @@ class Fragment:
     def __init__(
         self, members: Members, layout: Layout, outer: Outer, rule: Compressor, storage: Storage
     ) -> None:
-        params, buffers, whole_sizes = members
-        self.params, self.buffers = params, buffers
+        self.params, self.buffers, self.all_params, self.all_buffers = members
+        whole_sizes = [param.whole_shape.numel() for param in self.all_params]
         self.layout, self.outer, self.compressor, self.storage = layout, outer, rule, storage
         self.sizes = tuple(chunk.size for chunk in layout.chunks)
         self.size = sum(self.sizes)
         self.statistics = statistics.Statistics(layout, whole_sizes)
-        parts = [(param.number, param.corner, tuple(param.shape)) for param in params]
+        parts = [(param.number, param.corner, tuple(param.shape)) for param in self.params]
         self._table = wire.Table(
             chunks=rule.key_limits(layout),
-            buffers=[buffer.spec.nbytes for buffer in buffers],
+            buffers=[buffer.spec.nbytes for buffer in self.buffers],
             statistics=self.statistics.sizes,
             parts=b"" if self.size == sum(whole_sizes) else pack(parts),
         )
@@ -151,7 +152,8 @@ class Fragment:
         terms = []
         for payload, slot, weight in contributions:
             if (key := (payload.blocks, slot)) not in self.decoded:
-                deltas = self.reader(payload).decode(payload.blocks, self.layout, slot)
+                decode = partial(self.reader(payload).decode, payload.blocks, self.layout)
+                deltas = (payload.joined or decode)(slot)
                 sizes = {len(deltas.positions.sizes), len(deltas.values.sizes), len(deltas.scales)}
                 if sizes != {len(self.sizes)}:  # The kernels trust them.
                     raise ValueError("a compressor's `decode` must give deltas for every chunk")

@@ -71,12 +71,19 @@ def write(shared: SharedState, transport: Transport, receiver: Member | None) ->
 
 def read(shared: SharedState, transport: Transport, pieces: Iterator[Bytes]) -> Heal:
     """Undo `write`, and check all that the shared state will take."""
-    weights = shared.size + sum(parameter.numel() for parameter in shared.frozen.values())
     registered = sum(tensor.nbytes for tensor in flatten_user_state(transport)[1].values())
-    limit = _BYTES_PER_WEIGHT * weights + registered + _SLACK
-    skeleton, tensors = pytree.from_pieces(pieces, limit)
+    skeleton, tensors = pytree.from_pieces(pieces, limit(shared) + registered)
+    return check(shared, pytree.unflatten(skeleton, tensors), tensors)
+
+
+def limit(shared: SharedState) -> int:
+    weights = sum(each.numel() for each in (*shared.trained.values(), *shared.frozen.values()))
+    return _BYTES_PER_WEIGHT * weights + _SLACK
+
+
+def check(shared: SharedState, state: Any, tensors: Mapping[str, Tensor]) -> Heal:
     try:
-        state, entries = pytree.unflatten(skeleton, tensors), list[Record | Copy]()
+        entries = list[Record | Copy]()
         if "rounds" in state:
             rounds = unpack(tensor_bytes(state["rounds"]), list[LoggedRound], "missed rounds")
             entries += (_record(shared, *each) for each in enumerate(rounds, shared.round))

@@ -23,6 +23,7 @@ from diloco_sparse.optimizer.heal import Copy, Heal
 from diloco_sparse.optimizer.live_model import LiveModel
 from diloco_sparse.optimizer.outer import SGD_SETTINGS, Outer
 from diloco_sparse.optimizer.pace import Balance
+from diloco_sparse.optimizer.parts import Whole
 from diloco_sparse.optimizer.propose import OwnUpdate
 from diloco_sparse.optimizer.report import HealKind
 from diloco_sparse.optimizer.state import Guard, last_update, update_id
@@ -60,6 +61,7 @@ class Island:
         self.transport, self.ranks, self.balance = transport, transport.ranks, balance
         self.options, self.key, self.guard = options, options.key, Guard()
         self.late_work = LateWork(model, options.max_staleness)
+        self.whole = Whole(self.shared, self.ranks)
         self.fixed = self._fixed_settings()
         """What must be the same on every island, as text by label."""
         self.clock, self.reported = Stopwatch(), Traffic()
@@ -88,7 +90,8 @@ class Island:
             shared.load(entry.state, entry.ledger)
             self.private.undo_to = None
             return
-        ids = (update_id(shared.digest(), u.body) for u in entry.updates if u.island == self.name)
+        taken = (update for update in entry.updates if update.island == self.name)
+        ids = (update.id or update_id(shared.digest(), update.body) for update in taken)
         accepted = self._account(next(ids, last_update(shared.ledger, self.name)), own, live)
         settings = read_outer(entry.quorum.outer) if entry.quorum.outer else None
         if settings and not live:  # The island's own scheduler has stood still.
@@ -105,9 +108,7 @@ class Island:
         shared, private = self.shared, self.private
         if taken == (last := last_update(shared.ledger, self.name)):
             return None
-        base, sent = shared.digest(), own.may_be_taken if own else []
-        proposal = next((each for each in sent if update_id(base, each.body) == taken), None)
-        if own is None or proposal is None:
+        if own is None or (proposal := own.find(taken)) is None:
             if taken == private.undo_to:  # A fork: only this island committed its last update.
                 for residual in private.residuals:
                     residual.undo()

@@ -47,7 +47,7 @@ class Outer:
                     f"parameter {param.name!r} is trainable, but its fragment's outer optimizer "
                     "does not hold it"
                 )
-        self.group_of = {param: indices[param.parameter] for param in params}
+        self.group_of, self.indices = {param: indices[param.parameter] for param in params}, indices
         self.allocate(params)
 
     def allocate(self, params: Sequence[Param]) -> int:

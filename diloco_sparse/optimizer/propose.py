@@ -23,7 +23,7 @@ from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.kernels.device import wait
 from diloco_sparse.optimizer.buffers import is_finite
 from diloco_sparse.optimizer.fragment import Contribution, Fragment, LocalWeights
-from diloco_sparse.optimizer.state import PrivateState, SharedState
+from diloco_sparse.optimizer.state import PrivateState, SharedState, update_id
 from diloco_sparse.transport import quorum as admission
 from diloco_sparse.transport.base import Stopwatch, Update
 from diloco_sparse.transport.quorum import Claim, Member, Participants, Quorum
@@ -145,6 +145,7 @@ class OwnUpdate:
         self._surplus: Surplus | None = None
         self._sent: dict[tuple[str, ...], Proposal] = {}
         """What went out to each set of contributors. Some of them may have committed it."""
+        self.bodies: dict[bytes, Bytes] = {}
         self.movement = Movement()
         """How far the whole island moved, over all its ranks."""
 
@@ -153,10 +154,11 @@ class OwnUpdate:
         """Whether an update waits that was made from a snapshot, and so outlasts inner steps."""
         return self.local is not None and self.local.is_snapshot
 
-    @property
-    def may_be_taken(self) -> list[Proposal]:
+    def find(self, id: bytes) -> Proposal | None:
         """After a restart, a proposal that was made again may be one that went out before."""
-        return [*self._sent.values(), *([self.proposal] if self.proposal else [])]
+        made = [*self._sent.values(), *([self.proposal] if self.proposal else [])]
+        base, body = self._shared.digest(), self.bodies.get(id)
+        return next((p for p in made if p.body is body or update_id(base, p.body) == id), None)
 
     def withdraw(self) -> None:
         self.local, self.proposal, self._surplus, self._sent = None, None, None, {}

@@ -42,7 +42,7 @@ class Publishing:
         self._ahead: set[Publication] = set()
         """What was ahead of the island at its start, perhaps from before a rollback."""
         shared = island.shared
-        self._trained = {*shared.borrowed.values(), *(p.parameter for p in shared.params.values())}
+        self._trained = set[Tensor](shared.trained.values())
         owned = sum(self._ranks.all_gather(shared.size, int))
         self._is_one_model = owned == sum(tensor.numel() for tensor in self._trained)
         """Whether all ranks train the same weights, and one owns each. Pipeline stages do not."""
@@ -52,10 +52,9 @@ class Publishing:
         """Parameters that `precision_by_name` sets apart as FP32 are published as they are."""
         shared = self._model.shared
         if getattr(shared.fragment.compressor, "precision", "fp32") != "fp32":
-            held = {**shared.borrowed, **{n: param.parameter for n, param in shared.params.items()}}
             own = [name for name, param in shared.params.items() if param.precision == "fp32"]
             exact = set().union(*self._ranks.all_gather(own, list[str]))
-            publisher.keep_exact(held[name] for name in exact & held.keys())
+            publisher.keep_exact(shared.trained[name] for name in exact & shared.trained.keys())
         self.publishers[publisher], self._begun_as = model, None
 
     def begin(self, round: int, run: str | None) -> None:

@@ -4,7 +4,7 @@ import secrets
 import signal
 import threading
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -77,8 +77,11 @@ class LoggedRound(msgspec.Struct, array_like=True, frozen=True, forbid_unknown_f
 class SharedState:
     """The round's number, the anchors, the agreed buffers, the outer optimizers and the ledger."""
 
-    def __init__(self, fragments: list[Fragment], frozen: Named, borrowed: Named) -> None:
-        self.fragments, self.frozen, self.borrowed = fragments, frozen, borrowed
+    def __init__(self, fragments: list[Fragment], frozen: Named, owns: Callable[..., bool]) -> None:
+        self.fragments, self.all_frozen = fragments, frozen
+        self.trained = {p.name: p.parameter for each in fragments for p in each.all_params}
+        self.frozen = {name: parameter for name, parameter in frozen.items() if owns(parameter)}
+        self.borrowed = {name: each for name, each in self.trained.items() if not owns(each)}
         """Of the parameters, this rank owns the `frozen`, and other ranks sync the `borrowed`."""
         self.params = {p.name: p for fragment in self.fragments for p in fragment.params}
         self.buffers = {b.name: b for fragment in self.fragments for b in fragment.buffers}
@@ -92,7 +95,7 @@ class SharedState:
         self.ledger: Ledger = {}
         self.constants_digest = b""
         """The digest of the frozen parameters and the buffers as they were at the start."""
-        self._frozen_digests: list[bytes] = []
+        self.frozen_digests: list[bytes] = []
         self._frozen_versions: list[int] | None = None
         self.reloaded = False
         """Whether weights have been loaded as a new start since the last round."""
@@ -106,11 +109,11 @@ class SharedState:
     def fragment(self) -> Fragment:
         return self.fragments[self.fragment_index]
 
-    def digest(self) -> bytes:
+    def digest(self, anchors: Sequence[bytes] = ()) -> bytes:
         """A hash of this state. Outer momentum shows in it one round later, through the anchor."""
         return digest(
             pack([self.round, sorted(self.ledger.items()), self.constants_digest]),
-            *(fragment.digest for fragment in self.fragments),
+            *anchors or (fragment.digest for fragment in self.fragments),
             *(buffer.digest for buffer in self.buffers.values()),
         )
 
@@ -129,7 +132,7 @@ class SharedState:
         if fragment.outer.is_own:
             fragment.statistics.hear([(u.island, u.weight, u.decoded.statistics) for u in updates])
         for update, (_, slot, _) in zip(updates, contributions, strict=True):
-            self.ledger[update.island] = Entry(slot, update_id(base, update.body))
+            self.ledger[update.island] = Entry(slot, update.id or update_id(base, update.body))
         logged = [(update.island, update.weight, update.body.data) for update in updates]
         self.replay_log.append(LoggedRound(base, settings, logged))
         budget = max(self.size // 4, _LEAST_LOG)
@@ -142,9 +145,11 @@ class SharedState:
         """Take the model's weights as the start."""
         self.round = round
         self.hash_frozen(always=True)
-        constants = (buffer.digest for buffer in self.buffers.values() if buffer.shared is None)
-        self.constants_digest = digest(*self._frozen_digests, *constants)
+        self.constants_digest = self.hash_constants(self.frozen_digests)
         self._set_anchors({param: param.local for param in self.params.values()})
+
+    def hash_constants(self, frozen: Sequence[bytes]) -> bytes:
+        return digest(*frozen, *(b.digest for b in self.buffers.values() if b.shared is None))
 
     def carry_buffers(self, like: "SharedState") -> None:
         """Let the buffers that have changed in another run differ at the start, as weights may."""
@@ -157,16 +162,16 @@ class SharedState:
         versions = list(map(shards.version, self.frozen.values()))
         if always or versions != self._frozen_versions:
             frozen = map(shards.local, self.frozen.values())
-            self._frozen_digests = [digest(tensor_bytes(parameter)) for parameter in frozen]
+            self.frozen_digests = [digest(tensor_bytes(parameter)) for parameter in frozen]
             self._frozen_versions = versions
 
     def untrained_digest(self) -> bytes:
         """The digest of the frozen parameters as they were last hashed, and the agreed buffers."""
-        return digest(*self._frozen_digests, *(buffer.digest for buffer in self.buffers.values()))
+        return digest(*self.frozen_digests, *(buffer.digest for buffer in self.buffers.values()))
 
-    def frozen_digest(self) -> bytes:
+    def frozen_digest(self, frozen: Sequence[bytes] = ()) -> bytes:
         """What islands compare in each round, as no round carries a frozen parameter."""
-        return reduce(digest, self._frozen_digests, self.constants_digest)[:8]
+        return reduce(digest, frozen or self.frozen_digests, self.constants_digest)[:8]
 
     def recapture(self, loaded: Collection[Param]) -> None:
         """Take these parameters as a new start, without the old one's momentum and statistics."""

@@ -52,9 +52,9 @@ class Statistics:
         self._layout, chunks = layout, layout.table.records
         self._heights = np.bincount(chunks["tensor"], chunks["height"]).astype(np.int64)
         """How many rows each parameter has."""
-        self._rows = int(self._heights.sum())
-        self._starts = range(0, self._rows, _ROWS_PER_BLOCK)
-        self.sizes = [SIGNS, *(min(self._rows - start, _ROWS_PER_BLOCK) for start in self._starts)]
+        self.rows = int(self._heights.sum())
+        self._starts = range(0, self.rows, _ROWS_PER_BLOCK)
+        self.sizes = [SIGNS, *(min(self.rows - start, _ROWS_PER_BLOCK) for start in self._starts)]
         """The keys of each block lie below these."""
         starts, total = np.cumsum([0, *sizes]), sum(sizes)
         # One weight from each of `SIGNS` equal parts of the fragment, at offsets that form no grid.
@@ -130,6 +130,28 @@ class Statistics:
         self._told = told
         self.pairs = math.fsum(signed**2 - squares), math.fsum(unsigned**2 - squares)
 
+    def join(self, parts: Sequence[tuple[Sequence[Block], Any]]) -> list[Block]:
+        """This rank's share of what another island's ranks tell, given each one's `Part.rows`."""
+        signs, changes = np.zeros(SIGNS, np.int32), np.zeros(self.rows, np.int32)
+        for (sample, *blocks), (here, there) in parts:
+            told = np.zeros((len(blocks), _ROWS_PER_BLOCK), np.int32)
+            for levels, block in zip(told, blocks, strict=True):
+                levels[block.keys] = block.levels
+            signs[sample.keys], changes[here] = sample.levels, told.ravel()[there]
+        signs *= np.isin(np.arange(SIGNS), [key for key, *_ in self._picked])
+        first, *rest = map(_to_block, [signs, *np.split(changes, self._starts[1:])])
+        return [first._replace(floats=sample.floats), *rest]
+
+    def cut(self, parts: Sequence[tuple[Any, Any]]) -> tuple[Any, ...]:
+        """The same of their `state_dict`s. Of the pairs' sums, only the ratio counts."""
+        pairs, told = np.zeros(2), dict[str, Any]()
+        for (sums, contributors), (here, there) in parts:
+            pairs += sums
+            for name, levels, weight in contributors:
+                new = name, torch.zeros(self.rows, dtype=torch.int8, device="cpu"), weight
+                told.setdefault(name, new)[1][here] = levels[there]
+        return pairs, tuple(told.values())
+
     def state_dict(self) -> tuple[Any, ...]:
         return self.pairs, tuple((name, *told) for name, told in self._told.items())
 
@@ -142,7 +164,7 @@ class Statistics:
             raise MismatchError("the statistics of the own outer step are not finite")
         told = {}
         for name, levels, weight in contributors:
-            if levels.shape != (self._rows,) or not 0 <= weight < math.inf:
+            if levels.shape != (self.rows,) or not 0 <= weight < math.inf:
                 raise MismatchError(f"the statistics of {name!r} do not fit this model")
             told[str(name)] = levels.to("cpu", torch.int8, copy=True), float(weight)
         return (float(products), float(magnitudes)), told
@@ -150,7 +172,7 @@ class Statistics:
     def _levels_of(self, name: str) -> Tensor:
         if name in self._told:
             return self._told[name][0]
-        return torch.zeros(self._rows, dtype=torch.int8, device="cpu")
+        return torch.zeros(self.rows, dtype=torch.int8, device="cpu")
 
     def _loudness(self, training: Training) -> tuple[Tensor, Tensor] | None:
         """Which rows have second moments, and how large these are."""
@@ -158,7 +180,7 @@ class Statistics:
         moments = Tensors([training.second_moment(param.parameter) for param in layout.params])
         if not (known := np.array([each is not None for each in moments.tensors])).any():
             return None
-        means = torch.zeros(self._rows, dtype=torch.float32, device=moments.device)
+        means = torch.zeros(self.rows, dtype=torch.float32, device=moments.device)
         moments.kernels.row_means(layout.table, moments, means)
         (means,) = device.fetch([means])
         rows = torch.from_numpy(known.repeat(self._heights))
@@ -189,6 +211,6 @@ def step_fraction(statistics: Sequence[Block]) -> float:
     return float(statistics[0].floats[0]) if statistics and len(statistics[0].floats) else 1.0
 
 
-def _to_block(values: Tensor) -> Block:
-    keys = np.flatnonzero(values.numpy()).astype(np.int32)
-    return Block(keys, values.numpy()[keys].astype(np.int32))
+def _to_block(values: Any) -> Block:
+    keys = np.flatnonzero(values := np.asarray(values)).astype(np.int32)
+    return Block(keys, values[keys].astype(np.int32))

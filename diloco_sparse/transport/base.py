@@ -28,6 +28,8 @@ class Update(NamedTuple):
     body: Bytes
     decoded: Any
     """What `Replica.decode` made of the body. A transport only passes it on."""
+    id: bytes = b""
+    """What the ledger calls it, if not the hash of this rank's state and body."""
 
 
 class Record(NamedTuple):
@@ -121,6 +123,8 @@ class Replica(Protocol):
 
     key: bytes | None
     clock: Stopwatch
+    whole: Any
+    """The island's `Whole`, by which it meets islands with other ranks."""
 
     @property
     def name(self) -> str: ...
@@ -155,6 +159,8 @@ class Bid(Protocol):
     member: Member
     spare_seconds: float
     """How much earlier its plan has brought it to the round than a full number of steps would."""
+    bodies: dict[bytes, Bytes]
+    """A transport that gives updates an `id` notes here what this rank has sent under each."""
 
     def admit(self, members: Iterable[Member]) -> Quorum:
         """Call `quorum.admit`, check that the byte budget has room for all, and join their run."""
@@ -173,7 +179,7 @@ class Transport(ABC):
     """Settles which islands are in a round, and moves their bytes.
 
     All ranks of an island make each call together. Each exchanges its part of the model with the
-    same rank of every other island.
+    same rank of every other island, or through a bucket with those that hold the same weights.
     """
 
     name: str | None = None

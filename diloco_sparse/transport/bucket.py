@@ -3,10 +3,10 @@
 import os
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
+from functools import partial, reduce
 from numbers import Integral
 from typing import Any
 
@@ -16,9 +16,9 @@ from diloco_sparse.errors import FormatError, MismatchError, require_number
 from diloco_sparse.keys import KeySource, load_key
 from diloco_sparse.store import SetupError, at_once
 from diloco_sparse.transport import bucket_log, snapshots
-from diloco_sparse.transport.base import Record, Replica, Standing, Update
+from diloco_sparse.transport.base import Bid, Record, Replica, Standing, Update
 from diloco_sparse.transport.bucket_log import Log, Manifest, Offer, Part, Seat, StoredRecord
-from diloco_sparse.transport.quorum import Quorum, comparable, difference
+from diloco_sparse.transport.quorum import Participants, Quorum, comparable, difference
 from diloco_sparse.transport.roster import Lockstep, Roster
 from diloco_sparse.wire.primitives import Bytes, digest, pack
 
@@ -107,6 +107,8 @@ class Session:
     def __init__(self, bucket: Bucket, replica: Replica, log: Log, steps: Lockstep) -> None:
         self.bucket, self.replica, self.log, self.steps = bucket, replica, log, steps
         steps.final = (SetupError,)
+        self.whole: Any
+        """The island's `Whole`, unless the run pairs each rank with the same one of the others."""
         self._manifest = self._open()
         steps.final = ()  # Mid-run even a wrong login is outwaited: it may be renewed.
         self.roster = roster = Roster(log, replica.name, bucket.lease, bucket._notes)
@@ -123,7 +125,9 @@ class Session:
         """When `round` was last known to be the end of the log."""
         self._uploaded: set[tuple[Part, ...]] = set()
         """The updates that this process has offered for the next round."""
-        self._updates: dict[Part, tuple[Bytes, Any]] = {}
+        self._base = b""
+        """The digest that this rank's updates are bound to, as `base` last found it."""
+        self._updates: dict[tuple[Part, ...], tuple[Bytes, Any]] = {}
         """This rank's part of the updates for the next round, as far as they have been checked."""
 
     def enter(self, steps: Lockstep) -> None:
@@ -140,7 +144,15 @@ class Session:
 
     def base(self) -> bytes:
         """The digest of the shared state over all ranks."""
-        return digest(*self.steps.ranks.all_gather(self.replica.standing().base, bytes))
+        self._base = self.whole.digest() if self.whole else self.replica.standing().base
+        return digest(
+            *[self._base] if self.whole else self.steps.ranks.all_gather(self._base, bytes)
+        )
+
+    def digests(self, settings: Mapping[str, str]) -> tuple[bytes, ...]:
+        """The digest of each rank's settings. For a whole island, the first rank speaks."""
+        each = self.steps.ranks.all_gather(digest(pack(sorted(settings.items()))), bytes)
+        return tuple(each[:1] if self.whole else each)
 
     def advance(self, record: StoredRecord | None, round: int) -> None:
         """Learn that the island has come to `round`, by this record."""
@@ -149,19 +161,20 @@ class Session:
         outlook = self.replica.standing().outlook
         self.roster.says.update(round=round, outlook=outlook, needs_snapshot=False)
 
-    def add_own(self, update: Update) -> tuple[Part, ...]:
-        """Keep this rank's update, and return the parts that make up the island's."""
-        part = Part(digest(self.replica.standing().base, update.body), len(update.body))
-        self._updates[part] = update.body, update.decoded
-        return tuple(self.steps.ranks.all_gather(part, Part))
+    def add_own(self, bid: Bid, among: Participants) -> tuple[Part, ...]:
+        """Make and keep this rank's update, and return the parts that make up the island's."""
+        _, _, body, decoded, _ = bid.propose(among)
+        parts = tuple(self.steps.ranks.all_gather(Part(digest(self._base, body), len(body)), Part))
+        self._updates[parts], bid.bodies[self._id(parts)] = (body, decoded), body
+        return parts
 
     def post(self, offer: Offer) -> None:
         """Upload every rank's update, and only then the offer that names them."""
         steps, path = self.steps, bucket_log.offer_path(self.round, self.sitting, offer.seat)
         steps.first(self.roster.require_own_name, bool)
         if offer.parts and offer.parts not in self._uploaded:
-            part = offer.parts[steps.ranks.rank]
-            steps.each(lambda: self.log.upload(part.path(self.round), self._updates[part][0]), None)
+            part, (body, _) = offer.parts[steps.ranks.rank], self._updates[offer.parts]
+            steps.each(lambda: self.log.upload(part.path(self.round), body), None)
             self._uploaded.add(offer.parts)
         steps.first(lambda: self.log.upload(path, pack(offer)), None)
         if self.round == self.first_round:  # Who started with this one may be unseen yet.
@@ -170,20 +183,25 @@ class Session:
 
     def fetch(self, offers: Iterable[Offer]) -> dict[str, str]:
         """Download what these offers name. Returns the flaws that any rank found, by island."""
-        steps, ranks, standing = self.steps, self.steps.ranks, self.replica.standing()
+        steps, ranks, whole = self.steps, self.steps.ranks, self.whole
+        limit = whole.max_update if whole else self.replica.standing().max_update
+
+        def load(offer: Offer, rank: int) -> tuple[Bytes, Any]:
+            path = (part := offer.parts[rank]).path(self.round)
+            body = self.log.download(path, min(part.size, limit), steps.outwait)
+            with self.log.naming(path):
+                if digest(self._base, body) != part.id:
+                    raise FormatError(f"it is not the update that {offer.name!r} offered")
+                return body, (whole or self.replica).decode(body)
 
         def flaw_of(offer: Offer) -> str:
-            if len(offer.parts) != ranks.size:
-                return f"{offer.name!r} has {len(offer.parts)} ranks"
-            if (part := offer.parts[ranks.rank]) in self._updates:
-                return ""
-            path = part.path(self.round)
+            count, read = len(offer.parts), partial(load, offer)
+            if count != ranks.size and not whole:
+                return f"{offer.name!r} has {count} ranks"
             try:
-                body = self.log.download(path, min(part.size, standing.max_update), steps.outwait)
-                with self.log.naming(path):
-                    if digest(standing.base, body) != part.id:
-                        raise FormatError(f"it is not the update that {offer.name!r} offered")
-                    self._updates[part] = body, self.replica.decode(body)
+                if offer.parts not in self._updates:
+                    found = whole.join(count, read) if whole else read(ranks.rank)
+                    self._updates[offer.parts] = found
             except FormatError as error:
                 return str(error)
             return ""
@@ -197,9 +215,9 @@ class Session:
         """The round that a record describes. `fetch` must have found no flaw in its offers."""
         members = [offer.member(self.round) for offer in stored.offers]
         quorum = Quorum(members, (), stored.outliers, stored.outer)
-        weights, updates, rank = quorum.participants.weights, self._updates, self.steps.ranks.rank
-        taken = [Update(o.name, weights[o.name], *updates[o.parts[rank]]) for o in stored.taken]
-        return Record(quorum, taken)
+        weights, parts = quorum.participants.weights, {o.name: o.parts for o in stored.taken}
+        taken = [Update(n, weights[n], *self._updates[p], self._id(p)) for n, p in parts.items()]
+        return Record(quorum, self.whole.share_buffers(taken) if self.whole else taken)
 
     def catch_up(self) -> bool:
         """Follow the log to its end, and return whether the others finished without the island."""
@@ -227,11 +245,15 @@ class Session:
         self.roster.tell(needs_snapshot=False)
         return is_news and not steps.first(partial(self._ended_with_it, self.round, sitting), bool)
 
+    def _id(self, parts: Sequence[Part]) -> bytes:
+        """The id of the island's update, or in a run that pairs ranks, that of this rank's."""
+        ids = [part.id for part in parts]
+        return reduce(digest, ids) if self.whole else ids[self.steps.ranks.rank]
+
     def _open(self) -> Manifest:
         """Read the run's manifest, or write it as the first island, and compare the settings."""
         log, steps, ranks = self.log, self.steps, self.steps.ranks
-        standing, settings = self.replica.standing(), self.replica.settings({})
-        digests = tuple(ranks.all_gather(digest(pack(sorted(settings.items()))), bytes))
+        standing = self.replica.standing()
         if not self.bucket.read_only:
             steps.first(log.require_create_only_puts, None)
 
@@ -239,13 +261,17 @@ class Session:
             manifests = steps.each(log.manifest, Manifest | None)
             return manifests[0] if all(manifests) else None
 
-        while not (manifest := read()):
+        manifest = read()
+        is_paired = manifest and (len(manifest.settings) > 1 or manifest.version == 1)
+        self.whole = self.replica.whole if not is_paired and self.replica.whole.unite() else None
+        digests = self.digests(settings := self._settings({}))
+        while not (manifest := manifest or read()):
             if self.bucket.read_only:
                 raise SetupError(f"{log.store.name} holds no run")
             if not steps.first(log.is_used, bool):
                 # The settings come first, for the islands that start with this one.
-                path = f"settings/{digests[ranks.rank].hex()}"
-                steps.each(partial(log.create, path, settings), bool)
+                create = partial(log.create, f"settings/{digests[ranks.rank % len(digests)].hex()}")
+                (steps.first if self.whole else steps.each)(partial(create, settings), bool)
                 proposed = Manifest(bucket_log.VERSION, standing.run, standing.round, digests)
                 steps.first(partial(log.create, bucket_log.MANIFEST, proposed), bool)
                 steps.wait("the run's manifest")
@@ -258,18 +284,28 @@ class Session:
             steps.each(partial(self._require_same_settings, manifest), None)
         return manifest
 
+    def _settings(self, stored: Mapping[str, str]) -> dict[str, str]:
+        own = self.replica.settings(stored)
+        return self.whole.settings(own) if self.whole else own
+
     def _require_same_settings(self, manifest: Manifest) -> None:
         name, ranks = self.log.store.name, self.steps.ranks
         rank = ranks.rank if len(manifest.settings) == ranks.size else 0
         if not (stored := self.log.settings(manifest, rank)):
             raise MismatchError(f"the settings differ from those of {name}")
-        own, theirs = comparable([self.replica.settings(stored), stored])
+        own, theirs = comparable([self._settings(stored), stored])
         for label in ("format of updates", *_NOT_IN_VERSION_1) if manifest.version == 1 else ():
             own[label] = theirs[label] = ""
         if own.get(_PRECISION) == "'fp16'":  # It decodes alike, and older runs in FP16 say bf16.
             theirs[_PRECISION] = own[_PRECISION]
-        if own != theirs:
-            cause = difference(own, f"on {self.replica.name!r}", theirs, f"in the run at {name}")
+        if self.whole:  # Older runs name the sharding even of a lone rank.
+            own, theirs = (
+                {k: v.partition(" as [")[0] for k, v in e.items()} for e in (own, theirs)
+            )
+        if own != theirs and not (self.whole and ranks.rank):
+            why = self.replica.whole.obstacle or "the run began with ranks that pair one to one"
+            there = f"in the run at {name}"
+            cause = difference(own, f"on {self.replica.name!r}", theirs, there, f"as {why}")
             raise MismatchError(f"{cause}. A run with other settings needs a path of its own")
 
     def _find_run(self, standing: Standing) -> None:
@@ -390,10 +426,14 @@ class Session:
         for snapshot in self.steps.first(self.log.snapshots, list[bucket_log.Snapshot]):
             if snapshot.round <= self.round + ahead or snapshot.token in tried:
                 continue
-            tried[snapshot.token] = snapshot.round
+            tried[snapshot.token], ranks = snapshot.round, self.steps.ranks
+            pieces = partial(snapshots.download, self.log, snapshot, self.steps)
             try:
-                with self.steps.ranks.failing_together():
-                    entry = self.replica.read(snapshots.download(self.log, snapshot, self.steps))
+                with ranks.failing_together():
+                    if self.whole and max(len(snapshot.pieces), ranks.size) > 1:
+                        entry = self.whole.read(list(map(pieces, range(len(snapshot.pieces)))))
+                    else:
+                        entry = self.replica.read(pieces(ranks.rank))
             except FormatError as error:
                 self.log.warn(f"the snapshot of round {snapshot.round} is not used: {error}")
             else:

@@ -46,7 +46,7 @@ class Manifest(Struct, frozen=True):
     run: bytes = b""
     first_round: Natural = 0
     settings: tuple[bytes, ...] = ()
-    """For each rank, the digest of the settings that all islands must share."""
+    """The digest of the settings that all islands must share: one for each rank, if those pair."""
 
 
 class Seat(Struct, frozen=True):

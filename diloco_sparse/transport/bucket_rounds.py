@@ -196,13 +196,13 @@ class _Meeting:
         session, own, ranks = self._session, self._bid.member, self._steps.ranks
         # An update is uploaded once, so a budget is divided as if there were one peer.
         among = admission.Participants({**contributors, own.name: own.hello.weight}, members=2)
-        parts = session.add_own(self._bid.propose(among)) if own.hello.weight else ()
+        base, own = session.base(), session.whole.member(own) if session.whole else own
+        parts = session.add_own(self._bid, among) if own.hello.weight else ()
         # The model's settings were compared on entry.
-        fixed, _ = admission.comparable([own.terms.fixed, {}])
-        settings = digest(*ranks.all_gather(digest(pack(sorted(fixed.items()))), bytes))[:8]
+        settings = digest(*session.digests(admission.comparable([own.terms.fixed, {}])[0]))[:8]
         first_ranks = max(session.roster.seat, 0), own.terms.outer
         seat, outer = ranks.all_gather(first_ranks, tuple[int, bytes])[0]
-        base, hello, slot = session.base(), pack(own.hello), self._closing.slot(contributors)
+        hello, slot = pack(own.hello), self._closing.slot(contributors)
         return Offer(own.name, seat, base, int(own.seniority), hello, settings, outer, slot, parts)
 
     def _fetch(self, offers: list[Offer]) -> dict[str, str]:

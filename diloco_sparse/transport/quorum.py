@@ -22,6 +22,7 @@ MIN_WEIGHT, MAX_WEIGHT, MAX_STEPS = 2.0**-30, 2.0**40, 2**40
 RUN_ID_SIZE, MAX_INTRODUCTION = 8, 256
 _CLAIM = struct.Struct("<fffII")
 
+_Fixed = Mapping[str, str]
 OuterSettings = list[dict[str, Any]]
 """The values in each parameter group that decide an outer step, such as the learning rate."""
 
@@ -258,12 +259,14 @@ def comparable(settings: Collection[Mapping[str, str]]) -> list[dict[str, str]]:
     return [{label: text for label, text in each.items() if counts(label)} for each in settings]
 
 
-def difference(ours: Mapping[str, str], here: str, theirs: Mapping[str, str], there: str) -> str:
+def difference(ours: _Fixed, here: str, theirs: _Fixed, there: str, why_paired: str) -> str:
     """Name the first setting that differs. Digests come last, as they say the least."""
     labels = [label for label in {**ours, **theirs} if ours.get(label) != theirs.get(label)]
     label = min(labels, key=lambda label: label.endswith("(digest)"))
     first, second = ours.get(label, "absent"), theirs.get(label, "absent")
-    return f"the islands differ in the {label}: {first} {here}, {second} {there}"
+    is_of_ranks = any(text.endswith(" ranks") for text in (label, first, second))
+    cure = f". They need the same ranks and sharding, {why_paired}" * is_of_ranks
+    return f"the islands differ in the {label}: {first} {here}, {second} {there}{cure}"
 
 
 def read_outer(flattened: bytes) -> OuterSettings:
@@ -399,7 +402,8 @@ def _require_same(members: Sequence[Member], settings: Mapping[str, Mapping[str,
     if len(set(camps)) > 1:
         first, refused = compared[0].name, losers(compared, camps)
         other = next(name for name in settings if settings[name] != settings[first])
-        cause = difference(settings[first], f"on {first!r}", settings[other], f"on {other!r}")
+        sides = settings[first], f"on {first!r}", settings[other], f"on {other!r}"
+        cause = difference(*sides, "unless they meet through a Bucket")
         raise Conflict(cause, members if len(refused) == len(compared) else refused)
 
 

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, takewhile
+from itertools import chain, islice, takewhile
 from tempfile import SpooledTemporaryFile
 from threading import Event, Thread
 from typing import IO
@@ -29,12 +29,12 @@ _PIECES = envelope.MessageId("snapshot", 0, 0, "snapshot", b"")
 """This frame has no key: each piece is sealed as an object, under the snapshot's random token."""
 
 
-def download(log: Log, snapshot: Snapshot, steps: Lockstep) -> Iterator[Bytes]:
-    """The pieces of this rank's part of a snapshot."""
-    rank = steps.ranks.rank
+def download(log: Log, snapshot: Snapshot, steps: Lockstep, rank: int) -> Iterator[Bytes]:
+    """The pieces of a rank's part of a snapshot. The first can be had without the others."""
     paths = (snapshot.path(rank, n) for n in range(sum(snapshot.pieces[rank : rank + 1])))
     fetch = partial(log.download, limit=pytree.MAX_PIECE, outwait=steps.outwait)
-    return envelope.expect_pieces(at_once(fetch, paths, _AT_ONCE), _PIECES, None)
+    pieces = chain(map(fetch, islice(paths, 1)), at_once(fetch, paths, _AT_ONCE))
+    return envelope.expect_pieces(pieces, _PIECES, None)
 
 
 class Snapshots:

@@ -1,7 +1,7 @@
 """Encodes and decodes one island's update of one fragment."""
 
 import struct
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, repeat
 from typing import Annotated, Any, NamedTuple
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels import golomb
 from diloco_sparse.kernels.device import Floats, Ints, parallel_ranges
-from diloco_sparse.kernels.table import MAX_VALUE, Ragged
+from diloco_sparse.kernels.table import MAX_VALUE, Deltas, Ragged
 from diloco_sparse.wire.primitives import Bytes, concatenate, deflate, inflate, pack, unpack
 
 VERSION = 2
@@ -94,6 +94,8 @@ class Payload(NamedTuple):
     statistics: Sequence[Block] = ()
     """What the library's own outer step tells the other islands."""
     version: int = VERSION
+    joined: Callable[[int], Deltas] | None = None
+    """If the sender has other chunks: its values on the receiver's, given the sender's slot."""
 
 
 class Table(NamedTuple):
@@ -170,7 +172,7 @@ def decode(data: Bytes, table: Table, version_1: Table | None = None) -> Payload
 
     A stored payload of format version 1 is read by the table that is given for it.
     """
-    index, data = _split_index(data, table)
+    index, data = _split_index(data, table.max_index_size)
     if index.version == 1 and version_1 is not None:
         table = version_1
     elif index.version != VERSION:
@@ -206,12 +208,17 @@ def decode(data: Bytes, table: Table, version_1: Table | None = None) -> Payload
     return Payload(blocks(0, count), index.buffers, statistics, index.version)
 
 
-def _split_index(data: Bytes, table: Table) -> tuple[_Index, Bytes]:
+def parts_of(data: Bytes, limit: int) -> bytes:
+    """The `parts` of the table that a payload was coded by. Its index may have `limit` bytes."""
+    return _split_index(data, limit)[0].parts
+
+
+def _split_index(data: Bytes, limit: int) -> tuple[_Index, Bytes]:
     end = len(data) - _TRAILER.size
     if end < 0:
         raise FormatError("the payload is cut short")
     (length,) = _TRAILER.unpack(data[end:].data)
-    if length > min(end, table.max_index_size):
+    if length > min(end, limit):
         raise FormatError(f"the payload claims an index of {length} bytes")
     return unpack(data[end - length : end], _Index, "payload index"), data[: end - length]
 

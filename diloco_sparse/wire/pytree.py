@@ -101,7 +101,7 @@ def flatten(tree: object, path: str = "") -> tuple[bytes, dict[str, Tensor]]:
     return pack(walk(tree, path)), tensors
 
 
-def unflatten(skeleton: bytes, tensors: dict[str, Tensor], templates: Iterable[Tensor] = ()) -> Any:
+def unflatten(skeleton: bytes, tensors: dict[str, Any], templates: Iterable[Tensor] = ()) -> Any:
     """Undo `flatten`. A sharded tensor needs a template with the same shape and sharding."""
     shardings = {shards.describe(template): template for template in templates}
 
@@ -140,6 +140,12 @@ def to_pieces(skeleton: bytes, tensors: Mapping[str, Tensor]) -> Iterator[Bytes]
 def count_pieces(first: Bytes) -> int:
     """How many pieces there are in all, as the first one tells."""
     return 1 + math.ceil(sum(s.nbytes for s in unpack(first, _Manifest, "manifest").specs) / _PIECE)
+
+
+def outline(first: Bytes) -> Any:
+    """The state as the first piece tells it, with a `Spec` in place of each tensor."""
+    manifest = unpack(first, _Manifest, "manifest")
+    return unflatten(manifest.skeleton, {spec.path: spec for spec in manifest.specs})
 
 
 def from_pieces(pieces: Iterator[Bytes], limit: int) -> tuple[bytes, dict[str, Tensor]]:

@@ -86,7 +86,7 @@ def checksum(table, anchor):
     """
     sums, (first, second) = [], tables.MIXERS
     for row in table.rows:
-        positions = torch.arange(row.size, dtype=torch.int32, device=anchor.device)
+        positions = row.first + torch.arange(row.size, dtype=torch.int32, device=anchor.device)
         x = _of(anchor, row).view(torch.int32) + positions * first
         x = (x ^ x >> 16 & 0xFFFF) * second
         x = (x ^ x >> 15 & 0x1FFFF) * first

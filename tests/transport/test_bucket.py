@@ -129,7 +129,7 @@ def test_the_pieces_of_a_snapshot_travel_together_and_the_last_comes_last(island
     def meeting(transfer):
         def run(objects, path, *rest, **options):
             piece = int(path.rpartition("-")[2]) if path.startswith("snapshots") else None
-            if piece in range(4):
+            if piece in range(1, 5):
                 four.wait(30)
             result = transfer(objects, path, *rest, **options)
             done.extend([] if piece is None else [piece])
