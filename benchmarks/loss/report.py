@@ -28,9 +28,8 @@ def read(path):
 
 
 def tables(regimes, results):
-    main = [
-        ["Run", "Rate", "Pooled's loss", "Default", "Other text", "Fewer bytes", "Dense, tuned"]
-    ]
+    main = [["Run", "Rate", "Pooled's loss", "Default", "Other text", "Fewer bytes"]]
+    main[0] += "With a delay of 1", "Dense, tuned"
     others = [["Run", "Arm", "Loss", "Other text", "Fewer bytes"]]
     for regime in regimes:
         task = regime.task
@@ -42,15 +41,10 @@ def tables(regimes, results):
             rate += ", not the best"
         tuned = [_own_loss(task, results[task, arm]) for arm in TUNED if (task, arm) in results]
         dense = _above(min(tuned), loss) if tuned else ""
-        main.append(
-            [
-                regime.name,
-                rate,
-                f"{loss:.3f}",
-                *_cells(task, results[task, "default"], pooled),
-                dense,
-            ]
-        )
+        short = results.get((task, "default+short"))
+        delayed = _cells(task, short, pooled)[0] if short else ""
+        default = _cells(task, results[task, "default"], pooled)
+        main.append([regime.name, rate, f"{loss:.3f}", *default, delayed, dense])
         for arm in regime.arms:
             if arm not in TUNED and (task, arm) in results:
                 others.append([regime.name, f"`{arm}`", *_cells(task, results[task, arm], pooled)])
