@@ -14,6 +14,7 @@ from diloco_sparse.compress.chunks import seed_of
 from diloco_sparse.kernels.table import Row
 from tests.support import plain_kernels
 from tests.support.islands import flat, in_group, noise, same_bits
+from tests.support.plain_island import ReferenceIsland
 
 SHAPES = {"a": (70, 64), "b": (33, 130)}
 """Tensors this small are their own sample. Both end within a block and within a group."""
@@ -73,9 +74,7 @@ def test_three_islands_follow_the_rule(pace):
     histories = in_group(3, lambda group, rank: train(group, rank, PACES[pace], pull))
     helds = []
     rows = sum(shape[0] for shape in SHAPES.values())
-    islands = [
-        rule.ReferenceIsland(STEPS, dithers(slot), torch.zeros(rows).char()) for slot in range(3)
-    ]
+    islands = [ReferenceIsland(STEPS, dithers(slot), torch.zeros(rows).char()) for slot in range(3)]
     shares, told, agreement = [weight / sum(WEIGHTS) for weight in WEIGHTS], {}, 0.0
     for speed, seen in zip(PACES[pace], zip(*histories, strict=True), strict=True):
         start, decay = seen[0]["start"], 1 - (1 - 1e-5 * speed * DECAY) ** STEPS

@@ -113,11 +113,11 @@ def _of(flat: Floats, row: Any) -> Floats:
     return flat[row.offset : row.offset + row.size]
 
 
-@kernel
+@partial(kernel, locals={"start": types.voidptr})
 def _part(addresses: Any, row: Any) -> Any:
     """A chunk's part of its tensor. It is empty if there is no tensor."""
-    address = addresses[row.tensor, 0]
-    return carray(_pointer(address + 4 * row.begin), row.size if address else 0)
+    start = uint64(addresses[row.tensor, 0] + 4 * row.begin)
+    return carray(start, row.size if addresses[row.tensor, 0] else 0, float32)
 
 
 @kernel
@@ -230,18 +230,14 @@ def _multiply(c: Any, a: Any, b: Any, height: int, width: int, depth: int) -> No
 @kernel
 def _fill(panel: Any, block: Floats, row: Any, height: int, left: int, back: bool) -> int:
     """Copy the columns from `left` on to a panel, or `back`, and return how many there are."""
-    width = min(BLOCK, row.width - left)
+    width, across = min(BLOCK, row.width - left), uint64(row.across)
     for r in range(height):
-        start = r * row.down + left * row.across
-        if row.across == 1 and width == BLOCK:
-            first, second = panel.ctypes.data + 4 * BLOCK * r, block.ctypes.data + 4 * start
-            _copy_row(second if back else first, first if back else second)
-            continue
-        for c in range(width):
+        start = uint64(r * row.down + left * row.across)
+        for c in range(uint64(width)):
             if back:
-                block[start + c * row.across] = panel[r, c]
+                block[start + c * across] = panel[r, c]
             else:
-                panel[r, c] = block[start + c * row.across]
+                panel[r, c] = block[start + c * across]
     return int(width)
 
 
@@ -432,14 +428,6 @@ def _land(rows: Any, share: float32, anchors: Floats, addresses: Any, snapshots:
 
 
 @intrinsic
-def _pointer(_typing: Any, _address: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return builder.inttoptr(args[0], ir.FloatType().as_pointer())
-
-    return types.CPointer(types.float32)(types.int64), emit
-
-
-@intrinsic
 def _mask(_typing: Any, _address: Any) -> Any:
     """A bit for each of 64 flags."""
 
@@ -449,19 +437,6 @@ def _mask(_typing: Any, _address: Any) -> Any:
         return builder.bitcast(builder.icmp_unsigned("!=", flags, line(None)), ir.IntType(64))
 
     return types.int64(types.int64), emit
-
-
-@intrinsic
-def _copy_row(_typing: Any, _target: Any, _source: Any) -> Any:
-    """Copy `BLOCK` floats between two addresses, without the tests that a loop would begin with."""
-
-    def emit(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        line = ir.VectorType(ir.FloatType(), BLOCK)
-        target, source = (builder.inttoptr(each, line.as_pointer()) for each in args)
-        builder.store(builder.load(source, typ=line, align=4), target, align=4)
-        return context.get_dummy_value()
-
-    return types.none(types.int64, types.int64), emit
 
 
 @intrinsic

@@ -156,6 +156,15 @@ def _nth_bit(mask: int, n: int) -> int:
 
 
 @kernel
+def _at_most(words: Words, start: int, bound: int) -> int:
+    """How many of 64 words do not exceed a bound. All must be below 2^15."""
+    count = int16(0)
+    for lane in range(LANES):
+        count = int16(count + (int16(words[uint64(start + lane)]) <= int16(bound)))
+    return int(count)
+
+
+@kernel
 def from_keys(old: Words, shift: int, base: int, keys: Ints, ulps: Ints) -> tuple[Ints, Words]:
     """Undo `to_keys`: distinct positions and their new words. Keys rise, below `len(old)`."""
     bits, ends, firsts = _rank(old, shift, base)
@@ -260,18 +269,6 @@ def _accumulate(_typing: Any, words: Any, _start: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(words, types.int64), emit
-
-
-@intrinsic
-def _at_most(_typing: Any, words: Any, _start: Any, _bound: Any) -> Any:
-    """How many of the words do not exceed a bound. All must be below 2^15."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = _load(context, builder, signature.args[0], args[0], args[1])
-        within = builder.icmp_signed("<=", values, _splat(builder, args[2], _WORDS))
-        return builder.ctpop(builder.bitcast(within, _MASK))
-
-    return types.int64(words, types.int64, types.int64), emit
 
 
 @intrinsic
