@@ -41,10 +41,7 @@ class Dense(_Floats, base.Compressor):
     """Send the whole pseudo-gradient in FP32, as torchft's `DiLoCo` does. No residual is kept."""
 
     relayed_from: ClassVar[float] = 3
-
-    @property
-    def error_decay(self) -> None:
-        return None
+    error_decay = None
 
     def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
         return surplus.blocks(lambda _, values: Block(floats=values.numpy(force=True))), {}
@@ -105,6 +102,7 @@ class TopK(_Bins, base.Compressor):
 
     k: int = 128
     decay: float = 0.95
+    version_1 = _Bins()
 
     def __post_init__(self) -> None:
         require_number("k", self.k, 1, TILE * TILE)
@@ -117,10 +115,6 @@ class TopK(_Bins, base.Compressor):
     @property
     def error_decay(self) -> float:
         return self.decay
-
-    @property
-    def version_1(self) -> base.Reader:
-        return _Bins()
 
     def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
         return surplus.blocks(self._choose), {}

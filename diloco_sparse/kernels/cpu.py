@@ -20,13 +20,14 @@ from torch import Tensor
 
 from diloco_sparse.kernels import table as tables
 from diloco_sparse.kernels.device import Floats, Ints, kernel, parallel_ranges
+from diloco_sparse.kernels.patch_cpu import differing, splat
 from diloco_sparse.kernels.table import FOLDS, GROUP, Deltas, Sgd, Shaping, Table, Tensors, Terms
 from diloco_sparse.rule import BLOCK, DAMPING, MAX_GAIN
 
 _DITHER_STRIDES = (np.arange(GROUP) * tables.STRIDE << 24).astype(int32)
 _ROWS, _COLUMNS = 4, 16
 """The part of a matrix product that is held in registers."""
-_INFINITY = 0x7F800000
+_INFINITY, _NO_FLAGS = 0x7F800000, np.zeros(GROUP, np.uint8)
 _threads = threading.local()
 
 
@@ -325,7 +326,7 @@ def _senders(chunk: Floats, lead: int, phases: Ints, inverse: float32, found: In
             steps += _dither(phase + _DITHER_STRIDES[lane])
             flags[lane] = not (steps >= 0) & (steps < 1)
         for block in range(GROUP // 64):
-            mask = _mask(flags.ctypes.data + 64 * block)
+            mask = differing(flags, _NO_FLAGS, 64 * block)
             while mask:
                 found[uint64(count)] = start + 64 * block + trailing_zeros(mask)
                 count, mask = count + 1, mask & mask - 1
@@ -428,18 +429,6 @@ def _land(rows: Any, share: float32, anchors: Floats, addresses: Any, snapshots:
 
 
 @intrinsic
-def _mask(_typing: Any, _address: Any) -> Any:
-    """A bit for each of 64 flags."""
-
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        line = ir.VectorType(ir.IntType(8), 64)
-        flags = builder.load(builder.inttoptr(args[0], line.as_pointer()), typ=line, align=1)
-        return builder.bitcast(builder.icmp_unsigned("!=", flags, line(None)), ir.IntType(64))
-
-    return types.int64(types.int64), emit
-
-
-@intrinsic
 def _add_product(_typing: Any, c: Any, a: Any, b: Any, _top: Any, _left: Any, _depth: Any) -> Any:
     """`c += a[:, :depth] @ b[:depth]` for square panels, in the tile of `c` at (top, left).
 
@@ -463,9 +452,7 @@ def _add_product(_typing: Any, c: Any, a: Any, b: Any, _top: Any, _left: Any, _d
             line = builder.load(at(2, loop.index, left), typ=vector, align=4)
             for row, total in zip(rows, sums, strict=True):
                 factor = builder.load(at(1, row, loop.index, vector.element), typ=vector.element)
-                first = builder.insert_element(vector(None), factor, ir.IntType(32)(0))
-                every = ir.VectorType(ir.IntType(32), _COLUMNS)(None)
-                operands = builder.shuffle_vector(first, first, every), line, builder.load(total)
+                operands = splat(builder, factor, vector), line, builder.load(total)
                 builder.store(builder.call(multiply_add, operands), total)
         for row, total in zip(rows, sums, strict=True):
             builder.store(builder.load(total), at(0, row, left), align=4)

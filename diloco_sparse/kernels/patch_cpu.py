@@ -22,7 +22,6 @@ from numpy.typing import NDArray
 from diloco_sparse.kernels.device import Ints, kernel
 
 Words = NDArray[uint16]
-Masks = tuple[int, int, int, int]
 
 LANES, CLASSES = 64, 12
 BELOW_BASE = 0.03
@@ -33,6 +32,7 @@ _NTH_IN_BYTE = np.array(
 )
 _WORDS, _BYTES = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.IntType(8), LANES)
 _MASK, _INT = ir.IntType(64), ir.IntType(32)
+_popcount = types.ExternalFunction("llvm.ctpop.i64", types.int64(types.int64))
 
 
 def as_words(data: NDArray[np.uint8]) -> Words:
@@ -53,7 +53,7 @@ def diff(old: Words, new: Words) -> Ints:
     """The rising positions at which the bits differ."""
     positions, count = np.empty(len(old) + 4, int32), 0
     for start in range(0, len(old), LANES):
-        mask = _differing(old, new, start)
+        mask = differing(old, new, start)
         at, count = count, count + _popcount(mask)
         # Writing four positions unconditionally saves most blocks a mispredicted branch.
         while True:
@@ -73,16 +73,10 @@ def _ordinal(word: int) -> int:
 
 
 @kernel
-def _members(masks: Masks, kind: int) -> int:
+def _members(masks: Any, kind: int) -> int:
     """The mask of a block's words that are in one class, given the bits of their classes."""
     low = (masks[0] ^ (kind & 1) - 1) & (masks[1] ^ (kind >> 1 & 1) - 1)
     return low & (masks[2] ^ (kind >> 2 & 1) - 1) & (masks[3] ^ (kind >> 3) - 1)
-
-
-@kernel
-def _row(bits: NDArray[np.int64], block: int) -> Masks:
-    at = uint64(block)
-    return bits[at, 0], bits[at, 1], bits[at, 2], bits[at, 3]
 
 
 @kernel
@@ -138,7 +132,7 @@ def to_keys(old: Words, new: Words, positions: Ints, shift: int) -> tuple[int, I
         position, kind = positions[entry], int(np.int64(kinds[exponents[entry]]))
         block, tile, at = position // LANES, position // LANES**2, cursors[kind]
         end = ends[uint64((tile * CLASSES + kind) * LANES + (block & LANES - 1))]
-        from_here = _popcount(_members(_row(bits, block), kind) & -1 << (position & LANES - 1))
+        from_here = _popcount(_members(bits[uint64(block)], kind) & -1 << (position & LANES - 1))
         keys[at] = firsts[uint64(kind * tiles + tile)] + end - from_here
         ulps[at], cursors[kind] = deltas[entry], at + 1
     return base, keys, ulps, counts
@@ -183,7 +177,7 @@ def from_keys(old: Words, shift: int, base: int, keys: Ints, ulps: Ints) -> tupl
             later = ends[uint64(row + lane)] - rank - 1  # The block's members after this one.
             found[i] = (tile * LANES + lane) * LANES + later
         for i in range(len(found)):
-            mask, later = _members(_row(bits, found[i] // LANES), kind), found[i] & LANES - 1
+            mask, later = _members(bits[uint64(found[i] // LANES)], kind), found[i] & LANES - 1
             found[i] += _nth_bit(mask, _popcount(mask) - 1 - later) - later
     return positions, add_deltas(old, positions, ulps)
 
@@ -225,8 +219,8 @@ def scatter_narrow(data: NDArray[np.uint8], positions: Ints, words: Words, bits:
 
 
 @intrinsic
-def _differing(_typing: Any, old: Any, new: Any, _start: Any) -> Any:
-    """The mask of the words that differ."""
+def differing(_typing: Any, old: Any, new: Any, _start: Any) -> Any:
+    """The mask of the words, or of other integers, that differ."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pair = (_load(context, builder, signature.args[i], args[i], args[2]) for i in (0, 1))
@@ -243,7 +237,8 @@ def _class_bits(_typing: Any, words: Any, _start: Any, _shift: Any, _base: Any) 
         # A class is clamp(((word & 0x7FFF) >> shift) - base, 0, CLASSES - 1).
         words = _load(context, builder, signature.args[0], args[0], args[1])
         magnitudes = builder.and_(words, _WORDS([0x7FFF] * LANES))
-        shift, low = _splat(builder, args[2], _WORDS), _splat(builder, args[3], _BYTES)
+        shift = splat(builder, builder.trunc(args[2], _WORDS.element), _WORDS)
+        low = splat(builder, builder.trunc(args[3], _BYTES.element), _BYTES)
         exponents = builder.trunc(builder.lshr(magnitudes, shift), _BYTES)
         raised = builder.select(builder.icmp_unsigned(">", exponents, low), exponents, low)
         above, top = builder.sub(raised, low), _BYTES([CLASSES - 1] * LANES)
@@ -271,20 +266,14 @@ def _accumulate(_typing: Any, words: Any, _start: Any) -> Any:
     return types.none(words, types.int64), emit
 
 
-@intrinsic
-def _popcount(_typing: Any, _mask: Any) -> Any:
-    def emit(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        return builder.ctpop(args[0])
-
-    return types.int64(types.int64), emit
-
-
 def _load(context: Any, builder: Any, array_type: Any, array: Any, start: Any) -> Any:
     data = context.make_array(array_type)(context, builder, array).data
-    pointer = builder.bitcast(builder.gep(data, [start]), _WORDS.as_pointer())
-    return builder.load(pointer, typ=_WORDS, align=1)
+    line = ir.VectorType(context.get_data_type(array_type.dtype), LANES)
+    pointer = builder.bitcast(builder.gep(data, [start]), line.as_pointer())
+    return builder.load(pointer, typ=line, align=1)
 
 
-def _splat(builder: Any, value: Any, kind: Any) -> Any:
-    first = builder.insert_element(kind(None), builder.trunc(value, kind.element), _INT(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT, LANES)(None))
+def splat(builder: Any, value: Any, kind: Any) -> Any:
+    """A vector with one value in every lane."""
+    first = builder.insert_element(kind(None), value, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, kind.count)(None))

@@ -9,7 +9,6 @@ block of 16 stripes. One program does that for one run, and the host merges the 
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -26,6 +25,7 @@ Runs = Sequence[Tensor]
 
 _TILE, _CLASSES = tl.constexpr(512), tl.constexpr(CLASSES)
 _ROWS = tl.constexpr(triton.next_power_of_2(CLASSES))
+_OLD, _NEW, _LENGTH, _SHIFT, _FIELDS = map(tl.constexpr, range(5))
 _SECRET = bytes.fromhex(
     "b8fe6c3923a44bbe7c01812cf721ad1cded46de9839097db7240a4a4b7b3671f"
     "cb79e64eccc0e578825ad07dccff7221b8084674f743248ee03590e6813a264c"
@@ -42,16 +42,16 @@ _START = (
 
 
 @triton.jit
-def _span(table: tensor) -> tuple[tensor, tensor]:
-    """This program's row of `_spans`."""
-    row = table + 2 * tl.program_id(0)
-    return tl.load(row).to(tl.pointer_type(tl.int16)), tl.load(row + 1).to(tl.int32)
+def _span(table: tensor, side: tensor) -> tuple[tensor, tensor]:
+    """This program's old or new run in `_table`, and its length."""
+    row = table + _FIELDS * tl.program_id(0)
+    return tl.load(row + side).to(tl.pointer_type(tl.int16)), tl.load(row + _LENGTH).to(tl.int32)
 
 
 @triton.jit
-def _tile(table: tensor) -> tuple[tensor, tensor, tensor]:
+def _tile(table: tensor, side: tensor) -> tuple[tensor, tensor, tensor]:
     """This program's words, their positions, and which of those lie inside the run."""
-    run, length = _span(table)
+    run, length = _span(table, side)
     positions = tl.program_id(1) * _TILE + tl.arange(0, _TILE)
     return tl.load(run + positions, positions < length, 0), positions, positions < length
 
@@ -63,16 +63,16 @@ def _ordinal(word: tensor) -> tensor:
 
 
 @triton.jit
-def _exponents(old: tensor, shifts: tensor) -> tensor:
-    return (old.to(tl.int32) & 0x7FFF) >> tl.load(shifts + tl.program_id(0))
+def _exponents(table: tensor, old: tensor) -> tensor:
+    shift = tl.load(table + _FIELDS * tl.program_id(0) + _SHIFT).to(tl.int32)
+    return (old.to(tl.int32) & 0x7FFF) >> shift
 
 
 @triton.jit
-def _classify(
-    old: tensor, inside: tensor, shifts: tensor, bases: tensor
-) -> tuple[tensor, tensor, tensor]:
+def _classify(table: tensor, bases: tensor) -> tuple[tensor, tensor, tensor]:
     """Each word's class, a mask of members for each class, and the tile's indices in `counts`."""
-    above = _exponents(old, shifts) - tl.load(bases + tl.program_id(0))
+    old, _, inside = _tile(table, _OLD)
+    above = _exponents(table, old) - tl.load(bases + tl.program_id(0))
     kinds, rows = tl.minimum(tl.maximum(above, 0), _CLASSES - 1), tl.arange(0, _ROWS)
     members = ((kinds[None, :] == rows[:, None]) & inside[None, :]).to(tl.int32)
     return kinds, members, (tl.program_id(0) * _ROWS + rows) * tl.num_programs(1) + tl.program_id(1)
@@ -84,34 +84,26 @@ def _keys(members: tensor, firsts: tensor) -> tensor:
 
 
 @triton.jit
-def _histogram(olds: tensor, news: tensor, shifts: tensor, histograms: tensor) -> None:
-    old, _, _ = _tile(olds)
-    new, _, _ = _tile(news)
-    bins = histograms + 256 * tl.program_id(0) + _exponents(old, shifts)
+def _histogram(table: tensor, histograms: tensor) -> None:
+    old, _, _ = _tile(table, _OLD)
+    new, _, _ = _tile(table, _NEW)
+    bins = histograms + 256 * tl.program_id(0) + _exponents(table, old)
     tl.atomic_add(bins, 1, old != new, sem="relaxed")
 
 
 @triton.jit
-def _tally(olds: tensor, shifts: tensor, bases: tensor, counts: tensor) -> None:
-    old, _, inside = _tile(olds)
-    _, members, cells = _classify(old, inside, shifts, bases)
+def _tally(table: tensor, bases: tensor, counts: tensor) -> None:
+    _, members, cells = _classify(table, bases)
     tl.store(counts + cells, tl.sum(members, 1))
 
 
 @triton.jit
 def _compact(
-    olds: tensor,
-    news: tensor,
-    shifts: tensor,
-    bases: tensor,
-    firsts: tensor,
-    cursors: tensor,
-    ends: tensor,
-    entries: tensor,
+    table: tensor, bases: tensor, firsts: tensor, cursors: tensor, ends: tensor, entries: tensor
 ) -> None:
-    old, positions, inside = _tile(olds)
-    new, _, _ = _tile(news)
-    kinds, members, cells = _classify(old, inside, shifts, bases)
+    old, positions, _ = _tile(table, _OLD)
+    new, _, _ = _tile(table, _NEW)
+    kinds, members, cells = _classify(table, bases)
     # From the top, an entry holds the class, 20 bits of key, 20 of position and 16 of ulps.
     entry = kinds.to(tl.int64) << 56 | _keys(members, firsts + cells).to(tl.int64) << 36
     entry |= positions.to(tl.int64) << 16 | (_ordinal(new) - _ordinal(old) & 0xFFFF).to(tl.int64)
@@ -123,14 +115,12 @@ def _compact(
 
 
 @triton.jit
-def _add_deltas(
-    olds: tensor, shifts: tensor, bases: tensor, firsts: tensor, by_key: tensor
-) -> None:
-    old, positions, inside = _tile(olds)
-    _, members, cells = _classify(old, inside, shifts, bases)
+def _add_deltas(table: tensor, bases: tensor, firsts: tensor, by_key: tensor) -> None:
+    old, positions, inside = _tile(table, _OLD)
+    _, members, cells = _classify(table, bases)
     row = by_key + tl.program_id(0).to(tl.int64) * tl.num_programs(1) * _TILE
     ulps = tl.load(row + _keys(members, firsts + cells), inside, 0).to(tl.int32)
-    run, _ = _span(olds)
+    run, _ = _span(table, _OLD)
     # Several threads may have read a word, and all must have done so before one replaces it.
     tl.debug_barrier()
     tl.store(run + positions, _ordinal(_ordinal(old) + ulps).to(tl.int16), ulps != 0)
@@ -144,51 +134,46 @@ def diff(
     A run with more changes than its limit appends none, and what overflows `entries` is dropped.
     Returns each run's base exponent and its number of changes.
     """
-    grid, old, new, shift = _grid(olds), _spans(olds), _spans(news), _upload(shifts, entries)
-    histograms = shift.new_zeros((len(olds), 256))
-    with torch.cuda.device_of(entries):
-        _histogram[grid](old, new, shift, histograms)
+    table, grid = _table(olds, news, shifts)
+    histograms = table.new_zeros((len(olds), 256), dtype=torch.int32)
+    with torch.cuda.device_of(table):
+        _histogram[grid](table, histograms)
         counts = histograms.sum(1)
         rare = histograms.cumsum(1) < BELOW_BASE * counts.double()[:, None]
         bases = rare.sum(1, dtype=torch.int32)
-        taken = counts * (counts <= _upload(limits, entries))
+        taken = counts * (counts <= device.put(np.array(limits), table.device))
         ends = cursor + taken.cumsum(0)
         cursor.copy_(ends[-1])
         slots = ends - taken, ends.clamp(max=len(entries))
-        _compact[grid](old, new, shift, bases, _firsts(grid, old, shift, bases), *slots, entries)
+        _compact[grid](table, bases, _firsts(grid, table, bases), *slots, entries)
     return bases, counts
 
 
 def add_deltas(runs: Runs, deltas: Sequence[tuple[int, int, Ints, Ints]]) -> None:
     """Add ulps in place, given each run's shift, base, distinct keys within it, and their ulps."""
     shifts, bases, keys, ulps = zip(*deltas, strict=True)
-    grid, old, like = _grid(runs), _spans(runs), runs[0]
-    shift, base, width = _upload(shifts, like), _upload(bases, like), grid[1] * _TILE.value
-    indices = _upload(np.concatenate([row * width + own for row, own in enumerate(keys)]), like)
-    by_key = like.new_zeros(len(runs) * width)
-    by_key[indices] = _upload(np.concatenate(ulps), like, np.int16)
-    with torch.cuda.device_of(like):
-        _add_deltas[grid](old, shift, base, _firsts(grid, old, shift, base), by_key)
+    (table, grid), where = _table(runs, runs, shifts), runs[0].device
+    base, width = device.put(np.array(bases, np.int32), where), grid[1] * _TILE.value
+    indices = device.put(np.concatenate([row * width + own for row, own in enumerate(keys)]), where)
+    by_key = runs[0].new_zeros(len(runs) * width)
+    by_key[indices] = device.put(np.concatenate(ulps).astype(np.int16), where)
+    with torch.cuda.device_of(table):
+        _add_deltas[grid](table, base, _firsts(grid, table, base), by_key)
 
 
-def _firsts(grid: tuple[int, int], olds: Tensor, shifts: Tensor, bases: Tensor) -> Tensor:
+def _firsts(grid: tuple[int, int], table: Tensor, bases: Tensor) -> Tensor:
     """The first key of each class in each tile of each run."""
-    counts = shifts.new_empty((grid[0], _ROWS.value * grid[1]))
-    _tally[grid](olds, shifts, bases, counts)
+    counts = bases.new_empty((grid[0], _ROWS.value * grid[1]))
+    _tally[grid](table, bases, counts)
     return counts.cumsum(1, dtype=torch.int32) - counts
 
 
-def _grid(runs: Runs) -> tuple[int, int]:
-    return len(runs), triton.cdiv(max(map(len, runs)), _TILE.value)
-
-
-def _upload(values: Sequence[Any] | Ints, like: Tensor, dtype: type = np.int32) -> Tensor:
-    return device.upload(torch.from_numpy(np.asarray(values, dtype)), like.device)
-
-
-def _spans(runs: Runs) -> Tensor:
-    """The address and the length of each run, so that one launch can serve many tensors."""
-    return _upload([(run.data_ptr(), len(run)) for run in runs], runs[0], np.int64)
+def _table(olds: Runs, news: Runs, shifts: Sequence[int]) -> tuple[Tensor, tuple[int, int]]:
+    """A row for each pair of runs, so that one launch serves them all, and a grid of tiles."""
+    pairs = zip(olds, news, shifts, strict=True)
+    rows = [(old.data_ptr(), new.data_ptr(), len(old), shift) for old, new, shift in pairs]
+    grid = len(olds), triton.cdiv(max(map(len, olds)), _TILE.value)
+    return device.put(np.array(rows, np.int64), olds[0].device), grid
 
 
 def _secret(offset: int) -> list[int]:
@@ -220,7 +205,7 @@ def _stripes(words: tensor, at: tensor, used: tensor, keys: tensor) -> tensor:
 
 @triton.jit
 def _accumulate(table: tensor, constants: tensor, results: tensor) -> None:
-    words, length = _span(table)
+    words, length = _span(table, tl.program_id(1))
     constants = constants.to(tl.pointer_type(tl.uint64))
     lane, stripe = tl.arange(0, 8), tl.arange(0, 16)[:, None]
     at, keys = 32 * stripe + 4 * lane[None, :], tl.load(constants + 8 * stripe + lane[None, :])
@@ -232,15 +217,15 @@ def _accumulate(table: tensor, constants: tensor, results: tensor) -> None:
         done += 512
     sums += _stripes(words + done, at, done + 32 * stripe + 32 < length, keys)
     sums += _stripes(words + length - 32, at, stripe < 1, tl.load(constants + 8 * 17 + lane))
-    tl.store(results + 8 * tl.program_id(0) + lane, sums.to(tl.int64))
+    tl.store(results + 16 * tl.program_id(0) + 8 * tl.program_id(1) + lane, sums.to(tl.int64))
 
 
 def accumulate(olds: Runs, news: Runs) -> Tensor:
     """For each pair of runs, of more than 120 words, the eight accumulators of both."""
-    results = olds[0].new_empty((2 * len(olds), 8), dtype=torch.int64)
-    with torch.cuda.device_of(results):
-        _accumulate[len(results),](_spans([*olds, *news]), _constants(results.device), results)
-    return torch.hstack(results.chunk(2))
+    table, _ = _table(olds, news, [0] * len(olds))
+    with torch.cuda.device_of(results := table.new_empty((len(olds), 16))):
+        _accumulate[len(olds), 2](table, _constants(table.device), results)
+    return results
 
 
 def merge(sums: list[int], nbytes: int) -> tuple[bytes, ...]:

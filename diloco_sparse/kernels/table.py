@@ -5,6 +5,7 @@ An island's state is flat, but a model's tensors lie anywhere. Kernels reach tho
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple, Self
 
@@ -63,14 +64,10 @@ class Table:
         start, stop = (rows[0].offset, rows[-1].offset + rows[-1].size) if rows else (0, 0)
         self.span, self.size = slice(start, stop), stop - start
         self.rows = [row._replace(offset=row.offset - start) for row in rows]
-        self._array = np.array(self.rows, np.int64).reshape(-1, len(Row._fields))
-        self.records: Any = self._array.view([(n, np.int64) for n in Row._fields]).ravel()
-        self._copies: dict[torch.device, Tensor] = {}
-
-    def on(self, where: torch.device) -> Tensor:
-        if where not in self._copies:  # This copy waits, as any stream may read it from now on.
-            self._copies[where] = torch.from_numpy(self._array).to(where)
-        return self._copies[where]
+        array = np.array(self.rows, np.int64).reshape(-1, len(Row._fields))
+        self.records: Any = array.view([(name, np.int64) for name in Row._fields]).ravel()
+        self.on = cache(torch.from_numpy(array).to)
+        """The table on a device. The copy waits, as any stream may read it from then on."""
 
 
 class Tensors:

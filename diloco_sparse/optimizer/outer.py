@@ -148,10 +148,20 @@ class Outer:
 
     def step(self, gradients: Mapping[Param, Tensor]) -> None:
         """Take the optimizer's own step on the anchors of these parameters, and no others."""
-        with self._on_anchors(list(gradients)):
+        groups, state = self.optimizer.param_groups, self.optimizer.state
+        parameters = [group["params"] for group in groups]
+        try:  # Meanwhile the optimizer holds the anchors in place of the parameters.
+            for index, group in enumerate(groups):
+                group["params"] = [p.anchor for p in gradients if self.group_of[p] == index]
             for param, gradient in gradients.items():
-                param.anchor.grad = gradient
+                state[param.anchor], param.anchor.grad = self._state(param), gradient
             self.optimizer.step()
+        finally:
+            for group, own in zip(groups, parameters, strict=True):
+                group["params"] = own
+            for param in gradients:
+                state[param.parameter] = state.pop(param.anchor, state[param.parameter])
+                param.anchor.grad = None
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -223,24 +233,6 @@ class Outer:
         if room is None or room.shape != tensor.shape:
             room = self._storage.zeros(tensor.numel()).view(tensor.shape)
         return room.copy_(tensor)
-
-    @contextmanager
-    def _on_anchors(self, params: Sequence[Param]) -> Iterator[None]:
-        """Within this block the optimizer holds the anchors in place of the parameters."""
-        groups, state = self.optimizer.param_groups, self.optimizer.state
-        parameters = [group["params"] for group in groups]
-        try:
-            for index, group in enumerate(groups):
-                group["params"] = [p.anchor for p in params if self.group_of[p] == index]
-            for param in params:
-                state[param.anchor] = self._state(param)
-            yield
-        finally:
-            for group, own in zip(groups, parameters, strict=True):
-                group["params"] = own
-            for param in params:
-                state[param.parameter] = state.pop(param.anchor, state[param.parameter])
-                param.anchor.grad = None
 
 
 def _is_per_weight(key: str, value: object) -> bool:

@@ -50,11 +50,6 @@ class StepPlan(msgspec.Struct, array_like=True):
         elif steps:  # Steps beyond the plan fill whole rounds.
             self.share = self.stride = 1.0
 
-    @property
-    def target(self) -> int:
-        """The count that is due. Without a margin, a sum of thirds could fall short of a round."""
-        return int(self.reached + 1e-6)
-
     def announce(self, until_round: int, period: int) -> None:
         """Fix the `outlook` for a round that is `until_round` steps away."""
         if self.left or self.outlook:
@@ -123,7 +118,8 @@ class Balance:
 
     def owed(self, round: int, position: int) -> int:
         """How much further the plan's steps have led than the count, up to the next round."""
-        return max(min(self.plan.target - round * self.period, self.period) - position, 0)
+        due = int(self.plan.reached + 1e-6)  # Without a margin, a sum of thirds could fall short.
+        return max(min(due - round * self.period, self.period) - position, 0)
 
     def resume(self) -> None:
         """Start the clock again. Time that a round takes is no part of a step."""

@@ -196,9 +196,8 @@ class Weights(dict[str, TorchBytes | FileBytes]):
 
     def copy_to(self, target: "Weights") -> None:
         for chunks in sections_of(self.schema()):
-            read = self.reader(chunks)
             for chunk in chunks:
-                target[chunk.name].write(chunk, read(chunk))
+                target[chunk.name].write(chunk, self[chunk.name].read(chunk))
 
     def wait(self) -> None:
         """Wait for the writes on GPUs, after which any stream may read them."""
