@@ -1,13 +1,12 @@
 """How one rank's part of a fragment is cut into chunks, and laid out as flat state."""
 
-import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Size, Tensor, nn
+from torch import Tensor, nn
 
 from diloco_sparse import rule, shards
 from diloco_sparse.kernels.device import parallel_map
@@ -42,16 +41,13 @@ class Param:
 
     def __init__(self, name: str, parameter: nn.Parameter, number: int, precision: str) -> None:
         self.name, self.parameter, self.number, self.precision = name, parameter, number, precision
-        self.whole_shape = parameter.shape
-        self.place(shards.corner(parameter), self.local.shape)
+        self.shape, self.corner = self.local.shape, shards.corner(parameter)
+        self.whole_shape, self.size = parameter.shape, self.shape.numel()
 
-    def place(self, corner: Sequence[int], shape: Sequence[int]) -> Self:
-        self.corner, self.shape, self.size = tuple(corner), Size(shape), math.prod(shape)
-        self.origin = 0
+    @property
+    def origin(self) -> int:
         """Where the part begins in the whole tensor, flattened."""
-        for offset, length in zip(corner, self.whole_shape, strict=True):
-            self.origin = self.origin * length + offset
-        return self
+        return sum(at * self.whole_shape[i + 1 :].numel() for i, at in enumerate(self.corner))
 
     def find(self, positions: NDArray[np.int64]) -> tuple[NDArray[np.bool_], NDArray[np.intp]]:
         """Which of these positions in the whole tensor this rank holds, and where in its part."""

@@ -126,14 +126,11 @@ def unnest(saved: Mapping[str, Any], island: Island) -> Mapping[str, Any]:
         states: Any = [saved.get(f"rank{rank}") for rank in range(size)] if size > 1 else [saved]
         is_whole = all(state and state.get("version") == VERSION for state in states)
         if why := island.whole.obstacle or "merge all their states by `|`" * (not is_whole):
-            raise MismatchError(
-                f"the state is of an island with {size} ranks, not {ranks.size}: {why}"
-            )
+            raise MismatchError(f"the state is of {size} ranks, not {ranks.size}: {why}")
         state = island.whole.cut(states, states.__getitem__)
-        # The steps since the last round are dropped. No digest of a shard is known.
-        state |= {"inner_steps": 0, "unsent": (), "in_flight": ()}
         state["steps"] = [entry for each in states for entry in each["steps"]]
-        return state | {"ledger": (*state["ledger"][:2], "")}
+        # An update under way is made anew. The digest of the frozen shards no longer applies.
+        return state | {"in_flight": (), "ledger": (*state["ledger"][:2], "")}
     if ranks.size > 1 and f"rank{ranks.rank}" not in saved:
         raise MismatchError(f"the state is another rank's: it has nothing for rank {ranks.rank}")
     return saved if ranks.size == 1 else saved[f"rank{ranks.rank}"]

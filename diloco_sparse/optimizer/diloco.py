@@ -378,16 +378,13 @@ class SparseDiLoCo:
         The state must be this island's own, and the model that was saved with it must be loaded
         before the next step. With `as_newcomer` neither need hold: the model is given the shared
         weights, and another island's residual is left out. Returns whether the state is its own.
-
-        Another number of ranks takes all ranks' states, merged by `|`. It keeps the residual, and
-        goes on from the shared weights.
+        Another number of ranks takes the states of all the earlier ones, merged by `|`.
         """
         if self._transport.healing:
             return False  # See `state_dict`.
         if self._round is not None:
             self._round.pause()
-        given, state_dict = state_dict, checkpoint.unnest(state_dict, self._island)
-        as_newcomer |= given.get("ranks", 1) != self.ranks and state_dict["name"] == self.name
+        state_dict = checkpoint.unnest(state_dict, self._island)
         own = self._anonymous or state_dict.get("name") == self.name
         in_flight, untrained = checkpoint.load(
             self._island, state_dict, own=own, as_newcomer=as_newcomer

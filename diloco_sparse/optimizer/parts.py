@@ -1,11 +1,11 @@
-"""How islands with other ranks meet through a bucket.
+"""How islands with different ranks meet through a bucket.
 
 They compare the settings and digests that a lone rank with the whole model would have. A rank holds
-one run of each flattened tensor, and cuts that out of the updates and the states that overlap it.
+some rows of each tensor, and cuts those out of the updates and the states that overlap them.
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import copy
 from functools import cache, lru_cache, partial, reduce
@@ -28,7 +28,6 @@ from diloco_sparse.optimizer.fragment import Fragment, Members
 from diloco_sparse.optimizer.state import SharedState
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.store import at_once
-from diloco_sparse.transport.base import Update
 from diloco_sparse.transport.quorum import Member
 from diloco_sparse.wire import pytree
 from diloco_sparse.wire.payload import Payload, parts_of
@@ -42,17 +41,10 @@ class Part(Fragment):
 
     def __init__(self, own: Fragment, parts: bytes) -> None:
         tensors, buffers = own.all_params, own.all_buffers
-        whole = [(p.number, [0] * len(p.shape), p.whole_shape) for p in tensors]
-        boxes = unpack(parts or pack(whole), list[tuple[int, Shape, Shape]], "list of parts")
-        for number, corner, shape in boxes:
-            outer = tensors[number].whole_shape if 0 <= number < len(tensors) else None
-            if (
-                outer is None
-                or not len(corner) == len(shape) == len(outer)
-                or shape[1:] != outer[1:]
-            ):
-                raise FormatError(f"a part of tensor {number} is not some of its rows")
-        params = [copy(tensors[number]).place(*box) for number, *box in boxes]
+        whole = [(param.number, (), param.whole_shape) for param in tensors]
+        boxes = unpack(parts, list[tuple[int, Shape, Shape]], "list of parts") if parts else whole
+        by_number = {number: box for number, *box in boxes}
+        params = [_rows_of(p, *by_number[p.number]) for p in tensors if p.number in by_number]
         layout = Layout(params, 0, partial(torch.empty, device="meta"))
         members = Members(params, buffers, tensors, buffers)
         super().__init__(members, layout, own.outer, own.compressor, own.storage)
@@ -61,21 +53,19 @@ class Part(Fragment):
         chunks = {name: [*run] for name, run in groupby(layout.chunks, lambda c: c.param.name)}
         rows: list[Any] = [np.empty((2, 0), int)]
         for here, mine in zip(own.layout.chunks, own.layout.table.rows, strict=True):
+            origin, firsts = here.param.origin + here.begin, mine.down * np.arange(mine.height)
             for there in chunks.get(here.param.name, ()):
-                shift = there.param.origin + there.begin - here.param.origin - here.begin
+                shift = there.param.origin + there.begin - origin
                 if (start := max(shift, 0)) < (stop := min(shift + there.size, here.size)):
                     spans = slice(start, stop), slice(start - shift, stop - shift)
                     self.overlaps.append((here, there, *spans))
-                    firsts, row = (
-                        mine.down * np.arange(mine.height),
-                        layout.table.rows[there.number],
-                    )
                     held = np.flatnonzero((start <= firsts) & (firsts < stop))
+                    row = layout.table.rows[there.number]
                     theirs = (firsts[held] - shift) // row.down % row.height
                     rows.append((mine.row + held, row.row + theirs))
         self.rows = np.concatenate(rows, 1)
         """The own rows of statistics that begin in the part, and its rows in which they do."""
-        self.common = sum(at.stop - at.start for _, _, at, _ in self.overlaps)
+        self.common = sum(to.stop - to.start for _, _, to, _ in self.overlaps)
 
     def entries(self, payload: Payload, slot: int) -> Iterator[tuple[int, Any, Any]]:
         """For each overlap: the own chunk's number, and an update's positions and values in it."""
@@ -118,6 +108,7 @@ class Whole:
         return ""
 
     def settings(self, own: Mapping[str, str]) -> dict[str, str]:
+        """A lone rank's settings. The tensors stand in their order, by which updates count them."""
         shared, whole = self._shared, {"number of ranks": "1"}
         for kind, tensors in ("", shared.trained), ("frozen ", shared.all_frozen):
             whole |= {f"shape of {kind}{name!r}": str(list(t.shape)) for name, t in tensors.items()}
@@ -126,7 +117,7 @@ class Whole:
         for label, outer in zip(labels, shared.outers, strict=False):
             params = (p for f in shared.fragments if f.outer is outer for p in f.all_params)
             whole[label] = digest(pack([outer.indices.get(p.parameter, 0) for p in params])).hex()
-        return {**own, **whole}
+        return whole | {label: text for label, text in own.items() if label not in whole}
 
     def member(self, own: Member) -> Member:
         frozen = self._shared.frozen_digest(self._frozen)
@@ -152,20 +143,18 @@ class Whole:
         shared, gather = self._shared, self._ranks.all_gather
         if self._ranks.size == 1:
             return shared.digest()
-        self.unite()
+        self.unite()  # A state may have been loaded.
         by_rank = gather([self._checksums(f, f.digest) for f in shared.fragments], list[list[int]])
         anchors = [digest(np.array(sums).sum(0, np.int32)) for sums in zip(*by_rank, strict=True)]
         return gather(shared.digest(anchors), bytes)[0]
 
-    @property
     def max_update(self) -> int:
-        """A bound on the bytes of any rank's update. A part may end within groups of the dither."""
-        return (whole := self._part(self._shared.fragment, b"")).max_payload + 2**13 * len(
-            whole.sizes
-        )
+        """A bound on any rank's update. A part's chunks may cut groups of the dither in two."""
+        whole = self._part(self._shared.fragment, b"")
+        return whole.max_payload + 2**13 * len(whole.sizes)
 
     def decode(self, body: Bytes) -> tuple[Part, Payload]:
-        part = self._part(self._shared.fragment, parts_of(body, self.max_update))
+        part = self._part(self._shared.fragment, parts_of(body, self.max_update()))
         return part, part.decode(body)
 
     def join(self, count: int, load: Callable[[int], tuple[Bytes, Any]]) -> tuple[Bytes, Payload]:
@@ -180,78 +169,77 @@ class Whole:
             found.append(load(others.pop())[1])
 
         def deltas(slot: int) -> Deltas:
-            chunks: list[list[Any]] = [[] for _ in own.sizes]
+            chunks = [[np.empty(0, np.int32), np.empty(0, np.float32)] for _ in own.sizes]
             for number, *entries in chain(*(part.entries(sent, slot) for part, sent in found)):
-                chunks[number].append(entries)
-            return Deltas.of(map(_concatenated, chunks))
+                chunks[number] = list(map(np.append, chunks[number], entries))
+            return Deltas.of((positions, values) for positions, values in chunks)
 
-        if (first := found[0])[0].common == first[0].size == own.size:
-            return body, first[1]
+        first, payload = found[0]
+        if first.common == first.size == own.size:
+            return body, payload
         statistics = own.statistics.join([(sent.statistics, part.rows) for part, sent in found])
-        return body, first[1]._replace(statistics=statistics, joined=deltas)
-
-    def share_buffers(self, updates: Sequence[Update]) -> list[Update]:
-        """Give all ranks the buffers that the first has read, which are each first rank's."""
-        own: Any = [{} if self._ranks.rank else update.decoded.buffers for update in updates]
-        pairs = zip(updates, self._ranks.all_gather(own, list[dict[int, bytes]])[0], strict=True)
-        return [each._replace(decoded=each.decoded._replace(buffers=b)) for each, b in pairs]
+        return body, payload._replace(statistics=statistics, joined=deltas)
 
     def read(self, snapshot: Sequence[Iterator[Bytes]]) -> heal.Heal:
         """This rank's part of a snapshot, given the pieces of each rank's."""
-        heads, limit = (
-            [next(pieces, as_bytes(b"")) for pieces in snapshot],
-            heal.limit(self._shared),
-        )
+        heads = [next(pieces, as_bytes(b"")) for pieces in snapshot]
 
+        @cache
         def load(rank: int) -> Any:
-            return pytree.unflatten(
-                *pytree.from_pieces(chain([heads[rank]], snapshot[rank]), limit)
-            )
+            pieces = chain([heads[rank]], snapshot[rank])
+            return pytree.unflatten(*pytree.from_pieces(pieces, heal.limit(self._shared)))
 
-        return heal.check(self._shared, self.cut(list(map(pytree.outline, heads)), cache(load)), {})
+        return heal.check(self._shared, self.cut(list(map(pytree.outline, heads)), load), {})
 
     def cut(self, outlines: Sequence[Any], load: Callable[[int], Any]) -> dict[str, Any]:
-        """This rank's part of some ranks' states. `load` gives one with more than its shapes."""
-        shared, first, sources = self._shared, outlines[0], defaultdict[Param, list[Any]](list)
+        """This rank's part of the states of an island's ranks. `load` gives one's values too."""
+        shared, sources = self._shared, defaultdict[Param, list[Any]](list)
 
         def tensor(param: Param, *path: Any) -> torch.Tensor:
-            runs = [
-                reduce(getitem, path, load(rank)).view(-1)[at:][span]
-                for rank, at, span in sources[param]
-            ]
+            held = ((reduce(getitem, path, load(rank)), *run) for rank, *run in sources[param])
+            runs = [theirs.view(-1)[begin:][span] for theirs, begin, span in held]
             room, _ = pytree.Spec("", "torch.float32", (param.size,)).mapped()
-            return (torch.cat(runs, out=room) if runs else room).view(param.shape)
+            return (torch.cat(runs, out=room) if param.size else room).view(param.shape)
 
         def outer(index: int, saved: Any) -> Any:
-            state, told = {}, []
+            state = {}
             for param in shared.outers[index].group_of:
                 held = (each["outer"][index]["state"].get(param.name, ()) for each in outlines)
                 path = "outer", index, "state", param.name
                 state[param.name] = {key: tensor(param, *path, key) for key in set().union(*held)}
-            for rank, part in enumerate(parts[index]):
-                if part.common and saved.get("own"):
-                    told.append((load(rank)["outer"][index]["statistics"], part.rows))
-            return saved | {
-                "state": state,
-                "statistics": shared.fragments[index].statistics.cut(told),
-            }
+            near = [(r, p) for r, p in enumerate(parts[index]) if p.common and saved.get("own")]
+            told = [(load(rank)["outer"][index]["statistics"], part.rows) for rank, part in near]
+            statistics = shared.fragments[index].statistics.cut(told)
+            return saved | {"state": state, "statistics": statistics}
 
         try:
-            parts = [_stack(fragment, outlines) for fragment in shared.fragments]
+            parts = [list(self._stack(fragment, outlines)) for fragment in shared.fragments]
             for rank, part in chain(*map(enumerate, parts)):
                 for here, there, _, span in part.overlaps:
                     sources[here.param].append((rank, there.begin, span))
-            has_values = shared.buffers and any(each[2] is not None for each in first["buffers"])
-            state = {**first, "outer": [outer(*each) for each in enumerate(first["outer"])]}
-            state["buffers"] = (
-                (load(0) if has_values else first)["buffers"] if shared.buffers else ()
-            )
+            state = dict(outlines[0])
+            state["outer"] = [outer(*each) for each in enumerate(state["outer"])]
+            state["buffers"] = state["buffers"] if shared.buffers else ()
+            if any(value is not None for *_, value in state["buffers"]):
+                state["buffers"] = load(0)["buffers"]
             for key in ("anchor", "residual"):
                 if any(each.get(key) for each in outlines):
                     state[key] = {name: tensor(p, key, name) for name, p in shared.params.items()}
             return state
         except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise FormatError(f"the state is malformed: {error!r}") from None
+
+    def _stack(self, own: Fragment, states: Sequence[Any]) -> Iterator[Part]:
+        """The parts of the ranks that have these states. Their rows follow one another."""
+        tops = Counter[Param]()
+        for anchors in (state["anchor"] for state in states):
+            shapes = {p: anchors[p.name].shape for p in own.all_params if p.name in anchors}
+            part = self._part(own, pack([(p.number, [tops[p]], s) for p, s in shapes.items()]))
+            tops.update({param: math.prod(shape[:1]) for param, shape in shapes.items()})
+            unknown = anchors.keys() - self._shared.trained.keys()
+            if unknown or [param.shape for param in part.params] != list(shapes.values()):
+                raise FormatError("the state does not hold rows of this model's tensors")
+            yield part
 
     def _hash(self, tensor: torch.Tensor) -> bytes:
         """On the first rank, the digest of a whole tensor. Of its copies, any will do."""
@@ -265,36 +253,22 @@ class Whole:
 
     def _add_up(self, fragment: Fragment, _digest: bytes) -> Any:
         """This rank's share of the whole tensors' checksums, which are sums over the weights."""
-        layout, whole = fragment.layout, self._part(fragment, b"")
-        rows: list[list[Row]] = [[] for _ in layout.chunks]
-        for here, _, to, source in whole.overlaps:
+        layout, whole, rows = fragment.layout, self._part(fragment, b""), []
+        for here, there, to, source in whole.overlaps:
             offset = here.param.span.start + here.begin + to.start
-            rows[here.number].append(Row(0, 0, 0, offset, to.stop - to.start, first=source.start))
-
-        def work(batch: Table) -> Any:
-            pieces = Table([piece for row in batch.rows for piece in rows[row.number]])
-            return layout.kernels.checksum(pieces, layout.anchor[batch.span])
-
-        sums = np.zeros(len(whole.sizes), np.int32)
-        found = np.concatenate([sums[:0], *device.fetch(layout.sweep(work))])
-        np.add.at(sums, [there.number for _, there, *_ in whole.overlaps], found)
+            rows.append(Row(there.number, 0, 0, offset, to.stop - to.start, first=source.start))
+        sums, table = np.zeros(len(whole.sizes), np.int32), Table(rows)
+        if rows:
+            (found,) = device.fetch([layout.kernels.checksum(table, layout.anchor[table.span])])
+            np.add.at(sums, table.records["number"], found.numpy())
         return sums.tolist()
 
 
-def _stack(own: Fragment, states: Sequence[Any]) -> list[Part]:
-    """The parts of the ranks that have these states. Their rows follow one another."""
-    boxes: list[list[Any]] = [[] for _ in states]
-    for param in own.all_params:
-        top = 0
-        for held, anchors in zip(boxes, (state["anchor"] for state in states), strict=True):
-            if param.name in anchors:
-                shape = anchors[param.name].shape
-                held.append((param.number, (top, *[0] * len(shape))[: len(shape)], shape))
-                top += math.prod(shape[:1])
-        if top != math.prod(param.whole_shape[:1]):
-            raise FormatError(f"the state does not have the rows of {param.name!r}")
-    return [Part(own, pack(held)) for held in boxes]
-
-
-def _concatenated(entries: list[Any]) -> Any:
-    return tuple(map(np.concatenate, zip(*entries, strict=True)))
+def _rows_of(param: Param, corner: Shape, shape: Shape) -> Param:
+    """The rows that a box begins and ends at. `Part.decode` refuses a box that is anything else."""
+    part, whole, top = copy(param), param.whole_shape, sum(corner[:1])
+    if whole:
+        part.corner = top, *[0] * len(whole[1:])
+        part.shape = torch.Size([len(range(whole[0])[top:][: sum(shape[:1])]), *whole[1:]])
+    part.size = part.shape.numel()
+    return part

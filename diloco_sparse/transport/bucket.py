@@ -107,8 +107,6 @@ class Session:
     def __init__(self, bucket: Bucket, replica: Replica, log: Log, steps: Lockstep) -> None:
         self.bucket, self.replica, self.log, self.steps = bucket, replica, log, steps
         steps.final = (SetupError,)
-        self.whole: Any
-        """The island's `Whole`, unless the run pairs each rank with the same one of the others."""
         self._manifest = self._open()
         steps.final = ()  # Mid-run even a wrong login is outwaited: it may be renewed.
         self.roster = roster = Roster(log, replica.name, bucket.lease, bucket._notes)
@@ -145,14 +143,10 @@ class Session:
     def base(self) -> bytes:
         """The digest of the shared state over all ranks."""
         self._base = self.whole.digest() if self.whole else self.replica.standing().base
-        return digest(
-            *[self._base] if self.whole else self.steps.ranks.all_gather(self._base, bytes)
-        )
+        return digest(*self._of_ranks(self._base))
 
     def digests(self, settings: Mapping[str, str]) -> tuple[bytes, ...]:
-        """The digest of each rank's settings. For a whole island, the first rank speaks."""
-        each = self.steps.ranks.all_gather(digest(pack(sorted(settings.items()))), bytes)
-        return tuple(each[:1] if self.whole else each)
+        return self._of_ranks(digest(pack(sorted(settings.items()))))
 
     def advance(self, record: StoredRecord | None, round: int) -> None:
         """Learn that the island has come to `round`, by this record."""
@@ -184,7 +178,7 @@ class Session:
     def fetch(self, offers: Iterable[Offer]) -> dict[str, str]:
         """Download what these offers name. Returns the flaws that any rank found, by island."""
         steps, ranks, whole = self.steps, self.steps.ranks, self.whole
-        limit = whole.max_update if whole else self.replica.standing().max_update
+        limit = whole.max_update() if whole else self.replica.standing().max_update
 
         def load(offer: Offer, rank: int) -> tuple[Bytes, Any]:
             path = (part := offer.parts[rank]).path(self.round)
@@ -215,9 +209,14 @@ class Session:
         """The round that a record describes. `fetch` must have found no flaw in its offers."""
         members = [offer.member(self.round) for offer in stored.offers]
         quorum = Quorum(members, (), stored.outliers, stored.outer)
-        weights, parts = quorum.participants.weights, {o.name: o.parts for o in stored.taken}
-        taken = [Update(n, weights[n], *self._updates[p], self._id(p)) for n, p in parts.items()]
-        return Record(quorum, self.whole.share_buffers(taken) if self.whole else taken)
+        weights, taken = quorum.participants.weights, []
+        for offer in stored.taken:
+            name, (body, decoded) = offer.name, self._updates[offer.parts]
+            if self.whole:  # An island's buffers are its first rank's, which only the first reads.
+                buffers = self.steps.ranks.all_gather(decoded.buffers, dict[int, bytes])[0]
+                decoded = decoded._replace(buffers=buffers)
+            taken.append(Update(name, weights[name], body, decoded, self._id(offer.parts)))
+        return Record(quorum, taken)
 
     def catch_up(self) -> bool:
         """Follow the log to its end, and return whether the others finished without the island."""
@@ -245,6 +244,10 @@ class Session:
         self.roster.tell(needs_snapshot=False)
         return is_news and not steps.first(partial(self._ended_with_it, self.round, sitting), bool)
 
+    def _of_ranks(self, own: bytes) -> tuple[bytes, ...]:
+        """Each rank's digest. For a whole island, the first rank speaks."""
+        return tuple(self.steps.ranks.all_gather(own, bytes)[: 1 if self.whole else None])
+
     def _id(self, parts: Sequence[Part]) -> bytes:
         """The id of the island's update, or in a run that pairs ranks, that of this rank's."""
         ids = [part.id for part in parts]
@@ -263,7 +266,8 @@ class Session:
 
         manifest = read()
         is_paired = manifest and (len(manifest.settings) > 1 or manifest.version == 1)
-        self.whole = self.replica.whole if not is_paired and self.replica.whole.unite() else None
+        self.whole: Any = not is_paired and self.replica.whole.unite() and self.replica.whole
+        """The island's `Whole`, unless the run pairs each rank with the same one of the others."""
         digests = self.digests(settings := self._settings({}))
         while not (manifest := manifest or read()):
             if self.bucket.read_only:
@@ -299,9 +303,7 @@ class Session:
         if own.get(_PRECISION) == "'fp16'":  # It decodes alike, and older runs in FP16 say bf16.
             theirs[_PRECISION] = own[_PRECISION]
         if self.whole:  # Older runs name the sharding even of a lone rank.
-            own, theirs = (
-                {k: v.partition(" as [")[0] for k, v in e.items()} for e in (own, theirs)
-            )
+            theirs |= {k: t.split(" as [")[0] for k, t in theirs.items() if k.startswith("shape")}
         if own != theirs and not (self.whole and ranks.rank):
             why = self.replica.whole.obstacle or "the run began with ranks that pair one to one"
             there = f"in the run at {name}"
