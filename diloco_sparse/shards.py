@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, cat, nn
 from torch.distributed._composable_state import _module_state_mapping
 
 
@@ -29,6 +29,13 @@ def corner(tensor: Any) -> tuple[int, ...]:
         return (0,) * int(tensor.ndim)
     (part,) = tensor.__create_chunk_list__()  # As torch.distributed.checkpoint asks.
     return tuple(part.offsets)
+
+
+def cut(parts: list[Tensor], tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor, given the copy or the rows that each of some ranks had."""
+    rows = parts[0] if parts[0].shape == tensor.shape else cat(parts)
+    box = zip(corner(tensor), local(tensor).shape, strict=True)
+    return rows[tuple(slice(at, at + size) for at, size in box)]
 
 
 def ranks(tensor: Any) -> list[int]:

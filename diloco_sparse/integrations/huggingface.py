@@ -289,7 +289,7 @@ class SparseDiLoCoCallback(TrainerCallback):
             saved = {
                 "version": _VERSION,
                 "diloco": self.diloco.state_dict(),
-                "local": _changing_tensors(trainer.model),
+                "local": {n: shards.local(t) for n, t in _changing_tensors(trainer.model).items()},
                 "wandb": self._wandb and self._wandb.state_dict(),
             }
             folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
@@ -299,20 +299,26 @@ class SparseDiLoCoCallback(TrainerCallback):
         save_checkpoint(*args, **kwargs)
 
     def _resume(self, path: Path) -> None:
-        if not all(gather_object([path.exists()])):
+        paths = [path]
+        if not (path.exists() or self._as_newcomer):  # Another number of ranks takes all files.
+            count = len([*path.parent.glob("diloco_sparse-*.pt")]) or 1
+            paths = [path.with_name(f"diloco_sparse-{rank}-of-{count}.pt") for rank in range(count)]
+        if not all(gather_object([all(map(Path.exists, paths))])):
             if self._as_newcomer:
                 return
             raise MismatchError(
-                f"{path.parent} lacks the state of a SparseDiLoCoCallback with this many ranks. "
+                f"{path.parent} lacks the state of a SparseDiLoCoCallback, or of some ranks. "
                 "Resume from another checkpoint, or pass as_newcomer=True to take only its weights"
             )
-        saved = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        if saved.get("version") != _VERSION:
+        files = [torch.load(each, "cpu", weights_only=True, mmap=True) for each in paths]
+        if (saved := files[0]).get("version") != _VERSION:
             raise MismatchError(f"{path} has version {saved.get('version')!r}, not {_VERSION}")
-        if not self.diloco.load_state_dict(saved["diloco"], as_newcomer=self._as_newcomer):
+        state = {key: value for each in files for key, value in each["diloco"].items()}
+        if not self.diloco.load_state_dict(state, as_newcomer=self._as_newcomer):
             return  # The checkpoint is another island's, and only it may send its local progress.
         for name, tensor in _changing_tensors(self._trainer.model).items():
-            tensor.copy_(saved["local"][name])
+            parts = [each["local"][name] for each in files]
+            shards.local(tensor).copy_(parts[0] if paths == [path] else shards.cut(parts, tensor))
         if self._wandb is not None and saved["wandb"]:
             self._wandb.load_state_dict(saved["wandb"])
 
@@ -361,13 +367,10 @@ def _held_out(trainer: Any, logs: Mapping[str, Any]) -> dict[str, float]:
 
 
 def _changing_tensors(model: nn.Module) -> Mapping[str, Tensor]:
-    """This rank's shards of the trainable parameters and the buffers. They are not copies."""
+    """The trainable parameters and the buffers."""
     shards.reshard([model])
-    return {
-        name: shards.local(tensor)
-        for name, tensor in naming.tensors(model).items()
-        if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
-    }
+    tensors = naming.tensors(model).items()
+    return {name: t for name, t in tensors if t.requires_grad or not isinstance(t, nn.Parameter)}
 
 
 def _reseed_sampler(loader: Any, island: str) -> bool:

@@ -3,6 +3,7 @@
 import copy
 import os
 import shutil
+import signal
 from functools import reduce
 from operator import or_
 from pathlib import Path
@@ -14,13 +15,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-from diloco_sparse import Bucket, MismatchError, SparseDiLoCo, Visible, shards
+from diloco_sparse import Bucket, FormatError, MismatchError, SparseDiLoCo, Visible, shards
 from diloco_sparse.compress import chunks
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.transport.base import Alone
 from diloco_sparse.transport.bucket_rounds import BucketTransport
 from tests.support.golden import GOLDEN, fingerprint, result_of
-from tests.support.islands import flat, nesterov, same_bits
+from tests.support.islands import flat, nesterov, same_bits, wait_for
 from tests.support.pinned_runs import pattern
 
 SHAPES = {"wide": (197, 67), "narrow": (130, 5), "vector": (301,), "lone": (1,), "cube": (2, 3, 5)}
@@ -91,6 +92,18 @@ class Site:
     def weights(self):
         return flat([*map(shards.whole, self.trained), self.model[0].seen])
 
+    def save(self):
+        """This rank's state, and the whole model."""
+        return copy.deepcopy((self.diloco.state_dict(), [*map(shards.whole, self.trained)]))
+
+    def load(self, saved):
+        """Take what each rank of an earlier site has saved."""
+        states, (weights, *_) = zip(*saved, strict=True)
+        for parameter, whole in zip(self.trained, weights, strict=True):
+            parameter.detach().copy_(self.place(whole))
+        assert self.diloco.load_state_dict(reduce(or_, states))
+        return self
+
     def state(self):
         state = self.diloco.state_dict()
         return next((part for key, part in state.items() if key[4:].isdigit()), state)
@@ -127,6 +140,7 @@ class World:
 def sites_end_with_equal_bits(world):
     cases = [
         {"inner": torch.optim.Adam},
+        {"inner": torch.optim.Adam, "shapes": {"flat": (20_011,)}},  # As ZeRO-3 would cut it.
         {"inner": torch.optim.Adam, "kinds": {"3": "ddp"}, "split": True, "fragment_sync_delay": 1},
         {"outer": nesterov, "kinds": {"2": "ddp", "3": "ddp"}, "compressor": "pulse"},
         {"outer": nesterov, "compressor": Visible(max_bytes=6000), "kinds": {"2": "ddp"}},
@@ -187,26 +201,46 @@ def any_site_joins_by_a_snapshot(world):
         assert same_bits(reader.weights(), weights)
 
 
-def a_site_comes_back_with_other_ranks_and_nothing_counts_twice(world):
-    """The anchor less the residual has moved by all that the site's rounds were given."""
-    url, plain = world.path(), {"outer": lambda p: torch.optim.SGD(p, 1.0), "name": "a"}
-    state = None
-    for turn, size in enumerate("2312"):
-        if world.size() == size:
-            site = world.site(url, start="other" if state else "start", **plain)
-            assert state is None or site.diloco.load_state_dict(state)
-            own = copy.deepcopy(site.train(5, first=4 * turn).leave().diloco.state_dict())
-        state = reduce(or_, gathered(own if world.size() == size else {}))
+PLAIN = {"outer": lambda parameters: torch.optim.SGD(parameters, 1.0), "name": "a"}
+
+
+def a_site_comes_back_with_other_ranks_and_loses_nothing(world):
+    """The anchor less the residual has moved by all steps, wherever in a round each life ended."""
+    url, saved, done = world.path(), None, 0
+    waiting, copies = {"sites": 2, "fragment_sync_delay": 1}, {"kinds": {"3": "ddp"}}
+    lives = ("2", 5, {}), ("3", 3, copies), ("2", 1, waiting), ("1", 2, {}), ("3", 3, {})
+    for size, steps, options in lives:
+        if own := world.size() == size:
+            site = world.site(url, start="other" if saved else "start", **PLAIN, **options)
+            own = (site.load(saved) if saved else site).train(steps, done).save()
+            assert bool(site.leave().state()["in_flight"]) == (options is waiting)
+        saved, done = list(filter(None, gathered(own))), done + steps
     if world.index == 0:
-        site = world.site(url, **plain)
+        site = world.site(url, **PLAIN)
         start = site.weights()[:-3]
-        with pytest.raises(MismatchError, match="2 ranks, not 1: merge all"):
-            site.diloco.load_state_dict({k: v for k, v in state.items() if k != "rank1"})
-        site.diloco.load_state_dict(state)
-        residual = flat(site.caught_up().state()["residual"].values())
-        moved = sum(flat(site.gradient(s, i) for i in range(10)) for s in range(16)) * 2**-10
-        assert site.diloco.round == 8 and residual.norm() > moved.norm() / 100
+        with pytest.raises(MismatchError, match="3 ranks, not 1: merge all"):
+            site.load(saved[:2])
+        for shapes in SHAPES | {"wide": (67, 197)}, SHAPES | {"wide": (198, 67)}, {"lone": (1,)}:
+            other = world.site(url, shapes=shapes, **PLAIN).diloco
+            with pytest.raises(FormatError, match="does not hold rows|malformed"):
+                other.load_state_dict(reduce(or_, (state for state, _ in saved)))
+        residual = flat(site.load(saved).caught_up().state()["residual"].values())
+        moved = sum(flat(site.gradient(s, i) for i in range(10)) for s in range(done)) * 2**-10
+        assert site.diloco.round == 7 and residual.norm() > moved.norm() / 100
         torch.testing.assert_close(site.weights()[:-3] - residual, start - moved, rtol=0, atol=1e-6)
+
+
+def an_update_that_was_taken_is_not_sent_again_by_other_ranks(world):
+    url, options = world.path(), {"fragment_sync_delay": 1, "drift": 0, **PLAIN}
+    if own := world.size() == "2":
+        own = (site := world.site(url, **options).train(3)).save()
+        assert site.state()["in_flight"]
+        wait_for(lambda: len([*url.glob("log/*-0")]) == 2)
+        site.leave()
+    saved = list(filter(None, gathered(own)))
+    if world.size() == "3":
+        taken = world.site(url, read_only=True, **options).caught_up().weights()
+        assert same_bits(world.site(url, **options).load(saved).finish().weights(), taken)
 
 
 def a_site_that_lags_keeps_its_residual_through_anothers_snapshot(world):
@@ -277,6 +311,26 @@ def stored_runs_go_on(world):
         assert url != paired or fingerprint(site.weights()) == result_of("bucket-v3-paired")
         weights = site.train(2).finish().weights()
         assert same_bits(world.site(url, "new", **options).caught_up().leave().weights(), weights)
+
+
+def life(folder, name, rank, size, steps, killed_after=None):
+    """A rank of a site that has a world of its own, and goes on from its checkpoint if any."""
+    chunks.CHUNK = 4096
+    dist.init_process_group("gloo", f"file://{folder}/{name}{size}", rank=rank, world_size=size)
+    mesh = DeviceMesh("cpu", list(range(size))) if size > 1 else None
+    options = {"sites": 2, "inner": torch.optim.Adam, "fragment_sync_delay": 1}
+    site = Site(folder / "bucket", name, mesh, **options)
+    if saved := sorted(folder.glob(f"{name}-*.pt")):
+        site.load(map(torch.load, saved))
+    site.train(steps)
+    if killed_after:
+        torch.save(site.save(), folder / f"{name}-{rank}.pt")
+        site.train(killed_after, steps), dist.barrier()
+        os.kill(os.getpid(), signal.SIGKILL)
+    contributors = [report.contributors for report in site.finish().reports]
+    torch.save((site.weights(), contributors), folder / f"end-{name}-{rank}")
+    dist.barrier()
+    os._exit(0)
 
 
 def run(index, folder, scenario):

@@ -52,6 +52,15 @@ def test_sites_end_with_a_local_runs_bits_and_the_bucket_gives_them_too(
 
 @pytest.mark.process
 @pytest.mark.slow
+def test_a_site_of_one_rank_trains_with_one_under_fsdp(cli, background, tiny):
+    east = background("run", *tiny, "rounds=3", "ranks=2", "parallel=fsdp", *site("east"))
+    cli("run", *tiny, "rounds=3", *site("west"))
+    east.assert_exits_with(0)
+    assert digest("runs/test/east") == digest("runs/test/west")
+
+
+@pytest.mark.process
+@pytest.mark.slow
 def test_a_site_is_added_and_one_comes_back_without_its_disk(cli, background, tiny):
     common = ["run", *tiny, "rounds=100000", "eval_every=100000", "balance_steps=true"]
     common += ["inner.schedule=cosine", "site.snapshot_every=5", "site.min_islands=1"]

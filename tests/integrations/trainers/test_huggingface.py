@@ -186,6 +186,23 @@ def test_ranks_of_one_model_cannot_pass_for_islands(processes, tiny, tmp_path):
         assert all("world_size=2" in refusal for refusal in refusals)
 
 
+@pytest.mark.slow
+def test_sites_swap_their_numbers_of_ranks_in_a_resume(processes, tiny, tmp_path):
+    def run(lone, pair, **options):
+        options |= {"lighthouse": "", "bucket": True, "model": tiny, "max_steps": 10}
+        home = options | {"name": pair, "port": free_port()}
+        ranks = options | {"name": lone}, home | {"rank": 0}, home | {"rank": 1}
+        return processes("train", tmp_path, *ranks)
+
+    assert len({rank.weights for rank in run("east", "west")}) == 1
+    for later in tmp_path.glob("*/checkpoint-[18]*"):
+        shutil.rmtree(later)
+    shutil.rmtree(tmp_path / "bucket")
+    resumed = run("west", "east", resume=True)
+    assert len({rank.weights for rank in resumed}) == 1
+    assert {(rank.reports[0].round, rank.reports[0].healed) for rank in resumed} == {(2, None)}
+
+
 @pytest.mark.lighthouse
 def test_islands_of_two_ddp_ranks_end_identical_and_resume(processes, tiny, tmp_path):
     def run(**options):
