@@ -21,11 +21,13 @@ _VLLM_START = (
 )
 
 
-def require_version(engine: str, oldest: tuple[int, int]) -> None:
+def require_version(engine: str, oldest: tuple[int, int], newest: tuple[int, ...] = ()) -> None:
     """Check the copy of the engine that runs in this process."""
     found = getattr(sys.modules.get(engine), "__version__", None)
-    if found and tuple(map(int, re.findall(r"\d+", found))) < oldest:
-        raise ValueError(f"{engine} {found} is too old: install {oldest[0]}.{oldest[1]} or later")
+    series = tuple(map(int, re.findall(r"\d+", found)))[:2] if found else oldest
+    if not oldest <= series <= (newest or series):
+        later = f"up to {newest[0]}.{newest[1]}" if newest else "or later"
+        raise ValueError(f"{engine} {found} cannot follow: install {oldest[0]}.{oldest[1]} {later}")
 
 
 class ServerError(DiLoCoError):

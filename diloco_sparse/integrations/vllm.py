@@ -18,7 +18,7 @@ if TYPE_CHECKING:  # Importing `patches` loads numba, which keeps some workers f
     from diloco_sparse.patches.targets import Changed
 
 WORKER_EXTENSION = f"{__name__}.WorkerExtension"
-OLDEST, _OLDEST_IN_PLACE = (0, 32), (0, 35)
+OLDEST, _OLDEST_IN_PLACE, NEWEST = (0, 32), (0, 35), (0, 36)
 Mode = Literal["sparse", "whole", "reload"]
 _PATCH_HOOK = "vllm.model_executor.model_loader.checkpoint_weight_patch"
 _CALL_BYTES = 2**28
@@ -42,7 +42,7 @@ class Loader:
     def __init__(self, llm: Any, *, mode: Mode = "reload") -> None:
         if mode not in get_args(Mode):
             raise ValueError(f"mode must be one of {get_args(Mode)}, not {mode!r}")
-        require_version("vllm", OLDEST if mode == "reload" else _OLDEST_IN_PLACE)
+        require_version("vllm", OLDEST if mode == "reload" else _OLDEST_IN_PLACE, NEWEST)
         self._llm, self._mode = llm, mode
         self._tensors: dict[str, Tensor] = {}
         """References to all of the follower's tensors, which its first call lists."""

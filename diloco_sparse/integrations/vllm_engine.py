@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 from vllm.distributed.weight_transfer import base
 
 from diloco_sparse.integrations.engines import require_version
-from diloco_sparse.integrations.vllm import OLDEST, repack_head, require_reloadable
+from diloco_sparse.integrations.vllm import NEWEST, OLDEST, repack_head, require_reloadable
 
-require_version("vllm", OLDEST)  # A server that names this backend imports it as it starts.
+require_version("vllm", OLDEST, NEWEST)  # A server with this backend imports it as it starts.
 
 
 @dataclass
@@ -37,6 +37,11 @@ class FolderEngine(base.WeightTransferEngine):  # type: ignore[misc]
     init_info_cls, update_info_cls = InitInfo, UpdateInfo
     supports_draft_weight_update = False
 
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        start = Path(self.model_config.model)
+        self._shapes = _shapes(start) if (start / "publication.json").exists() else None
+
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         require_reloadable(self.model, self.vllm_config)
         _read(Path(init_info.folder, "publication.json"))
@@ -46,6 +51,9 @@ class FolderEngine(base.WeightTransferEngine):  # type: ignore[misc]
         for key in config.keys() & {"quantization_config", "tie_word_embeddings"}:
             if bool(config[key]) != bool(getattr(self.model_config.hf_config, key, None)):
                 raise ValueError(f"vLLM has another {key}; restart it on {init_info.folder}")
+        # vLLM would skip a missing tensor, cut a larger one, and fail halfway at a smaller one.
+        if self._shapes and self._shapes != _shapes(Path(init_info.folder)):
+            raise ValueError(f"vLLM has other tensors or shapes; restart it on {init_info.folder}")
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         from vllm.model_executor.model_loader.reload.inplace import reload_weights
@@ -66,6 +74,10 @@ class FolderEngine(base.WeightTransferEngine):  # type: ignore[misc]
         """There is nothing to release, and nothing to do around a reload."""
 
     start_weight_update = finish_weight_update = shutdown
+
+
+def _shapes(folder: Path) -> dict[str, object]:
+    return {name: tensor.shape for name, tensor in load_file(folder / "model.safetensors").items()}
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -232,14 +232,19 @@ def test_vllm_names_its_extension_and_its_modes():
         vllm.Loader(LLM(), mode="dense")
 
 
-def test_old_engines_are_refused(monkeypatch):
+def test_engines_of_other_versions_are_refused(monkeypatch):
     for name, version in ("vllm", "0.32.0+cpu"), ("sglang", "0.5.23"):
         monkeypatch.setitem(sys.modules, name, SimpleNamespace(__version__=version))
     vllm.Loader(LLM())
-    with pytest.raises(ValueError, match=r"too old: install 0\.35 or later"):
+    with pytest.raises(ValueError, match=r"0\.32\.0\+cpu cannot follow: install 0\.35 up to 0\.36"):
         vllm.Loader(LLM(), mode="sparse")
-    with pytest.raises(ValueError, match=r"too old: install 1\.0 or later"):
+    with pytest.raises(ValueError, match=r"install 1\.0 or later"):
         sglang.Loader(SGLang())
+    sys.modules["vllm"].__version__ = "0.36.2rc1"
+    vllm.Loader(LLM())
+    sys.modules["vllm"].__version__ = "0.37.0"
+    with pytest.raises(ValueError, match=r"install 0\.32 up to 0\.36"):
+        vllm.Loader(LLM())
 
 
 def test_caches_that_cannot_be_emptied_are_refused(tmp_path, monkeypatch):

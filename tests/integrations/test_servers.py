@@ -23,7 +23,8 @@ class Base:
     """What the plug-in inherits from vLLM's `WeightTransferEngine`."""
 
     def __init__(self, model):
-        self.model, self.model_config = model, SimpleNamespace(hf_config=model.config)
+        self.model = model
+        self.model_config = SimpleNamespace(hf_config=model.config, model="served")
         self.vllm_config = SimpleNamespace(kv_transfer_config=None)
 
     def parse_init_info(self, info):
@@ -186,6 +187,16 @@ def test_vllm_is_not_given_tensors_that_it_would_misread(server, key):
     publish()
     setattr(server.model.config, key, not getattr(server.model.config, key, None))
     assert f"vLLM has another {key}; restart it" in follow(server, "--vllm").stderr
+    assert "/pause" not in server.log
+
+
+def test_vllm_is_not_paused_for_tensors_of_other_shapes(server):
+    with Publisher("store") as publisher:
+        publisher.publish(llama())
+        publisher.flush(), Follower("store", "served").update()
+        server.engine = type(server.engine)(server.model)  # It starts on the followed folder.
+        publisher.publish(llama(vocab_size=128))
+    assert "other tensors or shapes; restart it" in follow(server, "--vllm").stderr
     assert "/pause" not in server.log
 
 
