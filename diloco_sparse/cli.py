@@ -3,6 +3,7 @@
 import signal
 import time
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +13,7 @@ from rich.console import Console
 from diloco_sparse.errors import FormatError, InputError, StoreError
 from diloco_sparse.integrations.engines import ServerError, Sglang, Vllm, serve
 from diloco_sparse.keys import followers_key, load_key, require_key, write_key
-from diloco_sparse.patches import Follower, files
+from diloco_sparse.patches import Follower, Store, files
 from diloco_sparse.status import show_status
 
 app = typer.Typer()
@@ -32,10 +33,20 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 @app.command()
 def status(
-    url: Annotated[str, typer.Argument(help="The run's site.bucket.")], key: Key = None
+    url: Annotated[str, typer.Argument(help="A run's bucket, or a store of weights.")],
+    key: Key = None,
 ) -> None:
-    """Show a run's round, its sites and the time left, from its bucket."""
-    show_status(url, load_key(key), plain_console())
+    """Show a run's round, its sites and the time left, or a store's newest publication."""
+    secret, console = load_key(key), plain_console()
+    try:
+        show_status(url, secret, console)
+    except InputError:
+        is_there = "://" in url or Path(url).expanduser().is_dir()  # A missing folder is not made.
+        if not (found := is_there and Store(url, secret).status()):
+            raise
+        console.print(f"newest   publication {found.newest.number}, of step {found.newest.step}")
+        console.print(f"age      {timedelta(seconds=round(found.age))}")
+        console.print(f"state    the run {'has ended' if found.ended else 'has not ended'}")
 
 
 @app.command()
@@ -61,6 +72,7 @@ def follow(
     once: Annotated[bool, typer.Option("--once", help="Update once, and exit.")] = False,
     every: Annotated[float, typer.Option(min=0.01, help="Seconds between polls.")] = 5,
     to: Annotated[int | None, typer.Option(min=1, help="Go to this number, and exit.")] = None,
+    wait_for: Annotated[int | None, typer.Option(min=0, help="First wait for this step.")] = None,
     key: Key = None,
     vllm: Annotated[str | None, typer.Option(metavar="URL", help="Update a vLLM server.")] = None,
     sglang: Annotated[str | None, typer.Option(metavar="URL", help="Or an SGLang server.")] = None,
@@ -76,6 +88,8 @@ def follow(
     if server is not None:
         with suppress(ServerError):
             server.version()  # This resumes one that was left paused, even if the store is down.
+    if wait_for is not None:
+        follower.wait_for(wait_for)
 
     def update() -> str | None:
         """Update the folder while the server goes on serving, and only then have it load."""

@@ -21,7 +21,7 @@ class ExchangeError(DiLoCoError):
 
 
 class WaitTimeoutError(DiLoCoError):
-    """A round did not commit within `max_wait`. The state is consistent and can be saved."""
+    """A round did not commit or was not published in time. The state can still be saved."""
 
 
 class StoreError(DiLoCoError):

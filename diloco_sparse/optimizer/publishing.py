@@ -76,6 +76,9 @@ class Publishing:
         wait(self._island.guard.readers)  # The first rank may still need this one's parts.
         for publisher in self.publishers:
             publisher.flush()
+            last = publisher.newest(run or PENDING) if self._ranks.rank == 0 else None
+            if last is not None and last.step == round:
+                publisher.finish(last)
 
     def _is_behind(self, round: int, run: str, publisher: Publisher) -> bool:
         newest = publisher.newest(run)

@@ -1,7 +1,9 @@
 """`Follower`, which keeps an inference worker's weights current from a store."""
 
 import logging
+import math
 import os
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from functools import lru_cache, partial
@@ -9,9 +11,9 @@ from pathlib import Path
 
 from torch import nn
 
-from diloco_sparse.errors import FormatError, MismatchError, StoreError
+from diloco_sparse.errors import FormatError, MismatchError, StoreError, WaitTimeoutError
 from diloco_sparse.keys import KeySource, load_key
-from diloco_sparse.patches import targets
+from diloco_sparse.patches import publications, targets
 from diloco_sparse.patches.files import Files
 from diloco_sparse.patches.publications import Item, Listing, Manifest, Publication, Store, furthest
 from diloco_sparse.patches.targets import Changed, ItemError, Step, blaming
@@ -79,6 +81,24 @@ class Follower:
         """
         with self._target.updating():
             return self._update(to)
+
+    def wait_for(self, step: int, timeout: float = math.inf) -> Publication:
+        """Update until the target holds this step or a later one. An island's step is its round.
+
+        It raises `WaitTimeoutError` after `timeout` seconds, or if the run ends before that step.
+        """
+        deadline, pause = time.monotonic() + timeout, 0.05
+        while (held := self.update()) is None or held.step < step:
+            if (status := self.status()) and status.ended and status.newest.step < step:
+                raise WaitTimeoutError(f"the run ended at step {status.newest.step}, before {step}")
+            if time.monotonic() >= deadline:
+                raise WaitTimeoutError(f"step {step} was not published within {timeout:g} s")
+            time.sleep(pause := min(pause * 1.2, 1))
+        return held
+
+    def status(self) -> publications.Status | None:
+        """The `newest` publication, if any, its `age` in seconds, and whether the run `ended`."""
+        return self._store.status()
 
     def verify(self) -> None:
         """Read the target, and raise `MismatchError` unless it still holds its publication.

@@ -2,19 +2,22 @@
 
 versions/000000000007           a manifest; writing it is what publishes version 7
 data/000000000007-<random>      a patch, a snapshot or the other files, uploaded before the manifest
+ended                           names the publication with which the run has ended
 owner                           the run of a store of version 1, whose manifests name none
 """
 
 import re
 import secrets
+import time
 from collections.abc import Container
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
-from diloco_sparse.errors import FormatError
+from diloco_sparse.errors import FormatError, MismatchError
 from diloco_sparse.patches.files import Files
 from diloco_sparse.patches.format import Patch, Record, unwrap
 from diloco_sparse.patches.tensors import spool
@@ -39,6 +42,12 @@ class Publication:
     """The trainer's own count, which falls when it resumes from an older checkpoint."""
     digest: str
     """The digest of the weights, in hexadecimal."""
+
+
+class Status(NamedTuple):
+    newest: Publication
+    age: float
+    ended: bool
 
 
 class Item(Record, frozen=True):
@@ -111,6 +120,22 @@ class Store:
         newest = max(listed, default=0)
         best = furthest(listed, newest, None, {item for item in items if item.path not in stored})
         return best[0] if best and best[0].number == newest else None
+
+    def status(self) -> Status | None:
+        if not (listed := self.manifests()):
+            return None
+        if isinstance(newest := listed[max(listed)], FormatError):
+            raise newest
+        times = (meta["last_modified"].timestamp() for meta in self.objects.listing("versions"))
+        age, ended = max(time.time() - max(times, default=0), 0), False
+        # The mark of an earlier publication is out of place, as the run has gone on since.
+        with suppress(FileNotFoundError, FormatError, MismatchError):
+            ended = bytes(self._read("ended", "ended", newest.number)) == pack([1, newest.digest])
+        return Status(newest.publication, age, ended)
+
+    def end_with(self, last: Publication) -> None:
+        mark, place = pack([1, bytes.fromhex(last.digest)]), _message_id("ended", last.number)
+        self.objects.upload("ended", envelope.wrap(mark, place, self.key).data)
 
     def upload(self, number: int, data: memoryview, base: bytes | None, result: bytes) -> Item:
         """Upload an object. Another try takes the same path, and so leaves no orphan."""

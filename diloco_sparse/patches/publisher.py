@@ -166,6 +166,12 @@ class Publisher(AbstractContextManager["Publisher"]):
             self._wake().result()
         return self._last
 
+    def finish(self, last: Publication | None = None) -> None:
+        """Flush, and tell followers that the run has ended with `last`, by default this one's."""
+        own = self.flush()
+        if last := last or own:
+            self._store.end_with(last)
+
     def newest(self, run: str) -> Publication | None:
         """The store's newest publication, or None unless a new follower could get it for `run`."""
         self._last_seen = self._last_seen or 0

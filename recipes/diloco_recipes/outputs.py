@@ -252,6 +252,10 @@ class IslandPublisher(Publisher):
     def newest(self, run: str) -> Publication | None:
         return super().newest(self._earlier_id or run)
 
+    def finish(self, last: Publication | None = None) -> None:
+        with self._halt.deferring():
+            super().finish(last)
+
     def flush(self) -> Publication | None:
         with self._halt.deferring():
             return super().flush()
