@@ -33,8 +33,7 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 @app.command()
 def status(
-    url: Annotated[str, typer.Argument(help="A run's bucket, or a store of weights.")],
-    key: Key = None,
+    url: Annotated[str, typer.Argument(help="A bucket, or a store of weights.")], key: Key = None
 ) -> None:
     """Show a run's round, its sites and the time left, or a store's newest publication."""
     secret, console = load_key(key), plain_console()

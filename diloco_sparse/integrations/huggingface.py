@@ -74,6 +74,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._on_round, self._options = options.pop("on_round", None), options
         self._as_newcomer, self._attached = as_newcomer, ExitStack()
         self._publisher = publish
+        self._wandb: Any = None
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any] | None) -> Self:
@@ -105,12 +106,13 @@ class SparseDiLoCoCallback(TrainerCallback):
             )
         # The Trainer hides its DDP wrapper, so `SparseDiLoCo` cannot make this check itself.
         shards.require_one_island(self.diloco.ranks, args.world_size)
-        self._wandb = None
+        self._publisher = self._as_publisher(self._publisher) if self._publisher else None
         if args.process_index == 0 and getattr(sys.modules.get("wandb"), "run", None) is not None:
             from diloco_sparse.integrations.wandb import WandbCallback
 
             self._wandb = WandbCallback(steps_per_round=self._sync_every)
             self._wandb.record_settings(self.diloco.settings)
+            self._wandb.publisher = self._publisher
         self._file = f"diloco_sparse-{args.process_index}-of-{args.world_size}.pt"
         if checkpoint:
             self._resume(Path(checkpoint, self._file))
@@ -119,7 +121,6 @@ class SparseDiLoCoCallback(TrainerCallback):
         self.on_step_begin(args, state)
         self.diloco.catch_up()
         if self._publisher is not None:
-            self._publisher = self._as_publisher(self._publisher)
             self.diloco.publish_to(self._publisher)
         own = {"name": self.diloco.name, "model": getattr(parts["model"], "name_or_path", "")}
         own |= {"learning_rate": args.learning_rate, "max_steps": state.max_steps}
@@ -134,13 +135,14 @@ class SparseDiLoCoCallback(TrainerCallback):
         self.diloco.plan(left := max(state.max_steps - state.global_step, 0), batch_size)
         self.diloco.overlapping = left > self._options["fragment_sync_delay"] + 1
 
-    def on_evaluate(self, *_: Any, **parts: Any) -> None:
-        if self._wandb is not None:
-            self._wandb.log({k: v for k, v in parts["metrics"].items() if k.endswith("_loss")})
-
     def on_log(self, *_: Any, **parts: Any) -> None:
-        if isinstance(self._manager, Bucket) and "loss" in parts["logs"]:
-            self._manager.note(loss=float(parts["logs"]["loss"]))
+        logs = {key: value for key, value in parts["logs"].items() if value is not None}
+        if isinstance(self._manager, Bucket):
+            self._manager.note(**{key: logs[key] for key in logs.keys() & {"loss", "reward"}})
+        if self._wandb is not None:
+            reward = {"train_reward": logs["reward"]} if "reward" in logs else {}
+            losses = {k: v for k, v in logs.items() if k.endswith("_loss") and k != "train_loss"}
+            self._wandb.log(reward | losses | _held_out(self._trainer, logs))
         if hasattr(self, "diloco") and (figure := _held_out(self._trainer, parts["logs"])):
             self._record("evaluation", round=self.diloco.round, **figure)
             if isinstance(self._manager, Bucket):
@@ -200,6 +202,8 @@ class SparseDiLoCoCallback(TrainerCallback):
         if not self._finished and (is_last_step or "train_runtime" in parts.get("logs", ())):
             self._finished = True
             self.diloco.finish()
+            if self._wandb is not None:
+                self._wandb.count_patches()
         all_stock = all(getattr(each, event).__module__.startswith(_STOCK) for each in callbacks)
         with ExitStack() as stack:
             if not (all_stock or self._in_step or self._finished):

@@ -4,12 +4,15 @@ import logging
 import os
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import wandb
 
-from diloco_sparse import RoundReport
+from diloco_sparse import DiLoCoError, Publisher, RoundReport
 from diloco_sparse.integrations import byte_totals
+from diloco_sparse.patches.publications import readable
+from diloco_sparse.store import start_daemon
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +53,9 @@ class WandbCallback:
             raise ValueError("no wandb run is active: call start_run() or wandb.init() first")
         self._run, self._steps_per_round = run, steps_per_round
         self._totals = {"round": 0, **byte_totals([])}
+        self.publisher: Publisher | None = None
+        """With one, `log` adds `patch_bytes`: all that a follower has had to download."""
+        self._patches: dict[int, int] = {}
         self._open_row: int | None = None
         self._last_round, self._blocked = time.monotonic(), 0.0
         for metrics, axis in {"diloco/*": _STEP, "by_step/*": _STEP, "by_bytes/*": _BYTES}.items():
@@ -67,6 +73,7 @@ class WandbCallback:
         if not report.committed:
             return
         self.flush()
+        start_daemon(self.count_patches)
         self._totals["round"] = report.round
         elapsed, self._last_round = time.monotonic() - self._last_round, time.monotonic()
         sync_share, self._blocked = self._blocked / max(elapsed, self._blocked, 1e-9), 0.0
@@ -77,7 +84,15 @@ class WandbCallback:
 
     def log(self, metrics: Mapping[str, float]) -> None:
         """Log each value at the last round, once against steps and once against bytes."""
+        if self.publisher is not None:
+            metrics = {**metrics, "patch_bytes": sum(self._patches.values())}
         self._write({f"by_{x}/{key}": metrics[key] for x in ("step", "bytes") for key in metrics})
+
+    def count_patches(self) -> None:
+        """Update `patch_bytes` now. Each round does so in the background."""
+        with suppress(DiLoCoError):  # The publisher reports what is wrong with its store.
+            listed = readable(self.publisher.store.manifests()) if self.publisher else []
+            self._patches |= {m.step: min(item.size for item in m.items) for m in listed if m.step}
 
     def flush(self) -> None:
         """Commit the last round's row now. Otherwise it goes out with the trainer's next row."""
@@ -85,12 +100,13 @@ class WandbCallback:
             self._run.log({}, commit=True)
         self._open_row = None
 
-    def state_dict(self) -> dict[str, int]:
+    def state_dict(self) -> dict[str, Any]:
         """The running totals. Save them with a checkpoint, and they go on after a resume."""
-        return dict(self._totals)
+        return self._totals | {"patches": dict(self._patches)}
 
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._totals = {key: state[key] for key in self._totals}
+        self._patches = dict(state.get("patches", {}))
 
     def _write(self, row: dict[str, float]) -> None:
         axes = self._totals | {"step": self._totals["round"] * self._steps_per_round}
@@ -106,7 +122,8 @@ def comparison_view(entity: str, project: str, metric: str = "loss") -> Any:
     from wandb_workspaces.workspaces import Config, RunsetSettings, Section, Workspace
 
     def plot(y: str, x: str = _STEP) -> LinePlot:
-        return LinePlot(title=y, x=x, y=[y], log_x=x == _BYTES, log_y=y == _BYTES)
+        lines = [y, "by_step/patch_bytes"] if (y, metric) == (_BYTES, "reward") else [y]
+        return LinePlot(title=y, x=x, y=lines, log_x=x == _BYTES, log_y=y == _BYTES)
 
     panels = {
         "Result": [

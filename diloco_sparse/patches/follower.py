@@ -1,7 +1,6 @@
 """`Follower`, which keeps an inference worker's weights current from a store."""
 
 import logging
-import math
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -82,15 +81,15 @@ class Follower:
         with self._target.updating():
             return self._update(to)
 
-    def wait_for(self, step: int, timeout: float = math.inf) -> Publication:
+    def wait_for(self, step: int, timeout: float = float("inf")) -> Publication:
         """Update until the target holds this step or a later one. An island's step is its round.
 
-        It raises `WaitTimeoutError` after `timeout` seconds, or if the run ends before that step.
+        Raises `WaitTimeoutError` after `timeout` seconds, and `StoreError` if the run ends first.
         """
         deadline, pause = time.monotonic() + timeout, 0.05
         while (held := self.update()) is None or held.step < step:
             if (status := self.status()) and status.ended and status.newest.step < step:
-                raise WaitTimeoutError(f"the run ended at step {status.newest.step}, before {step}")
+                raise StoreError(f"the run ended at step {status.newest.step}, before step {step}")
             if time.monotonic() >= deadline:
                 raise WaitTimeoutError(f"step {step} was not published within {timeout:g} s")
             time.sleep(pause := min(pause * 1.2, 1))

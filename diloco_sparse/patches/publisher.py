@@ -88,7 +88,7 @@ class Publisher(AbstractContextManager["Publisher"]):
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise ValueError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}")
         given = read_files(Path(files).expanduser()) if files else {}
-        self._store = store = Store(url, None, store_options)
+        self.store = store = Store(url, None, store_options)
         if (secret := require_key(key, store.name)) is not None:
             store.key = followers_key(secret)
             if any(secret.hex().encode() in data for data in given.values()):
@@ -167,19 +167,18 @@ class Publisher(AbstractContextManager["Publisher"]):
         return self._last
 
     def finish(self, last: Publication | None = None) -> None:
-        """Flush, and tell followers that the run has ended with `last`, by default this one's."""
-        own = self.flush()
-        if last := last or own:
-            self._store.end_with(last)
+        """Tell followers that the run has ended with `last`, or else with what `flush` returns."""
+        if last := last or self.flush():
+            self.store.end_with(last)
 
     def newest(self, run: str) -> Publication | None:
         """The store's newest publication, or None unless a new follower could get it for `run`."""
         self._last_seen = self._last_seen or 0
         with suppress(DiLoCoError, FileNotFoundError):
-            listed = self._store.manifests()
+            listed = self.store.manifests()
             self._last_seen = max(listed, default=0)
-            if run == PENDING or self._store.owner(listed) in (None, run):
-                return head.publication if (head := self._store.head(listed)) else None
+            if run == PENDING or self.store.owner(listed) in (None, run):
+                return head.publication if (head := self.store.head(listed)) else None
         return None
 
     def keep_exact(self, parameters: Iterable[Tensor]) -> None:
@@ -233,7 +232,7 @@ class Publisher(AbstractContextManager["Publisher"]):
     def _write(self, old: Weights | None, new: Weights, objects: Objects) -> bytes:
         """Add an object, and return its result's digest."""
         encoder = Encoder(old, new, mirror=None if new is self._copy else self._copy)
-        with closing(encoder.frames(self._store.key)) as frames:
+        with closing(encoder.frames(self.store.key)) as frames:
             try:
                 data = spool(frames)
             except StoreError:
@@ -279,13 +278,13 @@ class Publisher(AbstractContextManager["Publisher"]):
 
     def _upload(self, version: _Version) -> bool:
         """Publish a version, or return False if another publisher took its number first."""
-        listed = self._store.manifests()
+        listed = self.store.manifests()
         newest = max(listed, default=0)
         self._last_seen = newest if self._last_seen is None else self._last_seen
-        if version.run == PENDING and self._store.owner(listed):
+        if version.run == PENDING and self.store.owner(listed):
             return True
         self._require_owner(listed, version.run)
-        head = self._store.head(listed)
+        head = self.store.head(listed)
         files = head.files if head else None
         same_files = (files and files.base) == publications.files_digest(version.files)
         if head is not None:
@@ -310,14 +309,14 @@ class Publisher(AbstractContextManager["Publisher"]):
         earlier, has_snapshot = publications.readable(listed), None in bases
         if has_snapshot:  # The store may have room for no more snapshots than are to be kept.
             self._prune(earlier, max(self._keep - 1, 1))
-        items = [self._store.upload(number, version.objects[b], b, version.digest) for b in bases]
+        items = [self.store.upload(number, version.objects[b], b, version.digest) for b in bases]
         if has_snapshot or not same_files:  # Pruning takes all that is older than a snapshot.
-            files = self._store.upload_files(number, version.files) if version.files else None
+            files = self.store.upload_files(number, version.files) if version.files else None
         run = None if version.run == PENDING else version.run
         manifest = Manifest(VERSION, number, version.step, version.digest, tuple(items), run, files)
-        if not self._store.claim(manifest):
+        if not self.store.claim(manifest):
             for item in items:
-                self._store.objects.delete(item.path)
+                self.store.objects.delete(item.path)
             return False
         self._last = manifest.publication
         if has_snapshot:
@@ -329,10 +328,10 @@ class Publisher(AbstractContextManager["Publisher"]):
 
         A rival that passes this check at the same time loses the race for the next number.
         """
-        owner, is_named = self._store.owner(listed), run != self._unnamed_run
+        owner, is_named = self.store.owner(listed), run != self._unnamed_run
         if owner != run and (owner or (listed and not is_named)):
             raise MismatchError(
-                f"{self._store.name} belongs to another run: {owner or 'one with no name'}, and "
+                f"{self.store.name} belongs to another run: {owner or 'one with no name'}, and "
                 f"these weights {f'are of run {run}' if is_named else 'name no run'}. Give each "
                 "run a folder or a prefix of its own, or empty this one. If they do continue that "
                 f"run, call publish(..., run={owner or 'NAME'!r})"
@@ -340,6 +339,6 @@ class Publisher(AbstractContextManager["Publisher"]):
 
     def _prune(self, manifests: list[Manifest], keep: int) -> None:
         try:
-            self._store.prune(manifests, keep)
+            self.store.prune(manifests, keep)
         except StoreError as error:
             logger.warning("old publications could not be deleted: %s", error)

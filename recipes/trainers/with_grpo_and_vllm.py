@@ -1,0 +1,68 @@
+r"""The whole loop of RL: two sites of TRL's GRPOTrainer meet in a bucket, and vLLM follows them.
+
+python with_grpo_and_vllm.py runs/rl/bucket runs/rl/weights east &
+python with_grpo_and_vllm.py runs/rl/bucket runs/rl/weights west &
+diloco-sparse follow runs/rl/weights runs/rl/served --wait-for 0 --once
+VLLM_SERVER_DEV_MODE=1 vllm serve runs/rl/served --host 127.0.0.1 --port 8000 \
+    --weight-transfer-config '{"backend": "diloco_sparse"}' &
+diloco-sparse follow runs/rl/weights runs/rl/served --vllm 127.0.0.1:8000
+
+Across machines, give two URLs such as s3://bucket/run and s3://bucket/weights, and set
+$DILOCO_SPARSE_KEY_FILE: to the run's key at the sites, and to the followers' key at the server.
+`diloco-sparse status` reads either URL. With a wandb login, `by_bytes/held_out_reward` is charted
+as the run goes on, and without one the runs are kept offline.
+"""
+
+import argparse
+
+import torch
+from datasets import Dataset
+from trl import GRPOConfig, GRPOTrainer
+
+from diloco_sparse import Bucket
+from diloco_sparse.integrations.huggingface import SparseDiLoCoCallback
+from diloco_sparse.integrations.wandb import start_run
+
+
+def digits(completions: list[str], **_: object) -> list[float]:
+    """A toy reward: the share of an answer's characters that are digits."""
+    return [sum(map(str.isdigit, text)) / max(len(text), 1) for text in completions]
+
+
+parser = argparse.ArgumentParser()
+parser.add_argument("bucket", help="a folder or a URL, where the sites meet")
+parser.add_argument("store", help="another, where the weights are published")
+parser.add_argument("name", help="this site's")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--lr", type=float, default=1e-6)
+args = parser.parse_args()
+
+prompts = Dataset.from_dict({"prompt": [f"After {number} comes" for number in range(1000)]})
+data = prompts.train_test_split(16, seed=0)
+
+config = GRPOConfig(
+    f"runs/rl/{args.name}",
+    max_steps=24,
+    learning_rate=args.lr,
+    max_completion_length=4,
+    per_device_train_batch_size=32,
+    per_device_eval_batch_size=32,
+    model_init_kwargs={"dtype": torch.float32},
+    bf16=torch.cuda.is_available(),
+    eval_strategy="steps",
+    eval_steps=8,
+    eval_on_start=True,
+    logging_steps=4,
+    report_to="wandb",
+)
+bucket = Bucket(args.bucket, min_islands=2)
+callback = SparseDiLoCoCallback(bucket, sync_every=4, name=args.name, publish=args.store)
+with start_run(project="grpo-and-vllm", name=args.name):
+    GRPOTrainer(
+        args.model,
+        digits,
+        config,
+        train_dataset=data["train"],
+        eval_dataset=data["test"],
+        callbacks=[callback],
+    ).train()
