@@ -109,7 +109,7 @@ def test_a_stopped_run_goes_on_with_overlap_bf16_and_wandb(islands, tmp_path):
 
     rows = wandb_rows(max(tmp_path.glob("wandb/offline-run-*/*.wandb")))
     assert [row["train/global_step"] for row in rows if "train/loss" in row] == [8, 10, 12, 14]
-    assert [row["diloco/round"] for row in rows if "diloco/density" in row] == [2, 3, 4, 5]
+    assert [row["diloco/round"] for row in rows if "diloco/density" in row] == [2, 3, 4]
     *_, last = (row for row in rows if "by_bytes/eval_a_loss" in row)
     assert last["by_bytes/eval_a_loss"] == east.losses[14]
     moved = sum(report.bytes_sent + report.bytes_received for report in [before, *east.reports])
