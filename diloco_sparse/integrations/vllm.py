@@ -171,9 +171,9 @@ def require_reloadable(model: Any, config: Any) -> None:
 
 def register() -> None:
     """vLLM calls this as a plug-in, which gives it the weight-transfer backend `diloco_sparse`."""
-    from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory as Factory
+    with suppress(ImportError, ValueError):  # An old vLLM has no backends, and any may call twice.
+        from vllm.distributed.weight_transfer.factory import WeightTransferEngineFactory as Factory
 
-    with suppress(ValueError):  # vLLM may call a plug-in twice.
         Factory.register_engine("diloco_sparse", f"{__package__}.vllm_engine", "FolderEngine")
 
 

@@ -45,15 +45,11 @@ class FolderEngine(base.WeightTransferEngine):  # type: ignore[misc]
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         require_reloadable(self.model, self.vllm_config)
         _read(Path(init_info.folder, "publication.json"))
-        path = Path(init_info.folder, "config.json")
-        config = {"quantization_config": None} | (_read(path) if path.exists() else {})
-        # With other values of these, vLLM would misread the tensors without an error.
-        for key in config.keys() & {"quantization_config", "tie_word_embeddings"}:
-            if bool(config[key]) != bool(getattr(self.model_config.hf_config, key, None)):
-                raise ValueError(f"vLLM has another {key}; restart it on {init_info.folder}")
         # vLLM would skip a missing tensor, cut a larger one, and fail halfway at a smaller one.
-        if self._shapes and self._shapes != _shapes(Path(init_info.folder)):
-            raise ValueError(f"vLLM has other tensors or shapes; restart it on {init_info.folder}")
+        # Another quantization, or a head that is no longer tied, shows in the tensors too.
+        if self._shapes != _shapes(Path(init_info.folder)):
+            began = "with other tensors or shapes" if self._shapes else "on no followed folder"
+            raise ValueError(f"vLLM started {began}; restart it on {init_info.folder}")
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         from vllm.model_executor.model_loader.reload.inplace import reload_weights

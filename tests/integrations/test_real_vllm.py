@@ -116,9 +116,7 @@ def test_a_server_answers_as_a_fresh_one_after_each_update_and_failure(publisher
     flip(patch)
     refuses("cannot be reached")
 
-    for changes in {"num_hidden_layers": 1}, {"intermediate_size": 128}, {"vocab_size": 256}:
-        publisher.publish(llama(**changes)), publisher.flush()
+    others = {"num_hidden_layers": 1, "intermediate_size": 128, "vocab_size": 256}
+    for key, value in (others | {"tie_word_embeddings": False}).items():
+        publisher.publish(llama(**{key: value})), publisher.flush()
         refuses("other tensors or shapes")
-
-    publisher.publish(llama(tie_word_embeddings=False)), publisher.flush()
-    refuses("another tie_word_embeddings")

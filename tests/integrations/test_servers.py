@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 from diloco_recipes.cli import app
@@ -24,7 +25,7 @@ class Base:
 
     def __init__(self, model):
         self.model = model
-        self.model_config = SimpleNamespace(hf_config=model.config, model="served")
+        self.model_config = SimpleNamespace(model="start")
         self.vllm_config = SimpleNamespace(kv_transfer_config=None)
 
     def parse_init_info(self, info):
@@ -97,6 +98,7 @@ def server(monkeypatch, tmp_path):
     engine = runpy.run_path(str(path))["FolderEngine"]  # An import would keep the stand-ins.
 
     monkeypatch.chdir(tmp_path)
+    publish(store="first"), Follower("first", "start").update()
     with Server(engine) as running:
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         handlers = {s: signal.signal(s, signal.SIG_DFL) for s in (signal.SIGTERM, signal.SIGHUP)}
@@ -132,8 +134,8 @@ def test_a_server_follows_and_is_left_alone_while_it_is_current(server, flag):
     assert follow(server, flag).exit_code == 0 and digest in server.version
 
 
-def publish(model=None):
-    with Publisher("store") as publisher:
+def publish(model=None, store="store", **options):
+    with Publisher(store, **options) as publisher:
         publisher.publish(model or llama())
     return publisher.flush()
 
@@ -182,21 +184,20 @@ def test_a_worker_with_half_a_version_stops(server):
         server.engine.update_weights(info)
 
 
-@pytest.mark.parametrize("key", ["quantization_config", "tie_word_embeddings"])
-def test_vllm_is_not_given_tensors_that_it_would_misread(server, key):
-    publish()
-    setattr(server.model.config, key, not getattr(server.model.config, key, None))
-    assert f"vLLM has another {key}; restart it" in follow(server, "--vllm").stderr
+@pytest.mark.parametrize("change", ["shape", "tie", "quantization"])
+def test_vllm_is_not_given_tensors_that_it_would_misread(server, change):
+    config = {"shape": {"vocab_size": 128}, "tie": {"tie_word_embeddings": False}}
+    dtype = torch.float8_e4m3fn if change == "quantization" else torch.bfloat16
+    publish(llama(**config.get(change, {})), dtype=dtype)
+    assert "other tensors or shapes; restart it" in follow(server, "--vllm").stderr
     assert "/pause" not in server.log
 
 
-def test_vllm_is_not_paused_for_tensors_of_other_shapes(server):
-    with Publisher("store") as publisher:
-        publisher.publish(llama())
-        publisher.flush(), Follower("store", "served").update()
-        server.engine = type(server.engine)(server.model)  # It starts on the followed folder.
-        publisher.publish(llama(vocab_size=128))
-    assert "other tensors or shapes; restart it" in follow(server, "--vllm").stderr
+def test_vllm_must_have_started_on_a_followed_folder(server):
+    Path("start/publication.json").unlink()
+    server.engine = type(server.engine)(server.model)
+    publish()
+    assert "started on no followed folder; restart it" in follow(server, "--vllm").stderr
     assert "/pause" not in server.log
 
 

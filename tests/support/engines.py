@@ -6,7 +6,7 @@ import transformers
 from tests.support.islands import seeded
 
 
-def llama(seed=0, vocab_size=256):
+def llama(seed=0, vocab_size=256, tie_word_embeddings=True):
     config = transformers.LlamaConfig(
         vocab_size=vocab_size,
         hidden_size=64,
@@ -14,7 +14,7 @@ def llama(seed=0, vocab_size=256):
         num_hidden_layers=2,
         num_attention_heads=2,
         num_key_value_heads=1,
-        tie_word_embeddings=True,
+        tie_word_embeddings=tie_word_embeddings,
     )
     return seeded(lambda: transformers.LlamaForCausalLM(config), seed)
 
