@@ -53,13 +53,11 @@ class WandbCallback:
             raise ValueError("no wandb run is active: call start_run() or wandb.init() first")
         self._run, self._steps_per_round = run, steps_per_round
         self._totals = {"round": 0, **byte_totals([])}
-        self.publisher: Publisher | None = None
-        """With one, `log` adds `patch_bytes`: all that a follower has had to download."""
+        self.publisher: Publisher | None = None  # With one, `log` adds a follower's `patch_bytes`.
         self._patches: dict[int, int] = {}
         self._open_row: int | None = None
         self._last_round, self._blocked = time.monotonic(), 0.0
-        for metrics, axis in {"diloco/*": _STEP, "by_step/*": _STEP, "by_bytes/*": _BYTES}.items():
-            run.define_metric(metrics, step_metric=axis)
+        self._defined: set[str] = set()
 
     def record_settings(self, settings: Mapping[str, object]) -> None:
         """Record `SparseDiLoCo.settings` in the run's config. As `on_round`, this is called."""
@@ -110,9 +108,15 @@ class WandbCallback:
 
     def _write(self, row: dict[str, float]) -> None:
         axes = self._totals | {"step": self._totals["round"] * self._steps_per_round}
+        row = row | {f"diloco/{key}": value for key, value in axes.items()}
+        # Each goes by name, as wandb takes any pattern that matches, and the Trainer defines "*".
+        for name in {name for name in row if "*" not in name} - self._defined:
+            axis = _BYTES if name.startswith("by_bytes/") else _STEP
+            self._run.define_metric(name, step_metric=axis)
+            self._defined.add(name)
         # A run that several processes share has no step counter to protect.
         shared = self._run.settings.mode == "shared"
-        self._run.log(row | {f"diloco/{key}": value for key, value in axes.items()}, commit=shared)
+        self._run.log(row, commit=shared)
         self._open_row = None if shared else self._run.step
 
 

@@ -48,6 +48,7 @@ def test_with_no_login_it_runs_offline_and_says_how_to_sync(caplog):
         callback = WandbCallback(steps_per_round=8)
         callback(REPORT)
         callback(replace(REPORT, round=2, contributors=()))  # Dense would have moved nothing.
+        callback.log({"loss": 1.0, "a*b": 2.0})
     assert f"wandb sync {run_file(run).parent}" in caplog.text
     row, empty = wandb_rows(run_file(run))
     assert (empty["diloco/bytes"], empty["diloco/dense_bytes"]) == (200, 8000)
@@ -55,8 +56,8 @@ def test_with_no_login_it_runs_offline_and_says_how_to_sync(caplog):
     assert (row["diloco/density"], row["diloco/seconds_exchange"]) == (0.01, 0.25)
     assert (row["diloco/error_to_movement"], row["diloco/error_to_weights"]) == (3.0, 0.1)
     metrics = [record.metric for record in wandb_records(run_file(run))]
-    axes = {metric.glob_name: metric.step_metric for metric in metrics}
-    assert (axes["by_step/*"], axes["by_bytes/*"]) == ("diloco/step", "diloco/bytes")
+    axes = {metric.name: metric.step_metric for metric in metrics}
+    assert (axes["by_step/loss"], axes["by_bytes/loss"]) == ("diloco/step", "diloco/bytes")
 
 
 @pytest.mark.process

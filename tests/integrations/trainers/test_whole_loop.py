@@ -38,8 +38,8 @@ def test_wandb_charts_reward_against_bytes_beside_the_patches(processes, tiny, t
     files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and [manifest.step for manifest in later] == [1, 2, 3, 4, 5, 6]
     for file in files:
-        axes = {r.metric.glob_name: r.metric.step_metric for r in wandb_records(file)}
-        assert axes["by_bytes/*"] == "diloco/bytes"
+        axes = {r.metric.name: r.metric.step_metric for r in wandb_records(file)}
+        assert axes["by_bytes/train_reward"] == axes["by_bytes/held_out_reward"] == "diloco/bytes"
         rows = wandb_rows(file)
         trained = [row for row in rows if "train/reward" in row]
         assert [row["by_bytes/train_reward"] for row in trained] == [
@@ -60,6 +60,7 @@ def test_the_server_ends_with_the_sites_model(processes, tiny, tmp_path, monkeyp
         first = stack.enter_context(running(command(FIRST), "first.log"))
         sites = stack.enter_context(ThreadPoolExecutor()).submit(train, processes, tiny, tmp_path)
         assert first.wait() == 0, Path("first.log").read_text()
+        Follower("runs/rl/weights", "runs/rl/served").update(1)  # The sites may be done already.
         server = stack.enter_context(serving("runs/rl/served"))
         before = server.log_probabilities()
         line = FOLLOW.replace("127.0.0.1:8000", server.address)
