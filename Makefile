@@ -4,6 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet
 RECIPES := .venv/.recipes
 DEV := .venv/.installed
 TITAN := .venv/.torchtitan
+TUNERS := .venv-axolotl/.ready .venv-llamafactory/.ready
 AZURITE := tests/azurite/node_modules/.package-lock.json
 
 .PHONY: demo install quick test test-all gpu lint docs lock
@@ -21,7 +22,7 @@ test: $(DEV)
 	$(BIN)/python -m compileall -q diloco_sparse recipes/diloco_recipes
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
-test-all: $(DEV) $(TITAN) $(AZURITE)
+test-all: $(DEV) $(TITAN) $(TUNERS) $(AZURITE)
 	$(BIN)/python -m compileall -q diloco_sparse recipes/diloco_recipes
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
@@ -55,6 +56,15 @@ $(DEV): pyproject.toml constraints.txt | $(BIN)/python
 $(TITAN): $(DEV) tests/integrations/trainers/torchtitan.txt
 	$(PIP) -c constraints.txt -e '.[test-all]'
 	$(PIP) --no-deps -r tests/integrations/trainers/torchtitan.txt
+	touch $@
+
+# Each pins its own transformers. Beside a torch for CPUs, PyPI's torchvision and the compiled part of
+# its torchaudio fail to load, and text needs neither.
+$(TUNERS): .venv-%/.ready: tests/integrations/trainers/%.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -e . -r $<
+	$(@D)/bin/pip uninstall --quiet --yes torchvision
+	rm -f $(@D)/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@
 
 # Without npm, the tests of Azure skip.

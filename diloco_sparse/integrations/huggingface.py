@@ -68,12 +68,13 @@ class SparseDiLoCoCallback(TrainerCallback):
                 "balance_steps needs a loop that ends by round, and a Trainer ends by step: give a "
                 "slow island a smaller sync_every and max_steps"
             )
-        overlaps = sync_every > 1 and not outer_optimizer and options.get("max_staleness") != 0
+        overlaps = sync_every != 1 and not outer_optimizer and options.get("max_staleness") != 0
         options.setdefault("fragment_sync_delay", int(overlaps))
         self._manager, self._sync_every, self._outer = manager, sync_every, outer_optimizer
         self._on_round, self._options = options.pop("on_round", None), options
         self._as_newcomer, self._attached = as_newcomer, ExitStack()
         self._publisher = publish
+        self._wandb: Any = None  # A Trainer may evaluate before it trains.
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any] | None) -> Self:
@@ -86,8 +87,8 @@ class SparseDiLoCoCallback(TrainerCallback):
             raise ValueError("the YAML needs a section diloco_sparse, with a bucket and a name")
         options = {"sync_every": 8, **settings}
         url, visible = options.pop("bucket"), options.pop("visible", None)
-        if visible:
-            options.setdefault("compressor", compress.Visible(**visible))
+        if visible and options.get("compressor", "visible") == "visible":
+            options["compressor"] = compress.Visible(**visible)
         of_bucket = {f.name: options.pop(f.name) for f in fields(Bucket) if f.name in options}
         return cls(Bucket(url, island_group=dist.group.WORLD, **of_bucket), **options)
 
