@@ -5,6 +5,7 @@ RECIPES := .venv/.recipes
 DEV := .venv/.installed
 TITAN := .venv/.torchtitan
 VLLM := .venv-vllm/.ready
+TUNERS := .venv-axolotl/.ready .venv-llamafactory/.ready
 AZURITE := tests/azurite/node_modules/.package-lock.json
 
 .PHONY: demo install quick test test-all gpu lint docs lock
@@ -22,7 +23,7 @@ test: $(DEV)
 	$(BIN)/python -m compileall -q diloco_sparse recipes/diloco_recipes
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
-test-all: $(DEV) $(TITAN) $(VLLM) $(AZURITE)
+test-all: $(DEV) $(TITAN) $(DEEPSPEED) $(TUNERS) $(VLLM) $(AZURITE)
 	$(BIN)/python -m compileall -q diloco_sparse recipes/diloco_recipes
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
@@ -65,6 +66,15 @@ $(VLLM): pyproject.toml
 	$(@D)/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec
 	cd $(@D)/lib/python*/site-packages && mkdir -p vllm-0.32.0+cpu.dist-info && \
 		printf 'Name: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
+	touch $@
+
+# Each pins its own transformers. Beside a torch for CPUs, PyPI's torchvision and the compiled part of
+# its torchaudio fail to load, and text needs neither.
+$(TUNERS): .venv-%/.ready: tests/integrations/trainers/%.txt pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -e . -r $<
+	$(@D)/bin/pip uninstall --quiet --yes torchvision
+	rm -f $(@D)/lib/python*/site-packages/torchaudio/lib/*.so
 	touch $@
 
 # Without npm, the tests of Azure skip.
