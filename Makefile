@@ -4,6 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet
 RECIPES := .venv/.recipes
 DEV := .venv/.installed
 TITAN := .venv/.torchtitan
+DEEPSPEED := .venv/.deepspeed
 AZURITE := tests/azurite/node_modules/.package-lock.json
 
 .PHONY: demo install quick test test-all gpu lint docs lock
@@ -21,7 +22,7 @@ test: $(DEV)
 	$(BIN)/python -m compileall -q diloco_sparse recipes/diloco_recipes
 	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
-test-all: $(DEV) $(TITAN) $(AZURITE)
+test-all: $(DEV) $(TITAN) $(DEEPSPEED) $(AZURITE)
 	$(BIN)/python -m compileall -q diloco_sparse recipes/diloco_recipes
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
@@ -55,6 +56,11 @@ $(DEV): pyproject.toml constraints.txt | $(BIN)/python
 $(TITAN): $(DEV) tests/integrations/trainers/torchtitan.txt
 	$(PIP) -c constraints.txt -e '.[test-all]'
 	$(PIP) --no-deps -r tests/integrations/trainers/torchtitan.txt
+	touch $@
+
+# In a folder of its own, as every Trainer would import it. DS_BUILD_OPS=0 compiles nothing.
+$(DEEPSPEED): $(DEV) tests/integrations/trainers/deepspeed.txt
+	DS_BUILD_OPS=0 $(PIP) --no-deps --upgrade --target .venv/deepspeed -r tests/integrations/trainers/deepspeed.txt
 	touch $@
 
 # Without npm, the tests of Azure skip.

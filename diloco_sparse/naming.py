@@ -1,5 +1,6 @@
 """A model's tensors and settings by name, without wrappers such as DDP or `torch.compile`."""
 
+import copy
 import dis
 import inspect
 import re
@@ -59,6 +60,18 @@ def tensors(model: nn.Module) -> dict[str, Tensor]:
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 found[prefix + name] = tensor
     return found
+
+
+def twin(module: nn.Module, parameters: Mapping[Any, nn.Parameter]) -> Any:
+    """A copy of a module with other parameters and the same buffers. FSDP forbids `deepcopy`."""
+    twins: dict[Any, Any] = {each: object.__new__(type(each)) for each in module.modules()}
+    for each, made in twins.items():
+        for key, value in vars(each).items():
+            vars(made)[key] = copy.copy(value) if isinstance(value, dict | list) else value
+        made._modules = {name: twins.get(child) for name, child in each._modules.items()}
+        made._parameters = {name: parameters.get(own) for name, own in each._parameters.items()}
+        made._buffers = each._buffers
+    return twins[module]
 
 
 def settings(model: nn.Module, prefix: str = "") -> dict[str, str]:

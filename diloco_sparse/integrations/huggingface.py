@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
-from functools import partial
+from functools import partial, wraps
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +17,7 @@ from typing import Any, Self
 import msgspec
 import torch
 import torch.distributed as dist
+import transformers.trainer
 import xxhash
 from accelerate.utils import gather_object
 from torch import Tensor, nn
@@ -26,6 +27,7 @@ from transformers import TrainerCallback, TrainingArguments
 
 from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, compress, naming, shards
 from diloco_sparse.integrations import RECORDS, byte_totals
+from diloco_sparse.optimizer.inner import Inner
 from diloco_sparse.patches import Publisher
 from diloco_sparse.store import Location, replacing
 
@@ -95,6 +97,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._detach()  # An earlier call of train() may have ended in an error.
         self._trainer, checkpoint = _running_train()
         if checkpoint or not hasattr(self, "diloco"):
+            self._model, self._inner = _what_is_synced(self._trainer)
             self.diloco = self._build(self._manager, on_round=self._report)
             self.diloco.require_same(_how_it_judges(self._trainer))
             self._optimizer = parts["optimizer"]
@@ -160,9 +163,9 @@ class SparseDiLoCoCallback(TrainerCallback):
         rule: Any = compress.resolve(options.get("compressor", "visible"))
         if trainer.args.fp16 and getattr(rule, "precision", None) == "bf16":
             options["compressor"] = replace(rule, precision="fp16")
-        trainable = [p for p in trainer.model.parameters() if p.requires_grad]
-        inner, outer = trainer.optimizer, self._outer(trainable) if self._outer else None
-        return SparseDiLoCo(peers, [trainer.model], inner, outer, self._sync_every, **options)
+        trainable = [p for p in self._model.parameters() if p.requires_grad]
+        outer = self._outer(trainable) if self._outer else None
+        return SparseDiLoCo(peers, [self._model], self._inner, outer, self._sync_every, **options)
 
     def _as_publisher(self, store: Location | Publisher) -> Publisher:
         """A URL gets the islands' key and the Trainer's tokenizer, which may have been changed."""
@@ -180,14 +183,19 @@ class SparseDiLoCoCallback(TrainerCallback):
 
         def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
             self._attached.callback(setattr, owner, name, method := getattr(owner, name))
-            setattr(owner, name, partial(wrapper, method))
+            setattr(owner, name, wraps(method)(partial(wrapper, method)))
 
         wrap(handler, "call_event", self._call_event)
         wrap(trainer, "get_batch_samples", self._draw)
         wrap(trainer, "_evaluate", self._evaluate_once)
         wrap(trainer, "_save_checkpoint", self._save)
+        shared = self._shared_weights()(operator.call)
         for name in ("evaluate", "predict", "save_model"):
-            wrap(trainer, name, self._shared_weights()(operator.call))
+            wrap(trainer, name, shared)
+        if trainer.is_fsdp_enabled:  # The best model is loaded from what these two save.
+            wrap(transformers.trainer, "save_fsdp_model", shared)
+        if trainer.is_deepspeed_enabled:
+            wrap(trainer.model_wrapped, "save_checkpoint", shared)
 
     def _call_event(self, call_event: Any, event: str, *args: Any, **parts: Any) -> Any:
         """Run all callbacks' hooks for an event, with the shared weights if they use the model."""
@@ -204,7 +212,8 @@ class SparseDiLoCoCallback(TrainerCallback):
         with ExitStack() as stack:
             if not (all_stock or self._in_step or self._finished):
                 show = partial(stack.enter_context, self._shared_weights())
-                if self.diloco.ranks > 1:
+                is_sharded = self._trainer.is_deepspeed_enabled or self._trainer.is_fsdp_enabled
+                if is_sharded or self.diloco.ranks > 1:
                     show()  # The swap takes all ranks, and a hook may use the model on only one.
                 else:
                     stack.enter_context(_OnFirstUse(self._trainer.model, show))
@@ -213,6 +222,7 @@ class SparseDiLoCoCallback(TrainerCallback):
     @contextmanager
     def _shared_weights(self) -> Iterator[None]:
         """Show the shared weights, and refuse a change to them, as the local ones would undo it."""
+        shards.reshard([self._model])
         # This is a use of the model, so a hook that gets here keeps the shared weights to its end.
         trainable = [p for p in self._trainer.model.parameters() if p.requires_grad]
         with self.diloco.shared_weights():
@@ -286,10 +296,11 @@ class SparseDiLoCoCallback(TrainerCallback):
     def _save(self, save_checkpoint: Any, *args: Any, **kwargs: Any) -> None:
         """Write this rank's file first, as the Trainer goes on to delete older checkpoints."""
         if not (trainer := self._trainer).args.save_only_model:
+            self._inner.fetch()
             saved = {
                 "version": _VERSION,
                 "diloco": self.diloco.state_dict(),
-                "local": _changing_tensors(trainer.model),
+                "local": _changing_tensors(self._model),
                 "wandb": self._wandb and self._wandb.state_dict(),
             }
             folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
@@ -311,8 +322,9 @@ class SparseDiLoCoCallback(TrainerCallback):
             raise MismatchError(f"{path} has version {saved.get('version')!r}, not {_VERSION}")
         if not self.diloco.load_state_dict(saved["diloco"], as_newcomer=self._as_newcomer):
             return  # The checkpoint is another island's, and only it may send its local progress.
-        for name, tensor in _changing_tensors(self._trainer.model).items():
+        for name, tensor in _changing_tensors(self._model).items():
             tensor.copy_(saved["local"][name])
+        self._inner.store()
         if self._wandb is not None and saved["wandb"]:
             self._wandb.load_state_dict(saved["wandb"])
 
@@ -338,6 +350,15 @@ def _running_train() -> tuple[Any, str | None]:
     scopes = (call.frame.f_locals for call in inspect.stack(0))
     scope = next(each for each in scopes if "resume_from_checkpoint" in each)
     return scope["self"], scope["resume_from_checkpoint"]
+
+
+def _what_is_synced(trainer: Any) -> tuple[nn.Module, Any]:
+    """The model whose weights rounds read and write, and its `Inner` optimizer."""
+    if not trainer.is_deepspeed_enabled:
+        return trainer.model, Inner([trainer.optimizer])
+    from diloco_sparse.integrations.deepspeed import Masters
+
+    return (masters := Masters(trainer.model_wrapped)).model, masters
 
 
 def _how_it_judges(trainer: Any) -> dict[str, str]:
@@ -387,7 +408,8 @@ def _reseed_sampler(loader: Any, island: str) -> bool:
 
 
 def _checksum(tensors: list[Tensor]) -> str:
-    return _digest([shards.local(tensor).sum(dtype=torch.float32) for tensor in tensors])
+    parts = (getattr(tensor, "ds_tensor", tensor) for tensor in tensors)  # ZeRO-3 has it there.
+    return _digest([shards.local(part).sum(dtype=torch.float32) for part in parts])
 
 
 def _digest(data: Any) -> str:

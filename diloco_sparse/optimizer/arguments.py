@@ -22,6 +22,7 @@ from diloco_sparse.kernels.device import Storage
 from diloco_sparse.keys import KeySource, require_key
 from diloco_sparse.optimizer.buffers import Buffer
 from diloco_sparse.optimizer.fragment import Budget, Fragment, Members
+from diloco_sparse.optimizer.inner import Inner
 from diloco_sparse.optimizer.outer import Outer
 from diloco_sparse.optimizer.state import SharedState
 from diloco_sparse.ranks import Ownership, RankGroup, island_ranks
@@ -65,6 +66,10 @@ def optimizers(argument: str, given: Any) -> list[Optimizer]:
     if not listed or not all(isinstance(optimizer, Optimizer) for optimizer in listed):
         raise ValueError(f"{argument} must be a torch optimizer or a list of them")
     return listed
+
+
+def inner(given: Any) -> Inner:
+    return given if isinstance(given, Inner) else Inner(optimizers("inner_optimizer", given))
 
 
 def outer_optimizers(given: Any, fragments: int, inners: Sequence[Optimizer]) -> _Optimizers:

@@ -19,7 +19,6 @@ from diloco_sparse.errors import WaitTimeoutError, require_number
 from diloco_sparse.kernels.device import Storage
 from diloco_sparse.keys import KeySource
 from diloco_sparse.optimizer import arguments, checkpoint, heal
-from diloco_sparse.optimizer.inner import Inner
 from diloco_sparse.optimizer.island import Island, Options
 from diloco_sparse.optimizer.live_model import LiveModel, Loads
 from diloco_sparse.optimizer.pace import Balance, StepPlan
@@ -119,8 +118,8 @@ class SparseDiLoCo:
         self._delay, self._alpha = fragment_sync_delay, float(fragment_update_alpha)
         self.overlapping = True
         self._weight = weight if callable(weight) else _checked_weight(weight)
-        inners = arguments.optimizers("inner_optimizer", inner_optimizer)
-        outers = arguments.outer_optimizers(outer_optimizer, len(modules), inners)
+        inner = arguments.inner(inner_optimizer)
+        outers = arguments.outer_optimizers(outer_optimizer, len(modules), inner.given)
         rule, secret = compress.resolve(compressor), arguments.key(key, manager)
         if on_round is not None and not callable(on_round):
             raise ValueError(f"on_round must be a function or None, not {on_round!r}")
@@ -145,7 +144,6 @@ class SparseDiLoCo:
         if name is None:
             name = transport.name or uuid.uuid4().hex[:12]
         first_ranks_name = ranks.all_gather(arguments.name(name), str)[0]
-        inner = Inner(inners)
         loop = InnerLoop(sync_every, inner.muon_parameters(), self._alpha)
         self._private = PrivateState(first_ranks_name, self._shared, loop)
         self._model = LiveModel(inner, ownership, self._shared, self._private)
@@ -354,8 +352,11 @@ class SparseDiLoCo:
         ranks of an island enter it together.
         """
         self._storage.wait()
+        (inner := self._model.inner).fetch()
         with self._model.shared_weights():
+            inner.store()
             yield
+        inner.store()  # It takes all ranks, so after an error on one it would hang.
 
     def state_dict(self) -> dict[str, Any]:
         """This island's state, at any step. As with a module, its tensors are not copies.
@@ -440,6 +441,7 @@ class SparseDiLoCo:
     @contextmanager
     def _waiting(self, deadline: Deadline | None = None) -> Iterator[Deadline]:
         """A wait that `max_wait` or `interrupt` ends, even an `interrupt` from before it."""
+        self._model.inner.fetch()  # What is waited for may move the weights on from where they are.
         deadline = deadline or Deadline(self.name, self.round + 1, self._island.options.max_wait)
         deadline.start()
         self._deadline = deadline
@@ -493,7 +495,7 @@ class SparseDiLoCo:
 
     def _open(self, stage: Stage, *, snapshot: bool = False, weight: float | None = None) -> Round:
         """Begin a round with the weights as they are now."""
-        inner = self._model.inner
+        (inner := self._model.inner).fetch()
         self._model.watch.require_same_parameters()
         self._model.watch.require_synced(inner.trained())
         self._shared.hash_frozen(always=self.round.bit_count() == 1)

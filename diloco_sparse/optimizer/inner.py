@@ -35,7 +35,7 @@ class Inner:
     """
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self._optimizers = [_unwrap(optimizer) for optimizer in optimizers]
+        self.given, self._optimizers = optimizers, list(map(_unwrap, optimizers))
         self._schedule_free: list[Any] = list(filter(_is_schedule_free, self._optimizers))
         self.rewrites_weights = bool(self._schedule_free)
         """Whether an optimizer may change the parameters outside its steps."""
@@ -70,6 +70,12 @@ class Inner:
         while self._hooks:
             self._hooks.pop().remove()
 
+    def fetch(self) -> None:
+        """Bring the model up to date, if it only stands in for the weights that are trained."""
+
+    def store(self, *, frozen: bool = False) -> None:
+        """Pass on what has been written to such a model, with `frozen` to all of its parameters."""
+
     def scrub(self, start: int = 0, stride: int = 1) -> bool:
         """Reset non-finite state in a slice of the parameters, and return whether there was any."""
         tensors = [
@@ -94,7 +100,11 @@ class Inner:
                 for parameter in filter(torch.is_tensor, list(optimizer.state)):
                     _reset(optimizer, parameter)
 
-    def second_moment(self, parameter: nn.Parameter) -> Tensor | None:
+    def second_moments(self) -> Callable[[nn.Parameter], Tensor | None]:
+        """What gives each parameter's second moment. All ranks call this together."""
+        return self._second_moment
+
+    def _second_moment(self, parameter: nn.Parameter) -> Tensor | None:
         """Adam's running mean of the squared gradient, if the optimizer keeps one."""
         for optimizer in self._optimizers:
             mean = optimizer.state.get(parameter, {}).get("exp_avg_sq")

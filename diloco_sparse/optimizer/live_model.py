@@ -169,6 +169,7 @@ class LiveModel:
         for fragment in self.shared.fragments:
             fragment.restart()
         self.ownership.refresh(frozen=frozen)
+        self.inner.store(frozen=frozen)
         self.shared.hash_frozen(always=frozen)
         self.private.progress.unsent.clear()
         self.inner.rebase()
@@ -198,6 +199,7 @@ class LiveModel:
         with self.inner.following():
             yield
             self.ownership.refresh(fragment)
+        self.inner.store()
 
     @contextmanager
     def shared_weights(self) -> Iterator[None]:
@@ -246,6 +248,7 @@ class Loads:
     def begin(self, first_round: int) -> None:
         """Take the model as the start. This waits for the first step, so that late loads count."""
         self._watch.require_same_parameters()
+        self._model.inner.fetch()
         self._shared.capture(first_round)
         self._private.progress.begun = True
         self._model.note_restart(self._shared.params.values())

@@ -274,6 +274,7 @@ def local_weights(island: Island, weight: float, *, snapshot: bool) -> LocalWeig
     pairs = island.ranks.all_gather(fragment.statistics.pairs, tuple[float, float])
     products, magnitudes = map(math.fsum, zip(*pairs, strict=True))
     agreement = products / magnitudes if magnitudes > 0 else 0.0
+    moments = inner.second_moments()
     if not weight:
         return None
     preparation, most, weights = Preparation(), None, fragment.layout.live()
@@ -283,7 +284,7 @@ def local_weights(island: Island, weight: float, *, snapshot: bool) -> LocalWeig
             most = (room - budget.least) // _BYTES_PER_CHANGE
         decays = {p.name: private.progress.decays.get(p.name, 0.0) for p in fragment.params}
         share, muon = island.balance.share, private.loop.muon
-        training = Training(island.name, weight, share, decays, inner.second_moment, muon)
+        training = Training(island.name, weight, share, decays, moments, muon)
         preparation = fragment.statistics.prepare(training, weights, agreement, most)
     known = inner.rates()
     rates = {p.name: known[p.parameter] for p in fragment.params if p.parameter in known}

@@ -238,22 +238,12 @@ class Merger:
         """Merge whole layers of the base's tensors, under the names that they have."""
         for prefix, layer in self._layers.items():
             if not layer.merged and any(name.startswith(prefix) for name in tensors):
-                own = naming.tensors(layer).items()
-                twin = _twin(layer, {id(t): tensors[prefix + name] for name, t in own})
+                own = naming.parameters(layer).items()
+                whole = {p: nn.Parameter(tensors[prefix + n].clone(), False) for p, (n, *_) in own}
+                twin = naming.twin(layer, whole)
                 twin.merge()
                 tensors = tensors | {prefix + n: t.data for n, t in naming.tensors(twin).items()}
         return tensors
-
-
-def _twin(module: Any, whole: dict[int, Tensor]) -> Any:
-    """A copy of a module with these tensors. FSDP forbids `deepcopy`, and its tensors are parts."""
-    twin = object.__new__(type(module))
-    for key, value in vars(module).items():
-        vars(twin)[key] = copy.copy(value) if isinstance(value, dict | list) else value
-    twin._modules.update({name: _twin(child, whole) for name, child in module.named_children()})
-    for name, own in module.named_parameters(recurse=False):
-        twin._parameters[name] = nn.Parameter(whole[id(own)].clone(), requires_grad=False)
-    return twin
 
 
 def _base_of(model: Any) -> Any:

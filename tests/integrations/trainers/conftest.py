@@ -60,6 +60,20 @@ def processes(tmp_path_factory):
         ).result()
 
 
+def _call_sharded(folder, sites):
+    return importlib.import_module("tests.integrations.trainers.sharded").run(folder, sites)
+
+
+@pytest.fixture(scope="module")
+def sharded(tiny, tmp_path_factory):
+    """`sharded(folder, *sites)` runs sites, each given as the fields of a `Site`, at once."""
+    spawn, home = multiprocessing.get_context("spawn"), str(tmp_path_factory.mktemp("home"))
+    with ProcessPoolExecutor(1, spawn, partial(_isolate, home)) as parent:
+        yield lambda folder, *sites: parent.submit(
+            _call_sharded, folder, [{"model": tiny, "sites": len(sites)} | site for site in sites]
+        ).result()
+
+
 @pytest.fixture(scope="package")
 def tiny(processes, tmp_path_factory):
     """The folder of a small language model and its tokenizer."""

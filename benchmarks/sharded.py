@@ -1,0 +1,236 @@
+"""Two Trainer sites under ZeRO-3 and FSDP2, each killed once, against two plain sites.
+
+    python -m benchmarks.sharded EleutherAI/pythia-14m
+
+Ranks are CPU processes on Gloo. DeepSpeed and FSDP2 are the real ones, but Accelerate starts them
+only on a GPU, so `pass_for_a_gpu` says that there is one.
+"""
+
+import argparse
+import hashlib
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import sys
+import tempfile
+from contextlib import chdir
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import wait
+from pathlib import Path
+from pydoc_data.topics import topics
+from types import SimpleNamespace
+
+# Where `make test-all` installs DeepSpeed. Beside Accelerate, every Trainer would import it.
+sys.path.append(str(Path(sys.prefix, "deepspeed")))
+os.environ["DS_ACCELERATOR"] = "cpu"
+
+import deepspeed
+import torch
+import torch._inductor.compile_fx  # DeepSpeed needs it, and it would take each rank seconds.
+import torch.distributed as dist
+import transformers
+from accelerate.state import DistributedType, PartialState
+from peft import LoraConfig, get_peft_model
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    Trainer,
+    TrainerCallback,
+    TrainingArguments,
+    set_seed,
+)
+
+from diloco_sparse import Bucket, shards
+from diloco_sparse.integrations.huggingface import SparseDiLoCoCallback
+
+
+@dataclass
+class Site:
+    name: str
+    model: str
+    text: str = "".join(topics.values())
+    sharding: str | None = None
+    """zero1, zero2, zero3 or fsdp2."""
+    ranks: int = 1
+    lora: bool = False
+    dtype: torch.dtype = torch.float32
+    sites: int = 2
+    killed_at: int | None = None
+    resume: str | bool | None = None
+    arguments: dict = field(default_factory=dict)
+    config: dict = field(default_factory=dict)
+    """More of DeepSpeed's config, or of FSDP's."""
+    diloco: dict = field(default_factory=dict)
+    callbacks: list = field(default_factory=list)
+
+
+class Kill(TrainerCallback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_optimizer_step(self, args, state, control, **_):
+        if state.global_step + 1 == self.step:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def pass_for_a_gpu():
+    """Have Accelerate take a CPU for a GPU with BF16, and Gloo for its backend."""
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_GPU)
+    PartialState.set_device = lambda state: setattr(state, "device", torch.device("cpu"))
+    PartialState.wait_for_everyone = lambda _: dist.barrier()
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would bypass Gloo.
+
+
+def whole_weights(model):
+    """Each parameter's FP32 master, and what the forward pass gets on this rank."""
+    shards.reshard([model])
+    for parameter in model.parameters():
+        master = (
+            deepspeed.utils.safe_get_full_fp32_param(parameter) if parameter.requires_grad else None
+        )
+        with deepspeed.zero.GatheredParameters(parameter):
+            used = shards.whole(parameter).clone()
+        yield used if master is None else master, used
+
+
+def fingerprint(tensors):
+    return hashlib.sha256(b"".join(t.float().numpy().tobytes() for t in tensors)).hexdigest()
+
+
+def train(site):
+    """One rank. A step has 8 rows of 32 tokens, in two batches."""
+    settings = {
+        "max_steps": 14,
+        "learning_rate": 1e-3,
+        "weight_decay": 0.1,
+        "per_device_train_batch_size": 4 // site.ranks,
+        "per_device_eval_batch_size": 32 // site.ranks,
+        "gradient_accumulation_steps": 2,
+        "save_strategy": "no",
+        "bf16": True,
+        "disable_tqdm": True,
+    } | site.arguments
+    if site.sharding == "fsdp2":
+        settings |= {"fsdp": True, "fsdp_config": site.config}
+    elif site.sharding:
+        automatic = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+        config = dict.fromkeys([*automatic, "gradient_clipping"], "auto")
+        config |= {"bf16": {"enabled": "auto"}} | site.config
+        config["zero_optimization"] = {
+            "stage": int(site.sharding[-1]),
+            "reduce_bucket_size": 10**6,
+            "stage3_param_persistence_threshold": 1000,
+            "stage3_gather_16bit_weights_on_model_save": True,
+        } | config.get("zero_optimization", {})
+        settings["deepspeed"] = config
+    else:
+        settings["use_cpu"] = True
+    if site.sharding:
+        pass_for_a_gpu()
+    args = TrainingArguments(site.name, **settings)
+
+    tokens = AutoTokenizer.from_pretrained(site.model)(site.text).input_ids
+    rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold(0, 32, 32)]
+    model = AutoModelForCausalLM.from_pretrained(site.model, dtype=site.dtype)
+    set_seed(0)
+    if site.lora:
+        model = get_peft_model(model, LoraConfig(r=5, target_modules="all-linear"))
+    reports = []
+    callback = SparseDiLoCoCallback(
+        Bucket("bucket", min_islands=site.sites, lease=5),
+        **{"sync_every": 4, "name": site.name, "on_round": reports.append, "max_wait": 120}
+        | site.diloco,
+    )
+    trainer = Trainer(
+        model,
+        args,
+        train_dataset=[row for index, row in enumerate(rows) if index % 64],
+        eval_dataset=rows[::64][:32],
+        callbacks=[callback, Kill(site.killed_at), *site.callbacks],
+    )
+    trainer.train(site.resume)
+    trainer.save_model(f"{site.name}/final")
+    return SimpleNamespace(
+        weights=fingerprint(master for master, _ in whole_weights(trainer.model)),
+        loss=trainer.evaluate()["eval_loss"],
+        state=trainer.state,
+        reports=reports,
+        callbacks=site.callbacks,
+    )
+
+
+def _rank(site, rank, port):
+    log = os.open(f"{site.name}-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1), os.dup2(log, 2)
+    if site.sharding or site.ranks > 1:
+        os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)))
+        os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(site.ranks)))
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), OMP_NUM_THREADS="1")
+    result = train(site)
+    Path(f"{site.name}-{rank}.result").write_bytes(pickle.dumps(result))
+    if dist.is_initialized():
+        dist.barrier()
+
+
+def run(folder, *sites):
+    """Fork all ranks, and return their results by site. A site that is killed resumes."""
+    running = {}
+
+    def start(site):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        for rank in range(site.ranks):
+            process = multiprocessing.get_context("fork").Process(
+                None, _rank, args=(site, rank, port)
+            )
+            process.start()
+            running[process.sentinel] = process, site, rank
+
+    with chdir(folder):
+        try:
+            for site in sites:
+                start(site)
+            while running:
+                process, site, rank = running.pop(wait(running)[0])
+                process.join()
+                if process.exitcode == -signal.SIGKILL and site.killed_at:
+                    for other, *_ in [each for each in running.values() if each[1] is site]:
+                        other.kill()
+                        running.pop(other.sentinel)[0].join()
+                    start(replace(site, killed_at=None, resume=True))
+                elif process.exitcode:
+                    raise RuntimeError(Path(f"{site.name}-{rank}.log").read_text()[-6000:])
+        finally:
+            for process, *_ in running.values():
+                process.kill()
+        files = ([Path(f"{s.name}-{rank}.result") for rank in range(s.ranks)] for s in sites)
+        return [[pickle.loads(path.read_bytes()) for path in ranks] for ranks in files]
+
+
+def compare(folder, model, steps, rate):
+    """The results of the sharded sites and of the plain ones. Checkpoints fall within rounds."""
+    arguments = {"max_steps": steps, "learning_rate": rate}
+    east, west = (Site(name, model, arguments=arguments) for name in ("east", "west"))
+    (plain := Path(folder, "plain")).mkdir()
+    expected = run(plain, east, west)
+    arguments |= {"save_strategy": "steps", "save_steps": steps // 4 | 1, "save_total_limit": 1}
+    east = replace(east, sharding="zero3", ranks=2, killed_at=steps // 4 + 3)
+    west = replace(west, sharding="fsdp2", killed_at=steps // 2 + 3)
+    return run(folder, east, west), expected
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--steps", type=int, default=64)
+    parser.add_argument("--lr", type=float, default=1e-4)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        runs = compare(folder, options.model, options.steps, options.lr)
+    for label, sites in zip(("ZeRO-3 and FSDP2", "plain"), runs, strict=True):
+        equal = len({rank.weights for ranks in sites for rank in ranks}) == 1
+        losses = ", ".join(f"{ranks[0].loss:.4f}" for ranks in sites)
+        print(f"{label}: held-out loss {losses}, equal weights: {equal}")

@@ -1,0 +1,54 @@
+"""Runs the sites of benchmarks/sharded.py, with a look at their weights after every step."""
+
+import importlib
+
+import torch
+
+from benchmarks import sharded
+
+
+class Probe(sharded.TrainerCallback):
+    """Notes the masters, and the steps after which the forward pass would get other weights."""
+
+    def __init__(self):
+        self.masters, self.stale = {}, []
+
+    def on_optimizer_step(self, args, state, control, model, **_):
+        masters, used = zip(*sharded.whole_weights(model), strict=True)
+        self.masters[state.global_step + 1] = sharded.fingerprint(masters)
+        if not all(torch.equal(m.to(u.dtype), u) for m, u in zip(masters, used, strict=True)):
+            self.stale.append(state.global_step + 1)
+
+
+class Poison(sharded.TrainerCallback):
+    """Makes the gradients NaN in step 6."""
+
+    def on_train_begin(self, args, state, control, model, **_):
+        model.model.norm.register_full_backward_hook(
+            lambda _, grads, __: (grads[0] * torch.nan,) if state.global_step == 5 else None
+        )
+
+
+class Reader(sharded.TrainerCallback):
+    """Notes the weights that it is shown between steps."""
+
+    def __init__(self):
+        self.seen = {}
+
+    def on_step_end(self, args, state, control, model, **_):
+        used = (used for _, used in sharded.whole_weights(model))
+        self.seen[state.global_step] = sharded.fingerprint(used)
+
+
+def run(folder, sites):
+    importlib.import_module("diloco_recipes.preload")
+    for site in sites:
+        site["callbacks"] = [globals()[name]() for name in ("Probe", *site.get("callbacks", ()))]
+        site["text"] = sharded.Site.text[:70_000]
+    results = sharded.run(folder, *(sharded.Site(**site) for site in sites))
+    for rank in (rank for ranks in results for rank in ranks):
+        for callback in vars(rank).pop("callbacks"):
+            vars(rank).update(vars(callback))
+        log = vars(rank).pop("state").log_history
+        rank.losses = {row["step"]: row["eval_loss"] for row in log if "eval_loss" in row}
+    return results

@@ -1,0 +1,153 @@
+"""The Trainer under the real DeepSpeed and FSDP2, on CPU ranks. A run has 14 steps in 4 rounds."""
+
+import functools
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from diloco_sparse import Follower
+
+pytestmark = [
+    pytest.mark.process,
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        not (find_spec("deepspeed") or Path(sys.prefix, "deepspeed").exists()),
+        reason="`make test-all` installs DeepSpeed",
+    ),
+]
+
+EAST, WEST = {"name": "east", "ranks": 2}, {"name": "west", "ranks": 2, "sharding": "fsdp2"}
+EVERY_SECOND_STEP = {"eval_strategy": "steps", "save_strategy": "steps"}
+EVERY_SECOND_STEP |= {"eval_steps": 2, "save_steps": 2}
+OFFLOADED = {
+    "zero_force_ds_cpu_optimizer": False,
+    "zero_optimization": {"offload_optimizer": {"device": "cpu"}},
+}
+
+
+def saved(folder):
+    """FSDP2 saves the tied head too."""
+    (path,) = folder.glob("*.safetensors")
+    return {name: t.bfloat16() for name, t in load_file(path).items() if name != "lm_head.weight"}
+
+
+def assert_same(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+@pytest.fixture(scope="module")
+def in_fp32(sharded, tmp_path_factory):
+    @functools.cache
+    def run(sharding):
+        # Clipping, accumulation and a fused Adam would round differently.
+        arguments = {"bf16": False, "max_grad_norm": 0, "gradient_accumulation_steps": 1}
+        arguments["optim"] = "adamw_torch"
+        common = {"arguments": arguments, "diloco": {"fragment_sync_delay": 1}}
+        sites = EAST | common | {"sharding": sharding}, WEST | common
+        return sharded(tmp_path_factory.mktemp(sharding), *sites)
+
+    return run
+
+
+@pytest.mark.parametrize("sharding", ["zero1", "zero2", "zero3"])
+def test_zero_gives_the_bits_of_fsdp2_after_every_step(in_fp32, sharding):
+    """So the own outer step has been given the same second moments and weight decay."""
+    (east, west), (expected, _) = in_fp32(sharding), in_fp32("fsdp2")
+    assert east[0].masters == east[1].masters == expected[0].masters
+    assert {rank.weights for rank in east + west} == {expected[0].weights}
+
+
+@pytest.mark.parametrize(
+    ("sharding", "config"),
+    [
+        ("zero1", {"data_types": {"grad_accum_dtype": "fp32"}}),
+        ("zero2", OFFLOADED),
+        ("zero3", {}),
+    ],
+    ids=["zero1", "zero2", "zero3"],
+)
+def test_bf16_sites_use_and_save_the_shared_weights_and_resume(sharded, tmp_path, sharding, config):
+    common = {"arguments": EVERY_SECOND_STEP, "diloco": {"fragment_sync_delay": 0}}
+    sites = EAST | common | {"sharding": sharding, "config": config}, WEST | common
+    east, west = sharded(tmp_path, *sites)
+    assert len({rank.weights for rank in east + west}) == 1
+    assert [rank.stale for rank in east] == [[], []]
+    assert [step for step in range(1, 15) if east[0].masters[step] == west[0].masters[step]] == [
+        4,
+        8,
+        12,
+    ]
+    assert list(east[0].losses) == [2, 4, 8, 12, 14]
+    assert east[0].losses == pytest.approx(west[0].losses, rel=1e-3)
+    for folder in ("east/checkpoint-4", "east/checkpoint-6", "west/checkpoint-6"):
+        assert_same(saved(tmp_path / folder), saved(tmp_path / "west/checkpoint-4"))
+    assert_same(saved(tmp_path / "east/final"), saved(tmp_path / "west/final"))
+
+    shutil.rmtree(tmp_path / "bucket")
+    again = sharded(tmp_path, *(s | {"resume": f"{s['name']}/checkpoint-6"} for s in sites))
+    assert {rank.weights for ranks in again for rank in ranks} == {east[0].weights}
+
+
+@pytest.mark.parametrize("sharding", ["zero3"])
+def test_lora_on_a_frozen_base_is_synced_shown_and_published(sharded, tmp_path, sharding):
+    """The adapters have 5 rows. ZeRO rounds them at the start, so west must take a copy."""
+    common = {"lora": True, "dtype": torch.bfloat16, "callbacks": ["Reader"]}
+    zero = {"sharding": sharding, "diloco": {"publish": "store"}}
+    sites = EAST | common | {"sharding": "fsdp2"}, WEST | common | zero
+    east, west = sharded(tmp_path, *sites)
+    assert len({rank.weights for rank in east + west}) == 1
+    assert [rank.stale for rank in west] == [[], []]
+    seen = west[0].seen
+    assert seen == west[1].seen and seen[3] != seen[4] == seen[7] != seen[8]
+    Follower(tmp_path / "store", tmp_path / "served").update()
+    assert_same(saved(tmp_path / "served"), saved(tmp_path / "east/final"))
+
+
+def test_the_best_model_is_the_one_that_was_evaluated(sharded, tmp_path):
+    """The highest loss counts as best. Its checkpoint is from the middle of the first round."""
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss"}
+    common = {"arguments": EVERY_SECOND_STEP | best | {"greater_is_better": True, "max_steps": 6}}
+    east, west = sharded(tmp_path, EAST | common | {"sharding": "zero3"}, WEST | common)
+    assert len({rank.weights for rank in east + west}) == 1
+    assert east[0].loss == east[0].losses[2] and west[0].loss == west[0].losses[2]
+
+
+@pytest.mark.parametrize("skips", [True, False])
+def test_a_nan_costs_a_step_if_deepspeed_skips_it_and_else_a_round(sharded, tmp_path, skips):
+    config = {"bf16": {"enabled": True, "check_grad_overflow": skips}}
+    east = EAST | {"sharding": "zero2", "config": config, "callbacks": ["Poison"]}
+    east, west = sharded(tmp_path, east, WEST | {"dtype": torch.bfloat16})
+    assert [len(report.contributors) for report in east[0].reports] == [2, 1 + skips, 2, 2]
+    assert len({rank.weights for rank in east + west}) == 1
+
+
+@pytest.mark.parametrize(
+    ("site", "cause"),
+    [
+        ({"sharding": "zero0"}, "ZeRO stage 0"),
+        (
+            {"config": {"zero_optimization": {"offload_param": {"device": "nvme"}}}},
+            "offloading to NVMe",
+        ),
+        (
+            {
+                "config": {
+                    "bf16": {
+                        "enabled": True,
+                        "bf16_master_weights_and_grads": True,
+                        "bf16_optimizer_states": True,
+                    }
+                }
+            },
+            "bf16_master_weights_and_grads",
+        ),
+    ],
+)
+def test_what_cannot_work_is_refused(sharded, tmp_path, site, cause):
+    with pytest.raises(RuntimeError, match=f"ValueError: rounds cannot run under {cause}"):
+        sharded(tmp_path, {"name": "east", "sharding": "zero2"} | site)
