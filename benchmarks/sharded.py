@@ -100,6 +100,23 @@ def fingerprint(tensors):
     return hashlib.sha256(b"".join(t.float().numpy().tobytes() for t in tensors)).hexdigest()
 
 
+def split(site):
+    """The rows to train on, and every 32nd, which is held out."""
+    tokens = AutoTokenizer.from_pretrained(site.model)(site.text, verbose=False).input_ids
+    rows = torch.tensor(tokens).unfold(0, 32, 32)
+    return rows[torch.arange(len(rows)) % 32 > 0], rows[::32]
+
+
+def held_out_loss(folder, site):
+    """The loss of a saved model in FP32. A Trainer's own figure depends on its precision."""
+    model, (_, rows) = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
+        split(site),
+    )
+    with torch.no_grad():
+        return float(torch.stack([model(row, labels=row).loss for row in rows.split(1)]).mean())
+
+
 def train(site):
     """One rank. A step has 8 rows of 32 tokens, in two batches."""
     settings = {
@@ -132,8 +149,7 @@ def train(site):
         pass_for_a_gpu()
     args = TrainingArguments(site.name, **settings)
 
-    tokens = AutoTokenizer.from_pretrained(site.model)(site.text).input_ids
-    rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold(0, 32, 32)]
+    trained_on, held_out = split(site)
     model = AutoModelForCausalLM.from_pretrained(site.model, dtype=site.dtype)
     set_seed(0)
     if site.lora:
@@ -147,8 +163,8 @@ def train(site):
     trainer = Trainer(
         model,
         args,
-        train_dataset=[row for index, row in enumerate(rows) if index % 64],
-        eval_dataset=rows[::64][:32],
+        train_dataset=[{"input_ids": row, "labels": row} for row in trained_on],
+        eval_dataset=[{"input_ids": row, "labels": row} for row in held_out[:32]],
         callbacks=[callback, Kill(site.killed_at), *site.callbacks],
     )
     trainer.train(site.resume)
@@ -156,6 +172,7 @@ def train(site):
     return SimpleNamespace(
         weights=fingerprint(master for master, _ in whole_weights(trainer.model)),
         loss=trainer.evaluate()["eval_loss"],
+        resumed=bool(site.resume),
         state=trainer.state,
         reports=reports,
         callbacks=site.callbacks,
@@ -211,15 +228,25 @@ def run(folder, *sites):
 
 
 def compare(folder, model, steps, rate):
-    """The results of the sharded sites and of the plain ones. Checkpoints fall within rounds."""
+    """Each arm's results by site, and the held-out loss of each arm and of the start."""
     arguments = {"max_steps": steps, "learning_rate": rate}
     east, west = (Site(name, model, arguments=arguments) for name in ("east", "west"))
-    (plain := Path(folder, "plain")).mkdir()
-    expected = run(plain, east, west)
-    arguments |= {"save_strategy": "steps", "save_steps": steps // 4 | 1, "save_total_limit": 1}
-    east = replace(east, sharding="zero3", ranks=2, killed_at=steps // 4 + 3)
-    west = replace(west, sharding="fsdp2", killed_at=steps // 2 + 3)
-    return run(folder, east, west), expected
+    every = steps // 4 | 1  # So checkpoints fall within rounds.
+    saving = arguments | {"save_strategy": "steps", "save_steps": every, "save_total_limit": 1}
+    arms = {
+        "plain": (east, west),
+        # The bucket is a round ahead of east's last checkpoint, and not of west's.
+        "sharded": (
+            replace(east, arguments=saving, sharding="zero3", ranks=2, killed_at=every + 5),
+            replace(west, arguments=saving, sharding="fsdp2", killed_at=2 * every + 1),
+        ),
+    }
+    results = {}
+    for arm, sites in arms.items():
+        Path(folder, arm).mkdir()
+        results[arm] = run(Path(folder, arm), *sites)
+    models = {"start": model} | {arm: Path(folder, arm, "west", "final") for arm in arms}
+    return results, {label: held_out_loss(path, west) for label, path in models.items()}
 
 
 if __name__ == "__main__":
@@ -228,9 +255,11 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=64)
     parser.add_argument("--lr", type=float, default=1e-4)
     options = parser.parse_args()
+    torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        runs = compare(folder, options.model, options.steps, options.lr)
-    for label, sites in zip(("ZeRO-3 and FSDP2", "plain"), runs, strict=True):
+        results, losses = compare(folder, options.model, options.steps, options.lr)
+    for label, loss in losses.items():
+        print(f"{label}: held-out loss {loss:.4f}, {loss / losses['plain'] - 1:+.2%} from plain")
+    for arm, sites in results.items():
         equal = len({rank.weights for ranks in sites for rank in ranks}) == 1
-        losses = ", ".join(f"{ranks[0].loss:.4f}" for ranks in sites)
-        print(f"{label}: held-out loss {losses}, equal weights: {equal}")
+        print(f"{arm}: equal weights {equal}, resumed {[ranks[0].resumed for ranks in sites]}")

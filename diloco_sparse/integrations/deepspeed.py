@@ -26,11 +26,9 @@ class Masters(Inner):
     """An engine's optimizer as the inner optimizer of `model`, the twin. All ranks act together."""
 
     def __init__(self, engine: Any) -> None:
-        offloads = engine.zero_offload_optimizer(), engine.zero_offload_param()
-        devices = {each.device for each in offloads if each is not None}
-        _require_supported(engine, devices)
+        _require_supported(engine)
         self._zero, self._is_stage_3 = engine.optimizer, engine.zero_optimization_stage() == 3
-        on_host = "cpu" in devices  # Then the GPU has no room to spare for the twin.
+        on_host = engine.zero_cpu_offload()  # Then the GPU has no room to spare for the twin.
         group: Any = new_gloo_group(range(engine.world_size)) if on_host else dist.group.WORLD
         self._mesh = DeviceMesh.from_group(group, "cpu" if on_host else engine.device.type)
         self._step = self._zero.step
@@ -49,7 +47,7 @@ class Masters(Inner):
         def hooked_step() -> None:
             before()
             self._step()
-            if not self._zero.overflow:
+            if not getattr(self._zero, "overflow", False):
                 self._reflect()
                 after(1, self._mirror)
 
@@ -124,13 +122,14 @@ def _groups(optimizer: Any) -> list[list[nn.Parameter]]:
     return list(getattr(optimizer, "bit16_groups", None) or optimizer.bf16_groups)
 
 
-def _require_supported(engine: Any, offloaded_to: set[str]) -> None:
+def _require_supported(engine: Any) -> None:
     """Refuse what has no FP32 masters of the whole model in memory, or keeps further copies."""
     kind = type(engine.optimizer).__name__
+    offloads = engine.zero_offload_optimizer(), engine.zero_offload_param()
     refused = {
         "ZeRO stage 0": not engine.zero_optimization(),
         f"DeepSpeed's {kind}": kind not in _PLAIN_ZERO,
-        "offloading to NVMe": "nvme" in offloaded_to,
+        "offloading to NVMe": any(each and each.device == "nvme" for each in offloads),
         "bf16_master_weights_and_grads": engine.bf16_master_weights_and_gradients(),
         "fp16_master_weights_and_grads": engine.fp16_master_weights_and_gradients(),
         "zero_quantized_nontrainable_weights": engine.zero_quantized_nontrainable_weights(),

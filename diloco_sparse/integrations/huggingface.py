@@ -180,22 +180,13 @@ class SparseDiLoCoCallback(TrainerCallback):
         """Go before the other callbacks, and wrap the methods for which the Trainer has no hook."""
         trainer, handler = self._trainer, self._trainer.callback_handler
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
-
-        def wrap(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
-            self._attached.callback(setattr, owner, name, method := getattr(owner, name))
-            setattr(owner, name, wraps(method)(partial(wrapper, method)))
-
+        wrap = partial(_wrap, self._attached)
         wrap(handler, "call_event", self._call_event)
         wrap(trainer, "get_batch_samples", self._draw)
         wrap(trainer, "_evaluate", self._evaluate_once)
         wrap(trainer, "_save_checkpoint", self._save)
-        shared = self._shared_weights()(operator.call)
         for name in ("evaluate", "predict", "save_model"):
-            wrap(trainer, name, shared)
-        if trainer.is_fsdp_enabled:  # The best model is loaded from what these two save.
-            wrap(transformers.trainer, "save_fsdp_model", shared)
-        if trainer.is_deepspeed_enabled:
-            wrap(trainer.model_wrapped, "save_checkpoint", shared)
+            wrap(trainer, name, self._shared_weights()(operator.call))
 
     def _call_event(self, call_event: Any, event: str, *args: Any, **parts: Any) -> Any:
         """Run all callbacks' hooks for an event, with the shared weights if they use the model."""
@@ -307,7 +298,12 @@ class SparseDiLoCoCallback(TrainerCallback):
             folder.mkdir(parents=True, exist_ok=True)
             with replacing(folder / self._file) as temporary:
                 torch.save(saved, temporary)
-        save_checkpoint(*args, **kwargs)
+        with ExitStack() as stack:  # The best model is loaded from what these two save.
+            shared = self._shared_weights()(operator.call)
+            _wrap(stack, transformers.trainer, "save_fsdp_model", shared)
+            if trainer.is_deepspeed_enabled:
+                _wrap(stack, trainer.model_wrapped, "save_checkpoint", shared)
+            save_checkpoint(*args, **kwargs)
 
     def _resume(self, path: Path) -> None:
         if not all(gather_object([path.exists()])):
@@ -345,6 +341,11 @@ class _OnFirstUse(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
+def _wrap(until: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    until.callback(setattr, owner, name, method := getattr(owner, name))
+    setattr(owner, name, wraps(method)(partial(wrapper, method)))
+
+
 def _running_train() -> tuple[Any, str | None]:
     """The Trainer and the checkpoint that it resumes. Callbacks are not told, so ask the stack."""
     scopes = (call.frame.f_locals for call in inspect.stack(0))
@@ -356,6 +357,7 @@ def _what_is_synced(trainer: Any) -> tuple[nn.Module, Any]:
     """The model whose weights rounds read and write, and its `Inner` optimizer."""
     if not trainer.is_deepspeed_enabled:
         return trainer.model, Inner([trainer.optimizer])
+    transformers.utils.versions.require_version("deepspeed>=0.18.6")
     from diloco_sparse.integrations.deepspeed import Masters
 
     return (masters := Masters(trainer.model_wrapped)).model, masters

@@ -60,18 +60,26 @@ def processes(tmp_path_factory):
         ).result()
 
 
-def _call_sharded(folder, sites):
-    return importlib.import_module("tests.integrations.trainers.sharded").run(folder, sites)
+def _call_sharded(function, *arguments):
+    module = importlib.import_module("tests.integrations.trainers.sharded")
+    importlib.import_module("diloco_recipes.preload")
+    return getattr(module, function)(*arguments)
 
 
 @pytest.fixture(scope="module")
-def sharded(tiny, tmp_path_factory):
-    """`sharded(folder, *sites)` runs sites, each given as the fields of a `Site`, at once."""
+def call_sharded(tmp_path_factory):
+    """Calls a function of sharded.py by its name, in a process that has imported DeepSpeed."""
     spawn, home = multiprocessing.get_context("spawn"), str(tmp_path_factory.mktemp("home"))
     with ProcessPoolExecutor(1, spawn, partial(_isolate, home)) as parent:
-        yield lambda folder, *sites: parent.submit(
-            _call_sharded, folder, [{"model": tiny, "sites": len(sites)} | site for site in sites]
-        ).result()
+        yield lambda *call: parent.submit(_call_sharded, *call).result()
+
+
+@pytest.fixture(scope="module")
+def sharded(call_sharded, tiny):
+    """`sharded(folder, *sites)` runs sites, each given as the fields of a `Site`, at once."""
+    return lambda folder, *sites: call_sharded(
+        "run", folder, [{"model": tiny, "sites": len(sites)} | site for site in sites]
+    )
 
 
 @pytest.fixture(scope="package")

@@ -1,10 +1,10 @@
 """Runs the sites of benchmarks/sharded.py, with a look at their weights after every step."""
 
-import importlib
-
 import torch
 
 from benchmarks import sharded
+
+compare = sharded.compare
 
 
 class Probe(sharded.TrainerCallback):
@@ -41,7 +41,6 @@ class Reader(sharded.TrainerCallback):
 
 
 def run(folder, sites):
-    importlib.import_module("diloco_recipes.preload")
     for site in sites:
         site["callbacks"] = [globals()[name]() for name in ("Probe", *site.get("callbacks", ()))]
         site["text"] = sharded.Site.text[:70_000]

@@ -24,6 +24,11 @@ pytestmark = [
 EAST, WEST = {"name": "east", "ranks": 2}, {"name": "west", "ranks": 2, "sharding": "fsdp2"}
 EVERY_SECOND_STEP = {"eval_strategy": "steps", "save_strategy": "steps"}
 EVERY_SECOND_STEP |= {"eval_steps": 2, "save_steps": 2}
+OWN_OPTIMIZER = {
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto", "torch_adam": True}},
+    "scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 2}},
+    "data_types": {"grad_accum_dtype": "fp32"},
+}
 OFFLOADED = {
     "zero_force_ds_cpu_optimizer": False,
     "zero_optimization": {"offload_optimizer": {"device": "cpu"}},
@@ -44,11 +49,12 @@ def assert_same(first, second):
 def in_fp32(sharded, tmp_path_factory):
     @functools.cache
     def run(sharding):
-        # Clipping, accumulation and a fused Adam would round differently.
+        # Clipping, accumulation, a fused Adam and ZeRO-3's own `linear` would round differently.
         arguments = {"bf16": False, "max_grad_norm": 0, "gradient_accumulation_steps": 1}
         arguments["optim"] = "adamw_torch"
-        common = {"arguments": arguments, "diloco": {"fragment_sync_delay": 1}}
-        sites = EAST | common | {"sharding": sharding}, WEST | common
+        config = {"zero_optimization": {"memory_efficient_linear": False}}
+        east = EAST | {"sharding": sharding, "config": {} if sharding == "fsdp2" else config}
+        sites = (site | {"arguments": arguments} for site in (east, WEST))
         return sharded(tmp_path_factory.mktemp(sharding), *sites)
 
     return run
@@ -64,36 +70,51 @@ def test_zero_gives_the_bits_of_fsdp2_after_every_step(in_fp32, sharding):
 
 @pytest.mark.parametrize(
     ("sharding", "config"),
-    [
-        ("zero1", {"data_types": {"grad_accum_dtype": "fp32"}}),
-        ("zero2", OFFLOADED),
-        ("zero3", {}),
-    ],
-    ids=["zero1", "zero2", "zero3"],
+    [("zero1", OWN_OPTIMIZER), ("zero2", OFFLOADED), ("zero3", {}), ("fsdp2", {})],
+    ids=["zero1", "zero2", "zero3", "fsdp2"],
 )
-def test_bf16_sites_use_and_save_the_shared_weights_and_resume(sharded, tmp_path, sharding, config):
-    common = {"arguments": EVERY_SECOND_STEP, "diloco": {"fragment_sync_delay": 0}}
+def test_bf16_sites_save_and_publish_the_shared_weights_and_resume(
+    sharded, tmp_path, sharding, config
+):
+    """East leads, and so publishes. At step 7 the second round is in flight."""
+    common = {"arguments": EVERY_SECOND_STEP | {"save_steps": 7}}
     sites = EAST | common | {"sharding": sharding, "config": config}, WEST | common
-    east, west = sharded(tmp_path, *sites)
+    east, west = sharded(tmp_path, *(s | {"diloco": {"publish": "store"}} for s in sites))
     assert len({rank.weights for rank in east + west}) == 1
     assert [rank.stale for rank in east] == [[], []]
-    assert [step for step in range(1, 15) if east[0].masters[step] == west[0].masters[step]] == [
-        4,
-        8,
-        12,
-    ]
     assert list(east[0].losses) == [2, 4, 8, 12, 14]
     assert east[0].losses == pytest.approx(west[0].losses, rel=1e-3)
-    for folder in ("east/checkpoint-4", "east/checkpoint-6", "west/checkpoint-6"):
-        assert_same(saved(tmp_path / folder), saved(tmp_path / "west/checkpoint-4"))
-    assert_same(saved(tmp_path / "east/final"), saved(tmp_path / "west/final"))
+    assert east[0].masters[7] != west[0].masters[7]
+    for folder in ("checkpoint-7", "final"):
+        assert_same(saved(tmp_path / "east" / folder), saved(tmp_path / "west" / folder))
+    Follower(tmp_path / "store", tmp_path / "served").update()
+    assert_same(saved(tmp_path / "served"), saved(tmp_path / "west/final"))
 
     shutil.rmtree(tmp_path / "bucket")
-    again = sharded(tmp_path, *(s | {"resume": f"{s['name']}/checkpoint-6"} for s in sites))
+    again = sharded(tmp_path, *(s | {"resume": f"{s['name']}/checkpoint-7"} for s in sites))
     assert {rank.weights for ranks in again for rank in ranks} == {east[0].weights}
 
 
-@pytest.mark.parametrize("sharding", ["zero3"])
+def test_without_a_delay_each_round_leaves_the_same_masters(sharded, tmp_path):
+    common = {"diloco": {"fragment_sync_delay": 0}}
+    east, west = sharded(tmp_path, EAST | common | {"sharding": "zero3"}, WEST | common)
+    same = [step for step, masters in east[0].masters.items() if masters == west[0].masters[step]]
+    assert same == [4, 8, 12]
+
+
+def test_killed_sites_of_one_and_two_ranks_reach_the_loss_of_plain_ones(
+    call_sharded, tiny, tmp_path
+):
+    results, losses = call_sharded("compare", tmp_path, tiny, 32, 1e-3)
+    east, west = results["sharded"]
+    assert [rank.resumed for rank in east + west] == [True] * 3
+    assert east[0].reports[0].healed == "replay"
+    assert len({rank.weights for rank in east + west}) == 1
+    assert losses["sharded"] == pytest.approx(losses["plain"], rel=0.01)
+    assert losses["plain"] < 0.9 * losses["start"]
+
+
+@pytest.mark.parametrize("sharding", ["zero2", "zero3"])
 def test_lora_on_a_frozen_base_is_synced_shown_and_published(sharded, tmp_path, sharding):
     """The adapters have 5 rows. ZeRO rounds them at the start, so west must take a copy."""
     common = {"lora": True, "dtype": torch.bfloat16, "callbacks": ["Reader"]}
