@@ -35,7 +35,7 @@ def status(
     url: Annotated[str, typer.Argument(help="The run's site.bucket.")], key: Key = None
 ) -> None:
     """Show a run's round, its sites and the time left, from its bucket."""
-    show_status(url, load_key(key), plain_console())
+    show_status(url, key, plain_console())
 
 
 @app.command()

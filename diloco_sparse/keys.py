@@ -53,7 +53,7 @@ def require_key(source: KeySource, store: str | None = None) -> bytes | None:
         raise InputError("this is a followers' key, which only reads; give the islands' key")
     chosen = source is not None or _KEY_VARIABLE in os.environ or _FILE_VARIABLE in os.environ
     if not chosen and re.match(r"(?!file:)[\w+]+://", store or ""):
-        raise ValueError(
+        raise InputError(
             f"there is no key, so whoever can read {store} could read the weights, and whoever "
             "can write there could forge them. Make a key with `diloco-sparse keygen FILE`, and "
             f"give FILE as the key or in ${_FILE_VARIABLE}. To write without one, give the word "

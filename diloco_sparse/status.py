@@ -1,11 +1,11 @@
 """`status`: the state of a whole run, read from its bucket."""
 
 import itertools
+import math
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import timedelta
-from pathlib import Path
+from datetime import UTC, datetime, timedelta
 from statistics import median
 
 from rich import box
@@ -13,8 +13,11 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from diloco_sparse.errors import FormatError, InputError
-from diloco_sparse.transport.bucket_log import Log, Seat, StoredRecord
+from diloco_sparse.errors import FormatError
+from diloco_sparse.history import History
+from diloco_sparse.keys import KeySource
+from diloco_sparse.transport.bucket_log import Log, Seat, StoredRecord, offer_path
+from diloco_sparse.transport.quorum import listed
 
 _RECENT = 20
 """How many of the last rounds show the run's pace, and who misses rounds."""
@@ -22,40 +25,36 @@ _COLUMNS = "site", "state", "last round", "missed", "tokens/s", "sent", "receive
 _CURE = "Set balance_steps=true for the next run, or raise site.grace at the other sites"
 
 
-def show_status(url: str, key: bytes | None, console: Console) -> None:
-    is_there = "://" in url or Path(url).expanduser().is_dir()  # A missing folder is not made.
-    if not is_there or not (log := Log(url, key)).manifest():
-        raise InputError(f"{log.store.name if is_there else url} holds no run")
-    seats = sorted(log.seats().values(), key=lambda seat: seat.name)
-    round, _ = log.horizon(max((seat.round for seat in seats), default=0))
-    while (last := log.record(round))[1] is not None:
-        round += 1
-    recent = list(itertools.islice(_records_before(log, round), _RECENT))[::-1]
-    fragments, planned = (int(_largest(seats, note)) for note in ("fragments", "rounds"))
-    fragments = max(fragments, 1)
-
-    def shown(syncs: int) -> int:
-        """A run may end with a further round, for the steps that its last one left unsent."""
-        return min(syncs // fragments, planned or syncs)
-
-    console.print(f"round    {shown(round)}" + (f" of {planned}" if planned else ""))
-    if last[0]:
+def show_status(url: str, key: KeySource, console: Console) -> None:
+    run = History(url, key)
+    seats, round = sorted(run.seats.values(), key=lambda seat: seat.name), run.newest
+    recent = list(itertools.islice(_records_before(run.log, round), _RECENT))[::-1]
+    ends = (s.round + math.ceil(s.outlook[0] / max(s.outlook[1], 1)) for s in seats if s.outlook)
+    end = run.planned * run.fragments or max(ends, default=0)
+    console.print(f"round    {run.shown(round)}" + f" of {run.shown(end)}" * (end >= round > 0))
+    offered = {offer.name for offer in run.offers}
+    if run.has_finished:
         console.print("state    finished")
-    elif len(recent) > 1:
+    elif any(seat.is_beating and seat.name in offered for seat in seats):
+        console.print(f"waiting  {_waiting(run, [s for s in seats if s.name not in offered])}")
+    if len(recent) > 1 and not run.has_finished:
         pace = median(b.time - a.time for a, b in itertools.pairwise(recent))
         ago = _span(time.time() - recent[-1].time)
-        console.print(f"pace     {pace * fragments:.1f} s a round; the last closed {ago} ago")
-        if planned and any(seat.is_beating for seat in seats):
-            console.print(f"left     about {_span(pace * (planned * fragments - round))}")
+        console.print(f"pace     {pace * run.fragments:.1f} s a round; the last closed {ago} ago")
+        if end > round and any(seat.is_beating for seat in seats):
+            console.print(f"left     about {_span(pace * (end - round))}")
+    console.print(f"bucket   {run.contents()}")
 
     metric = "reward" if any("reward" in seat.notes for seat in seats) else "loss"
-    table = Table(*_COLUMNS, metric, box=box.SIMPLE_HEAD)
+    table = Table(*_COLUMNS, metric, "held-out", "s/step", box=box.SIMPLE_HEAD)
     for seat in seats:
         share = "{} of {}".format(*_missed(seat, recent, round))
-        speed, value = _number(seat, "tokens_per_second", ",.0f"), _number(seat, metric, ".4f")
-        row = _state(seat), str(shown(seat.round)), share, speed
+        speed = _number(seat.notes.get("tokens_per_second"), ",.0f")
+        row = _state(seat, offered), str(run.shown(seat.round)), share, speed
+        figures = seat.notes.get(metric), seat.notes.get("held_out"), seat.step_seconds or None
         name = seat.name if seat.name.isprintable() else repr(seat.name)
-        table.add_row(name, *row, decimal(seat.sent), decimal(seat.received), value)
+        table.add_row(name, *row, *map(decimal, (seat.sent, seat.received)), *map(_number, figures))
+    console.width = max(console.width, 200)  # Or rich would cut figures short.
     console.print(table)
     for seat in (seat for seat in seats if seat.is_beating):
         missed, rounds = _missed(seat, recent, round)
@@ -78,21 +77,30 @@ def _missed(seat: Seat, records: list[StoredRecord], round: int) -> tuple[int, i
     return len(records) - taken, len(records)
 
 
-def _state(seat: Seat) -> str:
+def _waiting(run: History, absent: list[Seat]) -> str:
+    """Whom the open round waits for, since its first offer came."""
+    offers = run.log.store.listing("offers", after=offer_path(run.newest, run.sitting, 0)[:-1])
+    since = min((entry["last_modified"] for entry in offers), default=datetime.now(UTC))
+    awaited = [seat for seat in absent if seat.is_beating] or absent
+    whom = listed(seat.name for seat in awaited) or "more sites"
+    return f"for {whom} since {since:%F %T} UTC, {_span(time.time() - since.timestamp())} ago"
+
+
+def _state(seat: Seat, offered: set[str]) -> str:
     if seat.left:
         return "left"
     if not seat.is_beating:
         return f"silent for {_span(time.time() - seat.time)}"
-    return "needs a snapshot" if seat.needs_snapshot else "running"
+    if seat.needs_snapshot or seat.name in offered:
+        return "needs a snapshot" if seat.needs_snapshot else "waiting"
+    # Both times are by the site's own clock.
+    if seat.stepped and (idle := seat.time - seat.stepped) > max(seat.lease, 5 * seat.step_seconds):
+        return f"no step for {_span(idle)}"
+    return "running"
 
 
-def _largest(seats: list[Seat], note: str) -> float:
-    values = (seat.notes.get(note) for seat in seats)
-    return max((v for v in values if isinstance(v, float) and 0 < v < 2**48), default=0)
-
-
-def _number(seat: Seat, note: str, form: str) -> str:
-    return format(value, form) if isinstance(value := seat.notes.get(note), float) else "-"
+def _number(value: object, form: str = ".4f") -> str:
+    return format(value, form) if isinstance(value, float) else "-"
 
 
 def _span(seconds: float) -> str:

@@ -27,7 +27,7 @@ INTEGRATIONS = {
     "vllm": ["Loader"],
     "sglang": ["Loader"],
 }
-MODULES = ["cli", "errors", "keys", "naming", "patches", "ranks", "shards", "store"]
+MODULES = ["cli", "errors", "history", "keys", "naming", "patches", "ranks", "shards", "store"]
 NOT_CONSTRUCTED = ["Publication", "RoundReport"]
 WITHOUT_PUBLIC_METHODS = ["Dense", "Pulse", "TopK", "Visible"]
 SECTION = re.compile(r"^(Args|Attributes|Raises):\n((?:    .*\n?)+)", re.MULTILINE)

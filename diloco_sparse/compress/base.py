@@ -106,6 +106,11 @@ class Compressor(Reader):
         """The fields that islands compare."""
         return asdict(self)
 
+    def labels(self) -> dict[str, str]:
+        """Its name and those fields, as text by label."""
+        fields = {f"compressor's {field}": repr(value) for field, value in self.settings().items()}
+        return {"compressor": type(self).__name__.lower()} | fields
+
     def precisions(self, tensors: Sequence[Sequence[str]]) -> list[str]:
         """The precision of each tensor, given all the names that it goes by."""
         return ["fp32"] * len(tensors)

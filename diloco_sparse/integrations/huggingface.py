@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainingArguments
 
 from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, compress, naming, shards
-from diloco_sparse.integrations import RECORDS, byte_totals
+from diloco_sparse.integrations import RECORDS, byte_totals, rewinding
 from diloco_sparse.patches import Publisher
 from diloco_sparse.store import Location, replacing
 
@@ -96,6 +96,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._trainer, checkpoint = _running_train()
         if checkpoint or not hasattr(self, "diloco"):
             self.diloco = self._build(self._manager, on_round=self._report)
+            self.diloco.describe(self._trainer.model, self._trainer.processing_class)
             self.diloco.require_same(_how_it_judges(self._trainer))
             self._optimizer = parts["optimizer"]
         elif parts["optimizer"] is not self._optimizer:
@@ -115,6 +116,8 @@ class SparseDiLoCoCallback(TrainerCallback):
         if checkpoint:
             self._resume(Path(checkpoint, self._file))
         self._must_introduce = not _reseed_sampler(parts["train_dataloader"], self.diloco.name)
+        share = self.diloco._private.rewind
+        self._forked_at = None if share is None else rewinding.rewind(self._trainer, share)
         self._attached.enter_context(self.diloco)
         self.on_step_begin(args, state)
         self.diloco.catch_up()
@@ -285,6 +288,9 @@ class SparseDiLoCoCallback(TrainerCallback):
 
     def _save(self, save_checkpoint: Any, *args: Any, **kwargs: Any) -> None:
         """Write this rank's file first, as the Trainer goes on to delete older checkpoints."""
+        if self._forked_at is not None:
+            rewinding.set_aside(self._trainer, self._forked_at)
+            self._forked_at = None
         if not (trainer := self._trainer).args.save_only_model:
             saved = {
                 "version": _VERSION,

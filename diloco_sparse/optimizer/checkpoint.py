@@ -59,17 +59,22 @@ def load(
     """Check all of `saved`, and only then load it.
 
     Unless the state is this island's `own`, only its shared part and its progress are taken.
+    At a fork, another run's state leaves the island untrained, to take the fork's snapshot.
     Returns what was in flight, and the model's `untrained_digest` if that is known.
     """
     if "version" not in saved:
         raise FormatError("this is not the state of a SparseDiLoCo: it has no version")
     if type(version := saved["version"]) is not int or not 1 <= version <= VERSION:
         raise MismatchError(f"the state has format version {version!r}, not 1 to {VERSION}")
-    shared, private = island.shared, island.private
+    shared, private, rewind = island.shared, island.private, None
+    fork = island.transport.fork(island.key)
     try:
         for upgrade in (_from_version_1, _from_version_2, _from_version_3)[version - 1 :]:
             saved = upgrade(saved)
         saved = _without_borrowed(island, saved)
+        reached = saved["round"] + saved["inner_steps"] / island.balance.period
+        if fork and reached and saved["ledger"][1] != fork[0].hex():
+            rewind, saved = fork[1] / reached, _untrained(island, saved)
         ledger_text, run_text, untrained_text = saved["ledger"]
         untrained = bytes.fromhex(untrained_text)
         ledger, run = shared.check({**saved, "ledger": ledger_text}), bytes.fromhex(run_text)
@@ -101,6 +106,7 @@ def load(
             usual = [0.0] * len(private.usual)
         private.progress, private.missed, private.usual = progress, missed, usual
         private.run, private.active, private.undo_to = run, False, None
+        private.rewind = rewind
         private.restored, island.balance.plan = bool(ledger), plan
         island.late_work.aside, island.late_work.has_met = None, False
         shared.load(saved, ledger)
@@ -174,6 +180,14 @@ def _without_borrowed(island: Island, saved: Mapping[str, Any]) -> dict[str, Any
         snapshot, *rest = saved["in_flight"]
         kept["in_flight"] = owned(snapshot), *rest
     return kept
+
+
+def _untrained(island: Island, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A state without its history, and without all that it has yet to send."""
+    history = {"round": 0, "ledger": (pack({}).hex(), "", saved["ledger"][2])}
+    history |= {"outer": island.shared.state_dict()["outer"], "missed": (0, (), (), {})}
+    unsent = {"residual": {}, "steps": (), "inner_steps": 0, "unsent": (), "in_flight": ()}
+    return {**saved, **history, **unsent}
 
 
 def _checked_residuals(island: Island, saved: Mapping[str, Any]) -> Mapping[str, Tensor]:

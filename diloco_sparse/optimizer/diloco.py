@@ -19,7 +19,7 @@ from diloco_sparse.errors import WaitTimeoutError, require_number
 from diloco_sparse.kernels.device import Storage
 from diloco_sparse.keys import KeySource
 from diloco_sparse.optimizer import arguments, checkpoint, heal
-from diloco_sparse.optimizer.inner import Inner
+from diloco_sparse.optimizer.inner import Inner, Schedules
 from diloco_sparse.optimizer.island import Island, Options
 from diloco_sparse.optimizer.live_model import LiveModel, Loads
 from diloco_sparse.optimizer.pace import Balance, StepPlan
@@ -27,6 +27,7 @@ from diloco_sparse.optimizer.publishing import Publishing
 from diloco_sparse.optimizer.report import RoundReport
 from diloco_sparse.optimizer.round import Advice, Round, local_weights
 from diloco_sparse.optimizer.state import PrivateState
+from diloco_sparse.patches.models import files_beside
 from diloco_sparse.ranks import Ownership
 from diloco_sparse.transport.base import Alone, Behind, Deadline, Ended, Outcome, Transport
 from diloco_sparse.transport.bucket import Bucket
@@ -156,6 +157,8 @@ class SparseDiLoCo:
         self._island = island = Island(self._model, transport, self._balance, options)
         for index, module in enumerate(modules):
             self.require_same(naming.settings(module, f"{index}/" if len(modules) > 1 else ""))
+        if len(modules) == 1:
+            self.describe(modules[0])
         self._loads, self._advice = Loads(self._model, island.guard), Advice(island)
         self._modules, self._on_round = modules, on_round
         self._publishing = Publishing(island)
@@ -247,6 +250,14 @@ class SparseDiLoCo:
         first step and before `catch_up`, as a bucket compares settings only once.
         """
         self._island.fixed.update({str(k): str(text) for k, text in settings.items()})
+
+    def describe(self, model: nn.Module, tokenizer: Any = None) -> None:
+        """Have the bucket keep a transformers or peft model's config and tokenizer, for `export`.
+
+        A lone fragment needs no call, if its tokenizer lies where it was loaded from.
+        """
+        if self._transport.has_log and self._ranks.rank == 0:
+            self._island.files = files_beside(model, tokenizer)
 
     def introduce(self, text: str) -> None:
         """Give the other islands a short text, which their reports have from the next round on.
@@ -381,6 +392,9 @@ class SparseDiLoCo:
 
         Another number of ranks takes all ranks' states, merged by `|`. It keeps the residual, and
         goes on from the shared weights.
+
+        If the bucket holds a fork, another run's state counts as no state. The next step, or
+        `catch_up`, then resets the inner optimizer and takes torch's schedulers to the fork.
         """
         if self._transport.healing:
             return False  # See `state_dict`.
@@ -392,6 +406,9 @@ class SparseDiLoCo:
         in_flight, untrained = checkpoint.load(
             self._island, state_dict, own=own, as_newcomer=as_newcomer
         )
+        if self._private.rewind is not None:
+            logger.warning("%r leaves its checkpoint's run, and goes on at the fork", self.name)
+            own, as_newcomer = False, True
         self._loads.note_resume(untrained, as_newcomer)
         if own:
             self._private.name = str(state_dict.get("name"))
@@ -407,6 +424,11 @@ class SparseDiLoCo:
             self._loads.check(in_round=self._round is not None)
         else:
             self._loads.begin(self._transport.first_round())
+        if (share := self._private.rewind) is not None:  # By now all that was saved is loaded.
+            self._private.rewind = None
+            self._model.inner.reset()
+            self._model.inner.schedules.rewind(share)
+            Schedules([outer.optimizer for outer in self._shared.outers]).rewind(share)
         plan = self._balance.plan
         # Steps that lie behind have a round coming, which tells the plans too.
         meets = plan.left and not (plan.met or self._private.progress.unsent or self._round)

@@ -6,6 +6,7 @@ import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from copy import deepcopy
 from typing import Any
 
 import torch
@@ -313,6 +314,21 @@ class Schedules:
                 for _ in range(min(lag, pace * (missed - self._skipped))):
                     scheduler.step()
             self._skipped, self._watched = missed, 0
+
+    def rewind(self, share: float) -> None:
+        """Take each scheduler to this share of its steps. Some can only get there from 0."""
+        for group in (group for optimizer in self._optimizers for group in optimizer.param_groups):
+            group.update({"lr": deepcopy(group["initial_lr"])} if "initial_lr" in group else {})
+        for scheduler in self._schedulers():
+            parts = scheduler, *getattr(scheduler, "_schedulers", ())
+            steps = round(share * max(getattr(part, "last_epoch", 0) for part in parts))
+            for part in parts:
+                part.last_epoch, part._is_initial = -1, True
+            scheduler.step()
+            for part in parts:
+                part._is_initial = False
+            for _ in range(steps):
+                scheduler.step()
 
     def _schedulers(self) -> list[LRScheduler]:
         """An optimizer does not refer to its schedulers, so only the garbage collector knows."""

@@ -64,6 +64,7 @@ class Island:
         self.whole = Whole(self.shared, self.ranks)
         self.fixed = self._fixed_settings()
         """What must be the same on every island, as text by label."""
+        self.files: Mapping[str, bytes] = {}
         self.clock, self.reported = Stopwatch(), Traffic()
         self.healed: HealKind | None = None
         """These three keep what goes into the next report, as a catch-up has none of its own."""
@@ -200,6 +201,7 @@ class Island:
             active=private.active,
             reloaded=shared.reloaded,
             outlook=self.balance.plan.outlook,
+            step_seconds=self.balance.step_seconds,
             weights=shared.size,
             max_update=shared.fragment.max_payload,
         )
@@ -234,15 +236,15 @@ class Island:
         self.private.run = run
 
     def terms(self) -> Terms:
-        fixed = dict(self.fixed)
-        for label, outer in self._labelled_outers():
+        fixed: dict[str, str] = {}
+        for label, outer in self.labelled_outers():
             fixed |= {f"{label} {key}": value for key, value in outer.describe().items()}
             fixed[f"{label} grouping (digest)"] = digest(pack([*outer.group_of.values()])).hex()
-        return Terms(fixed, pytree.flatten(self.shared.fragment.outer.settings())[0])
+        return Terms(fixed | self.fixed, pytree.flatten(self.shared.fragment.outer.settings())[0])
 
     def settings(self, stored: Mapping[str, str]) -> dict[str, str]:
         """A fresh island that was given no outer optimizer takes the SGD of a stored run."""
-        for label, outer in self._labelled_outers():
+        for label, outer in self.labelled_outers():
             if outer.is_own and not self.shared.ledger and stored.get(f"{label} class") == "SGD":
                 texts = {key: stored.get(f"{label} {key}", "").lower() for key in SGD_SETTINGS}
                 try:
@@ -252,9 +254,9 @@ class Island:
                     raise FormatError(f"malformed stored outer settings: {error}") from None
         # Unlike a heal, a snapshot does not carry the frozen parameters.
         constants = self.shared.constants_digest.hex()
-        return self.terms().fixed | {"frozen parameters and buffers (digest)": constants}
+        return {"frozen parameters and buffers (digest)": constants} | self.terms().fixed
 
-    def _labelled_outers(self) -> list[tuple[str, Outer]]:
+    def labelled_outers(self) -> list[tuple[str, Outer]]:
         if len(outers := self.shared.outers) == 1:
             return [("outer optimizer's", outers[0])]
         return [(f"outer optimizer {index}'s", outer) for index, outer in enumerate(outers)]
@@ -262,9 +264,7 @@ class Island:
     def _fixed_settings(self) -> dict[str, str]:
         """Describe all that would make two islands' rounds differ, except for the outer step."""
         shared, rule = self.shared, self.shared.fragment.compressor
-        fixed = {"format of updates": str(payload.VERSION)}
-        fixed["compressor"] = type(rule).__name__.lower()
-        fixed |= {f"compressor's {field}": repr(value) for field, value in rule.settings().items()}
+        fixed = {"format of updates": str(payload.VERSION)} | rule.labels()
         fixed["number of ranks"] = str(self.ranks.size)
         fixed["number of fragments"] = str(len(shared.fragments))
         for name, param in shared.params.items():

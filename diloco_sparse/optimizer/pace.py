@@ -89,7 +89,7 @@ class Balance:
         self._carry = 0.0
         """The fraction of a step that has been taken, and not yet counted."""
         self._resumed: float | None = None
-        self._seconds, self._steps, self._step_seconds = 0.0, 0, 0.0
+        self._seconds, self._steps, self.step_seconds = 0.0, 0, 0.0
 
     @property
     def share(self) -> float:
@@ -104,7 +104,7 @@ class Balance:
     @property
     def spare_seconds(self) -> float:
         """How much earlier its plan brings the island to a round than all of the steps would."""
-        return self._step_seconds * self.period * (1 - 1 / self.plan.stride)
+        return self.step_seconds * self.period * (1 - 1 / self.plan.stride)
 
     def count(self, steps: int, round: int, position: int) -> int:
         """What inner steps count for, if they follow `position` counted steps after `round`."""
@@ -133,10 +133,10 @@ class Balance:
         """The seconds that a round's full number of steps would take. 0 means unknown or off."""
         if self._steps:
             latest = self._seconds / self._steps
-            earlier = self._step_seconds or latest
-            self._step_seconds = _MEMORY * earlier + (1 - _MEMORY) * latest
+            earlier = self.step_seconds or latest
+            self.step_seconds = _MEMORY * earlier + (1 - _MEMORY) * latest
             self._seconds, self._steps = 0.0, 0
-        return self._step_seconds * self.period if self.enabled else 0.0
+        return self.step_seconds * self.period if self.enabled else 0.0
 
     def follow(self, name: str, paces: Mapping[str, float]) -> None:
         """Set the next round's steps by the paces that the islands gave in this one."""

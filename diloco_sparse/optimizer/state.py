@@ -297,6 +297,8 @@ class PrivateState:
         """Who was in the last attempt at a round, which is the best guess for the next."""
         self.undo_to: bytes | None = None
         """The id of the update before this island's last one, while the last can be undone."""
+        self.rewind: float | None = None
+        """After a load at a fork: the fork's round, over the round that the state had reached."""
 
     def held_back(self) -> dict[str, Tensor]:
         """Each parameter's residual, by reference. A commit may put another in its place."""

@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ WITH_TOKENIZER = re.compile(
     r"tokenizer\.model\.\w+|chat_template\.\w+|additional_chat_templates(/.*)?|" + _VOCABULARY
 )
 """The names of a tokenizer's files, and of others that a model cannot save, such as its code."""
+NAMES = "names.json"
 _PROCESSORS = "processor", "preprocessor", "video_preprocessor", "audio_tokenizer"
 _PROCESSOR_FILES = *(f"{kind}_config.json" for kind in _PROCESSORS), "chat_template.json"
 
@@ -169,6 +171,24 @@ def tokenizer_files(model: Any) -> Files:
                 has_code = "auto_map" in stored or any(b'"auto_map"' in d for d in found.values())
                 return {n: data for n, data in found.items() if has_code or not n.endswith(".py")}
     return {}
+
+
+def files_beside(module: nn.Module, tokenizer: Any) -> Files:
+    """What a model's folder has beside the weights. An adapter's has its tensors' `NAMES` too."""
+    model, files = pretrained(module), Files()
+    with TemporaryDirectory() as folder, suppress(ValueError, TypeError):  # It cannot be saved.
+        if has_adapters(model):
+            names = {id(t): name for name, t in reversed(naming.tensors(module).items())}
+            adapter, files = adapter_alone(model, naming.tensors(module))
+            files[NAMES] = json.dumps({n: names.get(id(t)) for n, t in adapter.items()}).encode()
+        else:
+            files = config_files(model, None, untied=False) | processor_files(model)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(folder)
+        elif getattr(model, "name_or_path", ""):
+            files |= tokenizer_files(model)
+        files |= read_files(Path(folder))
+    return files
 
 
 def has_adapters(model: Any) -> bool:

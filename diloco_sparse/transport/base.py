@@ -112,6 +112,7 @@ class Standing(NamedTuple):
     """Whether it has taken a round since it was built or loaded."""
     reloaded: bool
     outlook: Outlook | None
+    step_seconds: float
     weights: int
     """How many weights it syncs."""
     max_update: int
@@ -125,6 +126,8 @@ class Replica(Protocol):
     clock: Stopwatch
     whole: Any
     """The island's `Whole`, by which it meets islands with other ranks."""
+    files: Mapping[str, bytes]
+    """What a model's folder has beside the weights."""
 
     @property
     def name(self) -> str: ...
@@ -216,6 +219,10 @@ class Transport(ABC):
     def first_round(self) -> int:
         """How many rounds came before this island's first, if it has no checkpoint."""
         return 0
+
+    def fork(self, key: bytes | None) -> tuple[bytes, int] | None:
+        """The run's id and its first round, if it began as a fork of another."""
+        return None
 
     def user_state(self) -> dict[str, Any]:
         """What the user has registered to travel in a heal, by key."""

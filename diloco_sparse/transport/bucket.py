@@ -1,5 +1,6 @@
 """`Bucket`, and an island's place in the run that one holds: how it joins, and catches up."""
 
+import math
 import os
 import time
 import weakref
@@ -48,6 +49,7 @@ class Bucket:
         island_group: This island's ranks, if the model does not show them, as it does under FSDP2
             or when it is passed inside its DDP wrapper.
         read_only: Whether this island only follows the run by `catch_up`, and writes nothing.
+        until: If `read_only`, the round at which `catch_up` stops.
         store_options: Keywords for obstore's `from_url`.
     """
 
@@ -59,6 +61,7 @@ class Bucket:
     snapshot_every: int = 500
     island_group: dist.ProcessGroup | None = None
     read_only: bool = False
+    until: float = math.inf
     store_options: Mapping[str, Any] | None = field(default=None, repr=False)
     _notes: dict[str, float | str] = field(default_factory=dict, init=False, repr=False)
 
@@ -73,6 +76,8 @@ class Bucket:
         for name in ["snapshot_every"] if self.read_only else ["min_islands", "snapshot_every"]:
             if not isinstance(value := getattr(self, name), Integral) or int(value) < 1:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+        if self.until != math.inf and not self.read_only:
+            raise ValueError("until needs read_only. To go on from an earlier round, fork the run")
         require_number("grace", self.grace, 0)
         require_number("lease", self.lease, 0.1)
 
@@ -109,7 +114,7 @@ class Session:
         steps.final = (SetupError,)
         self.whole: Any
         """The island's `Whole`, unless the run pairs each rank with the same one of the others."""
-        self._manifest = self._open()
+        self.manifest = self._open()
         steps.final = ()  # Mid-run even a wrong login is outwaited: it may be renewed.
         self.roster = roster = Roster(log, replica.name, bucket.lease, bucket._notes)
         weakref.finalize(self, roster.leave, wait=False)
@@ -136,7 +141,9 @@ class Session:
         if (standing.run, standing.round) != (self.run, self.round):
             self._find_run(standing)
             if not (standing.slots or self.bucket.read_only or self.at_end):
-                self._require_same_experiment(origin := self.base())
+                # A fork has its own start, so the weights with which islands come tell nothing.
+                origin = self.base() if self.manifest.fork is None else b""
+                self._require_same_experiment(origin)
             self._find_place()
             self.at_end = None
         while not (self.bucket.read_only or steps.first(partial(self.roster.sit, origin), bool)):
@@ -158,8 +165,9 @@ class Session:
         """Learn that the island has come to `round`, by this record."""
         self.round, self.previous, self.sitting, self.ends_seen = round, record, 0, 0
         self._uploaded, self._updates = set(), {}
-        outlook = self.replica.standing().outlook
-        self.roster.says.update(round=round, outlook=outlook, needs_snapshot=False)
+        standing, says = self.replica.standing(), self.roster.says
+        says.update(round=round, outlook=standing.outlook, needs_snapshot=False)
+        says.update(step_seconds=standing.step_seconds)
 
     def add_own(self, bid: Bid, among: Participants) -> tuple[Part, ...]:
         """Make and keep this rank's update, and return the parts that make up the island's."""
@@ -277,8 +285,8 @@ class Session:
                 steps.wait("the run's manifest")
             elif not steps.patiently(read, "the run's manifest"):
                 raise MismatchError(
-                    f"{log.describe(bucket_log.MANIFEST)} was deleted or has expired, and a run "
-                    "that began anew there would mix with the old one. Give all islands a new path"
+                    f"{log.describe(bucket_log.MANIFEST)} was deleted or has expired, or a fork "
+                    "has not ended. A new run would mix with the old one, so use a new path"
                 )
         if manifest.settings != digests:
             steps.each(partial(self._require_same_settings, manifest), None)
@@ -321,7 +329,7 @@ class Session:
 
         may_claim = bool(standing.slots) and not self.bucket.read_only
         while True:
-            run, first = steps.first(lambda: log.start(self._manifest), tuple[bytes, int])
+            run, first = steps.first(lambda: log.start(self.manifest), tuple[bytes, int])
             if not (may_claim and (run == standing.run or not first) and standing.round > first):
                 break
             # If the path is not free, another island may just have claimed it. So look once more.
@@ -352,7 +360,7 @@ class Session:
             if origins and origin not in origins:
                 return "a run that began with other weights"
             sitting, record = log.record(round)
-            if record or self._manifest.version < 3 or not self._ended_with_it(round, sitting):
+            if record or self.manifest.version < 3 or not self._ended_with_it(round, sitting):
                 return ""
             return f"a run that {self.replica.name!r} has finished"
 
@@ -393,6 +401,8 @@ class Session:
         log, round = self.log, self.round
         if round < self.first_round:
             raise FormatError(f"the log begins after round {self.first_round}")
+        if round >= self.bucket.until:
+            return 0, None
         sitting, record = found = log.record(round)
         is_lost = record is None and log.horizon(round) > (round, sitting)
         if is_lost and (found := log.record(round)) == (sitting, None):  # It may just have come.
@@ -423,8 +433,9 @@ class Session:
 
     def _load_snapshot(self, ahead: int, tried: dict[str, int]) -> bool:
         """Load the newest sound snapshot that is over `ahead` rounds ahead, if there is one."""
+        until = self.bucket.until
         for snapshot in self.steps.first(self.log.snapshots, list[bucket_log.Snapshot]):
-            if snapshot.round <= self.round + ahead or snapshot.token in tried:
+            if not self.round + ahead < snapshot.round <= until or snapshot.token in tried:
                 continue
             tried[snapshot.token], ranks = snapshot.round, self.steps.ranks
             pieces = partial(snapshots.download, self.log, snapshot, self.steps)

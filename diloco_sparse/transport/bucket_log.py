@@ -29,8 +29,8 @@ logger = logging.getLogger("diloco_sparse")
 T = TypeVar("T")
 Natural = Annotated[int, Meta(ge=0, lt=2**48)]
 
-VERSION = 3
-"""Version 2 has no adoptions and no origins. Version 1 also has other settings and updates."""
+VERSION = 4
+"""Version 3 has no forks, and 2 no adoptions or origins. 1 also has other settings and updates."""
 MANIFEST, SNAPSHOTS = "run", "latest"
 _BY_ROUND = "log", "offers", "updates", "snapshots"
 """The folders whose objects' names begin with a round."""
@@ -47,6 +47,8 @@ class Manifest(Struct, frozen=True):
     first_round: Natural = 0
     settings: tuple[bytes, ...] = ()
     """The digest of the settings that all islands must share: one for each rank, if those pair."""
+    fork: dict[str, float] | None = None
+    """If the run began as a fork of another: what that one's islands had noted of its rounds."""
 
 
 class Seat(Struct, frozen=True):
@@ -84,6 +86,9 @@ class Seat(Struct, frozen=True):
     """The furthest round of the processes that held it before."""
     is_late: bool = False
     """Whether its update keeps coming just after the rounds have closed."""
+    stepped: float = 0.0
+    """The `time` of its last inner step."""
+    step_seconds: float = 0.0
 
     @property
     def is_beating(self) -> bool:
@@ -193,7 +198,7 @@ class Log:
     def __init__(self, url: Location, key: bytes | None, options: Options = None) -> None:
         self.store = ObjectStore(url, {"retry_config": _FEW_TRIES, **(options or {})})
         self.traffic, self._lock = Traffic(), threading.Lock()
-        self._key, self._seal_id, self.writer = key, b"", ""
+        self._key, self.seal_id, self.writer = key, b"", ""
         self.warn = cache(partial(logger.warning, "%s"))
         """Logs a warning once, however often the cause is met."""
 
@@ -220,7 +225,7 @@ class Log:
         if not 1 <= manifest.version <= VERSION:
             found = f"format version {manifest.version}"
             raise MismatchError(f"{self.store.name} has {found}, not 1 to {VERSION}")
-        self._seal_id = manifest.run
+        self.seal_id = manifest.run
         return manifest
 
     def is_used(self) -> bool:
@@ -295,9 +300,9 @@ class Log:
         """The whole snapshots, the newest first."""
         return self.read_sound(SNAPSHOTS, list[Snapshot]) or []
 
-    def read(self, path: str, kind: type[T]) -> T | None:
+    def read(self, path: str, kind: type[T], limit: int = _SMALL) -> T | None:
         with self.naming(path):
-            return unpack(self._open(path, self.store.read(path, _SMALL)), kind, "object")
+            return unpack(self._open(path, self.store.read(path, limit)), kind, "object")
         return None
 
     def read_sound(self, path: str, kind: type[T]) -> T | None:
@@ -334,7 +339,7 @@ class Log:
             raise FormatError(flaw) from None
 
     def _seal(self, path: str, body: BytesLike) -> Bytes:
-        message = envelope.wrap(body, MessageId(path, 0, 0, self.writer, self._seal_id), self._key)
+        message = envelope.wrap(body, MessageId(path, 0, 0, self.writer, self.seal_id), self._key)
         with self._lock:
             self.traffic.sent += len(message)
         return message
@@ -344,7 +349,7 @@ class Log:
             self.traffic.received += len(data)
         message_id, body = envelope.unwrap(as_bytes(data), self._key)
         # Settings are written before the run has an id. The manifest names them by their digest.
-        if message_id.base != self._seal_id and not path.startswith("settings/"):
+        if message_id.base != self.seal_id and not path.startswith("settings/"):
             raise FormatError("it belongs to another run")
         if message_id.purpose != path:
             raise FormatError(f"it was written as {message_id.purpose!r}")

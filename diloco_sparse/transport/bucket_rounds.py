@@ -11,7 +11,7 @@ from functools import partial
 
 from msgspec import Struct
 
-from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.errors import DiLoCoError, FormatError, MismatchError
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.transport import quorum as admission
 from diloco_sparse.transport.base import Behind, Bid, Deadline, Ended, Outcome, Replica, Transport
@@ -75,11 +75,19 @@ class BucketTransport(Transport):
                 outlooks[seat.name] = said._replace(steps=max(said.steps - since, 0))
         return outlooks
 
+    def fork(self, key: bytes | None) -> tuple[bytes, int] | None:
+        found = None
+        with suppress(DiLoCoError):  # The island meets the cause again when it enters.
+            manifest = Log(self._bucket.url, key, self._bucket.store_options).manifest()
+            if manifest and manifest.fork is not None:
+                found = manifest.run, manifest.first_round
+        return self.ranks.all_gather(found, tuple[bytes, int] | None)[0]
+
     def note_step(self) -> None:
         self._missed = []
         if self._session:
             says = self._session.roster.says
-            says.update(steps=says.get("steps", 0) + 1, is_late=False)
+            says.update(steps=says.get("steps", 0) + 1, stepped=time.time(), is_late=False)
 
     def flush(self, deadline: Deadline) -> None:
         steps = Lockstep(self.ranks, deadline, self._bucket.lease)
@@ -345,6 +353,7 @@ class _Closing:
         size = sum(part.size for offer in taken for part in offer.parts)
         # If two untrained islands have the same weights, a third can build or load them too.
         is_known = session.round > session.first_round or (len(members) > 1 and not self._slots)
+        is_known |= session.manifest.fork is not None  # It begins with a snapshot.
         is_broken = quorum.behind or any(member.hello.reloaded for member in members)
         return StoredRecord(
             base=own.base,

@@ -22,6 +22,7 @@ from diloco_sparse.transport.roster import FIRST_PAUSE, LONGEST_PAUSE, Lockstep,
 from diloco_sparse.wire import envelope, pytree
 from diloco_sparse.wire.primitives import Bytes, pack
 
+FILES = "files"
 _KEPT, _ROUNDS_AFTER_FAILURE, _AT_ONCE = 2, 16, 4
 _UPDATES_PER_SNAPSHOT, _LEAST_BYTES = 32, 2**26
 """A snapshot is due once the updates since the last have this many bytes a weight, or in all."""
@@ -35,6 +36,16 @@ def download(log: Log, snapshot: Snapshot, steps: Lockstep, rank: int) -> Iterat
     fetch = partial(log.download, limit=pytree.MAX_PIECE, outwait=steps.outwait)
     pieces = chain(map(fetch, islice(paths, 1)), at_once(fetch, paths, _AT_ONCE))
     return envelope.expect_pieces(pieces, _PIECES, None)
+
+
+def upload(log: Log, replica: Replica, total_bytes: int) -> None:
+    """Store the state of an island of one rank, and list it as the only snapshot."""
+    head, round = next(pieces := replica.write(None)), replica.standing().round
+    new = Snapshot(round, secrets.token_hex(8), (pytree.count_pieces(head),), total_bytes)
+    for number, piece in enumerate(envelope.wrap_pieces(chain([head], pieces), _PIECES, None)):
+        log.upload(new.path(0, number), piece)
+    log.upload(SNAPSHOTS, pack([new]))
+    log.store.prune("snapshots", lambda path: place_of(path)[0] >= 0 and new.token not in path)
 
 
 class Snapshots:
@@ -70,7 +81,8 @@ class Snapshots:
                 return False
             since, logged = (newest.round, newest.total_bytes) if newest else (first_round, 0)
             is_old = standing.round - since >= self._every or previous.total_bytes - logged >= most
-            return is_old or since < previous.replay_from
+            # Without a first one, nobody could export or fork from the bucket alone.
+            return not newest or is_old or since < previous.replay_from
 
         cramped = {seat.name for seat in live if seat.lacks_room}
         cramped |= {name} if self._resting_until else set()
@@ -130,6 +142,7 @@ class Snapshots:
             if rank == 0:
                 for other, count in list(enumerate(new.pieces))[1:]:
                     persist(log.store.size, new.path(other, count - 1))
+                persist(log.upload, FILES, pack(self._replica.files))
                 persist(_announce, log, new)
         except Exception as error:  # The other ranks learn of it in `is_busy`.
             log.warn(f"no snapshot could be taken by way of $TMPDIR: {error}")

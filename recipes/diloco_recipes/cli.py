@@ -9,11 +9,13 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from diloco_recipes import network
+from diloco_recipes import network, replay
 from diloco_recipes.errors import HOW_TO_INSTALL, InputError, StoppedError, describe, writing
 from diloco_recipes.schema import Config, describe_keys
 from diloco_sparse import DiLoCoError, WaitTimeoutError, cli
-from diloco_sparse.cli import Output, plain_console
+from diloco_sparse.cli import Key, plain_console
+from diloco_sparse.history import History
+from diloco_sparse.keys import fingerprint
 
 _STATUSES = {InputError: 2, WaitTimeoutError: 75}  # 75 is EX_TEMPFAIL.
 _HELP = "A YAML recipe if you have one, then KEY=VALUE pairs, such as model=distilbert/distilgpt2 "
@@ -21,6 +23,8 @@ _HELP += "data.train=notes.txt islands=3 rounds=20. `diloco-sparse keys` lists t
 _JOIN = typer.Option(min=0, help="Seconds that a round waits for a live but late island.")
 _HEARTBEAT = typer.Option(min=0.2, help="Seconds of silence after which an island is gone.")
 Settings = Annotated[list[str] | None, typer.Argument(metavar="SETTINGS", help=_HELP)]
+Url = Annotated[str, typer.Argument(help="The run's bucket.")]
+Round = Annotated[int | None, typer.Option(help="As `status` counts it. By default the newest.")]
 
 
 class _Commands(TyperGroup):
@@ -127,11 +131,47 @@ def wandb_view(
 
 
 @app.command()
-def export(output: Output, settings: Settings = None) -> None:
-    """Write the newest weights in a run's bucket as a model. Give it the settings of `run`."""
-    from diloco_recipes import experiment
+def export(
+    arguments: Annotated[list[str] | None, typer.Argument(metavar="URL [SETTINGS]")] = None,
+    round: Round = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Or round-N.")] = None,
+    key: Key = None,
+) -> None:
+    """Write a round's shared model. The settings of `run` give it any weights that are frozen."""
+    from diloco_recipes import upkeep
 
-    experiment.export(_load(settings, "site.island", "data.train"), output, plain_console())
+    upkeep.export(arguments or [], round, output, key, plain_console())
+
+
+@app.command()
+def fork(
+    url: Url,
+    new: Annotated[str, typer.Argument(help="An empty path, at which the sites go on.")],
+    settings: Annotated[list[str] | None, typer.Argument(metavar="KEY=VALUE...")] = None,
+    round: Round = None,
+    key: Key = None,
+    new_key: Annotated[Path | None, typer.Option(metavar="FILE", help="Or the same key.")] = None,
+) -> None:
+    """Start a new path from a round: to roll back, remove a site, or change the key or settings."""
+    run, model, labels, sgd = History(url, key), None, None, None
+    if settings:
+        from diloco_recipes import upkeep
+
+        model, labels, sgd = upkeep.changes(run, settings)
+    run.fork(replay.reader(run, round, model), new, new_key or key, labels, sgd)
+    made = History(new, new_key or key)
+    begins = f"{made.log.store.name} begins at round {made.shown(made.newest)}"
+    plain_console().print(f"{begins}, with the key {fingerprint(made.key)}")
+
+
+@app.command()
+def trim(url: Url, key: Key = None, yes: Annotated[bool, typer.Option("--yes")] = False) -> None:
+    """Delete all but the last weights of a finished run, after asking."""
+    (run := History(url, key)).require_finished()
+    name, reader = run.log.store.name, replay.reader(run, None)
+    if yes or typer.confirm(f"{name} has {run.contents()}. Keep only the last?", abort=True):
+        run.trim(reader)
+    plain_console().print(f"bucket   {run.contents()}")
 
 
 @app.command()

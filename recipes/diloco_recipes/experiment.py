@@ -51,6 +51,8 @@ def run(config: Config, console: Console) -> None:
         job = Job(config, load_data(config), read_key(config), runs.run_folder(config))
         launch(train_island, job, console)
     else:
+        if aside := runs.make_way_for_fork(config):
+            console.print(f"fork     this site goes on there, and its folder is now {aside}")
         _train(runs.as_started(_named(config, "run")), "run", console)
 
 
@@ -261,32 +263,25 @@ def _traffic(config: Config, compressor: str) -> tuple[float, float]:
     return each_way, each_way
 
 
-def export(config: Config, output: Path, console: Console) -> None:
-    """Each of the run's ranks is a process here, because each has its own part of the log."""
-    if (url := config.site.bucket) is None:
-        raise InputError("export reads a bucket: give it the run's settings, with site.bucket")
-    if output.exists():
-        raise InputError(f"{output} exists, and is never overwritten")
-    key, exists = read_key(config), "://" in url or Path(url).expanduser().is_dir()
-    if not (agreed := exists and Bucket(url, read_only=True).settings(key or NO_KEY)):
-        raise InputError(f"{url} holds no run")
-    config = runs.as_started(config, runs.bucket_settings(config))
-    models.check_model(config)
+def export_by_ranks(job: Job, agreed: dict[str, str], until: int, console: Console) -> str:
+    """For a run that pairs its sites' ranks. Each has its own part of the log, and a process."""
+    models.check_model(job.config)
     logs = Path(tempfile.mkdtemp(prefix="diloco-sparse-export-"))  # It is kept after a failure.
-    main = partial(_export_newest, output.absolute(), agreed.get(runs.WEIGHTS))
-    results = launch(main, Job(config, Corpus([], []), key, logs), console)
+    main = partial(_export, job.run_folder.absolute(), agreed.get(runs.WEIGHTS), until)
+    (digest,) = launch(main, replace(job, run_folder=logs), console).values()
     shutil.rmtree(logs)
-    console.print(*results.values(), f"model    {output}", sep="\n")
+    return digest
 
 
-def _export_newest(output: Path, weights: str | None, job: Job, _: OnStep) -> str:
+def _export(output: Path, weights: str | None, until: int, job: Job, _: OnStep) -> str:
     """An island that trains nothing. `weights` is the one agreed setting that needs the data."""
     config, device = job.config, torch.device("cpu")
     module, wrapped = models.place_model(config, device, groups := network.form_groups(job, device))
-    bucket = Bucket(str(config.site.bucket), island_group=groups.ranks.backend, read_only=True)
+    url, ranks = str(config.site.bucket), groups.ranks.backend
+    bucket = Bucket(url, island_group=ranks, read_only=True, until=until)
     diloco = build_diloco(job, bucket, wrapped, [torch.optim.SGD(models.trainable(module))])
     diloco.require_same({runs.WEIGHTS: weights} if weights else {})
     diloco.catch_up()
-    round, digest = min(diloco.round // config.fragments, config.rounds), weights_digest(module)
+    digest = weights_digest(module)
     export_model(job, module, output)
-    return f"round    {round} of {config.rounds}\ndigest   {digest}"
+    return digest

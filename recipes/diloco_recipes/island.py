@@ -78,6 +78,8 @@ class _Island:
             self.parts[f"stream of rank {index * config.ranks + job.rank}"] = cursor
         self.has_ended = self._resume()
         self.sites.introduce(diloco)
+        if config.site.bucket is not None:
+            diloco.describe(model, models.build_tokenizer(config))
         if job.store is not None:  # Publishing catches up, so it must follow the two calls above.
             publisher = stack.enter_context(outputs.IslandPublisher(job, diloco, self.halt))
             diloco.publish_to(publisher, model)
@@ -357,7 +359,7 @@ def build_diloco(job: Job, peers: Any, model: Any, inner: Any, **options: Any) -
     options |= {"name": job.name, "compressor": config.rule(config.compressor)}
     options["key"] = job.key or NO_KEY  # The command has settled it, so the library must not look.
     diloco = SparseDiLoCo(peers, fragments, inner, outer or None, job.steps_per_round, **options)
-    diloco.require_same({"run's name": str(config.name)} | naming.settings(model))
+    diloco.require_same({runs.NAME: str(config.name)} | naming.settings(model))
     if any(map(models.is_narrow, model.parameters())):
         diloco.require_same({runs.BASE: "false"})
     return diloco

@@ -207,6 +207,8 @@ class RunLogger:
     def on_evaluation(self, round: int, value: float) -> None:
         step = min(round, self._job.config.last_round) * self._job.period
         self._uncharted = [value]
+        if isinstance(self._peers, Bucket):
+            self._peers.note(held_out=value)
         with self._halt.deferring():
             self._append("evaluation", Evaluation(step, round=round, **{self._held_out: value}))
             self._chart_held_out()

@@ -11,6 +11,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -24,7 +25,8 @@ from diloco_recipes.corpus import Checksums, Corpus, Stream
 from diloco_recipes.errors import InputError, writing
 from diloco_recipes.models import ModelSize
 from diloco_recipes.schema import Config, arms_of, flatten
-from diloco_sparse import Bucket, DiLoCoError, MismatchError, naming
+from diloco_sparse import Bucket, DiLoCoError, FormatError, MismatchError, StoreError, naming
+from diloco_sparse.history import History
 from diloco_sparse.keys import NO_KEY
 from diloco_sparse.store import replacing
 
@@ -42,6 +44,7 @@ WEIGHTS = "setting weight"
 """The label under which sites compare an unset `weight`. Buckets store it and the text under it."""
 BASE = "setting lora.fp32_base"
 """The label that sites have if they hold a frozen model in BF16."""
+NAME = "run's name"
 _FP32, _BF16 = 4, 2
 
 T = TypeVar("T", bound=msgspec.Struct)
@@ -120,14 +123,17 @@ def started_with(config: Config) -> dict[str, Any]:
 
 
 def bucket_settings(config: Config) -> dict[str, Any]:
-    """The settings, by dotted key, that follow from what the bucket's islands have agreed on.
-
-    If the bucket cannot be read there are none. It will refuse an island whose settings differ.
-    """
-    agreed, stored = {}, dict[str, Any]()
+    """A bucket that cannot be read has none. It will refuse an island whose settings differ."""
+    agreed = {}
     with suppress(DiLoCoError, InputError):
         if config.site.bucket is not None:
             agreed = Bucket(config.site.bucket, read_only=True).settings(read_key(config) or NO_KEY)
+    return agreed_settings(agreed)
+
+
+def agreed_settings(agreed: dict[str, str]) -> dict[str, Any]:
+    """The settings, by dotted key, that follow from what a bucket's islands have agreed on."""
+    stored: dict[str, Any] = {}
     if agreed and WEIGHTS not in agreed:
         stored["weight"] = "equal"
     if agreed and BASE not in agreed:
@@ -192,15 +198,7 @@ def _adds_sites(config: Config, key: str, before: Any) -> bool:
 @contextmanager
 def claim_folder(config: Config, command: str, data: Corpus | None = None) -> Iterator[Path]:
     """Make or reopen the folder, for the same data, and keep other commands out of it."""
-    folder = run_folder(config)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        held = FileLock(folder / "lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"{folder} is in use by a command that is still running") from None
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
-    with held:
+    with _lock(folder := run_folder(config)):
         check_folder(config, command)
         before, now = read_json(record := folder / "data.json", _Data), data and _Data.of(data)
         if data and before and before != (_Data.of(data, 1) if before.version == 1 else now):
@@ -213,6 +211,34 @@ def claim_folder(config: Config, command: str, data: Corpus | None = None) -> It
         if now is not None:
             write_json(record, now)
         yield folder
+
+
+def _lock(folder: Path) -> Any:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        return FileLock(folder / "lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"{folder} is in use by a command that is still running") from None
+    except OSError as error:
+        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+
+
+def make_way_for_fork(config: Config) -> Path | None:
+    """Move aside a folder from before the bucket's fork, so that the site starts there anew."""
+    folder, url, stored = run_folder(config), config.site.bucket, started_with(config)
+    has_moved, manifest = stored.get("site.bucket") != url, None
+    # At a new path the store must answer. All else is reported, or waited out, later.
+    with suppress(InputError, FormatError, MismatchError, *[StoreError] * (not has_moved)):
+        manifest = History(url, read_key(config) or NO_KEY).manifest if stored and url else None
+    if manifest is None or manifest.fork is None:
+        return None
+    ids = "".join(path.read_text() for path in folder.glob("islands/*/identity.json"))
+    if manifest.run.hex() in ids or not (ids or has_moved):
+        return None
+    aside = run_folder(replace(config, name=f"{config.name}.before-{manifest.run.hex()}"))
+    with _lock(folder):
+        aside.parent.mkdir(exist_ok=True)
+        return folder.rename(aside)
 
 
 def check_room(arms: Sequence[Config], model: ModelSize) -> None:

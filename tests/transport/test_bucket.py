@@ -94,7 +94,7 @@ def flip_a_bit(path):
 @pytest.mark.parametrize("outer", [None, nesterov])
 def test_a_newcomer_replays_the_log_when_every_machine_is_gone(island, folder, outer):
     a, _ = pair(island, 12, outer=outer)
-    assert not (folder / "snapshots").exists()
+    shutil.rmtree(folder / "snapshots")
     c = island("c", outer=outer)
     c.diloco.catch_up()
     assert c.diloco.round == 4 and same_bits(c.weights(), a.weights())

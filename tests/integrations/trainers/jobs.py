@@ -91,6 +91,7 @@ def train(
     rank=None,
     port=None,
     bucket=False,
+    url="bucket",
     **settings,
 ):
     """30 steps of two batches: seven rounds of four steps, and two steps left over."""
@@ -118,7 +119,7 @@ def train(
         # West's group takes no CPU tensors, as one of NCCL's does not.
         group = dist.new_group(backend="cuda:gloo") if name == "west" else dist.group.WORLD
     peers, reports = {"min_islands": 2, "island_group": group}, []
-    manager = Bucket("bucket", **peers) if bucket else build_manager(name, lighthouse, **peers)
+    manager = Bucket(url, **peers) if bucket else build_manager(name, lighthouse, **peers)
     options = {"sync_every": 4, "name": name, "on_round": reports.append}
     callback = SparseDiLoCoCallback(manager, **options | (diloco or {}))
     parts = {

@@ -1,0 +1,36 @@
+"""Takes a Hugging Face `Trainer` from its checkpoint's step to that of a fork."""
+
+import ctypes
+import inspect
+import sys
+from pathlib import Path
+from tempfile import mkdtemp
+from typing import Any
+
+
+def rewind(trainer: Any, share: float) -> int:
+    """Go to a share of the steps taken, which is returned. Call this from `on_train_begin`."""
+    state, args = trainer.state, trainer.args
+    step: int = min(round(share * state.global_step), state.max_steps)
+    state.global_step = trainer._globalstep_last_logged = trainer._initial_global_step = step
+    state.log_history = [row for row in state.log_history if row["step"] <= step]
+    state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+    # By now the Trainer has its place in the data in local variables, so set them as debuggers do.
+    frame = next(call.frame for call in inspect.stack(0) if "epochs_trained" in call.frame.f_locals)
+    epochs, steps = divmod(step, frame.f_locals["num_update_steps_per_epoch"])
+    batches = 0 if args.ignore_data_skip else steps * args.gradient_accumulation_steps
+    frame.f_locals.update(epochs_trained=epochs, steps_trained_in_current_epoch=batches)
+    if sys.version_info < (3, 13):
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), 0)
+    return step
+
+
+def set_aside(trainer: Any, step: int) -> None:
+    """Move the checkpoints from after a step, as a resume would take them for the newest."""
+    output = Path(trainer.args.output_dir)
+    saved = output.glob("checkpoint-*") if trainer.args.should_save else ()
+    later = [path for path in saved if path.name[11:].isdecimal() and int(path.name[11:]) > step]
+    aside = later and mkdtemp(prefix="before-fork-", dir=output)
+    for path in later:
+        path.rename(f"{aside}/{path.name}")
+    trainer.accelerator.wait_for_everyone()
