@@ -126,7 +126,7 @@ class Whole:
         for label, outer in zip(labels, shared.outers, strict=False):
             params = (p for f in shared.fragments if f.outer is outer for p in f.all_params)
             whole[label] = digest(pack([outer.indices.get(p.parameter, 0) for p in params])).hex()
-        return {**own, **whole}
+        return {**whole, **own} | whole  # A reader builds the tensors in the labels' order.
 
     def member(self, own: Member) -> Member:
         frozen = self._shared.frozen_digest(self._frozen)

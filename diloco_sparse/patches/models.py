@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -178,8 +179,11 @@ def files_beside(module: nn.Module, tokenizer: Any) -> Files:
     model, files = pretrained(module), Files()
     with TemporaryDirectory() as folder, suppress(ValueError, TypeError):  # It cannot be saved.
         if has_adapters(model):
-            names = {id(t): name for name, t in reversed(naming.tensors(module).items())}
-            adapter, files = adapter_alone(model, naming.tensors(module))
+            # peft would gather a sharded tensor, which takes all ranks. So it gets stand-ins.
+            stand_in = cache(lambda t: torch.empty(2, 2).requires_grad_(t.requires_grad))
+            tensors = {name: stand_in(tensor) for name, tensor in naming.tensors(module).items()}
+            names = {id(tensor): name for name, tensor in reversed(tensors.items())}
+            adapter, files = adapter_alone(model, tensors)
             files[NAMES] = json.dumps({n: names.get(id(t)) for n, t in adapter.items()}).encode()
         else:
             files = config_files(model, None, untied=False) | processor_files(model)

@@ -45,6 +45,7 @@ def _fragments(stored: Mapping[str, str], model: nn.Module | None) -> list[nn.Mo
     """Modules with the run's tensors: those of `model`, or else zeros and no frozen ones."""
     parts = [nn.Module() for _ in range(int(stored["number of fragments"]))]
     given = naming.tensors(model) if model else {}
+    given |= {f"module.{name}": tensor for name, tensor in given.items()}  # As inside DDP.
     for found in filter(None, map(_TENSOR.fullmatch, stored)):
         name, is_trained = literal_eval(found[2]), found[1] == "shape of"
         index, name = name.split("/", 1) if len(parts) > 1 else (0, name)

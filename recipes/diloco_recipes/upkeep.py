@@ -74,7 +74,7 @@ def _export_alone(run: History, round: int | None, output: Path) -> str:
             kind, tensors = "model", saved_form(model, merge_adapters=False, keep=True)[1]
     if tensors is None:
         tensors, names = run.weights(replay.reader(run, round)), json.loads(files.pop(NAMES, "{}"))
-        held = {key.rpartition("/")[2]: tensor for key, tensor in tensors.items()}
+        held = {re.sub(r"^\d+/(module\.)?", "", key): tensor for key, tensor in tensors.items()}
         if names and held.keys() >= {*names.values()}:
             tensors = {saved: held[own].clone() for saved, own in names.items()}
             kind, name = "adapter", "adapter_model.safetensors"

@@ -135,7 +135,7 @@ def sites_end_with_equal_bits(world):
         site = world.site(url := world.path(), sites=3, **options).train(5).finish()
         reader = world.site(url, read_only=True, **options).caught_up()
         assert same_bits(*gathered(site.weights()), reader.weights()), options
-        assert not (url / "snapshots").exists()
+        assert [path.name[:12] for path in url.glob("snapshots/*-0-0")] == [f"{1:012}"]
         assert {(r.healed, len(r.contributors)) for r in site.reports} == {(None, 3)}, options
 
 

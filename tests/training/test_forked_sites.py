@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from peft import PeftModel
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from diloco_recipes.outputs import weights_digest
@@ -94,7 +95,8 @@ def test_a_site_goes_on_with_other_settings_and_resumes_there(cli, tiny):
 @pytest.mark.slow
 def test_an_adapter_is_exported_alone_or_merged(cli, tiny):
     settings = [*tiny, "lora.rank=2", "fragments=2"]
-    cli("run", *settings, "islands=[east]", "site.island=east", "site.bucket=run")
+    ranks = "ranks=2", "parallel=ddp"
+    cli("run", *settings, *ranks, "islands=[east]", "site.island=east", "site.bucket=run")
     assert "adapter  round-4" in cli("export", "run").output
     base = tiny[0].removeprefix("model=")
     adapters = (
@@ -126,3 +128,34 @@ def test_a_run_with_no_snapshot_is_forked_from_the_model_that_it_began_with(cli,
     assert "by model=" in cli("fork", "run", "new", "--round=2", expect=2).stderr
     cli("fork", "run", "new", "--round=2", tiny[0])
     assert loaded("round-2") in cli("export", "new", tiny[0], "-o", "forked").output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "adapter"), [("parallel=ddp", []), ("parallel=fsdp", ["lora.rank=2", "fragments=2"])]
+)
+def test_sites_with_unequal_ranks_are_exported_and_go_on_at_a_fork(
+    cli, background, tiny, first, adapter
+):
+    def train(url, east, west):
+        common = "run", *tiny, *adapter, "islands=[east,west]", f"site.bucket={url}", "max_wait=60"
+        other = background(*common, "site.island=west", *west)
+        cli(*common, "site.island=east", *east)
+        other.assert_exits_with(0)
+        assert digest("runs/test/east") == digest("runs/test/west")
+        cli("export", url, "-o", f"{url}-alone")
+        assert digest("runs/test/east") in cli("export", url, tiny[0], *adapter, "-o", "x").output
+        shutil.rmtree("x")
+        saved = f"runs/test/east/model/{'adapter' * bool(adapter)}"
+        assert same_tensors(f"{url}-alone", saved)
+
+    def same_tensors(*folders):
+        one, other = (load_file(next(Path(each).glob("*.safetensors"))) for each in folders)
+        return one.keys() == other.keys() and all(one[name].equal(other[name]) for name in one)
+
+    train("run", ["ranks=2", first], [])
+    cli("fork", "run", "new", "--round=2")
+    cli("export", "run", "--round=2")
+    cli("export", "new", "-o", "forked")
+    assert same_tensors("round-2", "forked") and not same_tensors("round-2", "run-alone")
+    train("new", [], ["ranks=2", "parallel=fsdp"])
