@@ -38,7 +38,7 @@ def status(
     """Show a run's round, its sites and the time left, or a store's newest publication."""
     secret, console = load_key(key), plain_console()
     try:
-        show_status(url, secret, console)
+        show_status(url, key, console)
     except InputError:
         is_there = "://" in url or Path(url).expanduser().is_dir()  # A missing folder is not made.
         if not (found := is_there and Store(url, secret).status()):
