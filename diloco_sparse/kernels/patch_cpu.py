@@ -73,7 +73,7 @@ def _ordinal(word: int) -> int:
 
 
 @kernel
-def _members(masks: Any, kind: int) -> int:
+def _members(masks: Any, kind: int) -> Any:
     """The mask of a block's words that are in one class, given the bits of their classes."""
     low = (masks[0] ^ (kind & 1) - 1) & (masks[1] ^ (kind >> 1 & 1) - 1)
     return low & (masks[2] ^ (kind >> 2 & 1) - 1) & (masks[3] ^ (kind >> 3) - 1)

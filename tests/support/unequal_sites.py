@@ -222,7 +222,7 @@ def a_site_comes_back_with_other_ranks_and_loses_nothing(world):
             site.load(saved[:2])
         for shapes in SHAPES | {"wide": (67, 197)}, SHAPES | {"wide": (198, 67)}, {"lone": (1,)}:
             other = world.site(url, shapes=shapes, **PLAIN).diloco
-            with pytest.raises(FormatError, match="does not hold rows|malformed"):
+            with pytest.raises(FormatError, match=r"does not hold rows|malformed"):
                 other.load_state_dict(reduce(or_, (state for state, _ in saved)))
         residual = flat(site.load(saved).caught_up().state()["residual"].values())
         moved = sum(flat(site.gradient(s, i) for i in range(10)) for s in range(done)) * 2**-10
