@@ -357,13 +357,15 @@ BUCKETS = {
     # These islands planned their steps. There is a snapshot of the third round.
     "bucket-v2": (4, None, {"key": KEY}),
     "bucket-v2-topk": (4, None, {"compressor": "topk"}),
+    # A fork of bucket-v2 at its third round, in which one island has taken two more.
+    "bucket-v4-fork": (5, None, {"key": KEY}),
 }
 
 
 @pytest.mark.parametrize(
     ("name", "given", "way"),
     [
-        *((name, False, "replay") for name in BUCKETS),
+        *((name, False, "copy" if "fork" in name else "replay") for name in BUCKETS),
         *((name, True, "replay") for name in BUCKETS if "v1" in name),
         ("bucket-v1", True, "copy"),
         ("bucket-v1", False, "copy"),
