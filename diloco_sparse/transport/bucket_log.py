@@ -169,6 +169,7 @@ class Snapshot(Struct, frozen=True):
     """How many objects each rank's part has."""
     total_bytes: Natural
     """That of the record before it."""
+    is_deflated: bool = False
 
     def path(self, rank: int, piece: int) -> str:
         return f"snapshots/{self.round:012}-{self.token}-{rank}-{piece}"

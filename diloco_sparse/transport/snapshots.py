@@ -10,6 +10,7 @@ from tempfile import SpooledTemporaryFile
 from threading import Event, Thread
 from typing import IO
 
+import numpy as np
 from tenacity import retry, retry_if_exception_type, wait_exponential
 
 from diloco_sparse.errors import StoreError
@@ -20,7 +21,7 @@ from diloco_sparse.transport.bucket_log import SNAPSHOTS, Log, Snapshot, StoredR
 from diloco_sparse.transport.quorum import tag
 from diloco_sparse.transport.roster import FIRST_PAUSE, LONGEST_PAUSE, Lockstep, Roster
 from diloco_sparse.wire import envelope, pytree
-from diloco_sparse.wire.primitives import Bytes, pack
+from diloco_sparse.wire.primitives import Bytes, as_bytes, deflate, inflate, pack
 
 FILES = "files"
 _KEPT, _ROUNDS_AFTER_FAILURE, _AT_ONCE = 2, 16, 4
@@ -33,7 +34,11 @@ _PIECES = envelope.MessageId("snapshot", 0, 0, "snapshot", b"")
 def download(log: Log, snapshot: Snapshot, steps: Lockstep, rank: int) -> Iterator[Bytes]:
     """The pieces of a rank's part of a snapshot. The first can be had without the others."""
     paths = (snapshot.path(rank, n) for n in range(sum(snapshot.pieces[rank : rank + 1])))
-    fetch = partial(log.download, limit=pytree.MAX_PIECE, outwait=steps.outwait)
+
+    def fetch(path: str) -> Bytes:
+        stored = log.download(path, pytree.MAX_PIECE, steps.outwait)
+        return _from_planes(stored) if snapshot.is_deflated else stored
+
     pieces = chain(map(fetch, islice(paths, 1)), at_once(fetch, paths, _AT_ONCE))
     return envelope.expect_pieces(pieces, _PIECES, None)
 
@@ -41,9 +46,9 @@ def download(log: Log, snapshot: Snapshot, steps: Lockstep, rank: int) -> Iterat
 def upload(log: Log, replica: Replica, total_bytes: int) -> None:
     """Store the state of an island of one rank, and list it as the only snapshot."""
     head, round = next(pieces := replica.write(None)), replica.standing().round
-    new = Snapshot(round, secrets.token_hex(8), (pytree.count_pieces(head),), total_bytes)
+    new = Snapshot(round, secrets.token_hex(8), (pytree.count_pieces(head),), total_bytes, True)
     for number, piece in enumerate(envelope.wrap_pieces(chain([head], pieces), _PIECES, None)):
-        log.upload(new.path(0, number), piece)
+        log.upload(new.path(0, number), _as_planes(piece))
     log.upload(SNAPSHOTS, pack([new]))
     log.store.prune("snapshots", lambda path: place_of(path)[0] >= 0 and new.token not in path)
 
@@ -105,7 +110,7 @@ class Snapshots:
         head, round = next(pieces := replica.write(None)), replica.standing().round
         own = tag(replica.name).hex() + secrets.token_hex(8), pytree.count_pieces(head)
         tokens, counts = zip(*ranks.all_gather(own, tuple[str, int]), strict=True)
-        new = Snapshot(round, tokens[0], counts, previous.total_bytes if previous else 0)
+        new = Snapshot(round, tokens[0], counts, previous.total_bytes if previous else 0, True)
         self._resting_until, self.cancelled = 0, Event()
         framed = envelope.wrap_pieces(chain([head], pieces), _PIECES, None)
         wanted = takewhile(lambda _: not self.cancelled.is_set(), framed)
@@ -128,7 +133,7 @@ class Snapshots:
 
         def put(number: int) -> None:
             piece = os.pread(spool.fileno(), sizes[number], sum(sizes[:number]))
-            log.upload(new.path(rank, number), piece)
+            log.upload(new.path(rank, number), _as_planes(as_bytes(piece)))
 
         with suppress(StoreError):  # An island's tokens begin alike. It may have died in an upload.
             own, whole = f"-{new.token[:8]}", [each.token for each in (new, *log.snapshots())]
@@ -147,6 +152,17 @@ class Snapshots:
         except Exception as error:  # The other ranks learn of it in `is_busy`.
             log.warn(f"no snapshot could be taken by way of $TMPDIR: {error}")
             self._resting_until = new.round + _ROUNDS_AFTER_FAILURE
+
+
+def _as_planes(piece: Bytes) -> bytes:
+    """Deflate each byte of the FP32 words apart. Early in a fine-tune, two of the four are 0."""
+    return deflate(np.concatenate([piece[byte::4] for byte in range(4)]))
+
+
+def _from_planes(stored: Bytes) -> Bytes:
+    piece = np.empty_like(planes := inflate(stored, pytree.MAX_PIECE, exact=False))
+    piece[::4], piece[1::4], piece[2::4], piece[3::4] = np.array_split(planes, 4)
+    return piece
 
 
 def _announce(log: Log, new: Snapshot) -> None:

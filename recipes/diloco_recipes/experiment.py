@@ -216,7 +216,7 @@ def estimate(
     baseline, sparse = column("dense", dense), column(config.compressor, update)
     rows = [(label, baseline[label], sparse[label]) for label in baseline]
     console.print(Cells(["an estimate", "dense", config.compressor], rows))
-    route = "through a bucket" if config.site.bucket else "from site to site"
+    route = "through a bucket, without its snapshots" if config.site.bucket else "from site to site"
     console.print(f"Bytes are sent plus received, {route}.")
     whose = "" if step_seconds else ", as here; --step-seconds gives your sites' speed"
     console.print(f"The link is for rounds of {seconds:,.1f} s without overlap{whose}.")

@@ -92,6 +92,14 @@ def test_any_round_is_exported_with_its_bits(cli, sites, options):
     assert "round-2" in cli("export", "run", "--round=2").output and Path("round-2").is_dir()
 
 
+def test_the_first_snapshot_of_a_bf16_model_is_smaller_than_its_checkpoint(cli):
+    start = torch.randn(512, 511, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    site = Pushed(Bucket("run", min_islands=1), start, name="a").push(torch.eye(512, 511) / 7)
+    site.diloco.__exit__(None)
+    assert sum(map(len, contents("run/snapshots").values())) < 2 * start.numel()
+    assert same_bits(exported(cli, "run"), site.anchor.flatten())
+
+
 def test_changed_buffers_are_exported_and_frozen_weights_are_not(cli, sites):
     model = mlp().append(torch.nn.BatchNorm1d(4))
     model[0].requires_grad_(False)
