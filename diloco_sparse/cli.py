@@ -1,9 +1,8 @@
-"""The commands that need no extra: `follow`, `patch`, `keygen` and `status`."""
+"""The commands for keys and for weights: `keygen`, `follow` and `patch`."""
 
 import signal
 import time
 from contextlib import suppress
-from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
@@ -13,8 +12,7 @@ from rich.console import Console
 from diloco_sparse.errors import FormatError, InputError, StoreError
 from diloco_sparse.integrations.engines import ServerError, Sglang, Vllm, serve
 from diloco_sparse.keys import followers_key, load_key, require_key, write_key
-from diloco_sparse.patches import Follower, Store, files
-from diloco_sparse.status import show_status
+from diloco_sparse.patches import Follower, files
 
 app = typer.Typer()
 patch = typer.Typer(help="Bit-exact patches between checkpoints.", no_args_is_help=True)
@@ -32,23 +30,6 @@ def plain_console(*, stderr: bool = False) -> Console:
 
 
 @app.command()
-def status(
-    url: Annotated[str, typer.Argument(help="A bucket, or a store of weights.")], key: Key = None
-) -> None:
-    """Show a run's round, its sites and the time left, or a store's newest publication."""
-    secret, console = load_key(key), plain_console()
-    try:
-        show_status(url, key, console)
-    except InputError:
-        is_there = "://" in url or Path(url).expanduser().is_dir()  # A missing folder is not made.
-        if not (found := is_there and Store(url, secret).status()):
-            raise
-        console.print(f"newest   publication {found.newest.number}, of step {found.newest.step}")
-        console.print(f"age      {timedelta(seconds=round(found.age))}")
-        console.print(f"state    the run {'has ended' if found.ended else 'has not ended'}")
-
-
-@app.command()
 def keygen(
     file: Annotated[Path, typer.Argument(help="Where to write the key.")],
     for_followers_of: Annotated[
@@ -60,8 +41,8 @@ def keygen(
     if for_followers_of and not islands_key:
         raise InputError("the followers of a run without a key need none")
     fingerprint = write_key(file, followers_key(islands_key) if islands_key else None)
-    where = "follower" if for_followers_of else "site"
-    plain_console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to every {where}")
+    whom = "followers" if for_followers_of else "sites that are to take part"
+    plain_console().print(f"wrote {file}, fingerprint {fingerprint}; copy it to the {whom}")
 
 
 @app.command()

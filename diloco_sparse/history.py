@@ -3,21 +3,24 @@
 import math
 import re
 import secrets
+from collections.abc import Iterator
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from rich.filesize import decimal
-from torch import Tensor
 from torch.optim import SGD
 
 from diloco_sparse import SparseDiLoCo
 from diloco_sparse.errors import InputError
-from diloco_sparse.keys import KeySource, load_key, require_key
+from diloco_sparse.keys import NO_KEY, KeySource, load_key, require_key
 from diloco_sparse.optimizer.island import Island
 from diloco_sparse.transport import bucket_log, snapshots
-from diloco_sparse.transport.bucket_log import MANIFEST, Log, Manifest, place_of
+from diloco_sparse.transport.bucket_log import MANIFEST, Log, Manifest, Seat, StoredRecord, place_of
 from diloco_sparse.transport.quorum import RUN_ID_SIZE
 from diloco_sparse.wire.primitives import digest, pack
+
+__all__ = ["History", "Seat", "StoredRecord"]
 
 _FORKING = "snapshots/forking"
 """Until a fork has its manifest, this keeps islands from beginning a run at its path."""
@@ -31,7 +34,7 @@ class History:
         is_there = "://" in url or Path(url).expanduser().is_dir()  # A missing folder is not made.
         if not is_there or not (manifest := (log := Log(url, self.key)).manifest()):
             raise InputError(f"{log.store.name if is_there else url} holds no run")
-        self.log, self.manifest = log, manifest
+        self.log, self.manifest, (self.id, self.first) = log, manifest, log.start(manifest)
         self.seats, self.settings = log.seats(), log.settings(manifest, 0)
         self.is_paired = len(manifest.settings) > 1 or manifest.version == 1
         """Whether only an island with the sites' ranks and settings can read the run."""
@@ -45,6 +48,16 @@ class History:
     def shown(self, syncs: int) -> int:
         """A run may end with a further round, for the steps that its last one left unsent."""
         return min(syncs // self.fragments, self.planned or syncs)
+
+    def records(self) -> Iterator[StoredRecord]:
+        """The sound records of the rounds so far, the newest first."""
+        return filter(None, map(self.log.peek, reversed(range(self.first, self.newest))))
+
+    def open_since(self) -> datetime:
+        """When the first offer for the next round came."""
+        prefix = bucket_log.offer_path(self.newest, self.sitting, 0)[:-1]
+        offers = self.log.store.listing("offers", after=prefix)
+        return min((entry["last_modified"] for entry in offers), default=datetime.now(UTC))
 
     def contents(self) -> str:
         """The bucket's size, and the rounds that it can give by itself."""
@@ -66,17 +79,14 @@ class History:
         name, whole = self.log.store.name, self.log.snapshots()
         is_last = round is None or round == self.shown(self.newest) == self.planned
         syncs = self.newest if is_last else (round or 0) * self.fragments
-        oldest = 1 if from_start and len(whole) < 2 else whole[-1].round if whole else math.inf
+        places = (place_of(entry["path"])[0] for entry in self.log.store.listing("updates"))
+        has_all = from_start and min(places, default=-1) == 0
+        oldest = 1 if has_all else whole[-1].round if whole else math.inf
         if not oldest <= syncs <= self.newest:
-            cure = ". Name the model that the run began with, by model=" * (oldest == math.inf)
+            cure = ". `export` and `fork` can begin from the model=NAME that the run did"
+            cure *= not (whole or from_start)
             raise InputError(f"that round is not there: {name} has {self.contents()}{cure}")
         return syncs
-
-    def weights(self, reader: SparseDiLoCo) -> dict[str, Tensor]:
-        """The tensors that training had changed by the reader's round."""
-        shared = self._follow(reader).shared
-        changed = {name: b.shared for name, b in shared.buffers.items() if b.shared is not None}
-        return {name: param.anchor for name, param in shared.params.items()} | changed
 
     def fork(
         self, reader: SparseDiLoCo, url: str, key: KeySource, labels: Any = None, sgd: Any = None
@@ -109,16 +119,13 @@ class History:
 
     def trim(self, reader: SparseDiLoCo) -> None:
         """Delete all weights of a finished run from before the reader's round."""
-        self.require_finished()
         island, last = self._follow(reader), self.log.peek(reader.round - 1)
+        History(self.url, self.key or NO_KEY).require_finished()  # It may have gone on since.
         snapshots.upload(self.log, island, last.total_bytes if last else 0)
-        for folder in "updates", "offers":
-            self.log.store.prune(folder, lambda path: 0 <= place_of(path)[0] < reader.round)
 
     def _follow(self, reader: SparseDiLoCo) -> Island:
         reader.catch_up()
-        run, _ = self.log.start(self.manifest)
-        if self.is_paired or reader.ranks > 1 or reader.run_id != run.hex():
+        if self.is_paired or reader.ranks > 1 or reader.run_id != self.id.hex():
             raise InputError(f"this is no reader of one rank for the run at {self.log.store.name}")
         return reader._island
 

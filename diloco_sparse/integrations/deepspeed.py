@@ -16,7 +16,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.optim import Adam, Optimizer
 
 from diloco_sparse import naming, shards
-from diloco_sparse.optimizer.inner import Inner
+from diloco_sparse.optimizer.inner import Inner, Schedules
 from diloco_sparse.ranks import new_gloo_group
 
 _PLAIN_ZERO = "DeepSpeedZeroOptimizer", "DeepSpeedZeroOptimizer_Stage3", "BF16_Optimizer"
@@ -42,6 +42,7 @@ class Masters(Inner):
         """It is never stepped, and has the settings and the state of DeepSpeed's optimizer."""
         self._reflect()
         super().__init__([self._mirror])
+        self.schedules = Schedules([self._zero.optimizer])
 
     def attach(self, before: Callable[[], None], after: Callable[[int, Optimizer], None]) -> None:
         def hooked_step() -> None:

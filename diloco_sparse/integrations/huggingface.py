@@ -31,7 +31,8 @@ from diloco_sparse.optimizer.inner import Inner
 from diloco_sparse.patches import Publisher
 from diloco_sparse.store import Location, replacing
 
-_VERSION = 1
+_VERSION, _FILES = 1, "diloco_sparse-*.pt"
+_EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
 _STOCK = "transformers.", "axolotl.telemetry.", "axolotl.utils.", "llamafactory.", __name__
 """Hooks from these modules use no weights between steps."""
 
@@ -118,6 +119,7 @@ class SparseDiLoCoCallback(TrainerCallback):
             self._wandb.record_settings(self.diloco.settings)
             self._wandb.publisher = self._publisher
         self._file = f"diloco_sparse-{args.process_index}-of-{args.world_size}.pt"
+        self._batch_size = self._trainer.get_total_train_batch_size(args)
         if checkpoint:
             self._resume(Path(checkpoint, self._file))
         self._must_introduce = not _reseed_sampler(parts["train_dataloader"], self.diloco.name)
@@ -136,9 +138,7 @@ class SparseDiLoCoCallback(TrainerCallback):
 
     def on_step_begin(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
         # Plan at each step, as one that overflowed is used up, though no hook has seen it.
-        on_a_rank = state.train_batch_size or args.train_batch_size
-        batch_size = on_a_rank * args.gradient_accumulation_steps * args.world_size
-        self.diloco.plan(left := max(state.max_steps - state.global_step, 0), batch_size)
+        self.diloco.plan(left := max(state.max_steps - state.global_step, 0), self._batch_size)
         self.diloco.overlapping = left > self._options["fragment_sync_delay"] + 1
 
     def on_log(self, *_: Any, **parts: Any) -> None:
@@ -185,6 +185,8 @@ class SparseDiLoCoCallback(TrainerCallback):
         """Go before the other callbacks, and wrap the methods for which the Trainer has no hook."""
         trainer, handler = self._trainer, self._trainer.callback_handler
         handler.callbacks = sorted(handler.callbacks, key=lambda callback: callback is not self)
+        # All ranks swap the weights for a hook, even if only one of them has it.
+        self._hooked = set(gather_object([each for each in _EVENTS if _is_hooked(handler, each)]))
         wrap = partial(_wrap, self._attached)
         wrap(handler, "call_event", self._call_event)
         wrap(trainer, "get_batch_samples", self._draw)
@@ -199,16 +201,16 @@ class SparseDiLoCoCallback(TrainerCallback):
             self._in_step = event == "on_step_begin"
         # The last round precedes the last evaluation and checkpoint. After an early stop it comes
         # as the summary is logged, which is the last event before the best model is loaded.
-        state, callbacks = self._trainer.state, self._trainer.callback_handler.callbacks
+        state, handler = self._trainer.state, self._trainer.callback_handler
         is_last_step = event == "on_step_end" and state.global_step >= state.max_steps
         if not self._finished and (is_last_step or "train_runtime" in parts.get("logs", ())):
             self._finished = True
             self.diloco.finish()
             if self._wandb is not None:
                 self._wandb.count_patches()
-        all_stock = all(getattr(each, event).__module__.startswith(_STOCK) for each in callbacks)
+        is_hooked = event in self._hooked or _is_hooked(handler, event)
         with ExitStack() as stack:
-            if not (all_stock or self._in_step or self._finished):
+            if is_hooked and not (self._in_step or self._finished):
                 show = partial(stack.enter_context, self._shared_weights())
                 is_sharded = self._trainer.is_deepspeed_enabled or self._trainer.is_fsdp_enabled
                 if is_sharded or self.diloco.ranks > 1:
@@ -303,11 +305,14 @@ class SparseDiLoCoCallback(TrainerCallback):
                 "diloco": self.diloco.state_dict(),
                 "local": {n: shards.local(t) for n, t in _changing_tensors(self._model).items()},
                 "wandb": self._wandb and self._wandb.state_dict(),
+                "batch_size": self._batch_size,
             }
             folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
             with replacing(folder / self._file) as temporary:
                 torch.save(saved, temporary)
+            for stale in {*folder.glob(_FILES)} - {*folder.glob(f"*-of-{self.diloco.ranks}.pt")}:
+                stale.unlink(missing_ok=True)  # Another number of ranks has saved this step before.
         with ExitStack() as stack:  # The best model is loaded from what these two save.
             shared = self._shared_weights()(operator.call)
             _wrap(stack, transformers.trainer, "save_fsdp_model", shared)
@@ -317,8 +322,8 @@ class SparseDiLoCoCallback(TrainerCallback):
 
     def _resume(self, path: Path) -> None:
         paths = [path]
-        if not (path.exists() or self._as_newcomer):  # Another number of ranks takes all files.
-            count = len([*path.parent.glob("diloco_sparse-*.pt")]) or 1
+        if not all(gather_object([path.exists()])):  # Another number of ranks takes all files.
+            count = len([*path.parent.glob(_FILES)]) or 1
             paths = [path.with_name(f"diloco_sparse-{rank}-of-{count}.pt") for rank in range(count)]
         if not all(gather_object([all(map(Path.exists, paths))])):
             if self._as_newcomer:
@@ -333,6 +338,12 @@ class SparseDiLoCoCallback(TrainerCallback):
         state = {key: value for each in files for key, value in each["diloco"].items()}
         if not self.diloco.load_state_dict(state, as_newcomer=self._as_newcomer):
             return  # The checkpoint is another island's, and only it may send its local progress.
+        size = saved.get("batch_size", self._batch_size)
+        if paths != [path] and self._trainer.args.max_steps < 0 and size != self._batch_size:
+            raise MismatchError(
+                f"a step had {size} rows and now has {self._batch_size}, which would move the "
+                "epochs' end. Keep its size, as by gradient_accumulation_steps, or set max_steps"
+            )
         for name, tensor in _changing_tensors(self._model).items():
             parts = [each["local"][name] for each in files]
             shards.local(tensor).copy_(parts[0] if paths == [path] else shards.cut(parts, tensor))
@@ -360,6 +371,10 @@ class _OnFirstUse(torch.overrides.TorchFunctionMode):
 def _wrap(until: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     until.callback(setattr, owner, name, method := getattr(owner, name))
     setattr(owner, name, wraps(method)(partial(wrapper, method)))
+
+
+def _is_hooked(handler: Any, event: str) -> bool:
+    return not all(getattr(each, event).__module__.startswith(_STOCK) for each in handler.callbacks)
 
 
 def _running_train() -> tuple[Any, str | None]:

@@ -14,7 +14,10 @@ def rewind(trainer: Any, share: float) -> int:
     step: int = min(round(share * state.global_step), state.max_steps)
     state.global_step = trainer._globalstep_last_logged = trainer._initial_global_step = step
     state.log_history = [row for row in state.log_history if row["step"] <= step]
-    state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+    if (state.best_global_step or 0) > step:
+        state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+    if hasattr(own := getattr(trainer.model_wrapped, "lr_scheduler", None), "last_batch_iteration"):
+        own.step(step - 1)  # DeepSpeed's schedulers are not torch's.
     # By now the Trainer has its place in the data in local variables, so set them as debuggers do.
     frame = next(call.frame for call in inspect.stack(0) if "epochs_trained" in call.frame.f_locals)
     epochs, steps = divmod(step, frame.f_locals["num_update_steps_per_epoch"])

@@ -54,7 +54,7 @@ class Publishing:
         if getattr(shared.fragment.compressor, "precision", "fp32") != "fp32":
             own = [name for name, param in shared.params.items() if param.precision == "fp32"]
             exact = set().union(*self._ranks.all_gather(own, list[str]))
-            publisher.keep_exact(shared.trained[name] for name in exact & shared.trained.keys())
+            publisher.converter.exact |= {shared.trained[n] for n in exact & shared.trained.keys()}
         self.publishers[publisher], self._begun_as = model, None
 
     def begin(self, round: int, run: str | None) -> None:

@@ -17,7 +17,7 @@ from diloco_sparse.patches.files import Files
 from diloco_sparse.patches.publications import Item, Listing, Manifest, Publication, Store, furthest
 from diloco_sparse.patches.targets import Changed, ItemError, Step, blaming
 from diloco_sparse.patches.tensors import Model
-from diloco_sparse.store import Location, Options
+from diloco_sparse.store import Location, Options, SetupError
 
 logger = logging.getLogger("diloco_sparse")
 
@@ -87,13 +87,21 @@ class Follower:
         Raises `WaitTimeoutError` after `timeout` seconds, and `StoreError` if the run ends first.
         """
         deadline, pause = time.monotonic() + timeout, 0.05
-        while (held := self.update()) is None or held.step < step:
-            if (status := self.status()) and status.ended and status.newest.step < step:
+        while True:
+            try:
+                if (held := self.update()) and held.step >= step:
+                    return held
+                status = self.status()
+            except StoreError as error:
+                if isinstance(error, SetupError):
+                    raise
+                status = None
+                logger.warning("%s; still waiting for step %d", error, step)
+            if status and status.ended and status.newest.step < step:
                 raise StoreError(f"the run ended at step {status.newest.step}, before step {step}")
             if time.monotonic() >= deadline:
                 raise WaitTimeoutError(f"step {step} was not published within {timeout:g} s")
             time.sleep(pause := min(pause * 1.2, 1))
-        return held
 
     def status(self) -> publications.Status | None:
         """The `newest` publication, if any, its `age` in seconds, and whether the run `ended`."""

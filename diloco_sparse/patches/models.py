@@ -175,9 +175,9 @@ def tokenizer_files(model: Any) -> Files:
 
 
 def files_beside(module: nn.Module, tokenizer: Any) -> Files:
-    """What a model's folder has beside the weights. An adapter's has its tensors' `NAMES` too."""
+    """A model's config and tokenizer, but no code. An adapter has its tensors' `NAMES` too."""
     model, files = pretrained(module), Files()
-    with TemporaryDirectory() as folder, suppress(ValueError, TypeError):  # It cannot be saved.
+    with TemporaryDirectory() as folder, suppress(Exception):  # Training needs none of them.
         if has_adapters(model):
             # peft would gather a sharded tensor, which takes all ranks. So it gets stand-ins.
             stand_in = cache(lambda t: torch.empty(2, 2).requires_grad_(t.requires_grad))
@@ -192,7 +192,7 @@ def files_beside(module: nn.Module, tokenizer: Any) -> Files:
         elif getattr(model, "name_or_path", ""):
             files |= tokenizer_files(model)
         files |= read_files(Path(folder))
-    return files
+    return {name: data for name, data in files.items() if not name.endswith(".py")}
 
 
 def has_adapters(model: Any) -> bool:

@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from diloco_sparse.errors import DiLoCoError, MismatchError, StoreError
 from diloco_sparse.keys import KeySource, followers_key, require_key
@@ -180,10 +179,6 @@ class Publisher(AbstractContextManager["Publisher"]):
             if run == PENDING or self.store.owner(listed) in (None, run):
                 return head.publication if (head := self.store.head(listed)) else None
         return None
-
-    def keep_exact(self, parameters: Iterable[Tensor]) -> None:
-        """Publish these parameters without a cast, as `keep_dtype` does by name."""
-        self.converter.exact.update(parameters)
 
     def _take(self, layers: Layers, files: Files, step: int | None, run: str | None) -> None:
         new = Weights(item for layer in layers for item in layer.items())

@@ -249,6 +249,7 @@ class Session:
                     steps.wait(f"a snapshot from another island, because {error}")
         is_news, self.ends_seen, self.at_end = sitting > self.ends_seen, sitting, time.monotonic()
         self.roster.says.setdefault("since", self.round)
+        self.roster.says["stepped"] = time.time()  # It may hang before its next step.
         self.roster.tell(needs_snapshot=False)
         return is_news and not steps.first(partial(self._ended_with_it, self.round, sitting), bool)
 

@@ -87,7 +87,7 @@ class Seat(Struct, frozen=True):
     is_late: bool = False
     """Whether its update keeps coming just after the rounds have closed."""
     stepped: float = 0.0
-    """The `time` of its last inner step."""
+    """The `time` of its last inner step or catch-up."""
     step_seconds: float = 0.0
 
     @property

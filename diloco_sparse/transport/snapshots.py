@@ -44,13 +44,15 @@ def download(log: Log, snapshot: Snapshot, steps: Lockstep, rank: int) -> Iterat
 
 
 def upload(log: Log, replica: Replica, total_bytes: int) -> None:
-    """Store the state of an island of one rank, and list it as the only snapshot."""
+    """Store the state of an island of one rank, and delete all that came before it."""
     head, round = next(pieces := replica.write(None)), replica.standing().round
     new = Snapshot(round, secrets.token_hex(8), (pytree.count_pieces(head),), total_bytes, True)
     for number, piece in enumerate(envelope.wrap_pieces(chain([head], pieces), _PIECES, None)):
         log.upload(new.path(0, number), _as_planes(piece))
     log.upload(SNAPSHOTS, pack([new]))
     log.store.prune("snapshots", lambda path: place_of(path)[0] >= 0 and new.token not in path)
+    for folder in "offers", "updates":
+        log.store.prune(folder, lambda path: 0 <= place_of(path)[0] < round)
 
 
 class Snapshots:

@@ -72,7 +72,7 @@ def unwrap(message: Bytes, key: bytes | None, version: int = VERSION) -> tuple[M
     if found != version:
         raise MismatchError(f"the format version differs: {found} there, {version} here")
     header = unpack(header_bytes, _Header, "header")
-    sender = repr(header.message_id.sender) if header.message_id.sender else "the publisher"
+    sender = repr(header.message_id.sender) if header.message_id.sender else "the writer"
     if header.key_id != (key_id(key) if key else b""):
         theirs = "no key" if not header.key_id else "another key" if key else "a key"
         raise MismatchError(f"wrong key: {sender} has {theirs}, unlike this side")

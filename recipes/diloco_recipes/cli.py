@@ -1,4 +1,4 @@
-"""The command line: the commands that train, and beside them the library's own."""
+"""The command line: the commands that train and look after runs, and the library's own."""
 
 import signal
 from contextlib import suppress
@@ -12,14 +12,17 @@ from typer.core import TyperGroup
 from diloco_recipes import network, replay
 from diloco_recipes.errors import HOW_TO_INSTALL, InputError, StoppedError, describe, writing
 from diloco_recipes.schema import Config, describe_keys
+from diloco_recipes.status import show_run, show_store
 from diloco_sparse import DiLoCoError, WaitTimeoutError, cli
 from diloco_sparse.cli import Key, plain_console
 from diloco_sparse.history import History
-from diloco_sparse.keys import fingerprint
+from diloco_sparse.keys import fingerprint, load_key
+from diloco_sparse.patches import Store
 
 _STATUSES = {InputError: 2, WaitTimeoutError: 75}  # 75 is EX_TEMPFAIL.
 _HELP = "A YAML recipe if you have one, then KEY=VALUE pairs, such as model=distilbert/distilgpt2 "
 _HELP += "data.train=notes.txt islands=3 rounds=20. `diloco-sparse keys` lists them all."
+_EITHER = "A run's bucket, or a store of weights."
 _JOIN = typer.Option(min=0, help="Seconds that a round waits for a live but late island.")
 _HEARTBEAT = typer.Option(min=0.2, help="Seconds of silence after which an island is gone.")
 Settings = Annotated[list[str] | None, typer.Argument(metavar="SETTINGS", help=_HELP)]
@@ -131,6 +134,17 @@ def wandb_view(
 
 
 @app.command()
+def status(url: Annotated[str, typer.Argument(help=_EITHER)], key: Key = None) -> None:
+    """Show a run's round, its sites and the time left, or a store's newest publication."""
+    try:
+        show_run(History(url, key), plain_console())
+    except InputError:
+        is_there = "://" in url or Path(url).expanduser().is_dir()  # A missing folder is not made.
+        if not (is_there and show_store(Store(url, load_key(key)), plain_console())):
+            raise
+
+
+@app.command()
 def export(
     arguments: Annotated[list[str] | None, typer.Argument(metavar="URL [SETTINGS]")] = None,
     round: Round = None,
@@ -169,7 +183,7 @@ def trim(url: Url, key: Key = None, yes: Annotated[bool, typer.Option("--yes")] 
     """Delete all but the last weights of a finished run, after asking."""
     (run := History(url, key)).require_finished()
     name, reader = run.log.store.name, replay.reader(run, None)
-    if yes or typer.confirm(f"{name} has {run.contents()}. Keep only the last?", abort=True):
+    if yes or typer.confirm(f"{name} has {run.contents()}. Delete all but the last?", abort=True):
         run.trim(reader)
     plain_console().print(f"bucket   {run.contents()}")
 

@@ -24,6 +24,7 @@ from safetensors.torch import save_file
 from torch import nn
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from diloco_recipes.errors import system_cause, writing
 from diloco_recipes.launch import Halt, Job
@@ -47,6 +48,7 @@ class _Manifest(msgspec.Struct):
     version: int = 1
     xxh3_128: str = ""
     final: bool = False  # Whether all rounds were finished, so that only the export remains.
+    ranks: int = 0  # How many saved it, if that is known.
 
 
 class _Identity(msgspec.Struct):
@@ -100,13 +102,27 @@ class Checkpoints:
         own = self._newest_intact() if self._ranks.rank == 0 else ""
         if not (name := self._ranks.all_gather(own, str)[0]):
             return None
-        path = self._folder / name
-        if self._ranks.size == 1:
+        manifest = read_json((path := self._folder / name) / "manifest.json", _Manifest)
+        size = 1 if (path / "state.pt").exists() else (manifest and manifest.ranks) or None
+        if size == self._ranks.size == 1:
             state: State = torch.load(path / "state.pt", "cpu", weights_only=True, mmap=True)
-        else:
+        elif self._ranks.size > 1 and size in (None, self._ranks.size):
             self._on_all_ranks(state_dict_loader.load, state := template(), path)
-        manifest = read_json(path / "manifest.json", _Manifest)
+        else:
+            state = self._of_other_ranks(path, template())
         return state | {"final": bool(manifest and manifest.final)}
+
+    def _of_other_ranks(self, path: Path, template: State) -> State:
+        """Each rank cuts its part out of the whole. `SparseDiLoCo` does so for its own state."""
+        if not (whole := path / "state.pt").exists():
+            self._on_first_rank(lambda: dcp_to_torch_save(path, self._folder / "whole.pt"))
+            whole = self._folder / "whole.pt"
+        saved = torch.load(whole, "cpu", weights_only=True, mmap=True)
+        template.pop("diloco")
+        state: State = _filled(template, saved) | {"diloco": saved["diloco"]}
+        self._ranks.all_gather(None, None)  # A mapping outlasts its file.
+        self._on_first_rank(lambda: (self._folder / "whole.pt").unlink(missing_ok=True))
+        return state
 
     def drop_older(self) -> bool:
         """Keep only the newest sound one, and return whether there were older ones."""
@@ -127,7 +143,7 @@ class Checkpoints:
             partial.mkdir(parents=True)
 
         def commit() -> str:
-            manifest = _Manifest(xxh3_128=_digest(partial), final=final)
+            manifest = _Manifest(xxh3_128=_digest(partial), final=final, ranks=self._ranks.size)
             (partial / "manifest.json").write_bytes(msgspec.json.encode(manifest))
             name = f"{max((int(path.name) for path in self._newest_first()), default=0) + 1:06d}"
             with replacing(place / name) as staged:
@@ -196,6 +212,16 @@ class Checkpoints:
             cure += ", and it will catch up with any that are running"
             raise FormatError(f"every checkpoint in {self._folder} is damaged; {cure}")
         return ""
+
+
+def _filled(template: Any, whole: Any) -> Any:
+    """A distributed checkpoint has its keys as text."""
+    if isinstance(template, dict):
+        return {k: _filled(v, whole[k if k in whole else str(k)]) for k, v in template.items()}
+    if isinstance(template, torch.Tensor):
+        shards.local(template).copy_(shards.cut([whole], template))
+        return template
+    return whole
 
 
 def _remove(checkpoint: Path) -> None:

@@ -181,6 +181,8 @@ def check_folder(config: Config, command: str) -> None:
     stored = flatten(Config()) | stored
     for key, value in flatten(config).items():
         grows = extends if key == "rounds" else _adds_sites(config, key, stored[key])
+        if key in ("ranks", "parallel"):  # Each rank has its own place in a stream.
+            grows = config.site.bucket is not None and not config.data.streaming
         if value != stored[key] and not (grows or key.startswith(MAY_CHANGE)):
             problem = f"{folder} was started with {key}={stored[key]}, not {value}"
             raise InputError(f"{problem}; resume it with that value, or {way_out}")
@@ -227,8 +229,8 @@ def make_way_for_fork(config: Config) -> Path | None:
     """Move aside a folder from before the bucket's fork, so that the site starts there anew."""
     folder, url, stored = run_folder(config), config.site.bucket, started_with(config)
     has_moved, manifest = stored.get("site.bucket") != url, None
-    # At a new path the store must answer. All else is reported, or waited out, later.
-    with suppress(InputError, FormatError, MismatchError, *[StoreError] * (not has_moved)):
+    # At a new path the store must answer, and the key must fit. All else is reported later.
+    with suppress(InputError, FormatError, *[StoreError, MismatchError] * (not has_moved)):
         manifest = History(url, read_key(config) or NO_KEY).manifest if stored and url else None
     if manifest is None or manifest.fork is None:
         return None

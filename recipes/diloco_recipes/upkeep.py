@@ -28,8 +28,8 @@ from diloco_sparse.patches import NAMES, place, saved_form
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.store import replacing
 
-_RULE = "compressor", "visible", "pulse", "topk"
-_COMPARED = *_RULE, "outer", "name", "reject_outliers", "balance_steps"
+_COMPARED: tuple[str, ...] = "compressor", "visible", "pulse", "topk", "outer", "name"
+_COMPARED += "reject_outliers", "balance_steps"
 _MODEL = "model", "tokenizer", "from_scratch", "text_only", "seed", "lora"
 """The keys that a fork can change, and those that build the model with which the run began."""
 
@@ -48,13 +48,13 @@ def export(given: list[str], round: int | None, output: Any, key: Any, console: 
         raise InputError(f"{output} exists, and is never overwritten")
     config = runs.as_started(config, runs.agreed_settings(run.settings))
     job, kind, digest = Job(config, Corpus([], []), run.key, output), "model", None
-    if not given:
+    if is_url and all(each.startswith("key_file=") for each in given):
         kind = _export_alone(run, round, output)
     elif run.is_paired:
         config.site.bucket = url
         digest = export_by_ranks(job, run.settings, run.find(round, from_start=True), console)
     else:
-        run.weights(replay.reader(run, round, model := _starting_model(config)))
+        replay.reader(run, round, model := _starting_model(config)).catch_up()
         digest = weights_digest(model)
         export_model(job, model, output)
     console.print(f"round    {shown} of {run.planned or run.shown(run.newest)}")
@@ -70,10 +70,12 @@ def _export_alone(run: History, round: int | None, output: Path) -> str:
             options = {"dtype": torch.float32, "attn_implementation": "eager"}
             model = build._from_config(build.config_class.from_dict(config), **options)
         with suppress(MismatchError):  # Some of its weights are frozen.
-            run.weights(replay.reader(run, round, model))
+            replay.reader(run, round, model).catch_up()
             kind, tensors = "model", saved_form(model, merge_adapters=False, keep=True)[1]
     if tensors is None:
-        tensors, names = run.weights(replay.reader(run, round)), json.loads(files.pop(NAMES, "{}"))
+        (reader := replay.reader(run, round)).catch_up()
+        state, names = reader.state_dict(), json.loads(files.pop(NAMES, "{}"))
+        tensors = state["anchor"] | {n: t for n, _, t in state["buffers"] if t is not None}
         held = {re.sub(r"^\d+/(module\.)?", "", key): tensor for key, tensor in tensors.items()}
         if names and held.keys() >= {*names.values()}:
             tensors = {saved: held[own].clone() for saved, own in names.items()}
@@ -90,15 +92,19 @@ def _export_alone(run: History, round: int | None, output: Path) -> str:
 
 def changes(run: History, given: list[str]) -> tuple[Any, dict[str, str], Any]:
     """The starting model, the labels and the outer SGD for a fork with the `given` keys changed."""
-    asked = {argument.partition("=")[0].partition(".")[0] for argument in given}
+    keys = {".".join(argument.partition("=")[0].split(".")[:2]) for argument in given}
+    asked = {key.partition(".")[0] for key in keys}
     if unknown := asked - {*_COMPARED, *_MODEL}:
         why = "fork takes KEY=VALUE for what sites compare; give other settings to the sites"
         raise InputError(f"{min(unknown)}: {why}")
-    config = runs.as_started(load_config(given), runs.agreed_settings(run.settings))
+    config = runs.as_started(load_config(given), agreed := runs.agreed_settings(run.settings))
     labels = dict(run.settings)
-    if asked.intersection(_RULE):
-        rule = config.rule(config.compressor if "compressor" in asked else labels["compressor"])
-        labels = {k: v for k, v in labels.items() if not k.startswith("compressor")} | rule.labels()
+    name = config.compressor if "compressor" in asked else labels["compressor"]
+    if name != labels["compressor"]:
+        kept = {label: text for label, text in labels.items() if not label.startswith("compressor")}
+        labels = kept | config.rule(name).labels()
+    for label, text in config.rule(name).labels().items():
+        labels |= {label: text} if label.replace("compressor's ", f"{name}.") in keys else {}
     if "name" in asked and runs.NAME in labels:
         labels[runs.NAME] = str(config.name)
     for name in asked & {"reject_outliers", "balance_steps"}:
@@ -106,7 +112,10 @@ def changes(run: History, given: list[str]) -> tuple[Any, dict[str, str], Any]:
     if labels.get("setting balance_steps") == "False":  # Sites state it only if it is on.
         del labels["setting balance_steps"]
     model = _starting_model(config) if asked.intersection(_MODEL) else None
-    return model, labels, config.outer_settings() if "outer" in asked else None
+    sgd = config.outer_settings() if "outer" in asked else None
+    if sgd and "outer.momentum" not in keys and "outer.momentum" in agreed:
+        del sgd["nesterov"]  # That goes with the momentum, which stays.
+    return model, labels, sgd
 
 
 def _starting_model(config: Config) -> Any:

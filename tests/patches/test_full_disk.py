@@ -155,7 +155,7 @@ def test_a_sharded_model_is_gathered_in_bf16_and_only_its_patch_needs_room(url, 
         mesh, gathered, whole = init_device_mesh("cpu", (1,)), [], shards.whole
         monkeypatch.setattr(shards, "whole", lambda t: gathered.append(t.dtype) or whole(t))
         weights = {name: distribute_tensor(torch.ones(9999), mesh, [Shard(0)]) for name in "ab"}
-        (publisher := Publisher(url)).keep_exact([weights["b"]])
+        (publisher := Publisher(url)).converter.exact.add(weights["b"])
         publisher.publish(weights), publisher.flush()
         for tensor in weights.values():
             shards.local(tensor)[0] = 1 + 2**-7 + 2**-12

@@ -61,6 +61,22 @@ def test_a_site_of_one_rank_trains_with_one_under_fsdp(cli, background, tiny):
 
 @pytest.mark.process
 @pytest.mark.slow
+@pytest.mark.parametrize("more", [[], ["lora.rank=2", "fragments=2", "outer.lr=0.7"]])
+def test_a_site_comes_back_with_other_ranks(cli, tiny, more):
+    common = ["run", *tiny, *more, *site("east"), "site.min_islands=1", "keep_checkpoint=true"]
+    lives = ["ranks=2", "parallel=fsdp"], ["ranks=1"], ["ranks=3", "parallel=fsdp"], ["ranks=2"]
+    for number, life in enumerate(lives, 1):
+        cli(*common, *life, f"rounds={2 * number}")
+        cli("export", "bucket", *tiny, *more, "-o", f"after-{number}")
+    log = Path("runs/test/east/islands/east/island.log").read_text()
+    assert log.count("resuming from the checkpoint") == 3 and "it took a" not in log
+    models = map(AutoModelForCausalLM.from_pretrained, ("after-4", "runs/test/east/model"))
+    assert len(set(map(weights_digest, models))) == 1
+    assert not [*Path("runs").rglob("whole.pt")]
+
+
+@pytest.mark.process
+@pytest.mark.slow
 def test_a_site_is_added_and_one_comes_back_without_its_disk(cli, background, tiny):
     common = ["run", *tiny, "rounds=100000", "eval_every=100000", "balance_steps=true"]
     common += ["inner.schedule=cosine", "site.snapshot_every=5", "site.min_islands=1"]

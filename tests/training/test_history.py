@@ -270,7 +270,7 @@ def test_only_a_finished_run_is_trimmed_and_only_after_asking(cli, sites):
     made = train_all(sites("run", compressor="dense"), 9)
     assert "has not finished" in cli("trim", "run", "--yes", expect=2).stderr
     weights, before = run(made, 4), contents("run")
-    assert "with rounds 1 to 4. Keep only the last?" in cli("trim", "run", expect=1).output
+    assert "with rounds 1 to 4. Delete all but the last?" in cli("trim", "run", expect=1).output
     assert contents("run") == before
     assert "with round 4" in cli("trim", "run", "--yes").output
     assert sum(map(len, contents("run").values())) < 1.3 * 4 * len(weights[4])

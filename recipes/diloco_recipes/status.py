@@ -1,11 +1,9 @@
-"""`status`: the state of a whole run, read from its bucket."""
+"""`status`: the state of a whole run, read from its bucket, or that of a store of weights."""
 
 import itertools
 import math
 import time
-from collections.abc import Iterator
-from contextlib import suppress
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from statistics import median
 
 from rich import box
@@ -13,11 +11,8 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from diloco_sparse.errors import FormatError
-from diloco_sparse.history import History
-from diloco_sparse.keys import KeySource
-from diloco_sparse.transport.bucket_log import Log, Seat, StoredRecord, offer_path
-from diloco_sparse.transport.quorum import listed
+from diloco_sparse.history import History, Seat, StoredRecord
+from diloco_sparse.patches import Store
 
 _RECENT = 20
 """How many of the last rounds show the run's pace, and who misses rounds."""
@@ -25,18 +20,30 @@ _COLUMNS = "site", "state", "last round", "missed", "tokens/s", "sent", "receive
 _CURE = "Set balance_steps=true for the next run, or raise site.grace at the other sites"
 
 
-def show_status(url: str, key: KeySource, console: Console) -> None:
-    run = History(url, key)
+def show_store(store: Store, console: Console) -> bool:
+    """Returns whether anything is published there."""
+    if found := store.status():
+        console.print(f"newest   publication {found.newest.number}, of step {found.newest.step}")
+        console.print(f"age      {_span(found.age)}")
+        console.print(f"state    the run {'has ended' if found.ended else 'has not ended'}")
+    return bool(found)
+
+
+def show_run(run: History, console: Console) -> None:
     seats, round = sorted(run.seats.values(), key=lambda seat: seat.name), run.newest
-    recent = list(itertools.islice(_records_before(run.log, round), _RECENT))[::-1]
+    recent = list(itertools.islice(run.records(), _RECENT))[::-1]
     ends = (s.round + math.ceil(s.outlook[0] / max(s.outlook[1], 1)) for s in seats if s.outlook)
     end = run.planned * run.fragments or max(ends, default=0)
-    console.print(f"round    {run.shown(round)}" + f" of {run.shown(end)}" * (end >= round > 0))
+    console.print(f"round    {run.shown(round)}" + f" of {run.shown(end)}" * (end >= max(round, 1)))
     offered = {offer.name for offer in run.offers}
     if run.has_finished:
         console.print("state    finished")
     elif any(seat.is_beating and seat.name in offered for seat in seats):
-        console.print(f"waiting  {_waiting(run, [s for s in seats if s.name not in offered])}")
+        absent, since = [seat for seat in seats if seat.name not in offered], run.open_since()
+        awaited = [seat for seat in absent if seat.is_beating] or absent
+        whom = ", ".join(repr(seat.name) for seat in awaited) or "more sites"
+        ago = _span(time.time() - since.timestamp())
+        console.print(f"waiting  for {whom} since {since:%F %T} UTC, {ago} ago")
     if len(recent) > 1 and not run.has_finished:
         pace = median(b.time - a.time for a, b in itertools.pairwise(recent))
         ago = _span(time.time() - recent[-1].time)
@@ -62,28 +69,11 @@ def show_status(url: str, key: KeySource, console: Console) -> None:
             console.print(f"warning: {seat.name!r} keeps missing rounds. {_CURE}", style="yellow")
 
 
-def _records_before(log: Log, round: int) -> Iterator[StoredRecord]:
-    for earlier in reversed(range(round)):
-        with suppress(FormatError):
-            if (record := log.record(earlier)[1]) is None or record.adopted:
-                return
-            yield record
-
-
 def _missed(seat: Seat, records: list[StoredRecord], round: int) -> tuple[int, int]:
     """How many rounds since the site came did not take its update, and how many there were."""
     records = records[max(len(records) - (round - seat.since), 0) :]
     taken = sum(any(offer.name == seat.name for offer in record.taken) for record in records)
     return len(records) - taken, len(records)
-
-
-def _waiting(run: History, absent: list[Seat]) -> str:
-    """Whom the open round waits for, since its first offer came."""
-    offers = run.log.store.listing("offers", after=offer_path(run.newest, run.sitting, 0)[:-1])
-    since = min((entry["last_modified"] for entry in offers), default=datetime.now(UTC))
-    awaited = [seat for seat in absent if seat.is_beating] or absent
-    whom = listed(seat.name for seat in awaited) or "more sites"
-    return f"for {whom} since {since:%F %T} UTC, {_span(time.time() - since.timestamp())} ago"
 
 
 def _state(seat: Seat, offered: set[str]) -> str:
