@@ -141,7 +141,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         self.diloco.plan(left := max(state.max_steps - state.global_step, 0), self._batch_size)
         self.diloco.overlapping = left > self._options["fragment_sync_delay"] + 1
 
-    def on_log(self, *_: Any, **parts: Any) -> None:
+    def on_log(self, args: TrainingArguments, state: Any, *_: Any, **parts: Any) -> None:
         logs = {key: value for key, value in parts["logs"].items() if value is not None}
         if isinstance(self._manager, Bucket):
             self._manager.note(**{key: logs[key] for key in logs.keys() & {"loss", "reward"}})
@@ -150,7 +150,7 @@ class SparseDiLoCoCallback(TrainerCallback):
             losses = {k: v for k, v in logs.items() if k.endswith("_loss") and k != "train_loss"}
             self._wandb.log(reward | losses | _held_out(self._trainer, logs))
         if hasattr(self, "diloco") and (figure := _held_out(self._trainer, parts["logs"])):
-            self._record("evaluation", round=self.diloco.round, **figure)
+            self._record("evaluation", round=self.diloco.round, step=state.global_step, **figure)
             if isinstance(self._manager, Bucket):
                 self._manager.note(held_out=next(iter(figure.values())))
 

@@ -131,7 +131,10 @@ def unnest(saved: Mapping[str, Any], island: Island) -> Mapping[str, Any]:
     if (size := saved.get("ranks", 1)) != (ranks := island.ranks).size:
         states: Any = [saved.get(f"rank{rank}") for rank in range(size)] if size > 1 else [saved]
         is_whole = all(state and state.get("version") == VERSION for state in states)
-        if why := island.whole.obstacle or "merge all their states by `|`" * (not is_whole):
+        why = island.whole.obstacle or "merge all their states by `|`" * (not is_whole)
+        if not why and len({state["constants"] for state in states}) > 1:
+            why = "its run pairs ranks, so first go on with that number at a new path"
+        if why:
             raise MismatchError(f"the state is of {size} ranks, not {ranks.size}: {why}")
         state = island.whole.cut(states, states.__getitem__)
         state["steps"] = [entry for each in states for entry in each["steps"]]

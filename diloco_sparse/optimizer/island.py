@@ -236,7 +236,7 @@ class Island:
         self.private.run = run
 
     def terms(self) -> Terms:
-        fixed: dict[str, str] = {}
+        fixed = dict(self.fixed)  # These come first, and `require_same` has the last word.
         for label, outer in self.labelled_outers():
             fixed |= {f"{label} {key}": value for key, value in outer.describe().items()}
             fixed[f"{label} grouping (digest)"] = digest(pack([*outer.group_of.values()])).hex()

@@ -47,7 +47,7 @@ class Watch:
         """Refuse a trainable parameter that is not the one that was wrapped."""
         shards.reshard(self._modules)
         for module in self._modules:
-            for parameter, (name, *_) in naming.parameters(module).items():
+            for name, parameter in module.named_parameters():
                 if parameter.requires_grad and (change := self._change(parameter)):
                     raise ValueError(
                         f"parameter {name!r} was {change} after SparseDiLoCo was built, and "

@@ -169,10 +169,10 @@ class Whole:
             found.append(load(others.pop())[1])
 
         def deltas(slot: int) -> Deltas:
-            chunks = [[np.empty(0, np.int32), np.empty(0, np.float32)] for _ in own.sizes]
+            chunks: Any = [[np.empty(0, np.int32), np.empty(0, np.float32)] for _ in own.sizes]
             for number, *entries in chain(*(part.entries(sent, slot) for part, sent in found)):
                 chunks[number] = list(map(np.append, chunks[number], entries))
-            return Deltas.of((positions, values) for positions, values in chunks)
+            return Deltas.of(chunks)
 
         first, payload = found[0]
         if first.common == first.size == own.size:

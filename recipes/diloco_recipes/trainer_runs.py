@@ -32,7 +32,7 @@ def read_trainer_run(path: Path) -> tuple[Config, Arm, bool, dict[str, Any]]:
             case {"kind": "evaluation"}:
                 # A round's later evaluations may be of other data, or of the best model.
                 place = {"step": row["round"] * settings["sync_every"], "bytes_moved": moved}
-                curve.setdefault(row["round"], msgspec.convert(row | place, Evaluation))
+                curve.setdefault(row["round"], msgspec.convert(place | row, Evaluation))
     if not (points := [curve[round] for round in sorted(curve)]):
         raise InputError("it has no evaluation, for which the Trainer needs an eval_strategy")
     rl = None if points[0].held_out_reward is None else Rl([], 0, 0, 0, 0)

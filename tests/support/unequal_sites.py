@@ -21,8 +21,9 @@ from diloco_sparse.ranks import RankGroup
 from diloco_sparse.transport.base import Alone
 from diloco_sparse.transport.bucket_rounds import BucketTransport
 from tests.support.golden import GOLDEN, fingerprint, result_of
-from tests.support.islands import flat, nesterov, same_bits, wait_for
+from tests.support.islands import flat, nesterov, same_bits
 from tests.support.pinned_runs import pattern
+from tests.training.outputs import wait_for
 
 SHAPES = {"wide": (197, 67), "narrow": (130, 5), "vector": (301,), "lone": (1,), "cube": (2, 3, 5)}
 """Shards are uneven or empty, and begin within chunks and within groups of the dither."""

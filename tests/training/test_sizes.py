@@ -228,6 +228,7 @@ def test_a_frozen_model_that_bf16_would_round_stays_in_fp32(tiny):
 
 def test_the_frozen_models_precision_changes_no_result(stored, in_process):
     settings = [*stored("llama"), *LORA, "islands=1", "lora.publish=merged"]
+    settings += ["fragment_sync_delay=0"]  # The last round of a run that is extended has none.
     wide = train_here([*settings, "lora.fp32_base=true", "publish=wide-store"], "wide")
     train_here([*settings, "publish=narrow-store", "rounds=1"], "narrow")
     assert train_here([*settings, "publish=narrow-store"], "narrow") == wide

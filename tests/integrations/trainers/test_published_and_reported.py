@@ -43,9 +43,9 @@ def test_a_stopped_run_publishes_its_last_round_sealed(islands, tmp_path, lora):
     options["diloco"] = {"publish": "store", "key": KEY}
     islands(tmp_path, stop=4, **options)
     follower = Follower(tmp_path / "store", served := tmp_path / "served", key=KEY)
-    assert follower.update().step == 1
+    assert follower.update().step == 2  # The step that overlapped the first round takes another.
     islands(tmp_path, resume=True, **options)
-    assert follower.update().step == 3
+    assert follower.update().step == 4
     (saved,) = tmp_path.glob("west/final/*.safetensors")
     expected = {name: tensor.bfloat16() for name, tensor in load_file(saved).items()}
     torch.testing.assert_close(load_file(served / saved.name), expected, rtol=0, atol=0)
