@@ -101,7 +101,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         if checkpoint or not hasattr(self, "diloco"):
             self._model, self._inner = _what_is_synced(self._trainer)
             self.diloco = self._build(self._manager, on_round=self._report)
-            self.diloco.describe(self._trainer.model, self._trainer.processing_class)
+            self.diloco.describe(self._model, self._trainer.processing_class)
             self.diloco.require_same(_how_it_judges(self._trainer))
             self._optimizer = parts["optimizer"]
         elif parts["optimizer"] is not self._optimizer:

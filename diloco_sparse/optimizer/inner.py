@@ -213,8 +213,10 @@ def _reset(optimizer: Optimizer, parameter: Tensor) -> None:
     if not from_torch:
         optimizer.state.pop(parameter, None)
         return
-    for value in filter(torch.is_tensor, optimizer.state[parameter].values()):
+    for value in filter(torch.is_tensor, (state := optimizer.state[parameter]).values()):
         shards.local(value).zero_()
+    if type(state.get("step")) is int:  # So DeepSpeed's Adams count, whose state a mirror holds.
+        state["step"] = 0
 
 
 def _unwrap(optimizer: Optimizer) -> Optimizer:

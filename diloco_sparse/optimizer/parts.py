@@ -197,7 +197,7 @@ class Whole:
 
         def tensor(param: Param, *path: Any) -> torch.Tensor:
             held = ((reduce(getitem, path, load(rank)), *run) for rank, *run in sources[param])
-            runs = [theirs.view(-1)[begin:][span] for theirs, begin, span in held]
+            runs = [theirs.view(-1)[begin:][span].cpu() for theirs, begin, span in held]
             room, _ = pytree.Spec("", "torch.float32", (param.size,)).mapped()
             return (torch.cat(runs, out=room) if param.size else room).view(param.shape)
 

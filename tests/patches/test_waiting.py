@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 from diloco_recipes.cli import app
 from diloco_sparse import Bucket, Follower, Publisher, StoreError, WaitTimeoutError
 from diloco_sparse.keys import followers_key
+from diloco_sparse.store import ObjectStore, SetupError
 from tests.support.golden import GOLDEN, KEY
 from tests.support.islands import Site, alone, mlp, together
 from tests.support.patches import flip, identical, publish, step
@@ -57,6 +58,21 @@ def test_the_stores_clock_gives_the_age_and_decides_nothing(shift):
     newest, age, ended = (follower := Follower("store", step(0))).status()
     assert (newest, ended) == (last, False) and follower.wait_for(2) == last
     assert age == pytest.approx(max(shift, 0), abs=300)
+
+
+def test_a_wait_outlasts_a_store_that_fails_for_a_while(monkeypatch):
+    last, listing = publish(Publisher("store"), 1), ObjectStore.listing
+    errors = [SetupError("the login is wrong"), StoreError("the link broke")]
+
+    def flaky(*arguments):
+        if errors:
+            raise errors.pop()
+        return listing(*arguments)
+
+    monkeypatch.setattr(ObjectStore, "listing", flaky)
+    with pytest.raises(StoreError, match="login"):
+        Follower("store", step(0)).wait_for(1)
+    assert Follower("store", step(0)).wait_for(1) == last
 
 
 def test_islands_end_the_run_when_they_finish():

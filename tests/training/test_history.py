@@ -5,6 +5,7 @@ import re
 import shutil
 import threading
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -217,6 +218,16 @@ def test_a_fork_changes_the_settings_that_it_is_asked_to(cli, sites):
     assert "to the sites" in cli("fork", "run", "other", "inner.lr=1", expect=2).stderr
 
 
+def test_a_fork_keeps_the_settings_that_it_is_not_asked_to_change(cli, sites):
+    def outer(lr):
+        return lambda parameters: torch.optim.SGD(parameters, lr, momentum=0.5)
+
+    rule = Visible(precision_by_name={"0.*": "fp32"})
+    run(sites("run", compressor=rule, outer=outer(0.5)), 2)
+    cli("fork", "run", "new", "visible.step_scale=0.5", "outer.lr=0.25")
+    assert 3 in run(sites("new", compressor=replace(rule, step_scale=0.5), outer=outer(0.25)), 3)
+
+
 def test_a_fork_needs_a_store_of_weights_of_its_own(cli, sites):
     def published(url, store):
         (site,) = sites(url, "a")
@@ -278,6 +289,19 @@ def test_only_a_finished_run_is_trimmed_and_only_after_asking(cli, sites):
     assert "finished" in cli("status", "run").output
     further = run(sites("run", saved=checkpoints(made), compressor="dense"), 5)
     assert same_bits(exported(cli, "run"), further[5])
+
+
+def test_a_run_that_goes_on_during_the_question_is_not_trimmed(cli, sites, monkeypatch):
+    run(made := sites("run"), 3)
+    saved = checkpoints(made)
+    monkeypatch.setattr("typer.confirm", lambda *_, **__: train_all(sites("run", saved=saved), 4))
+    assert "has not finished" in cli("trim", "run", expect=2).stderr
+    assert "rounds 1 to 4" in cli("status", "run").output
+
+
+def test_status_shows_a_site_that_hangs_before_its_first_step(cli, sites):
+    sites("run", "a")[0].diloco.catch_up()
+    wait_for(lambda: re.search(r"a +no step for", cli("status", "run").output), 20)
 
 
 def test_status_says_who_is_waited_for(cli, sites):
@@ -355,6 +379,18 @@ def test_a_model_is_exported_with_its_config_only_if_it_is_whole(cli):
         torch.testing.assert_close(saved, trained, rtol=0, atol=0)
         has_config = Path(f"{url}-model/config.json").exists()
         assert (kind, has_config) == (("model", True) if url == "whole" else ("tensors", False))
+
+
+def test_no_code_from_a_models_folder_reaches_the_bucket():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=64, num_hidden_layers=1, auto_map={}, **sizes)
+    LlamaForCausalLM(config).save_pretrained("model")
+    Path("model/train.py").write_text("TOKEN = 'secret'")
+    model = LlamaForCausalLM.from_pretrained("model")
+    inner = torch.optim.SGD(model.parameters(), 1.0)
+    with SparseDiLoCo(Bucket("run", min_islands=1), [model], inner, None, 1, name="a"):
+        inner.step()
+    assert History("run").files().keys() == {"config.json", "generation_config.json"}
 
 
 def test_a_run_that_cannot_be_read_is_refused_with_the_cause(cli, sites):

@@ -1,5 +1,9 @@
 """Runs the sites of benchmarks/sharded.py, with a look at their weights after every step."""
 
+import os
+import subprocess
+import sys
+
 import torch
 
 from benchmarks import sharded
@@ -16,6 +20,8 @@ class Probe(sharded.TrainerCallback):
     def on_optimizer_step(self, args, state, control, model, **_):
         masters, used = zip(*sharded.whole_weights(model), strict=True)
         self.masters[state.global_step + 1] = sharded.fingerprint(masters)
+        if state.global_step + 1 == 8:
+            self.second_round = torch.cat([master.flatten() for master in masters]).numpy()
         if not all(torch.equal(m.to(u.dtype), u) for m, u in zip(masters, used, strict=True)):
             self.stale.append(state.global_step + 1)
 
@@ -40,6 +46,25 @@ class Reader(sharded.TrainerCallback):
         self.seen[state.global_step] = sharded.fingerprint(used)
 
 
+class OnFirstRank(Reader):
+    """Reads the 16-bit weights, of which each rank has all under ZeRO-2."""
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.seen[state.global_step] = sharded.fingerprint(p.detach() for p in model.parameters())
+
+    def on_init_end(self, args, state, control, **_):
+        if args.process_index:
+            self.on_step_end = sharded.TrainerCallback().on_step_end
+
+
+def make_universal(folder):
+    options = ["--num_extract_workers=1", "--num_merge_workers=1", "--inject_missing_state"]
+    options += [f"--input_folder={folder}", f"--output_folder={folder}_universal"]
+    command = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", *options]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run(command, env=environment, check=True)
+
+
 def run(folder, sites):
     for site in sites:
         site["callbacks"] = [globals()[name]() for name in ("Probe", *site.get("callbacks", ()))]
@@ -50,4 +75,5 @@ def run(folder, sites):
             vars(rank).update(vars(callback))
         log = vars(rank).pop("state").log_history
         rank.losses = {row["step"]: row["eval_loss"] for row in log if "eval_loss" in row}
+        rank.rates = [row["learning_rate"] for row in log if "learning_rate" in row]
     return results
