@@ -83,7 +83,7 @@ class History:
         has_all = from_start and min(places, default=-1) == 0
         oldest = 1 if has_all else whole[-1].round if whole else math.inf
         if not oldest <= syncs <= self.newest:
-            cure = ". `export` and `fork` can begin from the model=NAME that the run did"
+            cure = ". Give `export` or `fork` the model that the run began with, by model=NAME"
             cure *= not (whole or from_start)
             raise InputError(f"that round is not there: {name} has {self.contents()}{cure}")
         return syncs

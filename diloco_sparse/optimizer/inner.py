@@ -345,7 +345,11 @@ class Schedules:
     def _schedulers(self) -> list[LRScheduler]:
         """An optimizer does not refer to its schedulers, so only the garbage collector knows."""
         groups = {id(optimizer.param_groups) for optimizer in self._optimizers}
-        found = [each for each in gc.get_objects() if LRScheduler in type(each).__mro__]
+        kinds: list[type] = [LRScheduler]
+        for kind in kinds:
+            kinds += kind.__subclasses__()
+        # A list of all objects would hold the tuples that other threads build, which then fail.
+        found = [each for each in gc.get_referrers(*kinds) if LRScheduler in type(each).__mro__]
         own = [each for each in found if id(each.optimizer.param_groups) in groups]
         parts = {part for each in own for part in getattr(each, "_schedulers", ())}
         return [each for each in own if each not in parts and type(each) is not ReduceLROnPlateau]

@@ -34,7 +34,8 @@ def show_run(run: History, console: Console) -> None:
     recent = list(itertools.islice(run.records(), _RECENT))[::-1]
     ends = (s.round + math.ceil(s.outlook[0] / max(s.outlook[1], 1)) for s in seats if s.outlook)
     end = run.planned * run.fragments or max(ends, default=0)
-    console.print(f"round    {run.shown(round)}" + f" of {run.shown(end)}" * (end >= max(round, 1)))
+    now, last = run.shown(round), run.shown(end)
+    console.print(f"round    {now} of {last}" if last >= max(now, 1) else f"round    {now}")
     offered = {offer.name for offer in run.offers}
     if run.has_finished:
         console.print("state    finished")

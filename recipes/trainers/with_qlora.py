@@ -27,6 +27,8 @@ rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens).unfold
 
 nf4 = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 base = hf.AutoModelForCausalLM.from_pretrained(args.model, quantization_config=nf4)
+for layer in base.modules():  # On some CPUs, an evaluation would repack the weights for inference.
+    layer.support_avx512bf16_for_cpu = False
 hf.set_seed(0)  # Adapters start at random. With one seed, no site has to take another's.
 adapters = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
 

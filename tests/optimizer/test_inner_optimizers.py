@@ -1,11 +1,16 @@
 """Inner optimizers that skip steps, quantize their state or rewrite the weights."""
 
+import sys
+import threading
+
 import pytest
 import torch
 from schedulefree import AdamWScheduleFree, AdamWScheduleFreeReference
 from torchao.optim import AdamW4bit, AdamW8bit
 
 from diloco_sparse import SparseDiLoCo
+from diloco_sparse.optimizer.inner import Schedules
+from diloco_sparse.store import start_daemon
 from tests.support.islands import alone, flat, in_group, loss_on, mlp, nesterov, same_bits
 
 
@@ -153,3 +158,21 @@ def test_a_round_moves_a_schedule_free_optimizers_own_weights_too():
         return flat(inner.state[p]["z"] - p for p in model.parameters())
 
     torch.testing.assert_close(offsets(4), offsets(5), rtol=0, atol=1e-7)
+
+
+def test_the_search_for_schedulers_disturbs_no_other_thread():
+    """CPython cannot finish a tuple to which anything else refers."""
+    begun, go_on = threading.Event(), threading.Event()
+    built = start_daemon(lambda: tuple(step() for step in (begun.set, go_on.wait)))
+
+    def finish_meanwhile(_frame, event, function):
+        if event == "c_return" and function.__module__ == "gc":
+            go_on.set(), built.exception()
+
+    begun.wait()
+    sys.setprofile(finish_meanwhile)
+    try:
+        Schedules([torch.optim.SGD(mlp().parameters())]).rewind(0.5)
+    finally:
+        sys.setprofile(None)
+    assert built.result(timeout=60) == (None, True)

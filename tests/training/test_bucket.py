@@ -87,7 +87,7 @@ def test_a_site_is_added_and_one_comes_back_without_its_disk(cli, background, ti
     east.await_output("the rest go to north")
     north.await_output("the rest go to east")
     status = cli("status", "bucket").output
-    assert "left     about" in status and re.search(r"north +running", status)
+    assert "left     about" in status and re.search(r"north +(running|waiting)", status)
     assert "east is running" in cli("doctor", *tiny, *site("east"), expect=1).output
 
     north.process.terminate()

@@ -85,7 +85,7 @@ def test_a_site_goes_on_with_other_settings_and_resumes_there(cli, tiny):
         in cli("fork", "run", "new", "--round", "2", "compressor=pulse").output
     )
     site += ["site.bucket=new", "compressor=pulse", "publish=new-store", "data.batch_size=1"]
-    assert "its folder is now runs/test.before-" in cli(*site).output
+    assert "has moved to runs/test.before-" in cli(*site).output
     trainings = read_records(Path("runs/test/east/islands/east")).trainings
     assert [t.metrics["learning_rate"] for t in trainings] == rates[2:]
     assert "resuming from the checkpoint at step 16" in cli(*site, "rounds=5").output

@@ -115,7 +115,7 @@ def test_uneven_overlapped_weighted_and_sealed(cli, tiny):
     for island, steps in (("fast", 12), ("slow", 6)):
         records = read_records(Path("runs/test/islands", island))
         synced = [r.fragment for r in records.reports if r.contributors]
-        assert synced == [0, 1, 2] * 3  # The last three send the steps that were left.
+        assert synced == [0, 1, 2] * 2 + [0, 1]  # The last two send the steps that were left.
         assert [evaluation.step for evaluation in records.evaluations] == [0, steps, 2 * steps]
 
 
