@@ -1,6 +1,6 @@
 """Two Trainer sites under ZeRO-3 and FSDP2, each killed once, against two plain sites.
 
-    python -m benchmarks.sharded EleutherAI/pythia-14m
+    python -m benchmarks.sharded distilbert/distilgpt2
 
 Ranks are CPU processes on Gloo. DeepSpeed and FSDP2 are the real ones, but Accelerate starts them
 only on a GPU, so `pass_for_a_gpu` says that there is one.
@@ -227,9 +227,9 @@ def run(folder, *sites):
         return [[pickle.loads(path.read_bytes()) for path in ranks] for ranks in files]
 
 
-def compare(folder, model, steps, rate):
+def compare(folder, model, steps, rate, bf16=True):
     """Each arm's results by site, and the held-out loss of each arm and of the start."""
-    arguments = {"max_steps": steps, "learning_rate": rate}
+    arguments = {"max_steps": steps, "learning_rate": rate, "bf16": bf16}
     east, west = (Site(name, model, arguments=arguments) for name in ("east", "west"))
     every = steps // 4 | 1  # So checkpoints fall within rounds.
     saving = arguments | {"save_strategy": "steps", "save_steps": every, "save_total_limit": 1}
@@ -254,10 +254,13 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("--steps", type=int, default=64)
     parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--fp32", action="store_true", help="compute in FP32, not in BF16")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
-        results, losses = compare(folder, options.model, options.steps, options.lr)
+        results, losses = compare(
+            folder, options.model, options.steps, options.lr, not options.fp32
+        )
     for label, loss in losses.items():
         print(f"{label}: held-out loss {loss:.4f}, {loss / losses['plain'] - 1:+.2%} from plain")
     for arm, sites in results.items():
