@@ -78,7 +78,9 @@ def inner_optimizers(task, model):
 def train(task, model, optimizers, batches):
     for step, batch in enumerate(batches):
         model.zero_grad()
-        _losses(model, batch).mean().backward()
+        with torch.autocast(batch.device.type, torch.bfloat16, enabled=task.bf16):
+            loss = _losses(model, batch).mean()
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer in optimizers:
             optimizer.param_groups[0]["lr"] = task.lr * task.rate(step, len(batches))

@@ -33,6 +33,7 @@ def both_rates(name, task, *more):
 
 
 SMALL = Task("pythia-14m", 1e-4)
+OTHER = Task("distilgpt2", 4e-4, 8192, steps=192, batch=2)
 UNEVEN = replace(SMALL, islands=3, texts=MIXED, sizes=(5, 1.5, 1))
 DROP_IN = "dense:0.7,0.9", "visible:0.7,0.9"
 REGIMES = [
@@ -43,7 +44,9 @@ REGIMES = [
     ),
     *both_rates("pythia-70m", Task("pythia-70m", 5e-5, 8192)),
     *both_rates("SmolLM2-135M", Task("smollm2-135m", 2e-4, 8192)),
-    *both_rates("distilgpt2", Task("distilgpt2", 4e-4, 8192, steps=192, batch=2)),
+    *both_rates("distilgpt2", OTHER),
+    Regime("distilgpt2 in BF16", replace(OTHER, bf16=True), (), is_best=False),
+    Regime("distilgpt2 in BF16, a fifth", replace(OTHER, lr=8e-5, bf16=True), (), is_best=False),
     Regime(
         "whole vocabulary, weight decay", replace(SMALL, vocabulary=0, decay=0.1), is_best=False
     ),

@@ -41,6 +41,8 @@ class Task:
     lora: int = 0
     scratch: bool = False
     seed: int = 0
+    bf16: bool = False
+    """Whether the weights begin as BF16 values, and training computes in BF16."""
 
     def rate(self, step, steps=None):
         """The learning rate of a step, over the peak rate."""
@@ -59,6 +61,8 @@ class Task:
             model.load_state_dict(
                 dict(zip(model.state_dict(), saved["weights"].values(), strict=True))
             )
+        for parameter in model.parameters() if self.bf16 else ():
+            parameter.detach().copy_(parameter.detach().bfloat16())
         if self.lora:
             import peft
 
