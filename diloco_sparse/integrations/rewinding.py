@@ -16,8 +16,9 @@ def rewind(trainer: Any, share: float) -> int:
     state.log_history = [row for row in state.log_history if row["step"] <= step]
     if (state.best_global_step or 0) > step:
         state.best_metric = state.best_global_step = state.best_model_checkpoint = None
-    if hasattr(own := getattr(trainer.model_wrapped, "lr_scheduler", None), "last_batch_iteration"):
-        own.step(step - 1)  # DeepSpeed's schedulers are not torch's.
+    scheduler: Any = getattr(trainer.model_wrapped, "lr_scheduler", None)
+    if hasattr(scheduler, "last_batch_iteration"):  # DeepSpeed's own are not torch's.
+        scheduler.step(step - 1)
     # By now the Trainer has its place in the data in local variables, so set them as debuggers do.
     frame = next(call.frame for call in inspect.stack(0) if "epochs_trained" in call.frame.f_locals)
     epochs, steps = divmod(step, frame.f_locals["num_update_steps_per_epoch"])
