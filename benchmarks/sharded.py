@@ -15,7 +15,7 @@ import signal
 import socket
 import sys
 import tempfile
-from contextlib import chdir
+from contextlib import ExitStack, chdir
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -182,6 +182,7 @@ def train(site):
 def _rank(site, rank, port):
     log = os.open(f"{site.name}-{rank}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1), os.dup2(log, 2)
+    torch.set_num_threads(1)  # After a fork, the loader's threads would race to make torch's pool.
     if site.sharding or site.ranks > 1:
         os.environ.update(dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)))
         os.environ.update(dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(site.ranks)))
@@ -197,8 +198,11 @@ def run(folder, *sites):
     running = {}
 
     def start(site):
-        with socket.create_server(("127.0.0.1", 0)) as listener:
-            port = listener.getsockname()[1]
+        # A socket that is bound and does not listen keeps its port free for the first rank.
+        holder = held.enter_context(socket.socket())
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        port = holder.getsockname()[1]
         for rank in range(site.ranks):
             process = multiprocessing.get_context("fork").Process(
                 None, _rank, args=(site, rank, port)
@@ -206,7 +210,7 @@ def run(folder, *sites):
             process.start()
             running[process.sentinel] = process, site, rank
 
-    with chdir(folder):
+    with chdir(folder), ExitStack() as held:
         try:
             for site in sites:
                 start(site)
