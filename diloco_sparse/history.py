@@ -3,7 +3,6 @@
 import math
 import re
 import secrets
-from collections.abc import Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -49,9 +48,9 @@ class History:
         """A run may end with a further round, for the steps that its last one left unsent."""
         return min(syncs // self.fragments, self.planned or syncs)
 
-    def records(self) -> Iterator[StoredRecord]:
-        """The sound records of the rounds so far, the newest first."""
-        return filter(None, map(self.log.peek, reversed(range(self.first, self.newest))))
+    def records(self, count: int) -> list[StoredRecord]:
+        """The records of the last `count` rounds, in order, without missing or damaged ones."""
+        return list(filter(None, map(self.log.peek, range(self.first, self.newest)[-count:])))
 
     def open_since(self) -> datetime:
         """When the first offer for the next round came."""
@@ -72,15 +71,15 @@ class History:
         return self.log.read(snapshots.FILES, dict[str, bytes], 2**28) or {}
 
     def find(self, round: int | None, *, from_start: bool = False) -> int:
-        """The `until` of a round that is `shown` so, or of the newest. It must still be there.
+        """The `Bucket.until` for a round, or for the newest. A round that is gone is refused.
 
         A reader with the weights that the run began with can go `from_start`, with no snapshot.
         """
         name, whole = self.log.store.name, self.log.snapshots()
         is_last = round is None or round == self.shown(self.newest) == self.planned
         syncs = self.newest if is_last else (round or 0) * self.fragments
-        places = (place_of(entry["path"])[0] for entry in self.log.store.listing("updates"))
-        has_all = from_start and min(places, default=-1) == 0
+        updates = self.log.store.listing("updates") if from_start else []
+        has_all = min((place_of(entry["path"])[0] for entry in updates), default=-1) == 0
         oldest = 1 if has_all else whole[-1].round if whole else math.inf
         if not oldest <= syncs <= self.newest:
             cure = ". Give `export` or `fork` the model that the run began with, by model=NAME"

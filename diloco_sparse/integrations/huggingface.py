@@ -143,16 +143,16 @@ class SparseDiLoCoCallback(TrainerCallback):
 
     def on_log(self, args: TrainingArguments, state: Any, *_: Any, **parts: Any) -> None:
         logs = {key: value for key, value in parts["logs"].items() if value is not None}
+        held_out = _held_out(self._trainer, logs) if hasattr(self, "diloco") else {}
         if isinstance(self._manager, Bucket):
-            self._manager.note(**{key: logs[key] for key in logs.keys() & {"loss", "reward"}})
+            notes = {key: logs[key] for key in logs.keys() & {"loss", "reward"}}
+            self._manager.note(**notes, **dict(zip(["held_out"], held_out.values(), strict=False)))
         if self._wandb is not None:
             reward = {"train_reward": logs["reward"]} if "reward" in logs else {}
             losses = {k: v for k, v in logs.items() if k.endswith("_loss") and k != "train_loss"}
-            self._wandb.log(reward | losses | _held_out(self._trainer, logs))
-        if hasattr(self, "diloco") and (figure := _held_out(self._trainer, parts["logs"])):
-            self._record("evaluation", round=self.diloco.round, step=state.global_step, **figure)
-            if isinstance(self._manager, Bucket):
-                self._manager.note(held_out=next(iter(figure.values())))
+            self._wandb.log(reward | losses | held_out)
+        if held_out:
+            self._record("evaluation", round=self.diloco.round, step=state.global_step, **held_out)
 
     def on_train_end(self, args: TrainingArguments, state: Any, *_: Any, **__: Any) -> None:
         self._detach()

@@ -215,7 +215,7 @@ def _reset(optimizer: Optimizer, parameter: Tensor) -> None:
         return
     for value in filter(torch.is_tensor, (state := optimizer.state[parameter]).values()):
         shards.local(value).zero_()
-    if type(state.get("step")) is int:  # So DeepSpeed's Adams count, whose state a mirror holds.
+    if type(state.get("step")) is int:  # DeepSpeed's Adams count their steps in an int.
         state["step"] = 0
 
 

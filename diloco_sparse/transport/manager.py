@@ -122,8 +122,13 @@ def _import_torchft_quietly() -> None:
         finally:
             del os.environ["RUST_LOG"]
     logger = logging.getLogger("torchft.manager")
-    if logger.level == logging.NOTSET:  # Where torch has no NCCL, each quorum brings this warning.
-        logger.addFilter(lambda record: "NCCL flight recorder" not in record.getMessage())
+    if logger.level == logging.NOTSET:
+        logger.addFilter(_concerns_gloo)
+
+
+def _concerns_gloo(record: logging.LogRecord) -> bool:
+    """False for the warning that every new quorum brings where torch has no NCCL."""
+    return "NCCL flight recorder" not in record.getMessage()
 
 
 def _rank_group(group: dist.ProcessGroup | None) -> RankGroup:

@@ -157,7 +157,7 @@ class Snapshots:
 
 
 def _as_planes(piece: Bytes) -> bytes:
-    """Deflate each byte of the FP32 words apart. Early in a fine-tune, two of the four are 0."""
+    """Byte-shuffle and deflate FP32 data. Weights that began in 16 bits have zero low bytes."""
     return deflate(np.concatenate([piece[byte::4] for byte in range(4)]))
 
 

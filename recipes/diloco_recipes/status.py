@@ -21,7 +21,7 @@ _CURE = "Set balance_steps=true for the next run, or raise site.grace at the oth
 
 
 def show_store(store: Store, console: Console) -> bool:
-    """Returns whether anything is published there."""
+    """Print a store's newest publication, and return whether it has one."""
     if found := store.status():
         console.print(f"newest   publication {found.newest.number}, of step {found.newest.step}")
         console.print(f"age      {_span(found.age)}")
@@ -31,7 +31,7 @@ def show_store(store: Store, console: Console) -> bool:
 
 def show_run(run: History, console: Console) -> None:
     seats, round = sorted(run.seats.values(), key=lambda seat: seat.name), run.newest
-    recent = list(itertools.islice(run.records(), _RECENT))[::-1]
+    recent = run.records(_RECENT)
     ends = (s.round + math.ceil(s.outlook[0] / max(s.outlook[1], 1)) for s in seats if s.outlook)
     end = run.planned * run.fragments or max(ends, default=0)
     now, last = run.shown(round), run.shown(end)
