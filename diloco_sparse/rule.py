@@ -16,8 +16,9 @@ together in `tests/support/plain_island.py`.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -121,7 +122,7 @@ def span(shape: torch.Size, sync_every: int) -> float:
     return SPAN * _width(shape) * max((8 / sync_every) ** 0.75, 1 / 4)
 
 
-def longest_movement(lr: float, sync_every: int) -> float:
+def longest_movement(lr: Any, sync_every: int) -> Any:
     """The most RMS movement that a step size follows: a little over Adam's on pure noise.
 
     A run that moves straight ahead needs no larger step size. And undoing the rounding is movement
@@ -150,25 +151,27 @@ def undoing(cosines: Sequence[float], sizes: Sequence[int]) -> float:
 
 
 class StepSize(NamedTuple):
-    """A tensor's step size. It does not follow the pace down: training adapts to its rounding."""
+    """A tensor's step size. It does not follow the pace down: training adapts to its rounding.
 
-    held: float = 0.0
-    path: float = 0.0
+    Fields and arguments are numbers, or arrays with one for each tensor.
+    """
+
+    held: Any = 0.0
+    path: Any = 0.0
     """The sum of the RMS movements so far."""
-    rounds: int = 0
+    rounds: Any = 0
 
-    def refined(self, movement: float, undoing: float) -> "StepSize":
+    def refined(self, movement: Any, undoing: float) -> "StepSize":
         """Half this step size if training mostly corrects the rounding error, or else this one."""
-        if undoing > MAX_UNDOING and 0 < movement < self.held / 2:
-            return self._replace(held=self.held / 2, path=self.path / 2)
-        return self
+        divisor = 1 + ((undoing > MAX_UNDOING) & (movement > 0) & (movement < self.held / 2))
+        return self._replace(held=self.held / divisor, path=self.path / divisor)
 
-    def after(self, movement: float, weights: float, span: float, least: float) -> "StepSize":
+    def after(self, movement: Any, weights: Any, span: Any, least: Any) -> "StepSize":
         """The step size after a round with this RMS movement, of weights with this RMS."""
-        if self.rounds:  # A spike would leave the step size large for good.
-            movement = min(movement, 8 * self.held / span)
+        # A spike would leave the step size large for good.
+        movement = np.minimum(movement, np.where(self.rounds, 8 * self.held / span, np.inf))
         path, rounds = self.path + movement, self.rounds + (movement > 0)
-        step = span * path / max(rounds, 1)
-        if path < weights:  # They still hold what they knew before, which noise would destroy.
-            step = max(min(step, weights / 4), 0.4 * step)
-        return StepSize(max(self.held, step, least * weights), path, rounds)
+        step = span * path / np.maximum(rounds, 1)
+        # Weights that have not moved far still hold what they knew, which noise would destroy.
+        step = np.where(path < weights, np.clip(weights / 4, 0.4 * step, step), step)
+        return StepSize(np.max([self.held, step, least * weights], 0), path, rounds)

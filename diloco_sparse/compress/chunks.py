@@ -86,7 +86,7 @@ class Layout:
     def __init__(self, params: Sequence[Param], rank: int, zeros: Callable[[int], Tensor]) -> None:
         self.params, self.rank = [param for param in params if param.size], rank
         """The parameters of which the rank holds any weight. Tables count by this list."""
-        self.length = 0
+        self.names, self.length = [param.name for param in self.params], 0
         for param in params:  # Each starts on a cache line.
             param.span = slice(self.length, self.length + param.size)
             self.length += param.size + -param.size % _LINE

@@ -8,7 +8,7 @@ and more speed, so it computes the surplus a batch at a time, and again for the 
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -90,15 +90,17 @@ class Preparation:
         by_name = dict(rates), dict(stretches), dict(decays)
         return cls(*by_name, row_weights.cpu(), float(fraction), statistics)
 
-    def followed(self, name: str, movement: float, sync_every: int) -> float:
-        """The movement by which a tensor's step size is chosen, given its RMS movement."""
-        longest = rule.longest_movement(self.rates.get(name, math.inf), sync_every)
-        stretch = self.stretches.get(name, 1.0)
-        return math.sqrt(stretch) * min(movement / self.step_fraction, longest)
+    def followed(self, names: Sequence[str], movements: Any, sync_every: int) -> Any:
+        """The movements by which these tensors' step sizes are chosen, given their RMS ones."""
+        rates = np.array([self.rates.get(name, math.inf) for name in names])
+        capped = np.minimum(
+            movements / self.step_fraction, rule.longest_movement(rates, sync_every)
+        )
+        return np.sqrt([self.stretches.get(name, 1.0) for name in names]) * capped
 
     def shaping(self, layout: Layout, weights: Tensors, keep: float) -> Shaping:
-        stretches = [self.stretches.get(param.name, 0) for param in layout.params]
-        decays = np.sign(stretches) * [self.decays.get(param.name, 0) for param in layout.params]
+        stretches = [self.stretches.get(name, 0) for name in layout.names]
+        decays = np.sign(stretches) * [self.decays.get(name, 0) for name in layout.names]
         pairs = np.stack([stretches, decays], 1).astype(np.float32)
         rows = self.row_weights.float().numpy() if self.stretches else np.ones(1, np.float32)
         table, factors = (device.put(a, layout.device) for a in (pairs, rows))
@@ -181,7 +183,7 @@ class Surplus:
     preparation: Preparation
     residual: Residual
     loop: InnerLoop
-    gains: Mapping[str, float]
+    gains: NDArray[np.float64]
     """By how much the outer optimizer multiplies an update of each tensor, over all rounds."""
     size_of: Callable[[Blocks], int]
     """Gives the size in bytes of an update with these blocks."""
@@ -217,7 +219,7 @@ class Surplus:
                 self.layout.kernels.add(batch, extra := torch.zeros_like(values), self.absorbed)
                 values = extra.add_(values)
                 if not values.abs().max() <= MAX_VALUE:
-                    raise NonFinite(self.layout.params[batch.rows[0].tensor].name)
+                    raise NonFinite(self.layout.names[batch.rows[0].tensor])
             return function(batch, values)
 
         return self.layout.sweep(work)
@@ -230,7 +232,7 @@ class Surplus:
             self.residual.settled = None
             movements, largest = device.fetch([self.compute(batch, values)])[0].double().numpy().T
             for nth in np.flatnonzero(largest > MAX_VALUE):
-                raise NonFinite(self.layout.params[batch.rows[nth].tensor].name)
+                raise NonFinite(self.layout.names[batch.rows[nth].tensor])
             self.peaks[batch] = float(movements @ movements)
             if spare is not None:
                 self.kept.add(batch)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from diloco_sparse import rule, shards
 from diloco_sparse.compress import base
 from diloco_sparse.compress.base import Assignment, Encoded, State
-from diloco_sparse.compress.chunks import Chunk, Layout, Param, seed_of
+from diloco_sparse.compress.chunks import Chunk, Layout, seed_of
 from diloco_sparse.compress.surplus import Surplus
 from diloco_sparse.errors import require_number
 from diloco_sparse.kernels import cpu, device
@@ -79,15 +79,10 @@ class Visible(base.PrecisionAware):
 
     def encode(self, surplus: Surplus, assignment: Assignment, state: State) -> Encoded:
         """A tensor's state is its `StepSize`, and the steps that a budget holds for its chunks."""
-        samples, following = surplus.samples, {}
-        undoing = rule.undoing(samples.undoing.tolist(), samples.sizes.tolist())
-        estimates = samples.movement_rms.tolist(), samples.anchor_rms.tolist()
-        for param, movement, weights in zip(surplus.layout.params, *estimates, strict=True):
-            held, path, rounds, raised = state.get(param.name, _UNMOVED)
-            size = StepSize(held, path, rounds)
-            if movement + weights <= MAX_VALUE:  # Otherwise the update will be refused.
-                size = _next(size.refined(movement, undoing), surplus, param, movement, weights)
-            following[param.name] = *size, raised
+        entries = [state.get(name, _UNMOVED) for name in surplus.layout.names]
+        *sizes, raised = ([entry[i] for entry in entries] for i in range(len(_UNMOVED)))
+        columns = (column.tolist() for column in _next(StepSize(*map(np.array, sizes)), surplus))
+        following = dict(zip(surplus.layout.names, zip(*columns, raised, strict=True), strict=True))
         (least, steps), quantizer = self._steps(surplus, following), _Quantizer(surplus, assignment)
         if assignment.max_bytes is None:
             steps, blocks = least, quantizer.quantize(least)
@@ -95,7 +90,7 @@ class Visible(base.PrecisionAware):
             steps, blocks = quantizer.refine(*quantizer.fit(steps), least)
         following |= {name: (*entry[:-1], ()) for name, entry in following.items() if entry[-1]}
         for tensor in np.unique((tensors := surplus.layout.table.records["tensor"])[steps > least]):
-            name = surplus.layout.params[tensor].name
+            name = surplus.layout.names[tensor]
             following[name] = *following[name][:-1], tuple(steps[tensors == tensor].tolist())
         return blocks, following
 
@@ -105,11 +100,11 @@ class Visible(base.PrecisionAware):
 
     def _steps(self, surplus: Surplus, state: State) -> tuple[_Steps, _Steps]:
         """The step sizes by the rule, and with those that a budget has raised."""
-        entries = [state[param.name] for param in surplus.layout.params]
+        entries = [state[name] for name in surplus.layout.names]
         tensors = surplus.layout.table.records["tensor"]
         least = np.array([self.step_scale * entry[0] or _IDLE_STEP for entry in entries])[tensors]
         steps = least.copy()
-        for tensor, (*_, raised) in enumerate(entries):
+        for tensor, (_, _, _, raised) in enumerate(entries):
             if raised and len(chunks := np.flatnonzero(tensors == tensor)) == len(raised):
                 steps[chunks] = np.maximum(least[chunks], raised)
         return least, steps
@@ -140,16 +135,20 @@ class Visible(base.PrecisionAware):
         return Deltas(blocks.keys, blocks.levels, steps, slot_shift(slot))
 
 
-def _next(size: StepSize, surplus: Surplus, param: Param, moved: float, weights: float) -> StepSize:
+def _next(sizes: StepSize, surplus: Surplus) -> StepSize:
     """An outer optimizer's gain multiplies the rounding noise, and training's own noise too."""
-    gain, loop = surplus.gains[param.name], surplus.loop
-    span, least = _span_and_least(param.whole_shape, loop.sync_every, param.precision)
+    samples, layout, loop, gains = surplus.samples, surplus.layout, surplus.loop, surplus.gains
+    is_sound = samples.movement_rms + samples.anchor_rms <= MAX_VALUE  # Or the update is refused.
+    moved, weights = np.where(is_sound, [samples.movement_rms, samples.anchor_rms], 0)
+    pairs = [_span_and_least(p.whole_shape, loop.sync_every, p.precision) for p in layout.params]
+    span, least = np.array(pairs).reshape(-1, 2).T
     # What a round keeps of the local weights comes back as movement, with its rounding.
-    span = span / gain ** (2 / 3) * max(1 - loop.alpha, 0.1) ** 2
-    if loop.muon and param.parameter in loop.muon:
-        span /= 2  # The same noise costs Muon more loss than it costs Adam.
-    followed = surplus.preparation.followed(param.name, moved, loop.sync_every)
-    return size.after(followed, weights / gain, span, least)
+    span = span / gains ** (2 / 3) * max(1 - loop.alpha, 0.1) ** 2
+    if loop.muon:  # The same noise costs Muon more loss than it costs Adam.
+        span /= [1 + (param.parameter in loop.muon) for param in layout.params]
+    sizes = sizes.refined(moved, rule.undoing(samples.undoing.tolist(), samples.sizes.tolist()))
+    followed = surplus.preparation.followed(layout.names, moved, loop.sync_every)
+    return sizes.after(followed, weights / gains, span, least)
 
 
 @lru_cache(maxsize=4096)

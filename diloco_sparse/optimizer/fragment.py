@@ -182,7 +182,7 @@ class Fragment:
 
     def make_room(self, payloads: Iterable[Payload] = ()) -> None:
         """Run out of memory now, if a commit would. What is freed stays in torch's cache for it."""
-        layout, values = self.layout, self.outer.allocate(self.layout.params)
+        layout, values = self.layout, self.outer.make_room(self.layout)
         if layout.device.type == "cuda":
             values += 2 * sum(len(p.blocks.keys.flat) + len(p.blocks.floats.flat) for p in payloads)
             layout.anchor.new_empty(values + max((b.size for b in layout.batches), default=0))

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from copy import deepcopy
+from itertools import islice
 from typing import Any
 
 import torch
@@ -82,7 +83,7 @@ class Inner:
         tensors = [
             (optimizer, parameter, value)
             for optimizer in self._optimizers
-            for parameter, state in list(optimizer.state.items())[start::stride]
+            for parameter, state in islice(optimizer.state.items(), start, None, stride)
             if isinstance(state, dict)  # MADGRAD keeps a step count beside the parameters' states.
             for value in state.values()
             if torch.is_tensor(value) and value.is_floating_point()

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
@@ -19,6 +20,7 @@ from diloco_sparse.transport.quorum import OuterSettings, show
 
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 SGD_SETTINGS = "dampening", "lr", "maximize", "momentum", "nesterov", "weight_decay"
+_Momenta = Mapping[Param, Tensor | None]
 _UNKNOWN_GAIN = 10.0
 """The gain that is assumed of an optimizer other than SGD, and the most that is followed."""
 
@@ -48,18 +50,16 @@ class Outer:
                     "does not hold it"
                 )
         self.group_of, self.indices = {param: indices[param.parameter] for param in params}, indices
-        self.allocate(params)
+        self._checked: dict[Layout, tuple[list[int | None], Tensors]] = {}
+        """Each fragment's momenta as they were last checked, after their addresses."""
+        if self.fusable:
+            self._allocate(params)
 
-    def allocate(self, params: Sequence[Param]) -> int:
+    def make_room(self, layout: Layout) -> int:
         """Allocate the momentum, and return how many more values the next step may take."""
         if not self.fusable:  # The gradient, as much for temporaries, and at first two moments.
-            return sum(param.size * (2 if self._state(param) else 4) for param in params)
-        groups = self.optimizer.param_groups
-        moving = (param for param in params if groups[self.group_of[param]]["momentum"])
-        new = [param for param in moving if self._state(param).get("momentum_buffer") is None]
-        parts = self._storage.zeros(sum(sizes := [param.size for param in new])).split(sizes)
-        for param, part in zip(new, parts, strict=True):
-            self._state(param)["momentum_buffer"] = part.view(param.shape)
+            return sum(param.size * (2 if self._state(param) else 4) for param in layout.params)
+        self._momenta(layout)
         return 0
 
     def describe(self) -> dict[str, str]:
@@ -76,7 +76,7 @@ class Outer:
         self.optimizer.defaults.update(settings)
         self.adopt([settings])
 
-    def gains(self) -> dict[str, float]:
+    def gains(self, layout: Layout) -> NDArray[np.float64]:
         """By how much an update of each tensor is multiplied, over all later rounds, at most."""
 
         def gain(group: Mapping[str, Any]) -> float:
@@ -86,7 +86,7 @@ class Outer:
             return min(max(lr / max(1 - float(group["momentum"]), 1e-6), 1.0), _UNKNOWN_GAIN)
 
         gains = list(map(gain, self.optimizer.param_groups))
-        return {param.name: gains[index] for param, index in self.group_of.items()}
+        return np.array([gains[self.group_of[param]] for param in layout.params])
 
     def settings(self) -> OuterSettings:
         return [_plain(group) for group in self.optimizer.param_groups]
@@ -119,17 +119,10 @@ class Outer:
 
     def sgd(self, layout: Layout, divisor: float) -> Sgd:
         """The fused step for a fragment."""
-        self.allocate(layout.params)  # A hook may have given a group momentum.
         keys, groups = ("lr", "momentum", "nesterov"), self.optimizer.param_groups
-        settings = [[float(group[key]) for key in keys] for group in groups]
-        indices, momenta = [self.group_of[param] for param in layout.params], []
-        for param, index in zip(layout.params, indices, strict=True):
-            state = self.optimizer.state[param.parameter] if settings[index][1] else {}
-            momenta.append(momentum := state.get("momentum_buffer"))
-            if momentum is not None and momentum.shape != param.shape:  # A kernel would overrun it.
-                raise MismatchError(f"the outer momentum of {param.name!r} has another shape")
-        table = device.put(np.array(settings, np.float32)[indices], layout.device)
-        return Sgd(table, Tensors(momenta), divisor)
+        settings = np.array([[float(group[key]) for key in keys] for group in groups], np.float32)
+        table = device.put(settings[[self.group_of[p] for p in layout.params]], layout.device)
+        return Sgd(table, self._momenta(layout), divisor)
 
     def step_fused(self, work: Callable[[], None]) -> None:
         """Run `work` in place of the optimizer's own arithmetic, between its hooks."""
@@ -191,9 +184,10 @@ class Outer:
         for param in self.group_of:
             if param.name not in saved["state"]:
                 raise MismatchError(f"the outer optimizer's state lacks {param.name!r}")
-            momentum = saved["state"][param.name].get("momentum_buffer")
-            if self.fusable and momentum is not None and momentum.shape != param.anchor.shape:
-                raise MismatchError(f"the outer momentum of {param.name!r} has another shape")
+        if self.fusable:
+            _require_shapes(
+                {p: saved["state"][p.name].get("momentum_buffer") for p in self.group_of}
+            )
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Unlike `Optimizer.load_state_dict`, this does not cast to the parameters' dtype."""
@@ -216,6 +210,29 @@ class Outer:
         finally:
             self.optimizer.state = state
 
+    def _momenta(self, layout: Layout) -> Tensors:
+        """A fragment's momenta, which a hook or a load may have added or replaced."""
+        held = self._held(layout.params)
+        if layout not in self._checked or self._checked[layout][0] != _addresses(held):
+            self._checked.pop(layout, None)  # Free the old ones first.
+            held = self._allocate(layout.params)
+            self._checked[layout] = _addresses(held), Tensors([*map(held.get, layout.params)])
+        return self._checked[layout][1]
+
+    def _held(self, params: Sequence[Param]) -> _Momenta:
+        state, groups = self.optimizer.state, self.optimizer.param_groups
+        moving = (param for param in params if groups[self.group_of[param]]["momentum"])
+        return {param: state[param.parameter].get("momentum_buffer") for param in moving}
+
+    def _allocate(self, params: Sequence[Param]) -> _Momenta:
+        """Give each parameter that needs one a momentum which a kernel can step, and return all."""
+        new = [p for p in self._held(params) if self._state(p).get("momentum_buffer") is None]
+        parts = self._storage.zeros(sum(sizes := [param.size for param in new])).split(sizes)
+        for param, part in zip(new, parts, strict=True):
+            self._state(param)["momentum_buffer"] = part.view(param.shape)
+        _require_shapes(held := self._held(params))
+        return held
+
     def _state(self, param: Param) -> dict[str, Any]:
         """A parameter's state, moved beside its anchor if the optimizer put it elsewhere."""
         state: dict[str, Any] = self.optimizer.state[param.parameter]
@@ -233,6 +250,16 @@ class Outer:
         if room is None or room.shape != tensor.shape:
             room = self._storage.zeros(tensor.numel()).view(tensor.shape)
         return room.copy_(tensor)
+
+
+def _addresses(momenta: _Momenta) -> list[int | None]:
+    return [None if momentum is None else momentum.data_ptr() for momentum in momenta.values()]
+
+
+def _require_shapes(momenta: _Momenta) -> None:
+    for param, momentum in momenta.items():
+        if momentum is not None and momentum.shape != param.shape:  # A kernel would overrun it.
+            raise MismatchError(f"the outer momentum of {param.name!r} has another shape")
 
 
 def _is_per_weight(key: str, value: object) -> bool:

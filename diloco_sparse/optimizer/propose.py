@@ -298,7 +298,7 @@ class OwnUpdate:
             preparation=local.preparation,
             residual=private.residuals[self._shared.fragment_index],
             loop=private.loop,
-            gains=fragment.outer.gains(),
+            gains=fragment.outer.gains(fragment.layout),
             size_of=lambda blocks: len(encode(blocks)),
             wanted=range(len(fragment.sizes)),
         )

@@ -252,11 +252,10 @@ def assign_slots(known: Mapping[str, int], names: Iterable[str]) -> dict[str, in
 
 def comparable(settings: Collection[Mapping[str, str]]) -> list[dict[str, str]]:
     """These fixed settings, without those of the model that only some of the islands have."""
-
-    def counts(label: str) -> bool:
-        return not label.startswith(naming.SETTING) or all(label in each for each in settings)
-
-    return [{label: text for label, text in each.items() if counts(label)} for each in settings]
+    first, *others = settings
+    uneven = set().union(*(first.keys() ^ each.keys() for each in others if each != first))
+    ignored = {label for label in uneven if label.startswith(naming.SETTING)}
+    return [{label: each[label] for label in each if label not in ignored} for each in settings]
 
 
 def difference(ours: _Fixed, here: str, theirs: _Fixed, there: str, why_paired: str) -> str:

@@ -129,7 +129,7 @@ class Table(NamedTuple):
         return 40 + len(self.sizes) + len(self.parts) + 10 * len(self.buffers) + sum(self.buffers)
 
 
-class _Row(msgspec.Struct, array_like=True, forbid_unknown_fields=True):
+class _Row(msgspec.Struct, array_like=True, forbid_unknown_fields=True, gc=False):
     entries: _Count
     words: _Count
     floats: _Count
@@ -163,7 +163,8 @@ def _split(blocks: Blocks, sizes: Sequence[int]) -> tuple[list[Any], ...]:
         return golomb.split_all(keys, blocks.levels.flat, own, limits[chunks], symbols)
 
     words, counts = zip(*parallel_ranges(split, offsets), strict=True)
-    rows = np.stack([blocks.keys.sizes, np.concatenate(counts), blocks.floats.sizes], 1).tolist()
+    columns = np.stack([blocks.keys.sizes, np.concatenate(counts), blocks.floats.sizes]).tolist()
+    rows = zip(*columns, strict=True)  # Unlike lists, tuples set off no full garbage collection.
     return [row if any(row) else None for row in rows], [blocks.floats.flat], [*words], [symbols]
 
 
