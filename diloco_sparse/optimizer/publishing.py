@@ -22,7 +22,6 @@ from diloco_sparse.patches import PENDING, Publication, Publisher
 from diloco_sparse.patches.codec import Decoder, Encoder
 from diloco_sparse.patches.convert import Deferred
 from diloco_sparse.patches.format import Patch
-from diloco_sparse.patches.models import has_adapters, pretrained
 from diloco_sparse.patches.tensors import Weights
 from diloco_sparse.wire.primitives import Bytes, concatenate
 
@@ -46,6 +45,10 @@ class Publishing:
         owned = sum(self._ranks.all_gather(shared.size, int))
         self._is_one_model = owned == sum(tensor.numel() for tensor in self._trained)
         """Whether all ranks train the same weights, and one owns each. Pipeline stages do not."""
+        tensors = *self._trained, *shared.all_frozen.values()
+        is_apart = not (shared.borrowed or any(map(shards.is_sharded, tensors)))
+        self._is_alone = self._ranks.size == 1 or all(self._ranks.all_gather(is_apart, bool))
+        """Whether no rank needs another's weights: it is the only one, or a whole stage."""
         self._assemblies: dict[Publisher, _Assembly] = {}
 
     def add(self, publisher: Publisher, model: nn.Module) -> None:
@@ -100,22 +103,22 @@ class Publishing:
     def _publish(
         self, round: int, run: str | None, unless: Callable[[Publisher], bool] | None = None
     ) -> None:
-        is_first, is_alone = self._ranks.rank == 0, self._ranks.size == 1
+        is_first, is_alone = self._ranks.rank == 0, self._is_alone
         for publisher, model in self.publishers.items():
-            # peft may compute from the model itself.
-            swaps, needed = has_adapters(pretrained(model)) or not self._is_one_model, False
+            needed = False
             try:
-                dtypes = {} if swaps or is_alone else publisher.converter.dtypes(model)
+                dtypes = publisher.converter.dtypes(model) if is_alone or self._is_one_model else {}
                 needed = not (is_first and unless and unless(publisher))
             finally:
                 needed = all(self._ranks.all_gather(needed, bool))
             if not needed:
                 continue
-            with self._model.shared_weights() if swaps else nullcontext():
+            with nullcontext() if dtypes else self._model.shared_weights():
                 try:
-                    deferred = self._deferred(model, from_anchors=is_alone or not swaps)
-                    deferred = self._assembled(deferred, publisher, dtypes) if dtypes else deferred
-                    if is_first or (swaps and not self._model.ownership.replicas):
+                    deferred = self._deferred(model, from_anchors=is_alone or bool(dtypes))
+                    if dtypes and not is_alone:
+                        deferred = self._assembled(deferred, publisher, dtypes)
+                    if is_first or is_alone or not (dtypes or self._model.ownership.replicas):
                         publisher.publish(deferred, round, run=run)
                 finally:
                     # The other ranks wait here, on Gloo, where no NCCL watchdog runs out.

@@ -156,8 +156,10 @@ class Converter:
             deque(layers, maxlen=0)
 
     def dtypes(self, model: nn.Module) -> dict[Tensor, torch.dtype]:
-        """The dtype in which each of a model's tensors is gathered."""
+        """The dtype in which each tensor is gathered. None are if peft computes what it saves."""
         source = _Source(model, self._merge)
+        if not {*naming.tensors(model).values()}.issuperset(source.tensors.values()):
+            return {}
         narrowed = self._narrowed(source, self._not_cast(source))
         return {tensor: narrowed.get(name, tensor.dtype) for name, tensor in source.tensors.items()}
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from diloco_sparse import naming
+from diloco_sparse import naming, shards
 from diloco_sparse.patches.files import ADAPTER_CONFIG, CONFIG, Files, read_files
 from diloco_sparse.patches.tensors import Model, Tensors, Weights
 
@@ -208,9 +208,13 @@ def adapter_tensors(model: Any, tensors: Tensors) -> Tensors:
     with suppress(OSError, AttributeError):  # peft would ask the Hub, and not only its cache.
         source = base.config.from_pretrained(base.name_or_path, local_files_only=True)
         resized = source.get_text_config().vocab_size != base.config.get_text_config().vocab_size
-    found = get_peft_model_state_dict(model, tensors, _active(model), save_embedding_layers=resized)
+    # peft would gather what is sharded. Of LoRA's tensors it only picks some, so stand-ins do.
+    picks = model.peft_config[adapter := _active(model)].peft_type == "LORA"
+    given = {n: torch.empty(0) if picks and shards.is_sharded(t) else t for n, t in tensors.items()}
+    found = get_peft_model_state_dict(model, given, adapter, save_embedding_layers=resized)
+    own = {id(given[name]): tensor for name, tensor in tensors.items()}
     prefix = "base_model.model." if base is model else ""
-    return {prefix + name: tensor for name, tensor in found.items()}
+    return {prefix + name: own.get(id(tensor), tensor) for name, tensor in found.items()}
 
 
 def adapter_alone(model: Any, tensors: Tensors) -> tuple[Tensors, Files]:
@@ -262,9 +266,10 @@ class Merger:
         """Merge whole layers of the base's tensors, under the names that they have."""
         for prefix, layer in self._layers.items():
             if not layer.merged and any(name.startswith(prefix) for name in tensors):
-                own = naming.parameters(layer).items()
-                whole = {p: nn.Parameter(tensors[prefix + n].clone(), False) for p, (n, *_) in own}
-                twin = naming.twin(layer, whole)
+                twin = naming.twin(layer, {})  # Go by names, as FSDP2 may be swapping parameters.
+                for path, module in naming.modules(twin, prefix):
+                    for name in [name for name in module._parameters if path + name in tensors]:
+                        module._parameters[name] = nn.Parameter(tensors[path + name].clone(), False)
                 twin.merge()
                 tensors = tensors | {prefix + n: t.data for n, t in naming.tensors(twin).items()}
         return tensors

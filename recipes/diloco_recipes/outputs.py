@@ -2,8 +2,9 @@
 
 A checkpoint is a folder named by a rising number. It holds `manifest.json`, with the format's
 version and the XXH3-128 of the other files. With one rank that is `state.pt`, which loads with
-`weights_only=True`. With several they are torch.distributed.checkpoint's. A checkpoint for
-which the disk had no room is in the temporary folder, and a symbolic link takes its place.
+`weights_only=True`. With several they are torch.distributed.checkpoint's. That would copy parts of
+the state of `SparseDiLoCo`, so from version 2 on each rank has a `diloco-RANK.pt` for it. A
+checkpoint that the disk had no room for is in the temporary folder, behind a symbolic link.
 """
 
 import hashlib
@@ -36,7 +37,7 @@ from diloco_sparse.patches import PENDING, Store, saved_form
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.store import replacing
 
-_KEEP = 2
+_KEEP, _OF_RANKS = 2, "diloco-*.pt"
 _TEMPORARY_PREFIX = "diloco-sparse-checkpoint-"
 
 State = dict[str, Any]
@@ -45,7 +46,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Manifest(msgspec.Struct):
-    version: int = 1
+    version: int = 2
     xxh3_128: str = ""
     final: bool = False  # Whether all rounds were finished, so that only the export remains.
     ranks: int = 0  # How many saved it, if that is known.
@@ -96,30 +97,30 @@ class Checkpoints:
     def load(self, template: Callable[[], State] = dict) -> State | None:
         """Load the newest intact checkpoint, with its `final`, or None if none was ever saved.
 
-        One rank maps the file, so its tensors must be copied for the file's room to be freed.
-        Several ranks read into what `template` returns, which must be shaped like what they saved.
+        Files are mapped, so their tensors must be copied for the files' room to be freed. Several
+        ranks read the rest into what `template` returns, which is shaped like what they saved.
         """
         own = self._newest_intact() if self._ranks.rank == 0 else ""
         if not (name := self._ranks.all_gather(own, str)[0]):
             return None
         manifest = read_json((path := self._folder / name) / "manifest.json", _Manifest)
         size = 1 if (path / "state.pt").exists() else (manifest and manifest.ranks) or None
+        own_files = {k: v for file in path.glob(_OF_RANKS) for k, v in _mapped(file).items()}
         if size == self._ranks.size == 1:
-            state: State = torch.load(path / "state.pt", "cpu", weights_only=True, mmap=True)
+            state = _mapped(path / "state.pt")
         elif self._ranks.size > 1 and size in (None, self._ranks.size):
-            self._on_all_ranks(state_dict_loader.load, state := template(), path)
+            state = _without_diloco(template()) if own_files else template()
+            self._on_all_ranks(state_dict_loader.load, state, path)
         else:
             state = self._of_other_ranks(path, template())
-        return state | {"final": bool(manifest and manifest.final)}
+        return {"diloco": own_files} | state | {"final": bool(manifest and manifest.final)}
 
     def _of_other_ranks(self, path: Path, template: State) -> State:
         """Each rank cuts its part out of the whole. `SparseDiLoCo` does so for its own state."""
         if not (whole := path / "state.pt").exists():
             self._on_first_rank(lambda: dcp_to_torch_save(path, self._folder / "whole.pt"))
             whole = self._folder / "whole.pt"
-        saved = torch.load(whole, "cpu", weights_only=True, mmap=True)
-        template.pop("diloco")
-        state: State = _filled(template, saved) | {"diloco": saved["diloco"]}
+        state: State = (saved := _mapped(whole)) | _filled(_without_diloco(template), saved)
         self._ranks.all_gather(None, None)  # A mapping outlasts its file.
         self._on_first_rank(lambda: (self._folder / "whole.pt").unlink(missing_ok=True))
         return state
@@ -153,12 +154,13 @@ class Checkpoints:
 
         try:
             self._on_first_rank(begin, place)
-            if self._ranks.size == 1:
-                # Pass a file object: given a path, torch writes in C++ and loses the errno.
-                with writing(partial / "state.pt"), (partial / "state.pt").open("wb") as file:
-                    torch.save(state, file)
-            else:
-                self._on_all_ranks(state_dict_saver.save, state, partial)
+            is_alone = self._ranks.size == 1
+            path = partial / ("state.pt" if is_alone else f"diloco-{self._ranks.rank}.pt")
+            # Pass a file object: given a path, torch writes in C++ and loses the errno.
+            with self._ranks.failing_together(), writing(path), path.open("wb") as file:
+                torch.save(state if is_alone else state["diloco"], file)
+            if not is_alone:
+                self._on_all_ranks(state_dict_saver.save, _without_diloco(state), partial)
             return Path(place, self._on_first_rank(commit, place))
         finally:
             if self._ranks.rank == 0:
@@ -214,6 +216,14 @@ class Checkpoints:
         return ""
 
 
+def _mapped(path: Path) -> State:
+    return dict(torch.load(path, "cpu", weights_only=True, mmap=True))
+
+
+def _without_diloco(state: State) -> State:
+    return {key: part for key, part in state.items() if key != "diloco"}
+
+
 def _filled(template: Any, whole: Any) -> Any:
     """A distributed checkpoint has its keys as text."""
     if isinstance(template, dict):
@@ -245,7 +255,7 @@ def _verify(checkpoint: Path) -> None:
 
 def _digest(checkpoint: Path) -> str:
     digest: Any = xxhash.xxh3_128()
-    for pattern in ("state.pt", ".metadata", "*.distcp"):
+    for pattern in ("state.pt", ".metadata", "*.distcp", _OF_RANKS):
         for path in sorted(path for path in checkpoint.iterdir() if path.match(pattern)):
             with path.open("rb") as file:
                 hashlib.file_digest(file, lambda: digest)

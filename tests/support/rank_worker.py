@@ -7,6 +7,7 @@ import signal
 import time
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -253,6 +254,8 @@ def with_copies(index, folder):
 
 def publishing(index, folder):
     """One island of four ranks gives the bytes of a model that holds the shared weights."""
+    import peft
+
     dist.init_process_group("gloo", f"file://{folder}/store", rank=index, world_size=4)
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("data", "tensor"))
 
@@ -263,22 +266,32 @@ def publishing(index, folder):
         plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
         return fully_shard(parallelize_module(mlp(), mesh["tensor"], plan), mesh=mesh["data"])
 
+    def with_lora():
+        config = peft.LoraConfig(r=3, target_modules=["0"], init_lora_weights=False)
+        torch.manual_seed(0)
+        return peft.get_peft_model(mlp(), config)
+
     everyone = init_device_mesh("cpu", (4,))
     cases = [(fsdp(everyone), {}), (fsdp(), {"dtype": torch.float8_e4m3fn}), (with_tp(), {})]
     cases += [(fsdp(), {"keep_dtype": ["*norm*"]}), (build_model(), {"dtype": torch.float16})]
+    for options in {}, {"merge_adapters": True}:
+        cases += [(fully_shard(with_lora(), mesh=everyone), options), (with_lora(), options)]
+    cases += [(mlp(index), {})]  # Each rank is a stage of a pipeline, with a store of its own.
     for number, (model, options) in enumerate(cases):
-        urls = [Path(folder, f"{name}-{number}") for name in ("behind", "plain")]
+        stage = index + 1 if number == len(cases) - 1 else 0
+        urls = [Path(folder, f"{name}-{number}-{stage}") for name in ("behind", "plain")]
         behind, plain = (Publisher(url, **options) for url in urls)
-        frozen, *trained = model.parameters()
-        frozen.requires_grad_(False)
+        frozen = next(model.parameters()).requires_grad_(False)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         inner, peers = torch.optim.SGD(trained), Alone(RankGroup.of(range(4)))
         diloco = SparseDiLoCo(peers, [model], inner, None, 2, fragment_sync_delay=1, key="none")
-        with diloco:
+        swaps = mock.Mock(wraps=diloco._model.shared_weights)
+        with diloco, mock.patch.object(diloco._model, "shared_weights", swaps):
             diloco.publish_to(behind)
             for step in range(5):
                 if step % 2 == 0:
                     with diloco.shared_weights():
-                        if index == 0 or shards.is_sharded(trained[0]):
+                        if index == 0 or stage or shards.is_sharded(trained[0]):
                             plain.publish(model, diloco.round)
                 for parameter in trained:
                     shards.local(parameter).mul_(1.01)
@@ -289,6 +302,8 @@ def publishing(index, folder):
             behind.flush(), plain.flush(), dist.barrier()
             ours, theirs = ({path.read_bytes() for path in url.glob("data/*")} for url in urls)
             assert ours == theirs and len(ours) >= 3, number
+            # Only where a layer has copies that no mesh declares does training stop for a swap.
+            assert (swaps.call_count > 3) == (number == 2), number
             dist.barrier()
     os._exit(0)
 

@@ -89,8 +89,8 @@ def test_with_none_sound_it_does_not_quietly_start_again():
 
 
 def test_a_later_format_is_refused_and_left_alone():
-    (save(1, 2) / "manifest.json").write_text('{"version": 2}')
-    with pytest.raises(MismatchError, match="has format 2"):
+    (save(1, 2) / "manifest.json").write_text('{"version": 3}')
+    with pytest.raises(MismatchError, match="has format 3"):
         load_checkpoint(FOLDER)
     assert len(list(FOLDER.iterdir())) == 2
 

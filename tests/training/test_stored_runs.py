@@ -1,8 +1,8 @@
 """Runs that earlier releases stored. The golden folders are never regenerated.
 
 golden/ holds a model of 140 weights, and a run that was stopped mid-round. golden-sgd/ holds what
-the last release with SGD as its default wrote for that model: a site, its bucket and a comparison.
-golden-data.json is the data.json of the run in golden/.
+the last release with SGD as its default wrote for that model: a site, its bucket, a comparison,
+and an island of two ranks. golden-data.json is the data.json of the run in golden/.
 """
 
 import json
@@ -46,6 +46,16 @@ def test_a_run_saved_in_format_1_still_resumes(cli):
     assert "round 1 of" not in output
     assert "round 2 of 2" in output
     assert load_config(["runs/golden/config.yaml"]).outer_settings() == PAPER
+
+
+@pytest.mark.process
+def test_two_ranks_resume_from_format_1_and_then_from_their_own_files(cli):
+    for rounds in (3, 4):
+        output = cli("run", "runs/ranks/config.yaml", f"rounds={rounds}").output
+        assert f"resuming from the checkpoint at step {2 * rounds - 2}" in output
+        assert f"round {rounds} of" in output and f"round {rounds - 1} of" not in output
+    (newest,) = Path("runs/ranks/islands/island-0/checkpoints").iterdir()
+    assert {path.name for path in newest.glob("*.pt")} == {"diloco-0.pt", "diloco-1.pt"}
 
 
 @pytest.mark.process
