@@ -154,9 +154,9 @@ def train(site):
     set_seed(0)
     if site.lora:
         model = get_peft_model(model, LoraConfig(r=5, target_modules="all-linear"))
-    reports = []
+    reports, group = [], None if site.sharding else dist.group.WORLD  # Shards show their ranks.
     callback = SparseDiLoCoCallback(
-        Bucket("bucket", min_islands=site.sites, lease=5),
+        Bucket("bucket", min_islands=site.sites, lease=5, island_group=group),
         **{"sync_every": 4, "name": site.name, "on_round": reports.append, "max_wait": 120}
         | site.diloco,
     )

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import math
 import operator
 import sys
@@ -26,12 +27,15 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainingArguments
 
 from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, compress, naming, shards
-from diloco_sparse.integrations import RECORDS, byte_totals, rewinding
+from diloco_sparse.integrations import RECORDS, byte_totals, resuming
+from diloco_sparse.optimizer.checkpoint import nest, recut
 from diloco_sparse.optimizer.inner import Inner
 from diloco_sparse.patches import Publisher
 from diloco_sparse.store import Location, replacing
 
-_VERSION, _FILES = 1, "diloco_sparse-*.pt"
+logger = logging.getLogger("diloco_sparse")
+
+_VERSION = 1
 _EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
 _STOCK = "transformers.", "axolotl.telemetry.", "axolotl.utils.", "llamafactory.", __name__
 """Hooks from these modules use no weights between steps."""
@@ -95,6 +99,10 @@ class SparseDiLoCoCallback(TrainerCallback):
         of_bucket = {f.name: options.pop(f.name) for f in fields(Bucket) if f.name in options}
         return cls(Bucket(url, island_group=dist.group.WORLD, **of_bucket), **options)
 
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        scopes = (call.frame.f_locals.get("self") for call in inspect.stack(0))
+        skip_foreign_checkpoints(next(s for s in scopes if isinstance(s, transformers.Trainer)))
+
     def on_train_begin(self, args: TrainingArguments, state: Any, *_: Any, **parts: Any) -> None:
         self._detach()  # An earlier call of train() may have ended in an error.
         self._trainer, checkpoint = _running_train()
@@ -121,10 +129,11 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._file = f"diloco_sparse-{args.process_index}-of-{args.world_size}.pt"
         self._batch_size = self._trainer.get_total_train_batch_size(args)
         if checkpoint:
-            self._resume(Path(checkpoint, self._file))
+            is_foreign = any(gather_object([resuming.is_foreign(self._trainer, checkpoint)]))
+            self._resume(Path(checkpoint, self._file), is_foreign)
         self._must_introduce = not _reseed_sampler(parts["train_dataloader"], self.diloco.name)
         share = self.diloco._private.rewind
-        self._forked_at = None if share is None else rewinding.rewind(self._trainer, share)
+        self._forked_at = None if share is None else resuming.rewind(self._trainer, share)
         self._attached.enter_context(self.diloco)
         self.on_step_begin(args, state)
         self.diloco.catch_up()
@@ -296,7 +305,7 @@ class SparseDiLoCoCallback(TrainerCallback):
     def _save(self, save_checkpoint: Any, *args: Any, **kwargs: Any) -> None:
         """Write this rank's file first, as the Trainer goes on to delete older checkpoints."""
         if self._forked_at is not None:
-            rewinding.set_aside(self._trainer, self._forked_at)
+            resuming.set_aside(self._trainer, self._forked_at)
             self._forked_at = None
         if not (trainer := self._trainer).args.save_only_model:
             self._inner.fetch()
@@ -306,12 +315,15 @@ class SparseDiLoCoCallback(TrainerCallback):
                 "local": {n: shards.local(t) for n, t in _changing_tensors(self._model).items()},
                 "wandb": self._wandb and self._wandb.state_dict(),
                 "batch_size": self._batch_size,
+                "layout": resuming.layout(trainer),
             }
             folder = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
             folder.mkdir(parents=True, exist_ok=True)
             with replacing(folder / self._file) as temporary:
                 torch.save(saved, temporary)
-            for stale in {*folder.glob(_FILES)} - {*folder.glob(f"*-of-{self.diloco.ranks}.pt")}:
+            for stale in {*folder.glob(resuming.FILES)} - {
+                *folder.glob(f"*-of-{self.diloco.ranks}.pt")
+            }:
                 stale.unlink(missing_ok=True)  # Another number of ranks has saved this step before.
         with ExitStack() as stack:  # The best model is loaded from what these two save.
             shared = self._shared_weights()(operator.call)
@@ -320,10 +332,15 @@ class SparseDiLoCoCallback(TrainerCallback):
                 _wrap(stack, trainer.model_wrapped, "save_checkpoint", shared)
             save_checkpoint(*args, **kwargs)
 
-    def _resume(self, path: Path) -> None:
-        paths = [path]
-        if not all(gather_object([path.exists()])):  # Another number of ranks takes all files.
-            count = len([*path.parent.glob(_FILES)]) or 1
+    def _resume(self, path: Path, is_foreign: bool) -> None:
+        paths, trainer = [path], self._trainer
+        if is_foreign:
+            if trainer.args.lr_scheduler_type == "reduce_lr_on_plateau":
+                raise MismatchError("reduce_lr_on_plateau resumes only under the same sharding")
+            logger.warning("%s has other sharding, so the inner optimizer starts anew", path.parent)
+            self._inner.schedules.rewind(1, taken=resuming.rewind(trainer, 1, forget_best=True))
+        if is_foreign or not all(gather_object([path.exists()])):  # Each rank needs all files.
+            count = len([*path.parent.glob(resuming.FILES)]) or 1
             paths = [path.with_name(f"diloco_sparse-{rank}-of-{count}.pt") for rank in range(count)]
         if not all(gather_object([all(map(Path.exists, paths))])):
             if self._as_newcomer:
@@ -336,10 +353,12 @@ class SparseDiLoCoCallback(TrainerCallback):
         if (saved := files[0]).get("version") != _VERSION:
             raise MismatchError(f"{path} has version {saved.get('version')!r}, not {_VERSION}")
         state = {key: value for each in files for key, value in each["diloco"].items()}
+        if is_foreign:
+            state = nest(recut(state, self.diloco._island), self.diloco._ranks)
         if not self.diloco.load_state_dict(state, as_newcomer=self._as_newcomer):
             return  # The checkpoint is another island's, and only it may send its local progress.
         size = saved.get("batch_size", self._batch_size)
-        if paths != [path] and self._trainer.args.max_steps < 0 and size != self._batch_size:
+        if paths != [path] and trainer.args.max_steps < 0 and size != self._batch_size:
             raise MismatchError(
                 f"a step had {size} rows and now has {self._batch_size}, which would move the "
                 "epochs' end. Keep its size, as by gradient_accumulation_steps, or set max_steps"
@@ -366,6 +385,25 @@ class _OnFirstUse(torch.overrides.TorchFunctionMode):
             self._watched.clear()
             self._action()
         return func(*args, **kwargs or {})
+
+
+def skip_foreign_checkpoints(trainer: Any) -> None:
+    """Keep `train()` from loading what it would fail on. The callback then loads its own files."""
+
+    def load(method: Any, *args: Any, **kwargs: Any) -> None:
+        folders = (each for each in args if isinstance(each, str | Path))
+        if not any(resuming.is_foreign(trainer, folder) for folder in folders):
+            method(*args, **kwargs)
+
+    def train(method: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"):
+                _wrap(stack, trainer, name, load)
+            if trainer.is_deepspeed_enabled:
+                _wrap(stack, transformers.trainer, "deepspeed_load_checkpoint", load)
+            return method(*args, **kwargs)
+
+    _wrap(ExitStack(), trainer, "train", train)
 
 
 def _wrap(until: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:

@@ -128,21 +128,27 @@ def unnest(saved: Mapping[str, Any], island: Island) -> Mapping[str, Any]:
     """This rank's part of what `nest` returned, or of all that another number of ranks did."""
     if not isinstance(saved, Mapping):
         raise FormatError(f"this is not the state of a SparseDiLoCo, but a {type(saved).__name__}")
-    if (size := saved.get("ranks", 1)) != (ranks := island.ranks).size:
-        states: Any = [saved.get(f"rank{rank}") for rank in range(size)] if size > 1 else [saved]
-        is_whole = all(state and state.get("version") == VERSION for state in states)
-        why = island.whole.obstacle or "merge all their states by `|`" * (not is_whole)
-        if not why and len({state["constants"] for state in states}) > 1:
-            why = "its run pairs ranks, so first go on with that number at a new path"
-        if why:
-            raise MismatchError(f"the state is of {size} ranks, not {ranks.size}: {why}")
-        state = island.whole.cut(states, states.__getitem__)
-        state["steps"] = [entry for each in states for entry in each["steps"]]
-        # An update under way is made anew. The digest of the frozen shards no longer applies.
-        return state | {"in_flight": (), "ledger": (*state["ledger"][:2], "")}
+    if saved.get("ranks", 1) != (ranks := island.ranks).size:
+        return recut(saved, island)
     if ranks.size > 1 and f"rank{ranks.rank}" not in saved:
         raise MismatchError(f"the state is another rank's: it has nothing for rank {ranks.rank}")
     return saved if ranks.size == 1 else saved[f"rank{ranks.rank}"]
+
+
+def recut(saved: Mapping[str, Any], island: Island) -> dict[str, Any]:
+    """This rank's part of the merged states of ranks that divided the model in another way."""
+    size = saved.get("ranks", 1)
+    states: Any = [saved.get(f"rank{rank}") for rank in range(size)] if size > 1 else [saved]
+    is_whole = all(state and state.get("version") == VERSION for state in states)
+    why = island.whole.obstacle or "merge all their states by `|`" * (not is_whole)
+    if not why and len({state["constants"] for state in states}) > 1:
+        why = "its run pairs ranks, so first go on with that number at a new path"
+    if why:
+        raise MismatchError(f"the state is of {size} ranks, not {island.ranks.size}: {why}")
+    state = island.whole.cut(states, states.__getitem__)
+    state["steps"] = [entry for each in states for entry in each["steps"]]
+    # An update under way is made anew. The digest of the frozen shards no longer applies.
+    return state | {"in_flight": (), "ledger": (*state["ledger"][:2], "")}
 
 
 def _from_version_1(saved: Mapping[str, Any]) -> dict[str, Any]:

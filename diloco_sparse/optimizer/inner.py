@@ -328,13 +328,13 @@ class Schedules:
                     scheduler.step()
             self._skipped, self._watched = missed, 0
 
-    def rewind(self, share: float) -> None:
-        """Take each scheduler to this share of its steps. Some can only get there from 0."""
+    def rewind(self, share: float, taken: int = 0) -> None:
+        """Take each scheduler to this share of its steps, or of those `taken`. Some must replay."""
         for group in (group for optimizer in self._optimizers for group in optimizer.param_groups):
             group.update({"lr": deepcopy(group["initial_lr"])} if "initial_lr" in group else {})
         for scheduler in self._schedulers():
             parts = scheduler, *getattr(scheduler, "_schedulers", ())
-            steps = round(share * max(getattr(part, "last_epoch", 0) for part in parts))
+            steps = round(share * (taken or max(getattr(part, "last_epoch", 0) for part in parts)))
             for part in parts:
                 part.last_epoch, part._is_initial = -1, True
             scheduler.step()

@@ -162,6 +162,28 @@ def test_a_site_resumes_with_other_ranks(sharded, call_sharded, tmp_path, shardi
     assert len([*tmp_path.glob("east/checkpoint-12/diloco_sparse-*")]) == ranks
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"sharding": "zero3"}, {"sharding": "zero3", "ranks": 1}),
+        ({"sharding": "zero2"}, {"sharding": None}),
+        ({"sharding": "fsdp2", "lora": True}, {"sharding": None, "ranks": 1}),
+        ({"sharding": None}, {"sharding": "fsdp2"}),
+        ({"sharding": "zero1", "config": OWN_OPTIMIZER}, {"sharding": "zero3"}),
+    ],
+)
+def test_a_site_resumes_under_other_sharding_on_its_schedule(sharded, tmp_path, before, after):
+    """Only Adam's moments are lost."""
+    arguments = EVERY_SECOND_STEP | {"save_steps": 6, "eval_steps": 6, "logging_steps": 1}
+    site = EAST | before | {"arguments": arguments | {"load_best_model_at_end": True}}
+    ((unbroken, _),) = sharded(tmp_path, site)
+    shutil.rmtree(tmp_path / "bucket")
+    ((resumed, *_),) = sharded(tmp_path, site | after | {"resume": "east/checkpoint-6"})
+    assert [report.round for report in resumed.reports] == [2, 3, 4]
+    assert resumed.rates == pytest.approx(unbroken.rates)
+    assert resumed.loss == pytest.approx(unbroken.loss, rel=0.02)
+
+
 def test_other_ranks_may_not_move_the_end_of_the_epochs(sharded, tmp_path):
     arguments = {"max_steps": -1, "num_train_epochs": 0.1, "per_device_train_batch_size": 4}
     site = WEST | {"ranks": 1, "arguments": arguments | {"save_strategy": "steps", "save_steps": 6}}
