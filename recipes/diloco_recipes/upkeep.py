@@ -54,11 +54,28 @@ def export(given: list[str], round: int | None, output: Any, key: Any, console: 
         config.site.bucket = url
         digest = export_by_ranks(job, run.settings, run.find(round, from_start=True), console)
     else:
-        replay.reader(run, round, model := _starting_model(config)).catch_up()
-        digest = weights_digest(model)
+        digest = weights_digest(model := _trained_model(run, round, config))
         export_model(job, model, output)
     console.print(f"round    {shown} of {run.planned or run.shown(run.newest)}")
     console.print(f"digest   {digest}\n" * bool(digest) + f"{kind:<8} {output}")
+
+
+def _trained_model(run: History, round: int | None, config: Config) -> Any:
+    """The bucket has an adapter's settings, and of its base only a digest, so dtypes are tried."""
+    if config.lora.rank is None and (text := run.files().get("adapter_config.json")):
+        lora, keys = config.lora, ("r", "lora_alpha", "target_modules")
+        lora.rank, lora.alpha, lora.targets = map(json.loads(text).get, keys)
+    model, errors = _starting_model(config), []
+    base = {p: p.data for p in model.parameters() if not p.requires_grad}
+    for dtype in (None, torch.bfloat16, torch.float32, torch.float16) if base else [None]:
+        for parameter, loaded in base.items():
+            parameter.data = loaded.to(dtype or loaded.dtype)
+        try:
+            replay.reader(run, round, model).catch_up()
+            return model.float()
+        except MismatchError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _export_alone(run: History, round: int | None, output: Path) -> str:

@@ -4,7 +4,9 @@ import json
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 from diloco_recipes.cli import app
@@ -18,13 +20,21 @@ def cli(*arguments):
     return result.output
 
 
+def assert_merged(folder, base, dtype, adapter):
+    """The base counts as the sites held it, in `dtype`."""
+    held = AutoModelForCausalLM.from_pretrained(base, dtype=dtype).float()
+    expected = PeftModel.from_pretrained(held, adapter).merge_and_unload()
+    merged = AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(merged.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 def rates(checkpoint):
     history = json.loads((checkpoint / "trainer_state.json").read_text())["log_history"]
     return [(row["step"], row["learning_rate"]) for row in history if "learning_rate" in row]
 
 
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_finished_sites_go_back_to_the_forks_step(islands, tmp_path, lora):
+def test_finished_sites_go_back_to_the_forks_step(islands, tiny, tmp_path, lora):
     """An epoch has 20 steps, so the Trainer has to return to one that it had ended."""
     options = {"bucket": True, "lora": lora, "max_steps": 24, "eval_steps": 4, "save_steps": 4}
     old, _ = islands(tmp_path, **options)
@@ -34,6 +44,9 @@ def test_finished_sites_go_back_to_the_forks_step(islands, tmp_path, lora):
     exported = load_file(tmp_path / "model" / saved.name)
     torch.testing.assert_close(exported, load_file(saved), rtol=0, atol=0)
     assert (tmp_path / "model/tokenizer.json").exists()
+    if lora:
+        cli("export", tmp_path / "bucket", f"model={tiny}", "--round=3", "-o", tmp_path / "merged")
+        assert_merged(tmp_path / "merged", tiny, torch.float32, tmp_path / "model")
     schedule = rates(tmp_path / "east/checkpoint-24")
 
     cli("fork", tmp_path / "bucket", tmp_path / "new", "--round=3")

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 
 from diloco_sparse import Follower
-from tests.integrations.trainers.test_forks import cli
+from tests.integrations.trainers.test_forks import assert_merged, cli
 
 pytestmark = [
     pytest.mark.process,
@@ -134,13 +134,15 @@ def test_lora_on_a_frozen_base_is_synced_shown_and_published(sharded, tmp_path, 
 
 
 @pytest.mark.parametrize(("sharding", "config"), [("zero3", {}), ("zero1", OWN_OPTIMIZER)])
-def test_a_lora_run_is_exported_and_goes_on_at_a_fork(sharded, tmp_path, sharding, config):
+def test_a_lora_run_is_exported_and_goes_on_at_a_fork(sharded, tiny, tmp_path, sharding, config):
     saving = {"max_steps": 12, "save_strategy": "steps", "save_steps": 12, "logging_steps": 1}
     site = EAST | {"sharding": sharding, "config": config, "lora": True, "arguments": saving}
     ((before, _),) = sharded(tmp_path, site)
     old = (tmp_path / "bucket").rename(tmp_path / "old")
     cli("export", old, "-o", tmp_path / "adapter")
     assert_same(saved(tmp_path / "adapter"), saved(tmp_path / "east/final"))
+    cli("export", old, f"model={tiny}", "-o", tmp_path / "merged")
+    assert_merged(tmp_path / "merged", tiny, torch.bfloat16, tmp_path / "adapter")
     cli("fork", old, tmp_path / "bucket", "--round=1")
     ((after, _),) = sharded(tmp_path, site | {"resume": True})
     assert [report.round for report in after.reports] == [2, 3]
