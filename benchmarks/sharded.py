@@ -56,6 +56,8 @@ class Site:
     ranks: int = 1
     lora: bool = False
     dtype: torch.dtype = torch.float32
+    rounded: bool = False
+    """Whether the weights are first rounded to BF16, as DeepSpeed rounds them."""
     sites: int = 2
     killed_at: int | None = None
     resume: str | bool | None = None
@@ -151,6 +153,9 @@ def train(site):
 
     trained_on, held_out = split(site)
     model = AutoModelForCausalLM.from_pretrained(site.model, dtype=site.dtype)
+    if site.rounded:
+        for parameter in model.parameters():
+            parameter.detach().copy_(parameter.detach().bfloat16())
     set_seed(0)
     if site.lora:
         model = get_peft_model(model, LoraConfig(r=5, target_modules="all-linear"))
@@ -231,7 +236,7 @@ def run(folder, *sites):
         return [[pickle.loads(path.read_bytes()) for path in ranks] for ranks in files]
 
 
-def compare(folder, model, steps, rate, bf16=True):
+def compare(folder, model, steps, rate, bf16=True, control=False):
     """Each arm's results by site, and the held-out loss of each arm and of the start."""
     arguments = {"max_steps": steps, "learning_rate": rate, "bf16": bf16}
     east, west = (Site(name, model, arguments=arguments) for name in ("east", "west"))
@@ -245,6 +250,8 @@ def compare(folder, model, steps, rate, bf16=True):
             replace(west, arguments=saving, sharding="fsdp2", killed_at=2 * every + 1),
         ),
     }
+    if control:
+        arms["plain, rounded"] = replace(east, rounded=True), replace(west, rounded=True)
     results = {}
     for arm, sites in arms.items():
         Path(folder, arm).mkdir()
@@ -259,11 +266,12 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=64)
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--fp32", action="store_true", help="compute in FP32, not in BF16")
+    parser.add_argument("--control", action="store_true", help="add plain sites from ZeRO's start")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         results, losses = compare(
-            folder, options.model, options.steps, options.lr, not options.fp32
+            folder, options.model, options.steps, options.lr, not options.fp32, options.control
         )
     for label, loss in losses.items():
         print(f"{label}: held-out loss {loss:.4f}, {loss / losses['plain'] - 1:+.2%} from plain")

@@ -1,7 +1,11 @@
-"""The errors that this package raises on purpose, apart from `ValueError` for a bad argument."""
+"""How this package reports trouble: its errors, its checks of arguments, and its logger."""
 
+import logging
 import math
-from numbers import Real
+from numbers import Integral, Real
+from typing import Any
+
+logger = logging.getLogger("diloco_sparse")
 
 
 class DiLoCoError(Exception):
@@ -32,7 +36,7 @@ class InputError(ValueError):
     """A command was given a setting, a file or a folder that it cannot use."""
 
 
-def require_number(name: str, value: object, low: float, high: float = math.inf) -> None:
+def require_number(name: str, value: object, low: float, high: float = math.inf) -> float:
     """Refuse anything but a finite number from `low` to `high`."""
     if (
         isinstance(value, bool)
@@ -41,3 +45,10 @@ def require_number(name: str, value: object, low: float, high: float = math.inf)
     ):
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be a finite number {bounds}, not {value!r}")
+    return float(value)
+
+
+def require_count(name: str, value: Any, low: int, high: int = 2**40) -> int:
+    if not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise ValueError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
+    return int(value)

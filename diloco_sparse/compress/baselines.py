@@ -14,7 +14,7 @@ from diloco_sparse.compress import base
 from diloco_sparse.compress.base import Assignment, Encoded, State
 from diloco_sparse.compress.chunks import TILE, Chunk, Layout
 from diloco_sparse.compress.surplus import Surplus
-from diloco_sparse.errors import require_number
+from diloco_sparse.errors import require_count, require_number
 from diloco_sparse.kernels.device import Floats, Ints, parallel_map
 from diloco_sparse.kernels.table import Deltas
 from diloco_sparse.wire.payload import Block, Blocks
@@ -105,12 +105,8 @@ class TopK(_Bins, base.Compressor):
     version_1 = _Bins()
 
     def __post_init__(self) -> None:
-        require_number("k", self.k, 1, TILE * TILE)
-        require_number("decay", self.decay, 0, 1)
-        if not isinstance(self.k, int | np.integer):
-            raise ValueError(f"k must be a whole number, not {self.k!r}")
-        object.__setattr__(self, "k", int(self.k))
-        object.__setattr__(self, "decay", float(self.decay))
+        object.__setattr__(self, "k", require_count("k", self.k, 1, TILE * TILE))
+        object.__setattr__(self, "decay", require_number("decay", self.decay, 0, 1))
 
     @property
     def error_decay(self) -> float:

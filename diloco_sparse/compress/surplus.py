@@ -93,18 +93,9 @@ class Preparation:
     def followed(self, names: Sequence[str], movements: Any, sync_every: int) -> Any:
         """The movements by which these tensors' step sizes are chosen, given their RMS ones."""
         rates = np.array([self.rates.get(name, math.inf) for name in names])
-        capped = np.minimum(
-            movements / self.step_fraction, rule.longest_movement(rates, sync_every)
-        )
+        longest = rule.longest_movement(rates, sync_every)
+        capped = np.minimum(movements / self.step_fraction, longest)
         return np.sqrt([self.stretches.get(name, 1.0) for name in names]) * capped
-
-    def shaping(self, layout: Layout, weights: Tensors, keep: float) -> Shaping:
-        stretches = [self.stretches.get(name, 0) for name in layout.names]
-        decays = np.sign(stretches) * [self.decays.get(name, 0) for name in layout.names]
-        pairs = np.stack([stretches, decays], 1).astype(np.float32)
-        rows = self.row_weights.float().numpy() if self.stretches else np.ones(1, np.float32)
-        table, factors = (device.put(a, layout.device) for a in (pairs, rows))
-        return Shaping(weights, table, factors, 1 / self.step_fraction, keep)
 
 
 class Residual:
@@ -246,4 +237,10 @@ class Surplus:
 
     @cached_property
     def _shaping(self) -> Shaping:
-        return self.preparation.shaping(self.layout, self.weights, self.residual.decay)
+        given, layout = self.preparation, self.layout
+        stretches = [given.stretches.get(name, 0) for name in layout.names]
+        decays = np.sign(stretches) * [given.decays.get(name, 0) for name in layout.names]
+        pairs = np.stack([stretches, decays], 1).astype(np.float32)
+        rows = given.row_weights.float().numpy() if given.stretches else np.ones(1, np.float32)
+        table, factors = (device.put(a, layout.device) for a in (pairs, rows))
+        return Shaping(self.weights, table, factors, 1 / given.step_fraction, self.residual.decay)

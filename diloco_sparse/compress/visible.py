@@ -63,11 +63,10 @@ class Visible(base.PrecisionAware):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_number("step_scale", self.step_scale, 0.001, 1000)
-        object.__setattr__(self, "step_scale", float(self.step_scale))
-        if self.max_bytes is not None:
-            require_number("max_bytes", self.max_bytes, 1)
-            object.__setattr__(self, "max_bytes", int(self.max_bytes))
+        scale = require_number("step_scale", self.step_scale, 0.001, 1000)
+        object.__setattr__(self, "step_scale", scale)
+        if (limit := self.max_bytes) is not None:
+            object.__setattr__(self, "max_bytes", int(require_number("max_bytes", limit, 1)))
 
     @property
     def byte_limit(self) -> int | None:

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import logging
 import math
 import operator
 import sys
@@ -27,13 +26,12 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback, TrainingArguments
 
 from diloco_sparse import Bucket, MismatchError, RoundReport, SparseDiLoCo, compress, naming, shards
+from diloco_sparse.errors import logger
 from diloco_sparse.integrations import RECORDS, byte_totals, resuming
 from diloco_sparse.optimizer.checkpoint import nest, recut
 from diloco_sparse.optimizer.inner import Inner
 from diloco_sparse.patches import Publisher
 from diloco_sparse.store import Location, replacing
-
-logger = logging.getLogger("diloco_sparse")
 
 _VERSION = 1
 _EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
@@ -129,8 +127,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         self._file = f"diloco_sparse-{args.process_index}-of-{args.world_size}.pt"
         self._batch_size = self._trainer.get_total_train_batch_size(args)
         if checkpoint:
-            is_foreign = any(gather_object([resuming.is_foreign(self._trainer, checkpoint)]))
-            self._resume(Path(checkpoint, self._file), is_foreign)
+            self._resume(Path(checkpoint, self._file))
         self._must_introduce = not _reseed_sampler(parts["train_dataloader"], self.diloco.name)
         share = self.diloco._private.rewind
         self._forked_at = None if share is None else resuming.rewind(self._trainer, share)
@@ -332,9 +329,9 @@ class SparseDiLoCoCallback(TrainerCallback):
                 _wrap(stack, trainer.model_wrapped, "save_checkpoint", shared)
             save_checkpoint(*args, **kwargs)
 
-    def _resume(self, path: Path, is_foreign: bool) -> None:
+    def _resume(self, path: Path) -> None:
         paths, trainer = [path], self._trainer
-        if is_foreign:
+        if is_foreign := any(gather_object([resuming.is_foreign(trainer, path.parent)])):
             if trainer.args.lr_scheduler_type == "reduce_lr_on_plateau":
                 raise MismatchError("reduce_lr_on_plateau resumes only under the same sharding")
             logger.warning("%s has other sharding, so the inner optimizer starts anew", path.parent)

@@ -32,16 +32,16 @@ class Loader:
         layers = [self._layers[key] for key in dict.fromkeys(_layer_of(c.name) for c in changes)]
         if not layers:
             return
-        _require(self._engine.begin_weight_update())
+        _require(*self._engine.begin_weight_update())
         try:
             for layer in layers:
                 # SGLang moves what it is given into shared memory, so it gets copies.
                 pairs = [(name, tensor.clone()) for name, tensor in layer.items()]
                 last = layer is layers[-1]
-                _require(self._engine.update_weights_from_tensor(pairs, flush_cache=last))
+                _require(*self._engine.update_weights_from_tensor(pairs, flush_cache=last))
         finally:
             outcome = self._engine.end_weight_update()
-        _require(outcome)
+        _require(*outcome)
 
 
 def _layer_of(name: str) -> str:
@@ -50,7 +50,6 @@ def _layer_of(name: str) -> str:
     return numbered[0] if numbered else name.rpartition(".")[0]
 
 
-def _require(outcome: tuple[bool, str]) -> None:
-    success, message = outcome
+def _require(success: bool, message: str) -> None:
     if not success:
         raise RuntimeError(f"SGLang refused the weights: {message}")

@@ -1,4 +1,4 @@
-"""Logs rounds to Weights & Biases, and lays out a view of them."""
+"""Logs rounds to Weights & Biases."""
 
 import logging
 import os
@@ -16,9 +16,9 @@ from diloco_sparse.store import start_daemon
 
 logger = logging.getLogger(__name__)
 
-_STEP, _BYTES = "diloco/step", "diloco/bytes"
-_COMPRESSION = "density", "error_to_movement", "error_to_weights"
-_FIELDS = *_COMPRESSION, "residual_norm", "fragment", "islands", "payload_bytes", "blocked_seconds"
+STEP, BYTES = "diloco/step", "diloco/bytes"
+COMPRESSION = "density", "error_to_movement", "error_to_weights"
+_FIELDS = *COMPRESSION, "residual_norm", "fragment", "islands", "payload_bytes", "blocked_seconds"
 
 
 def start_run(**options: Any) -> wandb.Run:
@@ -111,35 +111,10 @@ class WandbCallback:
         row = row | {f"diloco/{key}": value for key, value in axes.items()}
         # Each goes by name, as wandb takes any pattern that matches, and the Trainer defines "*".
         for name in {name for name in row if "*" not in name} - self._defined:
-            axis = _BYTES if name.startswith("by_bytes/") else _STEP
+            axis = BYTES if name.startswith("by_bytes/") else STEP
             self._run.define_metric(name, step_metric=axis)
             self._defined.add(name)
         # A run that several processes share has no step counter to protect.
         shared = self._run.settings.mode == "shared"
         self._run.log(row, commit=shared)
         self._open_row = None if shared else self._run.step
-
-
-def comparison_view(entity: str, project: str, metric: str = "loss") -> Any:
-    """A workspace to save, with one line for each arm: the mean over its islands and seeds."""
-    from wandb_workspaces.reports.v2 import LinePlot
-    from wandb_workspaces.workspaces import Config, RunsetSettings, Section, Workspace
-
-    def plot(y: str, x: str = _STEP) -> LinePlot:
-        lines = [y, "by_step/patch_bytes"] if (y, metric) == (_BYTES, "reward") else [y]
-        return LinePlot(title=y, x=x, y=lines, log_x=x == _BYTES, log_y=y == _BYTES)
-
-    panels = {
-        "Result": [
-            plot(f"by_step/{metric}_above_pooled"),
-            plot(f"by_step/held_out_{metric}"),
-            plot(f"by_bytes/held_out_{metric}", _BYTES),
-            plot(f"by_step/train_{metric}"),
-        ],
-        "Cost": [plot(_BYTES), plot("diloco/sync_share"), plot("by_step/tokens_per_second")],
-        "Compression": [plot(f"diloco/{field}") for field in _COMPRESSION],
-    }
-    sections = [Section(name=name, panels=plots, is_open=True) for name, plots in panels.items()]
-    arms = RunsetSettings(groupby=[Config("diloco.compressor")])
-    title = "Sparse against pooled and dense"
-    return Workspace(entity, project, name=title, sections=sections, runset_settings=arms)

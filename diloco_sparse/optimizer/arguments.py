@@ -22,7 +22,6 @@ from diloco_sparse.kernels.device import Storage
 from diloco_sparse.keys import KeySource, require_key
 from diloco_sparse.optimizer.buffers import Buffer
 from diloco_sparse.optimizer.fragment import Budget, Fragment, Members
-from diloco_sparse.optimizer.inner import Inner
 from diloco_sparse.optimizer.outer import Outer
 from diloco_sparse.optimizer.state import SharedState
 from diloco_sparse.ranks import Ownership, RankGroup, island_ranks
@@ -30,7 +29,6 @@ from diloco_sparse.transport.base import Transport
 from diloco_sparse.transport.bucket import Bucket
 from diloco_sparse.transport.bucket_rounds import BucketTransport
 from diloco_sparse.transport.process_group import ProcessGroupTransport
-from diloco_sparse.transport.quorum import MAX_STEPS
 
 _Optimizers = list[Optimizer] | None
 _StorageFor = Callable[[list[Tensor], int], Storage]
@@ -68,10 +66,6 @@ def optimizers(argument: str, given: Any) -> list[Optimizer]:
     return listed
 
 
-def inner(given: Any) -> Inner:
-    return given if isinstance(given, Inner) else Inner(optimizers("inner_optimizer", given))
-
-
 def outer_optimizers(given: Any, fragments: int, inners: Sequence[Optimizer]) -> _Optimizers:
     """The outer optimizer of each fragment, or None for the library's own outer step."""
     if given is None:
@@ -104,12 +98,6 @@ def key(given: KeySource, manager: Any) -> bytes | None:
     """The shared key. Without one, a remote bucket is only read."""
     writes = isinstance(manager, Bucket) and not manager.read_only
     return require_key(given, re.sub("://.*", "://...", str(manager.url)) if writes else None)
-
-
-def count(argument: str, given: Any, least: int) -> int:
-    if not isinstance(given, Integral) or not least <= int(given) <= MAX_STEPS:
-        raise ValueError(f"{argument} must be a whole number from {least} to 2^40, not {given!r}")
-    return int(given)
 
 
 def transport(manager: Any, fragments: Sequence[nn.Module], delay: int) -> Transport:
@@ -172,8 +160,9 @@ def shared_state(
     outers = _outers(optimizers, [each.params for each in members], storage)
     parts = zip(members, layouts, outers, strict=True)
     fragments = [Fragment(*each, rule, storage) for each in parts]
-    if (limit := rule.byte_limit) is not None:
-        for each in fragments:
+    for each in fragments:
+        each.outer.make_room(each.layout)
+        if (limit := rule.byte_limit) is not None:
             each.budget = Budget.of_rank(limit, each.size, each.least_payload, ownership.ranks)
     frozen = {aliases[p][0]: p for p in homes if not p.requires_grad}
     return SharedState(fragments, frozen, ownership.owns)

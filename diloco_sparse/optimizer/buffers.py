@@ -89,6 +89,4 @@ sys.modules["diloco_sparse.optimizer.fragment.buffers"] = sys.modules[__name__]
 
 
 def is_finite(tensor: Tensor) -> bool:
-    if not tensor.is_floating_point():
-        return True
     return bool((tensor if tensor.element_size() > 1 else tensor.float()).isfinite().all())

@@ -1,6 +1,5 @@
 """`SparseDiLoCo`: when rounds happen, and all that a user calls."""
 
-import logging
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
@@ -15,11 +14,11 @@ from torch.optim import Optimizer
 
 from diloco_sparse import compress, naming, shards
 from diloco_sparse.compress.surplus import InnerLoop
-from diloco_sparse.errors import WaitTimeoutError, require_number
+from diloco_sparse.errors import WaitTimeoutError, logger, require_count, require_number
 from diloco_sparse.kernels.device import Storage
 from diloco_sparse.keys import KeySource
 from diloco_sparse.optimizer import arguments, checkpoint, heal
-from diloco_sparse.optimizer.inner import Schedules
+from diloco_sparse.optimizer.inner import Inner, Schedules
 from diloco_sparse.optimizer.island import Island, Options
 from diloco_sparse.optimizer.live_model import LiveModel, Loads
 from diloco_sparse.optimizer.pace import Balance, StepPlan
@@ -38,7 +37,6 @@ if TYPE_CHECKING:
 
     from diloco_sparse.patches import Publisher
 
-logger = logging.getLogger("diloco_sparse")
 
 _SCRUB_ROUNDS = 32
 """In this many rounds, all of the inner optimizer's state is checked once."""
@@ -115,12 +113,11 @@ class SparseDiLoCo:
     ) -> None:
         modules = arguments.modules(model_fragments)
         self._period = arguments.period(sync_every, len(modules), fragment_sync_delay)
-        require_number("fragment_update_alpha", fragment_update_alpha, 0, 1)
+        self._alpha = require_number("fragment_update_alpha", fragment_update_alpha, 0, 1)
         require_number("max_wait", max_wait, 0)
-        self._delay, self._alpha = fragment_sync_delay, float(fragment_update_alpha)
-        self.overlapping = True
+        self._delay, self.overlapping = fragment_sync_delay, True
         self._weight = weight if callable(weight) else _checked_weight(weight)
-        inner = arguments.inner(inner_optimizer)
+        inner = inner_optimizer if isinstance(inner_optimizer, Inner) else Inner(inner_optimizer)
         outers = arguments.outer_optimizers(outer_optimizer, len(modules), inner.given)
         rule, secret = compress.resolve(compressor), arguments.key(key, manager)
         if on_round is not None and not callable(on_round):
@@ -133,7 +130,7 @@ class SparseDiLoCo:
         shards.reshard(modules)
         self._transport = transport = arguments.transport(manager, modules, fragment_sync_delay)
         if max_staleness is not None:
-            max_staleness = arguments.count("max_staleness", max_staleness, 0)
+            max_staleness = require_count("max_staleness", max_staleness, 0)
         self._ranks = ranks = transport.ranks
         ownership = Ownership(ranks, modules)
         nbytes = 8 + 4 * bool(outers) + 4 * bool(fragment_sync_delay)
@@ -282,8 +279,8 @@ class SparseDiLoCo:
         if self._balance.enabled:
             raise ValueError("with balance_steps, speed decides an island's steps, and no plan can")
         plan = self._balance.plan
-        plan.batch_size = arguments.count("batch_size", batch_size, 1)
-        plan.left = arguments.count("steps", steps, 0)
+        plan.batch_size = require_count("batch_size", batch_size, 1)
+        plan.left = require_count("steps", steps, 0)
 
     def finish(self) -> None:
         """Sync what has been trained since the last round. Call it on every island.

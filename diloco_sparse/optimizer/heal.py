@@ -5,7 +5,6 @@ the shared state. With either goes the state that the user has registered with a
 with a copy, and with a replay only single values, such as a learning rate.
 """
 
-import logging
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -15,14 +14,12 @@ import torch
 from torch import Tensor
 
 from diloco_sparse import shards
-from diloco_sparse.errors import DiLoCoError, FormatError
+from diloco_sparse.errors import DiLoCoError, FormatError, logger
 from diloco_sparse.optimizer.state import Ledger, LoggedRound, SharedState
 from diloco_sparse.transport.base import Record, Transport, Update
 from diloco_sparse.transport.quorum import Member, OuterSettings, Quorum, read_outer
 from diloco_sparse.wire import pytree
 from diloco_sparse.wire.primitives import Bytes, as_bytes, pack, tensor_bytes, unpack
-
-logger = logging.getLogger("diloco_sparse")
 
 _BYTES_PER_WEIGHT, _SLACK = 64, 2**30
 """Room for state that a fresh island lacks. Momentum and AdamW take 12 bytes a weight."""
@@ -115,7 +112,7 @@ def install_rest(shared: SharedState, transport: Transport, heal: Heal) -> None:
             logger.warning("this island keeps its own state %r after a heal", key)
     with ExitStack() as stack:
         for outer in shared.outers:  # One that is registered too would cast its state as it loads.
-            stack.enter_context(outer.protected())
+            stack.callback(setattr, outer.optimizer, "state", outer.optimizer.state)
         transport.load_user_state(states)
     for outer, settings in zip(shared.outers, heal.settings, strict=False):
         outer.adopt(settings)

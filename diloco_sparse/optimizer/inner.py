@@ -18,6 +18,7 @@ from torch.utils.hooks import RemovableHandle
 
 from diloco_sparse import shards
 from diloco_sparse.kernels import device
+from diloco_sparse.optimizer import arguments
 
 _RUNS_HOOKS = Optimizer.profile_hook_step(lambda: None).__code__
 _DECAYS_BY_RATE = re.compile(r"(Paged)?(AdamW|Lion)|SGD$")
@@ -27,6 +28,8 @@ _MISSES = 16
 """After this many steps without the closing optimizer, another one takes its place."""
 _WATCHED = 2
 """For this many steps a scheduler is watched, to tell one that steps by batch from one by epoch."""
+_graph_nodes = torch._C._autograd._get_sequence_nr
+"""How many nodes autograd has made on this thread. Every training forward pass adds some."""
 
 
 class Inner:
@@ -36,8 +39,9 @@ class Inner:
     with master weights do so in each step, and schedule-free ones in `eval()` and `train()` too.
     """
 
-    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
-        self.given, self._optimizers = optimizers, list(map(_unwrap, optimizers))
+    def __init__(self, given: Optimizer | Sequence[Optimizer]) -> None:
+        self.given = arguments.optimizers("inner_optimizer", given)
+        self._optimizers = list(map(_unwrap, self.given))
         self._schedule_free: list[Any] = list(filter(_is_schedule_free, self._optimizers))
         self.rewrites_weights = bool(self._schedule_free)
         """Whether an optimizer may change the parameters outside its steps."""
@@ -354,8 +358,3 @@ class Schedules:
         own = [each for each in found if id(each.optimizer.param_groups) in groups]
         parts = {part for each in own for part in getattr(each, "_schedulers", ())}
         return [each for each in own if each not in parts and type(each) is not ReduceLROnPlateau]
-
-
-def _graph_nodes() -> int:
-    """How many nodes autograd has made on this thread. Every training forward pass adds some."""
-    return torch._C._autograd._get_sequence_nr()

@@ -4,7 +4,6 @@ A live round, a replay and a copy all end in `Island.apply`.
 """
 
 import ctypes
-import logging
 import math
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from diloco_sparse import shards
 from diloco_sparse.compress.chunks import Param
-from diloco_sparse.errors import FormatError, MismatchError, WaitTimeoutError
+from diloco_sparse.errors import FormatError, MismatchError, WaitTimeoutError, logger
 from diloco_sparse.optimizer import heal
 from diloco_sparse.optimizer.fragment import Accepted
 from diloco_sparse.optimizer.heal import Copy, Heal
@@ -34,8 +33,6 @@ from diloco_sparse.wire import payload, pytree
 from diloco_sparse.wire.communicator import Traffic
 from diloco_sparse.wire.payload import Payload
 from diloco_sparse.wire.primitives import Bytes, digest, pack
-
-logger = logging.getLogger("diloco_sparse")
 
 _STALENESS_BEFORE_MEETING = 4
 """Steps from before an island met its run, as after a restart, may have missed this many syncs."""

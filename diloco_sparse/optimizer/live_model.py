@@ -1,6 +1,5 @@
 """The user's model: what a round does to it beside the commit, and what else may change it."""
 
-import logging
 import math
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 from diloco_sparse import naming, shards
 from diloco_sparse.compress.chunks import Param
 from diloco_sparse.compress.surplus import Samples
-from diloco_sparse.errors import MismatchError
+from diloco_sparse.errors import MismatchError, logger
 from diloco_sparse.kernels.device import upload
 from diloco_sparse.kernels.reference import sampled
 from diloco_sparse.kernels.table import Tensors
@@ -25,8 +24,6 @@ from diloco_sparse.optimizer.propose import Movement
 from diloco_sparse.optimizer.state import Guard, PrivateState, SharedState
 from diloco_sparse.ranks import Ownership
 from diloco_sparse.wire.primitives import digest, tensor_bytes
-
-logger = logging.getLogger("diloco_sparse")
 
 
 class Watch:

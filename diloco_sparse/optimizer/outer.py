@@ -20,7 +20,7 @@ from diloco_sparse.transport.quorum import OuterSettings, show
 
 _NOT_SETTINGS = {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
 SGD_SETTINGS = "dampening", "lr", "maximize", "momentum", "nesterov", "weight_decay"
-_Momenta = Mapping[Param, Tensor | None]
+_MOMENTUM = "momentum_buffer"
 _UNKNOWN_GAIN = 10.0
 """The gain that is assumed of an optimizer other than SGD, and the most that is followed."""
 
@@ -52,8 +52,6 @@ class Outer:
         self.group_of, self.indices = {param: indices[param.parameter] for param in params}, indices
         self._checked: dict[Layout, tuple[list[int | None], Tensors]] = {}
         """Each fragment's momenta as they were last checked, after their addresses."""
-        if self.fusable:
-            self._allocate(params)
 
     def make_room(self, layout: Layout) -> int:
         """Allocate the momentum, and return how many more values the next step may take."""
@@ -185,9 +183,7 @@ class Outer:
             if param.name not in saved["state"]:
                 raise MismatchError(f"the outer optimizer's state lacks {param.name!r}")
         if self.fusable:
-            _require_shapes(
-                {p: saved["state"][p.name].get("momentum_buffer") for p in self.group_of}
-            )
+            _require_shapes({p: saved["state"][p.name].get(_MOMENTUM) for p in self.group_of})
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         """Unlike `Optimizer.load_state_dict`, this does not cast to the parameters' dtype."""
@@ -201,49 +197,36 @@ class Outer:
                 state[key] = self._copy(value, old.get(key)) if per_weight else copy.deepcopy(value)
             self.optimizer.state[param.parameter] = state
 
-    @contextmanager
-    def protected(self) -> Iterator[None]:
-        """Undo whatever is loaded into the optimizer's state meanwhile."""
-        state = self.optimizer.state
-        try:
-            yield
-        finally:
-            self.optimizer.state = state
-
     def _momenta(self, layout: Layout) -> Tensors:
-        """A fragment's momenta, which a hook or a load may have added or replaced."""
-        held = self._held(layout.params)
-        if layout not in self._checked or self._checked[layout][0] != _addresses(held):
-            self._checked.pop(layout, None)  # Free the old ones first.
-            held = self._allocate(layout.params)
-            self._checked[layout] = _addresses(held), Tensors([*map(held.get, layout.params)])
-        return self._checked[layout][1]
-
-    def _held(self, params: Sequence[Param]) -> _Momenta:
+        """A fragment's momenta, fit for a kernel. A hook or a load may have replaced some."""
         state, groups = self.optimizer.state, self.optimizer.param_groups
-        moving = (param for param in params if groups[self.group_of[param]]["momentum"])
-        return {param: state[param.parameter].get("momentum_buffer") for param in moving}
-
-    def _allocate(self, params: Sequence[Param]) -> _Momenta:
-        """Give each parameter that needs one a momentum which a kernel can step, and return all."""
-        new = [p for p in self._held(params) if self._state(p).get("momentum_buffer") is None]
-        parts = self._storage.zeros(sum(sizes := [param.size for param in new])).split(sizes)
-        for param, part in zip(new, parts, strict=True):
-            self._state(param)["momentum_buffer"] = part.view(param.shape)
-        _require_shapes(held := self._held(params))
-        return held
+        moving = [param for param in layout.params if groups[self.group_of[param]]["momentum"]]
+        found = (state[param.parameter].get(_MOMENTUM) for param in moving)
+        addresses = [None if momentum is None else momentum.data_ptr() for momentum in found]
+        if layout not in self._checked or self._checked[layout][0] != addresses:
+            self._checked.pop(layout, None)  # Free the old ones first.
+            new = [param for param in moving if self._state(param).get(_MOMENTUM) is None]
+            parts = self._storage.zeros(sum(sizes := [param.size for param in new])).split(sizes)
+            for param, part in zip(new, parts, strict=True):
+                state[param.parameter][_MOMENTUM] = part.view(param.shape)
+            _require_shapes(held := {param: state[param.parameter][_MOMENTUM] for param in moving})
+            addresses = [momentum.data_ptr() for momentum in held.values()]
+            self._checked[layout] = addresses, Tensors([*map(held.get, layout.params)])
+        return self._checked[layout][1]
 
     def _state(self, param: Param) -> dict[str, Any]:
         """A parameter's state, moved beside its anchor if the optimizer put it elsewhere."""
         state: dict[str, Any] = self.optimizer.state[param.parameter]
+        place = param.anchor.device
         for key, value in state.items():
-            if _is_per_weight(key, value) and not _lies_like(value, param.anchor):
-                state[key] = self._copy(value)
+            if _is_per_weight(key, value):
+                form = value.dtype, value.device, value.is_contiguous()
+                state[key] = value if form == (torch.float32, place, True) else self._copy(value)
         # These kernels read the step count on the device. Heals and checkpoints bring it elsewhere.
         group = self.optimizer.param_groups[self.group_of[param]]
         counts_on_device = group.get("fused") or group.get("capturable")
         if counts_on_device and isinstance(state.get("step"), Tensor):
-            state["step"] = state["step"].to(param.anchor.device, torch.float32)
+            state["step"] = state["step"].to(place, torch.float32)
         return state
 
     def _copy(self, tensor: Tensor, room: Tensor | None = None) -> Tensor:
@@ -252,11 +235,7 @@ class Outer:
         return room.copy_(tensor)
 
 
-def _addresses(momenta: _Momenta) -> list[int | None]:
-    return [None if momentum is None else momentum.data_ptr() for momentum in momenta.values()]
-
-
-def _require_shapes(momenta: _Momenta) -> None:
+def _require_shapes(momenta: Mapping[Param, Tensor | None]) -> None:
     for param, momentum in momenta.items():
         if momentum is not None and momentum.shape != param.shape:  # A kernel would overrun it.
             raise MismatchError(f"the outer momentum of {param.name!r} has another shape")
@@ -264,10 +243,6 @@ def _require_shapes(momenta: _Momenta) -> None:
 
 def _is_per_weight(key: str, value: object) -> bool:
     return key != "step" and isinstance(value, Tensor) and value.is_floating_point()
-
-
-def _lies_like(tensor: Tensor, anchor: Tensor) -> bool:
-    return (tensor.dtype, tensor.device) == (anchor.dtype, anchor.device) and tensor.is_contiguous()
 
 
 def _plain(group: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,6 @@ steps, and a failed attempt is simply made again. An island that is behind catch
 the commit, and comes to the round anew.
 """
 
-import logging
 import math
 import time
 from collections.abc import Iterator
@@ -17,7 +16,7 @@ from functools import partial
 
 from diloco_sparse import errors
 from diloco_sparse.compress.surplus import NonFinite, Preparation
-from diloco_sparse.errors import DiLoCoError, ExchangeError, FormatError, WaitTimeoutError
+from diloco_sparse.errors import DiLoCoError, ExchangeError, FormatError, WaitTimeoutError, logger
 from diloco_sparse.optimizer.fragment import LocalWeights
 from diloco_sparse.optimizer.island import Island
 from diloco_sparse.optimizer.propose import Movement, OwnUpdate
@@ -26,8 +25,6 @@ from diloco_sparse.optimizer.statistics import Training
 from diloco_sparse.transport.base import Behind, Deadline, Ended, Outcome, Record
 from diloco_sparse.transport.quorum import Hello, Member, Quorum, Seniority, Stage, Terms, tag
 from diloco_sparse.wire.primitives import digest
-
-logger = logging.getLogger("diloco_sparse")
 
 _BETWEEN_ATTEMPTS, _PAUSE_SECONDS = 0.05, 5.0
 _MOST_SAT_OUT = 5

@@ -1,6 +1,5 @@
 """`Follower`, which keeps an inference worker's weights current from a store."""
 
-import logging
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from torch import nn
 
-from diloco_sparse.errors import FormatError, MismatchError, StoreError, WaitTimeoutError
+from diloco_sparse.errors import FormatError, MismatchError, StoreError, WaitTimeoutError, logger
 from diloco_sparse.keys import KeySource, load_key
 from diloco_sparse.patches import publications, targets
 from diloco_sparse.patches.files import Files
@@ -18,8 +17,6 @@ from diloco_sparse.patches.publications import Item, Listing, Manifest, Publicat
 from diloco_sparse.patches.targets import Changed, ItemError, Step, blaming
 from diloco_sparse.patches.tensors import Model
 from diloco_sparse.store import Location, Options, SetupError
-
-logger = logging.getLogger("diloco_sparse")
 
 _MAX_ROUTES = 16
 """How many routes one update tries, when objects turn out to be damaged or missing."""

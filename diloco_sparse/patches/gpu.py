@@ -31,6 +31,8 @@ _MAX_TRANSFER = 2**27
 """How many bytes come to the host at once. A section's old and new bytes must fit."""
 _SPARSE, _USUAL = 10, 128
 """Bytes for each changed word: the fewest at which coding pays, and the guess before a scan."""
+_kernels = partial(importlib.import_module, "diloco_sparse.kernels.patch_gpu")
+"""The kernels are imported when they are first used, since that loads Triton."""
 
 
 def devices_for(weights: Weights, chunks: Iterable[Chunk]) -> Devices:
@@ -122,11 +124,6 @@ def write(weights: Weights, edits: Iterable[tuple[Chunk, Edit]]) -> None:
             else:
                 weights[chunk.name].write(chunk, edit)
     weights.wait()
-
-
-def _kernels() -> Any:
-    """The kernels are imported when they are first used, since that loads Triton."""
-    return importlib.import_module("diloco_sparse.kernels.patch_gpu")
 
 
 def _add_deltas(edits: dict[Chunk, Any], words_of: Callable[..., Tensor]) -> dict[Chunk, Tensor]:

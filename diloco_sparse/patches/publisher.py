@@ -1,6 +1,5 @@
 """`Publisher`, which spools a trainer's weights to temporary files, and uploads them in order."""
 
-import logging
 import re
 import secrets
 import threading
@@ -15,7 +14,7 @@ from typing import NamedTuple
 
 import torch
 
-from diloco_sparse.errors import DiLoCoError, MismatchError, StoreError
+from diloco_sparse.errors import DiLoCoError, MismatchError, StoreError, logger, require_count
 from diloco_sparse.keys import KeySource, followers_key, require_key
 from diloco_sparse.patches import publications
 from diloco_sparse.patches.codec import Encoder
@@ -24,8 +23,6 @@ from diloco_sparse.patches.files import Files, read_files
 from diloco_sparse.patches.publications import PENDING, VERSION, Manifest, Publication, Store
 from diloco_sparse.patches.tensors import Model, Weights, spool
 from diloco_sparse.store import Location, Options
-
-logger = logging.getLogger("diloco_sparse")
 
 _RUN = re.compile(r"[\w.-]{1,128}", re.ASCII)
 _MIN_BACKLOG, _MAX_QUEUED = 2**28, 256
@@ -81,9 +78,8 @@ class Publisher(AbstractContextManager["Publisher"]):
         key: KeySource = None,
         store_options: Options = None,
     ) -> None:
-        for name, count in (("snapshot_every", snapshot_every), ("keep_snapshots", keep_snapshots)):
-            if not isinstance(count, int) or count < 1:
-                raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
+        self._snapshot_every = require_count("snapshot_every", snapshot_every, 1)
+        self._keep, self._since_snapshot = require_count("keep_snapshots", keep_snapshots, 1), 0
         if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
             raise ValueError(f"dtype must be a floating-point torch.dtype or None, not {dtype!r}")
         given = read_files(Path(files).expanduser()) if files else {}
@@ -93,7 +89,6 @@ class Publisher(AbstractContextManager["Publisher"]):
             if any(secret.hex().encode() in data for data in given.values()):
                 raise ValueError(f"{files} holds the islands' key, which must not be published")
         self.converter = Converter(dtype, keep_dtype, merge_adapters, given)
-        self._snapshot_every, self._keep, self._since_snapshot = snapshot_every, keep_snapshots, 0
 
         self._lock = threading.Lock()
         """Guards the newest version, of which the uploading thread may need a snapshot."""

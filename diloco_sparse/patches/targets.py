@@ -2,7 +2,6 @@
 
 import fcntl
 import itertools
-import logging
 import shutil
 import threading
 from abc import ABC, abstractmethod
@@ -16,7 +15,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.errors import FormatError, MismatchError, logger
 from diloco_sparse.patches import files as checkpoints
 from diloco_sparse.patches import tensors
 from diloco_sparse.patches.codec import Decoder, digest_of
@@ -27,8 +26,6 @@ from diloco_sparse.patches.publications import Item, Publication
 from diloco_sparse.patches.tensors import Hashes, Model, Schema, SparseWrite, Tensors, Weights
 from diloco_sparse.store import replacing
 from diloco_sparse.wire.primitives import digest
-
-logger = logging.getLogger("diloco_sparse")
 
 MARKER = "publication.json"
 _LOCK, _ASIDE, _ADAPTER = ".lock", ".replaced", "adapter_model.safetensors"
@@ -302,7 +299,8 @@ class FolderTarget(Target):
             if steps:
                 _rebuild_all(steps, current, result)
             else:  # The weights are right, but they may be the user's, or in another layout.
-                current.copy_to(result)
+                for chunk in itertools.chain(*tensors.sections_of(schema)):
+                    result[chunk.name].write(chunk, current[chunk.name].read(chunk))
 
     def _swap(self, goal: Publication, present: dict[str, str], kept: set[str]) -> None:
         new, written = _stamps(self._staging), self._marker.written

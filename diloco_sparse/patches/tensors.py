@@ -194,11 +194,6 @@ class Weights(dict[str, TorchBytes | FileBytes]):
         copies = dict(zip(parts, device.fetch([*parts.values()]), strict=True))
         return lambda at: copies[at].numpy() if at in copies else self[at.name].read(at)
 
-    def copy_to(self, target: "Weights") -> None:
-        for chunks in sections_of(self.schema()):
-            for chunk in chunks:
-                target[chunk.name].write(chunk, self[chunk.name].read(chunk))
-
     def wait(self) -> None:
         """Wait for the writes on GPUs, after which any stream may read them."""
         device.wait(weight.gpu for weight in self.values() if weight.gpu)

@@ -1,6 +1,5 @@
 """What a transport must do, and what it may ask of an island. docs/internals.md shows one."""
 
-import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,13 +7,11 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from diloco_sparse.errors import WaitTimeoutError
+from diloco_sparse.errors import WaitTimeoutError, logger
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.transport.quorum import Member, Outlook, Participants, Quorum
 from diloco_sparse.wire.communicator import Traffic
 from diloco_sparse.wire.primitives import Bytes
-
-logger = logging.getLogger("diloco_sparse")
 
 PHASES = ("join", "heal", "propose", "encode", "exchange", "decode", "vote", "commit")
 _FIRST_NOTICE, _LONGEST_SILENCE = 5.0, 60.0

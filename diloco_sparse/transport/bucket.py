@@ -8,12 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial, reduce
-from numbers import Integral
 from typing import Any
 
 import torch.distributed as dist
 
-from diloco_sparse.errors import FormatError, MismatchError, require_number
+from diloco_sparse.errors import FormatError, MismatchError, require_count, require_number
 from diloco_sparse.keys import KeySource, load_key
 from diloco_sparse.store import SetupError, at_once
 from diloco_sparse.transport import bucket_log, snapshots
@@ -74,8 +73,7 @@ class Bucket:
                 "start would train alone. Pass the number of sites, or a majority of them"
             )
         for name in ["snapshot_every"] if self.read_only else ["min_islands", "snapshot_every"]:
-            if not isinstance(value := getattr(self, name), Integral) or int(value) < 1:
-                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
+            require_count(name, getattr(self, name), 1)
         if self.until != math.inf and not self.read_only:
             raise ValueError("until needs read_only. To go on from an earlier round, fork the run")
         require_number("grace", self.grace, 0)

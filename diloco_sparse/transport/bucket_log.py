@@ -4,7 +4,6 @@ An island uploads its update and then its **offer**. Once enough offers are ther
 close the round by creating its **record**. The first record stands, so there is one history.
 """
 
-import logging
 import re
 import threading
 import time
@@ -16,15 +15,13 @@ from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
-from diloco_sparse.errors import FormatError, MismatchError
+from diloco_sparse.errors import FormatError, MismatchError, logger
 from diloco_sparse.store import RETRIES, Location, ObjectStore, Options, SetupError, at_once
 from diloco_sparse.transport.quorum import RUN_ID_SIZE, Hello, Member, Terms, read_outer
 from diloco_sparse.wire import envelope
 from diloco_sparse.wire.communicator import Traffic
 from diloco_sparse.wire.envelope import MAX_OVERHEAD, MessageId
 from diloco_sparse.wire.primitives import Bytes, BytesLike, as_bytes, pack, unpack
-
-logger = logging.getLogger("diloco_sparse")
 
 T = TypeVar("T")
 Natural = Annotated[int, Meta(ge=0, lt=2**48)]

@@ -126,7 +126,7 @@ def wandb_view(
     reward: Annotated[bool, typer.Option("--reward", help="For RL, in place of the loss.")] = False,
 ) -> None:
     """Save a view in a wandb project that puts sparse runs beside pooled and dense ones."""
-    from diloco_sparse.integrations.wandb import comparison_view
+    from diloco_recipes.report import comparison_view
 
     with writing("the view to wandb"):
         view = comparison_view(entity, project, "reward" if reward else "loss").save()

@@ -1,4 +1,4 @@
-"""`report`: the verdicts, the tables, the plot and a page to hand on, for any runs."""
+"""Sets runs side by side: verdicts, tables, a plot, a page to hand on, and a view in wandb."""
 
 import base64
 import math
@@ -25,6 +25,7 @@ from diloco_recipes.runs import arm_folders, read_json, write_whole
 from diloco_recipes.schema import Config, flatten
 from diloco_recipes.trainer_runs import read_trainer_run
 from diloco_sparse.integrations import RECORDS
+from diloco_sparse.integrations import wandb as logged
 
 _MARGIN = 0.01
 """By which share of the reference's result an arm may be worse, and still hold that result."""
@@ -322,3 +323,28 @@ def _plot(groups: list[Group], title: str) -> Figure:
     for axes in figure.axes:
         axes.grid(alpha=0.25)
     return figure
+
+
+def comparison_view(entity: str, project: str, metric: str = "loss") -> Any:
+    """A workspace to save, with one line for each arm: the mean over its islands and seeds."""
+    from wandb_workspaces.reports.v2 import LinePlot
+    from wandb_workspaces.workspaces import Config, RunsetSettings, Section, Workspace
+
+    def plot(y: str, x: str = logged.STEP) -> LinePlot:
+        lines = [y, "by_step/patch_bytes"] if (y, metric) == (logged.BYTES, "reward") else [y]
+        return LinePlot(title=y, x=x, y=lines, log_x=x == logged.BYTES, log_y=y == logged.BYTES)
+
+    panels = {
+        "Result": [
+            plot(f"by_step/{metric}_above_pooled"),
+            plot(f"by_step/held_out_{metric}"),
+            plot(f"by_bytes/held_out_{metric}", logged.BYTES),
+            plot(f"by_step/train_{metric}"),
+        ],
+        "Cost": [plot(logged.BYTES), plot("diloco/sync_share"), plot("by_step/tokens_per_second")],
+        "Compression": [plot(f"diloco/{field}") for field in logged.COMPRESSION],
+    }
+    sections = [Section(name=name, panels=plots, is_open=True) for name, plots in panels.items()]
+    arms = RunsetSettings(groupby=[Config("diloco.compressor")])
+    title = "Sparse against pooled and dense"
+    return Workspace(entity, project, name=title, sections=sections, runset_settings=arms)

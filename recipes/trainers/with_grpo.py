@@ -1,18 +1,28 @@
-"""TRL's GRPOTrainer as an island. It samples from its own weights, so it needs no patches.
+r"""The whole loop of RL: two sites of TRL's GRPOTrainer meet in a bucket, and vLLM follows them.
 
-diloco-sparse lighthouse 127.0.0.1:29510 --min-islands 2 &
-python with_grpo.py 127.0.0.1:29510 east &
-python with_grpo.py 127.0.0.1:29510 west
+python with_grpo.py runs/rl/bucket east --publish runs/rl/weights &
+python with_grpo.py runs/rl/bucket west --publish runs/rl/weights &
+diloco-sparse follow runs/rl/weights runs/rl/served --wait-for 0 --once
+VLLM_SERVER_DEV_MODE=1 vllm serve runs/rl/served --host 127.0.0.1 --port 8000 \
+    --weight-transfer-config '{"backend": "diloco_sparse"}' &
+diloco-sparse follow runs/rl/weights runs/rl/served --vllm 127.0.0.1:8000
+
+Across machines, give two URLs such as s3://bucket/run and s3://bucket/weights, and set
+$DILOCO_SPARSE_KEY_FILE: to the run's key at the sites, and to the followers' key at the server.
+`diloco-sparse status` reads either URL. With a wandb login, `by_bytes/held_out_reward` is charted
+as the run goes on, and without one the runs are kept offline.
 """
 
 import argparse
+import re
 
 import torch
 from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer
 
-from diloco_sparse import build_manager
+from diloco_sparse import Bucket, build_manager
 from diloco_sparse.integrations.huggingface import SparseDiLoCoCallback
+from diloco_sparse.integrations.wandb import start_run
 
 
 def digits(completions: list[str], **_: object) -> list[float]:
@@ -21,8 +31,9 @@ def digits(completions: list[str], **_: object) -> list[float]:
 
 
 parser = argparse.ArgumentParser()
-parser.add_argument("lighthouse", help="HOST:PORT")
-parser.add_argument("name", help="this island's")
+parser.add_argument("peers", help="a bucket's folder or URL, or a lighthouse's HOST:PORT")
+parser.add_argument("name", help="this site's")
+parser.add_argument("--publish", help="a folder or a URL for the weights")
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--lr", type=float, default=1e-6)
 args = parser.parse_args()
@@ -30,20 +41,32 @@ args = parser.parse_args()
 prompts = Dataset.from_dict({"prompt": [f"After {number} comes" for number in range(1000)]})
 data = prompts.train_test_split(16, seed=0)
 
-manager = build_manager(args.name, args.lighthouse, min_islands=2)
-settings = {"max_steps": 24, "max_completion_length": 4, "learning_rate": args.lr}
-batches = {"per_device_train_batch_size": 32, "per_device_eval_batch_size": 32}
-precision = {"model_init_kwargs": {"dtype": torch.float32}, "bf16": torch.cuda.is_available()}
-trainer = GRPOTrainer(
-    args.model,
-    digits,
-    GRPOConfig(f"runs/grpo/{args.name}", **settings, **batches, **precision),
-    train_dataset=data["train"],
-    eval_dataset=data["test"],
-    callbacks=[SparseDiLoCoCallback(manager, sync_every=4)],
+config = GRPOConfig(
+    f"runs/rl/{args.name}",
+    max_steps=24,
+    learning_rate=args.lr,
+    max_completion_length=4,
+    per_device_train_batch_size=32,
+    per_device_eval_batch_size=32,
+    model_init_kwargs={"dtype": torch.float32},
+    bf16=torch.cuda.is_available(),
+    eval_strategy="steps",
+    eval_steps=8,
+    eval_on_start=True,
+    logging_steps=4,
+    report_to="wandb",
 )
-trainer.train()
-torch.manual_seed(0)  # The evaluation samples too.
-trainer.evaluate()
+if is_lighthouse := re.fullmatch(r"(http://)?[^/]+:\d+", args.peers):
+    peers = build_manager(args.name, args.peers, min_islands=2)
+else:
+    peers = Bucket(args.peers, min_islands=2)
+callback = SparseDiLoCoCallback(peers, sync_every=4, name=args.name, publish=args.publish)
+with start_run(project="grpo", name=args.name):
+    splits = {"train_dataset": data["train"], "eval_dataset": data["test"]}
+    trainer = GRPOTrainer(args.model, digits, config, callbacks=[callback], **splits)
+    trainer.train()
+    torch.manual_seed(0)  # The evaluation samples too.
+    trainer.evaluate()
 print(f"held-out reward {trainer.state.log_history[-1]['eval_reward']:.6f}")
-manager.shutdown()
+if is_lighthouse:
+    peers.shutdown()

@@ -23,9 +23,9 @@ from diloco_recipes.models import (
     uses_bf16,
 )
 from diloco_recipes.records import read_records
+from diloco_recipes.report import comparison_view
 from diloco_recipes.runs import claim_folder
 from diloco_sparse import naming
-from diloco_sparse.integrations.wandb import comparison_view
 from tests.training.outputs import arms, digest, wandb_records, wandb_rows
 from tests.training.runs import train_here
 

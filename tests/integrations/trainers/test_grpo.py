@@ -12,8 +12,8 @@ RECIPE = Path(__file__).parents[3] / "recipes/trainers/with_grpo.py"
 
 @pytest.mark.slow
 @pytest.mark.process
-def test_the_recipe_earns_reward_by_the_commands_in_its_header(processes, tiny, tmp_path):
-    names = re.findall(r"^python with_grpo.py \S+ (\w+)", RECIPE.read_text(), re.M)
+def test_the_recipe_earns_reward_through_a_lighthouse(processes, tiny, tmp_path):
+    names = "east", "west"
     with cluster(2) as made:
         arguments = ([f"127.0.0.1:{made.port}", n, f"--model={tiny}", "--lr=2e-3"] for n in names)
         calls = ({"path": str(RECIPE), "arguments": own} for own in arguments)

@@ -10,7 +10,7 @@ from diloco_sparse import SparseDiLoCo
 from tests.support.islands import alone, cluster, mlp, nesterov
 
 RECIPES = Path(__file__).parents[3] / "recipes/trainers"
-ELSEWHERE = {"with_grpo", "with_grpo_and_vllm", "with_qlora"}
+ELSEWHERE = {"with_grpo", "with_qlora"}
 SCRIPTS = sorted(path for path in RECIPES.glob("with_*.py") if path.stem not in ELSEWHERE)
 
 

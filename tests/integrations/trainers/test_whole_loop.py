@@ -18,7 +18,7 @@ from tests.training.outputs import wait_for, wandb_records, wandb_rows
 
 pytestmark = [pytest.mark.slow, pytest.mark.process, pytest.mark.timeout(900)]
 
-RECIPE = Path(__file__).parents[3] / "recipes/trainers/with_grpo_and_vllm.py"
+RECIPE = Path(__file__).parents[3] / "recipes/trainers/with_grpo.py"
 SITES = re.findall(rf"^python {RECIPE.name} (.*) &", RECIPE.read_text(), re.M)
 FIRST, FOLLOW = re.findall(r"^diloco-sparse (follow .*)", RECIPE.read_text(), re.M)
 
