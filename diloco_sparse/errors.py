@@ -1,7 +1,7 @@
 """How this package reports trouble: its errors, its checks of arguments, and its logger."""
 
 import logging
-import math
+from math import inf
 from numbers import Integral, Real
 from typing import Any
 
@@ -36,19 +36,15 @@ class InputError(ValueError):
     """A command was given a setting, a file or a folder that it cannot use."""
 
 
-def require_number(name: str, value: object, low: float, high: float = math.inf) -> float:
+def require_number(name: str, value: Any, low: float, high: float = inf, kind: Any = Real) -> float:
     """Refuse anything but a finite number from `low` to `high`."""
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not (low <= float(value) <= high and math.isfinite(value))
-    ):
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name} must be a finite number {bounds}, not {value!r}")
+    is_number = isinstance(value, kind) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high and abs(value) < inf):
+        bounds = f"of at least {low}" if high == inf else f"from {low} to {high}"
+        noun = "finite number" if kind is Real else "whole number"
+        raise ValueError(f"{name} must be a {noun} {bounds}, not {value!r}")
     return float(value)
 
 
-def require_count(name: str, value: Any, low: int, high: int = 2**40) -> int:
-    if not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise ValueError(f"{name} must be a whole number from {low} to {high:,}, not {value!r}")
-    return int(value)
+def require_count(name: str, value: Any, low: int, high: float = inf) -> int:
+    return int(require_number(name, value, low, high, Integral))

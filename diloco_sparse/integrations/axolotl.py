@@ -27,8 +27,9 @@ class SparseDiLoCoPlugin(BasePlugin):  # type: ignore[misc]
 
     def add_callbacks_post_trainer(self, cfg: Any, trainer: Any) -> list[Any]:
         # If this module could not be imported, axolotl would only log that, and train alone.
-        from diloco_sparse.integrations import huggingface
+        from diloco_sparse.integrations.huggingface import SparseDiLoCoCallback
 
-        if trainer is not None:  # It has been built, so no `on_init_end` is to come.
-            huggingface.skip_foreign_checkpoints(trainer)
-        return [huggingface.SparseDiLoCoCallback.from_settings(cfg.get("diloco_sparse"))]
+        callback = SparseDiLoCoCallback.from_settings(cfg.get("diloco_sparse"))
+        if trainer is not None:  # It has been built without the callback.
+            callback.on_init_end(trainer=trainer)
+        return [callback]

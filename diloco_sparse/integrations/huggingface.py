@@ -97,9 +97,10 @@ class SparseDiLoCoCallback(TrainerCallback):
         of_bucket = {f.name: options.pop(f.name) for f in fields(Bucket) if f.name in options}
         return cls(Bucket(url, island_group=dist.group.WORLD, **of_bucket), **options)
 
-    def on_init_end(self, *_: Any, **__: Any) -> None:
-        scopes = (call.frame.f_locals.get("self") for call in inspect.stack(0))
-        skip_foreign_checkpoints(next(s for s in scopes if isinstance(s, transformers.Trainer)))
+    def on_init_end(self, *_: Any, trainer: Any = None, **__: Any) -> None:
+        owners = (call.frame.f_locals.get("self") for call in inspect.stack(0))
+        trainer = trainer or next(each for each in owners if isinstance(each, transformers.Trainer))
+        _wrap(ExitStack(), trainer, "train", partial(_skipping_foreign_checkpoints, trainer))
 
     def on_train_begin(self, args: TrainingArguments, state: Any, *_: Any, **parts: Any) -> None:
         self._detach()  # An earlier call of train() may have ended in an error.
@@ -109,6 +110,8 @@ class SparseDiLoCoCallback(TrainerCallback):
             self.diloco = self._build(self._manager, on_round=self._report)
             self.diloco.describe(self._model, self._trainer.processing_class)
             self.diloco.require_same(_how_it_judges(self._trainer))
+            held = {str(p.dtype) for p in self._model.parameters() if not p.requires_grad}
+            self.diloco.require_same({f"{naming.SETTING}of frozen dtypes": str(sorted(held))})
             self._optimizer = parts["optimizer"]
         elif parts["optimizer"] is not self._optimizer:
             raise ValueError(
@@ -318,9 +321,8 @@ class SparseDiLoCoCallback(TrainerCallback):
             folder.mkdir(parents=True, exist_ok=True)
             with replacing(folder / self._file) as temporary:
                 torch.save(saved, temporary)
-            for stale in {*folder.glob(resuming.FILES)} - {
-                *folder.glob(f"*-of-{self.diloco.ranks}.pt")
-            }:
+            current = folder.glob(f"*-of-{self.diloco.ranks}.pt")
+            for stale in {*folder.glob(resuming.FILES)} - {*current}:
                 stale.unlink(missing_ok=True)  # Another number of ranks has saved this step before.
         with ExitStack() as stack:  # The best model is loaded from what these two save.
             shared = self._shared_weights()(operator.call)
@@ -332,19 +334,19 @@ class SparseDiLoCoCallback(TrainerCallback):
     def _resume(self, path: Path) -> None:
         paths, trainer = [path], self._trainer
         if is_foreign := any(gather_object([resuming.is_foreign(trainer, path.parent)])):
-            if trainer.args.lr_scheduler_type == "reduce_lr_on_plateau":
-                raise MismatchError("reduce_lr_on_plateau resumes only under the same sharding")
+            if trainer.args.lr_scheduler_type in ("reduce_lr_on_plateau", "greedy"):
+                raise MismatchError("a schedule that follows a metric needs the same sharding")
             logger.warning("%s has other sharding, so the inner optimizer starts anew", path.parent)
             self._inner.schedules.rewind(1, taken=resuming.rewind(trainer, 1, forget_best=True))
         if is_foreign or not all(gather_object([path.exists()])):  # Each rank needs all files.
             count = len([*path.parent.glob(resuming.FILES)]) or 1
             paths = [path.with_name(f"diloco_sparse-{rank}-of-{count}.pt") for rank in range(count)]
         if not all(gather_object([all(map(Path.exists, paths))])):
-            if self._as_newcomer:
+            if self._as_newcomer and not is_foreign:
                 return
             raise MismatchError(
                 f"{path.parent} lacks the state of a SparseDiLoCoCallback, or of some ranks. "
-                "Resume from another checkpoint, or pass as_newcomer=True to take only its weights"
+                "Resume another, or take its weights under its own sharding by as_newcomer=True"
             )
         files = [torch.load(each, "cpu", weights_only=True, mmap=True) for each in paths]
         if (saved := files[0]).get("version") != _VERSION:
@@ -353,6 +355,8 @@ class SparseDiLoCoCallback(TrainerCallback):
         if is_foreign:
             state = nest(recut(state, self.diloco._island), self.diloco._ranks)
         if not self.diloco.load_state_dict(state, as_newcomer=self._as_newcomer):
+            if is_foreign:  # The Trainer has loaded no weights.
+                self.diloco._model.restart()
             return  # The checkpoint is another island's, and only it may send its local progress.
         size = saved.get("batch_size", self._batch_size)
         if paths != [path] and trainer.args.max_steps < 0 and size != self._batch_size:
@@ -384,7 +388,7 @@ class _OnFirstUse(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def skip_foreign_checkpoints(trainer: Any) -> None:
+def _skipping_foreign_checkpoints(trainer: Any, train: Any, *args: Any, **kwargs: Any) -> Any:
     """Keep `train()` from loading what it would fail on. The callback then loads its own files."""
 
     def load(method: Any, *args: Any, **kwargs: Any) -> None:
@@ -392,15 +396,12 @@ def skip_foreign_checkpoints(trainer: Any) -> None:
         if not any(resuming.is_foreign(trainer, folder) for folder in folders):
             method(*args, **kwargs)
 
-    def train(method: Any, *args: Any, **kwargs: Any) -> Any:
-        with ExitStack() as stack:
-            for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"):
-                _wrap(stack, trainer, name, load)
-            if trainer.is_deepspeed_enabled:
-                _wrap(stack, transformers.trainer, "deepspeed_load_checkpoint", load)
-            return method(*args, **kwargs)
-
-    _wrap(ExitStack(), trainer, "train", train)
+    with ExitStack() as stack:
+        for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"):
+            _wrap(stack, trainer, name, load)
+        if trainer.is_deepspeed_enabled:
+            _wrap(stack, transformers.trainer, "deepspeed_load_checkpoint", load)
+        return train(*args, **kwargs)
 
 
 def _wrap(until: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:

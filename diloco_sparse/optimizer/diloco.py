@@ -28,9 +28,10 @@ from diloco_sparse.optimizer.round import Advice, Round, local_weights
 from diloco_sparse.optimizer.state import PrivateState
 from diloco_sparse.patches.models import files_beside
 from diloco_sparse.ranks import Ownership
+from diloco_sparse.transport import quorum
 from diloco_sparse.transport.base import Alone, Behind, Deadline, Ended, Outcome, Transport
 from diloco_sparse.transport.bucket import Bucket
-from diloco_sparse.transport.quorum import MAX_INTRODUCTION, MAX_WEIGHT, MIN_WEIGHT, Stage
+from diloco_sparse.transport.quorum import MAX_STEPS, MAX_WEIGHT, MIN_WEIGHT, Stage
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -260,8 +261,8 @@ class SparseDiLoCo:
 
         All ranks call this together, and the first one's text counts.
         """
-        if len(text) > MAX_INTRODUCTION:
-            raise ValueError(f"text has {len(text)} characters, and at most {MAX_INTRODUCTION} fit")
+        if len(text) > (most := quorum.MAX_INTRODUCTION):
+            raise ValueError(f"text has {len(text)} characters, and at most {most} fit")
         self._private.introduction = self._ranks.all_gather(text, str)[0]
 
     def plan(self, steps: int, batch_size: int = 1) -> None:
@@ -279,8 +280,8 @@ class SparseDiLoCo:
         if self._balance.enabled:
             raise ValueError("with balance_steps, speed decides an island's steps, and no plan can")
         plan = self._balance.plan
-        plan.batch_size = require_count("batch_size", batch_size, 1)
-        plan.left = require_count("steps", steps, 0)
+        plan.batch_size = require_count("batch_size", batch_size, 1, MAX_STEPS)
+        plan.left = require_count("steps", steps, 0, MAX_STEPS)
 
     def finish(self) -> None:
         """Sync what has been trained since the last round. Call it on every island.
@@ -560,15 +561,14 @@ class SparseDiLoCo:
 
     def _announce(self, round: Round, error: Exception | None) -> None:
         """Publish a committed round, and report any attempt."""
-        quorum = round.own.quorum
         try:
             if error is None and self._publishing.publishers:
-                leads = quorum.members[0].name == self.name
+                leads = round.own.quorum.members[0].name == self.name
                 self._publishing.after_round(self.round, self.run_id, leads=leads)
         finally:  # The round stands even if it cannot be published.
             report = round.report(error)
             if error is None:
-                self._advice.consider(quorum, report)
+                self._advice.consider(round.own.quorum, report)
             if self._on_round is not None:
                 self._on_round(report)
 

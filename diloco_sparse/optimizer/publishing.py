@@ -115,7 +115,7 @@ class Publishing:
                 continue
             with nullcontext() if dtypes else self._model.shared_weights():
                 try:
-                    deferred = self._deferred(model, from_anchors=is_alone or bool(dtypes))
+                    deferred = self._deferred(model, from_anchors=bool(dtypes))
                     if dtypes and not is_alone:
                         deferred = self._assembled(deferred, publisher, dtypes)
                     if is_first or is_alone or not (dtypes or self._model.ownership.replicas):

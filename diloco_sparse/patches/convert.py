@@ -156,10 +156,11 @@ class Converter:
             deque(layers, maxlen=0)
 
     def dtypes(self, model: nn.Module) -> dict[Tensor, torch.dtype]:
-        """The dtype in which each tensor is gathered. None are if peft computes what it saves."""
-        source = _Source(model, self._merge)
-        if not {*naming.tensors(model).values()}.issuperset(source.tensors.values()):
-            return {}
+        """The dtype in which each tensor is gathered, or nothing if training must stand still."""
+        source, own = _Source(model, self._merge), {*naming.tensors(model).values()}
+        rebuilt = source.merger and any(type(m).__name__ == "ParamWrapper" for m in model.modules())
+        if rebuilt or not own.issuperset(source.tensors.values()):
+            return {}  # peft rebuilds layers in each pass, or computes what it saves.
         narrowed = self._narrowed(source, self._not_cast(source))
         return {tensor: narrowed.get(name, tensor.dtype) for name, tensor in source.tensors.items()}
 

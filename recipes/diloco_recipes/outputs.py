@@ -33,7 +33,7 @@ from diloco_recipes.models import build_tokenizer, is_narrow, widen_on_host
 from diloco_recipes.runs import read_json, write_json
 from diloco_sparse import FormatError, Publication, Publisher, SparseDiLoCo, StoreError, shards
 from diloco_sparse.keys import NO_KEY
-from diloco_sparse.patches import PENDING, Store, saved_form
+from diloco_sparse.patches import PENDING, Store, place, saved_form
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.store import replacing
 
@@ -313,7 +313,7 @@ def weights_digest(model: nn.Module) -> str:
     return digest.hexdigest()
 
 
-def export_model(job: Job, model: nn.Module, folder: Path) -> None:
+def export_model(job: Job, model: nn.Module, folder: Path, tokenizer_files: Any = ()) -> None:
     """Write a Hugging Face folder from rank 0, whole or not at all. Every rank calls this.
 
     If it cannot be written there, it is written to the temporary one, and the error says so.
@@ -335,6 +335,8 @@ def export_model(job: Job, model: nn.Module, folder: Path) -> None:
                 for name, content in files.items():
                     weights.with_name(name).write_bytes(content)
             build_tokenizer(job.config).save_pretrained(partial)
+            for name in tokenizer_files:
+                place(partial, name).write_bytes(tokenizer_files[name])
             # The folder exists if this same run was killed after it had exported.
             shutil.rmtree(folder, ignore_errors=True)
 

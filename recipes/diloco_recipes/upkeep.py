@@ -30,6 +30,7 @@ from diloco_sparse.store import replacing
 
 _COMPARED: tuple[str, ...] = "compressor", "visible", "pulse", "topk", "outer", "name"
 _COMPARED += "reject_outliers", "balance_steps"
+_OWN = "config.json", "generation_config.json", "adapter_config.json", NAMES
 _MODEL = "model", "tokenizer", "from_scratch", "text_only", "seed", "lora"
 """The keys that a fork can change, and those that build the model with which the run began."""
 
@@ -55,7 +56,8 @@ def export(given: list[str], round: int | None, output: Any, key: Any, console: 
         digest = export_by_ranks(job, run.settings, run.find(round, from_start=True), console)
     else:
         digest = weights_digest(model := _trained_model(run, round, config))
-        export_model(job, model, output)
+        # A Trainer may have changed the tokenizer, as by a chat template.
+        export_model(job, model, output, {n: d for n, d in run.files().items() if n not in _OWN})
     console.print(f"round    {shown} of {run.planned or run.shown(run.newest)}")
     console.print(f"digest   {digest}\n" * bool(digest) + f"{kind:<8} {output}")
 
@@ -75,7 +77,7 @@ def _trained_model(run: History, round: int | None, config: Config) -> Any:
             return model.float()
         except MismatchError as error:
             errors.append(error)
-    raise errors[0]
+    raise MismatchError("only plain LoRA on its own base is merged: " * bool(base) + str(errors[0]))
 
 
 def _export_alone(run: History, round: int | None, output: Path) -> str:

@@ -154,6 +154,16 @@ def prefix():
     return peft.get_peft_model(build("llama"), config)
 
 
+def lora_on_parameters():
+    config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["q_proj.weight"])
+    return peft.get_peft_model(build("llama"), config)
+
+
+def test_layers_that_peft_rebuilds_in_each_pass_are_not_merged_behind_training(url):
+    converter = Publisher(url, merge_adapters=True).converter
+    assert converter.dtypes(lora()) and not converter.dtypes(lora_on_parameters())
+
+
 @pytest.mark.parametrize(
     ("make", "options"),
     [
@@ -161,12 +171,23 @@ def prefix():
         (lambda: build("mixtral"), {"dtype": torch.float8_e4m3fn}),
         (lambda: build("llama").bfloat16(), {"dtype": None}),
         (lora, {"merge_adapters": True}),
+        (lora_on_parameters, {"merge_adapters": True}),
         (lora, {}),
         (prefix, {}),
         (lambda: sharded(build("mixtral")), {}),
         (lambda: sharded(lora()), {"merge_adapters": True, "dtype": torch.float8_e4m3fn}),
     ],
-    ids=["renamed", "fp8", "bf16", "merged", "adapter", "prefix", "sharded", "sharded fp8"],
+    ids=[
+        "renamed",
+        "fp8",
+        "bf16",
+        "merged",
+        "wrapped",
+        "adapter",
+        "prefix",
+        "sharded",
+        "sharded fp8",
+    ],
 )
 @pytest.mark.usefixtures("one_rank")
 def test_the_anchors_give_the_bytes_of_a_model_that_holds_them(tmp_path, make, options):

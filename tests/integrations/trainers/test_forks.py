@@ -47,6 +47,8 @@ def test_finished_sites_go_back_to_the_forks_step(islands, tiny, tmp_path, lora)
     if lora:
         cli("export", tmp_path / "bucket", f"model={tiny}", "--round=3", "-o", tmp_path / "merged")
         assert_merged(tmp_path / "merged", tiny, torch.float32, tmp_path / "model")
+        for name in ("tokenizer.json", "tokenizer_config.json"):  # They are the Trainer's.
+            assert len({(tmp_path / each / name).read_bytes() for each in ("merged", "model")}) == 1
     schedule = rates(tmp_path / "east/checkpoint-24")
 
     cli("fork", tmp_path / "bucket", tmp_path / "new", "--round=3")

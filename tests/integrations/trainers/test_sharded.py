@@ -186,6 +186,23 @@ def test_a_site_resumes_under_other_sharding_on_its_schedule(sharded, tmp_path, 
     assert resumed.loss == pytest.approx(unbroken.loss, rel=0.02)
 
 
+def test_a_newcomer_under_other_sharding_starts_from_the_shared_weights(sharded, tmp_path):
+    """The checkpoint is from the middle of a round, where untrained weights could pass for own."""
+    site = {"name": "east", "arguments": {"save_strategy": "steps", "save_steps": 10}}
+    ((unbroken,),) = sharded(tmp_path, site)
+    shutil.rmtree(tmp_path / "bucket")
+    newcomer = WEST | {"resume": "east/checkpoint-10", "diloco": {"as_newcomer": True}}
+    ((resumed, _),) = sharded(tmp_path, newcomer)
+    assert resumed.loss == pytest.approx(unbroken.loss, rel=0.04)
+
+
+def test_a_site_that_leaves_zero_must_keep_its_frozen_base_in_bf16(sharded, tmp_path):
+    site = {"name": "east", "lora": True, "arguments": {"save_strategy": "steps", "save_steps": 6}}
+    sharded(tmp_path, site | {"sharding": "zero2"})
+    with pytest.raises(RuntimeError, match=r"frozen dtypes: .*float32.* on 'east', .*bfloat16"):
+        sharded(tmp_path, site | {"resume": "east/checkpoint-6"})
+
+
 def test_other_ranks_may_not_move_the_end_of_the_epochs(sharded, tmp_path):
     arguments = {"max_steps": -1, "num_train_epochs": 0.1, "per_device_train_batch_size": 4}
     site = WEST | {"ranks": 1, "arguments": arguments | {"save_strategy": "steps", "save_steps": 6}}
