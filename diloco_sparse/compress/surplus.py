@@ -90,11 +90,10 @@ class Preparation:
         by_name = dict(rates), dict(stretches), dict(decays)
         return cls(*by_name, row_weights.cpu(), float(fraction), statistics)
 
-    def followed(self, names: Sequence[str], movements: Any, sync_every: int) -> Any:
+    def followed(self, names: Sequence[str], moved: Any, sync_every: int) -> Any:
         """The movements by which these tensors' step sizes are chosen, given their RMS ones."""
         rates = np.array([self.rates.get(name, math.inf) for name in names])
-        longest = rule.longest_movement(rates, sync_every)
-        capped = np.minimum(movements / self.step_fraction, longest)
+        capped = np.minimum(moved / self.step_fraction, rule.longest_movement(rates, sync_every))
         return np.sqrt([self.stretches.get(name, 1.0) for name in names]) * capped
 
 

@@ -135,7 +135,7 @@ class Visible(base.PrecisionAware):
 
 
 def _next(sizes: StepSize, surplus: Surplus) -> StepSize:
-    """An outer optimizer's gain multiplies the rounding noise, and training's own noise too."""
+    """Each tensor's next step size. An outer optimizer's gain multiplies noise, so it is finer."""
     samples, layout, loop, gains = surplus.samples, surplus.layout, surplus.loop, surplus.gains
     is_sound = samples.movement_rms + samples.anchor_rms <= MAX_VALUE  # Or the update is refused.
     moved, weights = np.where(is_sound, [samples.movement_rms, samples.anchor_rms], 0)

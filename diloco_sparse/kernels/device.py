@@ -58,7 +58,10 @@ def cores() -> int:
 
 
 def parallel_map(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    return list(parallel_stream(function, items, ahead=len(items)))
+    if (threads := min(cores(), len(items))) <= 1:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(threads, "diloco-sparse") as pool:
+        return list(pool.map(function, items))
 
 
 def parallel_ranges(function: Callable[[slice], R], offsets: NDArray[np.int64]) -> list[R]:
@@ -67,8 +70,8 @@ def parallel_ranges(function: Callable[[slice], R], offsets: NDArray[np.int64]) 
     return parallel_map(function, [slice(*ends) for ends in pairwise([0, *cuts, len(offsets) - 1])])
 
 
-def parallel_stream(function: Callable[[T], R], items: Sequence[T], ahead: int = 0) -> Iterator[R]:
-    """Map on all cores, lazily: only as far ahead as keeps them busy, or as `ahead` allows."""
+def parallel_stream(function: Callable[[T], R], items: Sequence[T]) -> Iterator[R]:
+    """Like `parallel_map`, but lazy: it runs only as far ahead as keeps the threads busy."""
     if (threads := min(cores(), len(items))) <= 1:
         yield from map(function, items)
         return
@@ -76,7 +79,7 @@ def parallel_stream(function: Callable[[T], R], items: Sequence[T], ahead: int =
         pending: deque[Future[R]] = deque()
         for item in items:
             pending.append(pool.submit(function, item))
-            if len(pending) > max(threads, ahead):
+            if len(pending) > threads:
                 yield pending.popleft().result()
         yield from map(Future.result, pending)
 

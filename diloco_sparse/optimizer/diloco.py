@@ -38,7 +38,6 @@ if TYPE_CHECKING:
 
     from diloco_sparse.patches import Publisher
 
-
 _SCRUB_ROUNDS = 32
 """In this many rounds, all of the inner optimizer's state is checked once."""
 
@@ -131,7 +130,7 @@ class SparseDiLoCo:
         shards.reshard(modules)
         self._transport = transport = arguments.transport(manager, modules, fragment_sync_delay)
         if max_staleness is not None:
-            max_staleness = require_count("max_staleness", max_staleness, 0)
+            max_staleness = require_count("max_staleness", max_staleness, 0, MAX_STEPS)
         self._ranks = ranks = transport.ranks
         ownership = Ownership(ranks, modules)
         nbytes = 8 + 4 * bool(outers) + 4 * bool(fragment_sync_delay)

@@ -51,7 +51,7 @@ class Outer:
                 )
         self.group_of, self.indices = {param: indices[param.parameter] for param in params}, indices
         self._checked: dict[Layout, tuple[list[int | None], Tensors]] = {}
-        """Each fragment's momenta as they were last checked, after their addresses."""
+        """For each fragment, the addresses of its momenta at the last check, and those momenta."""
 
     def make_room(self, layout: Layout) -> int:
         """Allocate the momentum, and return how many more values the next step may take."""

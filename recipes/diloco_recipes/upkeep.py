@@ -28,9 +28,9 @@ from diloco_sparse.patches import NAMES, place, saved_form
 from diloco_sparse.ranks import RankGroup
 from diloco_sparse.store import replacing
 
+_OF_MODEL = "config.json", "generation_config.json", "adapter_config.json", NAMES
 _COMPARED: tuple[str, ...] = "compressor", "visible", "pulse", "topk", "outer", "name"
 _COMPARED += "reject_outliers", "balance_steps"
-_OWN = "config.json", "generation_config.json", "adapter_config.json", NAMES
 _MODEL = "model", "tokenizer", "from_scratch", "text_only", "seed", "lora"
 """The keys that a fork can change, and those that build the model with which the run began."""
 
@@ -56,14 +56,14 @@ def export(given: list[str], round: int | None, output: Any, key: Any, console: 
         digest = export_by_ranks(job, run.settings, run.find(round, from_start=True), console)
     else:
         digest = weights_digest(model := _trained_model(run, round, config))
-        # A Trainer may have changed the tokenizer, as by a chat template.
-        export_model(job, model, output, {n: d for n, d in run.files().items() if n not in _OWN})
+        tokenizer_files = {n: data for n, data in run.files().items() if n not in _OF_MODEL}
+        export_model(job, model, output, tokenizer_files)  # A Trainer may have changed those.
     console.print(f"round    {shown} of {run.planned or run.shown(run.newest)}")
     console.print(f"digest   {digest}\n" * bool(digest) + f"{kind:<8} {output}")
 
 
 def _trained_model(run: History, round: int | None, config: Config) -> Any:
-    """The bucket has an adapter's settings, and of its base only a digest, so dtypes are tried."""
+    """The model at a round. A frozen base is tried in each dtype, until its digest is the run's."""
     if config.lora.rank is None and (text := run.files().get("adapter_config.json")):
         lora, keys = config.lora, ("r", "lora_alpha", "target_modules")
         lora.rank, lora.alpha, lora.targets = map(json.loads(text).get, keys)
