@@ -56,8 +56,6 @@ class Site:
     ranks: int = 1
     lora: bool = False
     dtype: torch.dtype = torch.float32
-    rounded: bool = False
-    """Whether the weights are first rounded to BF16, as DeepSpeed rounds them."""
     sites: int = 2
     killed_at: int | None = None
     resume: str | bool | None = None
@@ -153,9 +151,6 @@ def train(site):
 
     trained_on, held_out = split(site)
     model = AutoModelForCausalLM.from_pretrained(site.model, dtype=site.dtype)
-    if site.rounded:
-        for parameter in model.parameters():
-            parameter.detach().copy_(parameter.detach().bfloat16())
     set_seed(0)
     if site.lora:
         model = get_peft_model(model, LoraConfig(r=5, target_modules="all-linear"))
@@ -170,8 +165,9 @@ def train(site):
         args,
         train_dataset=[{"input_ids": row, "labels": row} for row in trained_on],
         eval_dataset=[{"input_ids": row, "labels": row} for row in held_out[:32]],
-        callbacks=[callback, Kill(site.killed_at), *site.callbacks],
+        callbacks=[Kill(site.killed_at), *site.callbacks],
     )
+    trainer.add_callback(callback)  # It then misses on_init_end, as under axolotl.
     trainer.train(site.resume)
     trainer.save_model(f"{site.name}/final")
     return SimpleNamespace(
@@ -236,9 +232,9 @@ def run(folder, *sites):
         return [[pickle.loads(path.read_bytes()) for path in ranks] for ranks in files]
 
 
-def compare(folder, model, steps, rate, bf16=True, control=False):
+def compare(folder, model, steps, rate, bf16=True, seed=42):
     """Each arm's results by site, and the held-out loss of each arm and of the start."""
-    arguments = {"max_steps": steps, "learning_rate": rate, "bf16": bf16}
+    arguments = {"max_steps": steps, "learning_rate": rate, "bf16": bf16, "seed": seed}
     east, west = (Site(name, model, arguments=arguments) for name in ("east", "west"))
     every = steps // 4 | 1  # So checkpoints fall within rounds.
     saving = arguments | {"save_strategy": "steps", "save_steps": every, "save_total_limit": 1}
@@ -250,8 +246,6 @@ def compare(folder, model, steps, rate, bf16=True, control=False):
             replace(west, arguments=saving, sharding="fsdp2", killed_at=2 * every + 1),
         ),
     }
-    if control:
-        arms["plain, rounded"] = replace(east, rounded=True), replace(west, rounded=True)
     results = {}
     for arm, sites in arms.items():
         Path(folder, arm).mkdir()
@@ -266,12 +260,14 @@ if __name__ == "__main__":
     parser.add_argument("--steps", type=int, default=64)
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--fp32", action="store_true", help="compute in FP32, not in BF16")
-    parser.add_argument("--control", action="store_true", help="add plain sites from ZeRO's start")
+    parser.add_argument(
+        "--seed", type=int, default=42, help="of the batches' order and the dropout"
+    )
     options = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         results, losses = compare(
-            folder, options.model, options.steps, options.lr, not options.fp32, options.control
+            folder, options.model, options.steps, options.lr, not options.fp32, options.seed
         )
     for label, loss in losses.items():
         print(f"{label}: held-out loss {loss:.4f}, {loss / losses['plain'] - 1:+.2%} from plain")

@@ -29,7 +29,4 @@ class SparseDiLoCoPlugin(BasePlugin):  # type: ignore[misc]
         # If this module could not be imported, axolotl would only log that, and train alone.
         from diloco_sparse.integrations.huggingface import SparseDiLoCoCallback
 
-        callback = SparseDiLoCoCallback.from_settings(cfg.get("diloco_sparse"))
-        if trainer is not None:  # It has been built without the callback.
-            callback.on_init_end(trainer=trainer)
-        return [callback]
+        return [SparseDiLoCoCallback.from_settings(cfg.get("diloco_sparse"))]

@@ -30,10 +30,11 @@ from diloco_sparse.errors import logger
 from diloco_sparse.integrations import RECORDS, byte_totals, resuming
 from diloco_sparse.optimizer.checkpoint import nest, recut
 from diloco_sparse.optimizer.inner import Inner
-from diloco_sparse.patches import Publisher
+from diloco_sparse.patches import Publisher, models
 from diloco_sparse.store import Location, replacing
 
 _VERSION = 1
+_COMPUTE_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _EVENTS = [name for name in vars(TrainerCallback) if name.startswith("on_")]
 _STOCK = "transformers.", "axolotl.telemetry.", "axolotl.utils.", "llamafactory.", __name__
 """Hooks from these modules use no weights between steps."""
@@ -97,16 +98,16 @@ class SparseDiLoCoCallback(TrainerCallback):
         of_bucket = {f.name: options.pop(f.name) for f in fields(Bucket) if f.name in options}
         return cls(Bucket(url, island_group=dist.group.WORLD, **of_bucket), **options)
 
-    def on_init_end(self, *_: Any, trainer: Any = None, **__: Any) -> None:
-        owners = (call.frame.f_locals.get("self") for call in inspect.stack(0))
-        trainer = trainer or next(each for each in owners if isinstance(each, transformers.Trainer))
-        _wrap(ExitStack(), trainer, "train", partial(_skipping_foreign_checkpoints, trainer))
-
     def on_train_begin(self, args: TrainingArguments, state: Any, *_: Any, **parts: Any) -> None:
         self._detach()  # An earlier call of train() may have ended in an error.
         self._trainer, checkpoint = _running_train()
+        self._is_sharded = self._trainer.is_deepspeed_enabled or self._trainer.is_fsdp_enabled
         if checkpoint or not hasattr(self, "diloco"):
             self._model, self._inner = _what_is_synced(self._trainer)
+            dtype = _COMPUTE_DTYPES.get(self._trainer.accelerator.mixed_precision)
+            if dtype and self._is_sharded and not checkpoint:
+                models.unround(self._model, dtype)  # So the site starts where a plain one does.
+                self._inner.store()
             self.diloco = self._build(self._manager, on_round=self._report)
             self.diloco.describe(self._model, self._trainer.processing_class)
             self.diloco.require_same(_how_it_judges(self._trainer))
@@ -221,8 +222,7 @@ class SparseDiLoCoCallback(TrainerCallback):
         with ExitStack() as stack:
             if is_hooked and not (self._in_step or self._finished):
                 show = partial(stack.enter_context, self._shared_weights())
-                is_sharded = self._trainer.is_deepspeed_enabled or self._trainer.is_fsdp_enabled
-                if is_sharded or self.diloco.ranks > 1:
+                if self._is_sharded or self.diloco.ranks > 1:
                     show()  # The swap takes all ranks, and a hook may use the model on only one.
                 else:
                     stack.enter_context(_OnFirstUse(self._trainer.model, show))
@@ -388,8 +388,9 @@ class _OnFirstUse(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def _skipping_foreign_checkpoints(trainer: Any, train: Any, *args: Any, **kwargs: Any) -> Any:
-    """Keep `train()` from loading what it would fail on. The callback then loads its own files."""
+@wraps(_train := transformers.Trainer.train)
+def _train_with_callback(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Keep `train()` from loading a checkpoint of other sharding, which the callback reads."""
 
     def load(method: Any, *args: Any, **kwargs: Any) -> None:
         folders = (each for each in args if isinstance(each, str | Path))
@@ -397,11 +398,16 @@ def _skipping_foreign_checkpoints(trainer: Any, train: Any, *args: Any, **kwargs
             method(*args, **kwargs)
 
     with ExitStack() as stack:
-        for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"):
-            _wrap(stack, trainer, name, load)
-        if trainer.is_deepspeed_enabled:
-            _wrap(stack, transformers.trainer, "deepspeed_load_checkpoint", load)
-        return train(*args, **kwargs)
+        if any(isinstance(c, SparseDiLoCoCallback) for c in trainer.callback_handler.callbacks):
+            for name in ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_scaler"):
+                _wrap(stack, trainer, name, load)
+            if trainer.is_deepspeed_enabled:
+                _wrap(stack, transformers.trainer, "deepspeed_load_checkpoint", load)
+        return _train(trainer, *args, **kwargs)
+
+
+# A callback that `add_callback` has added is first called after the checkpoint has been loaded.
+transformers.Trainer.train = _train_with_callback  # type: ignore[method-assign, assignment]
 
 
 def _wrap(until: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:

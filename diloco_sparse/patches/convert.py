@@ -123,9 +123,8 @@ class Converter:
         source = _Source(weights, self._merge)
         exact, files = self._not_cast(source), self._files  # Named tensors keep the last config.
         if isinstance(weights, nn.Module):
-            model = models.pretrained(weights)
-            if getattr(model, "name_or_path", "") and not models.has_tokenizer(self._given):
-                self._given = models.tokenizer_files(model) | self._given
+            if not models.has_tokenizer(self._given):
+                self._given = models.tokenizer_files(models.pretrained(weights)) | self._given
             files = self._given = models.processor_files(source.model) | self._given
         if source.model is not None:  # Loaders would take the folder for an adapter.
             files = {name: data for name, data in files.items() if name != ADAPTER_CONFIG}

@@ -143,16 +143,43 @@ def _architecture(model: Any) -> type:
     return next((each for each in classes if each.__name__ in named), classes[0])
 
 
-def processor_files(model: Any, *, download: bool = False) -> Files:
-    """What prepares a multimodal model's images and sound, from where the model was loaded."""
+def _source_file(model: Any, name: str, *, download: bool = False) -> Path | None:
+    """A file from where a transformers model was loaded. That may be a checkpoint that is gone."""
     options = {"local_files_only": not download, "_raise_exceptions_for_missing_entries": False}
-    paths = {}
-    if getattr(model, "name_or_path", None) and model.config.sub_configs:
+    if source := getattr(model, "name_or_path", None):
         from transformers.utils.hub import cached_file
 
-        with suppress(OSError):  # It may have been loaded from a checkpoint that is gone.
-            paths = {n: cached_file(model.name_or_path, n, **options) for n in _PROCESSOR_FILES}
-    return {name: Path(path).read_bytes() for name, path in paths.items() if path}
+        with suppress(OSError):
+            return Path(found) if (found := cached_file(source, name, **options)) else None
+    return None
+
+
+def unround(module: nn.Module, dtype: torch.dtype) -> None:
+    """Give FP32 masters that were made from weights in `dtype` the bits of their checkpoint.
+
+    A tensor is taken only if the forward pass sees no change. All ranks call this together.
+    """
+    from safetensors.torch import load_file
+
+    if has_adapters(model := pretrained(module)):
+        return
+    files = (config := _source_file(model, CONFIG)) and config.parent.glob("model*.safetensors")
+    stored = {n: t for file in files or () for n, t in load_file(file).items() if t.dtype != dtype}
+    for layer in by_layer({n[0]: p for p, n in naming.parameters(module).items()}):
+        whole = {name: shards.whole(p) for name, p in layer.items() if p.requires_grad}
+        for name, master in renamed(model, whole).items():
+            exact = stored.get(name, stored.get(name.partition(".")[2]))  # It may lack the prefix.
+            if exact is not None and torch.equal(exact.to(dtype).to(master), master):
+                master.copy_(exact)
+        for name, tensor in whole.items():
+            shards.local(layer[name]).copy_(shards.cut([tensor], layer[name]))
+
+
+def processor_files(model: Any, *, download: bool = False) -> Files:
+    """What prepares a multimodal model's images and sound, from where the model was loaded."""
+    has_any = getattr(model, "name_or_path", None) and model.config.sub_configs
+    paths = {n: _source_file(model, n, download=download) for n in _PROCESSOR_FILES if has_any}
+    return {name: path.read_bytes() for name, path in paths.items() if path}
 
 
 def has_tokenizer(names: Iterable[str]) -> bool:
@@ -161,14 +188,12 @@ def has_tokenizer(names: Iterable[str]) -> bool:
 
 def tokenizer_files(model: Any) -> Files:
     """The tokenizer from where a transformers model was loaded, unless that is outdated."""
-    from transformers.utils.hub import cached_file
-
     with suppress(OSError):
-        if config := cached_file(model.name_or_path, CONFIG, local_files_only=True):
-            stored, own = json.loads(Path(config).read_bytes()), model.config.get_text_config()
+        if config := _source_file(model, CONFIG):
+            stored, own = json.loads(config.read_bytes()), model.config.get_text_config()
             size = (stored.get("text_config") or stored).get("vocab_size")
             if size in (None, getattr(own, "vocab_size", size)):
-                found = read_files(Path(config).parent, WITH_TOKENIZER.fullmatch)
+                found = read_files(config.parent, WITH_TOKENIZER.fullmatch)
                 has_code = "auto_map" in stored or any(b'"auto_map"' in d for d in found.values())
                 return {n: data for n, data in found.items() if has_code or not n.endswith(".py")}
     return {}
@@ -189,7 +214,7 @@ def files_beside(module: nn.Module, tokenizer: Any) -> Files:
             files = config_files(model, None, untied=False) | processor_files(model)
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        elif getattr(model, "name_or_path", ""):
+        else:
             files |= tokenizer_files(model)
         files |= read_files(Path(folder))
     return {name: data for name, data in files.items() if not name.endswith(".py")}

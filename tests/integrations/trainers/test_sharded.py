@@ -99,6 +99,17 @@ def test_bf16_sites_save_and_publish_the_shared_weights_and_resume(
     assert {rank.weights for ranks in again for rank in ranks} == {east[0].weights}
 
 
+@pytest.mark.parametrize("sharding", ["zero2", "zero3"])
+def test_sites_in_bf16_start_from_the_checkpoints_own_weights(sharded, tiny, tmp_path, sharding):
+    """DeepSpeed rounds them, and so does the load at west. At a rate of 0 they stay as they are."""
+    common = {"arguments": {"learning_rate": 0, "max_steps": 8}}
+    sites = EAST | {"sharding": sharding}, WEST | {"dtype": torch.bfloat16}, {"name": "plain"}
+    results = sharded(tmp_path, *(site | common for site in sites))
+    assert len({ranks[0].masters[1] for ranks in results}) == 1
+    assert not any(report.healed for ranks in results for report in ranks[0].reports)
+    assert results[0][0].stale == []
+
+
 def test_without_a_delay_each_round_leaves_the_same_masters(sharded, tmp_path):
     common = {"diloco": {"fragment_sync_delay": 0}}
     east, west = sharded(tmp_path, EAST | common | {"sharding": "zero3"}, WEST | common)
