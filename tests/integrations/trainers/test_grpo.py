@@ -21,3 +21,5 @@ def test_the_recipe_earns_reward_through_a_lighthouse(processes, tiny, tmp_path)
     east, west = re.findall(r"held-out reward (\d\.\d{6})", output)
     assert east == west
     assert float(east) > 0.3  # Few of the untrained model's 320 tokens are digits.
+    assert (tmp_path / "runs/grpo/east/checkpoint-24").exists()
+    assert not list(tmp_path.rglob("*.wandb"))

@@ -34,7 +34,7 @@ def command(line):
 
 def test_wandb_charts_reward_against_bytes_beside_the_patches(processes, tiny, tmp_path):
     train(processes, tiny, tmp_path)
-    _, *later = Store(tmp_path / "runs/rl/weights", None).manifests().values()
+    _, *later = Store(tmp_path / "runs/grpo/weights", None).manifests().values()
     files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and [manifest.step for manifest in later] == [1, 2, 3, 4, 5, 6]
     for file in files:
@@ -60,19 +60,19 @@ def test_the_server_ends_with_the_sites_model(processes, tiny, tmp_path, monkeyp
         first = stack.enter_context(running(command(FIRST), "first.log"))
         sites = stack.enter_context(ThreadPoolExecutor()).submit(train, processes, tiny, tmp_path)
         assert first.wait() == 0, Path("first.log").read_text()
-        Follower("runs/rl/weights", "runs/rl/served").update(1)  # The sites may be done already.
-        server = stack.enter_context(serving("runs/rl/served"))
+        Follower("runs/grpo/weights", "runs/grpo/served").update(1)  # The sites may be done.
+        server = stack.enter_context(serving("runs/grpo/served"))
         before = server.log_probabilities()
         line = FOLLOW.replace("127.0.0.1:8000", server.address)
         stack.enter_context(running(command(line), "follow.log"))
         sites.result()
-        last, _, ended = Follower("runs/rl/weights", "unused").status()
+        last, _, ended = Follower("runs/grpo/weights", "unused").status()
         assert (last.step, ended) == (6, True)
         wait_for(lambda: server.version() == f"step-6-{last.digest}")
         after = server.log_probabilities()
 
     assert after != before
-    model = AutoModelForCausalLM.from_pretrained("runs/rl/west/checkpoint-24")
+    model = AutoModelForCausalLM.from_pretrained("runs/grpo/west/checkpoint-24")
     expected = model(torch.tensor([PROMPT])).logits[0, -1].log_softmax(-1)
     for token, value in after[0].items():  # The server computes in BF16.
         assert value == pytest.approx(expected[int(token)].item(), abs=0.05)
