@@ -1,7 +1,7 @@
 """Helpers for DTensor and FSDP2. Neither is imported until it is used."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, cat, nn
 from torch.distributed._composable_state import _module_state_mapping
@@ -13,14 +13,12 @@ def is_sharded(tensor: object) -> bool:
 
 def local(tensor: Any) -> Tensor:
     """This rank's part of a tensor, sharing its memory."""
-    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor.detach()
-    return part
+    return cast(Tensor, tensor.detach().to_local() if is_sharded(tensor) else tensor.detach())
 
 
 def whole(tensor: Any) -> Tensor:
     """Gather a whole tensor. If it is sharded, every rank that holds it must call this."""
-    gathered: Tensor = tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach()
-    return gathered
+    return cast(Tensor, tensor.detach().full_tensor() if is_sharded(tensor) else tensor.detach())
 
 
 def corner(tensor: Any) -> tuple[int, ...]:
@@ -55,12 +53,8 @@ def require_one_island(ranks: int, together: int) -> None:
 
 def copy_groups(tensor: Any) -> list[Any]:
     """The process group of each mesh dimension along which a sharded tensor is replicated."""
-    mesh = tensor.device_mesh
-    return [
-        mesh.get_group(dimension)
-        for dimension, placement in enumerate(tensor.placements)
-        if placement.is_replicate() and mesh.size(dimension) > 1
-    ]
+    copied = (axis for axis, placement in enumerate(tensor.placements) if placement.is_replicate())
+    return [group for group in map(tensor.device_mesh.get_group, copied) if group.size() > 1]
 
 
 def describe(tensor: Any) -> str:
@@ -75,11 +69,9 @@ def like(template: Any, part: Tensor) -> Tensor:
     """A DTensor that is sharded as `template` is, with `part` as this rank's shard."""
     from torch.distributed.tensor import DTensor
 
+    whole = {"shape": template.shape, "stride": template.stride()}
     mesh, placements = template.device_mesh, template.placements
-    part = part.to(template.device)
-    return DTensor.from_local(
-        part, mesh, placements, shape=template.shape, stride=template.stride()
-    )
+    return DTensor.from_local(part.to(template.device), mesh, placements, **whole)
 
 
 def version(tensor: Any) -> int:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from diloco_sparse import rule, shards
-from diloco_sparse.kernels.device import parallel_map
+from diloco_sparse.kernels.device import LINE, parallel_map
 from diloco_sparse.kernels.golomb import MAX_SIZE
 from diloco_sparse.kernels.table import GROUP, Deltas, Row, Table, Tensors, kernels_on
 from diloco_sparse.wire.primitives import digest
@@ -22,8 +22,6 @@ CHUNK = 2**20
 TILE = rule.BLOCK
 """A matrix is cut into chunks at multiples of this many rows."""
 
-_LINE = 16
-"""The number of FP32 values in a cache line."""
 _LONGEST_STRIDE, _FEWEST_RUNS = 4099, 256
 _GPU_BATCHES, _LEAST_GPU_BATCH = 8, 2**24
 """A GPU takes a fragment in so many batches, for each of which it needs 4 bytes a weight."""
@@ -89,7 +87,7 @@ class Layout:
         self.names, self.length = [param.name for param in self.params], 0
         for param in params:  # Each starts on a cache line.
             param.span = slice(self.length, self.length + param.size)
-            self.length += param.size + -param.size % _LINE
+            self.length += param.size + -param.size % LINE
         self.anchor = zeros(self.length)
         for param in params:
             param.anchor = param.view(self.anchor)
@@ -115,8 +113,7 @@ class Layout:
         return list(map(work, [self.table] if in_place and self.chunks else self.batches))
 
     def stage(self, deltas: Deltas) -> Deltas:
-        staged: Deltas = self.kernels.stage(self.table, deltas, self.device)
-        return staged
+        return cast(Deltas, self.kernels.stage(self.table, deltas, self.device))
 
     def live(self) -> Tensors:
         """The model's weights, where they lie."""
@@ -154,6 +151,6 @@ def _cut(param: Param, index: int, rows: list[Row]) -> None:
 def _sample_of(param: Param, index: int) -> Row:
     """Runs of one cache line, or all of a small tensor. An odd stride visits every column."""
     whole = Row(index, index, 0, param.span.start, param.size, width=param.size)
-    if (stride := min(param.size // _FEWEST_RUNS | 1, _LONGEST_STRIDE)) <= _LINE + 1:
+    if (stride := min(param.size // _FEWEST_RUNS | 1, _LONGEST_STRIDE)) <= LINE + 1:
         return whole
-    return whole._replace(height=(param.size - _LINE) // stride + 1, width=_LINE, down=stride)
+    return whole._replace(height=(param.size - LINE) // stride + 1, width=LINE, down=stride)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -231,8 +231,7 @@ class Surplus:
     def compute(self, batch: Table, out: Tensor) -> Tensor:
         anchor, flat = self.layout.anchor[batch.span], self.residual.flat
         operands = anchor, None if flat is None else flat[batch.span], self._shaping
-        peaks: Tensor = self.layout.kernels.surplus(batch, *operands, out)
-        return peaks
+        return cast(Tensor, self.layout.kernels.surplus(batch, *operands, out))
 
     @cached_property
     def _shaping(self) -> Shaping:

@@ -3,7 +3,6 @@
 Give this module as `--module`, or return `sparse(config)` from a recipe of your own.
 """
 
-import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
@@ -14,8 +13,7 @@ from torchtitan.experiments.torchft.trainer import FaultTolerantTrainer
 from torchtitan_recipes.torchft import llama3 as _recipes
 
 from diloco_sparse import RoundReport, SparseDiLoCo
-
-logger = logging.getLogger(__name__)
+from diloco_sparse.errors import logger
 
 
 def sparse(

@@ -1,6 +1,5 @@
 """Logs rounds to Weights & Biases."""
 
-import logging
 import os
 import time
 from collections.abc import Mapping
@@ -10,11 +9,10 @@ from typing import Any
 import wandb
 
 from diloco_sparse import DiLoCoError, Publisher, RoundReport
+from diloco_sparse.errors import logger
 from diloco_sparse.integrations import byte_totals
 from diloco_sparse.patches.publications import readable
 from diloco_sparse.store import start_daemon
-
-logger = logging.getLogger(__name__)
 
 STEP, BYTES = "diloco/step", "diloco/bytes"
 COMPRESSION = "density", "error_to_movement", "error_to_weights"

@@ -32,7 +32,7 @@ Ints = NDArray[np.int32]
 
 _RANGE = 2**18
 """How many entries are worth handing to a thread."""
-_LINE = 16
+LINE = 16
 """The FP32 values in a cache line."""
 _PORTABLE = 1
 """cudaHostRegisterPortable: the memory counts as pinned for every GPU."""
@@ -86,8 +86,6 @@ def parallel_stream(function: Callable[[T], R], items: Sequence[T]) -> Iterator[
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy a tensor to `device`, unless it is there. A pinned one must not change until `wait`."""
-    if tensor.device == device:
-        return tensor
     if tensor.is_cpu and device.type == "cuda":
         # Pinning costs nothing if it is pinned already. A copy from pageable memory would wait.
         return tensor.pin_memory().to(device, non_blocking=True)
@@ -152,8 +150,8 @@ class Storage:
             return torch.zeros(size, dtype=torch.float32, device=self.device)
         if self._pins and crosses_bus:
             return torch.from_numpy(_pinned(4 * size, self._gpu).view(np.float32))
-        block = np.zeros(size + _LINE, np.float32)  # Unlike torch, numpy asks for huge pages.
-        return torch.from_numpy(block[-block.ctypes.data // 4 % _LINE :][:size])
+        block = np.zeros(size + LINE, np.float32)  # Unlike torch, numpy asks for huge pages.
+        return torch.from_numpy(block[-block.ctypes.data // 4 % LINE :][:size])
 
     def snapshot(self, size: int) -> Tensor:
         """The buffer for a copy of a fragment's local weights. All fragments use it, in turn."""

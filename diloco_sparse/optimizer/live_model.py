@@ -45,7 +45,9 @@ class Watch:
         shards.reshard(self._modules)
         for module in self._modules:
             for name, parameter in module.named_parameters():
-                if parameter.requires_grad and (change := self._change(parameter)):
+                if parameter.requires_grad and self._trainable.get(parameter) != parameter.shape:
+                    change = "unfrozen" if parameter in self._names else "added or replaced"
+                    change = "resized" if parameter in self._trainable else change
                     raise ValueError(
                         f"parameter {name!r} was {change} after SparseDiLoCo was built, and "
                         "cannot be synced; change the model first, or build a new SparseDiLoCo"
@@ -101,11 +103,6 @@ class Watch:
         if (marked := self._marked) is None:
             return {}
         return {p: self._names[p] for p, now in self._digests().items() if now != marked[p]}
-
-    def _change(self, parameter: nn.Parameter) -> str | None:
-        if parameter not in self._trainable:
-            return "unfrozen" if parameter in self._names else "added or replaced"
-        return "resized" if parameter.shape != self._trainable[parameter] else None
 
     def _digests(self) -> dict[Tensor, bytes]:
         return {p: digest(tensor_bytes(shards.local(p))) for p in self._trainable}

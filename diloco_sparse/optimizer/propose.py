@@ -329,8 +329,7 @@ def assign_owners(sizes: tuple[int, ...], slots: tuple[int, ...]) -> dict[int, f
 
 def _check_blocks(fragment: Fragment, blocks: Blocks) -> None:
     """Refuse a compressor's malformed blocks here. To a peer they would look like damage."""
-    rule, kind = fragment.compressor, type(fragment.compressor).__name__
-    layout = fragment.layout
+    rule, layout, kind = fragment.compressor, fragment.layout, type(fragment.compressor).__name__
     if not isinstance(blocks, Blocks) or len(blocks.filled) != len(layout.chunks):
         raise ValueError(f"{kind} made no `Blocks` for all chunks, as `surplus.blocks` would")
     for chunk, block, limit in zip(layout.chunks, blocks, rule.key_limits(layout), strict=True):

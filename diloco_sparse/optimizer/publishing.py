@@ -138,9 +138,8 @@ class Publishing:
         if not (assembly := self._assemblies.get(publisher)) or assembly.dtypes != dtypes:
             assembly = self._assemblies[publisher] = _Assembly(self._island, dtypes)
         wait([*publisher.taking, *assembly.updating])
-        assembly.updating = [
-            update := own.start(partial(assembly.update, own.still, self._trained))
-        ]
+        update = own.start(partial(assembly.update, own.still, self._trained))
+        assembly.updating = [update]
 
         def after_update(take: Callable[[], None]) -> None:
             update.result()
@@ -185,9 +184,8 @@ class _Assembly:
         before, self._frozen_digest = self._frozen_digest, self._shared.frozen_digest()
         for number, (tensor, dtype) in enumerate(self.dtypes.items()):
             if tensor in anchors or (tensor not in trained and before != self._frozen_digest):
-                part = (
-                    anchors.get(tensor, shards.local(tensor)).to(tensor.dtype).to(dtype, copy=True)
-                )
+                held = anchors.get(tensor, shards.local(tensor))
+                part = held.to(tensor.dtype).to(dtype, copy=True)
                 sizes = zip(shards.corner(tensor), part.shape, strict=True)
                 name = json.dumps([number, *((at, at + size) for at, size in sizes)])
                 old = Weights.of({name: self._sent[tensor]}) if tensor in self._sent else None

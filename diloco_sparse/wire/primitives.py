@@ -13,9 +13,13 @@ from numpy.typing import NDArray
 from diloco_sparse.errors import FormatError
 from diloco_sparse.kernels.device import cores
 
+T = TypeVar("T")
 Bytes = NDArray[np.uint8]
 """An array of bytes. It slices without copying, and numpy backs large ones with huge pages."""
 BytesLike = bytes | memoryview | NDArray[Any]
+_Length = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
+Shape = Annotated[tuple[_Length, ...], msgspec.Meta(max_length=64)]
+"""A tensor's shape, within the limits of a header."""
 
 
 def as_bytes(buffer: BytesLike) -> Bytes:
@@ -38,14 +42,6 @@ def digest(*buffers: BytesLike) -> bytes:
     for buffer in buffers:
         state.update(buffer)  # type: ignore[arg-type]
     return state.digest()
-
-
-T = TypeVar("T")
-
-Shape = Annotated[
-    tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**48)], ...], msgspec.Meta(max_length=64)
-]
-"""A tensor's shape, within the limits of a header."""
 
 
 def pack(value: object) -> bytes:

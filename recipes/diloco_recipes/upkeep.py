@@ -55,16 +55,16 @@ def export(given: list[str], round: int | None, output: Any, key: Any, console: 
         config.site.bucket = url
         digest = export_by_ranks(job, run.settings, run.find(round, from_start=True), console)
     else:
-        digest = weights_digest(model := _trained_model(run, round, config))
-        tokenizer_files = {n: data for n, data in run.files().items() if n not in _OF_MODEL}
+        digest = weights_digest(model := _trained_model(run, round, config, files := run.files()))
+        tokenizer_files = {n: data for n, data in files.items() if n not in _OF_MODEL}
         export_model(job, model, output, tokenizer_files)  # A Trainer may have changed those.
     console.print(f"round    {shown} of {run.planned or run.shown(run.newest)}")
     console.print(f"digest   {digest}\n" * bool(digest) + f"{kind:<8} {output}")
 
 
-def _trained_model(run: History, round: int | None, config: Config) -> Any:
+def _trained_model(run: History, round: int | None, config: Config, files: dict[str, bytes]) -> Any:
     """The model at a round. A frozen base is tried in each dtype, until its digest is the run's."""
-    if config.lora.rank is None and (text := run.files().get("adapter_config.json")):
+    if config.lora.rank is None and (text := files.get("adapter_config.json")):
         lora, keys = config.lora, ("r", "lora_alpha", "target_modules")
         lora.rank, lora.alpha, lora.targets = map(json.loads(text).get, keys)
     model, errors = _starting_model(config), []
