@@ -57,6 +57,7 @@ class Site:
     lora: bool = False
     dtype: torch.dtype = torch.float32
     sites: int = 2
+    """How many meet in the bucket. With 0, the Trainer has no callback."""
     killed_at: int | None = None
     resume: str | bool | None = None
     arguments: dict = field(default_factory=dict)
@@ -156,7 +157,7 @@ def train(site):
         model = get_peft_model(model, LoraConfig(r=5, target_modules="all-linear"))
     reports, group = [], None if site.sharding else dist.group.WORLD  # Shards show their ranks.
     callback = SparseDiLoCoCallback(
-        Bucket("bucket", min_islands=site.sites, lease=5, island_group=group),
+        Bucket("bucket", min_islands=site.sites or 1, lease=5, island_group=group),
         **{"sync_every": 4, "name": site.name, "on_round": reports.append, "max_wait": 120}
         | site.diloco,
     )
@@ -167,7 +168,8 @@ def train(site):
         eval_dataset=[{"input_ids": row, "labels": row} for row in held_out[:32]],
         callbacks=[Kill(site.killed_at), *site.callbacks],
     )
-    trainer.add_callback(callback)  # It then misses on_init_end, as under axolotl.
+    if site.sites:
+        trainer.add_callback(callback)  # It then misses on_init_end, as under axolotl.
     trainer.train(site.resume)
     trainer.save_model(f"{site.name}/final")
     return SimpleNamespace(
@@ -232,7 +234,7 @@ def run(folder, *sites):
         return [[pickle.loads(path.read_bytes()) for path in ranks] for ranks in files]
 
 
-def compare(folder, model, steps, rate, bf16=True, seed=42):
+def compare(folder, model, steps, rate, bf16=True, seed=42, control=False):
     """Each arm's results by site, and the held-out loss of each arm and of the start."""
     arguments = {"max_steps": steps, "learning_rate": rate, "bf16": bf16, "seed": seed}
     east, west = (Site(name, model, arguments=arguments) for name in ("east", "west"))
@@ -246,6 +248,9 @@ def compare(folder, model, steps, rate, bf16=True, seed=42):
             replace(west, arguments=saving, sharding="fsdp2", killed_at=2 * every + 1),
         ),
     }
+    if control:
+        alone = replace(west, sites=0)
+        arms = {"plain": [alone], "sharded": [replace(alone, sharding="zero3", ranks=2)]}
     results = {}
     for arm, sites in arms.items():
         Path(folder, arm).mkdir()
@@ -263,11 +268,18 @@ if __name__ == "__main__":
     parser.add_argument(
         "--seed", type=int, default=42, help="of the batches' order and the dropout"
     )
+    parser.add_argument("--control", action="store_true", help="one Trainer, with no callback")
     options = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder:
         results, losses = compare(
-            folder, options.model, options.steps, options.lr, not options.fp32, options.seed
+            folder,
+            options.model,
+            options.steps,
+            options.lr,
+            not options.fp32,
+            options.seed,
+            options.control,
         )
     for label, loss in losses.items():
         print(f"{label}: held-out loss {loss:.4f}, {loss / losses['plain'] - 1:+.2%} from plain")

@@ -106,7 +106,7 @@ class SparseDiLoCoCallback(TrainerCallback):
             self._model, self._inner = _what_is_synced(self._trainer)
             dtype = _COMPUTE_DTYPES.get(self._trainer.accelerator.mixed_precision)
             if dtype and self._is_sharded and not checkpoint:
-                models.unround(self._model, dtype)  # So the site starts where a plain one does.
+                models.unround(self._model, dtype)
                 self._inner.store()
             self.diloco = self._build(self._manager, on_round=self._report)
             self.diloco.describe(self._model, self._trainer.processing_class)
@@ -388,8 +388,8 @@ class _OnFirstUse(torch.overrides.TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@wraps(_train := transformers.Trainer.train)
-def _train_with_callback(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+@wraps(transformers.Trainer.train)
+def _train(trainer: Any, *args: Any, _own: Any = transformers.Trainer.train, **kwargs: Any) -> Any:
     """Keep `train()` from loading a checkpoint of other sharding, which the callback reads."""
 
     def load(method: Any, *args: Any, **kwargs: Any) -> None:
@@ -403,11 +403,11 @@ def _train_with_callback(trainer: Any, *args: Any, **kwargs: Any) -> Any:
                 _wrap(stack, trainer, name, load)
             if trainer.is_deepspeed_enabled:
                 _wrap(stack, transformers.trainer, "deepspeed_load_checkpoint", load)
-        return _train(trainer, *args, **kwargs)
+        return _own(trainer, *args, **kwargs)
 
 
 # A callback that `add_callback` has added is first called after the checkpoint has been loaded.
-transformers.Trainer.train = _train_with_callback  # type: ignore[method-assign, assignment]
+transformers.Trainer.train = _train  # type: ignore[method-assign, assignment]
 
 
 def _wrap(until: ExitStack, owner: object, name: str, wrapper: Callable[..., Any]) -> None:

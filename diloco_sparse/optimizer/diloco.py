@@ -28,10 +28,9 @@ from diloco_sparse.optimizer.round import Advice, Round, local_weights
 from diloco_sparse.optimizer.state import PrivateState
 from diloco_sparse.patches.models import files_beside
 from diloco_sparse.ranks import Ownership
-from diloco_sparse.transport import quorum
 from diloco_sparse.transport.base import Alone, Behind, Deadline, Ended, Outcome, Transport
 from diloco_sparse.transport.bucket import Bucket
-from diloco_sparse.transport.quorum import MAX_STEPS, MAX_WEIGHT, MIN_WEIGHT, Stage
+from diloco_sparse.transport.quorum import MAX_INTRO, MAX_STEPS, MAX_WEIGHT, MIN_WEIGHT, Stage
 
 if TYPE_CHECKING:
     from torchft import Manager
@@ -260,8 +259,8 @@ class SparseDiLoCo:
 
         All ranks call this together, and the first one's text counts.
         """
-        if len(text) > (most := quorum.MAX_INTRODUCTION):
-            raise ValueError(f"text has {len(text)} characters, and at most {most} fit")
+        if len(text) > MAX_INTRO:
+            raise ValueError(f"text has {len(text)} characters, and at most {MAX_INTRO} fit")
         self._private.introduction = self._ranks.all_gather(text, str)[0]
 
     def plan(self, steps: int, batch_size: int = 1) -> None:

@@ -170,9 +170,8 @@ class Statistics:
         return (float(products), float(magnitudes)), told
 
     def _levels_of(self, name: str) -> Tensor:
-        if name in self._told:
-            return self._told[name][0]
-        return torch.zeros(self.rows, dtype=torch.int8, device="cpu")
+        told = self._told.get(name)
+        return told[0] if told else torch.zeros(self.rows, dtype=torch.int8, device="cpu")
 
     def _loudness(self, training: Training) -> tuple[Tensor, Tensor] | None:
         """Which rows have second moments, and how large these are."""

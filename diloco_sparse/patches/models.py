@@ -28,6 +28,7 @@ WITH_TOKENIZER = re.compile(
 )
 """The names of a tokenizer's files, and of others that a model cannot save, such as its code."""
 NAMES = "names.json"
+_CHECKPOINT = re.compile(r"model(-\d+-of-\d+)?\.safetensors")
 _PROCESSORS = "processor", "preprocessor", "video_preprocessor", "audio_tokenizer"
 _PROCESSOR_FILES = *(f"{kind}_config.json" for kind in _PROCESSORS), "chat_template.json"
 
@@ -155,24 +156,26 @@ def _source_file(model: Any, name: str, *, download: bool = False) -> Path | Non
 
 
 def unround(module: nn.Module, dtype: torch.dtype) -> None:
-    """Give FP32 masters that were made from weights in `dtype` the bits of their checkpoint.
+    """Give FP32 masters that were made from weights in `dtype` the values in their checkpoint.
 
-    A tensor is taken only if the forward pass sees no change. All ranks call this together.
+    A rank's part is replaced only by values that round to it, so the forward pass sees no change.
     """
     from safetensors.torch import load_file
 
-    if has_adapters(model := pretrained(module)):
-        return
-    files = (config := _source_file(model, CONFIG)) and config.parent.glob("model*.safetensors")
-    stored = {n: t for file in files or () for n, t in load_file(file).items() if t.dtype != dtype}
-    for layer in by_layer({n[0]: p for p, n in naming.parameters(module).items()}):
-        whole = {name: shards.whole(p) for name, p in layer.items() if p.requires_grad}
-        for name, master in renamed(model, whole).items():
-            exact = stored.get(name, stored.get(name.partition(".")[2]))  # It may lack the prefix.
-            if exact is not None and torch.equal(exact.to(dtype).to(master), master):
+    config = not has_adapters(model := pretrained(module)) and _source_file(model, CONFIG)
+    files = [f for f in config.parent.iterdir() if _CHECKPOINT.fullmatch(f.name)] if config else []
+    stored = {n: t for file in files for n, t in load_file(file).items() if t.dtype != dtype}
+    trained = {names[0]: p for p, names in naming.parameters(module).items() if p.requires_grad}
+    for layer in by_layer(trained) if stored else ():
+        whole = {n: torch.full(p.shape, torch.nan, dtype=torch.float32) for n, p in layer.items()}
+        for name, view in renamed(model, whole).items():
+            found = stored.get(name, stored.get(name.partition(".")[2]))  # It may lack the prefix.
+            if found is not None and found.shape == view.shape:
+                view.copy_(found)
+        for name, parameter in layer.items():
+            master, exact = shards.local(parameter), shards.cut([whole[name]], parameter)
+            if torch.equal(exact.to(dtype).to(master), master):
                 master.copy_(exact)
-        for name, tensor in whole.items():
-            shards.local(layer[name]).copy_(shards.cut([tensor], layer[name]))
 
 
 def processor_files(model: Any, *, download: bool = False) -> Files:

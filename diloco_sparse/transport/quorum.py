@@ -19,7 +19,7 @@ from diloco_sparse.wire import pytree
 from diloco_sparse.wire.primitives import BytesLike, digest, unpack
 
 MIN_WEIGHT, MAX_WEIGHT, MAX_STEPS = 2.0**-30, 2.0**40, 2**40
-RUN_ID_SIZE, MAX_INTRODUCTION = 8, 256
+RUN_ID_SIZE, MAX_INTRO = 8, 256
 _CLAIM = struct.Struct("<fffII")
 
 _Fixed = Mapping[str, str]
@@ -108,7 +108,7 @@ class Hello(Struct, array_like=True, frozen=True, forbid_unknown_fields=True):
     pace: Annotated[float, Meta(ge=0, le=1e9)] = 0
     """With `balance_steps`: the seconds that all of a round's steps would take it."""
     outlook: Outlook | None = None
-    introduction: Annotated[str, Meta(max_length=MAX_INTRODUCTION)] = ""
+    introduction: Annotated[str, Meta(max_length=MAX_INTRO)] = ""
     partners: list[bytes] | None = None
     """None unless it has loaded a trained state. Until its next round, the `tag`s in its ledger."""
 

@@ -74,8 +74,8 @@ def unwrap(message: Bytes, key: bytes | None, version: int = VERSION) -> tuple[M
     header = unpack(header_bytes, _Header, "header")
     sender = repr(header.message_id.sender) if header.message_id.sender else "the writer"
     if header.key_id != (key_id(key) if key else b""):
-        theirs = "no key" if not header.key_id else "another key" if key else "a key"
-        raise MismatchError(f"wrong key: {sender} has {theirs}, unlike this side")
+        theirs, ours = header.key_id.hex() or "none", key_id(key).hex() if key else "none"
+        raise MismatchError(f"wrong key: {sender} has the key {theirs}, and this side {ours}")
     head, body, tag = message[:start].tobytes(), message[start:-_TAG], message[-_TAG:].tobytes()
     if not key:
         if digest(head, body) != tag:

@@ -52,7 +52,7 @@ def run(config: Config, console: Console) -> None:
         launch(train_island, job, console)
     else:
         if aside := runs.make_way_for_fork(config):
-            console.print(f"fork     the bucket holds one, so the old folder has moved to {aside}")
+            console.print(f"fork     this run is a fork, so the old folder has moved to {aside}")
         _train(runs.as_started(_named(config, "run")), "run", console)
 
 

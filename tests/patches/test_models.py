@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import core_model_loading as loading
 
 from diloco_sparse import Follower, Publisher, Visible
+from diloco_sparse.patches.models import unround
 from tests.support.architectures import CONFIGS, build, load_whole, logits
 from tests.support.islands import Site, alone, noise, same_bits
 from tests.support.patches import identical
@@ -31,6 +32,18 @@ def versions(model, *targets, **options):
             parameter.data += noise(index, (0.05, 1e-4)[step], parameter.shape)
         publisher.publish(model, run="run")
         assert {publisher.flush()} >= {follower.update() for follower in followers}
+
+
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_rounded_masters_get_their_checkpoints_values_and_changed_ones_stay(kind):
+    (built := build(kind)).save_pretrained("saved", max_shard_size="50KB")
+    Path("saved/model.fp16.safetensors").write_text("a pointer of Git LFS")
+    model, exact = (built.from_pretrained("saved", dtype=torch.float32) for _ in range(2))
+    for each in model, exact:
+        next(each.parameters()).data.fill_(0.5)
+    assert not identical(model.bfloat16().float().state_dict(), exact.state_dict())
+    unround(model, torch.bfloat16)
+    assert identical(dict(model.named_parameters()), dict(exact.named_parameters()))
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
