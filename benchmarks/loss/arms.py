@@ -118,6 +118,8 @@ def _train_islands(task, arm, model, data):
             options["outer_optimizer"] = sgd
         if delay := 2 * ("delay" in flags) + ("short" in flags):
             options["fragment_sync_delay"] = delay
+        if "dropping" in flags:  # As in torchft, the steps of an overlap are lost.
+            options["max_staleness"] = 0
         if "repeating" in flags:  # As under the commands: equal steps, and a weight for the size.
             options["weight"] = len(batches)
             batches = batches[torch.arange(task.steps) % len(batches)]

@@ -39,7 +39,7 @@ DROP_IN = "dense:0.7,0.9", "visible:0.7,0.9"
 REGIMES = [
     *both_rates(
         *("pythia-14m", SMALL, "default+bucket", "default+delay", "dense", *DROP_IN),
-        *("default+coarser", "default+unflattened"),
+        *("default+delay+dropping", "default+coarser", "default+unflattened"),
         *("topk64", "topk128", "topk128:1,0", "topk128:2,0"),
     ),
     *both_rates("pythia-70m", Task("pythia-70m", 5e-5, 8192)),
